@@ -1,0 +1,71 @@
+"""Language models that spend compute only where a token needs it.
+
+The names below are the public interface. They are imported on first use, so `import tarry` is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Model": "checkpoint.model",
+    "Past": "model.core.call",
+    "Router": "model.depth.router",
+    "RouterSettings": "model.depth.routed",
+    "TarryError": "errors",
+    "Tokenizer": "checkpoint.tokenizer",
+    "build": "checkpoint.model",
+    "calibrate": "model.decoder",
+    "evaluate": "evaluation.scoring",
+    "generate": "generation.text",
+    "load": "checkpoint.loading",
+    "methods": "model.registry",
+    "register": "model.registry",
+    "stream": "generation.text",
+    "train": "training.run",
+    "use_kernels": "model.core.native_switch",
+}
+__all__ = [
+    "Model",
+    "Past",
+    "Router",
+    "RouterSettings",
+    "TarryError",
+    "Tokenizer",
+    "build",
+    "calibrate",
+    "evaluate",
+    "generate",
+    "load",
+    "methods",
+    "register",
+    "stream",
+    "train",
+    "use_kernels",
+]
+
+if TYPE_CHECKING:
+    from tarry.checkpoint.loading import load
+    from tarry.checkpoint.model import Model, build
+    from tarry.checkpoint.tokenizer import Tokenizer
+    from tarry.errors import TarryError
+    from tarry.evaluation.scoring import evaluate
+    from tarry.generation.text import generate, stream
+    from tarry.model.core.call import Past
+    from tarry.model.core.native_switch import use_kernels
+    from tarry.model.decoder import calibrate
+    from tarry.model.depth.routed import RouterSettings
+    from tarry.model.depth.router import Router
+    from tarry.model.registry import methods, register
+    from tarry.training.run import train
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tarry' has no attribute {name!r}")
+    return getattr(import_module(f"tarry.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Models on disk: our format, and Hugging Face checkpoints."""

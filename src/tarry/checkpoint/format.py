@@ -1,0 +1,59 @@
+"""Our format: config.json, model.safetensors and the tokenizer's files."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from tarry.checkpoint.tensors import distinct_state, write_tensors
+from tarry.checkpoint.tokenizer import FILES, Tokenizer
+from tarry.errors import TarryError
+from tarry.files import json_bytes, make_folder, read_json, replacing
+from tarry.model.config import ModelConfig
+from tarry.model.decoder import Decoder
+
+MODEL_TYPE = "tarry"
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+CHECKPOINT = "checkpoint.safetensors"  # of a run that has not finished
+CHECKPOINT_PREFIX = "model/"  # of the weights in it
+
+
+def save(folder: Path, decoder: Decoder, tokenizer: Tokenizer | None, *, weights: bool = True) -> None:
+    """Nothing in the folder is replaced until every new file is whole."""
+    make_folder(folder)
+    if (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") != MODEL_TYPE:
+        raise TarryError(f"{folder} holds a model that is not Tarry's; save to another folder")
+    description = {
+        "model_type": MODEL_TYPE,
+        "format_version": FORMAT_VERSION,
+        "method": decoder.config.method,
+    }
+    files = {CONFIG: json_bytes(description | {"settings": decoder.config.values()})}
+    files |= tokenizer.files if tokenizer else {}
+    with ExitStack() as pending:
+        for name, content in files.items():
+            pending.enter_context(replacing(folder / name)).write_bytes(content)
+        if weights:
+            write_tensors(pending.enter_context(replacing(folder / WEIGHTS)), distinct_state(decoder))
+    for name in set(FILES) - set(files):  # an earlier model's tokenizer would be read as this one's
+        (folder / name).unlink(missing_ok=True)
+
+
+def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:
+    version, method, settings = (stored.get(key) for key in ("format_version", "method", "settings"))
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise TarryError(
+            f"{path} has format {version}, and this Tarry reads up to {FORMAT_VERSION}; upgrade Tarry"
+        )
+    if version != FORMAT_VERSION or not isinstance(method, str) or not isinstance(settings, dict):
+        raise TarryError(f"{path} lacks its format_version, method or settings; restore it from a copy")
+    try:
+        return ModelConfig.parse(method, settings)
+    except TarryError as error:
+        raise TarryError(f"{path}: {error}") from error
+
+
+def name_in_checkpoint(stored: str) -> str | None:
+    """The model's name for a tensor of a run's checkpoint; None for the optimiser's."""
+    return stored.removeprefix(CHECKPOINT_PREFIX) if stored.startswith(CHECKPOINT_PREFIX) else None

@@ -1,0 +1,93 @@
+"""The model that users hold: a decoder with its tokenizer."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tarry.checkpoint import format
+from tarry.checkpoint.tensors import distinct_state
+from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.errors import TarryError
+from tarry.model.config import ModelConfig
+from tarry.model.core.layers import initialise
+from tarry.model.core.shape import size_preset
+from tarry.model.decoder import Decoder
+from tarry.model.depth.dense import Dense, Depth
+
+
+class Model(Decoder):
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
+        if tokenizer is not None and tokenizer.vocab_size > config.shape.vocab_size:
+            raise TarryError(
+                f"the tokenizer has {tokenizer.vocab_size} tokens but vocab_size is {config.shape.vocab_size}; "
+                "use the tokenizer that the model was made for"
+            )
+        super().__init__(config)
+        self.tokenizer = tokenizer
+
+    def save(self, folder: str | Path) -> None:
+        format.save(Path(folder), self, self.tokenizer)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise TarryError(
+                "this model has no tokenizer.json, so it takes ids and not text; set model.tokenizer"
+            )
+        return self.tokenizer
+
+
+def build(
+    method: str = "dense",
+    *,
+    size: str = "tiny",
+    seed: int = 0,
+    tokenizer: Tokenizer | None = None,
+    **settings: Any,
+) -> Model:
+    """An untrained model. `settings` are the shape's (`vocab_size`, `width`, ...) and the method's own."""
+    vocabulary = {} if tokenizer is None else {"vocab_size": tokenizer.vocab_size}
+    return untrained(
+        ModelConfig.parse(method, {"model": size_preset(size) | vocabulary}, settings), tokenizer, seed
+    )
+
+
+def untrained(config: ModelConfig, tokenizer: Tokenizer | None, seed: int) -> Model:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = Model(config, tokenizer)
+        torch.default_generator.manual_seed(
+            seed
+        )  # again, so that one seed gives every method the same backbone
+        initialise(model)
+    return model
+
+
+def with_method(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
+    """A model of another method or other settings, which shares every tensor that `base` has for it."""
+    inherited = {
+        name: values for name, values in base.config.values().items() if name in ModelConfig.sections(method)
+    }
+    config = ModelConfig.parse(method, inherited, settings)
+    changed = [
+        name
+        for name, value in config.shape
+        if name != "context" and value != getattr(base.config.shape, name)
+    ]
+    if changed:
+        raise TarryError(f"{changed[0]} is fixed by the pretrained weights; leave it out")
+
+    shared = base.state_dict(keep_vars=True)
+    if type(base.depth) is not config.part(Depth, Dense)[0]:
+        shared = {name: tensor for name, tensor in shared.items() if not name.startswith("depth.")}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = Model(config, base.tokenizer)
+        own = distinct_state(model)
+        shared = {name: x for name, x in shared.items() if name in own and x.shape == own[name].shape}
+        initialise(model, skip=shared)
+    model.load_state_dict(shared, strict=False, assign=True)
+    if config.shape.tied:
+        model.head.weight = model.embedding.weight
+    return model.to(base.device, base.norm.weight.dtype)

@@ -1,0 +1,75 @@
+"""Reading and writing safetensors files, strictly."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from tarry.errors import TarryError, first_line
+
+
+def distinct_state(module: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with a tied tensor under its first name only."""
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        first_names.setdefault(id(tensor), (name, tensor))
+    return {name: tensor.detach() for name, tensor in first_names.values()}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt", **metadata})
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+    path.chmod(mode)  # safetensors makes its files private, whatever the umask
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise TarryError(f"{path} is missing; restore it or download it again")
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise TarryError(
+            f"{path} is cut off or damaged ({first_line(error)}); restore it or download it again"
+        ) from error
+
+
+@torch.no_grad()
+def fill(module: nn.Module, paths: Iterable[Path], rename: Callable[[str], str | None] = str) -> None:
+    """Copy tensors in one at a time. `rename` gives our name for a stored one, or None to pass it over.
+
+    Every tensor of the module must be found, and every stored one must be used.
+    """
+    missing = distinct_state(module)
+    path = None
+    for path in paths:
+        with open_tensors(path) as file:
+            for stored in file.keys():  # noqa: SIM118 (not a mapping)
+                if (name := rename(stored)) is None:
+                    continue
+                if name not in missing:
+                    raise TarryError(f"{path} holds {stored}, for which its config.json has no place")
+                tensor, target = file.get_tensor(stored), missing.pop(name)
+                if tensor.shape != target.shape:
+                    raise TarryError(
+                        f"{stored} in {path} is {list(tensor.shape)}, but its config.json implies {list(target.shape)}"
+                    )
+                if target.is_floating_point() and (
+                    not tensor.is_floating_point() or tensor.element_size() < 2
+                ):
+                    raise TarryError(
+                        f"{stored} in {path} is quantised ({tensor.dtype}); use the original weights"
+                    )
+                target.copy_(tensor)
+    if missing:
+        raise TarryError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")

@@ -1,0 +1,88 @@
+"""A model's tokenizer, kept as the files that transformers reads."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tarry.errors import TarryError, first_line
+
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+
+
+class Tokenizer:
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        """`files` are saved with the model byte for byte, so nothing in them is lost."""
+        self.files = dict(files)
+        self.backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.config = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+
+    @staticmethod
+    def read(folder: Path) -> Tokenizer | None:
+        """None if the folder has no tokenizer.json."""
+        files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
+        if "tokenizer.json" not in files:
+            return None
+        try:
+            return Tokenizer(files)
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise TarryError(
+                f"the tokenizer in {folder} is damaged ({first_line(error)}); restore it or download it again"
+            ) from error
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer's own rule puts before a text: a BOS token, or nothing."""
+        encoding = self.backend.encode("a")
+        return encoding.ids[: encoding.special_tokens_mask.index(0)]
+
+    @cached_property
+    def end_id(self) -> int | None:
+        """The token that separates documents."""
+        token = self.special_token("eos_token")
+        return None if token is None else self.backend.token_to_id(token)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """Tokens that end a generation."""
+        listed = self._json("generation_config.json").get("eos_token_id")
+        ids = [self.end_id, *(listed if isinstance(listed, list) else [listed])]
+        return frozenset(token for token in ids if token is not None)
+
+    def special_token(self, role: str) -> str | None:
+        token = self.config.get(role)
+        return token["content"] if isinstance(token, dict) else token
+
+    def encode(self, text: str, *, start: bool = True) -> list[int]:
+        """`start` follows the tokenizer's own rule about a BOS token; False never adds one."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise TarryError(
+                f"the text is not valid Unicode at character {error.start}; give UTF-8"
+            ) from None
+        return (self.start_ids if start else []) + self.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without special tokens."""
+        return self.backend.decode(list(ids))
+
+    def _json(self, name: str) -> dict[str, Any]:
+        return dict(json.loads(self.files.get(name, b"{}")))

@@ -1,0 +1,19 @@
+"""The one exception that stands for a mistake the user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TarryError(ValueError):
+    """Bad input. The message is one line that names the cause and the remedy."""
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """The valid name that `name` most resembles."""
+    return difflib.get_close_matches(name, list(valid), n=1, cutoff=0)[0]
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to fit in a one-line message."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Quality and cost on held-out text."""

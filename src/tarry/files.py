@@ -1,0 +1,57 @@
+"""Writing files so that a kill at any moment leaves the old content or the new, never a mixture."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tarry.errors import TarryError, first_line
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which takes the place of `path` if the block succeeds."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        yield partial
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise TarryError(f"cannot write {path}: {error.strerror or first_line(error)}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TarryError(
+            f"cannot make the folder {folder}: {error.strerror}; choose another place"
+        ) from error
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(json_bytes(value))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise TarryError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise TarryError(f"{path} is damaged ({first_line(error)}); restore it from a copy") from error
+    if not isinstance(value, dict):
+        raise TarryError(f"{path} is damaged (it holds no JSON object); restore it from a copy")
+    return value

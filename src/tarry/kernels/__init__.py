@@ -1,0 +1,1 @@
+"""Numba kernels for the CPU. Each stands for a PyTorch operation, its twin in the tests."""

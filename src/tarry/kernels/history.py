@@ -1,0 +1,34 @@
+"""The previous token's values, and a moving mean."""
+
+from typing import Any
+
+from tarry.kernels.instructions import Op
+from tarry.kernels.jit import kernel
+from tarry.kernels.memory import floats, int32s
+
+
+@kernel()
+def look_back(step: Any, slot: Any, tokens: Any, row: Any) -> None:
+    width, length, started = step.width, slot.columns, int32s(slot.lengths)
+    for token in tokens:
+        out, new = floats(step.out + token * step.out_stride), floats(step.a + token * step.a_stride)
+        recent = floats(slot.values + 4 * row[token] * length * width)
+        if step.op == Op.PREVIOUS:
+            for i in range(width):
+                out[i] = recent[i]
+        else:
+            if not started[row[token]]:
+                for i in range(length * width):
+                    recent[i] = new[i % width]
+            for i in range(width):
+                total = 0.0
+                for j in range(length):
+                    total += recent[j * width + i]
+                out[i] = (total + new[i]) / (length + 1)
+        started[row[token]] = 1
+        if length:
+            kept = (length - 1) * width
+            for i in range(kept):
+                recent[i] = recent[i + width]
+            for i in range(width):
+                recent[kept + i] = new[i]

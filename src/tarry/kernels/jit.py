@@ -1,0 +1,40 @@
+"""How kernels are compiled: once, into a cache that follows their source."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+
+def _cache_folder() -> Path:
+    """Named by a hash of all kernel files, because Numba checks a function's own file but not its callees'."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    root = Path(numba.config.CACHE_DIR) if numba.config.CACHE_DIR else user_cache / "tarry" / "kernels"
+    return root / hashlib.sha256(sources).hexdigest()[:16]
+
+
+CACHE_FOLDER = _cache_folder()
+
+
+def kernel(*, reorder: bool = False, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`reorder` lets the compiler regroup sums, which it needs in order to vectorise them."""
+    options |= {
+        "fastmath": {"contract", "reassoc", "nsz"} if reorder else {"contract"},
+        "error_model": "numpy",
+        "nogil": True,
+    }
+
+    def compile_lazily(function: Callable[..., Any]) -> Any:
+        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # nowhere to write: compile in each process
+            return numba.njit(**options)(function)
+        finally:
+            numba.config.CACHE_DIR = users_folder
+
+    return compile_lazily

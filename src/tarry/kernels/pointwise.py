@@ -1,0 +1,129 @@
+"""Operations within one token."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tarry.kernels.instructions import Op
+from tarry.kernels.jit import kernel
+from tarry.kernels.memory import float_from_bits, floats
+
+f32 = np.float32
+ONE, HALF, ZERO = f32(1), f32(0.5), f32(0)
+LN2_HIGH, LN2_LOW = f32(0.693359375), f32(math.log(2) - 0.693359375)  # the high part multiplies exactly
+
+
+@kernel(inline="always")
+def fast_exp(x: Any) -> Any:
+    """exp to float32 accuracy for |x| < 87, and saturating beyond. Unlike the C library's, it vectorises."""
+    x = f32(-87) if x < f32(-87) else x
+    x = f32(87) if x > f32(87) else x
+    twos = np.floor(x * f32(1 / math.log(2)) + HALF)
+    r = x - twos * LN2_HIGH - twos * LN2_LOW
+    tail = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
+    series = ONE + r * (ONE + r * (HALF + r * (f32(1 / 6) + r * tail)))
+    return series * float_from_bits(np.int32((np.int32(twos) + 127) << 23))
+
+
+@kernel()
+def unary(op: int, out_address: int, a_address: int, width: int) -> None:
+    out, a = floats(out_address), floats(a_address)
+    if op == Op.COPY:
+        for i in range(width):
+            out[i] = a[i]
+    elif op == Op.SILU:
+        for i in range(width):
+            out[i] = a[i] / (ONE + fast_exp(-a[i]))
+    else:
+        for i in range(width):
+            out[i] = _rare_unary(op, a[i])
+
+
+@kernel(inline="always")
+def _rare_unary(op: int, x: Any) -> Any:
+    """Functions that see few values, so their loop need not vectorise."""
+    if op == Op.GELU:
+        return HALF * x * (ONE + f32(math.erf(x * f32(math.sqrt(0.5)))))
+    if op == Op.SIGMOID:
+        return ONE / (ONE + np.exp(-x))
+    if op == Op.SOFTPLUS:
+        return x if x > f32(20) else np.log1p(np.exp(x))
+    if op == Op.RELU:
+        return ZERO if x < ZERO else x
+    if op == Op.COS:
+        return np.cos(x)
+    if op == Op.SIN:
+        return np.sin(x)
+    if op == Op.EXP:
+        return np.exp(x)
+    if op == Op.LOG:
+        return np.log(x)
+    if op == Op.SQRT:
+        return np.sqrt(x)
+    if op == Op.TANH:
+        return np.tanh(x)
+    return abs(x)
+
+
+@kernel()
+def binary(op: int, out_address: int, a_address: int, b_address: int, width: int) -> None:
+    out, a, b = floats(out_address), floats(a_address), floats(b_address)
+    if op == Op.ADD:
+        for i in range(width):
+            out[i] = a[i] + b[i]
+    elif op == Op.SUBTRACT:
+        for i in range(width):
+            out[i] = a[i] - b[i]
+    elif op == Op.MULTIPLY:
+        for i in range(width):
+            out[i] = a[i] * b[i]
+    else:
+        for i in range(width):
+            out[i] = _rare_binary(op, a[i], b[i])
+
+
+@kernel(inline="always")
+def _rare_binary(op: int, x: Any, y: Any) -> Any:
+    if op == Op.DIVIDE:
+        return x / y
+    if op == Op.MAXIMUM:
+        return np.maximum(x, y)
+    if op == Op.MINIMUM:
+        return np.minimum(x, y)
+    if op == Op.GREATER:
+        return f32(x > y)
+    return f32(x >= y)
+
+
+@kernel(reorder=True)
+def over_runs(
+    op: int, out_address: int, a_address: int, b_address: int, width: int, size: int, number: float
+) -> None:
+    b = floats(b_address)
+    if op == Op.SUM:
+        for run in range(width):
+            a, total = floats(a_address + 4 * run * size), ZERO
+            for i in range(size):
+                total += a[i]
+            floats(out_address)[run] = total * f32(number)
+        return
+    for run in range(width // size):
+        out, a = floats(out_address + 4 * run * size), floats(a_address + 4 * run * size)
+        if op == Op.REPEAT:
+            value = floats(a_address)[run]
+            for i in range(size):
+                out[i] = value
+        elif op == Op.RMS_NORM:
+            squares = ZERO
+            for i in range(size):
+                squares += a[i] * a[i]
+            scale = ONE / np.sqrt(squares / f32(size) + f32(number))
+            for i in range(size):
+                out[i] = a[i] * scale * b[i]
+        else:
+            half = size // 2
+            for i in range(half):
+                out[i] = a[i] * b[i] - a[half + i] * b[half + i]
+            for i in range(half):
+                out[half + i] = a[half + i] * b[i] + a[i] * b[half + i]

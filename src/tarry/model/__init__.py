@@ -1,0 +1,1 @@
+"""The decoder, and the methods that it is assembled from."""

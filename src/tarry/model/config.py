@@ -1,0 +1,64 @@
+"""A model's whole description: the backbone's shape, and at most one method on each axis."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tarry.errors import TarryError
+from tarry.model.core.part import MethodPart
+from tarry.model.core.shape import Shape
+from tarry.model.registry import axis_of, find
+from tarry.settings import Settings, distribute
+
+P = TypeVar("P", bound=MethodPart)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    shape: Shape
+    settings: Mapping[str, Settings]  # by method name
+
+    @staticmethod
+    def sections(method: str) -> dict[str, type[Settings]]:
+        """The groups of settings that a name such as `sdt` or `sdt+satformer` takes."""
+        by_axis: dict[str, type[MethodPart]] = {}
+        for part in (find(name.strip()) for name in method.split("+")):
+            axis = axis_of(part)
+            if axis in by_axis:
+                raise TarryError(
+                    f"{by_axis[axis].name} and {part.name} cannot be combined: both set the {axis}; choose one"
+                )
+            by_axis[axis] = part
+        return {"model": Shape} | {part.name: part.settings_type for part in by_axis.values()}
+
+    @staticmethod
+    def parse(method: str, *layers: Mapping[str, Any]) -> ModelConfig:
+        """From loose settings, of which later layers override earlier ones."""
+        sections = ModelConfig.sections(method)
+        values: dict[str, dict[str, Any]] = {name: {} for name in sections}
+        for layer in layers:
+            for name, given in distribute(layer, sections).items():
+                values[name] |= given
+        shape = Shape.parse(values.pop("model"))
+        settings = {name: sections[name].parse(given) for name, given in values.items()}
+        for name, chosen in settings.items():
+            find(name).check(shape, chosen)
+        return ModelConfig(shape, settings)
+
+    @property
+    def method(self) -> str:
+        return "+".join(self.settings)
+
+    def values(self) -> dict[str, Any]:
+        """Every setting, by section, in the form that `parse` reads."""
+        sections = {"model": self.shape, **self.settings}
+        return {name: section.model_dump(mode="json") for name, section in sections.items()}
+
+    def part(self, axis: type[P], default: type[P]) -> tuple[type[P], Settings]:
+        """The class chosen on an axis, with its settings."""
+        for name, settings in self.settings.items():
+            if issubclass(method := find(name), axis):
+                return method, settings
+        return default, Settings()

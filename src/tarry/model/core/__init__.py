@@ -1,0 +1,1 @@
+"""The pieces that every method shares."""

@@ -1,0 +1,102 @@
+"""A pre-norm block as three steps (keys and values, mix, feed-forward), and the parts that fill it."""
+
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from tarry.model.core.call import Call
+from tarry.model.core.part import MethodPart
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+
+Step = Literal["mix", "feed_forward"]
+
+
+class BlockPart(MethodPart):
+    """A part of which each layer has its own."""
+
+    def __init__(self, shape: Shape, settings: Any, layer: int) -> None:
+        super().__init__()
+
+
+class Pathway(BlockPart):
+    """Owns the residual: what a step reads, and where its update goes."""
+
+    def read(self, tokens: Tokens, step: Step) -> Tensor:
+        """The step's input [tokens, width], before its norm."""
+        raise NotImplementedError
+
+    def write(self, tokens: Tokens, step: Step, update: Tensor) -> Tokens:
+        raise NotImplementedError
+
+    def values(self, tokens: Tokens, normed: Tensor, values: Tensor, call: Call) -> tuple[Tokens, Tensor]:
+        """The values [tokens, kv_heads, head_size] that the mixer will remember."""
+        return tokens, values
+
+
+class Mixer(BlockPart):
+    """Exchanges information between tokens. `normed` is always the step's input, [tokens, width]."""
+
+    remember_macs: int
+    mix_macs: int
+    output: nn.Linear
+
+    def values(self, normed: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def remember(self, normed: Tensor, values: Tensor, tokens: Tokens, call: Call) -> Any:
+        """Make these tokens readable by later ones. The result is handed to `forward` as `memory`."""
+        raise NotImplementedError
+
+    def forward(self, normed: Tensor, tokens: Tokens, memory: Any, call: Call) -> Tensor:
+        raise NotImplementedError
+
+
+class FeedForward(BlockPart):
+    macs: int
+    output: nn.Linear
+
+    def forward(self, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
+        raise NotImplementedError
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape, layer: int, pathway: Pathway, mixer: Mixer, ffn: FeedForward) -> None:
+        super().__init__()
+        self.layer = layer
+        self.pathway = pathway
+        self.mixer_norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.mixer = mixer
+        self.ffn_norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.ffn = ffn
+
+    @property
+    def macs(self) -> int:
+        """Multiply-adds of one token in this block's linear maps."""
+        return self.mixer.remember_macs + self.mixer.mix_macs + self.ffn.macs
+
+    def forward(self, tokens: Tokens, call: Call) -> Tokens:
+        return self.feed_forward(self.mix(tokens, call), call)
+
+    def remember(self, tokens: Tokens, call: Call) -> tuple[Tokens, Any]:
+        """Write keys and values only. Pass the memory to `mix` with any of these tokens."""
+        return self._remember(tokens, self.mixer_norm(self.pathway.read(tokens, "mix")), call.at(self.layer))
+
+    def mix(self, tokens: Tokens, call: Call, memory: Any = None) -> Tokens:
+        call = call.at(self.layer)
+        normed = self.mixer_norm(self.pathway.read(tokens, "mix"))
+        if memory is None:
+            tokens, memory = self._remember(tokens, normed, call)
+        call.charge("block_macs", tokens.layout, self.mixer.mix_macs)
+        return self.pathway.write(tokens, "mix", self.mixer(normed, tokens, memory, call))
+
+    def feed_forward(self, tokens: Tokens, call: Call) -> Tokens:
+        call = call.at(self.layer)
+        normed = self.ffn_norm(self.pathway.read(tokens, "feed_forward"))
+        call.charge("block_macs", tokens.layout, self.ffn.macs)
+        return self.pathway.write(tokens, "feed_forward", self.ffn(normed, tokens, call))
+
+    def _remember(self, tokens: Tokens, normed: Tensor, call: Call) -> tuple[Tokens, Any]:
+        call.charge("block_macs", tokens.layout, self.mixer.remember_macs)
+        tokens, values = self.pathway.values(tokens, normed, self.mixer.values(normed), call)
+        return tokens, self.mixer.remember(normed, values, tokens, call)

@@ -1,0 +1,81 @@
+"""The context of one forward pass. Modules keep no state of their own between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from tarry.model.core import history
+from tarry.model.core.cache import Cache, Site
+from tarry.model.core.cost import Kind
+from tarry.model.core.layout import Layout
+from tarry.model.core.policy import Policy
+from tarry.model.core.tokens import Tokens
+from tarry.model.core.trace import Charge, Penalty, Signal, Trace
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    trace: Trace
+    policy: Policy
+    cache: Cache | None = None
+    teacher: bool = False  # select as in training, which may look at the future
+    recompute: bool = False  # activation checkpointing
+    keeps_keys: bool = True  # false in a pass whose keys and values no later token would read
+    site: Site = field(default=Site(0))
+
+    def at(self, layer: int) -> Call:
+        return replace(self, site=Site(layer, self.site.repeat))
+
+    def run(self, step: Callable[[Tokens, Call], Tokens], tokens: Tokens) -> Tokens:
+        """Run a step, as one unit of activation checkpointing."""
+        if not self.recompute:
+            return step(tokens, self)
+
+        def isolated(hidden: Tensor) -> tuple[Tokens, Trace]:
+            trace = Trace(self.trace.shape)  # its own, or the recomputation would enter everything twice
+            return step(tokens.with_hidden(hidden), replace(self, trace=trace, recompute=False)), trace
+
+        result, trace = checkpoint(isolated, tokens.hidden, use_reentrant=False)
+        self.trace.extend(trace)
+        return result
+
+    def charge(self, kind: Kind, layout: Layout, amount: int, times: Tensor | None = None) -> None:
+        """Charge `amount` to each of these tokens."""
+        if kind != "kv_bytes" or self.keeps_keys:
+            self.trace.charges.append(Charge(self.site, kind, layout.origin, amount, times))
+
+    def record(self, layout: Layout, **signals: Tensor) -> None:
+        """Keep per-token values [tokens, ...] for logs and inspection."""
+        for name, values in signals.items():
+            self.trace.signals.append(Signal(self.site, name, layout.origin, values.detach()))
+
+    def penalise(
+        self, name: str, weight: float, layout: Layout, values: Tensor, among: Tensor | None = None
+    ) -> None:
+        """Add an auxiliary loss from per-token values [tokens], optionally of those where `among` is 1."""
+        self.trace.penalties.append(Penalty(name, weight, layout.mean_by_row(values.float(), among)))
+
+
+@dataclass(frozen=True, eq=False)
+class Past:
+    """What a router may know of earlier tokens. It is cached for decoding; `name` tells histories apart."""
+
+    layout: Layout
+    call: Call
+
+    @property
+    def position(self) -> Tensor:
+        """[tokens]: how many real tokens came before."""
+        return self.layout.position
+
+    def previous(self, values: Tensor, name: str = "previous") -> Tensor:
+        """For values [tokens, ...], those of the token before; zeros for a row's first token."""
+        return history.previous(values, self.layout, self.call.cache, (self.call.site, name))
+
+    def moving_mean(self, values: Tensor, window: int, name: str = "moving mean") -> Tensor:
+        """The mean of values [tokens, ...] over the last `window` tokens, the current one included."""
+        return history.moving_mean(values, window, self.layout, self.call.cache, (self.call.site, name))

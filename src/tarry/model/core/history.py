@@ -1,0 +1,63 @@
+"""A router's view of earlier tokens: the previous value of something, or its moving mean."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tarry.model.core.cache import Cache, Counts, Slot, SlotKey
+from tarry.model.core.layout import Layout
+from tarry.model.core.primitive import primitive
+
+
+class HistorySlot(Slot):
+    def __init__(self, rows: int, length: int, like: Tensor) -> None:
+        """`like` is any [tokens, channels] tensor of the type to store."""
+        self.recent = like.new_zeros(rows, length, like.shape[1])  # oldest first
+        self.started = like.new_zeros(rows, dtype=torch.int32)
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self.recent.nbytes + self.started.nbytes
+
+    def select_rows(self, rows: Counts) -> HistorySlot:
+        index = torch.tensor(rows, device=self.recent.device)
+        slot = HistorySlot(len(rows), self.recent.shape[1], self.recent[0])
+        slot.recent, slot.started = self.recent[index], self.started[index]
+        return slot
+
+
+@primitive
+def previous(values: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> Tensor:
+    """For values [tokens, ...], those of the token before; zeros for a row's first token."""
+    grid = layout.to_rows(values.reshape(layout.size, -1))
+    timeline = _after_history(grid, torch.zeros_like(grid[:, :1]), layout, cache, key)
+    return layout.from_rows(timeline[:, :-1]).reshape(values.shape)
+
+
+@primitive
+def moving_mean(values: Tensor, window: int, layout: Layout, cache: Cache | None, key: SlotKey) -> Tensor:
+    """The mean of values [tokens, ...] over `window` tokens, the current one included.
+
+    A row's first token stands in for those before it, so the result never depends on the row's length.
+    """
+    grid = layout.to_rows(values.reshape(layout.size, -1))
+    timeline = _after_history(grid, grid[:, :1].expand(-1, window - 1, -1), layout, cache, key)
+    means = F.avg_pool1d(timeline.transpose(1, 2), window, stride=1).transpose(1, 2)
+    return layout.from_rows(means).reshape(values.shape)
+
+
+def _after_history(
+    grid: Tensor, opening: Tensor, layout: Layout, cache: Cache | None, key: SlotKey
+) -> Tensor:
+    """`grid` [rows, longest, channels] behind each row's history, or behind `opening` if it has none."""
+    if cache is None:
+        return torch.cat([opening, grid], dim=1)
+    length = opening.shape[1]
+    slot = cache.slot(key, lambda rows: HistorySlot(rows, length, grid[0]))
+    timeline = torch.cat([slot.recent.where(slot.started[:, None, None] > 0, opening), grid], dim=1)
+    latest = layout.counts[:, None] + torch.arange(length, device=grid.device)
+    slot.recent = timeline.detach().take_along_dim(latest[:, :, None], dim=1).contiguous()
+    slot.started |= layout.counts > 0
+    return timeline

@@ -1,0 +1,138 @@
+"""Keys and values: how they are stored, and softmax attention over them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tarry.model.core.cache import Cache, Counts, Slot, SlotKey
+from tarry.model.core.layout import Layout
+from tarry.model.core.primitive import primitive
+
+NEVER = 2**31 - 1  # the position of padding: later than any query
+
+
+def _with_headroom(needed: int) -> int:
+    return needed + needed // 16  # growth is amortised, and about 6% at most is idle
+
+
+class KeyValueSlot(Slot):
+    """All rows share one pool, in order of arrival, so memory follows the total and not the longest row."""
+
+    def __init__(self, rows: int, like: Tensor) -> None:
+        """`like` is any [tokens, kv_heads, head_size] tensor of the type to store."""
+        self.keys = like.new_empty(0, *like.shape[1:])
+        self.values = like.new_empty(0, *like.shape[1:])
+        self.positions = like.new_empty(0, dtype=torch.int32)
+        self.entries = like.new_zeros(rows, 0, dtype=torch.int32)  # [row, nth token] -> index into the pool
+        self.lengths: Counts = np.zeros(rows, np.int64)
+
+    @property
+    def stored(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (self.keys, self.values, self.positions, self.entries))
+
+    def reserve(self, tokens: int, per_row: int) -> None:
+        """Make room for `tokens` more, of which at most `per_row` are in one row."""
+        stored = self.stored
+        if stored + tokens > len(self.keys):
+            size = _with_headroom(stored + tokens)
+            self.keys, self.values, self.positions = (
+                _grown(pool[:stored], size) for pool in (self.keys, self.values, self.positions)
+            )
+        columns = int(self.lengths.max()) + per_row
+        if columns > self.entries.shape[1]:
+            self.entries = F.pad(self.entries, (0, _with_headroom(columns) - self.entries.shape[1]))
+
+    def append(self, keys: Tensor, values: Tensor, layout: Layout) -> None:
+        self.reserve(layout.size, layout.longest)
+        start, end = self.stored, self.stored + layout.size
+        self.keys[start:end], self.values[start:end] = keys.detach(), values.detach()
+        self.positions[start:end] = layout.position
+        nth = torch.tensor(self.lengths, device=keys.device)[layout.row] + layout.column
+        self.entries[layout.row, nth] = torch.arange(start, end, dtype=torch.int32, device=keys.device)
+        self.lengths += layout.counts.cpu().numpy()
+
+    def read(self) -> Memory:
+        entries, filled = self._entries_of(np.arange(len(self.lengths)))
+        return Memory(self.keys[entries], self.values[entries], self.positions[entries].where(filled, NEVER))
+
+    def select_rows(self, rows: Counts) -> KeyValueSlot:
+        entries, filled = self._entries_of(rows)
+        kept = entries[filled]
+        slot = KeyValueSlot(len(rows), self.keys)
+        slot.keys, slot.values, slot.positions = self.keys[kept], self.values[kept], self.positions[kept]
+        slot.entries = torch.zeros_like(entries)
+        slot.entries[filled] = torch.arange(len(kept), dtype=torch.int32, device=kept.device)
+        slot.lengths = self.lengths[rows]
+        return slot
+
+    def _entries_of(self, rows: Counts) -> tuple[Tensor, Tensor]:
+        """[rows, longest] of pool indices, and of whether each is in use."""
+        lengths, device = self.lengths[rows], self.keys.device
+        longest = int(lengths.max())
+        filled = torch.arange(longest, device=device) < torch.tensor(lengths, device=device)[:, None]
+        return self.entries[torch.tensor(rows, device=device), :longest], filled
+
+
+def _grown(pool: Tensor, size: int) -> Tensor:
+    grown = pool.new_empty(size, *pool.shape[1:])
+    grown[: len(pool)] = pool
+    return grown
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """What queries may read."""
+
+    keys: Tensor  # [rows, entries, kv_heads, head_size]
+    values: Tensor
+    positions: Tensor  # [rows, entries]
+    only: Layout | None = None  # set when the entries are exactly these tokens
+
+
+@primitive
+def remember(keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> Memory:
+    """Add keys and values [tokens, kv_heads, head_size] to those of earlier calls."""
+    keys = keys.to(values.dtype)
+    if cache is not None:
+        slot = cache.slot(key, lambda rows: KeyValueSlot(rows, keys))
+        slot.append(keys, values, layout)
+        if slot.stored > layout.size:
+            return slot.read()
+    return Memory(
+        layout.to_rows(keys), layout.to_rows(values), layout.to_rows(layout.position, NEVER), layout
+    )
+
+
+@primitive
+def attend(queries: Tensor, layout: Layout, memory: Memory, window: int) -> tuple[Tensor, Tensor]:
+    """Causal attention for queries [tokens, heads, head_size] over the last `window` positions (0: all).
+
+    Returns the result, of the same shape, and how many entries each query saw.
+    """
+    visible = None
+    if memory.only is layout and not window:
+        seen = layout.column + 1
+    else:
+        asking, stored = layout.to_rows(layout.position)[:, :, None], memory.positions[:, None, :]
+        visible = stored <= asking
+        if window:
+            visible &= stored > asking - window
+        seen = layout.from_rows(visible.sum(-1))
+    mixed = F.scaled_dot_product_attention(
+        layout.to_rows(queries.to(memory.keys.dtype)).transpose(1, 2),
+        memory.keys.transpose(1, 2),
+        memory.values.transpose(1, 2),
+        attn_mask=None if visible is None else visible[:, None],
+        is_causal=visible is None,
+        enable_gqa=True,
+    )
+    return layout.from_rows(mixed.transpose(1, 2)), seen

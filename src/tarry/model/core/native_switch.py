@@ -1,0 +1,33 @@
+"""When native kernels may stand in for PyTorch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+MAX_TOKENS = 64  # in one call; above this, PyTorch's matrix products are the faster ones
+
+_enabled = ContextVar("tarry_kernels", default=True)
+
+
+@contextmanager
+def use_kernels(enabled: bool) -> Iterator[None]:
+    """`with use_kernels(False):` keeps this thread on the PyTorch path."""
+    token = _enabled.set(enabled)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+def kernels_allowed() -> bool:
+    """Not while autograd, a compiler, autocast or a counter of operations needs to see the work."""
+    return (
+        not torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+        and _enabled.get()
+        and not torch.is_autocast_enabled("cpu")
+        and not is_in_torch_dispatch_mode()
+    )

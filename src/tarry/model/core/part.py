@@ -1,0 +1,49 @@
+"""What every piece of a method can offer to the trainer."""
+
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Self
+
+from torch import Tensor, nn
+
+from tarry.model.core.shape import Shape
+from tarry.settings import Settings
+
+
+class ParameterGroup(NamedTuple):
+    """Parameters that AdamW trains at a rate of their own. Groups with one name are joined."""
+
+    name: str
+    parameters: list[nn.Parameter]
+    learning_rate: float
+
+
+class Part(nn.Module):
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """Parameters in no group are trained as backbone."""
+        return []
+
+    def after_step(self, done: int, total: int) -> None:
+        """Advance schedules after `done` of `total` optimiser steps. Keep their state in buffers."""
+
+
+class MethodPart(Part):
+    """The class that a method registers. Its docstring's first line is the method's summary."""
+
+    name: ClassVar[str]
+    source: ClassVar[str] = ""
+    settings_type: ClassVar[type[Settings]] = Settings
+
+    @classmethod
+    def check(cls, shape: Shape, settings: Settings) -> None:
+        """Refuse, with a TarryError, settings that do not fit the shape."""
+
+
+class FullPrecision(Part):
+    """A part whose tensors stay float32 when the model is cast, because rounding them changes its behaviour."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def move_only(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(move_only, recurse)

@@ -1,0 +1,117 @@
+"""The dimensions of the backbone, which all methods share."""
+
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from tarry.errors import TarryError
+from tarry.settings import Settings
+
+
+class Shape(Settings):
+    vocab_size: PositiveInt
+    """Rows of the embedding."""
+    width: PositiveInt
+    """Size of the residual stream."""
+    layers: PositiveInt
+    """Blocks with weights of their own."""
+    heads: PositiveInt
+    """Query heads."""
+    kv_heads: PositiveInt
+    """Key and value heads; each serves an equal group of query heads."""
+    head_size: PositiveInt
+    """Channels of a head; width / heads unless given."""
+    ffn_width: PositiveInt
+    """Hidden size of the feed-forward network."""
+    context: PositiveInt
+    """The longest text, in tokens, that the model is meant for."""
+    tied: bool = False
+    """Whether the output head is the embedding."""
+    norm_eps: PositiveFloat = 1e-6
+    """Added to the mean square in every RMSNorm."""
+    qk_norm: bool = True
+    """Whether each head's query and key are normalised."""
+    qkv_bias: bool = False
+    """Biases on the query, key and value maps."""
+    output_bias: bool = False
+    """A bias on attention's output map."""
+    ffn_bias: bool = False
+    """Biases in the feed-forward network."""
+    windows: tuple[NonNegativeInt, ...] = ()
+    """Per layer, how many positions attention sees; 0, or no list, is all of them."""
+    rope_theta: PositiveFloat = 10_000.0
+    """Base of the rotary frequencies."""
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
+    """How the frequencies are stretched for a longer context."""
+    rope_factor: PositiveFloat = 1.0
+    """How far they are stretched."""
+    rope_ramp: tuple[float, float] = (0.0, 0.0)
+    """Where stretching fades in: in wavelengths for llama3, in frequency indices for yarn."""
+    rope_amplitude: PositiveFloat = 1.0
+    """Scale of rotated queries and keys."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_head_size(cls, values: dict[str, Any]) -> dict[str, Any]:
+        width, heads = values.get("width"), values.get("heads")
+        if (
+            values.get("head_size") is None
+            and isinstance(width, int)
+            and isinstance(heads, int)
+            and heads > 0
+        ):
+            if width % heads:
+                raise ValueError(
+                    f"width {width} is not a multiple of heads {heads}; change one, or set head_size"
+                )
+            return {**values, "head_size": width // heads}
+        return values
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"heads {self.heads} is not a multiple of kv_heads {self.kv_heads}; change one")
+        if self.head_size % 2:
+            raise ValueError(
+                f"head_size {self.head_size} is odd, but rotary positions turn pairs; make it even"
+            )
+        if self.windows and len(self.windows) != self.layers:
+            raise ValueError(
+                f"windows has {len(self.windows)} entries; give one for each of {self.layers} layers"
+            )
+        if self.rope_scaling == "none":
+            self.refuse_changed("rope_factor", "rope_ramp", because="without rope_scaling")
+        elif self.rope_scaling != "linear" and self.rope_ramp[0] >= self.rope_ramp[1]:
+            raise ValueError(f"{self.rope_scaling} scaling needs a rope_ramp of two rising numbers")
+        return self
+
+
+def _paper_size(width: int, layers: int, ffn_width: int) -> dict[str, Any]:
+    """A shape from the SATFormer paper (arXiv 2605.03953)."""
+    heads = width // 64
+    return {
+        "width": width,
+        "layers": layers,
+        "heads": heads,
+        "kv_heads": heads,
+        "ffn_width": ffn_width,
+        "context": 4096,
+        "tied": True,
+    }
+
+
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"width": 128, "layers": 4, "heads": 4, "kv_heads": 2, "ffn_width": 384, "context": 256},
+    "small": {"width": 256, "layers": 8, "heads": 4, "kv_heads": 2, "ffn_width": 768, "context": 512},
+    "medium": {"width": 512, "layers": 12, "heads": 8, "kv_heads": 4, "ffn_width": 1536, "context": 1024},
+    "130m": _paper_size(768, 11, 3072),
+    "340m": _paper_size(1024, 18, 4096),
+    "760m": _paper_size(1536, 19, 6144),
+    "1.3b": _paper_size(2048, 24, 5632),
+}
+
+
+def size_preset(size: str) -> dict[str, Any]:
+    if (preset := SIZES.get(str(size).lower())) is None:
+        raise TarryError(f"there is no size {size!r}; choose from {', '.join(SIZES)}")
+    return preset

@@ -1,0 +1,178 @@
+"""The one decoder. It never asks which methods it holds."""
+
+from collections.abc import Iterator
+from typing import Literal, cast
+
+import torch
+from torch import Tensor, nn
+
+from tarry.errors import TarryError
+from tarry.model.config import ModelConfig
+from tarry.model.core.block import Block, FeedForward, Mixer, Pathway
+from tarry.model.core.cache import Cache
+from tarry.model.core.call import Call
+from tarry.model.core.cost import Cost
+from tarry.model.core.layers import Embedding, Linear
+from tarry.model.core.layout import Layout
+from tarry.model.core.part import Part
+from tarry.model.core.policy import SKIP_NOTHING, Policy
+from tarry.model.core.rotary import Rotary
+from tarry.model.core.tokens import Tokens
+from tarry.model.core.trace import Trace
+from tarry.model.depth.dense import Dense, Depth
+from tarry.model.feedforward.swiglu import SwiGLU
+from tarry.model.mixers.softmax import SoftmaxAttention
+from tarry.model.native.runner import NativeRunner
+from tarry.model.output import Output
+from tarry.model.padding import checked_inputs, last_real, unpack
+from tarry.model.pathways.residual import Residual
+
+Logits = Literal["all", "last", "none"]
+Routing = Literal["causal", "teacher"]
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        """The large weights are left unset: `build` draws them and `load` reads them."""
+        super().__init__()
+        self.config = config
+        shape = config.shape
+        pathway, pathway_settings = config.part(Pathway, Residual)
+        mixer, mixer_settings = config.part(Mixer, SoftmaxAttention)
+        ffn, ffn_settings = config.part(FeedForward, SwiGLU)
+        depth, depth_settings = config.part(Depth, Dense)
+
+        self.embedding = Embedding(shape.vocab_size, shape.width)
+        self.rotary = Rotary(shape)
+        self.blocks = nn.ModuleList(
+            Block(
+                shape,
+                layer,
+                pathway(shape, pathway_settings, layer),
+                mixer(shape, mixer_settings, layer),
+                ffn(shape, ffn_settings, layer),
+            )
+            for layer in range(shape.layers)
+        )
+        self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.head = Linear(shape.width, shape.vocab_size)
+        if shape.tied:
+            self.head.weight = self.embedding.weight
+        self.depth = depth(shape, depth_settings, self.block_list())
+
+        self.activation_checkpointing = False
+        self.native = NativeRunner()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        budget: float | None = None,
+        cache: Cache | None = None,
+        logits: Logits = "all",
+        *,
+        routing: Routing | None = None,
+    ) -> Output:
+        """Run input_ids [batch, time]; `attention_mask` is 0 at padding, which may be anywhere.
+
+        With a cache, pass only the new tokens and their mask. Routing is causal, except in training
+        mode with no budget and no cache: there it is the teacher's, which may see the future.
+        """
+        if logits not in ("all", "last", "none"):
+            raise TarryError(f"logits cannot be {logits!r}; choose all, last or none")
+        input_ids, mask = checked_inputs(input_ids, attention_mask, self.config.shape.vocab_size, self.device)
+        teacher = self._is_teacher(routing, budget, cache)
+        policy = SKIP_NOTHING if teacher else self.depth.policy(budget)
+        if cache is not None:
+            cache.admit(self.config, len(input_ids))
+
+        native = None if teacher else self.native.run(self, input_ids, mask, policy, cache)
+        packed, trace = native or self.run_pytorch(input_ids, mask, policy, cache, teacher)
+
+        hidden = unpack(packed, input_ids, mask)
+        scores, scored = None, 0
+        if logits == "all":
+            scores, scored = unpack(self.head(packed), input_ids, mask), len(packed)
+        elif logits == "last":
+            scores, scored = self.head(last_real(hidden, mask)), len(hidden)
+        fixed_cost = Cost(
+            tokens=len(packed),
+            head_macs=scored * self.head.in_features * self.head.out_features,
+            full_macs=len(packed) * self.depth.full_macs,
+        )
+        return Output(scores, hidden, trace, "native" if native else "pytorch", fixed_cost)
+
+    def run_packed(self, ids: Tensor, layout: Layout, call: Call) -> Tensor:
+        """ids [tokens] -> final hidden states [tokens, width]. Native decoding is a recording of this."""
+        tokens = Tokens(self.embedding(ids), layout, {"rotation": self.rotary(layout.position)})
+        return self.norm(self.depth(tokens, self.block_list(), call).hidden)
+
+    def run_pytorch(
+        self,
+        input_ids: Tensor,
+        mask: Tensor | None,
+        policy: Policy,
+        cache: Cache | None = None,
+        teacher: bool = False,
+    ) -> tuple[Tensor, Trace]:
+        start = None if cache is None else torch.tensor(cache.lengths, device=self.device)
+        layout = Layout.of(input_ids, mask, start)
+        trace = Trace((input_ids.shape[0], input_ids.shape[1]))
+        if layout.size == 0:
+            return self.norm.weight.new_zeros(0, self.config.shape.width), trace
+        recompute = self.activation_checkpointing and torch.is_grad_enabled() and cache is None
+        call = Call(trace, policy, cache, teacher, recompute)
+        packed = self.run_packed(input_ids.flatten()[layout.origin], layout, call)
+        if cache is not None:
+            cache.lengths += layout.counts.cpu().numpy()
+        return packed, trace
+
+    def new_cache(self) -> Cache:
+        return Cache(self.config)
+
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
+    @property
+    def budget_range(self) -> tuple[float, float]:
+        """The lowest and the highest budget that a call may ask for."""
+        return self.depth.lowest_budget, 1.0
+
+    @property
+    def default_budget(self) -> float | None:
+        """What `budget=None` asks for; None where that is the method's own rule."""
+        return self.depth.default_budget
+
+    def block_list(self) -> list[Block]:
+        return cast(list[Block], list(self.blocks))
+
+    def parts(self) -> Iterator[Part]:
+        return (module for module in self.modules() if isinstance(module, Part))
+
+    def after_step(self, done: int, total: int) -> None:
+        """Call after each optimiser step, so that schedules such as β advance."""
+        for part in self.parts():
+            part.after_step(done, total)
+
+    def _is_teacher(self, routing: Routing | None, budget: float | None, cache: Cache | None) -> bool:
+        if routing not in (None, "causal", "teacher"):
+            raise TarryError(f"routing cannot be {routing!r}; choose causal or teacher")
+        unconstrained = budget is None and cache is None
+        if routing == "teacher" and not unconstrained:
+            raise TarryError(
+                "teacher routing ranks whole rows at the trained capacity; give it no budget or cache"
+            )
+        return routing == "teacher" or (routing is None and self.training and unconstrained)
+
+
+@torch.no_grad()
+def calibrate(model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = None) -> None:
+    """Set the thresholds for every reachable budget, from held-out text [batch, time].
+
+    A few thousand tokens from many documents are enough. They pass through each layer together.
+    """
+    input_ids, mask = checked_inputs(input_ids, attention_mask, model.config.shape.vocab_size, model.device)
+    if mask is not None and not mask.any():
+        raise TarryError("the calibration text is all padding; give it some real tokens")
+    model.depth.calibrate(lambda policy: model.run_pytorch(input_ids, mask, policy)[1])

@@ -1,0 +1,1 @@
+"""Depth methods: which blocks a token passes through."""

@@ -1,0 +1,57 @@
+"""The depth axis, and its plainest method: every token passes through every block."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tarry.errors import TarryError
+from tarry.model.core.block import Block
+from tarry.model.core.call import Call
+from tarry.model.core.part import MethodPart
+from tarry.model.core.policy import SKIP_NOTHING, Policy
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.model.core.trace import Trace
+
+
+class Depth(MethodPart):
+    """Decides which blocks a token passes through.
+
+    The decoder owns the blocks and lends them to each call, so their weights have the same names
+    under every method.
+    """
+
+    def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
+        super().__init__()
+        self.full_macs = sum(block.macs for block in blocks)  # of one token, with nothing skipped
+
+    def forward(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
+        for block in blocks:
+            tokens = call.run(block, tokens)
+        return tokens
+
+    @property
+    def lowest_budget(self) -> float:
+        return 1.0
+
+    @property
+    def default_budget(self) -> float | None:
+        """What `budget=None` asks for; None where that is the method's own rule."""
+        return 1.0
+
+    def policy(self, budget: float | None) -> Policy:
+        if budget is not None and budget != 1:
+            raise TarryError(
+                f"budget {budget} is out of reach: a {self.name} model has a fixed depth and reaches only 1; "
+                "leave the budget out, or use a model that routes"
+            )
+        return SKIP_NOTHING
+
+    def calibrate(self, run: Callable[[Policy], Trace]) -> None:
+        """Learn what each budget means. `run` passes the calibration text through the decoder."""
+
+
+class Dense(Depth):
+    """Every token passes through every block."""
+
+    name = "dense"
+    source = "Llama, arXiv 2302.13971"

@@ -1,0 +1,156 @@
+"""The frame of every method in which a token either runs a block or skips it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Literal, cast
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
+from torch import Tensor, nn
+
+from tarry.errors import TarryError
+from tarry.model.core.block import Block
+from tarry.model.core.call import Call
+from tarry.model.core.layers import Linear
+from tarry.model.core.layout import Layout, select
+from tarry.model.core.part import ParameterGroup, Part
+from tarry.model.core.policy import Policy
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.model.core.trace import Trace
+from tarry.model.depth.dense import Depth
+from tarry.model.depth.dial import Array, Dial, Scores
+from tarry.settings import Settings
+
+
+class PlacementSettings(Settings):
+    routed_layers: Literal["alternate", "all"] | tuple[NonNegativeInt, ...] = "alternate"
+    """Which layers may be skipped: alternate (1, 3, 5, ...), all, or a list that counts from 0."""
+    router_learning_rate: PositiveFloat = 1e-3
+    """Peak AdamW rate of the routers."""
+
+    @field_validator("routed_layers", mode="before")
+    @classmethod
+    def _layers_or_pattern(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple) and value not in ("alternate", "all"):
+            raise ValueError("write alternate, all, or a list such as [1, 3]")
+        return value
+
+    def layers(self, shape: Shape) -> list[int]:
+        if self.routed_layers == "alternate":
+            return list(range(1, shape.layers, 2))
+        return list(range(shape.layers)) if self.routed_layers == "all" else sorted(set(self.routed_layers))
+
+
+class RouterSettings(PlacementSettings):
+    capacity: float = Field(0.5, gt=0, le=1)
+    """The share of each row's tokens that a routed layer runs in training."""
+
+
+class Route(Part):
+    """One router with its decision. `forward` gets the `span` blocks that end with the routed one."""
+
+    span: ClassVar[int] = 1
+    own_threshold = 0.0  # the method's rule before calibration
+    macs: int  # what deciding costs each token, under causal routing
+
+    def __init__(self, shape: Shape, settings: Any, number: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.number = number  # among the model's routers, in the order in which they run
+
+    def forward(self, tokens: Tokens, call: Call, blocks: Sequence[Block]) -> Tokens:
+        raise NotImplementedError
+
+    def choose(self, score: Tensor, layout: Layout, call: Call) -> Layout:
+        """The causal decision, which prefill, decoding and scoring share."""
+        admitted = call.policy.admits(self.number, score, layout, call)
+        call.record(layout, score=score, selected=admitted)
+        return select(admitted, layout)
+
+    def teach(self, logit: Tensor, chosen: Layout, layout: Layout, call: Call, weight: float) -> None:
+        """Train a causal logit [tokens] to foresee the choice of a teacher that saw the whole row."""
+        selected = layout.membership(chosen)
+        loss = F.binary_cross_entropy_with_logits(logit.float(), selected, reduction="none")
+        call.penalise("causal", weight, layout, loss)
+        call.record(layout, score=logit, selected=selected, foreseen=logit >= self.own_threshold)
+
+
+class CausalRouter(Part):
+    """Foresees the teacher's choice. Its input is detached, so it never changes the language model."""
+
+    def __init__(self, inputs: int, shape: Shape, settings: PlacementSettings, outputs: int = 1) -> None:
+        super().__init__()
+        self.learning_rate = settings.router_learning_rate
+        self.hidden = Linear(inputs, max(1, shape.width // 4), bias=True)
+        self.output = Linear(max(1, shape.width // 4), outputs, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[tokens, inputs] -> logits [tokens, outputs]."""
+        return self.output(F.gelu(self.hidden(x.detach()))).float()
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup("causal_router", list(self.parameters()), self.learning_rate)]
+
+
+class RoutedDepth(Depth):
+    route_type: ClassVar[type[Route]]
+
+    @classmethod
+    def check(cls, shape: Shape, settings: Settings) -> None:
+        layers = cast(PlacementSettings, settings).layers(shape)
+        if not layers or layers[-1] >= shape.layers:
+            raise TarryError(
+                f"{cls.name} cannot route layers {layers} of a model with {shape.layers}; "
+                f"set routed_layers to some of 0 to {shape.layers - 1}"
+            )
+
+    def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
+        super().__init__(shape, settings, blocks)
+        self.settings = settings
+        routes = {
+            layer: self.make_route(shape, number) for number, layer in enumerate(settings.layers(shape))
+        }
+        self.routes = nn.ModuleDict({str(layer): route for layer, route in routes.items()})
+        self.dial = Dial(
+            savings=[blocks[layer].macs / self.full_macs for layer in routes],
+            ceiling=1 + sum(route.macs for route in routes.values()) / self.full_macs,
+            own_threshold=next(iter(routes.values())).own_threshold,
+        )
+
+    def make_route(self, shape: Shape, number: int) -> Route:
+        return self.route_type(shape, self.settings, number)
+
+    def forward(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
+        done = 0
+        for name, route in self.routes.items():
+            layer = int(name)
+            first = layer + 1 - cast(Route, route).span
+            tokens = super().forward(tokens, blocks[done:first], call)
+            tokens = call.at(layer).run(partial(route, blocks=blocks[first : layer + 1]), tokens)
+            done = layer + 1
+        return super().forward(tokens, blocks[done:], call)
+
+    @property
+    def lowest_budget(self) -> float:
+        return min(1.0, self.dial.lowest)
+
+    @property
+    def default_budget(self) -> float | None:
+        return self.dial.default_budget
+
+    def policy(self, budget: float | None) -> Policy:
+        return self.dial.policy(budget)
+
+    def allot(self, budget: float, scores: Scores) -> Array:
+        return self.dial.equal_rates(budget, scores)
+
+    def calibrate(self, run: Callable[[Policy], Trace]) -> None:
+        self.dial.calibrate(run, self.allot)
+        if isinstance(self.settings, RouterSettings):
+            self.dial.default.fill_(self.dial.budget_at(self.settings.capacity))
+
+    @torch.no_grad()
+    def after_step(self, done: int, total: int) -> None:
+        self.dial.forget()

@@ -1,0 +1,79 @@
+"""A routing method that is nothing but a score function."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from tarry.model.core.block import Block
+from tarry.model.core.call import Call, Past
+from tarry.model.core.cost import linear_macs
+from tarry.model.core.layout import select_top
+from tarry.model.core.part import MethodPart, ParameterGroup
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.model.depth.routed import RouterSettings, Route, RoutedDepth
+from tarry.settings import Settings
+
+
+class Router(MethodPart):
+    """Subclass this, write `score`, and register it. Each routed layer gets an instance.
+
+    Selection, calibration and caching come with the frame, and each linear map that the router
+    owns is charged to the budget once per token.
+    """
+
+    settings_type: ClassVar[type[Settings]] = RouterSettings
+    threshold: ClassVar[float] = 0.0  # the score that a token needs until the model is calibrated
+
+    def __init__(self, shape: Shape, settings: Any) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def score(self, hidden: Tensor, past: Past) -> Tensor:
+        """hidden [tokens, width] -> [tokens]; higher scores run the block.
+
+        The tokens of all rows are packed together, so look at other tokens only through `past`.
+        """
+        raise NotImplementedError
+
+    def weight(self, score: Tensor) -> Tensor | None:
+        """What scales a chosen token's update; None is 1. The language-model loss trains the router through it."""
+        return score.sigmoid() if list(self.parameters()) else None
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup("router", list(self.parameters()), self.settings.router_learning_rate)]
+
+
+class ScoredRoute(Route):
+    def __init__(self, shape: Shape, settings: RouterSettings, number: int, router: Router) -> None:
+        super().__init__(shape, settings, number)
+        self.router = router
+        self.own_threshold = router.threshold
+        self.macs = linear_macs(router)
+
+    def forward(self, tokens: Tokens, call: Call, blocks: Sequence[Block]) -> Tokens:
+        layout = tokens.layout
+        score = self.router.score(tokens.hidden, Past(layout, call))
+        call.charge("routing_macs", layout, self.macs)
+        if call.teacher:
+            chosen = select_top(score, layout, self.settings.capacity)
+            call.record(layout, score=score, selected=layout.membership(chosen))
+        else:
+            chosen = self.choose(score, layout, call)
+        return tokens.run_on(chosen, lambda some: blocks[0](some, call), self.router.weight(score))
+
+
+class ScoredDepth(RoutedDepth):
+    router_type: ClassVar[type[Router]]
+
+    def make_route(self, shape: Shape, number: int) -> Route:
+        return ScoredRoute(shape, self.settings, number, self.router_type(shape, self.settings))
+
+
+def depth_for(router: type[Router]) -> type[ScoredDepth]:
+    """The depth method that routes by this router's score."""
+    shared = {
+        name: getattr(router, name) for name in ("name", "source", "settings_type", "__doc__", "__module__")
+    }
+    return type(router.__name__, (ScoredDepth,), {**shared, "router_type": router})

@@ -1,0 +1,139 @@
+"""The surprise gate that SDT and STT share (arXiv 2511.21408).
+
+With states read as Gaussians of one isotropic variance, Bayesian surprise is a squared distance. A token
+deserves a block if its change was expected (a cheap predictor beats "nothing changes") or unexpected
+(larger than recent changes).
+"""
+
+import math
+from typing import Literal, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from tarry.model.core.call import Past
+from tarry.model.core.layers import Linear
+from tarry.model.core.part import FullPrecision, ParameterGroup, Part
+from tarry.model.core.shape import Shape
+from tarry.model.depth.routed import PlacementSettings
+
+INITIAL_OFFSET = 1.025  # o
+INITIAL_MULTIPLIER = 1.1  # m
+INITIAL_RAW_BETAS = (-0.3, -0.6)  # expected, unexpected
+
+
+class SurpriseSettings(PlacementSettings):
+    predictor_factor: PositiveFloat = 1 / 16
+    """Hidden size of the prior or transition network, as a share of the width."""
+    surprise_window: PositiveInt = 100
+    """Tokens in the moving average that defines an unexpected change."""
+    beta_schedule: Literal["cosine", "linear", "learned"] = "cosine"
+    """How the gate's inverse temperatures rise."""
+    beta_start: NonNegativeFloat = 0.1
+    """Their value during the warm-up."""
+    beta_end: NonNegativeFloat = 100.0
+    """Their value at the last step."""
+    beta_warmup: NonNegativeInt = 100
+    """Steps before they start to rise."""
+    prediction_loss: PositiveFloat = 0.05
+    """Weight of the predictor's squared error."""
+    causal_loss: PositiveFloat = 0.01
+    """Weight of the losses that teach the causal router."""
+    predictor_learning_rate: PositiveFloat = 1e-3
+    """Peak AdamW rate of the prior or transition network."""
+    gate_learning_rate: PositiveFloat = 1e-2
+    """Peak AdamW rate of the gate's scalars."""
+
+    @model_validator(mode="after")
+    def _schedule_applies(self) -> Self:
+        if self.beta_schedule == "learned":
+            self.refuse_changed("beta_start", "beta_end", "beta_warmup", because="when beta is learned")
+        elif self.beta_end < self.beta_start:
+            raise ValueError(f"beta_end {self.beta_end} is below beta_start {self.beta_start}; raise it")
+        return self
+
+
+class Predictor(Part):
+    """A narrow SwiGLU that predicts a block's update: SDT's prior, and STT's transition network."""
+
+    def __init__(self, shape: Shape, settings: SurpriseSettings) -> None:
+        super().__init__()
+        self.learning_rate = settings.predictor_learning_rate
+        hidden = 2 * math.ceil(settings.predictor_factor * shape.width / 2)
+        self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.gate = Linear(shape.width, hidden)
+        self.up = Linear(shape.width, hidden)
+        self.output = Linear(hidden, shape.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norm(x)
+        return self.output(F.silu(self.gate(normed)) * self.up(normed))
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup("predictor", list(self.parameters()), self.learning_rate)]
+
+
+class Surprise(NamedTuple):
+    gate: Tensor  # [tokens]: g, in (0, 1)
+    rank: Tensor  # [tokens]: -ln(1 - g), which keeps its order where g rounds to 1
+
+
+def rank_of(gate: float) -> float:
+    return -math.log1p(-gate)
+
+
+class SurpriseGate(FullPrecision):
+    betas: Tensor  # [2]: expected, unexpected; before softplus if learned
+
+    def __init__(self, settings: SurpriseSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.raw_offset = nn.Parameter(torch.tensor(_inverse_softplus(INITIAL_OFFSET)))
+        self.raw_multiplier = nn.Parameter(torch.tensor(_inverse_softplus(INITIAL_MULTIPLIER)))
+        if settings.beta_schedule == "learned":
+            self.betas = nn.Parameter(torch.tensor(INITIAL_RAW_BETAS))
+        else:
+            self.register_buffer("betas", torch.full((2,), settings.beta_start))
+
+    def forward(self, change: Tensor, prediction: Tensor, past: Past) -> Surprise:
+        """A block's true update and the prediction of it, both [tokens, width]."""
+        change, prediction = change.float(), prediction.float()
+        offset, multiplier = F.softplus(self.raw_offset), F.softplus(self.raw_multiplier)
+        betas = F.softplus(self.betas) if self.settings.beta_schedule == "learned" else self.betas
+
+        static_error = change.square().mean(-1)
+        prediction_error = (change - prediction).square().mean(-1)
+        recent_error = past.moving_mean(static_error.detach(), self.settings.surprise_window)
+        expected_change = static_error - prediction_error + (offset + 1e-10).log()
+        unexpected_change = static_error - multiplier * recent_error
+
+        expected_logit, unexpected_logit = betas[0] * expected_change, betas[1] * unexpected_change
+        expected, unexpected = expected_logit.sigmoid(), unexpected_logit.sigmoid()
+        gate = expected + unexpected - expected * unexpected
+
+        call, layout = past.call, past.layout
+        call.record(layout, expected_change=expected_change, unexpected_change=unexpected_change)
+        call.record(layout, expected_gate=expected, unexpected_gate=unexpected, gate=gate)
+        if call.teacher:
+            error = (prediction - change.detach()).square().mean(-1)
+            call.penalise("prediction", self.settings.prediction_loss, layout, error)
+        return Surprise(gate, F.softplus(expected_logit) + F.softplus(unexpected_logit))
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup("gate", list(self.parameters()), self.settings.gate_learning_rate)]
+
+    def after_step(self, done: int, total: int) -> None:
+        settings = self.settings
+        if settings.beta_schedule == "learned" or min(done, total - 1) <= settings.beta_warmup:
+            return
+        progress = min(1.0, (done - settings.beta_warmup) / (total - 1 - settings.beta_warmup))
+        if settings.beta_schedule == "cosine":
+            progress = (1 - math.cos(math.pi * progress)) / 2
+        # Never down: fine-tuning goes on from the sharp gate that the weights were trained with.
+        self.betas.clamp_(min=settings.beta_start + (settings.beta_end - settings.beta_start) * progress)
+
+
+def _inverse_softplus(value: float) -> float:
+    return math.log(math.expm1(value))

@@ -1,0 +1,1 @@
+"""Feed-forward methods: what transforms one token."""

@@ -1,0 +1,24 @@
+"""The gated feed-forward network of the Llama family."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from tarry.model.core.block import FeedForward
+from tarry.model.core.call import Call
+from tarry.model.core.cost import linear_macs
+from tarry.model.core.layers import Linear
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.settings import Settings
+
+
+class SwiGLU(FeedForward):
+    def __init__(self, shape: Shape, settings: Settings, layer: int) -> None:
+        super().__init__(shape, settings, layer)
+        self.gate = Linear(shape.width, shape.ffn_width, shape.ffn_bias)
+        self.up = Linear(shape.width, shape.ffn_width, shape.ffn_bias)
+        self.output = Linear(shape.ffn_width, shape.width, shape.ffn_bias)
+        self.macs = linear_macs(self)
+
+    def forward(self, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
+        return self.output(F.silu(self.gate(normed)) * self.up(normed))

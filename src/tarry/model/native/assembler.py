@@ -1,0 +1,70 @@
+"""Gives a tape's registers their addresses."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tarry.kernels.instructions import INSTRUCTION
+from tarry.model.core.native_switch import MAX_TOKENS
+from tarry.model.native.tape import Instruction, Register
+
+CACHE_LINE = 16  # floats
+
+
+def assemble(
+    instructions: Sequence[Instruction], pinned: Sequence[Register]
+) -> tuple[NDArray[np.void], NDArray[np.float32]]:
+    """The executor's table, and its scratch memory [tokens, floats], which opens with the pinned registers."""
+    offsets, floats = _allocate(instructions, pinned)
+    floats |= CACHE_LINE  # an odd number of lines, or tokens would compete for the same cache sets
+    storage = np.zeros(MAX_TOKENS * floats + CACHE_LINE, np.float32)
+    start = -storage.ctypes.data // 4 % CACHE_LINE
+    scratch = storage[start : start + MAX_TOKENS * floats].reshape(MAX_TOKENS, floats)
+
+    table = np.zeros(len(instructions), INSTRUCTION)
+    for step, instruction in zip(table, instructions, strict=True):
+        step["op"], step["group"], step["width"] = instruction.op, instruction.group, instruction.width
+        for name, option in instruction.options.items():
+            step[name] = option
+        for name, value in instruction.operands.items():
+            if value.register.shared is None:
+                step[name] = scratch.ctypes.data + 4 * (offsets[value.register] + value.offset)
+                step[f"{name}_stride"] = 4 * floats
+            else:
+                step[name] = value.register.shared.data_ptr() + 4 * value.offset
+    return table, scratch
+
+
+def _allocate(
+    instructions: Sequence[Instruction], pinned: Sequence[Register]
+) -> tuple[dict[Register, int], int]:
+    """A register's place is used again after its last use, so the scratch stays in the processor's cache."""
+    offsets, end = {}, 0
+    for register in pinned:
+        offsets[register], end = end, end + register.width
+    end = _whole_lines(end)
+
+    used = [
+        dict.fromkeys(v.register for v in step.operands.values() if v.register.shared is None)
+        for step in instructions
+    ]
+    last_use = {register: at for at, own in enumerate(used) for register in own if register not in offsets}
+    free: defaultdict[int, list[int]] = defaultdict(list)  # by width
+    for at, registers in enumerate(used):
+        for register in registers:
+            if register in offsets:
+                continue
+            if free[register.width]:
+                offsets[register] = free[register.width].pop()
+            else:
+                offsets[register], end = end, end + _whole_lines(register.width)
+        for register in registers:
+            if last_use.get(register) == at:
+                free[register.width].append(offsets[register])
+    return offsets, end
+
+
+def _whole_lines(floats: int) -> int:
+    return -(-floats // CACHE_LINE) * CACHE_LINE

@@ -1,0 +1,196 @@
+"""The instructions that stand for each PyTorch operation within a token.
+
+A rule gets the tape, the operation's real result on the example, and the operation's arguments. It returns
+the result's value on the tape.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tarry.kernels.instructions import ONCE, Op
+from tarry.model.native.tape import Tape, Value, common_group, require
+
+Operand = Tensor | float
+Rule = Callable[..., Value]
+RULES: dict[str, Rule] = {}
+
+
+def lowers(*names: str) -> Callable[[Rule], Rule]:
+    def add(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return add
+
+
+def _unary(op: Op, tape: Tape, result: Tensor, x: Tensor, *, inplace: bool = False) -> Value:
+    require(not inplace, "an in-place operation")
+    return tape.compute(op, tape.value(x).width, tape.value(x))
+
+
+def _binary(op: Op, tape: Tape, result: Tensor, x: Operand, y: Operand) -> Value:
+    per_token = common_group(tape.value(x), tape.value(y)) != ONCE
+    a, b = (_broadcast(tape, operand, result.shape, per_token) for operand in (x, y))
+    return tape.compute(op, a.width, a, b)
+
+
+def _swapped(op: Op, tape: Tape, result: Tensor, x: Operand, y: Operand) -> Value:
+    return _binary(op, tape, result, y, x)
+
+
+def _broadcast(tape: Tape, operand: Operand, shape: torch.Size, per_token: bool) -> Value:
+    value = tape.value(operand)
+    own = tuple(operand.shape) if isinstance(operand, Tensor) else ()
+    require(value.group == ONCE or len(own) == len(shape), "broadcasting across tokens")
+    own = (1,) * (len(shape) - len(own)) + own
+    if per_token:
+        require(value.group != ONCE or own[0] == 1, "a weight with one entry per token")
+        own, shape = own[1:], shape[1:]
+    while own and own[-1] == 1:
+        own = own[:-1]
+    require(own == shape[: len(own)], "broadcasting along an inner dimension")
+    size = shape.numel() // value.width
+    return value if size == 1 else tape.compute(Op.REPEAT, shape.numel(), value, size=size)
+
+
+for _op in (
+    Op.ABS,
+    Op.COS,
+    Op.EXP,
+    Op.GELU,
+    Op.LOG,
+    Op.RELU,
+    Op.SIGMOID,
+    Op.SILU,
+    Op.SIN,
+    Op.SOFTPLUS,
+    Op.SQRT,
+    Op.TANH,
+):
+    RULES[_op.name.lower()] = partial(_unary, _op)
+for _op, _names, _swapped_names in (
+    (Op.ADD, ["add", "__radd__"], []),
+    (Op.SUBTRACT, ["sub"], ["__rsub__"]),
+    (Op.MULTIPLY, ["mul", "__rmul__"], []),
+    (Op.DIVIDE, ["div"], ["__rdiv__"]),
+    (Op.MAXIMUM, ["maximum"], []),
+    (Op.MINIMUM, ["minimum"], []),
+    (Op.GREATER, ["gt"], ["lt"]),
+    (Op.AT_LEAST, ["ge"], ["le"]),
+):
+    lowers(*_names)(partial(_binary, _op))
+    lowers(*_swapped_names)(partial(_swapped, _op))
+
+
+@lowers("neg")
+def _negate(tape: Tape, result: Tensor, x: Tensor) -> Value:
+    return _binary(Op.MULTIPLY, tape, result, x, -1)
+
+
+@lowers("square", "pow", "__pow__")
+def _square(tape: Tape, result: Tensor, x: Tensor, exponent: float = 2) -> Value:
+    require(not isinstance(exponent, Tensor) and exponent == 2, "a power other than 2")
+    return _binary(Op.MULTIPLY, tape, result, x, x)
+
+
+@lowers("lerp")
+def _lerp(tape: Tape, result: Tensor, start: Tensor, end: Tensor, weight: Operand) -> Value:
+    a, b, share = (_broadcast(tape, x, result.shape, per_token=True) for x in (start, end, weight))
+    change = tape.compute(Op.MULTIPLY, a.width, tape.compute(Op.SUBTRACT, a.width, b, a), share)
+    return tape.compute(Op.ADD, a.width, a, change)
+
+
+@lowers(
+    "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach", "contiguous", "float", "to"
+)
+def _same_values(tape: Tape, result: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Value:
+    value = tape.value(x)
+    require(result.dtype in (x.dtype, torch.float32), f"a conversion to {result.dtype}")
+    require(value.group == ONCE or result.shape[:1] == x.shape[:1], "a reshape across tokens")
+    return value
+
+
+@lowers("__getitem__")
+def _index(tape: Tape, result: Tensor, x: Tensor, index: Any) -> Value:
+    value, parts = tape.value(x), index if isinstance(index, tuple) else (index,)
+    require(
+        all(part is None or part is ... or isinstance(part, int | slice) for part in parts),
+        "indexing by a tensor",
+    )
+    taken = torch.arange(x.numel()).view(x.shape)[index]
+    if value.group != ONCE:
+        require(
+            taken.shape[:1] == x.shape[:1] and taken[1].equal(taken[0] + value.width),
+            "indexing across tokens",
+        )
+        taken = taken[0]
+    taken = taken.flatten()
+    require(len(taken) and (taken.diff() == 1).all(), "a slice with gaps")
+    return value.part(int(taken[0]), len(taken))
+
+
+def _require_last_dimension(tape: Tape, x: Tensor, dim: Any) -> None:
+    lowest = 1 if tape.value(x).group == ONCE else 2
+    require(x.ndim >= lowest and dim in (-1, x.ndim - 1), "an operation across tokens")
+
+
+@lowers("sum")
+def _sum(
+    tape: Tape, result: Tensor, x: Tensor, dim: Any = None, keepdim: bool = False, scale: float = 1
+) -> Value:
+    _require_last_dimension(tape, x, dim)
+    size = x.shape[-1]
+    return tape.compute(Op.SUM, tape.value(x).width // size, tape.value(x), size=size, number=scale)
+
+
+@lowers("mean")
+def _mean(tape: Tape, result: Tensor, x: Tensor, dim: Any = None, keepdim: bool = False) -> Value:
+    return _sum(tape, result, x, dim, scale=1 / x.shape[-1])
+
+
+@lowers("cat")
+def _concatenate(tape: Tape, result: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Value:
+    values = [tape.value(x) for x in tensors]
+    require(
+        result.ndim == 2 and dim in (1, -1) and all(v.group != ONCE for v in values), "joining across tokens"
+    )
+    out, filled = tape.new(result.shape[1], common_group(*values)), 0
+    for value in values:
+        tape.copy(value, out.part(filled, value.width))
+        filled += value.width
+    return out
+
+
+@lowers("rms_norm")
+def _rms_norm(
+    tape: Tape, result: Tensor, x: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None
+) -> Value:
+    _require_last_dimension(tape, x, -len(shape))
+    gains = _broadcast(tape, 1.0 if weight is None else weight, x.shape[-1:], per_token=False)
+    number = torch.finfo(torch.float32).eps if eps is None else eps
+    return tape.compute(
+        Op.RMS_NORM, tape.value(x).width, tape.value(x), gains, size=x.shape[-1], number=number
+    )
+
+
+@lowers("linear")
+def _linear(tape: Tape, result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Value:
+    per_token = tape.value(x).group != ONCE and tape.value(weight).group == ONCE
+    require(per_token and x.ndim == weight.ndim == 2, "a linear map that is not of whole tokens")
+    out = tape.compute(Op.LINEAR, weight.shape[0], tape.value(x), tape.value(weight), size=weight.shape[1])
+    if bias is None:
+        return out
+    return tape.compute(Op.ADD, out.width, out, _broadcast(tape, bias, result.shape, per_token=True))
+
+
+@lowers("embedding")
+def _embed(tape: Tape, result: Tensor, ids: Tensor, weight: Tensor, **options: Any) -> Value:
+    group = tape.meaning(ids)
+    require(isinstance(group, int), "an embedding of something other than the token")
+    out = tape.new(weight.shape[1], group)
+    tape.emit(Op.EMBED, group, out.width, {"out": out, "b": tape.value(weight)})
+    return out

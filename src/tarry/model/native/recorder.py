@@ -1,0 +1,131 @@
+"""Watches the decoder run on a small example, and writes down what it does."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tarry.kernels.instructions import Op
+from tarry.model.core import history, key_values, layout, rotary
+from tarry.model.core.cache import Cache, SlotKey
+from tarry.model.core.layout import Layout
+from tarry.model.native.lowering import RULES
+from tarry.model.native.tape import Tape, UnsupportedError, require
+
+# These tell something about a tensor but nothing about its values, so code may branch on them.
+METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size"}
+# Registers are float32, so integers and booleans may only be compared and moved about.
+NOT_ARITHMETIC = {"__getitem__", "detach", "ge", "gt", "le", "lt", "squeeze", "unsqueeze"}
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if func in PRIMITIVES:
+            return PRIMITIVES[func](self.tape, *args, **kwargs)
+        # Refused before it runs: an unknown operation might change the model.
+        require(name in RULES or name in METADATA, f"the operation {name}")
+        result = func(*args, **kwargs)
+        if name in METADATA:
+            require(not isinstance(result, Tensor), "a tensor attribute")
+            return result
+        try:
+            inspect.signature(RULES[name]).bind(self.tape, result, *args, **kwargs)
+        except TypeError:
+            raise UnsupportedError(f"this form of {name}") from None
+        require(result.dtype == torch.float32 or name in NOT_ARITHMETIC, f"arithmetic in {result.dtype}")
+        self.tape.define(result, RULES[name](self.tape, result, *args, **kwargs))
+        return result
+
+
+def _select(tape: Tape, mask: Tensor, among: Layout) -> Layout:
+    chosen = layout.select(torch.ones_like(mask), among)  # the example takes every branch
+    tape.emit(Op.SELECT, tape.meaning(among), 1, {"a": tape.value(mask)}, target=tape.groups)
+    tape.define_group(chosen, tape.groups, tape.value(among.position))
+    tape.groups += 1
+    return chosen
+
+
+def _gather(tape: Tape, values: Tensor, chosen: Layout) -> Tensor:
+    result = layout.gather(values, chosen)
+    tape.define(result, tape.value(values).within(tape.meaning(chosen)))
+    return result
+
+
+def _scatter(
+    tape: Tape, replacements: Tensor, chosen: Layout, values: Tensor | None, among: Layout
+) -> Tensor:
+    result = layout.scatter(replacements, chosen, values, among)
+    out = tape.new(tape.value(replacements).width, tape.meaning(among))
+    tape.copy(tape.constant(0, out.width) if values is None else tape.value(values), out)
+    tape.copy(tape.value(replacements), out.within(tape.meaning(chosen)))
+    tape.define(result, out)
+    return result
+
+
+def _rotate(tape: Tape, heads: Tensor, rotation: Tensor) -> Tensor:
+    result, value = rotary.rotate(heads, rotation), tape.value(heads)
+    tape.define(
+        result, tape.compute(Op.ROTATE, value.width, value, tape.value(rotation), size=heads.shape[-1])
+    )
+    return result
+
+
+def _remember(tape: Tape, keys: Tensor, values: Tensor, tokens: Layout, cache: Cache, key: SlotKey) -> Any:
+    memory = key_values.remember(keys, values, tokens, None, key)
+    slot = tape.new_slot(key, partial(key_values.KeyValueSlot, like=keys))
+    operands = {"a": tape.value(keys), "b": tape.value(values)}
+    tape.emit(Op.REMEMBER, tape.meaning(tokens), operands["a"].width, operands, target=slot)
+    tape.define(memory, slot)
+    return memory
+
+
+def _attend(tape: Tape, queries: Tensor, tokens: Layout, memory: key_values.Memory, window: int) -> Any:
+    mixed, seen = key_values.attend(queries, tokens, memory, window)
+    asking = tape.value(queries)
+    out, count = tape.new(asking.width, asking.group), tape.new(1, asking.group)
+    options = {"size": queries.shape[-1], "target": tape.meaning(memory), "window": window}
+    tape.emit(Op.ATTEND, asking.group, asking.width, {"out": out, "a": asking, "b": count}, **options)
+    tape.define(mixed, out)
+    tape.define(seen, count)
+    return mixed, seen
+
+
+def _look_back(tape: Tape, op: Op, values: Tensor, length: int, key: SlotKey) -> Tensor:
+    require(values.dtype == torch.float32, f"a history of {values.dtype}")
+    result, value = values.clone(), tape.value(values)
+    slot = tape.new_slot(
+        key, partial(history.HistorySlot, length=length, like=values.reshape(len(values), -1))
+    )
+    tape.define(result, tape.compute(op, value.width, value, target=slot))
+    return result
+
+
+def _previous(tape: Tape, values: Tensor, tokens: Layout, cache: Cache, key: SlotKey) -> Tensor:
+    return _look_back(tape, Op.PREVIOUS, values, 1, key)
+
+
+def _moving_mean(
+    tape: Tape, values: Tensor, window: int, tokens: Layout, cache: Cache, key: SlotKey
+) -> Tensor:
+    return _look_back(tape, Op.MOVING_MEAN, values, window - 1, key)
+
+
+PRIMITIVES: dict[Any, Callable[..., Any]] = {
+    layout.select: _select,
+    layout.gather: _gather,
+    layout.scatter: _scatter,
+    rotary.rotate: _rotate,
+    key_values.remember: _remember,
+    key_values.attend: _attend,
+    history.previous: _previous,
+    history.moving_mean: _moving_mean,
+}

@@ -1,0 +1,87 @@
+"""Keeps a decoder's recordings, and drops them when the decoder changes under them."""
+
+from __future__ import annotations
+
+import logging
+from itertools import chain
+from operator import is_
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from tarry.model.core.cache import Cache
+from tarry.model.core.native_switch import MAX_TOKENS, kernels_allowed
+from tarry.model.core.policy import Policy
+from tarry.model.core.trace import Trace
+
+if TYPE_CHECKING:
+    from tarry.model.decoder import Decoder
+    from tarry.model.native.program import Program
+
+logger = logging.getLogger(__name__)
+
+
+class Snapshot:
+    """Which modules and tensors a decoder is made of, and where the tensors lie.
+
+    A program reads weights in place, so it goes stale only when one is replaced or moved.
+    """
+
+    def __init__(self, decoder: nn.Module) -> None:
+        modules = list(decoder.modules())
+        self.tables: list[Any] = [t for m in modules for t in (m._modules, m._parameters, m._buffers) if t]
+        self.members = [member for table in self.tables for member in table.values()]
+        self.tensors = [member for member in self.members if isinstance(member, Tensor)]
+        self.addresses = [tensor.data_ptr() for tensor in self.tensors]
+        self.hooks = [hooks for m in modules[1:] for hooks in (m._forward_hooks, m._forward_pre_hooks)]
+        self.programs: dict[type[Policy], Program | None] = {}
+
+    def is_current(self) -> bool:
+        members = list(chain.from_iterable(map(dict.values, self.tables)))
+        return (
+            len(members) == len(self.members)
+            and all(map(is_, members, self.members))
+            and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
+        )
+
+
+class NativeRunner:
+    def __init__(self) -> None:
+        self._snapshot: Snapshot | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NativeRunner, ()  # a copy of the model has other addresses
+
+    def run(
+        self, decoder: Decoder, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache | None
+    ) -> tuple[Tensor, Trace] | None:
+        """The final hidden states [tokens, width] and the trace, or None if this call is for PyTorch."""
+        if not (kernels_allowed() and input_ids.is_cpu and decoder.norm.weight.dtype == torch.float32):
+            return None
+        if not 0 < (input_ids.numel() if mask is None else int(mask.sum())) <= MAX_TOKENS:
+            return None
+        snapshot = self._snapshot
+        if snapshot is None or not snapshot.is_current():
+            snapshot = self._snapshot = Snapshot(decoder)
+        if any(snapshot.hooks):  # they expect to be called
+            return None
+        if type(policy) not in snapshot.programs:
+            snapshot.programs[type(policy)] = _record(decoder, policy)
+        if (program := snapshot.programs[type(policy)]) is None:
+            return None
+        if cache is None:
+            cache = decoder.new_cache()
+            cache.admit(decoder.config, len(input_ids))
+        return program.run(input_ids, mask, policy, cache)
+
+
+def _record(decoder: Decoder, policy: Policy) -> Program | None:
+    from tarry.model.native.program import Program  # imports Numba
+    from tarry.model.native.tape import UnsupportedError
+
+    try:
+        return Program(decoder, policy)
+    except UnsupportedError as error:
+        logger.info("%s decodes part by part, because it uses %s", decoder.config.method, error)
+        return None

@@ -1,0 +1,119 @@
+"""What a recording writes: instructions over registers that have no addresses yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
+from tarry.model.core.cache import Slot, SlotKey
+from tarry.model.core.layout import Layout
+
+
+class UnsupportedError(Exception):
+    """The code did something that the executor has no instruction for."""
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise UnsupportedError(what)
+
+
+@dataclass(eq=False)
+class Register:
+    width: int
+    shared: Tensor | None = None  # storage that all tokens read; otherwise each token has its own scratch
+
+
+@dataclass(frozen=True)
+class Value:
+    """A stretch of a register, which holds something for the tokens of one group."""
+
+    register: Register
+    offset: int
+    width: int
+    group: int
+
+    def part(self, start: int, width: int) -> Value:
+        return replace(self, offset=self.offset + start, width=width)
+
+    def within(self, group: int) -> Value:
+        """Registers are indexed by token, so gathering a subgroup moves nothing."""
+        return replace(self, group=group)
+
+
+@dataclass(frozen=True)
+class Instruction:
+    op: Op
+    group: int
+    width: int
+    operands: dict[str, Value]
+    options: dict[str, float]
+
+
+@dataclass
+class Tape:
+    instructions: list[Instruction] = field(default_factory=list)
+    slots: dict[SlotKey, Callable[[int], Slot]] = field(default_factory=dict)
+    groups: int = EVERY_TOKEN + 1
+    # By id, with the object kept alive so that its id is not given out again.
+    _meanings: dict[int, tuple[object, Any]] = field(default_factory=dict)
+
+    def define(self, thing: object, meaning: Any) -> None:
+        self._meanings[id(thing)] = (thing, meaning)
+
+    def meaning(self, thing: object) -> Any:
+        require(id(thing) in self._meanings, "a tensor that is neither a parameter nor a buffer")
+        return self._meanings[id(thing)][1]
+
+    def share(self, tensor: Tensor) -> None:
+        """Let the program read a weight where it lies."""
+        if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
+            self.define(tensor, Value(Register(tensor.numel(), tensor), 0, tensor.numel(), ONCE))
+
+    def define_group(self, layout: Layout, group: int, position: Value) -> None:
+        self.define(layout, group)
+        self.define(layout.origin, group)
+        self.define(layout.position, position.within(group))
+
+    def value(self, operand: Tensor | float) -> Value:
+        if isinstance(operand, Tensor):
+            value = self.meaning(operand)
+            require(isinstance(value, Value), "a token's index in its batch")
+            return value
+        return self.constant(operand, 1)
+
+    def constant(self, number: float, width: int) -> Value:
+        return Value(Register(width, torch.full((width,), number, dtype=torch.float32)), 0, width, ONCE)
+
+    def new(self, width: int, group: int) -> Value:
+        storage = torch.zeros(width, dtype=torch.float32) if group == ONCE else None
+        return Value(Register(width, storage), 0, width, group)
+
+    def new_slot(self, key: SlotKey, make: Callable[[int], Slot]) -> int:
+        require(key not in self.slots, "two uses of one cache slot")
+        self.slots[key] = make
+        return len(self.slots) - 1
+
+    def emit(self, op: Op, group: int, width: int, operands: dict[str, Value], **options: float) -> None:
+        self.instructions.append(Instruction(op, group, width, operands, options))
+
+    def compute(self, op: Op, width: int, a: Value, b: Value | None = None, **options: float) -> Value:
+        """Emit an instruction that fills a new register."""
+        operands = {"a": a} if b is None else {"a": a, "b": b}
+        out = self.new(width, common_group(*operands.values()))
+        self.emit(op, out.group, width, {"out": out, **operands}, **options)
+        return out
+
+    def copy(self, source: Value, target: Value) -> None:
+        self.emit(Op.COPY, target.group, target.width, {"out": target, "a": source})
+
+
+def common_group(*values: Value) -> int:
+    groups = {value.group for value in values} - {ONCE}
+    require(len(groups) <= 1, "an operation between different sets of tokens")
+    return groups.pop() if groups else ONCE

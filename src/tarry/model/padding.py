@@ -1,0 +1,49 @@
+"""The border between the caller's padded batches and the packed tokens inside the decoder."""
+
+import torch
+from torch import Tensor
+
+from tarry.errors import TarryError
+
+
+def checked_inputs(
+    input_ids: Tensor, attention_mask: Tensor | None, vocab_size: int, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """The ids and a boolean mask on the model's device. The mask is None if there is no padding."""
+    if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int64, torch.int32):
+        given = input_ids.dtype if isinstance(input_ids, Tensor) else type(input_ids).__name__
+        raise TarryError(f"input_ids must be a tensor of int64 or int32, not {given}")
+    if input_ids.ndim != 2 or input_ids.numel() == 0:
+        raise TarryError(
+            f"input_ids must be [batch, time] with at least one token, not {list(input_ids.shape)}"
+        )
+    mask = None
+    if attention_mask is not None:
+        if attention_mask.shape != input_ids.shape:
+            raise TarryError(
+                f"attention_mask is {list(attention_mask.shape)} but input_ids is {list(input_ids.shape)}; "
+                "with a cache, pass the mask of the new tokens only"
+            )
+        mask = None if attention_mask.all() else attention_mask.to(input_ids.device, torch.bool)
+    if not torch.compiler.is_compiling():
+        lowest, highest = map(int, torch.aminmax(input_ids if mask is None else input_ids * mask))
+        if lowest < 0 or highest >= vocab_size:
+            raise TarryError(
+                f"token id {lowest if lowest < 0 else highest} is outside the vocabulary of {vocab_size}; "
+                "use the model's own tokenizer"
+            )
+    return input_ids.to(device), None if mask is None else mask.to(device)
+
+
+def unpack(packed: Tensor, input_ids: Tensor, mask: Tensor | None) -> Tensor:
+    """[tokens, channels] -> [batch, time, channels], zero at padding."""
+    shape = (*input_ids.shape, packed.shape[1])
+    return packed.view(shape) if mask is None else packed.new_zeros(shape).index_put((mask,), packed)
+
+
+def last_real(hidden: Tensor, mask: Tensor | None) -> Tensor:
+    """[batch, time, width] -> [batch, 1, width], of each row's last real token."""
+    if mask is None:
+        return hidden[:, -1:]
+    last = (mask * torch.arange(mask.shape[1], device=mask.device)).amax(1)
+    return hidden.take_along_dim(last[:, None, None], dim=1)

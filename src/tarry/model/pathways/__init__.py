@@ -1,0 +1,1 @@
+"""Pathways: which earlier representations a block reads."""

@@ -1,0 +1,107 @@
+"""The methods that exist: ours, and those that users add."""
+
+import importlib.util
+import re
+import sys
+import traceback
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TypeVar
+
+from tarry.errors import TarryError, first_line, nearest
+from tarry.model.core.block import FeedForward, Mixer, Pathway
+from tarry.model.core.part import MethodPart
+from tarry.model.depth.dense import Dense, Depth
+from tarry.model.depth.mod import MixtureOfDepths
+from tarry.model.depth.routed import RouterSettings
+from tarry.model.depth.router import Router, depth_for
+from tarry.model.depth.sdt import SubjectiveDepth
+from tarry.model.depth.stt import DynamicSubjectiveTimescale, SubjectiveTimescale
+
+BUILT_IN: tuple[type[MethodPart], ...] = (
+    Dense,
+    MixtureOfDepths,
+    SubjectiveDepth,
+    SubjectiveTimescale,
+    DynamicSubjectiveTimescale,
+)
+AXES: dict[str, type[MethodPart]] = {
+    "depth": Depth,
+    "pathway": Pathway,
+    "mixer": Mixer,
+    "feed-forward": FeedForward,
+}
+ENTRY_POINT_GROUP = "tarry.methods"
+SECTION_NAMES = ("model", "train", "data", "retrofit")  # a method's name heads its settings, beside these
+
+_registered = {method.name: method for method in BUILT_IN}
+
+M = TypeVar("M", bound=type[MethodPart])
+
+
+def register(method: M) -> M:
+    """Add a method under its `name`. Use it as a class decorator, on a subclass of `tarry.Router`."""
+    if not isinstance(method, type) or not issubclass(method, (Router, *AXES.values())):
+        raise TarryError(f"cannot register {method!r}; write a subclass of tarry.Router")
+    name = getattr(method, "name", "")
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name in SECTION_NAMES:
+        raise TarryError(f"{method.__name__} needs a free `name` of lower-case letters, digits and hyphens")
+    taken = _registered.get(name)
+    # The same class again is a reload, as in a notebook.
+    if taken is not None and (taken in BUILT_IN or taken.__name__ != method.__name__):
+        raise TarryError(f"the method name {name!r} is taken by {taken.__name__}; choose another")
+    if issubclass(method, Router):
+        if not issubclass(method.settings_type, RouterSettings):
+            raise TarryError(f"the settings_type of {method.__name__} must extend tarry.RouterSettings")
+        _registered[name] = depth_for(method)
+    else:
+        _registered[name] = method
+    return method
+
+
+def methods() -> list[str]:
+    """The registered names."""
+    _load_entry_points()
+    return list(_registered)
+
+
+def find(name: str) -> type[MethodPart]:
+    if name not in methods():
+        raise TarryError(
+            f"there is no method {name!r}; the nearest is {nearest(name, _registered)!r} "
+            "(a method of your own needs --plugin FILE)"
+        )
+    return _registered[name]
+
+
+def axis_of(method: type[MethodPart]) -> str:
+    return next(axis for axis, base in AXES.items() if issubclass(method, base))
+
+
+def load_plugin(path: str | Path) -> None:
+    """Run a Python file that registers methods."""
+    path = Path(path)
+    spec = importlib.util.spec_from_file_location(f"tarry_plugin_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise TarryError(f"the plugin {path} is not a Python file; check the path")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin
+        ]
+        where = f" at line {frames[-1].lineno}" if frames else ""
+        raise TarryError(f"the plugin {path} failed{where}: {first_line(error)}") from error
+
+
+@cache
+def _load_entry_points() -> None:
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry.load()
+        except Exception as error:
+            raise TarryError(
+                f"the installed plugin {entry.value} failed: {first_line(error)}; mend or uninstall it"
+            ) from error
