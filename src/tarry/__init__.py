@@ -17,6 +17,7 @@ _HOMES = {
     "Tokenizer": "checkpoint.tokenizer",
     "build": "checkpoint.model",
     "calibrate": "model.decoder",
+    "describe": "model.registry",
     "evaluate": "evaluation.scoring",
     "generate": "generation.text",
     "load": "checkpoint.loading",
@@ -35,6 +36,7 @@ __all__ = [
     "Tokenizer",
     "build",
     "calibrate",
+    "describe",
     "evaluate",
     "generate",
     "load",
@@ -57,7 +59,7 @@ if TYPE_CHECKING:
     from tarry.model.decoder import calibrate
     from tarry.model.depth.routed import RouterSettings
     from tarry.model.depth.router import Router
-    from tarry.model.registry import methods, register
+    from tarry.model.registry import describe, methods, register
     from tarry.training.run import train
 
 

@@ -31,9 +31,7 @@ def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise TarryError(
-            f"cannot make the folder {folder}: {error.strerror}; choose another place"
-        ) from error
+        raise TarryError(f"cannot make the folder {folder}: {error.strerror}; choose another place") from error
 
 
 def json_bytes(value: Any) -> bytes:

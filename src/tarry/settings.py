@@ -44,9 +44,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def distribute(
-    values: Mapping[str, Any], sections: Mapping[str, type[Settings]]
-) -> dict[str, dict[str, Any]]:
+def distribute(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]) -> dict[str, dict[str, Any]]:
     """Sort values into sections. A key is `section.name`, or a bare name that one section alone has."""
     full_names = [f"{section}.{name}" for section, kind in sections.items() for name in kind.model_fields]
     sorted_values: dict[str, dict[str, Any]] = {section: {} for section in sections}
@@ -55,11 +53,16 @@ def distribute(
         if not matches:
             valid = full_names if "." in key else [full.partition(".")[2] for full in full_names]
             raise TarryError(
-                f"there is no setting {key!r} in {', '.join(sections)}; "
-                f"the nearest is {nearest(key, valid)!r}"
+                f"there is no setting {key!r} in {', '.join(sections)}; the nearest is {nearest(key, valid)!r}"
             )
         if len(matches) > 1:
             raise TarryError(f"the setting {key!r} is ambiguous; write {' or '.join(matches)}")
         section, _, name = matches[0].partition(".")
         sorted_values[section][name] = value
     return sorted_values
+
+
+def last_value(values: Mapping[str, Any], full_name: str) -> str | None:
+    """A setting that is needed before the sections are known, under its full or its bare name."""
+    found = [value for key, value in flatten(values) if key in (full_name, full_name.partition(".")[2])]
+    return str(found[-1]) if found else None

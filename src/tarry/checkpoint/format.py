@@ -24,11 +24,7 @@ def save(folder: Path, decoder: Decoder, tokenizer: Tokenizer | None, *, weights
     make_folder(folder)
     if (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") != MODEL_TYPE:
         raise TarryError(f"{folder} holds a model that is not Tarry's; save to another folder")
-    description = {
-        "model_type": MODEL_TYPE,
-        "format_version": FORMAT_VERSION,
-        "method": decoder.config.method,
-    }
+    description = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "method": decoder.config.method}
     files = {CONFIG: json_bytes(description | {"settings": decoder.config.values()})}
     files |= tokenizer.files if tokenizer else {}
     with ExitStack() as pending:
@@ -43,9 +39,7 @@ def save(folder: Path, decoder: Decoder, tokenizer: Tokenizer | None, *, weights
 def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:
     version, method, settings = (stored.get(key) for key in ("format_version", "method", "settings"))
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise TarryError(
-            f"{path} has format {version}, and this Tarry reads up to {FORMAT_VERSION}; upgrade Tarry"
-        )
+        raise TarryError(f"{path} has format {version}, and this Tarry reads up to {FORMAT_VERSION}; upgrade Tarry")
     if version != FORMAT_VERSION or not isinstance(method, str) or not isinstance(settings, dict):
         raise TarryError(f"{path} lacks its format_version, method or settings; restore it from a copy")
     try:

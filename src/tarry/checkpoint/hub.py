@@ -1,7 +1,9 @@
 """From a folder or a hub name to a folder."""
 
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from tarry.errors import TarryError, first_line
@@ -11,36 +13,29 @@ class HubUnreachableError(TarryError):
     """The hub did not answer, and there is no downloaded copy."""
 
 
-def locate(source: str | Path, patterns: Sequence[str]) -> Path:
+def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False) -> Path:
     """A local folder as it is; otherwise the hub's files that match `patterns`, downloaded once."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists():
         raise TarryError(f"{source} is a file; give the folder that holds it")
-    if (
-        not isinstance(source, str)
-        or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
-        or folder.parent.is_dir()
-    ):
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or folder.parent.is_dir():
         raise TarryError(f"there is no folder {source}; give a folder, or a hub name such as owner/model")
 
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
 
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns)))
+        with nullcontext() if large and sys.stderr.isatty() else utils.disable_progress_bars():
+            return Path(snapshot_download(source, allow_patterns=list(patterns)))
     except errors.GatedRepoError as error:
-        raise TarryError(
-            f"{source} is gated; accept its terms on the hub, then run `hf auth login`"
-        ) from error
+        raise TarryError(f"{source} is gated; accept its terms on the hub, then run `hf auth login`") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise TarryError(f"{source} is neither a folder nor a model on the hub; check the name") from error
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         refusal = getattr(getattr(error.__cause__, "response", None), "status_code", 500)
         if refusal < 500:
-            raise TarryError(
-                f"{source} is not a folder, and the hub refused it ({refusal}); check the name"
-            ) from error
+            raise TarryError(f"{source} is not a folder, and the hub refused it ({refusal}); check the name") from error
         raise HubUnreachableError(
             f"{source} is not a folder, and the hub is out of reach; check the network"
         ) from error

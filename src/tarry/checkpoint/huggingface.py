@@ -56,9 +56,7 @@ def _shape(stored: dict[str, Any]) -> dict[str, Any]:
         raise TarryError("it has a quantization_config; use the original weights")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise TarryError(f"its hidden_act is {config['hidden_act']!r}, and Tarry has only silu")
-    if others := [
-        name for name in config.get("architectures") or [] if not name.endswith(("CausalLM", "Model"))
-    ]:
+    if others := [name for name in config.get("architectures") or [] if not name.endswith(("CausalLM", "Model"))]:
         raise TarryError(f"it is a {others[0]}, and Tarry reads causal language models")
 
     heads = config["num_attention_heads"]
@@ -87,9 +85,7 @@ def _windows(config: dict[str, Any]) -> list[int]:
     layers = range(config["num_hidden_layers"])
     if config["model_type"] == "mistral" and config.get("layer_types") is None:
         sliding = [True for _ in layers]
-    elif config["model_type"] == "llama" or not config.get(
-        "use_sliding_window", config["model_type"] == "mistral"
-    ):
+    elif config["model_type"] == "llama" or not config.get("use_sliding_window", config["model_type"] == "mistral"):
         return []
     elif (kinds := config.get("layer_types")) is None:
         sliding = [layer >= config.get("max_window_layers", 28) for layer in layers]
@@ -108,9 +104,7 @@ def _rope(config: dict[str, Any], head_size: int) -> dict[str, Any]:
     kind = rope.get("rope_type", rope.get("type", "default"))
     theta = rope.get("rope_theta", config.get("rope_theta", 10_000.0))
     longest = config["max_position_embeddings"]
-    original = config.get("original_max_position_embeddings") or rope.get(
-        "original_max_position_embeddings", longest
-    )
+    original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings", longest)
     scaled = {"rope_theta": theta, "rope_scaling": kind}
     match kind:
         case "default":
@@ -166,9 +160,7 @@ def weight_files(folder: Path) -> list[Path]:
         raise TarryError(f"{index} lists no shards; download it again")
     for name in shards.values():
         if not isinstance(name, str) or Path(name).name != name:
-            raise TarryError(
-                f"{index} points to {name!r}, which is not a file of its folder; download it again"
-            )
+            raise TarryError(f"{index} points to {name!r}, which is not a file of its folder; download it again")
     return [folder / name for name in sorted(set(shards.values()))]
 
 

@@ -32,7 +32,7 @@ def load(source: str | Path, *, weights: str | None = None, device: str | torch.
         raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join(WEIGHT_TYPES)}")
 
     config, ours = _read_config(locate(source, [format.CONFIG]))  # a refusal comes before the large download
-    folder = locate(source, [format.CONFIG, *FILES, "model*.safetensors", "model.safetensors.index.json"])
+    folder = locate(source, [format.CONFIG, *FILES, "model*.safetensors", "model.safetensors.index.json"], large=True)
     with torch.random.fork_rng(devices=[]):
         model = Model(config, Tokenizer.read(folder)).to(device, WEIGHT_TYPES[weights])
     if not ours:
@@ -55,9 +55,7 @@ def _read_config(folder: Path) -> tuple[ModelConfig, bool]:
     """The config, and whether it is in our format."""
     path = folder / format.CONFIG
     if not path.is_file():
-        raise TarryError(
-            f"{folder} has no {format.CONFIG}; give a run folder, a checkpoint folder or a hub name"
-        )
+        raise TarryError(f"{folder} has no {format.CONFIG}; give a run folder, a checkpoint folder or a hub name")
     stored = read_json(path)
     ours = stored.get("model_type") == format.MODEL_TYPE
     return (format if ours else huggingface).parse_config(stored, path), ours

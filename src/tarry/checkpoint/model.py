@@ -1,5 +1,7 @@
 """The model that users hold: a decoder with its tokenizer."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,51 +32,42 @@ class Model(Decoder):
     def save(self, folder: str | Path) -> None:
         format.save(Path(folder), self, self.tokenizer)
 
+    def fingerprint(self) -> str:
+        """Tells models apart by their config and a sample of every tensor."""
+        digest = hashlib.sha256(json.dumps(self.config.values()).encode())
+        for tensor in self.state_dict().values():
+            sample = tensor.flatten()[:: max(1, tensor.numel() // 1021)]
+            digest.update(sample.float().cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise TarryError(
-                "this model has no tokenizer.json, so it takes ids and not text; set model.tokenizer"
-            )
+            raise TarryError("this model has no tokenizer.json, so it takes ids and not text; set model.tokenizer")
         return self.tokenizer
 
 
 def build(
-    method: str = "dense",
-    *,
-    size: str = "tiny",
-    seed: int = 0,
-    tokenizer: Tokenizer | None = None,
-    **settings: Any,
+    method: str = "dense", *, size: str = "tiny", seed: int = 0, tokenizer: Tokenizer | None = None, **settings: Any
 ) -> Model:
     """An untrained model. `settings` are the shape's (`vocab_size`, `width`, ...) and the method's own."""
     vocabulary = {} if tokenizer is None else {"vocab_size": tokenizer.vocab_size}
-    return untrained(
-        ModelConfig.parse(method, {"model": size_preset(size) | vocabulary}, settings), tokenizer, seed
-    )
+    return untrained(ModelConfig.parse(method, {"model": size_preset(size) | vocabulary}, settings), tokenizer, seed)
 
 
 def untrained(config: ModelConfig, tokenizer: Tokenizer | None, seed: int) -> Model:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = Model(config, tokenizer)
-        torch.default_generator.manual_seed(
-            seed
-        )  # again, so that one seed gives every method the same backbone
+        torch.default_generator.manual_seed(seed)  # again, so that one seed gives every method the same backbone
         initialise(model)
     return model
 
 
 def with_method(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
     """A model of another method or other settings, which shares every tensor that `base` has for it."""
-    inherited = {
-        name: values for name, values in base.config.values().items() if name in ModelConfig.sections(method)
-    }
+    inherited = {name: values for name, values in base.config.values().items() if name in ModelConfig.sections(method)}
     config = ModelConfig.parse(method, inherited, settings)
-    changed = [
-        name
-        for name, value in config.shape
-        if name != "context" and value != getattr(base.config.shape, name)
-    ]
+    changed = [name for name, value in config.shape if name != "context" and value != getattr(base.config.shape, name)]
     if changed:
         raise TarryError(f"{changed[0]} is fixed by the pretrained weights; leave it out")
 

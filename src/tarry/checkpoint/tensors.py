@@ -64,12 +64,8 @@ def fill(module: nn.Module, paths: Iterable[Path], rename: Callable[[str], str |
                     raise TarryError(
                         f"{stored} in {path} is {list(tensor.shape)}, but its config.json implies {list(target.shape)}"
                     )
-                if target.is_floating_point() and (
-                    not tensor.is_floating_point() or tensor.element_size() < 2
-                ):
-                    raise TarryError(
-                        f"{stored} in {path} is quantised ({tensor.dtype}); use the original weights"
-                    )
+                if target.is_floating_point() and (not tensor.is_floating_point() or tensor.element_size() < 2):
+                    raise TarryError(f"{stored} in {path} is quantised ({tensor.dtype}); use the original weights")
                 target.copy_(tensor)
     if missing:
         raise TarryError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")

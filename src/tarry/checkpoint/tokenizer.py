@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,10 @@ FILES = (
     "chat_template.jinja",
 )
 
+# How byte-level tokenizers write each byte: as itself if that is printable, otherwise as a letter from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+BYTE_ALPHABET = [chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte) for byte in range(256)]
+
 
 class Tokenizer:
     def __init__(self, files: Mapping[str, bytes]) -> None:
@@ -29,6 +34,9 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.config = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        self._generation_config = self._json("generation_config.json")
+        self._added = set(self.backend.get_added_tokens_decoder())
+        self._bytes: dict[int, bytes] = {}
 
     @staticmethod
     def read(folder: Path) -> Tokenizer | None:
@@ -62,7 +70,7 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """Tokens that end a generation."""
-        listed = self._json("generation_config.json").get("eos_token_id")
+        listed = self._generation_config.get("eos_token_id")
         ids = [self.end_id, *(listed if isinstance(listed, list) else [listed])]
         return frozenset(token for token in ids if token is not None)
 
@@ -75,14 +83,30 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise TarryError(
-                f"the text is not valid Unicode at character {error.start}; give UTF-8"
-            ) from None
+            raise TarryError(f"the text is not valid Unicode at character {error.start}; give UTF-8") from None
         return (self.start_ids if start else []) + self.backend.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens."""
         return self.backend.decode(list(ids))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character. Special tokens add nothing."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        name = self.backend.id_to_token(token)
+        if name is None:
+            return b""
+        if token not in self._added:
+            if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+                return bytes(BYTE_ALPHABET.index(char) for char in name)
+            if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+                return bytes.fromhex(name[3:5])
+        word = self.encode("a", start=False)  # alone, a token may lose its leading space
+        return self.decode([*word, token]).removeprefix(self.decode(word)).encode()
 
     def _json(self, name: str) -> dict[str, Any]:
         return dict(json.loads(self.files.get(name, b"{}")))

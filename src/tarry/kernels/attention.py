@@ -19,10 +19,7 @@ def remember(step: Any, slot: Any, tokens: Any, row: Any, position: Any) -> None
     lengths = int64s(slot.lengths)
     for token in tokens:
         entry = slot.stored
-        keys, values = (
-            floats(slot.keys + 4 * entry * slot.width),
-            floats(slot.values + 4 * entry * slot.width),
-        )
+        keys, values = (floats(slot.keys + 4 * entry * slot.width), floats(slot.values + 4 * entry * slot.width))
         new_keys, new_values = floats(step.a + token * step.a_stride), floats(step.b + token * step.b_stride)
         for i in range(slot.width):
             keys[i] = new_keys[i]
@@ -88,9 +85,7 @@ def _heads(step: Any, slot: Any, tokens: Any, row: Any, position: Any, first: in
 
 
 @kernel(parallel=True)
-def _shared_out(
-    program: Any, at: int, slots: Any, tokens: Any, row: Any, position: Any, threads: int
-) -> None:
+def _shared_out(program: Any, at: int, slots: Any, tokens: Any, row: Any, position: Any, threads: int) -> None:
     tasks = len(tokens) * (program[at].width // program[at].size)
     for thread in prange(threads):
         first, last = tasks * np.int64(thread) // threads, tasks * (np.int64(thread) + 1) // threads

@@ -57,10 +57,7 @@ INSTRUCTION = np.dtype(
 
 # A history slot uses `values` for its recent values and `lengths` for whether a row has started.
 SLOT = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("keys", "values", "positions", "entries", "columns", "lengths", "stored", "width")
-    ]
+    [(name, np.int64) for name in ("keys", "values", "positions", "entries", "columns", "lengths", "stored", "width")]
 )
 
 ONCE = 0  # the group of computations that do not depend on the token

@@ -40,12 +40,7 @@ def _threads() -> int:
 
 
 def launch(
-    program: NDArray[np.void],
-    groups: int,
-    slots: NDArray[np.void],
-    ids: Indices,
-    row: Indices,
-    position: Indices,
+    program: NDArray[np.void], groups: int, slots: NDArray[np.void], ids: Indices, row: Indices, position: Indices
 ) -> None:
     with LOCK:
         execute(program, groups, slots, ids, row, position, _threads())

@@ -97,9 +97,7 @@ def _rare_binary(op: int, x: Any, y: Any) -> Any:
 
 
 @kernel(reorder=True)
-def over_runs(
-    op: int, out_address: int, a_address: int, b_address: int, width: int, size: int, number: float
-) -> None:
+def over_runs(op: int, out_address: int, a_address: int, b_address: int, width: int, size: int, number: float) -> None:
     b = floats(b_address)
     if op == Op.SUM:
         for run in range(width):

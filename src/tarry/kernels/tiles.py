@@ -32,9 +32,7 @@ def dot_tile(rows: int, tokens: int, unroll: int) -> Any:
         weights, columns, inputs = arguments
         first_row = builder.inttoptr(weights, FLOAT.as_pointer())
         row_starts = [builder.gep(first_row, [builder.mul(columns, INDEX(row))]) for row in range(rows)]
-        token_starts = [
-            builder.inttoptr(x, FLOAT.as_pointer()) for x in cgutils.unpack_tuple(builder, inputs)
-        ]
+        token_starts = [builder.inttoptr(x, FLOAT.as_pointer()) for x in cgutils.unpack_tuple(builder, inputs)]
         pairs = list(product(range(rows), range(tokens)))
 
         def accumulate(kind: Any, lanes: int, copies: int, start: Any) -> tuple[list[Any], Any]:

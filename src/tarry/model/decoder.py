@@ -108,12 +108,7 @@ class Decoder(nn.Module):
         return self.norm(self.depth(tokens, self.block_list(), call).hidden)
 
     def run_pytorch(
-        self,
-        input_ids: Tensor,
-        mask: Tensor | None,
-        policy: Policy,
-        cache: Cache | None = None,
-        teacher: bool = False,
+        self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache | None = None, teacher: bool = False
     ) -> tuple[Tensor, Trace]:
         start = None if cache is None else torch.tensor(cache.lengths, device=self.device)
         layout = Layout.of(input_ids, mask, start)
@@ -160,9 +155,7 @@ class Decoder(nn.Module):
             raise TarryError(f"routing cannot be {routing!r}; choose causal or teacher")
         unconstrained = budget is None and cache is None
         if routing == "teacher" and not unconstrained:
-            raise TarryError(
-                "teacher routing ranks whole rows at the trained capacity; give it no budget or cache"
-            )
+            raise TarryError("teacher routing ranks whole rows at the trained capacity; give it no budget or cache")
         return routing == "teacher" or (routing is None and self.training and unconstrained)
 
 

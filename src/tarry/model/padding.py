@@ -14,9 +14,7 @@ def checked_inputs(
         given = input_ids.dtype if isinstance(input_ids, Tensor) else type(input_ids).__name__
         raise TarryError(f"input_ids must be a tensor of int64 or int32, not {given}")
     if input_ids.ndim != 2 or input_ids.numel() == 0:
-        raise TarryError(
-            f"input_ids must be [batch, time] with at least one token, not {list(input_ids.shape)}"
-        )
+        raise TarryError(f"input_ids must be [batch, time] with at least one token, not {list(input_ids.shape)}")
     mask = None
     if attention_mask is not None:
         if attention_mask.shape != input_ids.shape:

@@ -7,7 +7,7 @@ import traceback
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tarry.errors import TarryError, first_line, nearest
 from tarry.model.core.block import FeedForward, Mixer, Pathway
@@ -26,12 +26,7 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     SubjectiveTimescale,
     DynamicSubjectiveTimescale,
 )
-AXES: dict[str, type[MethodPart]] = {
-    "depth": Depth,
-    "pathway": Pathway,
-    "mixer": Mixer,
-    "feed-forward": FeedForward,
-}
+AXES: dict[str, type[MethodPart]] = {"depth": Depth, "pathway": Pathway, "mixer": Mixer, "feed-forward": FeedForward}
 ENTRY_POINT_GROUP = "tarry.methods"
 SECTION_NAMES = ("model", "train", "data", "retrofit")  # a method's name heads its settings, beside these
 
@@ -75,6 +70,21 @@ def find(name: str) -> type[MethodPart]:
     return _registered[name]
 
 
+def describe(name: str) -> dict[str, Any]:
+    """A method's axis, summary, source and settings."""
+    method = find(name)
+    return {
+        "name": name,
+        "axis": axis_of(method),
+        "summary": (method.__doc__ or "").strip().partition("\n")[0],
+        "source": method.source,
+        "settings": [
+            {"name": key, "default": None if field.is_required() else field.default, "help": field.description or ""}
+            for key, field in method.settings_type.model_fields.items()
+        ],
+    }
+
+
 def axis_of(method: type[MethodPart]) -> str:
     return next(axis for axis, base in AXES.items() if issubclass(method, base))
 
@@ -89,9 +99,7 @@ def load_plugin(path: str | Path) -> None:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin
-        ]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
         where = f" at line {frames[-1].lineno}" if frames else ""
         raise TarryError(f"the plugin {path} failed{where}: {first_line(error)}") from error
 

@@ -65,8 +65,7 @@ class Cache:
             self.lengths = np.zeros(rows, np.int64)
         elif rows != self.rows:
             raise TarryError(
-                f"the cache holds {self.rows} rows but the input has {rows}; "
-                "use cache.select_rows(...) or a new cache"
+                f"the cache holds {self.rows} rows but the input has {rows}; use cache.select_rows(...) or a new cache"
             )
 
     def slot(self, key: SlotKey, make: Callable[[int], S]) -> S:

@@ -53,9 +53,7 @@ class Call:
         for name, values in signals.items():
             self.trace.signals.append(Signal(self.site, name, layout.origin, values.detach()))
 
-    def penalise(
-        self, name: str, weight: float, layout: Layout, values: Tensor, among: Tensor | None = None
-    ) -> None:
+    def penalise(self, name: str, weight: float, layout: Layout, values: Tensor, among: Tensor | None = None) -> None:
         """Add an auxiliary loss from per-token values [tokens], optionally of those where `among` is 1."""
         self.trace.penalties.append(Penalty(name, weight, layout.mean_by_row(values.float(), among)))
 

@@ -48,9 +48,7 @@ def moving_mean(values: Tensor, window: int, layout: Layout, cache: Cache | None
     return layout.from_rows(means).reshape(values.shape)
 
 
-def _after_history(
-    grid: Tensor, opening: Tensor, layout: Layout, cache: Cache | None, key: SlotKey
-) -> Tensor:
+def _after_history(grid: Tensor, opening: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> Tensor:
     """`grid` [rows, longest, channels] behind each row's history, or behind `opening` if it has none."""
     if cache is None:
         return torch.cat([opening, grid], dim=1)

@@ -107,9 +107,7 @@ def remember(keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, 
         slot.append(keys, values, layout)
         if slot.stored > layout.size:
             return slot.read()
-    return Memory(
-        layout.to_rows(keys), layout.to_rows(values), layout.to_rows(layout.position, NEVER), layout
-    )
+    return Memory(layout.to_rows(keys), layout.to_rows(values), layout.to_rows(layout.position, NEVER), layout)
 
 
 @primitive

@@ -28,9 +28,7 @@ class Linear(nn.Linear):
             and weight.is_contiguous()
             and input.dtype == weight.dtype == torch.float32
         ):
-            from tarry.kernels.launch import (
-                linear,
-            )  # importing Numba takes a while, and training never needs it
+            from tarry.kernels.launch import linear  # importing Numba takes a while, and training never needs it
 
             output = linear(input, weight)
             return output if self.bias is None else output + self.bias

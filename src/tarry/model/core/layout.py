@@ -33,9 +33,7 @@ class Layout:
         if mask is not None:
             layout = select(mask.flatten(), layout)
         position = layout.column if start is None else layout.column + start[layout.row]
-        return Layout(
-            layout.counts, layout.longest, layout.row, layout.column, position, layout.origin, layout.index
-        )
+        return Layout(layout.counts, layout.longest, layout.row, layout.column, position, layout.origin, layout.index)
 
     @property
     def rows(self) -> int:

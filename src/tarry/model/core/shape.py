@@ -54,16 +54,9 @@ class Shape(Settings):
     @classmethod
     def _default_head_size(cls, values: dict[str, Any]) -> dict[str, Any]:
         width, heads = values.get("width"), values.get("heads")
-        if (
-            values.get("head_size") is None
-            and isinstance(width, int)
-            and isinstance(heads, int)
-            and heads > 0
-        ):
+        if values.get("head_size") is None and isinstance(width, int) and isinstance(heads, int) and heads > 0:
             if width % heads:
-                raise ValueError(
-                    f"width {width} is not a multiple of heads {heads}; change one, or set head_size"
-                )
+                raise ValueError(f"width {width} is not a multiple of heads {heads}; change one, or set head_size")
             return {**values, "head_size": width // heads}
         return values
 
@@ -72,13 +65,9 @@ class Shape(Settings):
         if self.heads % self.kv_heads:
             raise ValueError(f"heads {self.heads} is not a multiple of kv_heads {self.kv_heads}; change one")
         if self.head_size % 2:
-            raise ValueError(
-                f"head_size {self.head_size} is odd, but rotary positions turn pairs; make it even"
-            )
+            raise ValueError(f"head_size {self.head_size} is odd, but rotary positions turn pairs; make it even")
         if self.windows and len(self.windows) != self.layers:
-            raise ValueError(
-                f"windows has {len(self.windows)} entries; give one for each of {self.layers} layers"
-            )
+            raise ValueError(f"windows has {len(self.windows)} entries; give one for each of {self.layers} layers")
         if self.rope_scaling == "none":
             self.refuse_changed("rope_factor", "rope_ramp", because="without rope_scaling")
         elif self.rope_scaling != "linear" and self.rope_ramp[0] >= self.rope_ramp[1]:

@@ -23,9 +23,7 @@ class Tokens:
     def with_state(self, **entries: Tensor) -> Tokens:
         return Tokens(self.hidden, self.layout, {**self.state, **entries})
 
-    def run_on(
-        self, chosen: Layout, step: Callable[[Tokens], Tokens], weight: Tensor | None = None
-    ) -> Tokens:
+    def run_on(self, chosen: Layout, step: Callable[[Tokens], Tokens], weight: Tensor | None = None) -> Tokens:
         """Select, run, merge: `step` sees the chosen tokens alone, and the others pass unchanged.
 
         `weight` [tokens] scales the update that the step makes. State that the step adds is zero

@@ -59,9 +59,7 @@ class Dial(FullPrecision):
             lowest = min(1, math.ceil(self.lowest * 1000 - 1e-6) / 1000)
             raise TarryError(f"budget {budget} is out of reach; this model reaches {lowest:g} to 1")
         if not self.calibrated:
-            raise TarryError(
-                f"budget {budget} needs a calibrated model; call tarry.calibrate(model, input_ids)"
-            )
+            raise TarryError(f"budget {budget} needs a calibrated model; call tarry.calibrate(model, input_ids)")
         place = max(0.0, budget - self.lowest) / (self.ceiling - self.lowest) * (len(self.thresholds) - 1)
         below = int(place)
         return Policy(torch.lerp(self.thresholds[below], self.thresholds[below + 1], place - below))

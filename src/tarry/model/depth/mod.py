@@ -13,7 +13,7 @@ from tarry.model.core.layout import select_top
 from tarry.model.core.part import ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.depth.routed import RouterSettings, CausalRouter, Route, RoutedDepth
+from tarry.model.depth.routed import CausalRouter, Route, RoutedDepth, RouterSettings
 
 
 class ModSettings(RouterSettings):
@@ -31,9 +31,7 @@ class ModRoute(Route):
     def __init__(self, shape: Shape, settings: ModSettings, number: int) -> None:
         super().__init__(shape, settings, number)
         self.router = Linear(shape.width, 1)
-        self.causal_router = (
-            CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
-        )
+        self.causal_router = CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
         self.macs = linear_macs(self)
 
     def forward(self, tokens: Tokens, call: Call, blocks: Sequence[Block]) -> Tokens:
@@ -51,7 +49,7 @@ class ModRoute(Route):
         return tokens.run_on(chosen, lambda some: blocks[0](some, call), weight)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        return [ParameterGroup("router", [self.router.weight], self.settings.router_learning_rate)]
+        return [ParameterGroup("router", list(self.router.parameters()), self.settings.router_learning_rate)]
 
 
 class MixtureOfDepths(RoutedDepth):

@@ -109,9 +109,7 @@ class RoutedDepth(Depth):
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
         self.settings = settings
-        routes = {
-            layer: self.make_route(shape, number) for number, layer in enumerate(settings.layers(shape))
-        }
+        routes = {layer: self.make_route(shape, number) for number, layer in enumerate(settings.layers(shape))}
         self.routes = nn.ModuleDict({str(layer): route for layer, route in routes.items()})
         self.dial = Dial(
             savings=[blocks[layer].macs / self.full_macs for layer in routes],

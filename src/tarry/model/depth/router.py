@@ -12,7 +12,7 @@ from tarry.model.core.layout import select_top
 from tarry.model.core.part import MethodPart, ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.depth.routed import RouterSettings, Route, RoutedDepth
+from tarry.model.depth.routed import Route, RoutedDepth, RouterSettings
 from tarry.settings import Settings
 
 
@@ -73,7 +73,5 @@ class ScoredDepth(RoutedDepth):
 
 def depth_for(router: type[Router]) -> type[ScoredDepth]:
     """The depth method that routes by this router's score."""
-    shared = {
-        name: getattr(router, name) for name in ("name", "source", "settings_type", "__doc__", "__module__")
-    }
+    shared = {name: getattr(router, name) for name in ("name", "source", "settings_type", "__doc__", "__module__")}
     return type(router.__name__, (ScoredDepth,), {**shared, "router_type": router})

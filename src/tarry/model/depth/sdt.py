@@ -12,7 +12,7 @@ from tarry.model.core.cost import linear_macs
 from tarry.model.core.layout import select_top
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.depth.routed import RouterSettings, CausalRouter, Route, RoutedDepth
+from tarry.model.depth.routed import CausalRouter, Route, RoutedDepth, RouterSettings
 from tarry.model.depth.surprise import Predictor, SurpriseGate, SurpriseSettings, rank_of
 from tarry.settings import Settings
 
@@ -38,9 +38,7 @@ class SdtPair(Route):
         super().__init__(shape, settings, number)
         self.prior = Predictor(shape, settings)
         self.gate = SurpriseGate(settings)
-        self.causal_router = (
-            CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
-        )
+        self.causal_router = CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
         self.own_threshold = 0.0 if settings.decide_by == "router" else rank_of(NEUTRAL_GATE)
         self.macs = linear_macs(self)
 

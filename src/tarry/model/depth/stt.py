@@ -16,7 +16,7 @@ from tarry.model.core.layout import Layout, select, select_top
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.depth.dial import Array, Scores
-from tarry.model.depth.routed import RouterSettings, CausalRouter, Route, RoutedDepth
+from tarry.model.depth.routed import CausalRouter, Route, RoutedDepth, RouterSettings
 from tarry.model.depth.surprise import Predictor, Surprise, SurpriseGate, SurpriseSettings, rank_of
 
 
@@ -54,9 +54,7 @@ class SttLayer(Route):
 
         if not call.teacher:  # the router alone: no dense pass, transition network or moving average
             weight = logits[:, 1].sigmoid() if self.predicts_weight else None
-            return tokens.run_on(
-                self.choose(logits[:, 0], layout, call), lambda some: block(some, call), weight
-            )
+            return tokens.run_on(self.choose(logits[:, 0], layout, call), lambda some: block(some, call), weight)
 
         dense = block(tokens, replace(call, keeps_keys=False)).hidden
         surprise = self.gate(dense - x, self.transition(past.previous(dense)), past)

@@ -37,9 +37,7 @@ def assemble(
     return table, scratch
 
 
-def _allocate(
-    instructions: Sequence[Instruction], pinned: Sequence[Register]
-) -> tuple[dict[Register, int], int]:
+def _allocate(instructions: Sequence[Instruction], pinned: Sequence[Register]) -> tuple[dict[Register, int], int]:
     """A register's place is used again after its last use, so the scratch stays in the processor's cache."""
     offsets, end = {}, 0
     for register in pinned:
@@ -47,8 +45,7 @@ def _allocate(
     end = _whole_lines(end)
 
     used = [
-        dict.fromkeys(v.register for v in step.operands.values() if v.register.shared is None)
-        for step in instructions
+        dict.fromkeys(v.register for v in step.operands.values() if v.register.shared is None) for step in instructions
     ]
     last_use = {register: at for at, own in enumerate(used) for register in own if register not in offsets}
     free: defaultdict[int, list[int]] = defaultdict(list)  # by width

@@ -104,9 +104,7 @@ def _lerp(tape: Tape, result: Tensor, start: Tensor, end: Tensor, weight: Operan
     return tape.compute(Op.ADD, a.width, a, change)
 
 
-@lowers(
-    "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach", "contiguous", "float", "to"
-)
+@lowers("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach", "contiguous", "float", "to")
 def _same_values(tape: Tape, result: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Value:
     value = tape.value(x)
     require(result.dtype in (x.dtype, torch.float32), f"a conversion to {result.dtype}")
@@ -117,16 +115,10 @@ def _same_values(tape: Tape, result: Tensor, x: Tensor, *args: Any, **kwargs: An
 @lowers("__getitem__")
 def _index(tape: Tape, result: Tensor, x: Tensor, index: Any) -> Value:
     value, parts = tape.value(x), index if isinstance(index, tuple) else (index,)
-    require(
-        all(part is None or part is ... or isinstance(part, int | slice) for part in parts),
-        "indexing by a tensor",
-    )
+    require(all(part is None or part is ... or isinstance(part, int | slice) for part in parts), "indexing by a tensor")
     taken = torch.arange(x.numel()).view(x.shape)[index]
     if value.group != ONCE:
-        require(
-            taken.shape[:1] == x.shape[:1] and taken[1].equal(taken[0] + value.width),
-            "indexing across tokens",
-        )
+        require(taken.shape[:1] == x.shape[:1] and taken[1].equal(taken[0] + value.width), "indexing across tokens")
         taken = taken[0]
     taken = taken.flatten()
     require(len(taken) and (taken.diff() == 1).all(), "a slice with gaps")
@@ -139,9 +131,7 @@ def _require_last_dimension(tape: Tape, x: Tensor, dim: Any) -> None:
 
 
 @lowers("sum")
-def _sum(
-    tape: Tape, result: Tensor, x: Tensor, dim: Any = None, keepdim: bool = False, scale: float = 1
-) -> Value:
+def _sum(tape: Tape, result: Tensor, x: Tensor, dim: Any = None, keepdim: bool = False, scale: float = 1) -> Value:
     _require_last_dimension(tape, x, dim)
     size = x.shape[-1]
     return tape.compute(Op.SUM, tape.value(x).width // size, tape.value(x), size=size, number=scale)
@@ -155,9 +145,7 @@ def _mean(tape: Tape, result: Tensor, x: Tensor, dim: Any = None, keepdim: bool 
 @lowers("cat")
 def _concatenate(tape: Tape, result: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Value:
     values = [tape.value(x) for x in tensors]
-    require(
-        result.ndim == 2 and dim in (1, -1) and all(v.group != ONCE for v in values), "joining across tokens"
-    )
+    require(result.ndim == 2 and dim in (1, -1) and all(v.group != ONCE for v in values), "joining across tokens")
     out, filled = tape.new(result.shape[1], common_group(*values)), 0
     for value in values:
         tape.copy(value, out.part(filled, value.width))
@@ -172,9 +160,7 @@ def _rms_norm(
     _require_last_dimension(tape, x, -len(shape))
     gains = _broadcast(tape, 1.0 if weight is None else weight, x.shape[-1:], per_token=False)
     number = torch.finfo(torch.float32).eps if eps is None else eps
-    return tape.compute(
-        Op.RMS_NORM, tape.value(x).width, tape.value(x), gains, size=x.shape[-1], number=number
-    )
+    return tape.compute(Op.RMS_NORM, tape.value(x).width, tape.value(x), gains, size=x.shape[-1], number=number)
 
 
 @lowers("linear")

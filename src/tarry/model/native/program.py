@@ -51,15 +51,11 @@ class Program:
 
         self._observer = Observer(tape, call.trace)
         result = tape.value(hidden).register
-        self._table, self._scratch = assemble(
-            tape.instructions, [result, position.register, self._observer.register]
-        )
+        self._table, self._scratch = assemble(tape.instructions, [result, position.register, self._observer.register])
         self._hidden, self._position = self._scratch[:, : result.width], self._scratch[:, result.width]
         self._observed = self._scratch[:, result.width + 1 :][:, : self._observer.register.width]
 
-    def run(
-        self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache
-    ) -> tuple[Tensor, Trace] | None:
+    def run(self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache) -> tuple[Tensor, Trace] | None:
         """In NumPy, which takes a fraction of PyTorch's time for each small operation."""
         rows, time = input_ids.shape
         real = np.ones((rows, time), bool) if mask is None else mask.numpy()

@@ -60,9 +60,7 @@ def _gather(tape: Tape, values: Tensor, chosen: Layout) -> Tensor:
     return result
 
 
-def _scatter(
-    tape: Tape, replacements: Tensor, chosen: Layout, values: Tensor | None, among: Layout
-) -> Tensor:
+def _scatter(tape: Tape, replacements: Tensor, chosen: Layout, values: Tensor | None, among: Layout) -> Tensor:
     result = layout.scatter(replacements, chosen, values, among)
     out = tape.new(tape.value(replacements).width, tape.meaning(among))
     tape.copy(tape.constant(0, out.width) if values is None else tape.value(values), out)
@@ -73,9 +71,7 @@ def _scatter(
 
 def _rotate(tape: Tape, heads: Tensor, rotation: Tensor) -> Tensor:
     result, value = rotary.rotate(heads, rotation), tape.value(heads)
-    tape.define(
-        result, tape.compute(Op.ROTATE, value.width, value, tape.value(rotation), size=heads.shape[-1])
-    )
+    tape.define(result, tape.compute(Op.ROTATE, value.width, value, tape.value(rotation), size=heads.shape[-1]))
     return result
 
 
@@ -102,9 +98,7 @@ def _attend(tape: Tape, queries: Tensor, tokens: Layout, memory: key_values.Memo
 def _look_back(tape: Tape, op: Op, values: Tensor, length: int, key: SlotKey) -> Tensor:
     require(values.dtype == torch.float32, f"a history of {values.dtype}")
     result, value = values.clone(), tape.value(values)
-    slot = tape.new_slot(
-        key, partial(history.HistorySlot, length=length, like=values.reshape(len(values), -1))
-    )
+    slot = tape.new_slot(key, partial(history.HistorySlot, length=length, like=values.reshape(len(values), -1)))
     tape.define(result, tape.compute(op, value.width, value, target=slot))
     return result
 
@@ -113,9 +107,7 @@ def _previous(tape: Tape, values: Tensor, tokens: Layout, cache: Cache, key: Slo
     return _look_back(tape, Op.PREVIOUS, values, 1, key)
 
 
-def _moving_mean(
-    tape: Tape, values: Tensor, window: int, tokens: Layout, cache: Cache, key: SlotKey
-) -> Tensor:
+def _moving_mean(tape: Tape, values: Tensor, window: int, tokens: Layout, cache: Cache, key: SlotKey) -> Tensor:
     return _look_back(tape, Op.MOVING_MEAN, values, window - 1, key)
 
 

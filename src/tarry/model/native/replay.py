@@ -43,11 +43,7 @@ class ReplayedTrace(Trace):
     """Totals are immediate. The entries are built only if asked for, which a decoding loop never does."""
 
     def __init__(
-        self,
-        shape: tuple[int, int],
-        observer: Observer,
-        observed: NDArray[np.float32],
-        origin: NDArray[np.int64],
+        self, shape: tuple[int, int], observer: Observer, observed: NDArray[np.float32], origin: NDArray[np.int64]
     ) -> None:
         self.shape, self.penalties = shape, []
         self._observer, self._observed, self._origin = observer, observed, origin
@@ -63,9 +59,7 @@ class ReplayedTrace(Trace):
     @cached_property
     def charges(self) -> list[Charge]:  # type: ignore[override]
         charges = []
-        for charge, (members, times) in zip(
-            self._observer.recorded.charges, self._observer.charges, strict=True
-        ):
+        for charge, (members, times) in zip(self._observer.recorded.charges, self._observer.charges, strict=True):
             origin, values = self._read(members, times or members)
             if len(origin):
                 charges.append(charge._replace(origin=origin, times=values[:, 0].long() if times else None))
@@ -74,9 +68,7 @@ class ReplayedTrace(Trace):
     @cached_property
     def signals(self) -> list[Signal]:  # type: ignore[override]
         signals = []
-        for signal, (members, columns) in zip(
-            self._observer.recorded.signals, self._observer.signals, strict=True
-        ):
+        for signal, (members, columns) in zip(self._observer.recorded.signals, self._observer.signals, strict=True):
             origin, values = self._read(members, columns or members)
             if len(origin):
                 values = values.reshape(-1, *signal.values.shape[1:]).to(signal.values.dtype)

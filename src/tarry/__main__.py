@@ -1,0 +1,3 @@
+from tarry.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,150 @@
+"""The `tarry` command. The library is imported inside each command, so that `--help` is instant."""
+
+import logging
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import tarry
+from tarry.cli import options, printing
+from tarry.errors import TarryError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tarry {tarry.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tarry(
+    version: Annotated[
+        bool, Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+    plugin: options.Plugins = None,
+) -> None:
+    """Language models that spend compute only where a token needs it."""
+
+
+@app.command()
+def train(
+    method: Annotated[str | None, Option(help="See `tarry methods`. [default: sdt]", metavar="M")] = None,
+    data: options.Data = None,
+    out: Annotated[Path | None, Option(help="The run's folder. [default: runs/M]", metavar="DIR")] = None,
+    steps: options.Steps = None,
+    seed: options.Seed = None,
+    start_from: Annotated[str | None, Option("--from", help="Fine-tune this model.", metavar="MODEL")] = None,
+    config: options.Config = None,
+    assignments: options.Assignments = None,
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Train or fine-tune, then calibrate. The same command again resumes."""
+    settings = options.settings(config, assignments, method=method, steps=steps, seed=seed)
+    result = tarry.train(data=data or (), out=out, start_from=start_from, progress=True, settings=settings)
+    printing.as_json(result) if json else printing.run_result(result)
+
+
+@app.command("eval")
+def evaluate(
+    model: options.Model,
+    data: Annotated[list[Path], Option(help="A text file, a JSON Lines file or a folder; repeatable.", metavar="PATH")],
+    budget: options.Budget = None,
+    context: Annotated[int | None, Option(help="Tokens in a window. [default: 512, or the model's]")] = None,
+    max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
+    teacher: Annotated[
+        bool, Option("--teacher", help="A diagnostic: select as in training, seeing the future.")
+    ] = False,
+    text_field: Annotated[str, Option(help="The field of a JSON Lines record that holds its text.")] = "text",
+    weights: options.Weights = None,
+    device: options.Device = "auto",
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Measure quality and cost on text."""
+    result = tarry.evaluate(
+        tarry.load(model, weights=weights, device=device),
+        data,
+        budget=budget,
+        context=context,
+        max_tokens=max_tokens,
+        routing="teacher" if teacher else "causal",
+        text_field=text_field,
+        progress=True,
+    )
+    printing.as_json(asdict(result)) if json else printing.evaluation(asdict(result))
+
+
+@app.command()
+def generate(
+    model: options.Model,
+    prompts: Annotated[
+        list[str], Argument(help="One prompt is streamed; several run as a batch.", metavar="PROMPT...")
+    ],
+    budget: options.Budget = None,
+    max_new_tokens: int = 128,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(help="Sample among the likeliest tokens with this much probability.")] = 1.0,
+    seed: int = 0,
+    stop: Annotated[list[str] | None, Option(help="End at this text; repeatable.")] = None,
+    weights: options.Weights = None,
+    device: options.Device = "auto",
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Continue a prompt, streaming the text."""
+    loaded = tarry.load(model, weights=weights, device=device)
+    generation = tarry.stream(
+        loaded,
+        prompts,
+        budget=budget,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=stop or (),
+    )
+    printing.generation(generation, prompts, loaded.default_budget if budget is None else budget, json)
+
+
+@app.command()
+def methods(
+    name: Annotated[str | None, Argument(help="Show only this method.")] = None,
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """List the methods, with their sources and settings."""
+    described = [tarry.describe(method) for method in ([name] if name else tarry.methods())]
+    printing.as_json(described) if json else printing.methods(described)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Returns the exit status: 2 for a mistake that the user can mend, 130 after Ctrl-C."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    logger, handler = logging.getLogger("tarry"), printing.Notices()
+    logger.addHandler(handler)
+    try:
+        status = app(arguments or ["--help"], prog_name="tarry", standalone_mode=False) or 0
+    except TarryError as error:
+        return printing.mistake(str(error))
+    except typer.TyperException as error:
+        return printing.mistake(f"{error.format_message().rstrip('.')} (see --help)")
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        return printing.mistake(f"{error.filename or 'the system'}: {error.strerror or error}")
+    finally:
+        logger.removeHandler(handler)
+    if status == 130:
+        print("tarry: interrupted; the same command resumes a run", file=sys.stderr)
+    return status

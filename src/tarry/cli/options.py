@@ -1,0 +1,73 @@
+"""Options that several commands share."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tarry.errors import TarryError
+
+
+def _load_plugins(paths: list[Path] | None) -> None:
+    for path in paths or ():
+        from tarry.model.registry import load_plugin
+
+        load_plugin(path)
+
+
+Model = Annotated[str, Argument(help="A run folder, a checkpoint folder or a hub name.", metavar="MODEL")]
+Data = Annotated[
+    list[Path] | None,
+    Option(help="A text file, a JSON Lines file or a folder; repeatable. [default: built-in text]", metavar="PATH"),
+]
+Steps = Annotated[int | None, Option(help="Optimiser steps.", metavar="N")]
+Seed = Annotated[int | None, Option(help="Of the weights and the order of the data.", metavar="N")]
+Budget = Annotated[
+    float | None, Option(help="The share of the blocks' work to do. [default: the model's]", metavar="B")
+]
+Weights = Annotated[str | None, Option(help="float32 or bfloat16. [default: by device]", metavar="W")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, mps, ...")]
+Config = Annotated[Path | None, Option(help="Settings from a TOML file.", metavar="FILE")]
+Assignments = Annotated[list[str] | None, Option("--set", help="One setting; repeatable.", metavar="KEY=VALUE")]
+Plugins = Annotated[
+    list[Path] | None,
+    Option(help="A Python file that registers methods; repeatable.", metavar="FILE", callback=_load_plugins),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
+
+
+def settings(config: Path | None, assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """As flat keys, in rising order of precedence: the file, `--set`, and flags that were given."""
+    from tarry.settings import flatten
+
+    pairs = [
+        *flatten(_read_toml(config) if config else {}),
+        *map(_assignment, assignments or ()),
+        *((name, value) for name, value in flags.items() if value is not None),
+    ]
+    merged: dict[str, Any] = {}
+    for key, value in pairs:
+        merged.pop(key, None)  # to the end, past any other spelling of the same setting
+        merged[key] = value
+    return merged
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    from tarry.data.encodings import open_text
+
+    with open_text(path) as file:
+        try:
+            return tomllib.loads(file.read())
+        except tomllib.TOMLDecodeError as error:
+            raise TarryError(f"{path} is not valid TOML: {error}; mend that line") from None
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise TarryError(f"--set {text} has no value; write --set {text}=VALUE")
+    try:
+        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:  # a bare word
+        return key.strip(), value.strip()

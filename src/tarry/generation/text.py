@@ -1,0 +1,134 @@
+"""`tarry.generate` and `tarry.stream`."""
+
+import logging
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tarry.checkpoint.model import Model
+from tarry.errors import TarryError
+from tarry.generation.sampling import Sampling, sample
+from tarry.generation.transcript import Transcript
+from tarry.model.core.cache import Cache
+from tarry.model.core.cost import Cost
+from tarry.settings import distribute
+
+logger = logging.getLogger(__name__)
+
+
+class Piece(NamedTuple):
+    row: int  # which prompt it continues
+    text: str
+
+
+class Generation:
+    """Iterate over it for pieces of text as they come. The attributes describe what has come so far."""
+
+    def __init__(self, model: Model, prompts: list[list[int]], sampling: Sampling, budget: float | None) -> None:
+        self.texts = ["" for _ in prompts]
+        self.token_ids: list[list[int]] = [[] for _ in prompts]
+        self.endings: list[str | None] = [None for _ in prompts]  # "end", "stop", "length" or "context"
+        self.cost = Cost()  # of the prompts too
+        self._model, self._prompts, self._sampling, self._budget = model, prompts, sampling, budget
+        self._tokenizer = model.require_tokenizer()
+        self._transcripts = [Transcript(sampling.stop) for _ in prompts]
+        # A row samples as it would alone, except that repeats of one prompt differ from each other.
+        self._randoms = [
+            np.random.default_rng([sampling.seed, zlib.crc32(str(ids).encode()), prompts[:row].count(ids)])
+            for row, ids in enumerate(prompts)
+        ]
+        self._pieces = self._run()
+
+    def __iter__(self) -> Iterator[Piece]:
+        return self._pieces
+
+    def _run(self) -> Iterator[Piece]:
+        if not self._prompts or not self._sampling.max_new_tokens:
+            self.endings = ["length" for _ in self._prompts]
+            return
+        rows, cache = list(range(len(self._prompts))), self._model.new_cache()
+        padded = pad_sequence([torch.tensor(ids) for ids in self._prompts], batch_first=True, padding_value=-1)
+        logits = self._next_logits(padded, padded >= 0, cache)
+        while True:
+            for row, own in zip(rows, logits, strict=True):
+                if text := self._extend(row, sample(own, self._sampling, self._randoms[row])):
+                    self.texts[row] += text
+                    yield Piece(row, text)
+            going = [index for index, row in enumerate(rows) if self.endings[row] is None]
+            if not going:
+                return
+            if len(going) < len(rows):
+                rows, cache = [rows[index] for index in going], cache.select_rows(going)
+            logits = self._next_logits(torch.tensor([self.token_ids[row][-1:] for row in rows]), None, cache)
+
+    @torch.no_grad()
+    def _next_logits(self, ids: Tensor, mask: Tensor | None, cache: Cache) -> NDArray[np.float32]:
+        """[rows, tokens that the tokenizer has]: embeddings are often padded beyond those."""
+        output = self._model(ids, mask, self._budget, cache, logits="last")
+        self.cost += output.cost
+        return output.logits.float().cpu().numpy()[:, 0, : self._tokenizer.vocab_size]
+
+    def _extend(self, row: int, token: int) -> str:
+        """Add a token to a row, end the row if it is done, and return the text that is now certain."""
+        made, transcript, context = (self.token_ids[row], self._transcripts[row], self._model.config.shape.context)
+        made.append(token)
+        if token in self._tokenizer.stop_ids:
+            self.endings[row] = "end"
+            return transcript.finish()
+        text = transcript.add(self._tokenizer.token_bytes(token))
+        if transcript.stopped:
+            self.endings[row] = "stop"
+        elif len(made) == self._sampling.max_new_tokens:
+            self.endings[row] = "length"
+        elif len(self._prompts[row]) + len(made) > context:
+            self.endings[row] = "context"
+            logger.warning("stopped after %d new tokens, at the end of the model's context of %d", len(made), context)
+        return text + transcript.finish() if self.endings[row] else text
+
+
+def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None = None, **options: Any) -> Generation:
+    """Continue prompts of any lengths together, piece by piece.
+
+    Options: `max_new_tokens` (128), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0), and
+    `stop`, a string or several, which end a row and are left out of it.
+    """
+    if isinstance(options.get("stop"), str):
+        options["stop"] = [options["stop"]]
+    sampling = Sampling.parse(distribute(options, {"sampling": Sampling})["sampling"])
+    model.depth.policy(budget)  # refuse now, not at the first piece
+    prompts = [prompts] if isinstance(prompts, str) else prompts
+    return Generation(model, [_prompt_ids(model, prompt) for prompt in prompts], sampling, budget)
+
+
+@overload
+def generate(model: Model, prompts: str, *, budget: float | None = None, **options: Any) -> str: ...
+@overload
+def generate(model: Model, prompts: Sequence[str], *, budget: float | None = None, **options: Any) -> list[str]: ...
+def generate(
+    model: Model, prompts: str | Sequence[str], *, budget: float | None = None, **options: Any
+) -> str | list[str]:
+    """The continuation of each prompt. The options are those of `stream`."""
+    generation = stream(model, prompts, budget=budget, **options)
+    for _ in generation:
+        pass
+    return generation.texts[0] if isinstance(prompts, str) else generation.texts
+
+
+def _prompt_ids(model: Model, prompt: str) -> list[int]:
+    tokenizer, context = model.require_tokenizer(), model.config.shape.context
+    if not isinstance(prompt, str):
+        raise TarryError(f"a prompt must be a string, not {type(prompt).__name__}; for ids, call the model itself")
+    ids = tokenizer.encode(prompt)
+    if not ids:
+        if tokenizer.end_id is None:
+            raise TarryError("the prompt is empty and the tokenizer has no token to start from; give some text")
+        return [tokenizer.end_id]  # what precedes a document in training
+    if len(ids) > context:
+        raise TarryError(f"the prompt has {len(ids)} tokens, beyond the model's context of {context}; shorten it")
+    return ids

@@ -1,0 +1,42 @@
+"""A run's text, tokenised once into its folder and split three ways."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.data.sources import TextSource
+from tarry.data.token_file import checksum, read_token_file, write_token_file
+from tarry.data.windows import Windows, split
+from tarry.errors import TarryError
+from tarry.training.folder import RunFolder
+from tarry.training.settings import DataSettings
+
+
+class Corpus(NamedTuple):
+    training: Windows
+    calibration: Tensor  # rows, held out
+    validation: Tensor  # other rows, held out
+
+
+def prepare_corpus(
+    folder: RunFolder,
+    source: TextSource,
+    tokenizer: Tokenizer,
+    settings: DataSettings,
+    *,
+    length: int,
+    held_out_tokens: int,
+    progress: bool,
+) -> Corpus:
+    expected = folder.record.get("tokens_checksum")
+    if expected is None or checksum(folder.tokens) != expected:
+        write_token_file(folder.tokens, source, tokenizer, progress)
+        if expected not in (None, found := checksum(folder.tokens)):
+            raise TarryError(f"the tokenizer gives other ids than when {folder.path} began; choose another folder")
+        expected = found
+    ids = read_token_file(folder.tokens, tokenizer)
+    training, held_out = split(ids, length, tokenizer.start_ids, settings.held_out, settings.held_out_stretches)
+    folder.note(data=source.name, tokens=len(ids), tokens_checksum=expected)
+    calibration, validation = held_out.halves()
+    return Corpus(training, calibration.spread(held_out_tokens), validation.spread(held_out_tokens))

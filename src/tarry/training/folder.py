@@ -1,0 +1,127 @@
+"""A run's folder: whose it is, its checkpoint, its metrics and its result."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+
+from tarry.checkpoint import format
+from tarry.checkpoint.tensors import distinct_state, fill, open_tensors, write_tensors
+from tarry.data.sources import RUN_MARK
+from tarry.errors import TarryError
+from tarry.files import PARTIAL, make_folder, read_json, replacing, write_json
+from tarry.settings import flatten
+
+RUN = "run.json"
+TOKENS = "tokens.bin"
+METRICS = "metrics.jsonl"
+OPTIMIZER_PREFIX = "optimizer/"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tokens = path / TOKENS
+        self.record: dict[str, Any] = read_json(path / RUN) if (path / RUN).exists() else {}
+        self._checkpoint = path / format.CHECKPOINT
+
+    @staticmethod
+    @contextmanager
+    def claim(path: Path, identity: Mapping[str, Any]) -> Iterator[RunFolder]:
+        """Lock a folder that is new, or that holds the run with this identity."""
+        is_new = not path.exists()
+        make_folder(path)
+        RunFolder(path)._check_owner(identity)  # before the lock file, which would litter a stranger's folder
+        lock = FileLock(path / RUN_MARK, blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise TarryError(f"another run is using {path}; wait for it, or choose another folder") from None
+        except OSError as error:
+            raise TarryError(f"cannot write in {path}: {error.strerror}; choose another folder") from error
+        try:
+            folder = RunFolder(path)
+            folder._check_owner(identity)
+            folder.record["identity"] = identity
+            yield folder
+        finally:
+            if not (path / RUN).exists():  # refused before it began
+                (path / TOKENS).unlink(missing_ok=True)
+                (path / RUN_MARK).unlink(missing_ok=True)
+            lock.release()
+            if is_new and not any(path.iterdir()):
+                path.rmdir()
+
+    def _check_owner(self, identity: Mapping[str, Any]) -> None:
+        if not self.record:
+            # What a run leaves if it is killed before it has written its record.
+            names = {entry.name.removesuffix(PARTIAL) for entry in self.path.iterdir()}
+            if names and (RUN_MARK not in names or names - {RUN_MARK, TOKENS, RUN}):
+                raise TarryError(f"{self.path} holds other files; choose a new or empty folder")
+            return
+        theirs, ours = (dict(flatten(json.loads(json.dumps(x)))) for x in (self.record.get("identity", {}), identity))
+        for key in ours | theirs:
+            if theirs.get(key) != ours.get(key):
+                raise TarryError(
+                    f"{self.path} holds another run: its {key} is {theirs.get(key)!r}, not {ours.get(key)!r}; "
+                    "repeat its command to resume it, or choose another folder"
+                )
+
+    def note(self, **entries: Any) -> None:
+        self.record |= entries
+        write_json(self.path / RUN, self.record)
+
+    def log(self, **metrics: Any) -> None:
+        try:
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
+        except OSError as error:
+            raise TarryError(f"cannot write {self.path / METRICS}: {error.strerror}") from error
+
+    def save_checkpoint(self, step: int, model: nn.Module, optimizer_state: Mapping[str, Tensor]) -> None:
+        """One file, so that weights, optimiser and step can never be of different moments."""
+        tensors = {format.CHECKPOINT_PREFIX + name: x for name, x in distinct_state(model).items()}
+        tensors |= {OPTIMIZER_PREFIX + name: x for name, x in optimizer_state.items()}
+        with (self.path / METRICS).open("ab") as metrics, replacing(self._checkpoint) as partial:
+            os.fsync(metrics.fileno())
+            write_tensors(partial, tensors, step=str(step), metrics_bytes=str(metrics.tell()))
+
+    def restore_checkpoint(self, model: nn.Module) -> tuple[int, dict[str, Tensor]]:
+        """Returns the steps done and the optimiser's state. Metrics of later steps are dropped: they come again."""
+        step, logged, state = 0, 0, {}
+        if self._checkpoint.exists():
+            try:
+                fill(model, [self._checkpoint], format.name_in_checkpoint)
+            except TarryError as error:
+                raise TarryError(f"{str(error).partition('; ')[0]}; restore it, or delete it to start over") from error
+            with open_tensors(self._checkpoint) as file:
+                step, logged = int(file.metadata()["step"]), int(file.metadata()["metrics_bytes"])
+                names = [name for name in file.keys() if name.startswith(OPTIMIZER_PREFIX)]  # noqa: SIM118
+                state = {name.removeprefix(OPTIMIZER_PREFIX): file.get_tensor(name) for name in names}
+        with (self.path / METRICS).open("ab") as metrics:
+            metrics.truncate(min(logged, metrics.tell()))
+        return step, state
+
+    def result(self) -> dict[str, Any] | None:
+        """What the run reported, if it has finished and its model is still whole."""
+        if "result" not in self.record:
+            return None
+        with open_tensors(self.path / format.WEIGHTS):
+            self._tidy()
+        return self.record["result"]
+
+    def finish(self, result: dict[str, Any]) -> None:
+        self.note(result=result)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        # safetensors writes through a hidden temporary file, which a kill leaves behind.
+        for path in (self._checkpoint, self.tokens, *self.path.glob(f"*{PARTIAL}"), *self.path.glob(".tmp??????")):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,135 @@
+"""The loop of optimiser steps. Each step is a function of the weights, the optimiser's state and its number."""
+
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tarry.checkpoint.model import Model
+from tarry.data.windows import Windows
+from tarry.devices import bfloat16_pays
+from tarry.errors import TarryError
+from tarry.evaluation.routing_stats import RoutingStats
+from tarry.evaluation.scoring import score_rows
+from tarry.model.head import cross_entropy
+from tarry.model.output import Output
+from tarry.progress import progress_bar
+from tarry.training.folder import RunFolder
+from tarry.training.interrupts import deferred_interrupt
+from tarry.training.optimizer import Optimizer, rate_factor
+from tarry.training.settings import StepSettings
+
+logger = logging.getLogger(__name__)
+
+Objective = Callable[[Model, Tensor], tuple[Tensor, Output]]  # rows [batch, length + 1] -> mean loss, and the pass
+
+
+def next_token_loss(model: Model, rows: Tensor) -> tuple[Tensor, Output]:
+    output = model(rows[:, :-1], logits="none", routing="teacher")
+    return cross_entropy(model.head, output.hidden.flatten(0, 1), rows[:, 1:].flatten()), output
+
+
+def accumulate_gradients(
+    model: Model, rows: Tensor, objective: Objective, settings: StepSettings, stats: RoutingStats | None = None
+) -> dict[str, float]:
+    """Returns the loss, and each auxiliary loss before its weight."""
+    mixed = settings.precision == "bfloat16" or (settings.precision == "auto" and bfloat16_pays(model.device))
+    losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
+    for part in rows.to(model.device).tensor_split(settings.accumulation):
+        share = len(part) / len(rows)
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
+            loss, output = objective(model, part)
+        ((loss + output.auxiliary_loss) * share).backward()
+        for name, value in {"loss": loss, **{f"{k}_loss": v for k, v in output.trace.losses().items()}}.items():
+            losses[name] += value.detach() * share
+        if stats is not None:
+            stats.add(output.trace)
+    return {name: float(value) for name, value in losses.items()}
+
+
+@dataclass
+class Loop:
+    model: Model
+    optimizer: Optimizer
+    training: Windows
+    validation: Tensor  # rows
+    folder: RunFolder
+    objective: Objective = next_token_loss
+
+    def run(self, progress: bool) -> None:
+        """From the folder's checkpoint, if it has one, to the last step."""
+        settings = self.optimizer.settings
+        start, state = self.folder.restore_checkpoint(self.model)
+        self.optimizer.restore(state)
+        self.model.train()
+        self.model.activation_checkpointing = settings.activation_checkpointing
+        if start:
+            logger.warning("resuming %s at step %d", self.folder.path, start)
+        else:
+            self._checkpoint(0)
+        with (
+            deferred_interrupt() as interrupted,
+            progress_bar("training", settings.steps, show=progress, start=start) as advance,
+            torch.random.fork_rng(devices=[]),
+        ):
+            for done in range(start + 1, settings.steps + 1):
+                advance(done, f"loss {self._step(done):.3f}")
+                if settings.validate_every and done % settings.validate_every == 0 and done < settings.steps:
+                    self.validate(done)
+                stop = interrupted.is_set()
+                if stop or done % settings.checkpoint_every == 0 or done == settings.steps:
+                    self._checkpoint(done)
+                if stop:
+                    raise KeyboardInterrupt
+        if interrupted.is_set():  # during the last checkpoint
+            raise KeyboardInterrupt
+        self.model.eval()
+
+    def validate(self, done: int) -> None:
+        score = score_rows(self.model, self.validation)
+        self.folder.log(
+            step=done, validation_loss=score.loss, budget_realised=score.budget_realised, layers=score.layers
+        )
+
+    def _step(self, done: int) -> float:
+        settings, step, began = self.optimizer.settings, done - 1, time.perf_counter()
+        stats = RoutingStats() if done % settings.log_every == 0 or done in (1, settings.steps) else None
+        torch.manual_seed(int(np.random.default_rng([settings.seed, step]).integers(2**63)))  # for parts that draw
+        rows = self.training.batch(step, settings.batch_size, settings.seed)
+        losses = accumulate_gradients(self.model, rows, self.objective, settings, stats)
+        gradient_norm = self.optimizer.clip()
+        if not math.isfinite(sum(losses.values()) + gradient_norm):
+            raise self._diverged("the loss or its gradient is", done)
+        self.optimizer.step(step)
+        with torch.no_grad():
+            self.model.after_step(done, settings.steps)
+        if stats is not None:
+            tokens = rows[:, 1:].numel()
+            self.folder.log(
+                step=done,
+                tokens=done * tokens,
+                **losses,
+                gradient_norm=gradient_norm,
+                rate_factor=rate_factor(step, settings),
+                tokens_per_second=round(tokens / (time.perf_counter() - began)),
+                layers=stats.by_layer(),
+            )
+        return losses["loss"]
+
+    def _checkpoint(self, done: int) -> None:
+        # The last update is not yet vouched for by a loss, and finite weights can still overflow in use.
+        if done and not math.isfinite(score_rows(self.model, self.validation[:1]).loss):
+            raise self._diverged("the loss is", done)
+        self.folder.save_checkpoint(done, self.model, self.optimizer.state())
+
+    def _diverged(self, what: str, done: int) -> TarryError:
+        return TarryError(
+            f"{what} not finite at step {done}; {self.folder.path} keeps the last good checkpoint, "
+            "from which a run in another folder can start with a lower learning_rate"
+        )

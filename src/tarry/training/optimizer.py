@@ -1,0 +1,85 @@
+"""Which parameters move how fast."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tarry.model.decoder import Decoder
+from tarry.training.muon import Muon
+from tarry.training.settings import StepSettings
+
+
+def rate_factor(step: int, settings: StepSettings) -> float:
+    """The share of the peak learning rate at a step, which counts from 0."""
+    warmup = round(settings.warmup * settings.steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = (step - warmup) / (settings.steps - warmup)
+    return min(1.0, 2 * (1 - progress)) if settings.schedule == "trapezoid" else (1 + math.cos(math.pi * progress)) / 2
+
+
+class Optimizer:
+    """Muon or AdamW for the blocks' matrices, and AdamW for the rest and for the parts' own groups."""
+
+    def __init__(self, model: Decoder, settings: StepSettings, pretrained: bool) -> None:
+        self.settings = settings
+        self._named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        offered = {
+            id(w): group for part in model.parts() for group in part.parameter_groups() for w in group.parameters
+        }
+        muon = (settings.optimizer or ("adamw" if pretrained else "muon")) == "muon"
+        width = model.config.shape.width
+        rate = settings.learning_rate or (0.02 if muon else 0.4 / width) * (0.1 if pretrained else 1)
+
+        self.groups: dict[str, list[nn.Parameter]] = defaultdict(list)  # each is clipped on its own
+        members = defaultdict(list)
+        for weight in self._named.values():
+            group, decay = offered.get(id(weight)), settings.weight_decay if weight.ndim >= 2 else 0.0
+            self.groups[group.name if group else "backbone"].append(weight)
+            if group or not muon:
+                members["adamw", group.learning_rate if group else rate, decay].append(weight)
+            elif weight is model.head.weight:  # beside Muon, whose rate is on another scale, these want their own
+                members["adamw", rate * 32 / width, decay].append(weight)
+            elif weight is model.embedding.weight:
+                members["adamw", rate * 3, decay].append(weight)
+            else:
+                members[("muon", rate, decay) if weight.ndim == 2 else ("adamw", rate / 4, decay)].append(weight)
+
+        by_kind: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for (kind, peak, decay), weights in members.items():
+            by_kind[kind].append({"params": weights, "lr": peak, "peak": peak, "weight_decay": decay})
+        self._optimizers: list[torch.optim.Optimizer] = [
+            Muon(groups) if kind == "muon" else torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+            for kind, groups in by_kind.items()
+        ]
+
+    def clip(self) -> float:
+        """Returns the norm of the whole gradient. Clipping apart keeps a causal router from slowing the backbone."""
+        norms = [nn.utils.clip_grad_norm_(weights, self.settings.clip).cpu() for weights in self.groups.values()]
+        return float(torch.stack(norms).norm())
+
+    def step(self, step: int) -> None:
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak"] * rate_factor(step, self.settings)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": value
+            for name, weight in self._named.items()
+            for optimizer in self._optimizers
+            for key, value in optimizer.state.get(weight, {}).items()
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        owners = {id(w): own for own in self._optimizers for group in own.param_groups for w in group["params"]}
+        for stored, value in state.items():
+            name, _, key = stored.rpartition("/")
+            weight = self._named[name]
+            owners[id(weight)].state[weight][key] = value.to(weight.device, copy=True)

@@ -1,0 +1,162 @@
+"""`tarry.train`: from settings and text to a calibrated model in a folder."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tarry.checkpoint import format
+from tarry.checkpoint.loading import load, load_tokenizer
+from tarry.checkpoint.model import Model, untrained, with_method
+from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.data.sources import Paths, PythonText, TextSource
+from tarry.data.tokenizing import byte_tokenizer, train_bpe
+from tarry.devices import choose_device
+from tarry.errors import TarryError
+from tarry.evaluation.budgets import budget_table
+from tarry.evaluation.scoring import score_rows
+from tarry.model.config import ModelConfig
+from tarry.model.core.shape import size_preset
+from tarry.model.decoder import calibrate
+from tarry.settings import distribute, last_value
+from tarry.training.corpus import Corpus, prepare_corpus
+from tarry.training.folder import RunFolder
+from tarry.training.loop import Loop
+from tarry.training.optimizer import Optimizer
+from tarry.training.settings import MAY_CHANGE, DataSettings, StepSettings, TrainSettings
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_METHOD = "sdt"
+BPE_VOCAB_SIZE = 4096
+BYTE_VOCAB_SIZE = 257
+FINE_TUNING_LENGTH = 512
+
+
+def train(
+    method: str | None = None,
+    *,
+    data: Paths = (),
+    out: str | Path | None = None,
+    start_from: str | Path | None = None,
+    progress: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    **more_settings: Any,
+) -> dict[str, Any]:
+    """Train, or fine-tune the model `start_from`; then calibrate and save. The same call again resumes.
+
+    With no data it reads the text that ships with Python. Settings come as a mapping, as keywords, or both.
+    Returns the run's result, with its `folder`.
+    """
+    settings = {**(settings or {}), **more_settings}
+    base = None if start_from is None else load(start_from, weights="float32", device="cpu")
+    method = method or last_value(settings, "train.method") or (base.config.method if base else DEFAULT_METHOD)
+    given = distribute(settings, {"train": TrainSettings, "data": DataSettings, **ModelConfig.sections(method)})
+    run, text = TrainSettings.parse(given.pop("train")), DataSettings.parse(given.pop("data"))
+    device = choose_device(run.device)
+    model = None if base is None else _for_fine_tuning(base, method, given, run, text)
+    config = model.config if model else _from_scratch_config(method, given, run, text)
+    length = row_length(run, config, pretrained=base is not None)
+
+    source = TextSource(data, text.text_field) if data else PythonText()
+    identity = {
+        "method": config.method,
+        "text": source.fingerprint(),
+        "start_from": base.fingerprint() if base else None,
+        "train": run.model_dump(exclude=MAY_CHANGE | {"method", "size"}),
+        "data": text.model_dump(),
+    } | config.values()
+    with RunFolder.claim(Path(out or f"runs/{config.method}"), identity) as folder:
+        if (result := folder.result()) is not None:
+            logger.warning("%s has already finished", folder.path)
+            return {"folder": str(folder.path)} | result
+        if model is None:
+            model = _untrained(config, _tokenizer(folder, text, config, source), run)
+        corpus = prepare_corpus(
+            folder,
+            source,
+            model.require_tokenizer(),
+            text,
+            length=length,
+            held_out_tokens=run.validation_tokens,
+            progress=progress,
+        )
+        format.save(folder.path, model, model.tokenizer, weights=False)
+        model.to(device)
+        loop = Loop(
+            model, Optimizer(model, run, pretrained=base is not None), corpus.training, corpus.validation, folder
+        )
+        loop.run(progress)
+        calibrate(model, corpus.calibration[:, :-1])
+        loop.validate(run.steps)
+        model.save(folder.path)
+        folder.finish(result := _result(model, corpus, run, progress))
+        return {"folder": str(folder.path)} | result
+
+
+def row_length(run: StepSettings, config: ModelConfig, pretrained: bool) -> int:
+    context = config.shape.context
+    length = run.sequence_length or (min(context, FINE_TUNING_LENGTH) if pretrained else context)
+    if not 2 <= length <= context:
+        raise TarryError(f"sequence_length {length} must be from 2 to the context, which is {context}; change one")
+    return length
+
+
+def _for_fine_tuning(
+    base: Model, method: str, given: Mapping[str, Any], run: TrainSettings, text: DataSettings
+) -> Model:
+    for name, settings in (("size", run), ("tokenizer", text)):
+        if name in settings.model_fields_set:
+            raise TarryError(f"{name} is fixed by the model to start from; leave it out")
+    base.require_tokenizer()
+    return with_method(base, method, given, run.seed)
+
+
+def _from_scratch_config(method: str, given: Mapping[str, Any], run: TrainSettings, text: DataSettings) -> ModelConfig:
+    """With the vocabulary's size still provisional."""
+    if text.tokenizer != "bpe" and "vocab_size" in given["model"]:
+        raise TarryError(f"vocab_size is fixed by the tokenizer {text.tokenizer}; leave it out, or set tokenizer=bpe")
+    vocab_size = BPE_VOCAB_SIZE if text.tokenizer == "bpe" else BYTE_VOCAB_SIZE
+    config = ModelConfig.parse(method, {"model": size_preset(run.size) | {"vocab_size": vocab_size}}, given)
+    if config.shape.vocab_size < BYTE_VOCAB_SIZE:
+        raise TarryError(f"vocab_size must be at least {BYTE_VOCAB_SIZE}: every byte, and the end of a text")
+    return config
+
+
+def _tokenizer(folder: RunFolder, text: DataSettings, config: ModelConfig, source: TextSource) -> Tokenizer:
+    if (folder.path / format.CONFIG).exists():  # written after the tokenizer's files
+        return load_tokenizer(folder.path)
+    if text.tokenizer == "bytes":
+        return byte_tokenizer()
+    if text.tokenizer == "bpe":
+        return train_bpe(source, config.shape.vocab_size)
+    try:
+        return load_tokenizer(text.tokenizer)
+    except TarryError as error:
+        raise TarryError(f"the tokenizer is neither bytes nor bpe, and {error}") from error
+
+
+@torch.no_grad()
+def _untrained(config: ModelConfig, tokenizer: Tokenizer, run: TrainSettings) -> Model:
+    config = ModelConfig.parse(config.method, config.values(), {"vocab_size": tokenizer.vocab_size})
+    model = untrained(config, tokenizer, run.seed)
+    for block in model.block_list():  # every block starts as the identity, which trains markedly faster
+        block.mixer.output.weight.zero_()
+        block.ffn.output.weight.zero_()
+    return model
+
+
+def _result(model: Model, corpus: Corpus, run: TrainSettings, progress: bool) -> dict[str, Any]:
+    parameters = sum(weight.numel() for weight in model.parameters())
+    timed_tokens = min(512, max(16, run.steps), max(16, 10**10 // parameters))
+    return {
+        "method": model.config.method,
+        "parameters": parameters,
+        "steps": run.steps,
+        "tokens": run.steps * run.batch_size * (corpus.training.length - 1),
+        "validation": asdict(score_rows(model, corpus.validation)),
+        "budgets": [asdict(row) for row in budget_table(model, corpus.validation, timed_tokens, progress)],
+    }

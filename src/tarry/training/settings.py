@@ -1,0 +1,76 @@
+"""The settings of a training run, beside those of its model."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from tarry.settings import Settings
+
+
+class DataSettings(Settings):
+    tokenizer: str = "bytes"
+    """bytes, bpe (trained on the data, with vocab_size tokens), or a folder or hub name."""
+    text_field: str = "text"
+    """The field of a JSON Lines record that holds its text."""
+    held_out: float = Field(0.05, gt=0, lt=1)
+    """The share of the text that is kept for validation and calibration."""
+    held_out_stretches: PositiveInt = 16
+    """The text is cut into this many stretches, and the end of each is held out."""
+
+
+class StepSettings(Settings):
+    """What the loop of optimiser steps needs."""
+
+    steps: PositiveInt = 500
+    """Optimiser steps."""
+    batch_size: PositiveInt = 8
+    """Rows in one step."""
+    sequence_length: int | None = Field(None, ge=2)
+    """Tokens in a row; by default the model's context, and at most 512 for a pretrained model."""
+    accumulation: PositiveInt = 1
+    """Passes that a batch is split into, to save memory."""
+    optimizer: Literal["muon", "adamw"] | None = None
+    """For the blocks' matrices; by default muon from scratch, and adamw for a pretrained model."""
+    learning_rate: PositiveFloat | None = None
+    """Peak rate of the backbone; the default depends on the optimiser and the width."""
+    schedule: Literal["trapezoid", "cosine"] = "trapezoid"
+    """After the warm-up: level and then linear to zero over the second half, or a cosine to zero."""
+    warmup: float = Field(0.02, ge=0, le=1)
+    """The share of the steps over which the rate rises."""
+    weight_decay: NonNegativeFloat = 0.01
+    """On matrices only."""
+    clip: PositiveFloat = 1.0
+    """The largest gradient norm of a parameter group."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of matrix products; auto is bfloat16 on a GPU that has it. Weights stay float32."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Of the weights and the order of the data."""
+    device: str = "auto"
+    """auto, cpu, cuda, mps, ..."""
+    log_every: PositiveInt = 10
+    """Steps between lines of metrics.jsonl."""
+    validate_every: NonNegativeInt = 100
+    """Steps between validations; 0 validates only at the end."""
+    validation_tokens: PositiveInt = 8192
+    """Held-out tokens for each validation, and as many again for calibration."""
+    checkpoint_every: PositiveInt = 100
+    """Steps between checkpoints."""
+
+    @model_validator(mode="after")
+    def _batch_splits(self) -> Self:
+        if self.accumulation > self.batch_size:
+            raise ValueError(f"accumulation {self.accumulation} exceeds batch_size {self.batch_size}; lower it")
+        return self
+
+
+# These change how a run is carried out or watched, not what it learns, so they may differ on resuming.
+MAY_CHANGE = {"accumulation", "activation_checkpointing", "device", "log_every", "validate_every", "checkpoint_every"}
+
+
+class TrainSettings(StepSettings):
+    method: str | None = None
+    """The method; by default sdt, or that of the model to start from."""
+    size: str = "tiny"
+    """The preset shape: tiny, small, medium, 130m, 340m, 760m or 1.3b."""
