@@ -1,9 +1,11 @@
 """Reading the configs and weight names of Llama, Qwen2, Qwen3 and Mistral checkpoints."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tarry.checkpoint.tensors import open_tensors
 from tarry.errors import TarryError, first_line
 from tarry.files import read_json
 from tarry.model.config import ModelConfig
@@ -16,6 +18,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
 }
 
+TIED_PAIR = {"model.embed_tokens.weight", "lm_head.weight"}
 OUR_NAMES = {
     "embed_tokens": "embedding",
     "lm_head": "head",
@@ -162,6 +165,16 @@ def weight_files(folder: Path) -> list[Path]:
         if not isinstance(name, str) or Path(name).name != name:
             raise TarryError(f"{index} points to {name!r}, which is not a file of its folder; download it again")
     return [folder / name for name in sorted(set(shards.values()))]
+
+
+def untie_if_distinct(config: ModelConfig, paths: Sequence[Path]) -> ModelConfig:
+    """A config may claim a tie although the stored head is not the embedding. Like transformers, trust the weights."""
+    pair = []
+    for path in paths if config.shape.tied else ():
+        with open_tensors(path) as file:
+            pair += [file.get_tensor(name) for name in TIED_PAIR & set(file.keys())]
+    distinct = len(pair) == 2 and not pair[0].equal(pair[1])
+    return ModelConfig.parse(config.method, config.values(), {"tied": False}) if distinct else config
 
 
 def our_name(stored: str, tied: bool) -> str | None:

@@ -33,6 +33,8 @@ def load(source: str | Path, *, weights: str | None = None, device: str | torch.
 
     config, ours = _read_config(locate(source, [format.CONFIG]))  # a refusal comes before the large download
     folder = locate(source, [format.CONFIG, *FILES, "model*.safetensors", "model.safetensors.index.json"], large=True)
+    if not ours:
+        config = huggingface.untie_if_distinct(config, huggingface.weight_files(folder))
     with torch.random.fork_rng(devices=[]):
         model = Model(config, Tokenizer.read(folder)).to(device, WEIGHT_TYPES[weights])
     if not ours:

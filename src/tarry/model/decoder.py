@@ -105,7 +105,8 @@ class Decoder(nn.Module):
     def run_packed(self, ids: Tensor, layout: Layout, call: Call) -> Tensor:
         """ids [tokens] -> final hidden states [tokens, width]. Native decoding is a recording of this."""
         tokens = Tokens(self.embedding(ids), layout, {"rotation": self.rotary(layout.position)})
-        return self.norm(self.depth(tokens, self.block_list(), call).hidden)
+        blocks = self.block_list()
+        return self.norm(self.depth(blocks[0].pathway.enter(tokens), blocks, call).hidden)
 
     def run_pytorch(
         self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache | None = None, teacher: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ class RunFolder:
     @contextmanager
     def claim(path: Path, identity: Mapping[str, Any]) -> Iterator[RunFolder]:
         """Lock a folder that is new, or that holds the run with this identity."""
-        is_new = not path.exists()
+        made = [folder for folder in (path, *path.parents) if not folder.exists()]
         make_folder(path)
         RunFolder(path)._check_owner(identity)  # before the lock file, which would litter a stranger's folder
         lock = FileLock(path / RUN_MARK, blocking=False)
@@ -56,8 +56,9 @@ class RunFolder:
                 (path / TOKENS).unlink(missing_ok=True)
                 (path / RUN_MARK).unlink(missing_ok=True)
             lock.release()
-            if is_new and not any(path.iterdir()):
-                path.rmdir()
+            for new in made:
+                with suppress(OSError):  # unless something is in it
+                    new.rmdir()
 
     def _check_owner(self, identity: Mapping[str, Any]) -> None:
         if not self.record:

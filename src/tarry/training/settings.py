@@ -53,7 +53,7 @@ class StepSettings(Settings):
     """Steps between lines of metrics.jsonl."""
     validate_every: NonNegativeInt = 100
     """Steps between validations; 0 validates only at the end."""
-    validation_tokens: PositiveInt = 8192
+    validation_tokens: PositiveInt = 16_384
     """Held-out tokens for each validation, and as many again for calibration."""
     checkpoint_every: PositiveInt = 100
     """Steps between checkpoints."""

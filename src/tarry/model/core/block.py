@@ -22,6 +22,10 @@ class BlockPart(MethodPart):
 class Pathway(BlockPart):
     """Owns the residual: what a step reads, and where its update goes."""
 
+    def enter(self, tokens: Tokens) -> Tokens:
+        """Give freshly embedded tokens the state that this pathway carries. Only the first layer's is asked."""
+        return tokens
+
     def read(self, tokens: Tokens, step: Step) -> Tensor:
         """The step's input [tokens, width], before its norm."""
         raise NotImplementedError

@@ -84,6 +84,7 @@ def select(mask: Tensor, layout: Layout) -> Layout:
     return layout.subset(index, counts, int(counts.max()))
 
 
+@primitive
 def select_top(score: Tensor, layout: Layout, capacity: float) -> Layout:
     """The best-scoring share of each row; ties go to the earlier token. This looks at the future."""
     order = layout.to_rows(score.detach(), -math.inf).argsort(dim=1, descending=True, stable=True)
@@ -107,8 +108,6 @@ def gather(values: Tensor, chosen: Layout) -> Tensor:
 
 
 @primitive
-def scatter(replacements: Tensor, chosen: Layout, values: Tensor | None, layout: Layout) -> Tensor:
-    """`values` [tokens, ...], or zeros, with the chosen tokens' entries replaced."""
-    if values is None:
-        values = replacements.new_zeros(layout.size, *replacements.shape[1:])
+def scatter(values: Tensor, chosen: Layout, replacements: Tensor) -> Tensor:
+    """`values` [tokens, ...] with the chosen tokens' entries replaced."""
     return values.index_copy(0, chosen.index, replacements.to(values.dtype))

@@ -26,8 +26,8 @@ class Tokens:
     def run_on(self, chosen: Layout, step: Callable[[Tokens], Tokens], weight: Tensor | None = None) -> Tokens:
         """Select, run, merge: `step` sees the chosen tokens alone, and the others pass unchanged.
 
-        `weight` [tokens] scales the update that the step makes. State that the step adds is zero
-        for the other tokens.
+        `weight` [tokens] scales the update that the step makes. It may change the tokens' state but not
+        add to it, or what exists afterwards would depend on whether any token was chosen.
         """
         if chosen.size == 0:
             return self
@@ -38,8 +38,8 @@ class Tokens:
         hidden = after.hidden
         if weight is not None:
             hidden = torch.lerp(before.hidden, hidden, gather(weight, chosen).unsqueeze(-1).to(hidden.dtype))
-        state = dict(self.state)
-        for name, values in after.state.items():
-            if values is not before.state.get(name):
-                state[name] = scatter(values, chosen, state.get(name), self.layout)
-        return Tokens(scatter(hidden, chosen, self.hidden, self.layout), self.layout, state)
+        state = {
+            name: values if after.state[name] is before.state[name] else scatter(values, chosen, after.state[name])
+            for name, values in self.state.items()
+        }
+        return Tokens(scatter(self.hidden, chosen, hidden), self.layout, state)

@@ -41,7 +41,8 @@ class Dial(FullPrecision):
 
     @property
     def default_budget(self) -> float | None:
-        return min(1.0, max(self.lowest, round(float(self.default), 6))) if self.default else None
+        stored = self.default.item()
+        return min(1.0, max(self.lowest, round(stored, 6))) if stored else None
 
     def budget_at(self, rates: Array | float) -> float:
         """The budget when each router admits this share of tokens."""
@@ -60,9 +61,10 @@ class Dial(FullPrecision):
             raise TarryError(f"budget {budget} is out of reach; this model reaches {lowest:g} to 1")
         if not self.calibrated:
             raise TarryError(f"budget {budget} needs a calibrated model; call tarry.calibrate(model, input_ids)")
-        place = max(0.0, budget - self.lowest) / (self.ceiling - self.lowest) * (len(self.thresholds) - 1)
-        below = int(place)
-        return Policy(torch.lerp(self.thresholds[below], self.thresholds[below + 1], place - below))
+        table = self.thresholds.cpu().numpy()  # this runs for every decoded token, and NumPy is the quicker
+        place = max(0.0, float(budget) - self.lowest) / (self.ceiling - self.lowest) * (len(table) - 1)
+        below, above = table[int(place) : int(place) + 2]
+        return Policy(torch.from_numpy(below + (above - below) * (place % 1)).to(self.thresholds.device))
 
     def forget(self) -> None:
         """Thresholds hold only for the weights that they were set on."""

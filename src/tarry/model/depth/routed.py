@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, cast
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat, field_validator
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
@@ -25,7 +25,7 @@ from tarry.settings import Settings
 
 
 class PlacementSettings(Settings):
-    routed_layers: Literal["alternate", "all"] | tuple[NonNegativeInt, ...] = "alternate"
+    routed_layers: Literal["alternate", "all"] | tuple[int, ...] = "alternate"
     """Which layers may be skipped: alternate (1, 3, 5, ...), all, or a list that counts from 0."""
     router_learning_rate: PositiveFloat = 1e-3
     """Peak AdamW rate of the routers."""
@@ -33,7 +33,8 @@ class PlacementSettings(Settings):
     @field_validator("routed_layers", mode="before")
     @classmethod
     def _layers_or_pattern(cls, value: Any) -> Any:
-        if not isinstance(value, list | tuple) and value not in ("alternate", "all"):
+        listed = isinstance(value, list | tuple) and all(type(layer) is int and layer >= 0 for layer in value)
+        if not listed and value not in ("alternate", "all"):
             raise ValueError("write alternate, all, or a list such as [1, 3]")
         return value
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from tarry.errors import TarryError
 from tarry.model.core.block import Block
 from tarry.model.core.call import Call, Past
 from tarry.model.core.cost import linear_macs
@@ -37,6 +38,12 @@ class Router(MethodPart):
         """
         raise NotImplementedError
 
+    def forward(self, hidden: Tensor, past: Past) -> Tensor:
+        score = self.score(hidden, past)
+        if score.shape != hidden.shape[:1]:
+            raise TarryError(f"{self.name} must give one score for each token, as [tokens], not {list(score.shape)}")
+        return score.float()
+
     def weight(self, score: Tensor) -> Tensor | None:
         """What scales a chosen token's update; None is 1. The language-model loss trains the router through it."""
         return score.sigmoid() if list(self.parameters()) else None
@@ -54,7 +61,7 @@ class ScoredRoute(Route):
 
     def forward(self, tokens: Tokens, call: Call, blocks: Sequence[Block]) -> Tokens:
         layout = tokens.layout
-        score = self.router.score(tokens.hidden, Past(layout, call))
+        score = self.router(tokens.hidden, Past(layout, call))
         call.charge("routing_macs", layout, self.macs)
         if call.teacher:
             chosen = select_top(score, layout, self.settings.capacity)

@@ -60,10 +60,10 @@ def _gather(tape: Tape, values: Tensor, chosen: Layout) -> Tensor:
     return result
 
 
-def _scatter(tape: Tape, replacements: Tensor, chosen: Layout, values: Tensor | None, among: Layout) -> Tensor:
-    result = layout.scatter(replacements, chosen, values, among)
-    out = tape.new(tape.value(replacements).width, tape.meaning(among))
-    tape.copy(tape.constant(0, out.width) if values is None else tape.value(values), out)
+def _scatter(tape: Tape, values: Tensor, chosen: Layout, replacements: Tensor) -> Tensor:
+    result, before = layout.scatter(values, chosen, replacements), tape.value(values)
+    out = tape.new(before.width, before.group)
+    tape.copy(before, out)
     tape.copy(tape.value(replacements), out.within(tape.meaning(chosen)))
     tape.define(result, out)
     return result

@@ -85,10 +85,7 @@ class Tape:
             value = self.meaning(operand)
             require(isinstance(value, Value), "a token's index in its batch")
             return value
-        return self.constant(operand, 1)
-
-    def constant(self, number: float, width: int) -> Value:
-        return Value(Register(width, torch.full((width,), number, dtype=torch.float32)), 0, width, ONCE)
+        return Value(Register(1, torch.tensor([operand], dtype=torch.float32)), 0, 1, ONCE)
 
     def new(self, width: int, group: int) -> Value:
         storage = torch.zeros(width, dtype=torch.float32) if group == ONCE else None

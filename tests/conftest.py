@@ -1,0 +1,69 @@
+import os
+import random
+
+import hypothesis
+import pytest
+import torch
+from helpers import SMALL_RUN
+
+import tarry
+from tarry.checkpoint.hub import HubUnreachableError
+from tarry.cli.main import main
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Sentences from a small grammar, with some characters beyond ASCII."""
+    choose = random.Random(0).choice
+    parts = (["The cat", "A dog", "Zoë", "The café"], ["sees", "likes", "avoids"], ["rain", "the moon", "日本", "tea"])
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text("".join(" ".join(map(choose, parts)) + choose([". ", ".\n"]) for _ in range(1500)), "utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, corpus):
+    """The folder of a finished SDT run. Do not change it."""
+    folder = tmp_path_factory.mktemp("run") / "sdt"
+    tarry.train("sdt", data=corpus, out=folder, **SMALL_RUN | {"steps": 60, "context": 64})
+    return folder
+
+
+@pytest.fixture
+def trained(run):
+    return tarry.load(run, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    def load(name, **options):
+        try:
+            return tarry.load(name, **{"weights": "float32", "device": "cpu"} | options)
+        except HubUnreachableError as error:
+            pytest.skip(str(error))
+
+    return load
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, models, normalizers, processors
+
+import tarry
+
+ROOT = Path(__file__).parent.parent
+SMALL_RUN = {"width": 32, "ffn_width": 64, "context": 32, "steps": 8, "validation_tokens": 1024, "device": "cpu"}
+
+
+def as_flags(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def tiny_transformers_model(family, **config):
+    """With weights large enough, biases and gains included, that a wrong one shows in the logits."""
+    shape = {
+        "vocab_size": 300,
+        "hidden_size": 32,
+        "intermediate_size": 72,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+    }
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | config))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.15 * torch.randn_like(weight)
+    return model.eval()
+
+
+def sentencepiece_like():
+    """Like Llama 2's tokenizer: a BOS token, a space put before the text, and bytes for unknown characters."""
+    specials, letters = ["<s>", "</s>"], ["▁", "t", "h", "e", "a", "▁t", "he", "▁the", "▁a", "▁▁"]
+    names = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *letters]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a"), ("▁", "▁")]
+    backend = tokenizers.Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges, byte_fallback=True))
+    backend.add_special_tokens(specials)
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    config = b'{"bos_token": "<s>", "eos_token": {"content": "</s>"}}'
+    return tarry.Tokenizer({"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": config})

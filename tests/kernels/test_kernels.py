@@ -1,0 +1,135 @@
+import copy
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tarry
+from tarry.kernels.launch import linear
+from tarry.kernels.pointwise import fast_exp
+from tarry.model import registry
+from tarry.testing import Subject
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 4, 9])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (2, 7), (5, 33), (301, 257)])
+def test_linear_equals_its_twin(two_threads, tokens, outputs, inputs):
+    x, weight = torch.randn(inputs, tokens).T, torch.randn(outputs, inputs)
+    torch.testing.assert_close(linear(x, weight), F.linear(x, weight), atol=1e-4, rtol=1e-5)
+
+
+def test_exp_is_as_accurate_as_float32():
+    x = np.linspace(-86, 86, 4001, dtype=np.float32)
+    np.testing.assert_allclose([fast_exp(value) for value in x], np.exp(x.astype(np.float64)), rtol=3e-7)
+    assert np.isnan(fast_exp(np.float32("nan")))
+
+
+def test_threaded_attention_over_a_long_cache_equals_its_twin(two_threads):
+    subject = Subject("mod", heads=10, kv_heads=5, head_size=24, windows=[0, 0, 100, 100])
+    ids, cache = subject.random_ids(3, 300), subject.model.new_cache()
+    subject.run(ids[:, :290], cache=cache)
+    output = subject.run(ids[:, 290:], cache=cache)
+    assert output.path == "native"
+    torch.testing.assert_close(output.logits, subject.logits(ids)[:, 290:], atol=1e-4, rtol=0)
+
+
+RECORDABLE = {
+    "unary": lambda x, p: (x.abs().sqrt() + x.cos() * x.sin() - x.tanh().exp() + F.relu(-x) + F.gelu(x)).mean(-1),
+    "reflected": lambda x, p: (2 - 1 / (1 + x**2) + 3 * F.softplus(x).log()).sum(dim=-1),
+    "comparisons": lambda x, p: torch.maximum(x[:, 0], x[:, 1]) + (x[..., 2] < 0).float() - (x[:, 3] > x[:, 4]).float(),
+    "heads": lambda x, p: (x.view(len(x), 4, -1) * x[:, 4:8, None]).sum(-1).minimum(x[:, :4]).mean(1),
+    "norm": lambda x, p: F.rms_norm(torch.cat([x[:, 3:9], x.mean(-1, keepdim=True)], 1), (7,))[:, 6],
+    "position": lambda x, p: x[:, 0] + p.position.float().cos() + p.moving_mean(x[:, :3], 2)[:, 1],
+}
+UNRECORDABLE = {
+    "a branch on values": lambda x, p: x[:, 0] if x.sum(-1)[0] > 1e9 else x[:, 1],
+    "a new tensor": lambda x, p: (x * torch.linspace(0, 1, x.shape[1])).sum(-1),
+    "an unknown argument": lambda x, p: F.gelu(x, approximate="tanh").add(x, alpha=2).sum(-1),
+    "a strided slice": lambda x, p: x[:, ::2].sum(-1),
+    "in place": lambda x, p: F.relu(x - 0.01, inplace=True).sum(-1),
+    "integer division": lambda x, p: x[:, 0] + p.position // 3,
+}
+
+
+@pytest.mark.parametrize("name", RECORDABLE | UNRECORDABLE)
+def test_a_score_is_recorded_rightly_or_not_at_all(monkeypatch, name):
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    score = (RECORDABLE | UNRECORDABLE)[name]
+    tarry.register(type("Mine", (tarry.Router,), {"name": "mine", "score": lambda self, x, past: score(x, past)}))
+    subject = Subject("mine")
+    output = subject.run(subject.ids[:, :20])
+    with tarry.use_kernels(False):
+        twin = subject.run(subject.ids[:, :20])
+    assert output.path == ("native" if name in RECORDABLE else "pytorch")
+    torch.testing.assert_close(output.trace.signal("score"), twin.trace.signal("score"), atol=1e-4, rtol=1e-4)
+
+
+def scaled_copy(module):
+    module = copy.deepcopy(module)
+    module.weight.mul_(2)
+    return module
+
+
+CHANGES = {
+    "in place": lambda ffn: ffn.up.weight.mul_(2),
+    "through .data": lambda ffn: ffn.up.weight.data.mul_(2),
+    "new storage": lambda ffn: setattr(ffn.up.weight, "data", 2 * ffn.up.weight),
+    "new parameter": lambda ffn: setattr(ffn.up, "weight", nn.Parameter(2 * ffn.up.weight)),
+    "new bias": lambda ffn: setattr(ffn.up, "bias", nn.Parameter(torch.ones(ffn.up.out_features))),
+    "new module": lambda ffn: setattr(ffn, "up", scaled_copy(ffn.up)),
+    "column-major": lambda ffn: setattr(ffn.up.weight, "data", (2 * ffn.up.weight).T.contiguous().T),
+    "hook": lambda ffn: ffn.register_forward_hook(lambda module, inputs, output: 2 * output),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_the_kernels_see_a_change_to_the_model_even_in_mid_sequence(change):
+    subject = Subject("sdt")
+    cache = subject.model.new_cache()
+    subject.run(subject.ids[:, :4], cache=cache)
+    before, twin_cache = subject.logits(subject.ids[:, 4:5], cache=cache.clone()), cache.clone()
+    CHANGES[change](subject.model.blocks[0].ffn)
+    after = subject.logits(subject.ids[:, 4:5], cache=cache)
+    with tarry.use_kernels(False):
+        torch.testing.assert_close(after, subject.logits(subject.ids[:, 4:5], cache=twin_cache), atol=1e-4, rtol=0)
+    assert not torch.allclose(after, before, atol=1e-3)
+
+
+@torch.no_grad()
+def test_a_copy_of_a_model_reads_its_own_weights():
+    subject = Subject("dense")
+    before = subject.logits(subject.ids[:, :2])
+    twin = copy.deepcopy(subject.model)
+    subject.model.norm.weight.zero_()
+    assert twin(subject.ids[:, :2]).logits.equal(before)
+
+
+def test_threads_that_share_a_model_get_what_they_would_alone(trained):
+    def text(budget):
+        return tarry.generate(trained, "The ", budget=budget, max_new_tokens=40)
+
+    budgets = [0.6, 0.75, 0.9, 1] * 3
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(text, budgets)) == list(map(text, budgets))
+
+
+def test_compiled_kernels_are_cached_and_survive_threads_on_the_fallback_layer():
+    linear(torch.ones(1, 1), torch.ones(1, 1))
+    code = """
+import concurrent.futures, numba, torch
+from tarry.kernels.executor import execute
+from tarry.kernels.launch import linear
+x = torch.ones(1, 512)
+with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    sums = set(pool.map(lambda _: int(linear(x, x.repeat(512, 1)).sum()), range(200)))
+print(sums, numba.threading_layer(), len(execute.stats.cache_misses))
+"""
+    environment = os.environ | {"NUMBA_THREADING_LAYER": "workqueue"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "{262144} workqueue 0\n"

@@ -1,0 +1,30 @@
+"""Every registered method inherits these tests."""
+
+import pytest
+
+import tarry
+from tarry.testing import CHECKS, Subject
+
+VARIANTS = [
+    ("dense", {"tied": True, "qk_norm": False, "qkv_bias": True, "ffn_bias": True, "windows": [5, 0, 5, 1]}),
+    ("mod", {"routed_layers": "all", "capacity": 0.25, "update_weight": "sigmoid", "decide_by": "score"}),
+    ("mod", {"routed_layers": [2], "windows": [6, 6, 6, 6]}),
+    ("sdt", {"decide_by": "gate", "beta_schedule": "learned", "surprise_window": 5}),
+    ("sdt", {"routed_layers": [2], "capacity": 0.8, "surprise_window": 1}),
+    ("stt", {"routed_layers": [1, 2, 3], "causal_weight": "one", "surprise_window": 5}),
+]
+CASES = [pytest.param(method, {}, id=method) for method in tarry.methods()] + [
+    pytest.param(method, settings, id=f"{method}({','.join(settings)})") for method, settings in VARIANTS
+]
+
+
+@pytest.mark.parametrize("clause", CHECKS)
+@pytest.mark.parametrize(("method", "settings"), CASES)
+def test_contract(method, settings, clause):
+    CHECKS[clause](Subject(method, **settings))
+
+
+@pytest.mark.parametrize(("method", "settings"), CASES)
+def test_decoding_is_native(method, settings):
+    subject = Subject(method, **settings)
+    assert subject.run(subject.ids[:, :1], cache=subject.model.new_cache()).path == "native"

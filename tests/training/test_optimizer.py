@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+import tarry
+from tarry.training.loop import accumulate_gradients, next_token_loss
+from tarry.training.muon import Muon
+from tarry.training.optimizer import Optimizer, rate_factor
+from tarry.training.settings import StepSettings
+
+
+def test_muon_follows_pytorchs_own():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in ((24, 8), (8, 24), (24, 8))]
+    ours, theirs = ([weight.clone().requires_grad_() for weight in start] for _ in range(2))
+    optimizers = Muon([{"params": ours, "lr": 0.1, "weight_decay": 0.1}]), torch.optim.Muon(theirs, 0.1, 0.1)
+    for _ in range(3):
+        for mine, other in zip(ours, theirs, strict=True):
+            mine.grad = torch.randn_like(mine)
+            other.grad = mine.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=0)  # theirs iterates in bfloat16
+
+
+@pytest.mark.parametrize(
+    ("schedule", "factors"),
+    [("trapezoid", [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]), ("cosine", [0.5, 1, 1, 0.962, 0.854, 0.691, 0.5])],
+)
+def test_the_schedules(schedule, factors):
+    settings = StepSettings(steps=10, warmup=0.2, schedule=schedule)
+    assert [rate_factor(step, settings) for step in range(len(factors))] == pytest.approx(factors, abs=1e-3)
+
+
+def test_each_group_moves_at_its_own_rate_and_the_gates_scalars_do_not_decay():
+    model = tarry.build("sdt", vocab_size=9, predictor_learning_rate=2e-3, router_learning_rate=3e-3)
+    settings = StepSettings(optimizer="adamw", learning_rate=1e-4, warmup=0, weight_decay=0.5)
+    before = {name: weight.clone() for name, weight in model.named_parameters()}
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    Optimizer(model, settings, pretrained=False).step(0)
+    rates = {"blocks.0.ffn.up.weight": 1e-4, "prior.up.weight": 2e-3, "hidden.bias": 3e-3, "gate.raw_offset": 1e-2}
+    for ending, rate in rates.items():
+        name = next(name for name in before if name.endswith(ending))
+        assert (before[name] - model.get_parameter(name)).mean().item() == pytest.approx(rate, rel=0.01)
+
+
+def test_the_causal_router_never_changes_the_language_model_even_through_clipping():
+    rows, settings, heads = torch.arange(66).view(2, 33) % 9, StepSettings(clip=0.1), []
+    for weight in (0.01, 1e4):
+        model = tarry.build("sdt", vocab_size=9, causal_loss=weight)
+        accumulate_gradients(model, rows, next_token_loss, settings)
+        Optimizer(model, settings, pretrained=False).clip()
+        heads.append(model.head.weight.grad)
+    assert heads[0].equal(heads[1])
+    assert 0 < heads[0].norm() <= 0.1

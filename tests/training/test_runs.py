@@ -1,0 +1,205 @@
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from filelock import FileLock
+from helpers import SMALL_RUN, as_flags, contents, sentencepiece_like, tiny_transformers_model
+
+import tarry
+from tarry.training import folder as run_folder
+from tarry.training.loop import Loop
+
+# β moves, batches are split, and the data wraps around, so that every kind of state has to survive.
+RESUMABLE = SMALL_RUN | {"steps": 12, "accumulation": 2, "beta_warmup": 2, "checkpoint_every": 4, "log_every": 1}
+
+
+def metrics(folder):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in lines]
+
+
+def assert_same_run(folder, reference):
+    assert (folder / "model.safetensors").read_bytes() == (reference / "model.safetensors").read_bytes()
+    assert metrics(folder) == metrics(reference)
+    assert sorted(contents(folder)) == sorted(contents(reference))
+
+
+class CrashError(BaseException):
+    pass
+
+
+def crash_at_step(monkeypatch, step, *arguments, **settings):
+    def crashing(self, done, real=Loop._step):
+        if done == step:
+            raise CrashError
+        return real(self, done)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_step", crashing)
+        with pytest.raises(CrashError):
+            tarry.train(*arguments, **settings)
+
+
+def test_a_run_learns_calibrates_and_logs(run, trained):
+    lines = metrics(run)
+    steps = [line for line in lines if "loss" in line]
+    assert lines[-1]["validation_loss"] < 1 < 5 < steps[0]["loss"]
+    assert {"prediction_loss", "causal_loss", "gradient_norm"} < set(steps[-1])
+    assert {"rate", "precision", "recall", "gate", "expected_gate", "unexpected_gate"} < set(steps[-1]["layers"][0])
+    assert lines[-1]["budget_realised"] == pytest.approx(trained.default_budget, abs=0.03)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_crash_at_any_write_resumes_to_the_same_run(corpus, tmp_path, monkeypatch, optimizer):
+    """Every file reaches its place by a rename, so a crash before each rename covers all states of the folder."""
+    renames, real = [], os.replace
+
+    def rename(source, target):
+        renames.append(target)
+        if len(renames) == crash_at:
+            raise CrashError
+        real(source, target)
+
+    def train(name):
+        renames.clear()
+        tarry.train("stt", data=corpus, out=tmp_path / name, optimizer=optimizer, **RESUMABLE)
+
+    monkeypatch.setattr(os, "replace", rename)
+    crash_at = None
+    train("unbroken")
+    for point in range(1, len(renames) + 1, 1 if optimizer == "muon" else 4):
+        crash_at = point
+        with pytest.raises(CrashError):
+            train(str(point))
+        crash_at = None
+        train(str(point))
+        assert_same_run(tmp_path / str(point), tmp_path / "unbroken")
+
+
+def test_real_signals_then_the_same_command(corpus, tmp_path):
+    def command(name):
+        flags = as_flags(RESUMABLE | {"steps": 90, "tokenizer": "bpe", "vocab_size": 270, "checkpoint_every": 7})
+        return [sys.executable, "-m", "tarry", "train", "--data", corpus, "--out", tmp_path / name, *flags]
+
+    options = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, "text": True}
+    subprocess.run(command("unbroken"), check=True, capture_output=True, **options)
+    log = tmp_path / "broken" / "metrics.jsonl"
+    for number, after, status in ((signal.SIGINT, 10, 130), (signal.SIGKILL, 30, -9), (signal.SIGTERM, 50, 130)):
+        with subprocess.Popen(command("broken"), stderr=subprocess.PIPE, **options) as process:
+            while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= after):
+                time.sleep(0.005)
+            process.send_signal(number)
+            assert "Traceback" not in process.communicate()[1]
+        assert process.returncode == status
+    assert "resuming" in subprocess.run(command("broken"), check=True, capture_output=True, **options).stderr
+    assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_damaged_token_file_is_made_again(corpus, tmp_path, monkeypatch):
+    tarry.train(data=corpus, out=tmp_path / "unbroken", **RESUMABLE)
+    crash_at_step(monkeypatch, 6, data=corpus, out=tmp_path / "run", **RESUMABLE)
+    tokens = tmp_path / "run" / run_folder.TOKENS
+    tokens.write_bytes(tokens.read_bytes()[::-1])
+    tarry.train(data=corpus, out=tmp_path / "run", **RESUMABLE)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_cut_off_checkpoint_is_refused_and_left_alone(corpus, tmp_path, monkeypatch):
+    crash_at_step(monkeypatch, 6, data=corpus, out=tmp_path, **RESUMABLE)
+    os.truncate(tmp_path / "checkpoint.safetensors", 5000)
+    before = contents(tmp_path)
+    with pytest.raises(tarry.TarryError, match=r"cut off.*delete it to start over"):
+        tarry.train(data=corpus, out=tmp_path, **RESUMABLE)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("every", [1, 100])
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_a_good_checkpoint(corpus, tmp_path, every):
+    with pytest.raises(tarry.TarryError, match="not finite at step"):
+        tarry.train(data=corpus, out=tmp_path, **SMALL_RUN, learning_rate=1e15, checkpoint_every=every)
+    assert math.isfinite(tarry.evaluate(tarry.load(tmp_path), corpus, max_tokens=200).loss)
+
+
+def test_a_finished_run_is_not_repeated_and_another_never_overwrites_it(corpus, tmp_path):
+    out, other = tmp_path / "run", tmp_path / "other.txt"
+    other.write_bytes(corpus.read_bytes() + b"more")
+    arguments = {"method": "mod", "data": corpus, "out": out, **SMALL_RUN}
+    first, before = tarry.train(**arguments), contents(out)
+    assert tarry.train(**arguments, log_every=3) == first
+    for change, named in [
+        ({"method": "sdt"}, "method is 'mod', not 'sdt'"),
+        ({"steps": 9}, "train.steps is 8, not 9"),
+        ({"seed": 1}, "seed"),
+        ({"capacity": 0.25}, "mod.capacity"),
+        ({"data": other}, "text"),
+    ]:
+        with pytest.raises(tarry.TarryError, match=f"another run: its .*{named}"):
+            tarry.train(**arguments | change)
+    assert contents(out) == before
+
+
+def test_a_folder_with_other_files_is_left_alone(corpus, trained, tmp_path):
+    trained.save(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(tarry.TarryError, match="holds other files"):
+        tarry.train(data=corpus, out=tmp_path, **SMALL_RUN)
+    assert contents(tmp_path) == before
+
+
+def test_two_runs_cannot_share_a_folder(corpus, tmp_path):
+    with FileLock(tmp_path / ".tarry-lock"), pytest.raises(tarry.TarryError, match="another run is using"):
+        tarry.train(data=corpus, out=tmp_path, **SMALL_RUN)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"precision": "bfloat16"}, {"activation_checkpointing": True, "schedule": "cosine"}, {"optimizer": "adamw"}],
+)
+@pytest.mark.parametrize("method", ["mod", "stt-dynamic"])
+def test_training_options(corpus, tmp_path, method, settings):
+    result = tarry.train(method, data=corpus, out=tmp_path, **SMALL_RUN | {"steps": 20} | settings)
+    assert result["validation"]["loss"] < 3.5
+
+
+def test_a_tokenizer_from_a_folder_is_kept_with_its_bos_rule(corpus, tmp_path):
+    tokenizer = sentencepiece_like()
+    tarry.build(tokenizer=tokenizer).save(tmp_path / "donor")
+    result = tarry.train(data=corpus, out=tmp_path / "run", tokenizer=str(tmp_path / "donor"), **SMALL_RUN)
+    assert tarry.load(tmp_path / "run").tokenizer.files == tokenizer.files
+    assert result["validation"]["bos"]
+
+
+def test_a_tokenizer_from_the_hub(corpus, tmp_path, from_hub):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    expected = from_hub(name).tokenizer.encode("Once upon")
+    tarry.train(data=corpus, out=tmp_path, tokenizer=name, **SMALL_RUN | {"steps": 2, "validation_tokens": 64})
+    assert tarry.load(tmp_path).tokenizer.encode("Once upon") == expected
+
+
+@pytest.mark.parametrize("method", [None, "stt"])
+def test_fine_tuning_starts_from_every_pretrained_weight(corpus, tmp_path, method):
+    tiny_transformers_model("qwen2", tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    for name, content in sentencepiece_like().files.items():
+        (tmp_path / "base" / name).write_bytes(content)
+    settings = {"steps": 2, "sequence_length": 16, "learning_rate": 1e-5, "validation_tokens": 64}
+    tarry.train(method, data=corpus, out=tmp_path / "run", start_from=tmp_path / "base", **settings)
+    base, tuned = tarry.load(tmp_path / "base"), tarry.load(tmp_path / "run")
+    assert tuned.config.method == (method or "dense")
+    for name, weight in base.state_dict().items():
+        torch.testing.assert_close(tuned.state_dict()[name], weight, atol=1e-4, rtol=0)
+    assert not tuned.head.weight.equal(base.head.weight)
+
+
+def test_fine_tuning_keeps_the_method_and_its_routers_but_not_a_new_shape(corpus, run, trained, tmp_path):
+    arguments = {"data": corpus, "start_from": run, "steps": 1, "validation_tokens": 64}
+    with pytest.raises(tarry.TarryError, match="width is fixed"):
+        tarry.train(out=tmp_path, width=64, **arguments)
+    tarry.train(out=tmp_path, capacity=0.25, **arguments)
+    before, after = (model.depth.routes["3"].prior.up.weight for model in (trained, tarry.load(tmp_path)))
+    torch.testing.assert_close(after, before, atol=2e-3, rtol=0)
