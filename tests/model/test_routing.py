@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import tarry
+from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.cache import Site
 from tarry.model.core.call import Call
 from tarry.model.core.layout import Layout
@@ -108,6 +109,9 @@ def test_dynamic_capacity_trains_when_the_teacher_chooses_nobody():
     model = tarry.build("stt-dynamic", vocab_size=9, gate_threshold=0.999)
     output = model(torch.zeros(2, 5, dtype=torch.long))
     assert not output.trace.signal("selected")[Site(1)].any()
+    stats = RoutingStats()
+    stats.add(output.trace)
+    assert (stats.by_layer()[0]["rate"], stats.by_layer()[0]["recall"]) == (0, None)
     (output.logits.sum() + output.auxiliary_loss).backward()
     assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in model.parameters())
 

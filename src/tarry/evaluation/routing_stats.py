@@ -13,7 +13,7 @@ class RoutingStats:
         self._counts: defaultdict[tuple[Site, str], int] = defaultdict(int)
 
     def add(self, trace: Trace) -> None:
-        values = {(signal.site, signal.name): signal.values.float() for signal in trace.signals}
+        values = {(signal.site, signal.name): signal.values.float() for signal in trace.signals if len(signal.values)}
         for (site, name), own in list(values.items()):
             if name == "foreseen":
                 values[site, "hit"] = own * values[site, "selected"]

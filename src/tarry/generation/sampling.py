@@ -12,7 +12,7 @@ class Sampling(Settings):
     max_new_tokens: NonNegativeInt = 128
     temperature: NonNegativeFloat = 0.8
     top_k: PositiveInt | None = None
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     seed: NonNegativeInt = 0
     stop: tuple[str, ...] = ()
 

@@ -10,7 +10,7 @@ from tarry.model.core.trace import Trace
 from tarry.model.decoder import calibrate
 from tarry.model.output import Output
 
-SHAPE = {"vocab_size": 61, "width": 40, "layers": 4, "heads": 4, "kv_heads": 2, "ffn_width": 100}
+SHAPE: dict[str, Any] = {"vocab_size": 61, "width": 40, "layers": 4, "heads": 4, "kv_heads": 2, "ffn_width": 100}
 ROWS, TIME = 3, 32
 
 
@@ -25,7 +25,7 @@ class Subject:
         self.random = torch.Generator().manual_seed(0)
         with torch.no_grad():
             for weight in self.model.parameters():
-                weight += 0.12 * torch.randn(weight.shape, generator=self.random)
+                weight.add_(torch.randn(weight.shape, generator=self.random), alpha=0.12)
             self.model.after_step(110, 200)  # schedules leave their first values
         # No id twice in a row: at layer 0 their scores would tie, and rounding would settle the teacher's choice.
         self.ids = torch.rand(ROWS, self.model.config.shape.vocab_size, generator=self.random).argsort()[:, :TIME]

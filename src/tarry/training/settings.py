@@ -12,7 +12,7 @@ class DataSettings(Settings):
     """bytes, bpe (trained on the data, with vocab_size tokens), or a folder or hub name."""
     text_field: str = "text"
     """The field of a JSON Lines record that holds its text."""
-    held_out: float = Field(0.05, gt=0, lt=1)
+    held_out: float = Field(default=0.05, gt=0, lt=1)
     """The share of the text that is kept for validation and calibration."""
     held_out_stretches: PositiveInt = 16
     """The text is cut into this many stretches, and the end of each is held out."""
@@ -25,7 +25,7 @@ class StepSettings(Settings):
     """Optimiser steps."""
     batch_size: PositiveInt = 8
     """Rows in one step."""
-    sequence_length: int | None = Field(None, ge=2)
+    sequence_length: int | None = Field(default=None, ge=2)
     """Tokens in a row; by default the model's context, and at most 512 for a pretrained model."""
     accumulation: PositiveInt = 1
     """Passes that a batch is split into, to save memory."""
@@ -35,7 +35,7 @@ class StepSettings(Settings):
     """Peak rate of the backbone; the default depends on the optimiser and the width."""
     schedule: Literal["trapezoid", "cosine"] = "trapezoid"
     """After the warm-up: level and then linear to zero over the second half, or a cosine to zero."""
-    warmup: float = Field(0.02, ge=0, le=1)
+    warmup: float = Field(default=0.02, ge=0, le=1)
     """The share of the steps over which the rate rises."""
     weight_decay: NonNegativeFloat = 0.01
     """On matrices only."""
@@ -45,7 +45,7 @@ class StepSettings(Settings):
     """Of matrix products; auto is bfloat16 on a GPU that has it. Weights stay float32."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Of the weights and the order of the data."""
     device: str = "auto"
     """auto, cpu, cuda, mps, ..."""

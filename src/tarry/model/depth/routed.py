@@ -45,7 +45,7 @@ class PlacementSettings(Settings):
 
 
 class RouterSettings(PlacementSettings):
-    capacity: float = Field(0.5, gt=0, le=1)
+    capacity: float = Field(default=0.5, gt=0, le=1)
     """The share of each row's tokens that a routed layer runs in training."""
 
 

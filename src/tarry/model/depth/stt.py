@@ -30,7 +30,7 @@ class SttSettings(TimescaleSettings, RouterSettings):
 
 
 class DynamicSttSettings(TimescaleSettings):
-    gate_threshold: float = Field(0.75, gt=0, lt=1)
+    gate_threshold: float = Field(default=0.75, gt=0, lt=1)
     """The gate value that a token needs in training."""
     sparsity_loss: PositiveFloat = 0.001
     """Weight of the mean gate, the only pressure towards skipping."""
