@@ -17,11 +17,15 @@ import tarry
 
 RUNS = {
     "dense": ("dense", {}),
+    "dense-half": ("dense", {"layers": 2}),
     "mod": ("mod", {}),
     "sdt": ("sdt", {}),
     "sdt-gate": ("sdt", {"decide_by": "gate"}),
+    "sdt-learned": ("sdt", {"beta_schedule": "learned"}),
     "stt": ("stt", {}),
     "stt-weight-one": ("stt", {"causal_weight": "one"}),
+    "stt-learned": ("stt", {"beta_schedule": "learned"}),
+    "stt-learned-weight-one": ("stt", {"beta_schedule": "learned", "causal_weight": "one"}),
     "stt-dynamic": ("stt-dynamic", {}),
 }
 
@@ -43,7 +47,7 @@ def main():
     parser.add_argument("--train", required=True)
     parser.add_argument("--test", required=True)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--test-tokens", type=int, default=65_536)
     arguments = parser.parse_args()
 

@@ -48,9 +48,9 @@ def test_a_budget_needs_calibration_and_training_outdates_it():
 def test_calibration_ignores_padding():
     subject = Subject("stt")
     tarry.calibrate(subject.model, subject.ids[:, 10:])
-    unpadded = subject.model.depth.dial.thresholds.clone()
+    unpadded = subject.model.depth.dial.table.clone()
     tarry.calibrate(subject.model, subject.ids, (torch.arange(32) >= 10).expand(3, -1))
-    torch.testing.assert_close(subject.model.depth.dial.thresholds, unpadded)
+    torch.testing.assert_close(subject.model.depth.dial.table, unpadded)
 
 
 def test_dynamic_capacity_keeps_the_differences_between_layers():

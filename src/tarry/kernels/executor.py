@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 
 from tarry.kernels.attention import attend, remember
-from tarry.kernels.history import look_back
+from tarry.kernels.hashing import uniform_hash
+from tarry.kernels.history import look_back, pace
 from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
 from tarry.kernels.jit import kernel
 from tarry.kernels.linear import linear
 from tarry.kernels.memory import floats
 from tarry.kernels.pointwise import binary, over_runs, unary
 
+_hash = kernel()(uniform_hash)
+
 
 @kernel()
-def execute(program: Any, groups: int, slots: Any, ids: Any, row: Any, position: Any, threads: int) -> None:
+def execute(program: Any, groups: int, slots: Any, ids: Any, row: Any, position: Any, seed: int, threads: int) -> None:
     """ids, row and position are [tokens], row after row in position order. The slots must have room."""
     members, sizes = np.empty((groups, len(ids)), np.int64), np.empty(groups, np.int64)
     for group in range(groups):
@@ -36,6 +39,11 @@ def execute(program: Any, groups: int, slots: Any, ids: Any, row: Any, position:
             attend(program, at, slots, tokens, row, position, threads)
         elif op in (Op.PREVIOUS.value, Op.MOVING_MEAN.value):
             look_back(step, slots[step.target], tokens, row)
+        elif op == Op.PACE:
+            pace(step, slots[step.target], tokens, row)
+        elif op == Op.NOISE:
+            for token in tokens:
+                floats(step.out + token * step.out_stride)[0] = _hash(position[token], seed, step.target) / 2**24
         else:
             for token in tokens:
                 out = step.out + token * step.out_stride

@@ -1,4 +1,4 @@
-"""The previous token's values, and a moving mean."""
+"""The previous token's values, a moving mean, and admission at a steady pace."""
 
 from typing import Any
 
@@ -32,3 +32,12 @@ def look_back(step: Any, slot: Any, tokens: Any, row: Any) -> None:
                 recent[i] = recent[i + width]
             for i in range(width):
                 recent[kept + i] = new[i]
+
+
+@kernel()
+def pace(step: Any, slot: Any, tokens: Any, row: Any) -> None:
+    threshold, rate, spread, surplus = floats(step.b)[0], floats(step.b)[1], floats(step.b)[2], floats(slot.values)
+    for token in tokens:
+        admitted = floats(step.a + token * step.a_stride)[0] >= threshold + step.number * spread * surplus[row[token]]
+        floats(step.out + token * step.out_stride)[0] = admitted
+        surplus[row[token]] += admitted - rate

@@ -40,10 +40,16 @@ def _threads() -> int:
 
 
 def launch(
-    program: NDArray[np.void], groups: int, slots: NDArray[np.void], ids: Indices, row: Indices, position: Indices
+    program: NDArray[np.void],
+    groups: int,
+    slots: NDArray[np.void],
+    ids: Indices,
+    row: Indices,
+    position: Indices,
+    seed: int = 0,
 ) -> None:
     with LOCK:
-        execute(program, groups, slots, ids, row, position, _threads())
+        execute(program, groups, slots, ids, row, position, seed, _threads())
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

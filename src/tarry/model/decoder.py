@@ -71,23 +71,26 @@ class Decoder(nn.Module):
         cache: Cache | None = None,
         logits: Logits = "all",
         *,
+        hold: bool = False,
+        seed: int = 0,
         routing: Routing | None = None,
     ) -> Output:
         """Run input_ids [batch, time]; `attention_mask` is 0 at padding, which may be anywhere.
 
         With a cache, pass only the new tokens and their mask. Routing is causal, except in training
         mode with no budget and no cache: there it is the teacher's, which may see the future.
+        `hold` steers the thresholds, causally, so that each row realises the budget on any text.
         """
         if logits not in ("all", "last", "none"):
             raise TarryError(f"logits cannot be {logits!r}; choose all, last or none")
         input_ids, mask = checked_inputs(input_ids, attention_mask, self.config.shape.vocab_size, self.device)
-        teacher = self._is_teacher(routing, budget, cache)
-        policy = SKIP_NOTHING if teacher else self.depth.policy(budget)
+        teacher = self._is_teacher(routing, unconstrained=budget is None and cache is None and not hold)
+        policy, seed = SKIP_NOTHING if teacher else self.depth.policy(budget, hold), seed % 2**32
         if cache is not None:
             cache.admit(self.config, len(input_ids))
 
-        native = None if teacher else self.native.run(self, input_ids, mask, policy, cache)
-        packed, trace = native or self.run_pytorch(input_ids, mask, policy, cache, teacher)
+        native = None if teacher else self.native.run(self, input_ids, mask, policy, cache, seed)
+        packed, trace = native or self.run_pytorch(input_ids, mask, policy, cache, teacher, seed)
 
         hidden = unpack(packed, input_ids, mask)
         scores, scored = None, 0
@@ -104,12 +107,20 @@ class Decoder(nn.Module):
 
     def run_packed(self, ids: Tensor, layout: Layout, call: Call) -> Tensor:
         """ids [tokens] -> final hidden states [tokens, width]. Native decoding is a recording of this."""
+        return self.norm(self.depth(self.embed(ids, layout), self.block_list(), call).hidden)
+
+    def embed(self, ids: Tensor, layout: Layout) -> Tokens:
         tokens = Tokens(self.embedding(ids), layout, {"rotation": self.rotary(layout.position)})
-        blocks = self.block_list()
-        return self.norm(self.depth(blocks[0].pathway.enter(tokens), blocks, call).hidden)
+        return self.block_list()[0].pathway.enter(tokens)
 
     def run_pytorch(
-        self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache | None = None, teacher: bool = False
+        self,
+        input_ids: Tensor,
+        mask: Tensor | None,
+        policy: Policy,
+        cache: Cache | None = None,
+        teacher: bool = False,
+        seed: int = 0,
     ) -> tuple[Tensor, Trace]:
         start = None if cache is None else torch.tensor(cache.lengths, device=self.device)
         layout = Layout.of(input_ids, mask, start)
@@ -117,7 +128,7 @@ class Decoder(nn.Module):
         if layout.size == 0:
             return self.norm.weight.new_zeros(0, self.config.shape.width), trace
         recompute = self.activation_checkpointing and torch.is_grad_enabled() and cache is None
-        call = Call(trace, policy, cache, teacher, recompute)
+        call = Call(trace, policy, cache, teacher, seed, recompute)
         packed = self.run_packed(input_ids.flatten()[layout.origin], layout, call)
         if cache is not None:
             cache.lengths += layout.counts.cpu().numpy()
@@ -140,6 +151,10 @@ class Decoder(nn.Module):
         """What `budget=None` asks for; None where that is the method's own rule."""
         return self.depth.default_budget
 
+    @default_budget.setter
+    def default_budget(self, budget: float) -> None:
+        self.depth.set_default_budget(budget)
+
     def block_list(self) -> list[Block]:
         return cast(list[Block], list(self.blocks))
 
@@ -151,10 +166,9 @@ class Decoder(nn.Module):
         for part in self.parts():
             part.after_step(done, total)
 
-    def _is_teacher(self, routing: Routing | None, budget: float | None, cache: Cache | None) -> bool:
+    def _is_teacher(self, routing: Routing | None, unconstrained: bool) -> bool:
         if routing not in (None, "causal", "teacher"):
             raise TarryError(f"routing cannot be {routing!r}; choose causal or teacher")
-        unconstrained = budget is None and cache is None
         if routing == "teacher" and not unconstrained:
             raise TarryError("teacher routing ranks whole rows at the trained capacity; give it no budget or cache")
         return routing == "teacher" or (routing is None and self.training and unconstrained)

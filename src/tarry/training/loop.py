@@ -27,16 +27,22 @@ from tarry.training.settings import StepSettings
 
 logger = logging.getLogger(__name__)
 
-Objective = Callable[[Model, Tensor], tuple[Tensor, Output]]  # rows [batch, length + 1] -> mean loss, and the pass
+# The model, rows [batch, length + 1] and the step's seed -> the mean loss, and the pass that gave it.
+Objective = Callable[[Model, Tensor, int], tuple[Tensor, Output]]
 
 
-def next_token_loss(model: Model, rows: Tensor) -> tuple[Tensor, Output]:
-    output = model(rows[:, :-1], logits="none", routing="teacher")
+def next_token_loss(model: Model, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
+    output = model(rows[:, :-1], logits="none", routing="teacher", seed=seed)
     return cross_entropy(model.head, output.hidden.flatten(0, 1), rows[:, 1:].flatten()), output
 
 
 def accumulate_gradients(
-    model: Model, rows: Tensor, objective: Objective, settings: StepSettings, stats: RoutingStats | None = None
+    model: Model,
+    rows: Tensor,
+    objective: Objective,
+    settings: StepSettings,
+    seed: int = 0,
+    stats: RoutingStats | None = None,
 ) -> dict[str, float]:
     """Returns the loss, and each auxiliary loss before its weight."""
     mixed = settings.precision == "bfloat16" or (settings.precision == "auto" and bfloat16_pays(model.device))
@@ -44,7 +50,7 @@ def accumulate_gradients(
     for part in rows.to(model.device).tensor_split(settings.accumulation):
         share = len(part) / len(rows)
         with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
-            loss, output = objective(model, part)
+            loss, output = objective(model, part, seed)
         ((loss + output.auxiliary_loss) * share).backward()
         for name, value in {"loss": loss, **{f"{k}_loss": v for k, v in output.trace.losses().items()}}.items():
             losses[name] += value.detach() * share
@@ -100,9 +106,10 @@ class Loop:
     def _step(self, done: int) -> float:
         settings, step, began = self.optimizer.settings, done - 1, time.perf_counter()
         stats = RoutingStats() if done % settings.log_every == 0 or done in (1, settings.steps) else None
-        torch.manual_seed(int(np.random.default_rng([settings.seed, step]).integers(2**63)))  # for parts that draw
+        seed = int(np.random.default_rng([settings.seed, step]).integers(2**32))
+        torch.manual_seed(seed)  # for a user's part that draws from PyTorch's generator
         rows = self.training.batch(step, settings.batch_size, settings.seed)
-        losses = accumulate_gradients(self.model, rows, self.objective, settings, stats)
+        losses = accumulate_gradients(self.model, rows, self.objective, settings, seed, stats)
         gradient_norm = self.optimizer.clip()
         if not math.isfinite(sum(losses.values()) + gradient_norm):
             raise self._diverged("the loss or its gradient is", done)

@@ -40,8 +40,10 @@ class Optimizer:
         for weight in self._named.values():
             group, decay = offered.get(id(weight)), settings.weight_decay if weight.ndim >= 2 else 0.0
             self.groups[group.name if group else "backbone"].append(weight)
-            if group or not muon:
-                members["adamw", group.learning_rate if group else rate, decay].append(weight)
+            if group:  # from scratch, a router has a fast-moving backbone to keep up with
+                members["adamw", group.learning_rate or (1e-3 if pretrained else 1e-2), decay].append(weight)
+            elif not muon:
+                members["adamw", rate, decay].append(weight)
             elif weight is model.head.weight:  # beside Muon, whose rate is on another scale, these want their own
                 members["adamw", rate * 32 / width, decay].append(weight)
             elif weight is model.embedding.weight:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tarry.model.core import history
-from tarry.model.core.cache import Cache, Site
+from tarry.model.core.cache import Cache, Site, SlotKey
 from tarry.model.core.cost import Kind
 from tarry.model.core.layout import Layout
+from tarry.model.core.noise import noise, stream_of
 from tarry.model.core.policy import Policy
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import Charge, Penalty, Signal, Trace
@@ -23,6 +24,7 @@ class Call:
     policy: Policy
     cache: Cache | None = None
     teacher: bool = False  # select as in training, which may look at the future
+    seed: int = 0  # of all noise
     recompute: bool = False  # activation checkpointing
     keeps_keys: bool = True  # false in a pass whose keys and values no later token would read
     site: Site = field(default=Site(0))
@@ -64,6 +66,7 @@ class Past:
 
     layout: Layout
     call: Call
+    owner: str = ""  # tells apart the routers of one layer
 
     @property
     def position(self) -> Tensor:
@@ -72,8 +75,15 @@ class Past:
 
     def previous(self, values: Tensor, name: str = "previous") -> Tensor:
         """For values [tokens, ...], those of the token before; zeros for a row's first token."""
-        return history.previous(values, self.layout, self.call.cache, (self.call.site, name))
+        return history.previous(values, self.layout, self.call.cache, self._key(name))
 
     def moving_mean(self, values: Tensor, window: int, name: str = "moving mean") -> Tensor:
         """The mean of values [tokens, ...] over the last `window` tokens, the current one included."""
-        return history.moving_mean(values, window, self.layout, self.call.cache, (self.call.site, name))
+        return history.moving_mean(values, window, self.layout, self.call.cache, self._key(name))
+
+    def noise(self, name: str = "noise") -> Tensor:
+        """[tokens], uniform on [0, 1): a function of the call's seed, the layer and the position."""
+        return noise(self.position, self.call.seed, stream_of(self._key(name)))
+
+    def _key(self, name: str) -> SlotKey:
+        return self.call.site, self.owner + name

@@ -1,6 +1,8 @@
-"""A router's view of earlier tokens: the previous value of something, or its moving mean."""
+"""A router's view of earlier tokens: the previous value of something, its moving mean, or a running surplus."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,8 @@ from torch import Tensor
 from tarry.model.core.cache import Cache, Counts, Slot, SlotKey
 from tarry.model.core.layout import Layout
 from tarry.model.core.primitive import primitive
+
+PACE_GAIN = 0.1  # how far one token of surplus raises a threshold, in spreads of the scores
 
 
 class HistorySlot(Slot):
@@ -46,6 +50,22 @@ def moving_mean(values: Tensor, window: int, layout: Layout, cache: Cache | None
     timeline = _after_history(grid, grid[:, :1].expand(-1, window - 1, -1), layout, cache, key)
     means = F.avg_pool1d(timeline.transpose(1, 2), window, stride=1).transpose(1, 2)
     return layout.from_rows(means).reshape(values.shape)
+
+
+@primitive
+def paced(score: Tensor, pace: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> Tensor:
+    """Admit scores [tokens] by a threshold that rises with each row's surplus of admissions over its rate.
+
+    `pace` is (threshold, rate, spread of the scores). Each decision moves the next, so this is a loop.
+    """
+    make = partial(HistorySlot, length=1, like=score.float()[:, None])
+    slot = make(layout.rows) if cache is None else cache.slot(key, make)
+    (threshold, rate, spread), surplus, admitted = pace.tolist(), slot.recent.flatten().tolist(), []
+    for row, own in zip(layout.row.tolist(), score.tolist(), strict=True):
+        admitted.append(own >= threshold + PACE_GAIN * spread * surplus[row])
+        surplus[row] += admitted[-1] - rate
+    slot.recent = slot.recent.new_tensor(surplus).view_as(slot.recent)
+    return torch.tensor(admitted, device=score.device)
 
 
 def _after_history(grid: Tensor, opening: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> Tensor:

@@ -14,7 +14,7 @@ class ParameterGroup(NamedTuple):
 
     name: str
     parameters: list[nn.Parameter]
-    learning_rate: float
+    learning_rate: float | None  # None: the default for parts that start untrained
 
 
 class Part(nn.Module):

@@ -38,7 +38,10 @@ class Depth(MethodPart):
         """What `budget=None` asks for; None where that is the method's own rule."""
         return 1.0
 
-    def policy(self, budget: float | None) -> Policy:
+    def set_default_budget(self, budget: float) -> None:
+        self.policy(budget)
+
+    def policy(self, budget: float | None, hold: bool = False) -> Policy:
         if budget is not None and budget != 1:
             raise TarryError(
                 f"budget {budget} is out of reach: a {self.name} model has a fixed depth and reaches only 1; "

@@ -49,7 +49,8 @@ class ModRoute(Route):
         return tokens.run_on(chosen, lambda some: blocks[0](some, call), weight)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        return [ParameterGroup("router", list(self.router.parameters()), self.settings.router_learning_rate)]
+        rate = self.settings.router_learning_rate or 1e-3  # also from scratch: the score scales whole updates
+        return [ParameterGroup("router", list(self.router.parameters()), rate)]
 
 
 class MixtureOfDepths(RoutedDepth):

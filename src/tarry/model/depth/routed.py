@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, Literal, cast
 
-import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveFloat, field_validator
 from torch import Tensor, nn
@@ -19,16 +18,17 @@ from tarry.model.core.policy import Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import Trace
+from tarry.model.depth.calibration import Array, Scores
 from tarry.model.depth.dense import Depth
-from tarry.model.depth.dial import Array, Dial, Scores
+from tarry.model.depth.dial import Dial
 from tarry.settings import Settings
 
 
 class PlacementSettings(Settings):
     routed_layers: Literal["alternate", "all"] | tuple[int, ...] = "alternate"
     """Which layers may be skipped: alternate (1, 3, 5, ...), all, or a list that counts from 0."""
-    router_learning_rate: PositiveFloat = 1e-3
-    """Peak AdamW rate of the routers."""
+    router_learning_rate: PositiveFloat | None = None
+    """Peak AdamW rate of the routers: 0.001 on a pretrained model, 0.01 from scratch."""
 
     @field_validator("routed_layers", mode="before")
     @classmethod
@@ -95,8 +95,11 @@ class CausalRouter(Part):
         return [ParameterGroup("causal_router", list(self.parameters()), self.learning_rate)]
 
 
-class RoutedDepth(Depth):
-    route_type: ClassVar[type[Route]]
+class DialledDepth(Depth):
+    """A depth method whose budget is set by thresholds on scores."""
+
+    dial: Dial
+    calibration_passes: ClassVar[int] = 9
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:
@@ -106,6 +109,35 @@ class RoutedDepth(Depth):
                 f"{cls.name} cannot route layers {layers} of a model with {shape.layers}; "
                 f"set routed_layers to some of 0 to {shape.layers - 1}"
             )
+
+    @property
+    def lowest_budget(self) -> float:
+        return min(1.0, self.dial.lowest)
+
+    @property
+    def default_budget(self) -> float | None:
+        return self.dial.default_budget
+
+    def set_default_budget(self, budget: float) -> None:
+        self.policy(budget)  # refuses what a call would
+        self.dial.default.fill_(budget)
+
+    def policy(self, budget: float | None, hold: bool = False) -> Policy:
+        return self.dial.policy(budget, hold)
+
+    def allot(self, budgets: Array, scores: Scores) -> Array:
+        """[budgets, routers]: the share of tokens that each router admits."""
+        return self.dial.equal_rates(budgets, scores)
+
+    def calibrate(self, run: Callable[[Policy], Trace]) -> None:
+        self.dial.calibrate(run, self.allot, self.calibration_passes)
+
+    def after_step(self, done: int, total: int) -> None:
+        self.dial.forget()
+
+
+class RoutedDepth(DialledDepth):
+    route_type: ClassVar[type[Route]]
 
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
@@ -131,25 +163,7 @@ class RoutedDepth(Depth):
             done = layer + 1
         return super().forward(tokens, blocks[done:], call)
 
-    @property
-    def lowest_budget(self) -> float:
-        return min(1.0, self.dial.lowest)
-
-    @property
-    def default_budget(self) -> float | None:
-        return self.dial.default_budget
-
-    def policy(self, budget: float | None) -> Policy:
-        return self.dial.policy(budget)
-
-    def allot(self, budget: float, scores: Scores) -> Array:
-        return self.dial.equal_rates(budget, scores)
-
     def calibrate(self, run: Callable[[Policy], Trace]) -> None:
-        self.dial.calibrate(run, self.allot)
-        if isinstance(self.settings, RouterSettings):
-            self.dial.default.fill_(self.dial.budget_at(self.settings.capacity))
-
-    @torch.no_grad()
-    def after_step(self, done: int, total: int) -> None:
-        self.dial.forget()
+        super().calibrate(run)
+        if isinstance(self.settings, RouterSettings) and self.default_budget is None:
+            self.set_default_budget(min(1.0, self.dial.lowest + self.settings.capacity * self.dial.savings.sum()))

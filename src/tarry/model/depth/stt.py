@@ -15,7 +15,7 @@ from tarry.model.core.cost import linear_macs
 from tarry.model.core.layout import Layout, select, select_top
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.depth.dial import Array, Scores
+from tarry.model.depth.calibration import Array, Scores
 from tarry.model.depth.routed import CausalRouter, Route, RoutedDepth, RouterSettings
 from tarry.model.depth.surprise import Predictor, Surprise, SurpriseGate, SurpriseSettings, rank_of
 
@@ -101,5 +101,5 @@ class DynamicSubjectiveTimescale(RoutedDepth):
     settings_type = DynamicSttSettings
     route_type = DynamicSttLayer
 
-    def allot(self, budget: float, scores: Scores) -> Array:
-        return self.dial.equal_thresholds(budget, scores)  # keeps the differences that the layers learned
+    def allot(self, budgets: Array, scores: Scores) -> Array:
+        return self.dial.equal_thresholds(budgets, scores)  # keeps the differences that the layers learned

@@ -41,8 +41,8 @@ class SurpriseSettings(PlacementSettings):
     """Weight of the predictor's squared error."""
     causal_loss: PositiveFloat = 0.01
     """Weight of the losses that teach the causal router."""
-    predictor_learning_rate: PositiveFloat = 1e-3
-    """Peak AdamW rate of the prior or transition network."""
+    predictor_learning_rate: PositiveFloat | None = None
+    """Peak AdamW rate of the prior or transition network: 0.001 on a pretrained model, 0.01 from scratch."""
     gate_learning_rate: PositiveFloat = 1e-2
     """Peak AdamW rate of the gate's scalars."""
 

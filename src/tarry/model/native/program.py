@@ -55,7 +55,9 @@ class Program:
         self._hidden, self._position = self._scratch[:, : result.width], self._scratch[:, result.width]
         self._observed = self._scratch[:, result.width + 1 :][:, : self._observer.register.width]
 
-    def run(self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache) -> tuple[Tensor, Trace] | None:
+    def run(
+        self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache, seed: int
+    ) -> tuple[Tensor, Trace] | None:
         """In NumPy, which takes a fraction of PyTorch's time for each small operation."""
         rows, time = input_ids.shape
         real = np.ones((rows, time), bool) if mask is None else mask.numpy()
@@ -68,7 +70,7 @@ class Program:
             self._policy_values[...] = policy.values.numpy()
             self._position[: len(ids)] = position
             self._observed[: len(ids)] = 0
-            launch(self._table, self._tape.groups, slots, ids, origin // time, position)
+            launch(self._table, self._tape.groups, slots, ids, origin // time, position, seed)
             hidden, observed = self._hidden[: len(ids)].copy(), self._observed[: len(ids)].copy()
         cache.lengths += counts
         return torch.from_numpy(hidden), ReplayedTrace((rows, time), self._observer, observed, origin)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tarry.kernels.instructions import Op
-from tarry.model.core import history, key_values, layout, rotary
+from tarry.model.core import history, key_values, layout, noise, rotary
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.layout import Layout
 from tarry.model.native.lowering import RULES
@@ -111,6 +111,20 @@ def _moving_mean(tape: Tape, values: Tensor, window: int, tokens: Layout, cache:
     return _look_back(tape, Op.MOVING_MEAN, values, window - 1, key)
 
 
+def _paced(tape: Tape, score: Tensor, pace: Tensor, tokens: Layout, cache: Cache, key: SlotKey) -> Tensor:
+    result = history.paced(score, pace, tokens, None, key)
+    slot = tape.new_slot(key, partial(history.HistorySlot, length=1, like=score[:, None]))
+    operands = tape.value(score), tape.value(pace)
+    tape.define(result, tape.compute(Op.PACE, 1, *operands, target=slot, number=history.PACE_GAIN))
+    return result
+
+
+def _noise(tape: Tape, position: Tensor, seed: int, stream: int) -> Tensor:
+    result = noise.noise(position, seed, stream)
+    tape.define(result, tape.compute(Op.NOISE, 1, tape.value(position), target=stream))
+    return result
+
+
 PRIMITIVES: dict[Any, Callable[..., Any]] = {
     layout.select: _select,
     layout.gather: _gather,
@@ -120,4 +134,6 @@ PRIMITIVES: dict[Any, Callable[..., Any]] = {
     key_values.attend: _attend,
     history.previous: _previous,
     history.moving_mean: _moving_mean,
+    history.paced: _paced,
+    noise.noise: _noise,
 }

@@ -54,7 +54,7 @@ class NativeRunner:
         return NativeRunner, ()  # a copy of the model has other addresses
 
     def run(
-        self, decoder: Decoder, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache | None
+        self, decoder: Decoder, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache | None, seed: int
     ) -> tuple[Tensor, Trace] | None:
         """The final hidden states [tokens, width] and the trace, or None if this call is for PyTorch."""
         if not (kernels_allowed() and input_ids.is_cpu and decoder.norm.weight.dtype == torch.float32):
@@ -73,7 +73,7 @@ class NativeRunner:
         if cache is None:
             cache = decoder.new_cache()
             cache.admit(decoder.config, len(input_ids))
-        return program.run(input_ids, mask, policy, cache)
+        return program.run(input_ids, mask, policy, cache, seed)
 
 
 def _record(decoder: Decoder, policy: Policy) -> Program | None:
