@@ -23,6 +23,7 @@ _HOMES = {
     "load": "checkpoint.loading",
     "methods": "model.registry",
     "register": "model.registry",
+    "retrofit": "retrofitting.run",
     "stream": "generation.text",
     "train": "training.run",
     "use_kernels": "model.core.native_switch",
@@ -42,6 +43,7 @@ __all__ = [
     "load",
     "methods",
     "register",
+    "retrofit",
     "stream",
     "train",
     "use_kernels",
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     from tarry.model.depth.routed import RouterSettings
     from tarry.model.depth.router import Router
     from tarry.model.registry import describe, methods, register
+    from tarry.retrofitting.run import retrofit
     from tarry.training.run import train
 
 

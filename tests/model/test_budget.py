@@ -13,8 +13,8 @@ ROUTED = [method for method in tarry.methods() if tarry.build(method, vocab_size
 @torch.no_grad()
 def test_the_realised_budget_follows_the_request_on_unseen_text(method):
     subject = Subject(method)
-    model, unseen = subject.model, subject.random_ids(128, 32)
-    tarry.calibrate(model, subject.random_ids(128, 32))
+    model, unseen = subject.model, subject.random_ids(16, 256)
+    tarry.calibrate(model, subject.random_ids(16, 256))
     for budget in torch.linspace(model.budget_range[0], 0.999, 9, dtype=torch.float64).tolist():
         assert model(unseen, budget=budget).cost.budget == pytest.approx(budget, abs=0.015)
     full = model(unseen, budget=1).cost

@@ -15,6 +15,7 @@ MODEL_TYPE = "tarry"
 FORMAT_VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+RUN = "run.json"
 CHECKPOINT = "checkpoint.safetensors"  # of a run that has not finished
 CHECKPOINT_PREFIX = "model/"  # of the weights in it
 

@@ -9,7 +9,7 @@ import torch
 from tarry.checkpoint import format, huggingface
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import Model
-from tarry.checkpoint.tensors import fill
+from tarry.checkpoint.tensors import distinct_state, fill
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.devices import bfloat16_pays, choose_device
 from tarry.errors import TarryError
@@ -37,13 +37,14 @@ def load(source: str | Path, *, weights: str | None = None, device: str | torch.
         config = huggingface.untie_if_distinct(config, huggingface.weight_files(folder))
     with torch.random.fork_rng(devices=[]):
         model = Model(config, Tokenizer.read(folder)).to(device, WEIGHT_TYPES[weights])
+    targets = distinct_state(model)
     if not ours:
-        fill(model, huggingface.weight_files(folder), partial(huggingface.our_name, tied=config.shape.tied))
+        fill(targets, huggingface.weight_files(folder), partial(huggingface.our_name, tied=config.shape.tied))
     elif (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists():
         logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
-        fill(model, [folder / format.CHECKPOINT], format.name_in_checkpoint)
+        fill(targets, [folder / format.CHECKPOINT], format.name_in_checkpoint)
     else:
-        fill(model, [folder / format.WEIGHTS])
+        fill(targets, [folder / format.WEIGHTS])
     return model.eval()
 
 
@@ -56,6 +57,8 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
 def _read_config(folder: Path) -> tuple[ModelConfig, bool]:
     """The config, and whether it is in our format."""
     path = folder / format.CONFIG
+    if not path.is_file() and (folder / format.RUN).exists():
+        raise TarryError(f"{folder} holds a run that has no model yet; repeat its command to finish it")
     if not path.is_file():
         raise TarryError(f"{folder} has no {format.CONFIG}; give a run folder, a checkpoint folder or a hub name")
     stored = read_json(path)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tarry.checkpoint import format
 from tarry.checkpoint.tensors import distinct_state
@@ -74,6 +75,11 @@ def with_method(base: Model, method: str, settings: Mapping[str, Any], seed: int
     shared = base.state_dict(keep_vars=True)
     if type(base.depth) is not config.part(Depth, Dense)[0]:
         shared = {name: tensor for name, tensor in shared.items() if not name.startswith("depth.")}
+    return sharing(base, config, shared, seed)
+
+
+def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed: int) -> Model:
+    """A model that takes these tensors, uncopied, where they fit, and draws its others."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = Model(config, base.tokenizer)

@@ -45,12 +45,12 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 
 @torch.no_grad()
-def fill(module: nn.Module, paths: Iterable[Path], rename: Callable[[str], str | None] = str) -> None:
+def fill(targets: Mapping[str, Tensor], paths: Iterable[Path], rename: Callable[[str], str | None] = str) -> None:
     """Copy tensors in one at a time. `rename` gives our name for a stored one, or None to pass it over.
 
-    Every tensor of the module must be found, and every stored one must be used.
+    Every target must be found, and every stored one must be used.
     """
-    missing = distinct_state(module)
+    missing = dict(targets)
     path = None
     for path in paths:
         with open_tensors(path) as file:

@@ -52,11 +52,38 @@ def train(
     printing.as_json(result) if json else printing.run_result(result)
 
 
+@app.command()
+def retrofit(
+    model: options.Model,
+    out: Annotated[Path, Option(help="The run's folder.", metavar="DIR")],
+    method: Annotated[str | None, Option(help="A method, or prune. [default: predictive]", metavar="M")] = None,
+    data: options.Data = None,
+    steps: options.Steps = None,
+    seed: options.Seed = None,
+    budget: Annotated[
+        float | None, Option(help="The default budget; for prune, the share to keep.", metavar="B")
+    ] = None,
+    max_loss: Annotated[
+        str | None, Option(help="Default to the lowest budget within this loss of perplexity.", metavar="5%")
+    ] = None,
+    config: options.Config = None,
+    assignments: options.Assignments = None,
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Make a pretrained model cheaper. The same command again resumes."""
+    flags = {"method": method, "steps": steps, "seed": seed, "budget": budget, "max_loss": max_loss}
+    settings = options.settings(config, assignments, **flags)
+    result = tarry.retrofit(model, out=out, data=data or (), progress=True, settings=settings)
+    printing.as_json(result) if json else printing.retrofit_result(result)
+
+
 @app.command("eval")
 def evaluate(
     model: options.Model,
     data: Annotated[list[Path], Option(help="A text file, a JSON Lines file or a folder; repeatable.", metavar="PATH")],
     budget: options.Budget = None,
+    hold: options.Hold = False,
     context: Annotated[int | None, Option(help="Tokens in a window. [default: 512, or the model's]")] = None,
     max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
     teacher: Annotated[
@@ -73,6 +100,7 @@ def evaluate(
         tarry.load(model, weights=weights, device=device),
         data,
         budget=budget,
+        hold=hold,
         context=context,
         max_tokens=max_tokens,
         routing="teacher" if teacher else "causal",
@@ -89,6 +117,9 @@ def generate(
         list[str], Argument(help="One prompt is streamed; several run as a batch.", metavar="PROMPT...")
     ],
     budget: options.Budget = None,
+    hold: options.Hold = False,
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a message, in the model's chat template.")] = False,
+    system: Annotated[str | None, Option(help="A system message for --chat.")] = None,
     max_new_tokens: int = 128,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens.")] = None,
@@ -106,12 +137,15 @@ def generate(
         loaded,
         prompts,
         budget=budget,
+        hold=hold,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         seed=seed,
         stop=stop or (),
+        chat=chat,
+        system=system,
     )
     printing.generation(generation, prompts, loaded.default_budget if budget is None else budget, json)
 

@@ -19,7 +19,7 @@ def _load_plugins(paths: list[Path] | None) -> None:
 Model = Annotated[str, Argument(help="A run folder, a checkpoint folder or a hub name.", metavar="MODEL")]
 Data = Annotated[
     list[Path] | None,
-    Option(help="A text file, a JSON Lines file or a folder; repeatable. [default: built-in text]", metavar="PATH"),
+    Option(help="A text file, a JSON Lines file or a folder; repeatable. Optional.", metavar="PATH"),
 ]
 Steps = Annotated[int | None, Option(help="Optimiser steps.", metavar="N")]
 Seed = Annotated[int | None, Option(help="Of the weights and the order of the data.", metavar="N")]
@@ -27,6 +27,7 @@ Budget = Annotated[
     float | None, Option(help="The share of the blocks' work to do. [default: the model's]", metavar="B")
 ]
 Weights = Annotated[str | None, Option(help="float32 or bfloat16. [default: by device]", metavar="W")]
+Hold = Annotated[bool, Option("--hold", help="Steer the thresholds so that any text realises the budget.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, mps, ...")]
 Config = Annotated[Path | None, Option(help="Settings from a TOML file.", metavar="FILE")]
 Assignments = Annotated[list[str] | None, Option("--set", help="One setting; repeatable.", metavar="KEY=VALUE")]

@@ -39,14 +39,34 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def run_result(result: Record) -> None:
-    validation, rows = result["validation"], result["budgets"]
+    validation = result["validation"]
     print(f"{result['folder']}: {result['method']}, {result['parameters']:,} parameters")
     print(f"Held-out loss {validation['loss']:.3f} at the default {_budgets(validation)}.\n")
+    _budget_table(result["budgets"])
+
+
+def retrofit_result(result: Record) -> None:
+    default, share = result["default_budget"], result["share_of_layers"]
+    if share < 1:
+        kind = f"a dense model with {share:.0%} of its layers"
+    else:
+        kind = (
+            f"{result['method']}, at "
+            + ("its own rule" if default is None else f"budget {default:.3g}")
+            + " by default"
+        )
+    text = "the model's own text" if result["own_text"] else "the data"
+    print(f"{result['folder']}: {result['base']} as {kind}")
+    print(f"On {result['held_out_tokens']:,} held-out tokens of {text}:\n")
+    _budget_table(result["budgets"])
+
+
+def _budget_table(rows: Sequence[Record]) -> None:
     table(
-        ["budget", "realised", "loss", "perplexity", f"tokens/s ({rows[0]['path']})", "cache bytes/token"],
+        ["budget", "realised", "loss", "perplexity", f"tokens/s ({rows[-1]['path']})", "cache bytes/token"],
         (
             [
-                f"{row['budget_requested']:.2f}",
+                "base" if row["budget_requested"] is None else f"{row['budget_requested']:.2f}",
                 f"{row['budget_realised']:.3f}",
                 f"{row['loss']:.3f}",
                 f"{row['perplexity']:.2f}",
@@ -74,7 +94,10 @@ def evaluation(result: Record) -> None:
         table(
             ["layer", *columns],
             (
-                [str(row["layer"]), *("-" if row.get(name) is None else f"{row[name]:.3f}" for name in columns)]
+                [
+                    f"{row['layer']} {row.get('step', '')}".strip(),
+                    *("-" if row.get(name) is None else f"{row[name]:.3f}" for name in columns),
+                ]
                 for row in result["layers"]
             ),
         )

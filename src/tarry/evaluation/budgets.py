@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.evaluation.scoring import score_rows
+from tarry.evaluation.scoring import Evaluation, score_rows
 from tarry.progress import progress_bar
 
 ROUND_BUDGETS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 
+Contender = tuple[Model, float | None]
+
 
 @dataclass(frozen=True)
 class BudgetRow:
-    budget_requested: float
+    budget_requested: float | None  # None for the base
     budget_realised: float
     loss: float
     perplexity: float
@@ -26,35 +28,39 @@ class BudgetRow:
     path: str
 
 
-def budget_table(model: Model, rows: Tensor, timed_tokens: int, progress: bool = False) -> list[BudgetRow]:
-    """At each round budget that the model reaches, on held-out rows [batch, time]."""
-    budgets = [budget for budget in ROUND_BUDGETS if budget >= model.budget_range[0]]
-    with progress_bar("measuring budgets", len(budgets) + 1, show=progress) as advance:
+def budget_table(
+    model: Model, rows: Tensor, timed_tokens: int, progress: bool = False, base: tuple[Model, Evaluation] | None = None
+) -> list[BudgetRow]:
+    """At each round budget that the model reaches, on held-out rows [batch, time]; first the base, if given."""
+    contenders: list[Contender] = [(model, budget) for budget in ROUND_BUDGETS if budget >= model.budget_range[0]]
+    with progress_bar("measuring budgets", len(contenders) + 1, show=progress) as advance:
         scores = []
-        for budget in budgets:
+        for _, budget in contenders:
             scores.append(score_rows(model, rows, budget))
             advance(len(scores), "")
-        speeds, path = _decoding_speeds(model, rows, budgets, timed_tokens)
-        advance(len(budgets) + 1, "")
+        timed = [(base[0], None), *contenders] if base else contenders
+        speeds = _decoding_speeds(timed, rows, timed_tokens)
+        advance(len(contenders) + 1, "")
     return [
-        BudgetRow(budget, s.budget_realised, s.loss, s.perplexity, s.kv_bytes_per_token, speed, path)
-        for budget, s, speed in zip(budgets, scores, speeds, strict=True)
+        BudgetRow(budget, s.budget_realised, s.loss, s.perplexity, s.kv_bytes_per_token, *speed)
+        for (_, budget), s, speed in zip(timed, [base[1], *scores] if base else scores, speeds, strict=True)
     ]
 
 
 @torch.no_grad()
-def _decoding_speeds(model: Model, rows: Tensor, budgets: Sequence[float], tokens: int) -> tuple[list[float], str]:
-    """Real text is fed in, since routing depends on it. Budgets take turns, so that noise hits all alike."""
-    length = min(rows.shape[1] - 1, max(1, tokens // 8), 64)
-    speeds: list[list[float]] = [[] for _ in budgets]
+def _decoding_speeds(contenders: Sequence[Contender], rows: Tensor, tokens: int) -> list[tuple[float, str]]:
+    """Real text is fed in, since routing depends on it. Contenders take turns, so that noise hits all alike."""
+    length = min(rows.shape[1] - 1, max(1, tokens // 4), 64)
+    speeds: list[list[float]] = [[] for _ in contenders]
     for turn in range(max(1, tokens // length)):
-        row = rows[turn % len(rows)].to(model.device)[None]
-        for budget, own in zip(budgets, speeds, strict=True):
-            cache = model.new_cache()
+        paths = []
+        for (model, budget), own in zip(contenders, speeds, strict=True):
+            row, cache = rows[turn % len(rows)].to(model.device)[None], model.new_cache()
             model(row[:, :1], budget=budget, cache=cache, logits="last")  # compiling and recording are not timed
             began = time.perf_counter()
             for position in range(1, length + 1):
                 output = model(row[:, position : position + 1], budget=budget, cache=cache, logits="last")
             output.logits.cpu()  # waits for a GPU
             own.append(length / (time.perf_counter() - began))
-    return [statistics.median(own) for own in speeds], output.path
+            paths.append(output.path)
+    return list(zip(map(statistics.median, speeds), paths, strict=True))

@@ -36,5 +36,5 @@ class RoutingStats:
                 means["recall"] = hits / means["selected"] if means["selected"] else None
                 means["causal_rate"] = means.pop("foreseen")
             rate = {"rate": means.pop("selected")} if "selected" in means else {}
-            layers.append({"layer": site.layer} | rate | means)
+            layers.append({"layer": site.layer} | ({"step": site.step} if site.step else {}) | rate | means)
         return layers

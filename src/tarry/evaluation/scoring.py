@@ -45,6 +45,7 @@ def evaluate(
     data: Paths,
     *,
     budget: float | None = None,
+    hold: bool = False,
     context: int | None = None,
     max_tokens: int | None = None,
     routing: Routing = "causal",
@@ -63,7 +64,7 @@ def evaluate(
         raise TarryError(f"max_tokens cannot be {max_tokens}; scoring needs at least 2")
     blocks = token_blocks(TextSource(data, text_field), tokenizer)
     rows = consecutive_rows(blocks, context, tokenizer.start_ids, max_tokens)
-    return score_rows(model, rows, budget, routing, progress=progress)
+    return score_rows(model, rows, budget, routing, hold=hold, progress=progress)
 
 
 @torch.no_grad()
@@ -72,6 +73,8 @@ def score_rows(
     rows: Iterable[Tensor],
     budget: float | None = None,
     routing: Routing = "causal",
+    *,
+    hold: bool = False,
     progress: bool = False,
 ) -> Evaluation:
     """Predict each row's ids, after its first, from those before."""
@@ -79,7 +82,7 @@ def score_rows(
     tokenizer = model.tokenizer
     with progress_bar("scoring", None, show=progress) as advance:
         for batch in _batches(rows):
-            output = model(batch[:, :-1], budget=budget, logits="none", routing=routing)
+            output = model(batch[:, :-1], budget=budget, logits="none", hold=hold, routing=routing)
             hidden, targets = output.hidden.flatten(0, 1), batch[:, 1:].flatten().to(model.device)
             for at in chunks(len(hidden), model.head.out_features):
                 nats += float(F.cross_entropy(model.head(hidden[at]).float(), targets[at], reduction="sum"))

@@ -1,8 +1,10 @@
 """Choosing the next token."""
 
+from typing import Self
+
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from tarry.errors import TarryError
 from tarry.settings import Settings
@@ -15,6 +17,9 @@ class Sampling(Settings):
     top_p: float = Field(default=1.0, gt=0, le=1)
     seed: NonNegativeInt = 0
     stop: tuple[str, ...] = ()
+    hold: bool = False
+    chat: bool = False
+    system: str | None = None
 
     @field_validator("stop")
     @classmethod
@@ -22,6 +27,12 @@ class Sampling(Settings):
         if "" in stop:
             raise ValueError("an empty string would stop at once; leave it out")
         return stop
+
+    @model_validator(mode="after")
+    def _system_is_for_chat(self) -> Self:
+        if not self.chat:
+            self.refuse_changed("system", because="without chat")
+        return self
 
 
 def sample(logits: NDArray[np.float32], sampling: Sampling, random: np.random.Generator) -> int:

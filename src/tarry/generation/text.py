@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
+from tarry.generation.chat import chat_prompt
 from tarry.generation.sampling import Sampling, sample
 from tarry.generation.transcript import Transcript
 from tarry.model.core.cache import Cache
@@ -70,7 +71,8 @@ class Generation:
     @torch.no_grad()
     def _next_logits(self, ids: Tensor, mask: Tensor | None, cache: Cache) -> NDArray[np.float32]:
         """[rows, tokens that the tokenizer has]: embeddings are often padded beyond those."""
-        output = self._model(ids, mask, self._budget, cache, logits="last")
+        sampling = self._sampling
+        output = self._model(ids, mask, self._budget, cache, logits="last", hold=sampling.hold, seed=sampling.seed)
         self.cost += output.cost
         return output.logits.float().cpu().numpy()[:, 0, : self._tokenizer.vocab_size]
 
@@ -96,14 +98,15 @@ def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None =
     """Continue prompts of any lengths together, piece by piece.
 
     Options: `max_new_tokens` (128), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0), and
-    `stop`, a string or several, which end a row and are left out of it.
+    `stop`, a string or several, which end a row and are left out of it. `hold` keeps each row at the budget.
+    `chat` makes each prompt a user's message in the model's chat template, after an optional `system` message.
     """
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
     sampling = Sampling.parse(distribute(options, {"sampling": Sampling})["sampling"])
-    model.depth.policy(budget)  # refuse now, not at the first piece
+    model.depth.policy(budget, sampling.hold)  # refuse now, not at the first piece
     prompts = [prompts] if isinstance(prompts, str) else prompts
-    return Generation(model, [_prompt_ids(model, prompt) for prompt in prompts], sampling, budget)
+    return Generation(model, [_prompt_ids(model, prompt, sampling) for prompt in prompts], sampling, budget)
 
 
 @overload
@@ -120,11 +123,14 @@ def generate(
     return generation.texts[0] if isinstance(prompts, str) else generation.texts
 
 
-def _prompt_ids(model: Model, prompt: str) -> list[int]:
+def _prompt_ids(model: Model, prompt: str, sampling: Sampling) -> list[int]:
     tokenizer, context = model.require_tokenizer(), model.config.shape.context
     if not isinstance(prompt, str):
         raise TarryError(f"a prompt must be a string, not {type(prompt).__name__}; for ids, call the model itself")
-    ids = tokenizer.encode(prompt)
+    if sampling.chat:  # a template writes any BOS token itself
+        ids = tokenizer.encode(chat_prompt(tokenizer, prompt, sampling.system), start=False)
+    else:
+        ids = tokenizer.encode(prompt)
     if not ids:
         if tokenizer.end_id is None:
             raise TarryError("the prompt is empty and the tokenizer has no token to start from; give some text")

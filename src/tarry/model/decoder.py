@@ -1,6 +1,7 @@
 """The one decoder. It never asks which methods it holds."""
 
 from collections.abc import Iterator
+from itertools import count
 from typing import Literal, cast
 
 import torch
@@ -26,6 +27,7 @@ from tarry.model.native.runner import NativeRunner
 from tarry.model.output import Output
 from tarry.model.padding import checked_inputs, last_real, unpack
 from tarry.model.pathways.residual import Residual
+from tarry.progress import progress_bar
 
 Logits = Literal["all", "last", "none"]
 Routing = Literal["causal", "teacher"]
@@ -175,7 +177,9 @@ class Decoder(nn.Module):
 
 
 @torch.no_grad()
-def calibrate(model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = None) -> None:
+def calibrate(
+    model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = None, *, progress: bool = False
+) -> None:
     """Set the thresholds for every reachable budget, from held-out text [batch, time].
 
     A few thousand tokens from many documents are enough. They pass through each layer together.
@@ -183,4 +187,11 @@ def calibrate(model: Decoder, input_ids: Tensor, attention_mask: Tensor | None =
     input_ids, mask = checked_inputs(input_ids, attention_mask, model.config.shape.vocab_size, model.device)
     if mask is not None and not mask.any():
         raise TarryError("the calibration text is all padding; give it some real tokens")
-    model.depth.calibrate(lambda policy: model.run_pytorch(input_ids, mask, policy)[1])
+    passes, done = model.depth.calibration_passes, count(1)
+    with progress_bar("calibrating", passes, show=progress and passes > 0) as advance:
+
+        def run(policy: Policy) -> None:
+            model.run_pytorch(input_ids, mask, policy)
+            advance(next(done), "")
+
+        model.depth.calibrate(run)

@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 from tarry.errors import TarryError, first_line, nearest
 from tarry.model.core.block import FeedForward, Mixer, Pathway
 from tarry.model.core.part import MethodPart
+from tarry.model.depth.chance import Chance
 from tarry.model.depth.dense import Dense, Depth
 from tarry.model.depth.mod import MixtureOfDepths
+from tarry.model.depth.predictive import Predictive
 from tarry.model.depth.routed import RouterSettings
 from tarry.model.depth.router import Router, depth_for
 from tarry.model.depth.sdt import SubjectiveDepth
@@ -25,10 +27,12 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     SubjectiveDepth,
     SubjectiveTimescale,
     DynamicSubjectiveTimescale,
+    Predictive,
+    depth_for(Chance),
 )
 AXES: dict[str, type[MethodPart]] = {"depth": Depth, "pathway": Pathway, "mixer": Mixer, "feed-forward": FeedForward}
 ENTRY_POINT_GROUP = "tarry.methods"
-SECTION_NAMES = ("model", "train", "data", "retrofit")  # a method's name heads its settings, beside these
+RESERVED = ("model", "train", "data", "retrofit", "probe", "prune")  # sections of settings, a router and a recipe
 
 _registered = {method.name: method for method in BUILT_IN}
 
@@ -40,7 +44,7 @@ def register(method: M) -> M:
     if not isinstance(method, type) or not issubclass(method, (Router, *AXES.values())):
         raise TarryError(f"cannot register {method!r}; write a subclass of tarry.Router")
     name = getattr(method, "name", "")
-    if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name in SECTION_NAMES:
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name in RESERVED:
         raise TarryError(f"{method.__name__} needs a free `name` of lower-case letters, digits and hyphens")
     taken = _registered.get(name)
     # The same class again is a reload, as in a notebook.

@@ -26,7 +26,8 @@ def prepare_corpus(
     settings: DataSettings,
     *,
     length: int,
-    held_out_tokens: int,
+    calibration_tokens: int,
+    validation_tokens: int,
     progress: bool,
 ) -> Corpus:
     expected = folder.record.get("tokens_checksum")
@@ -39,4 +40,4 @@ def prepare_corpus(
     training, held_out = split(ids, length, tokenizer.start_ids, settings.held_out, settings.held_out_stretches)
     folder.note(data=source.name, tokens=len(ids), tokens_checksum=expected)
     calibration, validation = held_out.halves()
-    return Corpus(training, calibration.spread(held_out_tokens), validation.spread(held_out_tokens))
+    return Corpus(training, calibration.spread(calibration_tokens), validation.spread(validation_tokens))

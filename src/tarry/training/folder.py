@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from torch import Tensor, nn
+from torch import Tensor
 
 from tarry.checkpoint import format
-from tarry.checkpoint.tensors import distinct_state, fill, open_tensors, write_tensors
+from tarry.checkpoint.format import RUN
+from tarry.checkpoint.tensors import fill, open_tensors, write_tensors
 from tarry.data.sources import RUN_MARK
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, make_folder, read_json, replacing, write_json
 from tarry.settings import flatten
 
-RUN = "run.json"
+logger = logging.getLogger(__name__)
+
 TOKENS = "tokens.bin"
 METRICS = "metrics.jsonl"
+SCRATCH = "unfinished-"
 OPTIMIZER_PREFIX = "optimizer/"
 
 
@@ -79,6 +83,20 @@ class RunFolder:
         self.record |= entries
         write_json(self.path / RUN, self.record)
 
+    def scratch(self, name: str) -> Path:
+        """A file that is removed when the run finishes."""
+        return self.path / (SCRATCH + name)
+
+    def stage(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """The result of a long computation, which a resumed run reads instead of repeating."""
+        path = self.scratch(f"{name}.safetensors")
+        with suppress(TarryError), open_tensors(path) as file:  # missing or damaged: compute it
+            return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        tensors = {key: tensor.cpu() for key, tensor in compute().items()}
+        with replacing(path) as partial:
+            write_tensors(partial, tensors)
+        return tensors
+
     def log(self, **metrics: Any) -> None:
         try:
             with (self.path / METRICS).open("a") as file:
@@ -86,20 +104,20 @@ class RunFolder:
         except OSError as error:
             raise TarryError(f"cannot write {self.path / METRICS}: {error.strerror}") from error
 
-    def save_checkpoint(self, step: int, model: nn.Module, optimizer_state: Mapping[str, Tensor]) -> None:
+    def save_checkpoint(self, step: int, weights: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
         """One file, so that weights, optimiser and step can never be of different moments."""
-        tensors = {format.CHECKPOINT_PREFIX + name: x for name, x in distinct_state(model).items()}
+        tensors = {format.CHECKPOINT_PREFIX + name: x for name, x in weights.items()}
         tensors |= {OPTIMIZER_PREFIX + name: x for name, x in optimizer_state.items()}
         with (self.path / METRICS).open("ab") as metrics, replacing(self._checkpoint) as partial:
             os.fsync(metrics.fileno())
             write_tensors(partial, tensors, step=str(step), metrics_bytes=str(metrics.tell()))
 
-    def restore_checkpoint(self, model: nn.Module) -> tuple[int, dict[str, Tensor]]:
+    def restore_checkpoint(self, weights: Mapping[str, Tensor]) -> tuple[int, dict[str, Tensor]]:
         """Returns the steps done and the optimiser's state. Metrics of later steps are dropped: they come again."""
         step, logged, state = 0, 0, {}
         if self._checkpoint.exists():
             try:
-                fill(model, [self._checkpoint], format.name_in_checkpoint)
+                fill(weights, [self._checkpoint], format.name_in_checkpoint)
             except TarryError as error:
                 raise TarryError(f"{str(error).partition('; ')[0]}; restore it, or delete it to start over") from error
             with open_tensors(self._checkpoint) as file:
@@ -116,6 +134,7 @@ class RunFolder:
             return None
         with open_tensors(self.path / format.WEIGHTS):
             self._tidy()
+        logger.warning("%s has already finished", self.path)
         return self.record["result"]
 
     def finish(self, result: dict[str, Any]) -> None:
@@ -123,6 +142,7 @@ class RunFolder:
         self._tidy()
 
     def _tidy(self) -> None:
-        # safetensors writes through a hidden temporary file, which a kill leaves behind.
-        for path in (self._checkpoint, self.tokens, *self.path.glob(f"*{PARTIAL}"), *self.path.glob(".tmp??????")):
-            path.unlink(missing_ok=True)
+        # The last is safetensors' own temporary file, which a kill leaves behind.
+        for pattern in (format.CHECKPOINT, TOKENS, f"{SCRATCH}*", f"*{PARTIAL}", ".tmp??????"):
+            for path in self.path.glob(pattern):
+                path.unlink()

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,6 +62,7 @@ def accumulate_gradients(
 @dataclass
 class Loop:
     model: Model
+    changing: Mapping[str, Tensor]  # the part of the model's state that a checkpoint must hold
     optimizer: Optimizer
     training: Windows
     validation: Tensor  # rows
@@ -71,7 +72,7 @@ class Loop:
     def run(self, progress: bool) -> None:
         """From the folder's checkpoint, if it has one, to the last step."""
         settings = self.optimizer.settings
-        start, state = self.folder.restore_checkpoint(self.model)
+        start, state = self.folder.restore_checkpoint(self.changing)
         self.optimizer.restore(state)
         self.model.train()
         self.model.activation_checkpointing = settings.activation_checkpointing
@@ -133,10 +134,10 @@ class Loop:
         # The last update is not yet vouched for by a loss, and finite weights can still overflow in use.
         if done and not math.isfinite(score_rows(self.model, self.validation[:1]).loss):
             raise self._diverged("the loss is", done)
-        self.folder.save_checkpoint(done, self.model, self.optimizer.state())
+        self.folder.save_checkpoint(done, self.changing, self.optimizer.state())
 
     def _diverged(self, what: str, done: int) -> TarryError:
         return TarryError(
-            f"{what} not finite at step {done}; {self.folder.path} keeps the last good checkpoint, "
-            "from which a run in another folder can start with a lower learning_rate"
+            f"{what} not finite at step {done}, and {self.folder.path} keeps the last good checkpoint; "
+            "try a lower learning_rate, in another folder"
         )

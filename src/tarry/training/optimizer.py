@@ -27,7 +27,10 @@ class Optimizer:
 
     def __init__(self, model: Decoder, settings: StepSettings, pretrained: bool) -> None:
         self.settings = settings
-        self._named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        # Small updates round away in bfloat16, so such a weight is stepped through a float32 copy.
+        self._named = {name: w if w.dtype == torch.float32 else w.detach().float() for name, w in trained.items()}
+        self._copies = {name: (w, self._named[name]) for name, w in trained.items() if w is not self._named[name]}
         offered = {
             id(w): group for part in model.parts() for group in part.parameter_groups() for w in group.parameters
         }
@@ -37,19 +40,20 @@ class Optimizer:
 
         self.groups: dict[str, list[nn.Parameter]] = defaultdict(list)  # each is clipped on its own
         members = defaultdict(list)
-        for weight in self._named.values():
+        for name, weight in trained.items():
             group, decay = offered.get(id(weight)), settings.weight_decay if weight.ndim >= 2 else 0.0
             self.groups[group.name if group else "backbone"].append(weight)
             if group:  # from scratch, a router has a fast-moving backbone to keep up with
-                members["adamw", group.learning_rate or (1e-3 if pretrained else 1e-2), decay].append(weight)
+                kind, peak = "adamw", group.learning_rate or (1e-3 if pretrained else 1e-2)
             elif not muon:
-                members["adamw", rate, decay].append(weight)
+                kind, peak = "adamw", rate
             elif weight is model.head.weight:  # beside Muon, whose rate is on another scale, these want their own
-                members["adamw", rate * 32 / width, decay].append(weight)
+                kind, peak = "adamw", rate * 32 / width
             elif weight is model.embedding.weight:
-                members["adamw", rate * 3, decay].append(weight)
+                kind, peak = "adamw", rate * 3
             else:
-                members[("muon", rate, decay) if weight.ndim == 2 else ("adamw", rate / 4, decay)].append(weight)
+                kind, peak = ("muon", rate) if weight.ndim == 2 else ("adamw", rate / 4)
+            members[kind, peak, decay].append(self._named[name])
 
         by_kind: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for (kind, peak, decay), weights in members.items():
@@ -64,15 +68,20 @@ class Optimizer:
         norms = [nn.utils.clip_grad_norm_(weights, self.settings.clip).cpu() for weights in self.groups.values()]
         return float(torch.stack(norms).norm())
 
+    @torch.no_grad()
     def step(self, step: int) -> None:
+        for weight, copy in self._copies.values():
+            copy.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * rate_factor(step, self.settings)
             optimizer.step()
             optimizer.zero_grad()
+        for weight, copy in self._copies.values():
+            weight.copy_(copy)
 
     def state(self) -> dict[str, Tensor]:
-        return {
+        return {f"{name}/float32": copy for name, (_, copy) in self._copies.items()} | {
             f"{name}/{key}": value
             for name, weight in self._named.items()
             for optimizer in self._optimizers
@@ -84,4 +93,7 @@ class Optimizer:
         for stored, value in state.items():
             name, _, key = stored.rpartition("/")
             weight = self._named[name]
-            owners[id(weight)].state[weight][key] = value.to(weight.device, copy=True)
+            if key == "float32":
+                weight.copy_(value)
+            else:
+                owners[id(weight)].state[weight][key] = value.to(weight.device, copy=True)

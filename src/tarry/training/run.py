@@ -1,6 +1,5 @@
 """`tarry.train`: from settings and text to a calibrated model in a folder."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from tarry.checkpoint import format
 from tarry.checkpoint.loading import load, load_tokenizer
 from tarry.checkpoint.model import Model, untrained, with_method
+from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tokenizing import byte_tokenizer, train_bpe
@@ -26,9 +26,7 @@ from tarry.training.corpus import Corpus, prepare_corpus
 from tarry.training.folder import RunFolder
 from tarry.training.loop import Loop
 from tarry.training.optimizer import Optimizer
-from tarry.training.settings import MAY_CHANGE, DataSettings, StepSettings, TrainSettings
-
-logger = logging.getLogger(__name__)
+from tarry.training.settings import MAY_CHANGE, DataSettings, TrainSettings
 
 DEFAULT_METHOD = "sdt"
 BPE_VOCAB_SIZE = 4096
@@ -59,7 +57,7 @@ def train(
     device = choose_device(run.device)
     model = None if base is None else _for_fine_tuning(base, method, given, run, text)
     config = model.config if model else _from_scratch_config(method, given, run, text)
-    length = row_length(run, config, pretrained=base is not None)
+    length = run.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
 
     source = TextSource(data, text.text_field) if data else PythonText()
     identity = {
@@ -71,7 +69,6 @@ def train(
     } | config.values()
     with RunFolder.claim(Path(out or f"runs/{config.method}"), identity) as folder:
         if (result := folder.result()) is not None:
-            logger.warning("%s has already finished", folder.path)
             return {"folder": str(folder.path)} | result
         if model is None:
             model = _untrained(config, _tokenizer(folder, text, config, source), run)
@@ -81,28 +78,20 @@ def train(
             model.require_tokenizer(),
             text,
             length=length,
-            held_out_tokens=run.validation_tokens,
+            calibration_tokens=run.validation_tokens,
+            validation_tokens=run.validation_tokens,
             progress=progress,
         )
         format.save(folder.path, model, model.tokenizer, weights=False)
         model.to(device)
-        loop = Loop(
-            model, Optimizer(model, run, pretrained=base is not None), corpus.training, corpus.validation, folder
-        )
+        optimizer = Optimizer(model, run, pretrained=base is not None)
+        loop = Loop(model, distinct_state(model), optimizer, corpus.training, corpus.validation, folder)
         loop.run(progress)
-        calibrate(model, corpus.calibration[:, :-1])
+        calibrate(model, corpus.calibration[:, :-1], progress=progress)
         loop.validate(run.steps)
         model.save(folder.path)
         folder.finish(result := _result(model, corpus, run, progress))
         return {"folder": str(folder.path)} | result
-
-
-def row_length(run: StepSettings, config: ModelConfig, pretrained: bool) -> int:
-    context = config.shape.context
-    length = run.sequence_length or (min(context, FINE_TUNING_LENGTH) if pretrained else context)
-    if not 2 <= length <= context:
-        raise TarryError(f"sequence_length {length} must be from 2 to the context, which is {context}; change one")
-    return length
 
 
 def _for_fine_tuning(
@@ -151,7 +140,7 @@ def _untrained(config: ModelConfig, tokenizer: Tokenizer, run: TrainSettings) ->
 
 def _result(model: Model, corpus: Corpus, run: TrainSettings, progress: bool) -> dict[str, Any]:
     parameters = sum(weight.numel() for weight in model.parameters())
-    timed_tokens = min(512, max(16, run.steps), max(16, 10**10 // parameters))
+    timed_tokens = max(16, min(512, 4 * run.steps, 10**10 // parameters))  # a sliver of the run's own time
     return {
         "method": model.config.method,
         "parameters": parameters,

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from tarry.errors import TarryError
 from tarry.settings import Settings
 
 
@@ -63,6 +64,12 @@ class StepSettings(Settings):
         if self.accumulation > self.batch_size:
             raise ValueError(f"accumulation {self.accumulation} exceeds batch_size {self.batch_size}; lower it")
         return self
+
+    def row_length(self, context: int, default: int) -> int:
+        length = self.sequence_length or min(context, default)
+        if not 2 <= length <= context:
+            raise TarryError(f"sequence_length {length} must be from 2 to the context, which is {context}; change one")
+        return length
 
 
 # These change how a run is carried out or watched, not what it learns, so they may differ on resuming.

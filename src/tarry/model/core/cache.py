@@ -20,6 +20,7 @@ class Site(NamedTuple):
 
     layer: int
     repeat: int = 0  # which pass through this layer
+    step: str = ""  # where a layer routes its steps apart
 
 
 SlotKey = tuple[Site, str]

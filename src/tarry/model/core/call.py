@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tarry.model.core import history
-from tarry.model.core.cache import Cache, Site, SlotKey
+from tarry.model.core.cache import Cache, Site
 from tarry.model.core.cost import Kind
 from tarry.model.core.layout import Layout
 from tarry.model.core.noise import noise, stream_of
@@ -29,8 +29,8 @@ class Call:
     keeps_keys: bool = True  # false in a pass whose keys and values no later token would read
     site: Site = field(default=Site(0))
 
-    def at(self, layer: int) -> Call:
-        return replace(self, site=Site(layer, self.site.repeat))
+    def at(self, layer: int, step: str = "") -> Call:
+        return replace(self, site=Site(layer, self.site.repeat, step))
 
     def run(self, step: Callable[[Tokens, Call], Tokens], tokens: Tokens) -> Tokens:
         """Run a step, as one unit of activation checkpointing."""
@@ -66,7 +66,6 @@ class Past:
 
     layout: Layout
     call: Call
-    owner: str = ""  # tells apart the routers of one layer
 
     @property
     def position(self) -> Tensor:
@@ -75,15 +74,12 @@ class Past:
 
     def previous(self, values: Tensor, name: str = "previous") -> Tensor:
         """For values [tokens, ...], those of the token before; zeros for a row's first token."""
-        return history.previous(values, self.layout, self.call.cache, self._key(name))
+        return history.previous(values, self.layout, self.call.cache, (self.call.site, name))
 
     def moving_mean(self, values: Tensor, window: int, name: str = "moving mean") -> Tensor:
         """The mean of values [tokens, ...] over the last `window` tokens, the current one included."""
-        return history.moving_mean(values, window, self.layout, self.call.cache, self._key(name))
+        return history.moving_mean(values, window, self.layout, self.call.cache, (self.call.site, name))
 
     def noise(self, name: str = "noise") -> Tensor:
         """[tokens], uniform on [0, 1): a function of the call's seed, the layer and the position."""
-        return noise(self.position, self.call.seed, stream_of(self._key(name)))
-
-    def _key(self, name: str) -> SlotKey:
-        return self.call.site, self.owner + name
+        return noise(self.position, self.call.seed, stream_of((self.call.site, name)))

@@ -68,7 +68,8 @@ class Layout:
 
     def membership(self, chosen: Layout) -> Tensor:
         """[tokens] of 1.0 where `chosen` has the token, and 0.0 elsewhere."""
-        return torch.zeros(self.size, device=self.row.device).index_fill(0, chosen.index, 1.0)
+        nobody = torch.zeros(self.size, device=self.row.device)
+        return scatter(nobody, chosen, nobody.new_ones(chosen.size))
 
     def subset(self, index: Tensor, counts: Tensor, longest: int) -> Layout:
         row = self.row[index]

@@ -10,8 +10,8 @@ from tarry.model.core.primitive import primitive
 
 
 def stream_of(key: SlotKey) -> int:
-    (layer, repeat), name = key
-    return zlib.crc32(f"{layer} {repeat} {name}".encode())
+    (layer, repeat, step), name = key
+    return zlib.crc32(f"{layer} {repeat} {step} {name}".encode())
 
 
 @primitive

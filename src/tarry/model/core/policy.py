@@ -30,7 +30,7 @@ class Holding(Policy):
     """Holds each router at its calibrated rate, whatever the text. `values` is a notch of the dial's table."""
 
     def admits(self, router: int, score: Tensor, layout: Layout, call: Call) -> Tensor:
-        return paced(score, self.values[router], layout, call.cache, (call.site, f"surplus {router}"))
+        return paced(score, self.values[router], layout, call.cache, (call.site, "surplus"))
 
 
 class SkipNothing(Policy):

@@ -1,7 +1,7 @@
 """The depth axis, and its plainest method: every token passes through every block."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
@@ -10,7 +10,6 @@ from tarry.model.core.part import MethodPart
 from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.core.trace import Trace
 
 
 class Depth(MethodPart):
@@ -19,6 +18,8 @@ class Depth(MethodPart):
     The decoder owns the blocks and lends them to each call, so their weights have the same names
     under every method.
     """
+
+    calibration_passes: ClassVar[int] = 0
 
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
         super().__init__()
@@ -49,7 +50,7 @@ class Depth(MethodPart):
             )
         return SKIP_NOTHING
 
-    def calibrate(self, run: Callable[[Policy], Trace]) -> None:
+    def calibrate(self, run: Callable[[Policy], None]) -> None:
         """Learn what each budget means. `run` passes the calibration text through the decoder."""
 
 

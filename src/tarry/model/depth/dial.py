@@ -21,7 +21,7 @@ class Dial(FullPrecision):
     default: Tensor  # the default budget, or 0 for the method's own rule
     calibrated: Tensor
 
-    def __init__(self, savings: Sequence[float], ceiling: float, own_threshold: float) -> None:
+    def __init__(self, savings: Sequence[float], ceiling: float, own_threshold: float = 0.0) -> None:
         """`savings`: the budget that each router frees by skipping every token. `ceiling`: with none skipped."""
         super().__init__()
         self.savings = np.array(savings)
@@ -38,7 +38,7 @@ class Dial(FullPrecision):
         return min(1.0, max(self.lowest, round(stored, 6))) if stored else None
 
     def policy(self, budget: float | None, hold: bool = False) -> Policy:
-        if budget is None and (budget := self.default_budget) is None:
+        if budget is None:
             if hold:
                 raise TarryError("this model has no default budget to hold; give a budget")
             return Policy(self.table.new_full((len(self.savings), 1), self.own_threshold))

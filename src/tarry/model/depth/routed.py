@@ -17,15 +17,16 @@ from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.policy import Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.core.trace import Trace
 from tarry.model.depth.calibration import Array, Scores
 from tarry.model.depth.dense import Depth
 from tarry.model.depth.dial import Dial
 from tarry.settings import Settings
 
+Placement = Literal["alternate", "all"] | tuple[int, ...]
+
 
 class PlacementSettings(Settings):
-    routed_layers: Literal["alternate", "all"] | tuple[int, ...] = "alternate"
+    routed_layers: Placement = "alternate"
     """Which layers may be skipped: alternate (1, 3, 5, ...), all, or a list that counts from 0."""
     router_learning_rate: PositiveFloat | None = None
     """Peak AdamW rate of the routers: 0.001 on a pretrained model, 0.01 from scratch."""
@@ -99,7 +100,7 @@ class DialledDepth(Depth):
     """A depth method whose budget is set by thresholds on scores."""
 
     dial: Dial
-    calibration_passes: ClassVar[int] = 9
+    calibration_passes = 9
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:
@@ -123,13 +124,13 @@ class DialledDepth(Depth):
         self.dial.default.fill_(budget)
 
     def policy(self, budget: float | None, hold: bool = False) -> Policy:
-        return self.dial.policy(budget, hold)
+        return self.dial.policy(self.default_budget if budget is None else budget, hold)
 
     def allot(self, budgets: Array, scores: Scores) -> Array:
         """[budgets, routers]: the share of tokens that each router admits."""
         return self.dial.equal_rates(budgets, scores)
 
-    def calibrate(self, run: Callable[[Policy], Trace]) -> None:
+    def calibrate(self, run: Callable[[Policy], None]) -> None:
         self.dial.calibrate(run, self.allot, self.calibration_passes)
 
     def after_step(self, done: int, total: int) -> None:
@@ -163,7 +164,7 @@ class RoutedDepth(DialledDepth):
             done = layer + 1
         return super().forward(tokens, blocks[done:], call)
 
-    def calibrate(self, run: Callable[[Policy], Trace]) -> None:
+    def calibrate(self, run: Callable[[Policy], None]) -> None:
         super().calibrate(run)
         if isinstance(self.settings, RouterSettings) and self.default_budget is None:
             self.set_default_budget(min(1.0, self.dial.lowest + self.settings.capacity * self.dial.savings.sum()))

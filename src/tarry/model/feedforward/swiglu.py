@@ -21,4 +21,7 @@ class SwiGLU(FeedForward):
         self.macs = linear_macs(self)
 
     def forward(self, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
-        return self.output(F.silu(self.gate(normed)) * self.up(normed))
+        return self.output(self.neurons(normed))
+
+    def neurons(self, normed: Tensor) -> Tensor:
+        return F.silu(self.gate(normed)) * self.up(normed)

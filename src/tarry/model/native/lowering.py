@@ -86,6 +86,18 @@ for _op, _names, _swapped_names in (
     lowers(*_swapped_names)(partial(_swapped, _op))
 
 
+@lowers("__or__")
+def _either(tape: Tape, result: Tensor, x: Tensor, y: Tensor) -> Value:
+    require(result.dtype == torch.bool, "bitwise arithmetic")
+    return _binary(Op.MAXIMUM, tape, result, x, y)
+
+
+@lowers("__invert__")
+def _not(tape: Tape, result: Tensor, x: Tensor) -> Value:
+    require(result.dtype == torch.bool, "bitwise arithmetic")
+    return _binary(Op.SUBTRACT, tape, result, 1, x)
+
+
 @lowers("neg")
 def _negate(tape: Tape, result: Tensor, x: Tensor) -> Value:
     return _binary(Op.MULTIPLY, tape, result, x, -1)

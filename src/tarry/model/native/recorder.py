@@ -19,7 +19,7 @@ from tarry.model.native.tape import Tape, UnsupportedError, require
 # These tell something about a tensor but nothing about its values, so code may branch on them.
 METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size"}
 # Registers are float32, so integers and booleans may only be compared and moved about.
-NOT_ARITHMETIC = {"__getitem__", "detach", "ge", "gt", "le", "lt", "squeeze", "unsqueeze"}
+NOT_ARITHMETIC = {"__getitem__", "__invert__", "__or__", "detach", "ge", "gt", "le", "lt", "squeeze", "unsqueeze"}
 
 
 class Recorder(TorchFunctionMode):

@@ -1,0 +1,55 @@
+"""How far the realised budget drifts from the request on other kinds of text, and what holding it costs.
+
+    python benchmarks/drift.py runs/smol --prose wikitext2-test.txt
+
+The code is Python's standard library.
+"""
+
+import argparse
+import sysconfig
+from pathlib import Path
+
+import tarry
+
+CODE = [Path(sysconfig.get_path("stdlib")) / name for name in ("shutil.py", "argparse.py")]
+OPENINGS = [
+    "Once upon a time",
+    "The history of",
+    "In recent years,",
+    "To make bread,",
+    "Dear Sir,",
+    "The team",
+    "Why",
+    "A",
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--prose", required=True)
+    parser.add_argument("--budget", type=float, default=0.8)
+    parser.add_argument("--tokens", type=int, default=8192)
+    arguments = parser.parse_args()
+    model, budget = tarry.load(arguments.model), arguments.budget
+
+    print("| text | realised | realised, held | perplexity | perplexity, held |\n" + "| --- " * 5 + "|")
+    for name, data in (("prose", arguments.prose), ("code", CODE)):
+        free, held = (
+            tarry.evaluate(model, data, budget=budget, hold=hold, max_tokens=arguments.tokens) for hold in (False, True)
+        )
+        realised = f"{free.budget_realised:.3f} | {held.budget_realised:.3f}"
+        print(f"| {name} | {realised} | {free.perplexity:.2f} | {held.perplexity:.2f} |", flush=True)
+    for name, temperature in (("own output, sampled", 0.8), ("own output, greedy", 0)):
+        realised = []
+        for hold in (False, True):
+            generation = tarry.stream(
+                model, OPENINGS, budget=budget, hold=hold, temperature=temperature, max_new_tokens=256
+            )
+            list(generation)
+            realised.append(f"{generation.cost.budget:.3f}")
+        print(f"| {name} | {' | '.join(realised)} | | |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

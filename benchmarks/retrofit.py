@@ -1,0 +1,136 @@
+"""Retrofit one model in several ways, and measure each against the base.
+
+    python benchmarks/retrofit.py --fit prose.jsonl --test wikitext2-test.txt --lambada lambada-test.jsonl --out runs/x
+
+Runs and measurements are kept in the output folder, so the same command resumes. Run it on an idle machine: it
+times each fit.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+import tarry
+
+CONTEXT = 512
+DIAL = (0.9, 0.8, 0.7)
+# Each run's flags, and the budgets at which it is scored. A pruned model has only its own.
+RUNS = {
+    "predictive": ("", (*DIAL, 0.6, 0.5)),
+    "predictive-long": ("--steps 300 --set fit_tokens=65536", (*DIAL, 0.6, 0.5)),
+    "predictive-no-data": ("", DIAL),
+    "predictive-drop": ("--set keys=drop", DIAL),
+    "random": ("--method random", DIAL),
+    **{f"prune-{budget}": (f"--method prune --budget {budget}", (1,)) for budget in DIAL},
+    **{f"prune-{budget}-tuned": (f"--method prune --budget {budget} --steps 300", (1,)) for budget in DIAL},
+    **{method: (f"--method {method}", (0.9, 0.8)) for method in ("mod", "sdt", "stt", "stt-dynamic")},
+}
+
+
+def remembered(path, compute):
+    if not path.exists():
+        path.write_text(json.dumps(compute()))
+    return json.loads(path.read_text())
+
+
+def fit(name, arguments):
+    """In a process of its own, for its time and peak memory."""
+    data = [] if name.endswith("no-data") else ["--data", arguments.fit]
+    command = ["retrofit", arguments.model, "--out", arguments.out / name, *data, *RUNS[name][0].split()]
+    began = time.monotonic()
+    process = subprocess.Popen([sys.executable, "-m", "tarry", *command], stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{name} failed")
+    return {"minutes": (time.monotonic() - began) / 60, "gigabytes": usage.ru_maxrss * 1024 / 1e9}
+
+
+@torch.no_grad()
+def on_text(model, budget, windows):
+    nats, top, spent, kv_bytes = 0.0, [], 0.0, 0
+    for window in windows:
+        output = model(window[None, :-1], budget=budget)
+        nats += torch.nn.functional.cross_entropy(output.logits[0], window[1:].to(model.device)).item()
+        top += output.logits[0].argmax(-1).tolist()
+        spent, kv_bytes = spent + output.cost.budget, kv_bytes + output.cost.kv_bytes
+    share = spent / len(windows) * model.config.shape.layers  # in layers, so that pruned models compare
+    return {"perplexity": math.exp(nats / len(windows)), "layers": share, "kv_bytes": kv_bytes, "top": top}
+
+
+@torch.no_grad()
+def on_lambada(model, budget, passages):
+    """The share of passages whose whole last word is the greedy continuation."""
+    encode, right = model.tokenizer.encode, 0
+    cases = sorted(((encode(text), len(encode(text.rpartition(" ")[0]))) for text in passages), key=lambda c: c[1])
+    for start in range(0, len(cases), 20):
+        batch = cases[start : start + 20]
+        ids = pad_sequence([torch.tensor(ids[:-1]) for ids, _ in batch], batch_first=True, padding_value=-1)
+        hidden = model(ids, ids >= 0, budget=budget, logits="none").hidden
+        for row, (whole, known) in zip(hidden, batch, strict=True):
+            right += model.head(row[known - 1 : len(whole) - 1]).argmax(-1).tolist() == whole[known:]
+    return right / len(cases)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fit", required=True)
+    parser.add_argument("--test", type=Path, required=True)
+    parser.add_argument("--lambada", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--test-tokens", type=int, default=16_384)
+    parser.add_argument("--passages", type=int, default=500)
+    parser.add_argument("--lambada-at", type=float, default=0.8, help="the budget at which LAMBADA is scored")
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    base = tarry.load(arguments.model)
+    ids = base.tokenizer.encode(arguments.test.read_text(encoding="utf-8"))
+    windows = torch.tensor(ids[: arguments.test_tokens]).view(-1, CONTEXT)
+
+    def measure(name, model, budget):
+        path = arguments.out / f"{name}-{budget}-{arguments.test.stem}-{arguments.test_tokens}.json"
+        return remembered(path, lambda: on_text(model, budget, windows))
+
+    def lambada(name, model, budget):
+        if arguments.lambada is None:
+            return ""
+        with arguments.lambada.open(encoding="utf-8") as file:
+            passages = [json.loads(line)["text"] for line in islice(file, arguments.passages)]
+        path = arguments.out / f"{name}-{budget}-lambada-{arguments.passages}.json"
+        return f"{remembered(path, lambda: on_lambada(model, budget, passages)):.1%}"
+
+    reference = measure("base", base, 1)
+    print(f"The base: perplexity {reference['perplexity']:.2f}, LAMBADA {lambada('base', base, 1)}\n")
+    print("| run | minutes | peak GB | budget | realised | perplexity ÷ base | same top token | cache | LAMBADA |")
+    print("| --- " * 9 + "|")
+    for name in arguments.only:
+        cost = remembered(arguments.out / f"{name}-fit.json", lambda name=name: fit(name, arguments))
+        model, opening = tarry.load(arguments.out / name), f"`{name}` | {cost['minutes']:.1f} | {cost['gigabytes']:.1f}"
+        for budget in RUNS[name][1]:
+            result = measure(name, model, budget)
+            nominal = round(budget * model.config.shape.layers / base.config.shape.layers, 2)
+            cells = [
+                f"{nominal:g}",
+                f"{result['layers'] / reference['layers']:.3f}",
+                f"{result['perplexity'] / reference['perplexity']:.3f}",
+                f"{(torch.tensor(result['top']) == torch.tensor(reference['top'])).float().mean():.1%}",
+                f"{result['kv_bytes'] / reference['kv_bytes']:.0%}",
+                lambada(name, model, budget) if nominal == arguments.lambada_at else "",
+            ]
+            print(f"| {opening} | {' | '.join(cells)} |", flush=True)
+            opening = " | | "
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Making a pretrained model cheaper."""

@@ -1,0 +1,146 @@
+"""The ways to make a cheaper model from a base. Tuning, calibration and the report are common to all."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import create_model
+from torch import Tensor
+
+from tarry.checkpoint.model import Model, with_method
+from tarry.errors import TarryError
+from tarry.model.config import ModelConfig
+from tarry.model.decoder import calibrate
+from tarry.model.depth.routed import RouterSettings
+from tarry.model.depth.router import ScoredDepth
+from tarry.model.registry import find
+from tarry.progress import progress_bar
+from tarry.retrofitting import prune
+from tarry.retrofitting.distillation import Forward, as_in_training, at_a_random_budget
+from tarry.retrofitting.fitting import fit_predictive
+from tarry.retrofitting.settings import RetrofitSettings
+from tarry.settings import Settings
+from tarry.training.corpus import Corpus
+from tarry.training.folder import RunFolder
+
+Given = Mapping[str, Mapping[str, Any]]  # the user's settings, by section
+
+
+class Recipe:
+    """The papers' recipe: add a method's untrained parts, and tune."""
+
+    defaults: ClassVar[dict[str, Any]] = {"steps": 40, "backbone": "lora"}
+    unused: ClassVar[tuple[str, ...]] = ("fit_tokens",)
+    forward: Forward = staticmethod(as_in_training)
+    default_budget: float | None = None  # None leaves it to the method's calibration
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def sections(self) -> dict[str, type[Settings]]:
+        return {name: kind for name, kind in ModelConfig.sections(self.name).items() if name != "model"}
+
+    def start(self, base: Model, given: Given, run: RetrofitSettings) -> Model:
+        """Refuse what cannot work, before anything is written. Returns the model as far as it is made by then."""
+        if not run.steps:
+            raise TarryError(f"{self.name} starts untrained, so steps cannot be 0; give some")
+        return self._with_method(base, self.name, given, run)
+
+    def passes(self, model: Model, run: RetrofitSettings) -> float:
+        """The work of `fit`, roughly, in tokens passed forward through the base."""
+        return 0
+
+    def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
+        return model
+
+    def _with_method(self, base: Model, method: str, given: Given, run: RetrofitSettings) -> Model:
+        model = with_method(base, method, given, run.seed)
+        if model.budget_range[0] == 1:
+            raise TarryError(f"{self.name} would skip no work in this model; choose a method that routes, or prune")
+        if run.budget is not None and run.budget < model.budget_range[0]:
+            model.depth.policy(run.budget)  # refuses it, naming the range
+        return model
+
+
+class PredictiveRecipe(Recipe):
+    defaults: ClassVar[dict[str, Any]] = {}
+    unused = ()
+    forward = staticmethod(at_a_random_budget)
+    default_budget = 1.0
+
+    def start(self, base: Model, given: Given, run: RetrofitSettings) -> Model:
+        if "capacity" in given["predictive"]:
+            raise TarryError("capacity has no effect on a fitted model, which serves every budget; leave it out")
+        return self._with_method(base, "predictive", given, run)
+
+    def passes(self, model: Model, run: RetrofitSettings) -> float:
+        return 4.2 * run.fit_tokens + (2.2 * run.calibration_tokens if run.steps else 0)
+
+    def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
+        fit_predictive(model, _sample(corpus, run), folder, run.seed, progress)
+        if run.steps:  # tuning routes by these thresholds, and validates at the default budget
+            calibrate(model, corpus.calibration[:, :-1], progress=progress)
+            model.default_budget = max(0.8, model.budget_range[0])
+        return model
+
+
+class ScoreRecipe(PredictiveRecipe):
+    """Predictive routing's stand-ins and rates, with tokens chosen by another score."""
+
+    def sections(self) -> dict[str, type[Settings]]:
+        fields = find(self.name).settings_type.model_fields
+        own: dict[str, Any] = {name: (Any, None) for name in fields if name not in RouterSettings.model_fields}
+        return PredictiveRecipe("predictive").sections() | {self.name: create_model("Own", __base__=Settings, **own)}
+
+    def start(self, base: Model, given: Given, run: RetrofitSettings) -> Model:
+        if taken := {"router", "router_settings"} & set(given["predictive"]):
+            raise TarryError(f"{taken.pop()} is set by the method {self.name}; leave it out")
+        router = {"router": self.name, "router_settings": list(given[self.name].items())}
+        return super().start(base, {"predictive": {**given["predictive"], **router}}, run)
+
+
+class PruneRecipe(Recipe):
+    defaults: ClassVar[dict[str, Any]] = {"budget": 0.8, "fit_tokens": 2048, "backbone": "lora"}
+    unused = ("max_loss", "calibration_tokens")
+
+    def sections(self) -> dict[str, type[Settings]]:
+        return {}
+
+    def start(self, base: Model, given: Given, run: RetrofitSettings) -> Model:
+        if run.steps and run.backbone == "frozen":
+            raise TarryError("a pruned model with a frozen backbone has nothing to tune; set backbone to lora or full")
+        layers = base.config.shape.layers
+        if not 0 < self._removals(base, run) < layers:
+            raise TarryError(
+                f"budget {run.budget} is out of reach: removing some of {layers} layers "
+                f"reaches {1 / layers:.3g} to {1 - 1 / layers:.3g}"
+            )
+        return base
+
+    def passes(self, model: Model, run: RetrofitSettings) -> float:
+        return 0.9 * run.fit_tokens * prune.measurements(model.config.shape.layers, self._removals(model, run))
+
+    def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
+        removals, rows = self._removals(model, run), _sample(corpus, run)
+        total = prune.measurements(model.config.shape.layers, removals)
+        with progress_bar("ranking layers", total, show=progress) as advance:
+            ranked = folder.stage(
+                "layers", lambda: {"removed": prune.least_missed_layers(model, rows, removals, advance)}
+            )
+        folder.note(removed_layers=ranked["removed"].tolist())
+        return prune.without_layers(model, ranked["removed"].tolist())
+
+    @staticmethod
+    def _removals(base: Model, run: RetrofitSettings) -> int:
+        return round((1 - (run.budget or 1)) * base.config.shape.layers)
+
+
+def find_recipe(name: str) -> Recipe:
+    if name == "prune":
+        return PruneRecipe(name)
+    if name == "predictive":
+        return PredictiveRecipe(name)
+    return ScoreRecipe(name) if "+" not in name and issubclass(find(name), ScoredDepth) else Recipe(name)
+
+
+def _sample(corpus: Corpus, run: RetrofitSettings) -> Tensor:
+    return corpus.training.spread(run.fit_tokens)[:, :-1]

@@ -1,0 +1,31 @@
+"""Text that a model writes itself, so that a retrofit needs no data."""
+
+import json
+from pathlib import Path
+
+from tarry.checkpoint.model import Model
+from tarry.errors import TarryError
+from tarry.files import replacing
+from tarry.generation.text import stream
+from tarry.progress import progress_bar
+
+ROWS_AT_ONCE = 48
+
+
+def write_sample(path: Path, model: Model, tokens: int, length: int, seed: int, progress: bool) -> None:
+    """Documents of up to `length` tokens, each from nothing and at temperature 1: a draw of what the model learned."""
+    texts: list[str] = []
+    done = 0
+    with progress_bar("writing sample text", tokens, show=progress) as advance:
+        while done < tokens:
+            rows = min(ROWS_AT_ONCE, max(4, -(-(tokens - done) // length)))
+            generation = stream(model, [""] * rows, temperature=1, max_new_tokens=length, seed=seed + len(texts))
+            for _ in generation:
+                advance(min(tokens - 1, done + sum(map(len, generation.token_ids))), "")
+            if not any(generation.texts):
+                raise TarryError("the model writes no text of its own; give it some with --data")
+            texts += generation.texts
+            done += sum(map(len, generation.token_ids))
+        advance(tokens, "")
+    with replacing(path) as partial:
+        partial.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))

@@ -1,0 +1,29 @@
+"""Walking a frozen model's blocks one step at a time."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tarry.model.core.block import Block
+from tarry.model.core.call import Call
+from tarry.model.core.layout import Layout
+from tarry.model.core.policy import SKIP_NOTHING
+from tarry.model.core.tokens import Tokens
+from tarry.model.core.trace import Trace
+from tarry.model.decoder import Decoder
+
+
+def embedded(model: Decoder, rows: Tensor, tokens_at_once: int) -> list[Tokens]:
+    """Rows [batch, time] as they enter the first block, in batches."""
+    batches = rows.to(model.device).split(max(1, tokens_at_once // rows.shape[1]))
+    return [model.embed(batch.flatten(), Layout.of(batch)) for batch in batches]
+
+
+def plain_call(tokens: Tokens) -> Call:
+    return Call(Trace((tokens.layout.rows, tokens.layout.longest)), SKIP_NOTHING)
+
+
+def through(blocks: Sequence[Block], tokens: Tokens) -> Tokens:
+    for block in blocks:
+        tokens = block(tokens, plain_call(tokens))
+    return tokens
