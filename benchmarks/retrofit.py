@@ -25,15 +25,15 @@ CONTEXT = 512
 DIAL = (0.9, 0.8, 0.7)
 # Each run's flags, and the budgets at which it is scored. A pruned model has only its own.
 RUNS = {
-    "predictive": ("", (*DIAL, 0.6, 0.5)),
-    "predictive-long": ("--steps 300 --set fit_tokens=65536", (*DIAL, 0.6, 0.5)),
-    "predictive-no-data": ("", DIAL),
-    "predictive-drop": ("--set keys=drop", DIAL),
-    "random": ("--method random", DIAL),
-    **{f"prune-{budget}": (f"--method prune --budget {budget}", (1,)) for budget in DIAL},
-    **{f"prune-{budget}-tuned": (f"--method prune --budget {budget} --steps 300", (1,)) for budget in DIAL},
-    **{method: (f"--method {method}", (0.9, 0.8)) for method in ("mod", "sdt", "stt", "stt-dynamic")},
+    "predictive": ("", (*DIAL, 0.5)),
+    "predictive-tuned": ("--steps 20", DIAL),
+    **{f"prune-{budget}-tuned": (f"--method prune --budget {budget} --steps 20", (1,)) for budget in DIAL},
+    "sdt": ("--method sdt", (0.9, 0.8)),
+    "predictive-no-data": ("", (0.8,)),
+    "predictive-drop": ("--set keys=drop", (0.8,)),
+    "random": ("--method random", (0.8,)),
 }
+ON_LAMBADA = {("predictive", 0.9), ("predictive", 0.8), ("prune-0.8-tuned", 1), ("sdt", 0.8)}
 
 
 def remembered(path, compute):
@@ -89,14 +89,14 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--test-tokens", type=int, default=16_384)
     parser.add_argument("--passages", type=int, default=500)
-    parser.add_argument("--lambada-at", type=float, default=0.8, help="the budget at which LAMBADA is scored")
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     base = tarry.load(arguments.model)
     ids = base.tokenizer.encode(arguments.test.read_text(encoding="utf-8"))
-    windows = torch.tensor(ids[: arguments.test_tokens]).view(-1, CONTEXT)
+    windows, count = torch.tensor(ids).unfold(0, CONTEXT, CONTEXT), arguments.test_tokens // CONTEXT
+    windows = windows[torch.arange(count) * len(windows) // count]  # from all over the text, not its first articles
 
     def measure(name, model, budget):
         path = arguments.out / f"{name}-{budget}-{arguments.test.stem}-{arguments.test_tokens}.json"
@@ -126,7 +126,7 @@ def main():
                 f"{result['perplexity'] / reference['perplexity']:.3f}",
                 f"{(torch.tensor(result['top']) == torch.tensor(reference['top'])).float().mean():.1%}",
                 f"{result['kv_bytes'] / reference['kv_bytes']:.0%}",
-                lambada(name, model, budget) if nominal == arguments.lambada_at else "",
+                lambada(name, model, budget) if (name, budget) in ON_LAMBADA else "",
             ]
             print(f"| {opening} | {' | '.join(cells)} |", flush=True)
             opening = " | | "

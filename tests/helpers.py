@@ -11,6 +11,10 @@ ROOT = Path(__file__).parent.parent
 SMALL_RUN = {"width": 32, "ffn_width": 64, "context": 32, "steps": 8, "validation_tokens": 1024, "device": "cpu"}
 
 
+class CrashError(BaseException):
+    """Stands for a kill: nothing catches it."""
+
+
 def as_flags(settings):
     return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
 

@@ -12,6 +12,8 @@ VARIANTS = [
     ("sdt", {"decide_by": "gate", "beta_schedule": "learned", "surprise_window": 5}),
     ("sdt", {"routed_layers": [2], "capacity": 0.8, "surprise_window": 1}),
     ("stt", {"routed_layers": [1, 2, 3], "causal_weight": "one", "surprise_window": 5}),
+    ("predictive", {"keys": "drop", "routed_layers": [1, 2], "ffn_bias": True}),
+    ("predictive", {"router": "random", "windows": [4, 0, 4, 0]}),
 ]
 CASES = [pytest.param(method, {}, id=method) for method in tarry.methods()] + [
     pytest.param(method, settings, id=f"{method}({','.join(settings)})") for method, settings in VARIANTS
@@ -27,4 +29,5 @@ def test_contract(method, settings, clause):
 @pytest.mark.parametrize(("method", "settings"), CASES)
 def test_decoding_is_native(method, settings):
     subject = Subject(method, **settings)
-    assert subject.run(subject.ids[:, :1], cache=subject.model.new_cache()).path == "native"
+    for hold in (False, True):
+        assert subject.run(subject.ids[:, :1], cache=subject.model.new_cache(), hold=hold).path == "native"

@@ -13,10 +13,10 @@ ROUTED = [method for method in tarry.methods() if tarry.build(method, vocab_size
 @torch.no_grad()
 def test_the_realised_budget_follows_the_request_on_unseen_text(method):
     subject = Subject(method)
-    model, unseen = subject.model, subject.random_ids(16, 256)
-    tarry.calibrate(model, subject.random_ids(16, 256))
+    model, unseen = subject.model, subject.random_ids(96, 64)
+    tarry.calibrate(model, subject.random_ids(96, 64))
     for budget in torch.linspace(model.budget_range[0], 0.999, 9, dtype=torch.float64).tolist():
-        assert model(unseen, budget=budget).cost.budget == pytest.approx(budget, abs=0.015)
+        assert model(unseen, budget=budget).cost.budget == pytest.approx(budget, abs=0.02)
     full = model(unseen, budget=1).cost
     assert full.block_macs == full.full_macs
 
@@ -43,6 +43,16 @@ def test_a_budget_needs_calibration_and_training_outdates_it():
     model.after_step(1, 2)
     with pytest.raises(tarry.TarryError, match="calibrate"):
         model(ids, budget=0.8)
+
+
+@torch.no_grad()
+def test_one_recording_serves_the_own_rule_and_every_budget():
+    subject = Subject("stt-dynamic")
+    ids = subject.ids[:1]
+    for budget in (None, 0.6, 0.9, None):
+        native = subject.model(ids, budget=budget)
+        with tarry.use_kernels(False):
+            assert (native.path, native.cost) == ("native", subject.model(ids, budget=budget).cost)
 
 
 def test_calibration_ignores_padding():

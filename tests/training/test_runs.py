@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 from filelock import FileLock
-from helpers import SMALL_RUN, as_flags, contents, sentencepiece_like, tiny_transformers_model
+from helpers import SMALL_RUN, CrashError, as_flags, contents, sentencepiece_like, tiny_transformers_model
 
 import tarry
 from tarry.training import folder as run_folder
@@ -28,10 +28,6 @@ def assert_same_run(folder, reference):
     assert (folder / "model.safetensors").read_bytes() == (reference / "model.safetensors").read_bytes()
     assert metrics(folder) == metrics(reference)
     assert sorted(contents(folder)) == sorted(contents(reference))
-
-
-class CrashError(BaseException):
-    pass
 
 
 def crash_at_step(monkeypatch, step, *arguments, **settings):

@@ -50,7 +50,8 @@ def _fit_detour(
     detour: Detour, block: Block, before: Sequence[Tokens], after: Sequence[Tokens], sensitivity: Sensitivity
 ) -> dict[str, Tensor]:
     # A row's first token always runs, and its huge state would swamp every fit.
-    fitted = torch.cat([tokens.layout.position > 0 for tokens in before])
+    position = torch.cat([tokens.layout.position for tokens in before])
+    fitted = position > 0
     x = torch.cat([tokens.hidden for tokens in before])[fitted]
     updates = torch.cat([tokens.hidden for tokens in after])[fitted].float() - x
     normed = F.rms_norm(x.float(), x.shape[1:], eps=block.ffn_norm.eps)
@@ -66,6 +67,7 @@ def _fit_detour(
             errors = _fit_narrow(stand_in, block, neurons, updates, weights, sensitivity.directions)
         harm = sensitivity.harm(errors, fitted)
         harm += HARM_FLOOR * harm.mean() + 1e-30
+        harm = _level_over_positions(harm, position[fitted])
         weight, bias, predicted = _fit_log_mean(regression, normed, harm)
         weights = (predicted < predicted.median()) + HARD_TOKEN_WEIGHT
 
@@ -108,6 +110,16 @@ def _fit_narrow(
         narrow.load_state_dict({name: tensor[kept] for name, tensor in wide.state_dict().items()})
     stand_in.output.load_state_dict({"weight": own + correction, "bias": bias})
     return missing - F.linear(features, correction, bias)
+
+
+def _level_over_positions(harm: Tensor, position: Tensor) -> Tensor:
+    """Early in a row, more tokens are still to come that an error can reach. A probe that learned this would
+    overspend on short texts and underspend on long ones.
+    """
+    stretches = F.one_hot(position.float().sqrt().long() // 2).float()
+    log_harm = harm.log()
+    levels = log_harm @ stretches / stretches.sum(0).clamp(min=1)
+    return (log_harm - stretches @ levels + log_harm.mean()).exp()
 
 
 def _fit_log_mean(regression: Ridge, features: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -73,7 +73,7 @@ class PredictiveRecipe(Recipe):
         return self._with_method(base, "predictive", given, run)
 
     def passes(self, model: Model, run: RetrofitSettings) -> float:
-        return 4.2 * run.fit_tokens + (2.2 * run.calibration_tokens if run.steps else 0)
+        return 4.5 * run.fit_tokens + (3 * run.calibration_tokens if run.steps else 0)
 
     def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
         fit_predictive(model, _sample(corpus, run), folder, run.seed, progress)
@@ -99,7 +99,7 @@ class ScoreRecipe(PredictiveRecipe):
 
 
 class PruneRecipe(Recipe):
-    defaults: ClassVar[dict[str, Any]] = {"budget": 0.8, "fit_tokens": 2048, "backbone": "lora"}
+    defaults: ClassVar[dict[str, Any]] = {"budget": 0.8, "fit_tokens": 1024, "backbone": "lora"}
     unused = ("max_loss", "calibration_tokens")
 
     def sections(self) -> dict[str, type[Settings]]:

@@ -117,12 +117,9 @@ def _own_text(base: Model, folder: RunFolder, run: RetrofitSettings, length: int
 def _carry_out(
     recipe: Recipe, base: Model, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool
 ) -> dict[str, Any]:
-    began = time.monotonic()
     base_score = score_rows(base, corpus.validation)  # now, since tuning may change the weights that it shares
     if progress:
-        tuning = run.steps * run.batch_size * corpus.training.length * (3.3 if run.objective == "distil" else 2.3)
-        work = recipe.passes(model, run) + tuning + 2.2 * run.calibration_tokens + 6 * base_score.tokens
-        minutes = math.ceil(work / base_score.tokens * (time.monotonic() - began) / 60)
+        minutes = _minutes(recipe.passes(model, run), base, corpus, run)
         logger.warning("this takes about %d min here; if it is stopped, the same command resumes", minutes)
 
     for frozen in (base, model.embedding, model.blocks, model.norm, model.head):
@@ -145,6 +142,16 @@ def _carry_out(
         "held_out_tokens": base_score.tokens,
         "budgets": [asdict(row) for row in table],
     }
+
+
+def _minutes(fitting: float, base: Model, corpus: Corpus, run: RetrofitSettings) -> int:
+    """From the time of one pass, and each stage's work as a rough multiple of a pass."""
+    began = time.monotonic()
+    tokens = score_rows(base, corpus.validation[:2]).tokens
+    seconds_per_token = (time.monotonic() - began) / tokens
+    tuning = run.steps * run.batch_size * corpus.training.length * (3.3 if run.objective == "distil" else 2.3)
+    closing = 3 * corpus.calibration.numel() + 6 * corpus.validation.numel()
+    return math.ceil((fitting + tuning + closing) * seconds_per_token / 60)
 
 
 def _tune(

@@ -31,7 +31,7 @@ class RetrofitSettings(StepSettings):
     """Held-out tokens behind the closing table."""
     calibration_tokens: PositiveInt = 8192
     """Other held-out tokens, which set the thresholds."""
-    fit_tokens: int = Field(default=24_576, ge=2, le=MAX_FIT_TOKENS)
+    fit_tokens: int = Field(default=16_384, ge=2, le=MAX_FIT_TOKENS)
     """The sample of the text that stand-ins are fitted on, or that layers are ranked on."""
     sample_tokens: PositiveInt = 24_576
     """How much text the model writes for itself when there is no data."""

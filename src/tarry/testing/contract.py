@@ -56,6 +56,17 @@ def cached_equals_uncached(subject: Subject) -> None:
 
 
 @clause
+def holding_a_budget_is_causal(subject: Subject) -> None:
+    """The controller decides the same in one pass, token by token and for a row alone."""
+    whole, cache, steps = subject.logits(subject.ids, hold=True), subject.model.new_cache(), []
+    for position in range(TIME):
+        with use_kernels(position % 3 > 0):
+            steps.append(subject.logits(subject.ids[:, [position]], cache=cache, hold=True))
+    assert_close(torch.cat(steps, dim=1), whole)
+    assert_close(subject.logits(subject.ids[1:2], hold=True), whole[1:2])
+
+
+@clause
 def cache_rows_can_be_copied(subject: Subject) -> None:
     cache, half, rows = subject.model.new_cache(), TIME // 2, [2, 0, 2]
     subject.run(subject.ids[:, :half], cache=cache)

@@ -41,7 +41,7 @@ class Dial(FullPrecision):
         if budget is None:
             if hold:
                 raise TarryError("this model has no default budget to hold; give a budget")
-            return Policy(self.table.new_full((len(self.savings), 1), self.own_threshold))
+            return Policy(torch.full_like(self.table[0], self.own_threshold))
         if budget == 1:
             return SKIP_NOTHING
         self.check(budget)

@@ -1,0 +1,200 @@
+import json
+
+import pytest
+import torch
+from helpers import ROOT, CrashError, as_flags, contents, sentencepiece_like, tiny_transformers_model
+
+import tarry
+from tarry.model import registry
+from tarry.retrofitting import fitting, lora, prune
+from tarry.retrofitting import run as retrofit_run
+from tarry.training.loop import Loop
+
+
+def changed_backbone(base, model):
+    before = tarry.load(base, device="cpu").state_dict()
+    return {name for name, weight in before.items() if not model.state_dict()[name].equal(weight)}
+
+
+@pytest.mark.parametrize(
+    ("method", "backbone", "objective"),
+    [
+        ("sdt", "frozen", "distil"),
+        ("stt", "lora", "lm"),
+        ("stt-dynamic", "lora", "distil"),
+        ("mod", "full", "distil"),
+        ("sdt", "full", "lm"),
+        ("mod", "frozen", "lm"),
+    ],
+)
+def test_the_papers_recipe(retrofit, base, tmp_path, method, backbone, objective):
+    model, result = retrofit(method, backbone=backbone, objective=objective, steps=30, log_every=1)
+    names = set(tarry.load(base).state_dict())
+    matrices = {name for name in names if name.startswith("blocks") and "norm" not in name}
+    changed = changed_backbone(base, model)
+    assert changed == {"frozen": set(), "lora": matrices, "full": names}[backbone]
+    assert (model.config.method, result["budgets"][3]["budget_realised"]) == (method, pytest.approx(0.8, abs=0.04))
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
+    assert sum(losses[-8:]) < sum(losses[:8])
+
+
+@pytest.mark.parametrize(("backbone", "shared"), [("frozen", True), ("lora", True), ("full", False)])
+def test_there_is_one_copy_of_a_frozen_base_and_checkpoints_leave_it_out(retrofit, monkeypatch, backbone, shared):
+    loops = []
+    monkeypatch.setattr(Loop, "run", lambda self, progress: loops.append((self, self.objective.base.state_dict())))
+    model = retrofit("sdt", backbone=backbone, steps=1)[0]
+    ((loop, teacher),) = loops
+    addresses = {weight.data_ptr() for weight in loop.model.parameters()}
+    assert all((weight.data_ptr() in addresses) == shared for weight in teacher.values())
+    assert ("embedding.weight" in loop.changing) != shared
+    assert model.head.weight is model.embedding.weight
+
+
+@torch.no_grad()
+def test_adapters_start_neutral_and_merge_exactly():
+    model, ids = tarry.build(vocab_size=9).eval(), torch.arange(8)[None]
+    before, names = model(ids).logits, list(model.state_dict())
+    with lora.adapted(model, rank=2, alpha=6, rate=None, seed=0):
+        torch.testing.assert_close(model(ids).logits, before)
+        for module in model.modules():
+            if isinstance(module, lora.Adapted):
+                module.up.normal_(std=0.05)
+        adapted = model(ids).logits
+    assert not torch.allclose(adapted, before, atol=1e-2)
+    torch.testing.assert_close(model(ids).logits, adapted, atol=1e-4, rtol=0)
+    assert sorted(model.state_dict()) == sorted(names)
+
+
+@torch.no_grad()
+def test_pruning_finds_the_layers_that_do_nothing(tmp_path):
+    sliding = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3, "num_hidden_layers": 5}
+    tiny_transformers_model("qwen2", **sliding).save_pretrained(tmp_path)
+    model, rows = tarry.load(tmp_path, device="cpu"), torch.randint(300, (2, 40))
+    for layer in (1, 3):
+        model.blocks[layer].mixer.output.weight.zero_()
+        model.blocks[layer].ffn.output.weight.zero_()
+    steps = []
+    removed = prune.least_missed_layers(model, rows, 2, lambda done, note: steps.append(done)).tolist()
+    assert (sorted(removed), steps[-1]) == ([1, 3], prune.measurements(5, 2))
+    torch.testing.assert_close(prune.without_layers(model, removed)(rows).logits, model(rows).logits)
+
+
+def test_a_pruned_model_is_dense_and_tuning_helps_it(retrofit):
+    (model, plain), (_, tuned) = (retrofit("prune", str(steps), budget=0.5, steps=steps) for steps in (0, 30))
+    assert (model.config.method, model.config.shape.layers, plain["share_of_layers"]) == ("dense", 2, 0.5)
+    assert tuned["budgets"][1]["loss"] < plain["budgets"][1]["loss"]
+
+
+def test_a_users_score_function_is_tried_the_same_way(retrofit, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    registry.load_plugin(ROOT / "examples" / "novelty_router.py")
+    model, result = retrofit("novelty", features=3, fit_tokens=1024)
+    monkeypatch.setattr(fitting, "ROUTER_STEPS", 0)
+    untrained = retrofit("novelty", "untrained", features=3, fit_tokens=1024)[0]
+    ours, start = (each.depth.detours[0].router.project.weight for each in (model, untrained))
+    assert ours.shape == (3, 32)
+    assert not ours.equal(start)
+    assert (result["budgets"][3]["budget_realised"], result["budgets"][3]["path"]) == (
+        pytest.approx(0.8, abs=0.03),
+        "native",
+    )
+
+
+def test_max_loss_makes_the_lowest_budget_within_it_the_default(retrofit, monkeypatch):
+    seen, real = [], retrofit_run.score_rows
+    monkeypatch.setattr(
+        retrofit_run, "score_rows", lambda model, rows, *more: seen.append(rows) or real(model, rows, *more)
+    )
+    model, result = retrofit(max_loss="5%", keys="drop")
+    default, limit = model.default_budget, 1.05 * result["budgets"][0]["perplexity"]
+    assert 0.3 < default == result["default_budget"] < 1
+    assert real(model, seen[0]).perplexity <= limit < real(model, seen[0], default - 0.01).perplexity
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "site"),
+    [
+        ("predictive", {"steps": 4}, (fitting, "_fit_detour")),
+        ("predictive", {"steps": 4, "checkpoint_every": 2}, (Loop, "_step")),
+        ("sdt", {"steps": 4, "checkpoint_every": 2, "weights": "bfloat16"}, (Loop, "_step")),
+        ("prune", {"steps": 4, "checkpoint_every": 2, "budget": 0.75, "backbone": "full"}, (Loop, "_step")),
+    ],
+)
+def test_an_interrupted_retrofit_ends_the_same(retrofit, tmp_path, monkeypatch, method, settings, site):
+    calls, real = [], getattr(*site)
+
+    def counted(*arguments):
+        calls.append(None)
+        if len(calls) == crash_at:
+            raise CrashError
+        return real(*arguments)
+
+    monkeypatch.setattr(*site, counted)
+    crash_at = None
+    retrofit(method, "unbroken", **settings)
+    needed = len(calls)
+    crash_at = needed + 3
+    with pytest.raises(CrashError):
+        retrofit(method, **settings)
+    with pytest.raises(tarry.TarryError, match="repeat its command"):
+        tarry.load(tmp_path / "run")
+    retrofit(method, **settings)
+    assert len(calls) == 2 * needed + 1  # only the interrupted call is repeated
+    resumed, unbroken = contents(tmp_path / "run"), contents(tmp_path / "unbroken")
+    assert resumed["model.safetensors"] == unbroken["model.safetensors"]
+    assert sorted(resumed) == sorted(unbroken)
+
+
+def test_the_command_needs_no_data_and_prints_its_table(cli, tmp_path):
+    tiny_transformers_model("mistral", sliding_window=20).save_pretrained(tmp_path / "base")
+    for name, content in sentencepiece_like().files.items():
+        (tmp_path / "base" / name).write_bytes(content)
+    before, flags = contents(tmp_path / "base"), as_flags({"sample_tokens": 2000, "sequence_length": 32})
+    status, printed, progress = cli("retrofit", tmp_path / "base", "--out", tmp_path / "run", "--budget", 0.7, *flags)
+    assert (status, contents(tmp_path / "base")) == (0, before)
+    assert [line.split()[0] for line in printed.splitlines()[-7:]] == [
+        "base",
+        "1.00",
+        "0.90",
+        "0.80",
+        "0.70",
+        "0.60",
+        "0.50",
+    ]
+    assert "this takes about" in progress
+    assert "(0.7 requested)" in cli("generate", tmp_path / "run", "the", "--max-new-tokens", 5, "--hold")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--method dense", "would skip no work"),
+        ("--method prun", "no method 'prun'"),
+        ("--method sdt --steps 0", "steps cannot be 0"),
+        ("--method sdt --set fit_tokens=99", "fit_tokens has no effect on sdt"),
+        ("--method sdt --budget 0.3", "out of reach"),
+        ("--method sdt --set backbone=full --set lora_rank=4", "unless backbone is lora"),
+        ("--method prune --budget 0.95", "reaches 0.25 to 0.75"),
+        ("--method prune --max-loss 5%", "max_loss has no effect on prune"),
+        ("--method prune --steps 3 --set backbone=frozen", "nothing to tune"),
+        ("--method random --set router=probe", "set by the method random"),
+        ("--set router=sdt", "not a score function"),
+        ("--set backbone=lora", "without tuning steps"),
+        ("--set capacity=0.5", "capacity has no effect"),
+        ("--set kees=drop", "nearest is 'keys'"),
+        ("--set sample_tokens=9", "at least 256"),
+        ("--max-loss 5", "write 5%"),
+        ("--max-loss lots", "a percentage"),
+        ("--max-loss 5% --budget 0.8", "give one"),
+        ("--data gone.txt", "no file gone.txt"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(cli, base, tmp_path, flags, cause):
+    status, printed, error = cli("retrofit", base, "--out", tmp_path / "run", *flags.split())
+    assert (status, printed, error.count("\n"), list(tmp_path.iterdir())) == (2, "", 1, [])
+    assert cause in error
+
+
+def test_a_model_that_already_routes_is_refused(run, tmp_path):
+    with pytest.raises(tarry.TarryError, match="already has the method sdt"):
+        tarry.retrofit(run, out=tmp_path)
