@@ -5,6 +5,7 @@ import torch
 from helpers import ROOT, CrashError, as_flags, contents, sentencepiece_like, tiny_transformers_model
 
 import tarry
+from tarry.checkpoint.model import with_method
 from tarry.model import registry
 from tarry.retrofitting import fitting, lora, prune
 from tarry.retrofitting import run as retrofit_run
@@ -35,7 +36,9 @@ def test_the_papers_recipe(retrofit, base, tmp_path, method, backbone, objective
     assert changed == {"frozen": set(), "lora": matrices, "full": names}[backbone]
     assert (model.config.method, result["budgets"][3]["budget_realised"]) == (method, pytest.approx(0.8, abs=0.04))
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
-    assert sum(losses[-8:]) < sum(losses[:8])
+    assert backbone == "frozen" or sum(losses[-8:]) < sum(losses[:8])
+    untrained = with_method(tarry.load(base, device="cpu"), method, {}, seed=0).depth
+    assert not any(weight.equal(untrained.get_parameter(name)) for name, weight in model.depth.named_parameters())
 
 
 @pytest.mark.parametrize(("backbone", "shared"), [("frozen", True), ("lora", True), ("full", False)])

@@ -1,7 +1,7 @@
 """The depth axis, and its plainest method: every token passes through every block."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
@@ -19,7 +19,7 @@ class Depth(MethodPart):
     under every method.
     """
 
-    calibration_passes: ClassVar[int] = 0
+    calibration_passes = 0
 
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
         super().__init__()

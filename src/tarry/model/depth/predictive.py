@@ -34,6 +34,7 @@ from tarry.settings import Settings
 Step = Literal["mix", "feed_forward", "block"]
 
 HARM_QUANTILES = 257
+LARGE_MODEL_MACS = 20_000_000
 
 
 class PredictiveSettings(RouterSettings):
@@ -165,7 +166,6 @@ class Predictive(DialledDepth):
     name = "predictive"
     source = "Tarry"
     settings_type = PredictiveSettings
-    calibration_passes = 4  # the model is large, and stand-ins disturb its stream little
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:
@@ -177,6 +177,8 @@ class Predictive(DialledDepth):
         steps: tuple[Step, ...] = ("mix", "feed_forward") if settings.keys == "write" else ("block",)
         places = [(blocks[layer], step) for layer in settings.layers(shape) for step in steps]
         detours = [Detour(shape, settings, block, step, number) for number, (block, step) in enumerate(places)]
+        if self.full_macs > LARGE_MODEL_MACS:  # passes are dear, and fitted stand-ins shift the stream little
+            self.calibration_passes = 4
         self.detours = nn.ModuleList(detours)
         self.dial = Dial(
             savings=[detour.saved_macs / self.full_macs for detour in detours],
