@@ -69,7 +69,7 @@ def distribute(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]
     return sorted_values
 
 
-def last_value(values: Mapping[str, Any], full_name: str) -> str | None:
+def last_value(values: Mapping[str, Any], full_name: str, default: str) -> str:
     """A setting that is needed before the sections are known, under its full or its bare name."""
     found = [value for key, value in flatten(values) if key in (full_name, full_name.partition(".")[2])]
-    return str(found[-1]) if found else None
+    return str(found[-1]) if found else default

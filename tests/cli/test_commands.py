@@ -67,6 +67,7 @@ def test_methods(cli):
         ("train --set stpes=3", "nearest is 'steps'"),
         ("train --set sdt.capacty=1", "nearest is 'sdt.capacity'"),
         ("train --method mod --set beta_end=3", "no setting 'beta_end'"),
+        ("train --set method=", "no method ''"),
         ("train --set steps", "--set steps=VALUE"),
         ("train --set steps=true", "steps cannot be True"),
         ("train --steps 0", "steps cannot be 0"),

@@ -56,7 +56,8 @@ def _scan(path: Path, encoding: str) -> tuple[int | None, bool]:
     with path.open(encoding=encoding, errors="tarry.mark") as file:
         while block := file.read(BLOCK):
             if "\0" in block:
-                raise NotTextError(f"{path} is not a text file; give plain text or JSON Lines")
+                line = lines + block.count("\n", 0, block.index("\0"))
+                raise NotTextError(f"{path} is not a text file: line {line} has a NUL byte; give text or JSON Lines")
             if bad_line is None and _BAD in block:
                 bad_line = lines + block.count("\n", 0, block.index(_BAD))
             beyond_ascii = beyond_ascii or not block.replace(_BAD, "").isascii()

@@ -55,7 +55,7 @@ def retrofit(
     With no data, the model writes its own. Returns the run's result, with its `folder`.
     """
     settings = {**(settings or {}), **more_settings}
-    recipe = find_recipe(method or last_value(settings, "retrofit.method") or "predictive")
+    recipe = find_recipe(method or last_value(settings, "retrofit.method", "predictive"))
     given = distribute(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
     run = _parse_run(given.pop("retrofit"), recipe, has_data=bool(data))
     source = TextSource(data, run.text_field) if data else None

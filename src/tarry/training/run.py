@@ -51,7 +51,7 @@ def train(
     """
     settings = {**(settings or {}), **more_settings}
     base = None if start_from is None else load(start_from, weights="float32", device="cpu")
-    method = method or last_value(settings, "train.method") or (base.config.method if base else DEFAULT_METHOD)
+    method = method or last_value(settings, "train.method", base.config.method if base else DEFAULT_METHOD)
     given = distribute(settings, {"train": TrainSettings, "data": DataSettings, **ModelConfig.sections(method)})
     run, text = TrainSettings.parse(given.pop("train")), DataSettings.parse(given.pop("data"))
     device = choose_device(run.device)
