@@ -94,3 +94,28 @@ def test_only_an_unreachable_hub_counts_as_unreachable(monkeypatch):
     refusal = OSError()
     refusal.response = type("Response", (), {"status_code": 403})
     assert (fail_from(ConnectionError()), fail_from(refusal)) == (HubUnreachableError, tarry.TarryError)
+
+
+def test_saving_keeps_a_tokenizer_that_is_not_ours_and_weights_that_it_would_round(trained, tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(tarry.TarryError, match="json that is not Tarry's"):
+        tarry.build(vocab_size=9).save(tmp_path)
+    trained.save(tmp_path / "model")
+    with pytest.raises(tarry.TarryError, match="would round"):
+        trained.bfloat16().save(tmp_path / "model")
+
+
+def test_a_tilde_means_home_when_writing_too(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    trained.save("~/model")
+    assert tarry.Tokenizer.load(str(tmp_path / "model")).files == trained.tokenizer.files
+
+
+def test_the_end_token_may_be_known_only_to_the_generation_config(trained):
+    files = {"tokenizer.json": trained.tokenizer.files["tokenizer.json"]}
+    assert tarry.Tokenizer(files | {"generation_config.json": b'{"eos_token_id": 256}'}).end_id == 256
+
+
+def test_another_librarys_tokenizer_is_refused(run, trained):
+    with pytest.raises(tarry.TarryError, match=r"use tarry\.Tokenizer\.load"):
+        trained.tokenizer = transformers.AutoTokenizer.from_pretrained(run)

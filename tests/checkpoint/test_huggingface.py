@@ -146,3 +146,12 @@ def test_a_bad_shard_index_is_refused(checkpoint, shard, cause):
     (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": shard}}))
     with pytest.raises(tarry.TarryError, match=cause):
         tarry.load(checkpoint)
+
+
+def test_a_tied_pair_may_be_stored_as_the_head(tmp_path):
+    theirs = tiny_transformers_model("llama", tie_word_embeddings=True)
+    theirs.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_same_logits(tarry.load(tmp_path, device="cpu"), theirs, torch.randint(300, (1, 9)))

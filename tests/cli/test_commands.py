@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from helpers import ROOT, SMALL_RUN, as_flags
 
 import tarry
@@ -110,3 +111,11 @@ def test_a_mistake_gets_one_line_and_status_2_and_leaves_nothing(
     assert (status, printed, error.count("\n")) == (2, "", 1)
     assert cause in error
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_running_out_of_memory_is_one_line(cli, monkeypatch):
+    monkeypatch.setattr(tarry, "load", lambda *given, **options: torch.empty(2**60, dtype=torch.uint8))
+    assert cli("generate", "any", "text")[::2] == (
+        2,
+        "tarry: error: out of memory; use shorter rows, more accumulation or a smaller model\n",
+    )

@@ -50,6 +50,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_passes_over(tmp_path, caplog
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    (tmp_path / "dangling").symlink_to(tmp_path / "gone")
     assert read(tmp_path) == ["a", "b"]
     assert "c.png" in caplog.text
 

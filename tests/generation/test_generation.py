@@ -58,6 +58,8 @@ def test_the_end_token_stops_a_row_and_a_leading_space_is_kept(monkeypatch):
     script = iter([*model.tokenizer.encode("the é", start=False), model.tokenizer.end_id])
     monkeypatch.setattr(generation_module, "sample", lambda *arguments: next(script))
     assert tarry.generate(model, "a") == " the é"
+    script = iter(model.tokenizer.encode("the<s>the", start=False))
+    assert tarry.generate(model, "a", stop="<s>") == " the"
 
 
 @given(st.text("ab日é", max_size=12), st.lists(st.text("ab日é", min_size=1, max_size=3), max_size=2))

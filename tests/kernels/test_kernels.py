@@ -45,6 +45,7 @@ RECORDABLE = {
     "comparisons": lambda x, p: torch.maximum(x[:, 0], x[:, 1]) + (x[..., 2] < 0).float() - (x[:, 3] > x[:, 4]).float(),
     "heads": lambda x, p: (x.view(len(x), 4, -1) * x[:, 4:8, None]).sum(-1).minimum(x[:, :4]).mean(1),
     "norm": lambda x, p: F.rms_norm(torch.cat([x[:, 3:9], x.mean(-1, keepdim=True)], 1), (7,))[:, 6],
+    "two histories": lambda x, p: p.previous(x[:, 0]) + p.previous(p.previous(x)).sum(-1),
     "position": lambda x, p: x[:, 0] + p.position.float().cos() + p.moving_mean(x[:, :3], 2)[:, 1],
 }
 UNRECORDABLE = {
@@ -70,6 +71,15 @@ def test_a_score_is_recorded_rightly_or_not_at_all(monkeypatch, name):
     torch.testing.assert_close(output.trace.signal("score"), twin.trace.signal("score"), atol=1e-4, rtol=1e-4)
 
 
+class Doubled(torch.Tensor):
+    """Like a quantised weight, it means something other than what its storage holds."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return 2 * result.as_subclass(torch.Tensor) if func is F.linear else result
+
+
 def scaled_copy(module):
     module = copy.deepcopy(module)
     module.weight.mul_(2)
@@ -84,6 +94,7 @@ CHANGES = {
     "new bias": lambda ffn: setattr(ffn.up, "bias", nn.Parameter(torch.ones(ffn.up.out_features))),
     "new module": lambda ffn: setattr(ffn, "up", scaled_copy(ffn.up)),
     "column-major": lambda ffn: setattr(ffn.up.weight, "data", (2 * ffn.up.weight).T.contiguous().T),
+    "subclass": lambda ffn: setattr(ffn.up, "weight", nn.Parameter(ffn.up.weight.data.as_subclass(Doubled))),
     "hook": lambda ffn: ffn.register_forward_hook(lambda module, inputs, output: 2 * output),
 }
 

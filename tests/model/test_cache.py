@@ -73,3 +73,9 @@ def test_a_cache_refuses_another_model_or_batch_and_stays_usable(subject):
     with pytest.raises(tarry.TarryError, match="cannot select rows"):
         cache.select_rows([3])
     torch.testing.assert_close(subject.logits(subject.ids[:, 4:], cache=cache), subject.logits(subject.ids)[:, 4:])
+
+
+def test_rows_can_be_selected_by_a_mask(subject):
+    cache = subject.model.new_cache()
+    subject.run(subject.ids[:, :3], torch.ones(3, 3).tril(), cache=cache)
+    assert cache.select_rows(torch.tensor([True, False, True])).lengths.tolist() == [1, 3]

@@ -39,3 +39,9 @@ def test_the_seed_alone_decides_the_noise(kernels):
     assert first.equal(again)
     assert not first.equal(other)
     torch.testing.assert_close(first, subject.logits(subject.ids, seed=2**40 + 7)[:1], atol=1e-4, rtol=0)
+
+
+def test_in_training_each_row_has_noise_of_its_own():
+    subject = Subject("random")
+    for selected in subject.model(subject.ids, routing="teacher").trace.signal("selected").values():
+        assert not selected[0].equal(selected[1])

@@ -155,7 +155,7 @@ def test_training_at_fixed_capacity_has_static_shapes(method):
     torch.compiler.reset()
     compiled = torch.compile(loss, fullgraph=True, dynamic=False, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for ids in (subject.ids, subject.random_ids(3, 32)):
+        for ids in (subject.random_ids(3, 32), subject.random_ids(3, 32)):
             torch.testing.assert_close(compiled(ids), loss(ids))
 
 

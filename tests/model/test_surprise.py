@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tarry
+from tarry.checkpoint.model import with_method
 from tarry.model.core.cache import Site
 from tarry.model.core.call import Call, Past
 from tarry.model.core.layout import Layout
@@ -92,3 +93,9 @@ def test_the_predictors_width_is_even(width, factor, hidden):
     model = tarry.build("sdt", vocab_size=9, layers=2, width=width, predictor_factor=factor)
     assert model.depth.routes["1"].prior.up.out_features == hidden
     assert Site(1) in model(torch.zeros(1, 2, dtype=torch.long)).trace.signal("gate")
+
+
+def test_learned_betas_are_never_read_as_scheduled_ones():
+    learned = tarry.build("sdt", vocab_size=9, beta_schedule="learned")
+    gate = with_method(learned, "sdt", {"beta_schedule": "cosine"}, seed=0).depth.routes["1"].gate
+    assert gate.betas.tolist() == pytest.approx([0.1, 0.1])

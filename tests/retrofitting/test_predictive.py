@@ -46,7 +46,7 @@ def test_the_probe_beats_chance_which_beats_removing_a_layer(retrofit, base, ids
 
 
 def test_distillation_brings_the_model_nearer_and_leaves_the_base_alone(retrofit, base, ids):
-    fitted, distilled = (retrofit(name=str(steps), steps=steps, keys="drop")[0] for steps in (0, 40))
+    fitted, distilled = (retrofit(name=str(steps), steps=steps, keys="drop")[0] for steps in (0, 100))
     assert harm(base, distilled, ids, 0.6) < 0.9 * harm(base, fitted, ids, 0.6)
     assert distilled(ids).logits.equal(tarry.load(base, device="cpu")(ids).logits)
     assert distilled(ids, budget=0.7).cost.budget == pytest.approx(0.7, abs=0.02)

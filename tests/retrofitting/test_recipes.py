@@ -6,9 +6,9 @@ from helpers import ROOT, CrashError, as_flags, contents, sentencepiece_like, ti
 
 import tarry
 from tarry.checkpoint.model import with_method
+from tarry.evaluation.scoring import score_rows
 from tarry.model import registry
-from tarry.retrofitting import fitting, lora, prune
-from tarry.retrofitting import run as retrofit_run
+from tarry.retrofitting import distillation, fitting, lora, max_loss, prune, sensitivity
 from tarry.training.loop import Loop
 
 
@@ -103,15 +103,33 @@ def test_a_users_score_function_is_tried_the_same_way(retrofit, monkeypatch):
     )
 
 
-def test_max_loss_makes_the_lowest_budget_within_it_the_default(retrofit, monkeypatch):
-    seen, real = [], retrofit_run.score_rows
-    monkeypatch.setattr(
-        retrofit_run, "score_rows", lambda model, rows, *more: seen.append(rows) or real(model, rows, *more)
-    )
+def test_max_loss_makes_the_lowest_budget_within_it_the_default_without_a_new_fit(retrofit, monkeypatch):
+    assert retrofit(keys="drop")[0].default_budget == 1
+    seen = []
+    monkeypatch.delattr(fitting, "_fit_detour")
+    monkeypatch.setattr(max_loss, "score_rows", lambda *given: seen.append(given[1]) or score_rows(*given))
     model, result = retrofit(max_loss="5%", keys="drop")
     default, limit = model.default_budget, 1.05 * result["budgets"][0]["perplexity"]
     assert 0.3 < default == result["default_budget"] < 1
-    assert real(model, seen[0]).perplexity <= limit < real(model, seen[0], default - 0.01).perplexity
+    assert score_rows(model, seen[0]).perplexity <= limit < score_rows(model, seen[0], default - 0.01).perplexity
+    assert [retrofit(keys="drop", **asked)[0].default_budget for asked in ({"budget": 0.6}, {})] == [0.6, 1]
+
+
+def test_beta_reaches_its_end_in_a_short_run(retrofit):
+    assert retrofit("stt", steps=5)[0].depth.routes["1"].gate.betas.tolist() == [100, 100]
+
+
+def test_a_step_in_which_no_token_skips_trains_nothing(retrofit, monkeypatch):
+    monkeypatch.setattr(distillation, "BUDGETS_TO_DISTIL", (1, 1))
+    fitted, tuned = (retrofit(name=str(steps), steps=steps)[0].depth.detours for steps in (0, 2))
+    torch.testing.assert_close(tuned.state_dict(), fitted.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["predictive", "random"])
+def test_a_base_in_bfloat16_and_rows_that_need_recomputing(retrofit, monkeypatch, method):
+    monkeypatch.setattr(sensitivity, "TOKENS_AT_ONCE", 32)
+    result = retrofit(method, weights="bfloat16", fit_tokens=1024, steps=1)[1]
+    assert result["budgets"][3]["budget_realised"] == pytest.approx(0.8, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -201,3 +219,5 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(cli, base, tmp_path, flags, 
 def test_a_model_that_already_routes_is_refused(run, tmp_path):
     with pytest.raises(tarry.TarryError, match="already has the method sdt"):
         tarry.retrofit(run, out=tmp_path)
+    with pytest.raises(tarry.TarryError, match="save it first"):
+        tarry.retrofit(tarry.load(run), out=tmp_path)

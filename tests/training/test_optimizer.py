@@ -53,3 +53,14 @@ def test_the_causal_router_never_changes_the_language_model_even_through_clippin
         heads.append(model.head.weight.grad)
     assert heads[0].equal(heads[1])
     assert 0 < heads[0].norm() <= 0.1
+
+
+@pytest.mark.parametrize(("saved", "resumed"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_a_run_resumes_with_its_weights_in_another_type(saved, resumed):
+    settings = StepSettings(learning_rate=1e-6)
+    before, after = (tarry.build(vocab_size=9, seed=seed).to(kind) for seed, kind in ((1, saved), (2, resumed)))
+    first, second = (Optimizer(model, settings, pretrained=True) for model in (before, after))
+    after.load_state_dict(before.state_dict())
+    second.restore(first.state())
+    second.step(0)
+    torch.testing.assert_close(after.head.weight.float(), before.head.weight.float(), atol=1e-3, rtol=0)

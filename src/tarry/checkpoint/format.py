@@ -1,10 +1,10 @@
 """Our format: config.json, model.safetensors and the tokenizer's files."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from tarry.checkpoint.tensors import distinct_state, write_tensors
+from tarry.checkpoint.tensors import distinct_state, open_tensors, write_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
 from tarry.files import json_bytes, make_folder, read_json, replacing
@@ -23,18 +23,29 @@ CHECKPOINT_PREFIX = "model/"  # of the weights in it
 def save(folder: Path, decoder: Decoder, tokenizer: Tokenizer | None, *, weights: bool = True) -> None:
     """Nothing in the folder is replaced until every new file is whole."""
     make_folder(folder)
-    if (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") != MODEL_TYPE:
-        raise TarryError(f"{folder} holds a model that is not Tarry's; save to another folder")
     description = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "method": decoder.config.method}
     files = {CONFIG: json_bytes(description | {"settings": decoder.config.values()})}
     files |= tokenizer.files if tokenizer else {}
     with ExitStack() as pending:
-        for name, content in files.items():
+        for name, content in files.items():  # the config first, so that it takes its place last
             pending.enter_context(replacing(folder / name)).write_bytes(content)
         if weights:
             write_tensors(pending.enter_context(replacing(folder / WEIGHTS)), distinct_state(decoder))
     for name in set(FILES) - set(files):  # an earlier model's tokenizer would be read as this one's
         (folder / name).unlink(missing_ok=True)
+
+
+def check_replaceable(folder: Path, decoder: Decoder) -> None:
+    ours = (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") == MODEL_TYPE
+    if not ours and (taken := [name for name in (CONFIG, WEIGHTS, *FILES) if (folder / name).exists()]):
+        raise TarryError(f"{folder} holds a {taken[0]} that is not Tarry's; save to another folder")
+    stored = None
+    with suppress(TarryError), open_tensors(folder / WEIGHTS) as file:  # damaged weights are no loss
+        stored = file.get_tensor("norm.weight")
+    if stored is not None and stored.element_size() > decoder.norm.weight.element_size():
+        raise TarryError(
+            f"saving would round the float32 weights in {folder}; load with weights='float32', or save elsewhere"
+        )
 
 
 def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:

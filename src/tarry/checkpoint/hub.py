@@ -1,5 +1,6 @@
 """From a folder or a hub name to a folder."""
 
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -15,12 +16,14 @@ class HubUnreachableError(TarryError):
 
 def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False) -> Path:
     """A local folder as it is; otherwise the hub's files that match `patterns`, downloaded once."""
+    if not isinstance(source, str | os.PathLike):
+        raise TarryError(f"a model is named by a folder or a hub name, not a {type(source).__name__}; save it first")
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists():
         raise TarryError(f"{source} is a file; give the folder that holds it")
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or folder.parent.is_dir():
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise TarryError(f"there is no folder {source}; give a folder, or a hub name such as owner/model")
 
     from huggingface_hub import errors, snapshot_download, utils

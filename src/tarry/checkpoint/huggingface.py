@@ -1,9 +1,11 @@
 """Reading the configs and weight names of Llama, Qwen2, Qwen3 and Mistral checkpoints."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from tarry.checkpoint.tensors import open_tensors
 from tarry.errors import TarryError, first_line
@@ -18,7 +20,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
 }
 
-TIED_PAIR = {"model.embed_tokens.weight", "lm_head.weight"}
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 OUR_NAMES = {
     "embed_tokens": "embedding",
     "lm_head": "head",
@@ -167,17 +169,24 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
-def untie_if_distinct(config: ModelConfig, paths: Sequence[Path]) -> ModelConfig:
-    """A config may claim a tie although the stored head is not the embedding. Like transformers, trust the weights."""
-    pair = []
+def plan_loading(config: ModelConfig, paths: Sequence[Path]) -> tuple[ModelConfig, Callable[[str], str | None]]:
+    """The config that fits the stored tensors, and our name for each of them (None to pass it over).
+
+    A tied pair may be stored under either name or both, and may even differ. Like transformers, trust the weights.
+    """
+    pair: dict[str, Tensor] = {}
     for path in paths if config.shape.tied else ():
         with open_tensors(path) as file:
-            pair += [file.get_tensor(name) for name in TIED_PAIR & set(file.keys())]
-    distinct = len(pair) == 2 and not pair[0].equal(pair[1])
-    return ModelConfig.parse(config.method, config.values(), {"tied": False}) if distinct else config
+            pair |= {name: file.get_tensor(name) for name in {EMBEDDING, HEAD} & set(file.keys())}
+    if len(pair) == 2 and not pair[EMBEDDING].equal(pair[HEAD]):
+        config = ModelConfig.parse(config.method, config.values(), {"tied": False})
+    tied_head = "embedding.weight" if list(pair) == [HEAD] else None
 
+    def our_name(stored: str) -> str | None:
+        if config.shape.tied and stored == HEAD:
+            return tied_head
+        if stored.endswith("rotary_emb.inv_freq"):  # follows from the config
+            return None
+        return ".".join(OUR_NAMES.get(part, part) for part in stored.removeprefix("model.").split("."))
 
-def our_name(stored: str, tied: bool) -> str | None:
-    if stored.endswith("rotary_emb.inv_freq") or (tied and stored == "lm_head.weight"):
-        return None  # both follow from the config
-    return ".".join(OUR_NAMES.get(part, part) for part in stored.removeprefix("model.").split("."))
+    return config, our_name

@@ -1,7 +1,7 @@
 """`tarry.load`. Nothing that it reads can run code."""
 
 import logging
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -33,25 +33,19 @@ def load(source: str | Path, *, weights: str | None = None, device: str | torch.
 
     config, ours = _read_config(locate(source, [format.CONFIG]))  # a refusal comes before the large download
     folder = locate(source, [format.CONFIG, *FILES, "model*.safetensors", "model.safetensors.index.json"], large=True)
+    rename: Callable[[str], str | None] = str
     if not ours:
-        config = huggingface.untie_if_distinct(config, huggingface.weight_files(folder))
-    with torch.random.fork_rng(devices=[]):
-        model = Model(config, Tokenizer.read(folder)).to(device, WEIGHT_TYPES[weights])
-    targets = distinct_state(model)
-    if not ours:
-        fill(targets, huggingface.weight_files(folder), partial(huggingface.our_name, tied=config.shape.tied))
+        paths = huggingface.weight_files(folder)
+        config, rename = huggingface.plan_loading(config, paths)
     elif (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists():
         logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
-        fill(targets, [folder / format.CHECKPOINT], format.name_in_checkpoint)
+        paths, rename = [folder / format.CHECKPOINT], format.name_in_checkpoint
     else:
-        fill(targets, [folder / format.WEIGHTS])
+        paths = [folder / format.WEIGHTS]
+    with torch.random.fork_rng(devices=[]):
+        model = Model(config, Tokenizer.read(folder)).to(device, WEIGHT_TYPES[weights])
+    fill(distinct_state(model), paths, rename)
     return model.eval()
-
-
-def load_tokenizer(source: str | Path) -> Tokenizer:
-    if (tokenizer := Tokenizer.read(locate(source, FILES))) is None:
-        raise TarryError(f"{source} has no tokenizer.json; choose a tokenizer that has one")
-    return tokenizer
 
 
 def _read_config(folder: Path) -> tuple[ModelConfig, bool]:

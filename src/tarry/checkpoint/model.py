@@ -22,16 +22,26 @@ from tarry.model.depth.dense import Dense, Depth
 
 class Model(Decoder):
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
-        if tokenizer is not None and tokenizer.vocab_size > config.shape.vocab_size:
-            raise TarryError(
-                f"the tokenizer has {tokenizer.vocab_size} tokens but vocab_size is {config.shape.vocab_size}; "
-                "use the tokenizer that the model was made for"
-            )
         super().__init__(config)
         self.tokenizer = tokenizer
 
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        if _vocab_size(tokenizer) > self.config.shape.vocab_size:
+            raise TarryError(
+                f"the tokenizer has {_vocab_size(tokenizer)} tokens but vocab_size is {self.config.shape.vocab_size}; "
+                "use the tokenizer that the model was made for"
+            )
+        self._tokenizer = tokenizer
+
     def save(self, folder: str | Path) -> None:
-        format.save(Path(folder), self, self.tokenizer)
+        folder = Path(folder).expanduser()
+        format.check_replaceable(folder, self)
+        format.save(folder, self, self.tokenizer)
 
     def fingerprint(self) -> str:
         """Tells models apart by their config and a sample of every tensor."""
@@ -47,11 +57,19 @@ class Model(Decoder):
         return self.tokenizer
 
 
+def _vocab_size(tokenizer: Tokenizer | None) -> int:
+    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+        raise TarryError(
+            f"a {type(tokenizer).__name__} cannot be the tokenizer; use tarry.Tokenizer.load(folder_or_name)"
+        )
+    return tokenizer.vocab_size if tokenizer else 0
+
+
 def build(
     method: str = "dense", *, size: str = "tiny", seed: int = 0, tokenizer: Tokenizer | None = None, **settings: Any
 ) -> Model:
     """An untrained model. `settings` are the shape's (`vocab_size`, `width`, ...) and the method's own."""
-    vocabulary = {} if tokenizer is None else {"vocab_size": tokenizer.vocab_size}
+    vocabulary = {} if tokenizer is None else {"vocab_size": _vocab_size(tokenizer)}
     return untrained(ModelConfig.parse(method, {"model": size_preset(size) | vocabulary}, settings), tokenizer, seed)
 
 

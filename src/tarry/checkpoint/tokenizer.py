@@ -11,6 +11,7 @@ from typing import Any
 
 import tokenizers
 
+from tarry.checkpoint.hub import locate
 from tarry.errors import TarryError, first_line
 
 FILES = (
@@ -34,9 +35,17 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.config = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
-        self._generation_config = self._json("generation_config.json")
+        ends = self._json("generation_config.json").get("eos_token_id")
+        self._listed_ends: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
         self._added = set(self.backend.get_added_tokens_decoder())
         self._bytes: dict[int, bytes] = {}
+
+    @staticmethod
+    def load(source: str | Path) -> Tokenizer:
+        """From a folder or a hub name."""
+        if (tokenizer := Tokenizer.read(locate(source, FILES))) is None:
+            raise TarryError(f"{source} has no tokenizer.json; choose a tokenizer that has one")
+        return tokenizer
 
     @staticmethod
     def read(folder: Path) -> Tokenizer | None:
@@ -64,15 +73,14 @@ class Tokenizer:
     @cached_property
     def end_id(self) -> int | None:
         """The token that separates documents."""
-        token = self.special_token("eos_token")
-        return None if token is None else self.backend.token_to_id(token)
+        if (token := self.special_token("eos_token")) is not None:
+            return self.backend.token_to_id(token)
+        return self._listed_ends[0] if self._listed_ends else None
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """Tokens that end a generation."""
-        listed = self._generation_config.get("eos_token_id")
-        ids = [self.end_id, *(listed if isinstance(listed, list) else [listed])]
-        return frozenset(token for token in ids if token is not None)
+        return frozenset(token for token in (self.end_id, *self._listed_ends) if token is not None)
 
     def special_token(self, role: str) -> str | None:
         token = self.config.get(role)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -177,6 +178,10 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     except OSError as error:
         return printing.mistake(f"{error.filename or 'the system'}: {error.strerror or error}")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        return printing.mistake("out of memory; use shorter rows, more accumulation or a smaller model")
     finally:
         logger.removeHandler(handler)
     if status == 130:

@@ -93,7 +93,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 def _check_readable(path: Path) -> None:
     if not path.exists():
-        raise TarryError(f"there is no file {path}; check the path")
+        raise NotTextError(f"there is no file {path}; check the path")
     if not path.is_file():
         raise NotTextError(f"{path} is not a regular file, and Tarry reads its data twice; save it to one")
     if path.suffix.lower() in OTHER_FORMATS:

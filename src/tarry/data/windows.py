@@ -60,7 +60,7 @@ def split(
     if count < 2:
         raise TarryError(
             f"the corpus is too short: it has {len(ids)} tokens, and one row to train on and one to hold out "
-            f"need {2 * stride + 1}; give more text, or set a smaller context"
+            f"need {2 * stride + 1}; give more text, or set a smaller sequence_length"
         )
     held = min(count - 1, max(1, round(count * held_out)))
     stretches = min(stretches, held)

@@ -38,6 +38,10 @@ class Generation:
         self.cost = Cost()  # of the prompts too
         self._model, self._prompts, self._sampling, self._budget = model, prompts, sampling, budget
         self._tokenizer = model.require_tokenizer()
+        # A special token spells nothing, so as a stop string it is matched by its id.
+        named = [self._tokenizer.backend.token_to_id(stop) for stop in sampling.stop]
+        silent = {token for token in named if token is not None and not self._tokenizer.token_bytes(token)}
+        self._stop_ids = self._tokenizer.stop_ids | silent
         self._transcripts = [Transcript(sampling.stop) for _ in prompts]
         # A row samples as it would alone, except that repeats of one prompt differ from each other.
         self._randoms = [
@@ -80,7 +84,7 @@ class Generation:
         """Add a token to a row, end the row if it is done, and return the text that is now certain."""
         made, transcript, context = (self.token_ids[row], self._transcripts[row], self._model.config.shape.context)
         made.append(token)
-        if token in self._tokenizer.stop_ids:
+        if token in self._stop_ids:
             self.endings[row] = "end"
             return transcript.finish()
         text = transcript.add(self._tokenizer.token_bytes(token))

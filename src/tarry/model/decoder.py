@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
+from tarry.kernels.hashing import uniform_hash
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Block, FeedForward, Mixer, Pathway
 from tarry.model.core.cache import Cache
@@ -85,7 +86,7 @@ class Decoder(nn.Module):
         """
         if logits not in ("all", "last", "none"):
             raise TarryError(f"logits cannot be {logits!r}; choose all, last or none")
-        input_ids, mask = checked_inputs(input_ids, attention_mask, self.config.shape.vocab_size, self.device)
+        input_ids, mask = checked_inputs(input_ids, attention_mask, len(self.embedding.weight), self.device)
         teacher = self._is_teacher(routing, unconstrained=budget is None and cache is None and not hold)
         policy, seed = SKIP_NOTHING if teacher else self.depth.policy(budget, hold), seed % 2**32
         if cache is not None:
@@ -130,8 +131,10 @@ class Decoder(nn.Module):
         if layout.size == 0:
             return self.norm.weight.new_zeros(0, self.config.shape.width), trace
         recompute = self.activation_checkpointing and torch.is_grad_enabled() and cache is None
-        call = Call(trace, policy, cache, teacher, seed, recompute)
-        packed = self.run_packed(input_ids.flatten()[layout.origin], layout, call)
+        ids = input_ids.flatten()[layout.origin]
+        # From the row's own tokens, so that it does not matter how a batch is split.
+        row_keys = layout.to_rows(uniform_hash(ids + 65_537 * layout.position, 0, 0)).sum(1) if teacher else None
+        packed = self.run_packed(ids, layout, Call(trace, policy, cache, teacher, seed, recompute, row_keys=row_keys))
         if cache is not None:
             cache.lengths += layout.counts.cpu().numpy()
         return packed, trace
@@ -154,7 +157,7 @@ class Decoder(nn.Module):
         return self.depth.default_budget
 
     @default_budget.setter
-    def default_budget(self, budget: float) -> None:
+    def default_budget(self, budget: float | None) -> None:
         self.depth.set_default_budget(budget)
 
     def block_list(self) -> list[Block]:
@@ -184,7 +187,7 @@ def calibrate(
 
     A few thousand tokens from many documents are enough. They pass through each layer together.
     """
-    input_ids, mask = checked_inputs(input_ids, attention_mask, model.config.shape.vocab_size, model.device)
+    input_ids, mask = checked_inputs(input_ids, attention_mask, len(model.embedding.weight), model.device)
     if mask is not None and not mask.any():
         raise TarryError("the calibration text is all padding; give it some real tokens")
     passes, done = model.depth.calibration_passes, count(1)

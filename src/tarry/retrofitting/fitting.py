@@ -1,5 +1,6 @@
 """Fitting the stand-ins and probes of predictive routing to a frozen model, one step of one block at a time."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +25,7 @@ from tarry.training.folder import RunFolder
 TOKENS_AT_ONCE = 2048
 HARD_TOKEN_WEIGHT = 0.15  # beside 1 for the easier half, which is what a stand-in mostly serves
 HARM_FLOOR = 0.02  # of the mean: differences among harmless tokens are not worth predicting
+SINK_SIZE = 100  # times the median update
 ROUTER_STEPS = 100
 
 
@@ -58,7 +60,9 @@ def _fit_detour(
     regression = Ridge(normed)
     neurons = None if detour.step == "mix" else _activations(block, x)
 
-    weights = torch.ones_like(normed[:, 0])
+    # So would a later sink's, such as a BOS token between documents. The probe still sees those, to run them.
+    sizes = updates.norm(dim=-1)
+    weights = ordinary = (sizes <= SINK_SIZE * sizes.median()).float()
     for _ in range(2):  # the second time, with an eye on the tokens that will be skipped
         if neurons is None:
             errors = _fit_constant(cast(ConstantStandIn, detour.stand_in), updates, weights)
@@ -66,12 +70,12 @@ def _fit_detour(
             stand_in = cast(NarrowStandIn, detour.stand_in)
             errors = _fit_narrow(stand_in, block, neurons, updates, weights, sensitivity.directions)
         harm = sensitivity.harm(errors, fitted)
-        harm += HARM_FLOOR * harm.mean() + 1e-30
+        harm += HARM_FLOOR * harm[ordinary > 0].mean() + 1e-30
         harm = _level_over_positions(harm, position[fitted])
         weight, bias, predicted = _fit_log_mean(regression, normed, harm)
-        weights = (predicted < predicted.median()) + HARD_TOKEN_WEIGHT
+        weights = ordinary * ((predicted < predicted.median()) + HARD_TOKEN_WEIGHT)
 
-    price = math.log(detour.saved_macs)
+    price = math.log(detour.saved_macs / block.macs)
     levels = torch.linspace(0, 1, HARM_QUANTILES, device=x.device)
     detour.harm.copy_(predicted.quantile(levels) - price)
     if isinstance(detour.router, Probe):
@@ -138,7 +142,8 @@ def _fit_log_mean(regression: Ridge, features: Tensor, values: Tensor) -> tuple[
 
 def _train_router(detour: Detour, batches: Sequence[Tokens], fitted: Tensor, log_harm: Tensor) -> None:
     """A user's router learns to rank as the harm does, if it has anything to learn."""
-    if not (parameters := list(detour.router.parameters())):
+    router = copy.deepcopy(detour.router).float()  # small steps would round away in bfloat16
+    if not (parameters := list(router.parameters())):
         return
     target = log_harm.new_zeros(len(fitted)).masked_scatter(fitted, log_harm - log_harm.mean())
     targets = target.split([tokens.layout.size for tokens in batches])
@@ -146,7 +151,8 @@ def _train_router(detour: Detour, batches: Sequence[Tokens], fitted: Tensor, log
     for step in range(ROUTER_STEPS):
         tokens, wanted = batches[step % len(batches)], targets[step % len(batches)]
         with torch.enable_grad():
-            score = detour.router(tokens.hidden, Past(tokens.layout, plain_call(tokens)))
+            score = router(tokens.hidden.float(), Past(tokens.layout, plain_call(tokens)))
             (score - wanted)[tokens.layout.position > 0].var().backward()  # an offset changes no ranking
         optimizer.step()
         optimizer.zero_grad()
+    detour.router.load_state_dict(router.state_dict())

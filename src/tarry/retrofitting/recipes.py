@@ -12,6 +12,7 @@ from tarry.model.config import ModelConfig
 from tarry.model.decoder import calibrate
 from tarry.model.depth.routed import RouterSettings
 from tarry.model.depth.router import ScoredDepth
+from tarry.model.depth.surprise import SurpriseSettings
 from tarry.model.registry import find
 from tarry.progress import progress_bar
 from tarry.retrofitting import prune
@@ -31,7 +32,6 @@ class Recipe:
     defaults: ClassVar[dict[str, Any]] = {"steps": 40, "backbone": "lora"}
     unused: ClassVar[tuple[str, ...]] = ("fit_tokens",)
     forward: Forward = staticmethod(as_in_training)
-    default_budget: float | None = None  # None leaves it to the method's calibration
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -43,6 +43,10 @@ class Recipe:
         """Refuse what cannot work, before anything is written. Returns the model as far as it is made by then."""
         if not run.steps:
             raise TarryError(f"{self.name} starts untrained, so steps cannot be 0; give some")
+        # The papers hold β still for 100 steps, about a tenth of their runs, which would be the whole of a short one.
+        for name, kind in self.sections().items():
+            if issubclass(kind, SurpriseSettings) and given[name].get("beta_schedule") != "learned":
+                given = {**given, name: {"beta_warmup": min(100, run.steps // 10), **given[name]}}
         return self._with_method(base, self.name, given, run)
 
     def passes(self, model: Model, run: RetrofitSettings) -> float:
@@ -65,7 +69,6 @@ class PredictiveRecipe(Recipe):
     defaults: ClassVar[dict[str, Any]] = {}
     unused = ()
     forward = staticmethod(at_a_random_budget)
-    default_budget = 1.0
 
     def start(self, base: Model, given: Given, run: RetrofitSettings) -> Model:
         if "capacity" in given["predictive"]:

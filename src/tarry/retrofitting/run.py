@@ -4,30 +4,32 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
+from tarry.checkpoint import format
 from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state
 from tarry.data.sources import Paths, TextSource
 from tarry.errors import TarryError
-from tarry.evaluation.budgets import BudgetRow, budget_table
-from tarry.evaluation.scoring import Evaluation, score_rows
+from tarry.evaluation.budgets import budget_table
+from tarry.evaluation.scoring import score_rows
 from tarry.model.decoder import calibrate
 from tarry.retrofitting.distillation import Tuning
 from tarry.retrofitting.lora import adapted
+from tarry.retrofitting.max_loss import lowest_budget_within
 from tarry.retrofitting.recipes import Recipe, find_recipe
-from tarry.retrofitting.sample_text import write_sample
+from tarry.retrofitting.sample_text import check_can_write, write_sample
 from tarry.retrofitting.settings import TUNING, RetrofitSettings
 from tarry.settings import distribute, last_value
 from tarry.training.corpus import Corpus, prepare_corpus
-from tarry.training.folder import RunFolder
+from tarry.training.folder import SAMPLE, RunFolder
 from tarry.training.loop import Loop
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import MAY_CHANGE, DataSettings
@@ -61,25 +63,47 @@ def retrofit(
     source = TextSource(data, run.text_field) if data else None
     base = _load_base(model, run)
     length = run.row_length(base.config.shape.context, ROW_LENGTH)
+    if source is None:
+        check_can_write(base, run.sample_tokens, length)
     # Tuning in full changes the shared weights, so a base to distil from then needs its own.
     keeps_base = run.steps and run.backbone == "full" and run.objective == "distil"
     student = recipe.start(copy.deepcopy(base) if keeps_base else base, given, run)
 
+    only_default = {"budget", "max_loss"} if student.budget_range[0] < 1 else set()  # these need no new fit
     identity = {
         "method": recipe.name,
         "text": source.fingerprint() if source else None,
         "base": base.fingerprint(),
-        "retrofit": run.model_dump(exclude=MAY_CHANGE | {"method"}),
+        "retrofit": run.model_dump(exclude=MAY_CHANGE | only_default | {"method"}),
     } | student.config.values()
     with RunFolder.claim(Path(out), identity) as folder:
-        if (result := folder.result()) is None:
-            source = source or _own_text(base, folder, run, length, progress)
-            sizes = {"calibration_tokens": run.calibration_tokens, "validation_tokens": run.validation_tokens}
-            corpus = prepare_corpus(
-                folder, source, base.require_tokenizer(), HELD_OUT, length=length, progress=progress, **sizes
+        result, asked = folder.result(), {"budget": run.budget, "max_loss": run.max_loss}
+        if result is None or result["asked"] != asked:
+            if result is None and progress:
+                minutes = _minutes(recipe.passes(student, run), base, run, length, writes_text=source is None)
+                logger.warning("this takes about %d min here; if it is stopped, the same command resumes", minutes)
+            corpus = _corpus(
+                source or _own_text(base, folder, run, length, progress), base, folder, run, length, progress
             )
-            result = _carry_out(recipe, base, student, corpus, run, folder, progress)
-            folder.finish(result := {"base": str(model), "own_text": not data} | result)
+            if result is None:
+                student, result = _carry_out(recipe, base, student, corpus, run, folder, progress)
+            else:
+                del base, student
+                student = load(folder.path, weights=result["weights"], device=run.device)
+            if run.max_loss is not None:
+                student.default_budget = lowest_budget_within(
+                    run.max_loss, student, corpus.validation, result["budgets"]
+                )
+            elif only_default:
+                student.default_budget = run.budget or result["method_default"]
+            format.save(folder.path, student, student.tokenizer)
+            result |= {
+                "base": str(model),
+                "own_text": not data,
+                "asked": asked,
+                "default_budget": student.default_budget,
+            }
+            folder.finish(result)
         return {"folder": str(folder.path)} | result
 
 
@@ -102,56 +126,58 @@ def _load_base(source: str | Path, run: RetrofitSettings) -> Model:
     return base
 
 
+def _minutes(fitting: float, base: Model, run: RetrofitSettings, length: int, writes_text: bool) -> int:
+    """From the time of one pass, and each stage's work as a rough multiple of a pass."""
+    rows = torch.zeros(max(1, 512 // length), length + 1, dtype=torch.long)
+    score_rows(base, rows)  # the first pass is slow
+    began = time.monotonic()
+    tokens = score_rows(base, rows).tokens
+    seconds_per_token = (time.monotonic() - began) / tokens
+    tuning = run.steps * run.batch_size * length * (3.3 if run.objective == "distil" else 2.3)
+    others = 2.5 * run.sample_tokens * writes_text + 3 * run.calibration_tokens + 7 * run.validation_tokens
+    return math.ceil((fitting + tuning + others) * seconds_per_token / 60)
+
+
 def _own_text(base: Model, folder: RunFolder, run: RetrofitSettings, length: int, progress: bool) -> TextSource:
-    if run.sample_tokens < 4 * length:
-        raise TarryError(f"sample_tokens must be at least {4 * length}, which is four rows; raise it")
-    folder.note()
-    path = folder.scratch("sample.jsonl")
-    if not path.exists():
-        write_sample(path, base, run.sample_tokens, length, run.seed, progress)
-    source = TextSource(path)
+    if not (folder.path / SAMPLE).exists():
+        write_sample(folder.path / SAMPLE, base, run.sample_tokens, length, run.seed, progress)
+    source = TextSource(folder.path / SAMPLE)
     source.name = "the model's own text"
     return source
 
 
+def _corpus(
+    source: TextSource, base: Model, folder: RunFolder, run: RetrofitSettings, length: int, progress: bool
+) -> Corpus:
+    sizes = {"calibration_tokens": run.calibration_tokens, "validation_tokens": run.validation_tokens}
+    corpus = prepare_corpus(
+        folder, source, base.require_tokenizer(), HELD_OUT, length=length, progress=progress, **sizes
+    )
+    if (tokens := len(corpus.training) * length) < run.fit_tokens / 4:
+        logger.warning("only %d tokens to fit on; give more text, or none, for a better and surer result", tokens)
+    return corpus
+
+
 def _carry_out(
     recipe: Recipe, base: Model, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool
-) -> dict[str, Any]:
+) -> tuple[Model, dict[str, Any]]:
     base_score = score_rows(base, corpus.validation)  # now, since tuning may change the weights that it shares
-    if progress:
-        minutes = _minutes(recipe.passes(model, run), base, corpus, run)
-        logger.warning("this takes about %d min here; if it is stopped, the same command resumes", minutes)
-
     for frozen in (base, model.embedding, model.blocks, model.norm, model.head):
         frozen.requires_grad_(False)
     model = recipe.fit(model.eval(), corpus, run, folder, progress)
     if run.steps:
         _tune(model, Tuning(recipe.forward, base if run.objective == "distil" else None), corpus, run, folder, progress)
+    model.default_budget = None
     calibrate(model, corpus.calibration[:, :-1], progress=progress)
-
     table = budget_table(model, corpus.validation, TIMED_TOKENS, progress, base=(base, base_score))
-    if run.max_loss is not None:
-        model.default_budget = _lowest_budget_within(run.max_loss, model, corpus.validation, base_score, table[1:])
-    elif model.budget_range[0] < 1 and (default := run.budget or recipe.default_budget):
-        model.default_budget = default
-    model.save(folder.path)
-    return {
+    return model, {
         "method": recipe.name,
-        "default_budget": model.default_budget,
+        "weights": str(model.norm.weight.dtype).removeprefix("torch."),
+        "method_default": model.default_budget,
         "share_of_layers": model.config.shape.layers / base.config.shape.layers,
         "held_out_tokens": base_score.tokens,
         "budgets": [asdict(row) for row in table],
     }
-
-
-def _minutes(fitting: float, base: Model, corpus: Corpus, run: RetrofitSettings) -> int:
-    """From the time of one pass, and each stage's work as a rough multiple of a pass."""
-    began = time.monotonic()
-    tokens = score_rows(base, corpus.validation[:2]).tokens
-    seconds_per_token = (time.monotonic() - began) / tokens
-    tuning = run.steps * run.batch_size * corpus.training.length * (3.3 if run.objective == "distil" else 2.3)
-    closing = 3 * corpus.calibration.numel() + 6 * corpus.validation.numel()
-    return math.ceil((fitting + tuning + closing) * seconds_per_token / 60)
 
 
 def _tune(
@@ -164,21 +190,3 @@ def _tune(
         changing = {name: tensor for name, tensor in distinct_state(model).items() if name not in frozen}
         optimizer = Optimizer(model, run, pretrained=True)
         Loop(model, changing, optimizer, corpus.training, corpus.validation, folder, objective).run(progress)
-
-
-def _lowest_budget_within(
-    max_loss: float, model: Model, rows: Tensor, base: Evaluation, table: Sequence[BudgetRow]
-) -> float:
-    """In hundredths, by bisection between the two rows of the table that straddle the limit."""
-    limit = base.perplexity * (1 + max_loss)
-    within = [round(100 * (row.budget_requested or 1)) for row in table if row.perplexity <= limit * (1 + 1e-6)]
-    if not within:
-        logger.warning("no budget is within %.3g%% of the base's perplexity; the default is 1", 100 * max_loss)
-        return 1.0
-    good, lowest = min(within), math.ceil(100 * model.budget_range[0])
-    measured = [round(100 * (row.budget_requested or 1)) for row in table]
-    bad = max((budget for budget in measured if budget < good), default=lowest - 1)
-    while good - bad > 1:
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if score_rows(model, rows, middle / 100).perplexity <= limit else (good, middle)
-    return good / 100

@@ -12,6 +12,14 @@ from tarry.progress import progress_bar
 ROWS_AT_ONCE = 48
 
 
+def check_can_write(model: Model, tokens: int, length: int) -> None:
+    tokenizer = model.require_tokenizer()
+    if not tokenizer.start_ids and tokenizer.end_id is None:
+        raise TarryError("the tokenizer has no BOS or EOS token for the model's own text to start from; give --data")
+    if tokens < 4 * length:
+        raise TarryError(f"sample_tokens must be at least {4 * length}, which is four rows; raise it")
+
+
 def write_sample(path: Path, model: Model, tokens: int, length: int, seed: int, progress: bool) -> None:
     """Documents of up to `length` tokens, each from nothing and at temperature 1: a draw of what the model learned."""
     texts: list[str] = []

@@ -4,6 +4,8 @@ To second order, an error e costs a KL divergence of (g · e)² / 2 on average, 
 log-likelihood of tokens drawn from the model itself. One backward pass gives g at every step at once.
 """
 
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -58,7 +60,8 @@ def measure_sensitivities(
         with torch.enable_grad():
             for detour in detours:
                 tokens = through(blocks[done : detour.layer], tokens)
-                tokens, done = detour.in_full(tokens, plain_call(tokens), blocks[detour.layer]), detour.layer + 1
+                call = replace(plain_call(tokens), recompute=tokens.layout.size > TOKENS_AT_ONCE)  # one long row
+                tokens, done = call.run(partial(detour.in_full, block=blocks[detour.layer]), tokens), detour.layer + 1
                 results.append(tokens.hidden.requires_grad_())
             hidden = model.norm(through(blocks[done:], tokens).hidden)
             gradients = torch.autograd.grad(mean_head_loss(model.head, hidden, own_sample_loss) * len(hidden), results)

@@ -26,7 +26,7 @@ class RetrofitSettings(StepSettings):
     batch_size: PositiveInt = 4
     sequence_length: int | None = Field(default=None, ge=2)
     """Tokens in a row; by default 256, or the model's context if that is less."""
-    checkpoint_every: PositiveInt = 10
+    checkpoint_every: PositiveInt = 20
     validation_tokens: PositiveInt = 4096
     """Held-out tokens behind the closing table."""
     calibration_tokens: PositiveInt = 8192

@@ -24,6 +24,7 @@ from tarry.settings import flatten
 logger = logging.getLogger(__name__)
 
 TOKENS = "tokens.bin"
+SAMPLE = "sample.jsonl"  # text that a model wrote for its own retrofit
 METRICS = "metrics.jsonl"
 SCRATCH = "unfinished-"
 OPTIMIZER_PREFIX = "optimizer/"
@@ -40,6 +41,7 @@ class RunFolder:
     @contextmanager
     def claim(path: Path, identity: Mapping[str, Any]) -> Iterator[RunFolder]:
         """Lock a folder that is new, or that holds the run with this identity."""
+        path = path.expanduser()
         made = [folder for folder in (path, *path.parents) if not folder.exists()]
         make_folder(path)
         RunFolder(path)._check_owner(identity)  # before the lock file, which would litter a stranger's folder
@@ -54,11 +56,13 @@ class RunFolder:
             folder = RunFolder(path)
             folder._check_owner(identity)
             folder.record["identity"] = identity
+            if not (path / RUN).exists():  # of a run that was killed before it said which it was
+                (path / SAMPLE).unlink(missing_ok=True)
             yield folder
         finally:
             if not (path / RUN).exists():  # refused before it began
-                (path / TOKENS).unlink(missing_ok=True)
-                (path / RUN_MARK).unlink(missing_ok=True)
+                for name in (TOKENS, SAMPLE, RUN_MARK):
+                    (path / name).unlink(missing_ok=True)
             lock.release()
             for new in made:
                 with suppress(OSError):  # unless something is in it
@@ -68,7 +72,7 @@ class RunFolder:
         if not self.record:
             # What a run leaves if it is killed before it has written its record.
             names = {entry.name.removesuffix(PARTIAL) for entry in self.path.iterdir()}
-            if names and (RUN_MARK not in names or names - {RUN_MARK, TOKENS, RUN}):
+            if names and (RUN_MARK not in names or names - {RUN_MARK, TOKENS, SAMPLE, RUN}):
                 raise TarryError(f"{self.path} holds other files; choose a new or empty folder")
             return
         theirs, ours = (dict(flatten(json.loads(json.dumps(x)))) for x in (self.record.get("identity", {}), identity))

@@ -51,7 +51,8 @@ def accumulate_gradients(
         share = len(part) / len(rows)
         with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
             loss, output = objective(model, part, seed)
-        ((loss + output.auxiliary_loss) * share).backward()
+        if (total := loss + output.auxiliary_loss).requires_grad:  # not if no token met a part that trains
+            (total * share).backward()
         for name, value in {"loss": loss, **{f"{k}_loss": v for k, v in output.trace.losses().items()}}.items():
             losses[name] += value.detach() * share
         if stats is not None:

@@ -88,7 +88,11 @@ class Optimizer:
             for key, value in optimizer.state.get(weight, {}).items()
         }
 
+    @torch.no_grad()
     def restore(self, state: Mapping[str, Tensor]) -> None:
+        """After the weights. A run may resume on a device that holds them in another type."""
+        for rounded, copy in self._copies.values():
+            copy.copy_(rounded)
         owners = {id(w): own for own in self._optimizers for group in own.param_groups for w in group["params"]}
         for stored, value in state.items():
             name, _, key = stored.rpartition("/")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tarry.checkpoint import format
-from tarry.checkpoint.loading import load, load_tokenizer
+from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import Model, untrained, with_method
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
@@ -89,7 +89,7 @@ def train(
         loop.run(progress)
         calibrate(model, corpus.calibration[:, :-1], progress=progress)
         loop.validate(run.steps)
-        model.save(folder.path)
+        format.save(folder.path, model, model.tokenizer)
         folder.finish(result := _result(model, corpus, run, progress))
         return {"folder": str(folder.path)} | result
 
@@ -117,13 +117,13 @@ def _from_scratch_config(method: str, given: Mapping[str, Any], run: TrainSettin
 
 def _tokenizer(folder: RunFolder, text: DataSettings, config: ModelConfig, source: TextSource) -> Tokenizer:
     if (folder.path / format.CONFIG).exists():  # written after the tokenizer's files
-        return load_tokenizer(folder.path)
+        return Tokenizer.load(folder.path)
     if text.tokenizer == "bytes":
         return byte_tokenizer()
     if text.tokenizer == "bpe":
         return train_bpe(source, config.shape.vocab_size)
     try:
-        return load_tokenizer(text.tokenizer)
+        return Tokenizer.load(text.tokenizer)
     except TarryError as error:
         raise TarryError(f"the tokenizer is neither bytes nor bpe, and {error}") from error
 

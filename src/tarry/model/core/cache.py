@@ -77,8 +77,11 @@ class Cache:
         return cast(S, self.slots[key])
 
     def select_rows(self, rows: Sequence[int] | Tensor) -> Cache:
-        """A new cache with these rows, which may repeat."""
-        chosen = np.array([int(row) for row in rows], np.int64)
+        """A new cache with these rows, which may repeat. A mask of booleans chooses the rows where it is true."""
+        given = np.array(rows.tolist() if isinstance(rows, Tensor) else list(rows))
+        if given.dtype == bool and len(given) != self.rows:
+            raise TarryError(f"a mask of {len(given)} cannot select rows of a cache that has {self.rows}")
+        chosen = (np.flatnonzero(given) if given.dtype == bool else given).astype(np.int64)
         if not len(chosen) or chosen.min() < 0 or chosen.max() >= self.rows:
             raise TarryError(f"cannot select rows {chosen.tolist()} of a cache that has {self.rows}")
         cache = Cache(self.owner)

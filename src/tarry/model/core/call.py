@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tarry.model.core import history
-from tarry.model.core.cache import Cache, Site
+from tarry.model.core.cache import Cache, Site, SlotKey
 from tarry.model.core.cost import Kind
 from tarry.model.core.layout import Layout
 from tarry.model.core.noise import noise, stream_of
@@ -27,6 +27,7 @@ class Call:
     seed: int = 0  # of all noise
     recompute: bool = False  # activation checkpointing
     keeps_keys: bool = True  # false in a pass whose keys and values no later token would read
+    row_keys: Tensor | None = None  # [rows]: in training, makes each row's noise its own
     site: Site = field(default=Site(0))
 
     def at(self, layer: int, step: str = "") -> Call:
@@ -60,26 +61,31 @@ class Call:
         self.trace.penalties.append(Penalty(name, weight, layout.mean_by_row(values.float(), among)))
 
 
-@dataclass(frozen=True, eq=False)
 class Past:
-    """What a router may know of earlier tokens. It is cached for decoding; `name` tells histories apart."""
+    """What a router may know of earlier tokens. Each use is cached apart, so make the same ones in every call."""
 
-    layout: Layout
-    call: Call
+    def __init__(self, layout: Layout, call: Call) -> None:
+        self.layout, self.call, self._uses = layout, call, 0
 
     @property
     def position(self) -> Tensor:
         """[tokens]: how many real tokens came before."""
         return self.layout.position
 
-    def previous(self, values: Tensor, name: str = "previous") -> Tensor:
+    def previous(self, values: Tensor) -> Tensor:
         """For values [tokens, ...], those of the token before; zeros for a row's first token."""
-        return history.previous(values, self.layout, self.call.cache, (self.call.site, name))
+        return history.previous(values, self.layout, self.call.cache, self._next_key())
 
-    def moving_mean(self, values: Tensor, window: int, name: str = "moving mean") -> Tensor:
+    def moving_mean(self, values: Tensor, window: int) -> Tensor:
         """The mean of values [tokens, ...] over the last `window` tokens, the current one included."""
-        return history.moving_mean(values, window, self.layout, self.call.cache, (self.call.site, name))
+        return history.moving_mean(values, window, self.layout, self.call.cache, self._next_key())
 
-    def noise(self, name: str = "noise") -> Tensor:
+    def noise(self) -> Tensor:
         """[tokens], uniform on [0, 1): a function of the call's seed, the layer and the position."""
-        return noise(self.position, self.call.seed, stream_of((self.call.site, name)))
+        keys = self.call.row_keys
+        counter = self.position if keys is None else self.position + keys[self.layout.row]
+        return noise(counter, self.call.seed, stream_of(self._next_key()))
+
+    def _next_key(self) -> SlotKey:
+        self._uses += 1
+        return self.call.site, f"past {self._uses}"

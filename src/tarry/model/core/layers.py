@@ -5,7 +5,7 @@ from collections.abc import Container
 import torch
 from torch import Tensor, nn
 
-from tarry.model.core.native_switch import MAX_TOKENS, kernels_allowed
+from tarry.model.core.native_switch import MAX_TOKENS, is_plain, kernels_allowed
 
 INIT_STD = 0.02
 
@@ -23,10 +23,9 @@ class Linear(nn.Linear):
             kernels_allowed()
             and 0 < input.numel() <= MAX_TOKENS * self.in_features
             and input.shape[-1] == weight.shape[1]
-            and input.is_cpu
-            and weight.is_cpu
+            and is_plain(input)
+            and is_plain(weight)
             and weight.is_contiguous()
-            and input.dtype == weight.dtype == torch.float32
         ):
             from tarry.kernels.launch import linear  # importing Numba takes a while, and training never needs it
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import torch
+from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 MAX_TOKENS = 64  # in one call; above this, PyTorch's matrix products are the faster ones
@@ -20,6 +21,11 @@ def use_kernels(enabled: bool) -> Iterator[None]:
         yield
     finally:
         _enabled.reset(token)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel can read the storage directly. A subclass, such as a quantised weight, may have none."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def kernels_allowed() -> bool:

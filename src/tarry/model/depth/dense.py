@@ -39,7 +39,7 @@ class Depth(MethodPart):
         """What `budget=None` asks for; None where that is the method's own rule."""
         return 1.0
 
-    def set_default_budget(self, budget: float) -> None:
+    def set_default_budget(self, budget: float | None) -> None:
         self.policy(budget)
 
     def policy(self, budget: float | None, hold: bool = False) -> Policy:

@@ -21,7 +21,7 @@ from tarry.model.core.call import Call, Past
 from tarry.model.core.cost import linear_macs
 from tarry.model.core.layers import Linear
 from tarry.model.core.layout import select, select_top
-from tarry.model.core.part import ParameterGroup, Part
+from tarry.model.core.part import FullPrecision, ParameterGroup, Part
 from tarry.model.core.policy import SkipNothing
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
@@ -65,7 +65,7 @@ class PredictiveSettings(RouterSettings):
         return self.router_type().settings_type.parse(shared | dict(self.router_settings))
 
 
-class Probe(Router):
+class Probe(Router, FullPrecision):
     """Predicts the logarithm of the harm that skipping would do, per multiply-add saved."""
 
     name = "probe"
@@ -76,7 +76,7 @@ class Probe(Router):
         self.linear = Linear(shape.width, 1, bias=True)
 
     def score(self, hidden: Tensor, past: Past) -> Tensor:
-        return self.linear(self.norm(hidden)).squeeze(-1)
+        return self.linear(self.norm(hidden.float())).squeeze(-1)
 
 
 class ConstantStandIn(Part):

@@ -119,9 +119,9 @@ class DialledDepth(Depth):
     def default_budget(self) -> float | None:
         return self.dial.default_budget
 
-    def set_default_budget(self, budget: float) -> None:
+    def set_default_budget(self, budget: float | None) -> None:
         self.policy(budget)  # refuses what a call would
-        self.dial.default.fill_(budget)
+        self.dial.default.fill_(budget or 0)
 
     def policy(self, budget: float | None, hold: bool = False) -> Policy:
         return self.dial.policy(self.default_budget if budget is None else budget, hold)

@@ -55,6 +55,8 @@ class Router(MethodPart):
 class ScoredRoute(Route):
     def __init__(self, shape: Shape, settings: RouterSettings, number: int, router: Router) -> None:
         super().__init__(shape, settings, number)
+        if settings.router_learning_rate and not list(router.parameters()):
+            raise TarryError(f"router_learning_rate has no effect on {router.name}, which learns nothing; leave it out")
         self.router = router
         self.own_threshold = router.threshold
         self.macs = linear_macs(router)

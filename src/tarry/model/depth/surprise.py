@@ -36,7 +36,7 @@ class SurpriseSettings(PlacementSettings):
     beta_end: NonNegativeFloat = 100.0
     """Their value at the last step."""
     beta_warmup: NonNegativeInt = 100
-    """Steps before they start to rise."""
+    """Steps before they start to rise; in a run no longer than this, they never do."""
     prediction_loss: PositiveFloat = 0.05
     """Weight of the predictor's squared error."""
     causal_loss: PositiveFloat = 0.01
@@ -85,7 +85,7 @@ def rank_of(gate: float) -> float:
 
 
 class SurpriseGate(FullPrecision):
-    betas: Tensor  # [2]: expected, unexpected; before softplus if learned
+    betas: Tensor  # [2]: expected, unexpected
 
     def __init__(self, settings: SurpriseSettings) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ class SurpriseGate(FullPrecision):
         self.raw_offset = nn.Parameter(torch.tensor(_inverse_softplus(INITIAL_OFFSET)))
         self.raw_multiplier = nn.Parameter(torch.tensor(_inverse_softplus(INITIAL_MULTIPLIER)))
         if settings.beta_schedule == "learned":
-            self.betas = nn.Parameter(torch.tensor(INITIAL_RAW_BETAS))
+            self.raw_betas = nn.Parameter(torch.tensor(INITIAL_RAW_BETAS))
         else:
             self.register_buffer("betas", torch.full((2,), settings.beta_start))
 
@@ -101,7 +101,7 @@ class SurpriseGate(FullPrecision):
         """A block's true update and the prediction of it, both [tokens, width]."""
         change, prediction = change.float(), prediction.float()
         offset, multiplier = F.softplus(self.raw_offset), F.softplus(self.raw_multiplier)
-        betas = F.softplus(self.betas) if self.settings.beta_schedule == "learned" else self.betas
+        betas = F.softplus(self.raw_betas) if self.settings.beta_schedule == "learned" else self.betas
 
         static_error = change.square().mean(-1)
         prediction_error = (change - prediction).square().mean(-1)

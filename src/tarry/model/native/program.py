@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tarry.kernels.instructions import EVERY_TOKEN
 from tarry.kernels.launch import LOCK, launch
@@ -22,7 +22,7 @@ from tarry.model.native.assembler import assemble
 from tarry.model.native.binding import bind
 from tarry.model.native.recorder import Recorder
 from tarry.model.native.replay import Observer, ReplayedTrace
-from tarry.model.native.tape import Tape
+from tarry.model.native.tape import Tape, require
 
 if TYPE_CHECKING:
     from tarry.model.decoder import Decoder
@@ -37,6 +37,7 @@ class Program:
         policy = replace(policy, values=policy.values.detach().float().clone())
         self._policy_values = policy.values.numpy()
         weights = [*chain(decoder.parameters(), decoder.buffers())]
+        require(all(type(weight) in (Tensor, nn.Parameter) for weight in weights), "a subclass of Tensor")
         self._storages = [weight.untyped_storage() for weight in weights]
         for tensor in (*weights, policy.values):
             tape.share(tensor)

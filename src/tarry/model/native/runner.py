@@ -32,7 +32,7 @@ class Snapshot:
         modules = list(decoder.modules())
         self.tables: list[Any] = [t for m in modules for t in (m._modules, m._parameters, m._buffers) if t]
         self.members = [member for table in self.tables for member in table.values()]
-        self.tensors = [member for member in self.members if isinstance(member, Tensor)]
+        self.tensors = [member for member in self.members if type(member) in (Tensor, nn.Parameter)]
         self.addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.hooks = [hooks for m in modules[1:] for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         self.programs: dict[type[Policy], Program | None] = {}

@@ -12,6 +12,7 @@ from torch import Tensor
 from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
 from tarry.model.core.cache import Slot, SlotKey
 from tarry.model.core.layout import Layout
+from tarry.model.core.native_switch import is_plain
 
 
 class UnsupportedError(Exception):
@@ -72,7 +73,7 @@ class Tape:
 
     def share(self, tensor: Tensor) -> None:
         """Let the program read a weight where it lies."""
-        if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
+        if is_plain(tensor) and tensor.is_contiguous():
             self.define(tensor, Value(Register(tensor.numel(), tensor), 0, tensor.numel(), ONCE))
 
     def define_group(self, layout: Layout, group: int, position: Value) -> None:
