@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tarry.kernels.attention import attend, remember
-from tarry.kernels.hashing import uniform_hash
+from tarry.kernels.formulas import uniform_hash
 from tarry.kernels.history import look_back, pace
 from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
 from tarry.kernels.jit import kernel

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from tarry.kernels.formulas import threshold_shift
 from tarry.kernels.instructions import Op
 from tarry.kernels.jit import kernel
 from tarry.kernels.memory import floats, int32s
+
+_shift = kernel()(threshold_shift)
 
 
 @kernel()
@@ -38,6 +41,6 @@ def look_back(step: Any, slot: Any, tokens: Any, row: Any) -> None:
 def pace(step: Any, slot: Any, tokens: Any, row: Any) -> None:
     threshold, rate, spread, surplus = floats(step.b)[0], floats(step.b)[1], floats(step.b)[2], floats(slot.values)
     for token in tokens:
-        admitted = floats(step.a + token * step.a_stride)[0] >= threshold + step.number * spread * surplus[row[token]]
+        admitted = floats(step.a + token * step.a_stride)[0] >= threshold + spread * _shift(surplus[row[token]])
         floats(step.out + token * step.out_stride)[0] = admitted
         surplus[row[token]] += admitted - rate

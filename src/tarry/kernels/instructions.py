@@ -47,7 +47,7 @@ class Op(IntEnum):
     ATTEND = auto()  # queries a read slot `target`; b receives the number of entries seen
     PREVIOUS = auto()  # with the history in slot `target`
     MOVING_MEAN = auto()
-    PACE = auto()  # scores a, against the threshold, rate and spread in b, with gain `number`
+    PACE = auto()  # scores a, against the threshold, rate and spread in b
     NOISE = auto()  # of stream `target`
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.kernels.hashing import uniform_hash
+from tarry.kernels.formulas import uniform_hash
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Block, FeedForward, Mixer, Pathway
 from tarry.model.core.cache import Cache

@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tarry.kernels.formulas import threshold_shift
 from tarry.model.core.cache import Cache, Counts, Slot, SlotKey
 from tarry.model.core.layout import Layout
 from tarry.model.core.primitive import primitive
-
-PACE_GAIN = 0.1  # how far one token of surplus raises a threshold, in spreads of the scores
 
 
 class HistorySlot(Slot):
@@ -62,7 +61,7 @@ def paced(score: Tensor, pace: Tensor, layout: Layout, cache: Cache | None, key:
     slot = make(layout.rows) if cache is None else cache.slot(key, make)
     (threshold, rate, spread), surplus, admitted = pace.tolist(), slot.recent.flatten().tolist(), []
     for row, own in zip(layout.row.tolist(), score.tolist(), strict=True):
-        admitted.append(own >= threshold + PACE_GAIN * spread * surplus[row])
+        admitted.append(own >= threshold + spread * threshold_shift(surplus[row]))
         surplus[row] += admitted[-1] - rate
     slot.recent = slot.recent.new_tensor(surplus).view_as(slot.recent)
     return torch.tensor(admitted, device=score.device)

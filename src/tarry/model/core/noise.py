@@ -4,7 +4,7 @@ import zlib
 
 from torch import Tensor
 
-from tarry.kernels.hashing import uniform_hash
+from tarry.kernels.formulas import uniform_hash
 from tarry.model.core.cache import SlotKey
 from tarry.model.core.primitive import primitive
 

@@ -115,7 +115,7 @@ def _paced(tape: Tape, score: Tensor, pace: Tensor, tokens: Layout, cache: Cache
     result = history.paced(score, pace, tokens, None, key)
     slot = tape.new_slot(key, partial(history.HistorySlot, length=1, like=score[:, None]))
     operands = tape.value(score), tape.value(pace)
-    tape.define(result, tape.compute(Op.PACE, 1, *operands, target=slot, number=history.PACE_GAIN))
+    tape.define(result, tape.compute(Op.PACE, 1, *operands, target=slot))
     return result
 
 

@@ -1,0 +1,24 @@
+"""Arithmetic that the PyTorch path runs as it stands and the executor compiles. It does not import Numba."""
+
+from typing import Any
+
+LOW_32 = 0xFFFFFFFF
+
+
+def uniform_hash(counter: Any, seed: int, stream: int) -> Any:
+    """24 random bits from a counter. The seed and the stream are below 2**32, and no product leaves 63 bits."""
+    x = counter
+    for key in (0, seed, stream):  # the counter is mixed first, or a seed would only reorder the positions
+        x = (x ^ key) & LOW_32
+        x = ((x ^ (x >> 16)) * 0x21F0AAAD) & LOW_32
+        x = ((x ^ (x >> 15)) * 0x735A2D97) & LOW_32
+        x = x ^ (x >> 15)
+    return x >> 8
+
+
+def threshold_shift(surplus: float) -> float:
+    """How far a surplus of admitted tokens raises a threshold, in spreads of the scores.
+
+    Gently for a few tokens, so that a hard phrase can still borrow from an easy one, and then steeply.
+    """
+    return 0.05 * surplus + 0.004 * surplus**3
