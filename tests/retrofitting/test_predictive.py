@@ -66,7 +66,9 @@ def test_a_skipped_token_takes_the_prediction():
     model, x = subject.model, subject.model.embedding(subject.ids)
     output = subject.run(subject.ids)
     skipped = output.trace.signal("selected")[Site(0, step="block")] == 0
-    torch.testing.assert_close(output.hidden[skipped], model.norm(x + model.depth.detours[0].stand_in(x))[skipped])
+    torch.testing.assert_close(
+        output.hidden[skipped], model.norm(x + model.depth.detour_list()[0].stand_in(x))[skipped]
+    )
 
 
 def test_sensitivity_predicts_the_divergence_that_a_small_error_causes():

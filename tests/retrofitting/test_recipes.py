@@ -94,7 +94,7 @@ def test_a_users_score_function_is_tried_the_same_way(retrofit, monkeypatch):
     model, result = retrofit("novelty", features=3, fit_tokens=1024)
     monkeypatch.setattr(fitting, "ROUTER_STEPS", 0)
     untrained = retrofit("novelty", "untrained", features=3, fit_tokens=1024)[0]
-    ours, start = (each.depth.detours[0].router.project.weight for each in (model, untrained))
+    ours, start = (each.depth.detour_list()[0].router.project.weight for each in (model, untrained))
     assert ours.shape == (3, 32)
     assert not ours.equal(start)
     assert (result["budgets"][3]["budget_realised"], result["budgets"][3]["path"]) == (

@@ -1,45 +1,26 @@
 """`tarry.retrofit`: from a pretrained model to one with a budget, in a folder."""
 
 import copy
-import logging
-import math
-import time
 from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from tarry.checkpoint import format
 from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import Model
-from tarry.checkpoint.tensors import distinct_state
 from tarry.data.sources import Paths, TextSource
 from tarry.errors import TarryError
-from tarry.evaluation.budgets import budget_table
-from tarry.evaluation.scoring import score_rows
-from tarry.model.decoder import calibrate
-from tarry.retrofitting.distillation import Tuning
-from tarry.retrofitting.lora import adapted
+from tarry.retrofitting.job import Job
 from tarry.retrofitting.max_loss import lowest_budget_within
 from tarry.retrofitting.recipes import Recipe, find_recipe
-from tarry.retrofitting.sample_text import check_can_write, write_sample
+from tarry.retrofitting.sample_text import check_can_write
 from tarry.retrofitting.settings import TUNING, RetrofitSettings
 from tarry.settings import distribute, last_value
-from tarry.training.corpus import Corpus, prepare_corpus
-from tarry.training.folder import SAMPLE, RunFolder
-from tarry.training.loop import Loop
-from tarry.training.optimizer import Optimizer
-from tarry.training.settings import MAY_CHANGE, DataSettings
-
-logger = logging.getLogger(__name__)
+from tarry.training.folder import RunFolder
+from tarry.training.settings import MAY_CHANGE
 
 ROW_LENGTH = 256
-TIMED_TOKENS = 64
-# Every fourth row or so: held-out rows then come from as many documents as possible.
-HELD_OUT = DataSettings(held_out=0.25, held_out_stretches=1024)
+DEFAULT_BUDGET = {"budget", "max_loss"}  # the settings that choose it
 
 
 def retrofit(
@@ -69,41 +50,31 @@ def retrofit(
     keeps_base = run.steps and run.backbone == "full" and run.objective == "distil"
     student = recipe.start(copy.deepcopy(base) if keeps_base else base, given, run)
 
-    only_default = {"budget", "max_loss"} if student.budget_range[0] < 1 else set()  # these need no new fit
+    has_dial = student.budget_range[0] < 1  # then a new default budget needs no new fit
     identity = {
         "method": recipe.name,
         "text": source.fingerprint() if source else None,
         "base": base.fingerprint(),
-        "retrofit": run.model_dump(exclude=MAY_CHANGE | only_default | {"method"}),
+        "retrofit": run.model_dump(exclude=MAY_CHANGE | {"method"} | (DEFAULT_BUDGET if has_dial else set())),
     } | student.config.values()
     with RunFolder.claim(Path(out), identity) as folder:
-        result, asked = folder.result(), {"budget": run.budget, "max_loss": run.max_loss}
-        if result is None or result["asked"] != asked:
-            if result is None and progress:
-                minutes = _minutes(recipe.passes(student, run), base, run, length, writes_text=source is None)
-                logger.warning("this takes about %d min here; if it is stopped, the same command resumes", minutes)
-            corpus = _corpus(
-                source or _own_text(base, folder, run, length, progress), base, folder, run, length, progress
-            )
-            if result is None:
-                student, result = _carry_out(recipe, base, student, corpus, run, folder, progress)
-            else:
-                del base, student
-                student = load(folder.path, weights=result["weights"], device=run.device)
-            if run.max_loss is not None:
-                student.default_budget = lowest_budget_within(
-                    run.max_loss, student, corpus.validation, result["budgets"]
-                )
-            elif only_default:
-                student.default_budget = run.budget or result["method_default"]
-            format.save(folder.path, student, student.tokenizer)
-            result |= {
-                "base": str(model),
-                "own_text": not data,
-                "asked": asked,
-                "default_budget": student.default_budget,
-            }
-            folder.finish(result)
+        result, asked = folder.result(), run.model_dump(include=DEFAULT_BUDGET)
+        if result is not None and result["asked"] == asked:
+            return {"folder": str(folder.path)} | result
+        job = Job(recipe, base, run, length, folder, progress)
+        if result is None:
+            job.announce(student, writes_text=source is None)
+            corpus = job.corpus(source)
+            student, result = job.carry_out(student, corpus)
+        else:
+            corpus, student = job.corpus(source), load(folder.path, weights=result["weights"], device=run.device)
+        if run.max_loss is not None:
+            student.default_budget = lowest_budget_within(run.max_loss, student, corpus.validation, result["budgets"])
+        elif has_dial:
+            student.default_budget = run.budget or result["method_default"]
+        format.save(folder.path, student, student.tokenizer)
+        result |= {"base": str(model), "own_text": not data, "asked": asked, "default_budget": student.default_budget}
+        folder.finish(result)
         return {"folder": str(folder.path)} | result
 
 
@@ -124,69 +95,3 @@ def _load_base(source: str | Path, run: RetrofitSettings) -> Model:
         raise TarryError(f"{source} already has the method {base.config.method}; retrofit the dense model instead")
     base.require_tokenizer()
     return base
-
-
-def _minutes(fitting: float, base: Model, run: RetrofitSettings, length: int, writes_text: bool) -> int:
-    """From the time of one pass, and each stage's work as a rough multiple of a pass."""
-    rows = torch.zeros(max(1, 512 // length), length + 1, dtype=torch.long)
-    score_rows(base, rows)  # the first pass is slow
-    began = time.monotonic()
-    tokens = score_rows(base, rows).tokens
-    seconds_per_token = (time.monotonic() - began) / tokens
-    tuning = run.steps * run.batch_size * length * (3.3 if run.objective == "distil" else 2.3)
-    others = 2.5 * run.sample_tokens * writes_text + 3 * run.calibration_tokens + 7 * run.validation_tokens
-    return math.ceil((fitting + tuning + others) * seconds_per_token / 60)
-
-
-def _own_text(base: Model, folder: RunFolder, run: RetrofitSettings, length: int, progress: bool) -> TextSource:
-    if not (folder.path / SAMPLE).exists():
-        write_sample(folder.path / SAMPLE, base, run.sample_tokens, length, run.seed, progress)
-    source = TextSource(folder.path / SAMPLE)
-    source.name = "the model's own text"
-    return source
-
-
-def _corpus(
-    source: TextSource, base: Model, folder: RunFolder, run: RetrofitSettings, length: int, progress: bool
-) -> Corpus:
-    sizes = {"calibration_tokens": run.calibration_tokens, "validation_tokens": run.validation_tokens}
-    corpus = prepare_corpus(
-        folder, source, base.require_tokenizer(), HELD_OUT, length=length, progress=progress, **sizes
-    )
-    if (tokens := len(corpus.training) * length) < run.fit_tokens / 4:
-        logger.warning("only %d tokens to fit on; give more text, or none, for a better and surer result", tokens)
-    return corpus
-
-
-def _carry_out(
-    recipe: Recipe, base: Model, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool
-) -> tuple[Model, dict[str, Any]]:
-    base_score = score_rows(base, corpus.validation)  # now, since tuning may change the weights that it shares
-    for frozen in (base, model.embedding, model.blocks, model.norm, model.head):
-        frozen.requires_grad_(False)
-    model = recipe.fit(model.eval(), corpus, run, folder, progress)
-    if run.steps:
-        _tune(model, Tuning(recipe.forward, base if run.objective == "distil" else None), corpus, run, folder, progress)
-    model.default_budget = None
-    calibrate(model, corpus.calibration[:, :-1], progress=progress)
-    table = budget_table(model, corpus.validation, TIMED_TOKENS, progress, base=(base, base_score))
-    return model, {
-        "method": recipe.name,
-        "weights": str(model.norm.weight.dtype).removeprefix("torch."),
-        "method_default": model.default_budget,
-        "share_of_layers": model.config.shape.layers / base.config.shape.layers,
-        "held_out_tokens": base_score.tokens,
-        "budgets": [asdict(row) for row in table],
-    }
-
-
-def _tune(
-    model: Model, objective: Tuning, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool
-) -> None:
-    model.requires_grad_(run.backbone == "full").depth.requires_grad_(True)
-    lora = run.backbone == "lora"
-    with adapted(model, run.lora_rank, run.lora_alpha, run.learning_rate, run.seed) if lora else nullcontext():
-        frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
-        changing = {name: tensor for name, tensor in distinct_state(model).items() if name not in frozen}
-        optimizer = Optimizer(model, run, pretrained=True)
-        Loop(model, changing, optimizer, corpus.training, corpus.validation, folder, objective).run(progress)

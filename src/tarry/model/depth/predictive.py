@@ -179,14 +179,14 @@ class Predictive(DialledDepth):
         detours = [Detour(shape, settings, block, step, number) for number, (block, step) in enumerate(places)]
         if self.full_macs > LARGE_MODEL_MACS:  # passes are dear, and fitted stand-ins shift the stream little
             self.calibration_passes = 4
-        self.detours = nn.ModuleList(detours)
+        self.detours = nn.ModuleDict({f"{detour.layer}-{detour.step}": detour for detour in detours})
         self.dial = Dial(
             savings=[detour.saved_macs / self.full_macs for detour in detours],
             ceiling=1 + sum(detour.router_macs for detour in detours) / self.full_macs,
         )
 
     def detour_list(self) -> list[Detour]:
-        return cast(list[Detour], list(self.detours))
+        return cast(list[Detour], list(self.detours.values()))
 
     def forward(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
         done = 0
