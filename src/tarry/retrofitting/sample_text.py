@@ -10,6 +10,7 @@ from tarry.generation.text import stream
 from tarry.progress import progress_bar
 
 ROWS_AT_ONCE = 48
+TEMPERATURE = 0.8  # at 1, its text is harder than people's, and thresholds set on it underspend on theirs
 
 
 def check_can_write(model: Model, tokens: int, length: int) -> None:
@@ -21,13 +22,15 @@ def check_can_write(model: Model, tokens: int, length: int) -> None:
 
 
 def write_sample(path: Path, model: Model, tokens: int, length: int, seed: int, progress: bool) -> None:
-    """Documents of up to `length` tokens, each from nothing and at temperature 1: a draw of what the model learned."""
+    """Documents of up to `length` tokens, each from nothing: a draw of what the model learned."""
     texts: list[str] = []
     done = 0
     with progress_bar("writing sample text", tokens, show=progress) as advance:
         while done < tokens:
             rows = min(ROWS_AT_ONCE, max(4, -(-(tokens - done) // length)))
-            generation = stream(model, [""] * rows, temperature=1, max_new_tokens=length, seed=seed + len(texts))
+            generation = stream(
+                model, [""] * rows, temperature=TEMPERATURE, max_new_tokens=length, seed=seed + len(texts)
+            )
             for _ in generation:
                 advance(min(tokens - 1, done + sum(map(len, generation.token_ids))), "")
             if not any(generation.texts):
