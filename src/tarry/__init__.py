@@ -15,6 +15,7 @@ _HOMES = {
     "RouterSettings": "model.depth.routed",
     "TarryError": "errors",
     "Tokenizer": "checkpoint.tokenizer",
+    "bench": "evaluation.bench",
     "build": "checkpoint.model",
     "calibrate": "model.decoder",
     "describe": "model.registry",
@@ -35,6 +36,7 @@ __all__ = [
     "RouterSettings",
     "TarryError",
     "Tokenizer",
+    "bench",
     "build",
     "calibrate",
     "describe",
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from tarry.checkpoint.model import Model, build
     from tarry.checkpoint.tokenizer import Tokenizer
     from tarry.errors import TarryError
+    from tarry.evaluation.bench import bench
     from tarry.evaluation.scoring import evaluate
     from tarry.generation.text import generate, stream
     from tarry.model.core.call import Past

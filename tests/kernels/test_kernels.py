@@ -14,14 +14,18 @@ import tarry
 from tarry.kernels.launch import linear
 from tarry.kernels.pointwise import fast_exp
 from tarry.model import registry
+from tarry.model.core.layers import rounded_linear
+from tarry.model.native import runner
 from tarry.testing import Subject
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 4, 9])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (2, 7), (5, 33), (301, 257)])
-def test_linear_equals_its_twin(two_threads, tokens, outputs, inputs):
-    x, weight = torch.randn(inputs, tokens).T, torch.randn(outputs, inputs)
-    torch.testing.assert_close(linear(x, weight), F.linear(x, weight), atol=1e-4, rtol=1e-5)
+@pytest.mark.parametrize("storage", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("tokens", [0, 1, 2, 3, 9, 11, 515])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (2, 7), (5, 33), (301, 257), (7, 1900)])
+def test_linear_equals_its_twin(two_threads, storage, tokens, outputs, inputs):
+    x, weight = torch.randn(inputs, tokens).T, torch.randn(outputs, inputs).mul(40).clamp(-128, 127).to(storage)
+    scales = torch.rand(outputs) if storage == torch.int8 else None
+    torch.testing.assert_close(linear(x, weight, scales), rounded_linear(x, weight, scales, None), atol=5e-3, rtol=1e-5)
 
 
 def test_exp_is_as_accurate_as_float32():
@@ -30,13 +34,48 @@ def test_exp_is_as_accurate_as_float32():
     assert np.isnan(fast_exp(np.float32("nan")))
 
 
-def test_threaded_attention_over_a_long_cache_equals_its_twin(two_threads):
-    subject = Subject("mod", heads=10, kv_heads=5, head_size=24, windows=[0, 0, 100, 100])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(10, 5, 24), (2, 2, 64), (3, 1, 42), (14, 2, 8)])
+def test_threaded_attention_over_a_long_cache_equals_its_twin(two_threads, heads, kv_heads, head_size):
+    subject = Subject("mod", heads=heads, kv_heads=kv_heads, head_size=head_size, windows=[0, 0, 100, 100])
     ids, cache = subject.random_ids(3, 300), subject.model.new_cache()
-    subject.run(ids[:, :290], cache=cache)
+    with tarry.use_kernels(False):
+        subject.run(ids[:, :290], cache=cache)
+        expected = subject.logits(ids)[:, 290:]
     output = subject.run(ids[:, 290:], cache=cache)
     assert output.path == "native"
-    torch.testing.assert_close(output.logits, subject.logits(ids)[:, 290:], atol=1e-4, rtol=0)
+    torch.testing.assert_close(output.logits, expected, atol=1e-4, rtol=0)
+    for rows in ([1], [0, 1, 2]):  # a lone row is read in parts, which are then joined
+        with tarry.use_kernels(False):
+            twin = subject.logits(ids[rows, :1], cache=cache.select_rows(rows))
+        torch.testing.assert_close(
+            subject.logits(ids[rows, :1], cache=cache.select_rows(rows)), twin, atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("method", ["sdt", "predictive"])
+def test_a_padded_prefill_of_several_chunks_equals_its_twin(two_threads, monkeypatch, method):
+    monkeypatch.setattr(runner, "_suits_bulk", lambda *_: True)
+    subject = Subject(method)
+    ids, mask = subject.random_ids(3, 600), torch.arange(600) >= torch.tensor([[0], [590], [70]])
+    native = subject.run(ids, mask, cache=subject.model.new_cache())
+    with tarry.use_kernels(False):
+        twin = subject.run(ids, mask)
+    assert (native.path, native.cost) == ("native", twin.cost)
+    torch.testing.assert_close(native.logits, twin.logits, atol=1e-4, rtol=0)
+
+
+def test_more_threads_than_cores_give_the_same_bits():
+    code = """
+import torch
+from tarry.testing import Subject
+subject, results = Subject("sdt", width=96), []
+for threads in (1, 2, 7) * 10:
+    torch.set_num_threads(threads)
+    results.append(subject.run(subject.ids[:, :20]).hidden)
+print(all(result.equal(results[0]) for result in results))
+"""
+    environment = os.environ | {"NUMBA_NUM_THREADS": "7"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "True\n"
 
 
 RECORDABLE = {

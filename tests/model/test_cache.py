@@ -52,7 +52,7 @@ def test_allocation_follows_the_tokens_kept_also_for_unequal_rows():
     kept = model(ids[:, :1900], torch.arange(1900) < torch.tensor([[1900], [40], [7]]), cache=cache).cost.kv_bytes
     for position in range(1900, 2048):
         kept += model(ids[:, [position]], cache=cache).cost.kv_bytes
-    assert kept <= cache.allocated_bytes <= 1.12 * kept
+    assert kept <= cache.allocated_bytes <= 1.1 * kept
 
 
 def test_a_deep_copy_shares_nothing(subject):

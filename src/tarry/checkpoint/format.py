@@ -9,6 +9,7 @@ from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
 from tarry.files import json_bytes, make_folder, read_json, replacing
 from tarry.model.config import ModelConfig
+from tarry.model.core.storage import storage_name
 from tarry.model.decoder import Decoder
 
 MODEL_TYPE = "tarry"
@@ -24,6 +25,8 @@ def save(folder: Path, decoder: Decoder, tokenizer: Tokenizer | None, *, weights
     """Nothing in the folder is replaced until every new file is whole."""
     make_folder(folder)
     description = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "method": decoder.config.method}
+    if decoder.weights == "int8":
+        description |= {"weights": "int8"}
     files = {CONFIG: json_bytes(description | {"settings": decoder.config.values()})}
     files |= tokenizer.files if tokenizer else {}
     with ExitStack() as pending:
@@ -41,10 +44,11 @@ def check_replaceable(folder: Path, decoder: Decoder) -> None:
         raise TarryError(f"{folder} holds a {taken[0]} that is not Tarry's; save to another folder")
     stored = None
     with suppress(TarryError), open_tensors(folder / WEIGHTS) as file:  # damaged weights are no loss
-        stored = file.get_tensor("norm.weight")
-    if stored is not None and stored.element_size() > decoder.norm.weight.element_size():
+        stored = file.get_slice("embedding.weight")[:1]
+    if stored is not None and stored.element_size() > decoder.embedding.weight.element_size():
+        wider = storage_name(stored.dtype)
         raise TarryError(
-            f"saving would round the float32 weights in {folder}; load with weights='float32', or save elsewhere"
+            f"saving would round the {wider} weights in {folder}; load with weights={wider!r}, or save elsewhere"
         )
 
 

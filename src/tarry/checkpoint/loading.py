@@ -15,23 +15,22 @@ from tarry.devices import bfloat16_pays, choose_device
 from tarry.errors import TarryError
 from tarry.files import read_json
 from tarry.model.config import ModelConfig
+from tarry.model.core.storage import STORAGES, allocate
 
 logger = logging.getLogger(__name__)
-
-WEIGHT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 def load(source: str | Path, *, weights: str | None = None, device: str | torch.device = "auto") -> Model:
     """A run folder, a checkpoint folder or a hub name, in eval mode.
 
-    `weights` defaults to bfloat16 on a GPU that has it, and to float32 elsewhere.
+    `weights` is float32, bfloat16 or int8. A model that was saved as int8 defaults to that; others to bfloat16 on a
+    GPU that has it, and to float32 elsewhere.
     """
     device = choose_device(device)
-    weights = weights or ("bfloat16" if bfloat16_pays(device) else "float32")
-    if weights not in WEIGHT_TYPES:
-        raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join(WEIGHT_TYPES)}")
+    if weights and weights not in STORAGES:
+        raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join(STORAGES)}")
 
-    config, ours = _read_config(locate(source, [format.CONFIG]))  # a refusal comes before the large download
+    config, ours, int8 = _read_config(locate(source, [format.CONFIG]))  # a refusal comes before the large download
     folder = locate(source, [format.CONFIG, *FILES, "model*.safetensors", "model.safetensors.index.json"], large=True)
     rename: Callable[[str], str | None] = str
     if not ours:
@@ -43,13 +42,27 @@ def load(source: str | Path, *, weights: str | None = None, device: str | torch.
     else:
         paths = [folder / format.WEIGHTS]
     with torch.random.fork_rng(devices=[]):
-        model = Model(config, Tokenizer.read(folder)).to(device, WEIGHT_TYPES[weights])
+        model = Model(config, Tokenizer.read(folder))
+    _make_room(model, STORAGES[weights or ("int8" if int8 else default_weights(device))], device)
     fill(distinct_state(model), paths, rename)
     return model.eval()
 
 
-def _read_config(folder: Path) -> tuple[ModelConfig, bool]:
-    """The config, and whether it is in our format."""
+def default_weights(device: torch.device) -> str:
+    return "bfloat16" if bfloat16_pays(device) else "float32"
+
+
+def _make_room(model: Model, storage: torch.dtype, device: torch.device) -> None:
+    """Before any weight is read, so that a wider copy never exists. A CPU computes in float32 whatever it stores."""
+    allocate(model, storage, device)
+    if device.type != "cpu":
+        model.to(device, storage if storage.is_floating_point else STORAGES[default_weights(device)])
+    if storage == torch.int8:
+        model.requires_grad_(False)
+
+
+def _read_config(folder: Path) -> tuple[ModelConfig, bool, bool]:
+    """The config, whether it is in our format, and whether its weights are int8."""
     path = folder / format.CONFIG
     if not path.is_file() and (folder / format.RUN).exists():
         raise TarryError(f"{folder} holds a run that has no model yet; repeat its command to finish it")
@@ -57,4 +70,4 @@ def _read_config(folder: Path) -> tuple[ModelConfig, bool]:
         raise TarryError(f"{folder} has no {format.CONFIG}; give a run folder, a checkpoint folder or a hub name")
     stored = read_json(path)
     ours = stored.get("model_type") == format.MODEL_TYPE
-    return (format if ours else huggingface).parse_config(stored, path), ours
+    return (format if ours else huggingface).parse_config(stored, path), ours, ours and stored.get("weights") == "int8"

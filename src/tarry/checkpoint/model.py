@@ -4,10 +4,10 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tarry.checkpoint import format
 from tarry.checkpoint.tensors import distinct_state
@@ -16,6 +16,7 @@ from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import initialise
 from tarry.model.core.shape import size_preset
+from tarry.model.core.storage import matrices
 from tarry.model.decoder import Decoder
 from tarry.model.depth.dense import Dense, Depth
 
@@ -102,9 +103,16 @@ def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed
         torch.default_generator.manual_seed(seed)
         model = Model(config, base.tokenizer)
         own = distinct_state(model)
-        shared = {name: x for name, x in shared.items() if name in own and x.shape == own[name].shape}
-        initialise(model, skip=shared)
-    model.load_state_dict(shared, strict=False, assign=True)
+        taken = {name: x for name, x in shared.items() if name in own and x.shape == own[name].shape}
+        initialise(model, skip=taken)
+    # Matrices go in after the cast, because they may be stored in a narrower type than the rest.
+    held = {name: module for name, module in matrices(model) if taken.pop(f"{name}.weight", None) is not None}
+    for module in held.values():
+        module.weight.data = module.weight.new_empty(0)
+    model.load_state_dict(taken, strict=False, assign=True)
+    model.to(base.device, base.norm.weight.dtype)
+    for name, module in held.items():
+        module.weight, module.scales = (cast(nn.Parameter, shared.get(f"{name}.{x}")) for x in ("weight", "scales"))
     if config.shape.tied:
-        model.head.weight = model.embedding.weight
-    return model.to(base.device, base.norm.weight.dtype)
+        model.head.weight, model.head.scales = model.embedding.weight, model.embedding.scales
+    return model

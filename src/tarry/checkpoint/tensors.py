@@ -11,6 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tarry.errors import TarryError, first_line
+from tarry.model.core.layers import widened
+from tarry.model.core.storage import quantise
 
 
 def distinct_state(module: nn.Module) -> dict[str, Tensor]:
@@ -48,24 +50,44 @@ def open_tensors(path: Path) -> Iterator[Any]:
 def fill(targets: Mapping[str, Tensor], paths: Iterable[Path], rename: Callable[[str], str | None] = str) -> None:
     """Copy tensors in one at a time. `rename` gives our name for a stored one, or None to pass it over.
 
-    Every target must be found, and every stored one must be used.
+    Every target must be found, and every stored one must be used. Either may be int8, with its scales beside it.
     """
     missing = dict(targets)
     path = None
     for path in paths:
         with open_tensors(path) as file:
-            for stored in file.keys():  # noqa: SIM118 (not a mapping)
-                if (name := rename(stored)) is None:
+            names = file.keys()
+            int8 = [stored for stored in names if file.get_slice(stored).get_dtype() == "I8"]
+            scaled = {stored: _scales_of(stored) for stored in int8 if _scales_of(stored) in names}
+            for stored in names:
+                if stored in scaled.values() or (name := rename(stored)) is None:
                     continue
                 if name not in missing:
                     raise TarryError(f"{path} holds {stored}, for which its config.json has no place")
                 tensor, target = file.get_tensor(stored), missing.pop(name)
-                if tensor.shape != target.shape:
-                    raise TarryError(
-                        f"{stored} in {path} is {list(tensor.shape)}, but its config.json implies {list(target.shape)}"
-                    )
-                if target.is_floating_point() and (not tensor.is_floating_point() or tensor.element_size() < 2):
-                    raise TarryError(f"{stored} in {path} is quantised ({tensor.dtype}); use the original weights")
-                target.copy_(tensor)
+                scales = file.get_tensor(scaled[stored]) if stored in scaled else None
+                target_scales = missing.pop(_scales_of(name), None) if target.dtype == torch.int8 else None
+                _copy(tensor, scales, target, target_scales, f"{stored} in {path}")
     if missing:
         raise TarryError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")
+
+
+def _scales_of(weight: str) -> str:
+    return weight.removesuffix("weight") + "scales"
+
+
+def _copy(tensor: Tensor, scales: Tensor | None, target: Tensor, target_scales: Tensor | None, name: str) -> None:
+    if tensor.shape != target.shape:
+        raise TarryError(f"{name} is {list(tensor.shape)}, but its config.json implies {list(target.shape)}")
+    if scales is None:
+        needs_floats = target.is_floating_point() or target_scales is not None
+        if needs_floats and (not tensor.is_floating_point() or tensor.element_size() < 2):
+            raise TarryError(f"{name} is quantised ({tensor.dtype}); use the original weights")
+        target.copy_(tensor) if target_scales is None else quantise(tensor, target, target_scales, name)
+    elif tensor.ndim != 2 or scales.shape != tensor.shape[:1]:
+        raise TarryError(f"{name} has scales of shape {list(scales.shape)}, not one a row; restore it from a copy")
+    elif target_scales is None:
+        target.copy_(widened(tensor, scales, torch.float32))
+    else:
+        target.copy_(tensor)
+        target_scales.copy_(scales)

@@ -90,7 +90,7 @@ def evaluate(
     teacher: Annotated[
         bool, Option("--teacher", help="A diagnostic: select as in training, seeing the future.")
     ] = False,
-    text_field: Annotated[str, Option(help="The field of a JSON Lines record that holds its text.")] = "text",
+    text_field: options.TextField = "text",
     weights: options.Weights = None,
     device: options.Device = "auto",
     plugin: options.Plugins = None,
@@ -149,6 +149,42 @@ def generate(
         system=system,
     )
     printing.generation(generation, prompts, loaded.default_budget if budget is None else budget, json)
+
+
+@app.command()
+def bench(
+    model: options.Model,
+    budget: Annotated[
+        list[float] | None, Option(help="Repeatable. [default: the model's, 0.8 and 0.6]", metavar="B")
+    ] = None,
+    batch_size: Annotated[list[int] | None, Option(help="Rows at once; repeatable. [default: 1]", metavar="N")] = None,
+    context: Annotated[
+        list[int] | None, Option(help="Tokens to prefill in each row; repeatable. [default: 512]", metavar="N")
+    ] = None,
+    new_tokens: Annotated[int | None, Option(help="Tokens to decode after them. [default: 64]", metavar="N")] = None,
+    rounds: Annotated[int, Option(help="Timed rounds, each on other text.", metavar="N")] = 5,
+    path: Annotated[str, Option(help="auto; or native or pytorch, for every row alike.")] = "auto",
+    data: options.Data = None,
+    text_field: options.TextField = "text",
+    weights: options.Weights = None,
+    device: options.Device = "auto",
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Measure time and memory, beside the dense model."""
+    result = tarry.bench(
+        tarry.load(model, weights=weights, device=device),
+        budget or (),
+        batch_sizes=batch_size or (1,),
+        contexts=context or (),
+        new_tokens=new_tokens,
+        rounds=rounds,
+        data=data or (),
+        text_field=text_field,
+        path=path,
+        progress=True,
+    )
+    printing.as_json(result) if json else printing.bench(result)
 
 
 @app.command()

@@ -26,7 +26,8 @@ Seed = Annotated[int | None, Option(help="Of the weights and the order of the da
 Budget = Annotated[
     float | None, Option(help="The share of the blocks' work to do. [default: the model's]", metavar="B")
 ]
-Weights = Annotated[str | None, Option(help="float32 or bfloat16. [default: by device]", metavar="W")]
+Weights = Annotated[str | None, Option(help="float32, bfloat16 or int8. [default: by device]", metavar="W")]
+TextField = Annotated[str, Option(help="The field of a JSON Lines record that holds its text.")]
 Hold = Annotated[bool, Option("--hold", help="Steer the thresholds so that any text realises the budget.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, mps, ...")]
 Config = Annotated[Path | None, Option(help="Settings from a TOML file.", metavar="FILE")]

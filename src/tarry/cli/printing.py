@@ -7,13 +7,14 @@ import logging
 import math
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tarry.generation.text import Generation
 
 Record = Mapping[str, Any]
+Cell = Callable[[Record, Record], str]  # of a benchmark's row, and one phase of it
 
 
 class Notices(logging.Handler):
@@ -101,6 +102,44 @@ def evaluation(result: Record) -> None:
                 for row in result["layers"]
             ),
         )
+
+
+def bench(result: Record) -> None:
+    print(f"{result['device']}, reading {result['bandwidth'] / 1e9:.0f} GB/s; {result['weights']} weights")
+    print(f"Medians of {result['rounds']} rounds on {result['text']}, with their ranges.")
+    print("\nPrefill")
+    _bench_table(
+        result["rows"], "prefill", {"first token": lambda _, own: f"{own['seconds_to_first_token']['median']:.3f} s"}
+    )
+    print(f"\nDecoding {result['new_tokens']} more")
+    columns: dict[str, Cell] = {
+        "bandwidth": lambda _, own: f"{own['bandwidth_share']:.0%}",
+        "cache MB": lambda row, _: f"{row['cache_bytes'] / 1e6:,.1f}",
+        "peak MB": lambda row, _: f"{row['peak_bytes'] / 1e6:,.0f}" if row["peak_bytes"] else "-",
+    }
+    _bench_table(result["rows"], "decode", columns)
+    print("\nkept: the share of time saved, over the share of FLOPs saved")
+
+
+def _bench_table(rows: Sequence[Record], phase: str, more: Mapping[str, Cell]) -> None:
+    columns: dict[str, Cell] = {
+        "rows": lambda row, _: f"{row['batch_size']}x{row['context']}",
+        "budget": lambda row, _: _budget_label(row),
+        "realised": lambda _, own: f"{own['budget_realised']:.3f}",
+        "MFLOP/token": lambda _, own: f"{own['flops_per_token'] / 1e6:,.1f}",
+        "path": lambda _, own: own["path"],
+        "tokens/s": lambda _, own: "{median:,.0f} ({low:,.0f}-{high:,.0f})".format(**own["tokens_per_second"]),
+        "speed-up": lambda _, own: f"{own['speed_up']['median']:.2f}",
+        "kept": lambda _, own: f"{kept['median']:.2f}" if (kept := own["time_saved_per_flop_saved"]) else "-",
+        **more,
+    }
+    table(list(columns), ([cell(row, row[phase]) for cell in columns.values()] for row in rows))
+
+
+def _budget_label(row: Record) -> str:
+    if row["method"] == "dense":
+        return "dense"
+    return "own rule" if row["budget_requested"] is None else f"{row['budget_requested']:.2f}"
 
 
 def generation(made: Generation, prompts: Sequence[str], requested: float | None, json: bool) -> None:

@@ -1,7 +1,6 @@
 """What each budget buys: loss, decoding speed and cache size, side by side."""
 
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,11 +9,12 @@ from torch import Tensor
 
 from tarry.checkpoint.model import Model
 from tarry.evaluation.scoring import Evaluation, score_rows
+from tarry.evaluation.timing import Contender, race, warm_up
 from tarry.progress import progress_bar
 
 ROUND_BUDGETS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 
-Contender = tuple[Model, float | None]
+Entrant = tuple[Model, float | None]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def budget_table(
     model: Model, rows: Tensor, timed_tokens: int, progress: bool = False, base: tuple[Model, Evaluation] | None = None
 ) -> list[BudgetRow]:
     """At each round budget that the model reaches, on held-out rows [batch, time]; first the base, if given."""
-    contenders: list[Contender] = [(model, budget) for budget in ROUND_BUDGETS if budget >= model.budget_range[0]]
+    contenders: list[Entrant] = [(model, budget) for budget in ROUND_BUDGETS if budget >= model.budget_range[0]]
     with progress_bar("measuring budgets", len(contenders) + 1, show=progress) as advance:
         scores = []
         for _, budget in contenders:
@@ -47,20 +47,11 @@ def budget_table(
     ]
 
 
-@torch.no_grad()
-def _decoding_speeds(contenders: Sequence[Contender], rows: Tensor, tokens: int) -> list[tuple[float, str]]:
-    """Real text is fed in, since routing depends on it. Contenders take turns, so that noise hits all alike."""
+def _decoding_speeds(entrants: Sequence[Entrant], rows: Tensor, tokens: int) -> list[tuple[float, str]]:
     length = min(rows.shape[1] - 1, max(1, tokens // 4), 64)
-    speeds: list[list[float]] = [[] for _ in contenders]
-    for turn in range(max(1, tokens // length)):
-        paths = []
-        for (model, budget), own in zip(contenders, speeds, strict=True):
-            row, cache = rows[turn % len(rows)].to(model.device)[None], model.new_cache()
-            model(row[:, :1], budget=budget, cache=cache, logits="last")  # compiling and recording are not timed
-            began = time.perf_counter()
-            for position in range(1, length + 1):
-                output = model(row[:, position : position + 1], budget=budget, cache=cache, logits="last")
-            output.logits.cpu()  # waits for a GPU
-            own.append(length / (time.perf_counter() - began))
-            paths.append(output.path)
-    return list(zip(map(statistics.median, speeds), paths, strict=True))
+    rounds = rows[torch.arange(max(1, tokens // length)) % len(rows), None, : 1 + length]
+    contenders = [Contender(*entrant) for entrant in entrants]
+    for contender in contenders:
+        warm_up(contender, rows[:1, :2], context=1)
+    times = race(contenders, rounds, context=1)
+    return [(length / statistics.median(t.decode), c.steps[-1].path) for c, t in zip(contenders, times, strict=True)]

@@ -9,6 +9,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field
 from tarry.errors import TarryError
 from tarry.settings import Settings
 
+BLOCK = 512
+COLDEST = 1e-20  # lower temperatures would overflow float32, and choose no differently
+
 
 class Sampling(Settings):
     max_new_tokens: NonNegativeInt = 128
@@ -42,13 +45,24 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, random: np.random.Ge
         raise TarryError("the model's logits are not finite; its weights are damaged or its training diverged")
     if sampling.temperature == 0:
         return best
-    ids = np.arange(len(logits))
+    ids = None
     if sampling.top_k is not None and sampling.top_k < len(logits):
         ids = np.sort(np.argpartition(logits, -sampling.top_k)[-sampling.top_k :])
-    weights = np.exp((logits[ids] - logits[best]).astype(np.float64) / sampling.temperature)
+    weights = (logits if ids is None else logits[ids]) - logits[best]
+    np.exp(np.divide(weights, max(sampling.temperature, COLDEST), out=weights), out=weights)
     if sampling.top_p < 1:
         falling = np.sort(weights)[::-1]
-        reached = falling.cumsum()
+        reached = falling.cumsum(dtype=np.float64)
         weights[weights < falling[np.searchsorted(reached, sampling.top_p * reached[-1])]] = 0
-    cumulative = weights.cumsum()
-    return int(ids[np.searchsorted(cumulative, random.random() * cumulative[-1], side="right")])
+    drawn = _draw(weights, random.random())
+    return drawn if ids is None else int(ids[drawn])
+
+
+def _draw(weights: NDArray[np.float32], share: float) -> int:
+    """Where the running sum passes this share of the total. It finds the block first: a running sum is slow."""
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
+    block = int(blocks.searchsorted(share * blocks[-1], side="right"))
+    before = blocks[block - 1] if block else 0
+    within = weights[block * BLOCK :][:BLOCK].cumsum(dtype=np.float64)
+    share = min((share * blocks[-1] - before) / (blocks[block] - before), 1 - 1e-12)
+    return block * BLOCK + int(within.searchsorted(share * within[-1], side="right"))

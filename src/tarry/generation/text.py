@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tarry.checkpoint.model import Model
@@ -16,11 +14,13 @@ from tarry.errors import TarryError
 from tarry.generation.chat import chat_prompt
 from tarry.generation.sampling import Sampling, sample
 from tarry.generation.transcript import Transcript
-from tarry.model.core.cache import Cache
 from tarry.model.core.cost import Cost
+from tarry.model.decoding import Decoding
 from tarry.settings import distribute
 
 logger = logging.getLogger(__name__)
+
+CALLS_UNCOUNTED = 32  # their costs are added up in one go, which is quicker
 
 
 class Piece(NamedTuple):
@@ -35,9 +35,10 @@ class Generation:
         self.texts = ["" for _ in prompts]
         self.token_ids: list[list[int]] = [[] for _ in prompts]
         self.endings: list[str | None] = [None for _ in prompts]  # "end", "stop", "length" or "context"
-        self.cost = Cost()  # of the prompts too
-        self._model, self._prompts, self._sampling, self._budget = model, prompts, sampling, budget
+        self._model, self._prompts, self._sampling = model, prompts, sampling
+        self._decoding, self._cost = Decoding(model, budget, sampling.hold, sampling.seed), Cost()
         self._tokenizer = model.require_tokenizer()
+        self._vocab_size = self._tokenizer.vocab_size
         # A special token spells nothing, so as a stop string it is matched by its id.
         named = [self._tokenizer.backend.token_to_id(stop) for stop in sampling.stop]
         silent = {token for token in named if token is not None and not self._tokenizer.token_bytes(token)}
@@ -53,32 +54,39 @@ class Generation:
     def __iter__(self) -> Iterator[Piece]:
         return self._pieces
 
+    @property
+    def cost(self) -> Cost:
+        """Of the prompts too."""
+        self._count()
+        return self._cost
+
     def _run(self) -> Iterator[Piece]:
         if not self._prompts or not self._sampling.max_new_tokens:
             self.endings = ["length" for _ in self._prompts]
             return
-        rows, cache = list(range(len(self._prompts))), self._model.new_cache()
+        rows, decoding = list(range(len(self._prompts))), self._decoding
         padded = pad_sequence([torch.tensor(ids) for ids in self._prompts], batch_first=True, padding_value=-1)
-        logits = self._next_logits(padded, padded >= 0, cache)
+        logits = decoding.feed(padded, padded >= 0)
         while True:
             for row, own in zip(rows, logits, strict=True):
-                if text := self._extend(row, sample(own, self._sampling, self._randoms[row])):
+                # Embeddings are often padded beyond the tokens that the tokenizer has.
+                if text := self._extend(row, sample(own[: self._vocab_size], self._sampling, self._randoms[row])):
                     self.texts[row] += text
                     yield Piece(row, text)
             going = [index for index, row in enumerate(rows) if self.endings[row] is None]
+            if not going or len(decoding.log) >= CALLS_UNCOUNTED:
+                self._count()
             if not going:
+                decoding.close()
                 return
             if len(going) < len(rows):
-                rows, cache = [rows[index] for index in going], cache.select_rows(going)
-            logits = self._next_logits(torch.tensor([self.token_ids[row][-1:] for row in rows]), None, cache)
+                rows = [rows[index] for index in going]
+                decoding.keep_rows(going)
+            logits = decoding.step([self.token_ids[row][-1] for row in rows])
 
-    @torch.no_grad()
-    def _next_logits(self, ids: Tensor, mask: Tensor | None, cache: Cache) -> NDArray[np.float32]:
-        """[rows, tokens that the tokenizer has]: embeddings are often padded beyond those."""
-        sampling = self._sampling
-        output = self._model(ids, mask, self._budget, cache, logits="last", hold=sampling.hold, seed=sampling.seed)
-        self.cost += output.cost
-        return output.logits.float().cpu().numpy()[:, 0, : self._tokenizer.vocab_size]
+    def _count(self) -> None:
+        self._cost = sum((entry.cost for entry in self._decoding.log), self._cost)
+        self._decoding.log.clear()
 
     def _extend(self, row: int, token: int) -> str:
         """Add a token to a row, end the row if it is done, and return the text that is now certain."""

@@ -1,61 +1,158 @@
-"""Runs a program of instructions on a few tokens, without returning to Python."""
+"""Runs a program of instructions on some tokens, without returning to Python.
+
+The threads start once for the whole program. The first to arrive leads: it walks the instructions, does the small
+ones itself, and offers the large ones as tasks. It never waits for a thread that has taken no task, so a busy
+machine slows it no more than it must.
+"""
 
 from typing import Any
 
 import numpy as np
+from numba import prange
 
-from tarry.kernels.attention import attend, remember
+from tarry.kernels import atomics
+from tarry.kernels.attention import attend, attention_tasks, join_parts, remember
 from tarry.kernels.formulas import uniform_hash
 from tarry.kernels.history import look_back, pace
-from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
-from tarry.kernels.jit import kernel
-from tarry.kernels.linear import linear
-from tarry.kernels.memory import floats
-from tarry.kernels.pointwise import binary, over_runs, unary
+from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION, SLOT, Op
+from tarry.kernels.jit import entry_point, kernel
+from tarry.kernels.linear import linear, linear_tasks
+from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, slot_at
+from tarry.kernels.pointwise import within_token
+
+WORTH_THREADS = 16_384  # multiply-adds, or values; less is done sooner than it is shared out
+SPINS = 256  # before a waiting thread offers its core to others
+
+INSTRUCTION_BYTES, SLOT_BYTES = INSTRUCTION.itemsize, SLOT.itemsize
+ARRIVED, OFFER, DONE = (dict(FRAME.fields or {})[name][1] for name in ("arrived", "offer", "done"))
+TASKS_LEFT = (1 << 32) - 1  # the low half of an offer; the high half is its instruction, so no offer recurs
+FINISHED = -1 << 32
 
 _hash = kernel()(uniform_hash)
 
 
-@kernel()
-def execute(program: Any, groups: int, slots: Any, ids: Any, row: Any, position: Any, seed: int, threads: int) -> None:
-    """ids, row and position are [tokens], row after row in position order. The slots must have room."""
-    members, sizes = np.empty((groups, len(ids)), np.int64), np.empty(groups, np.int64)
-    for group in range(groups):
-        sizes[group] = 0
-    for token in range(len(ids)):
-        members[EVERY_TOKEN, token] = token
-    members[ONCE, 0], sizes[ONCE], sizes[EVERY_TOKEN] = 0, 1, len(ids)
+@kernel(inline=True)
+def _instruction(frame: Any, at: int) -> Any:
+    return instruction_at(frame.program + at * INSTRUCTION_BYTES)
 
-    for at in range(len(program)):
-        step = program[at]
-        if sizes[step.group] == 0:  # every token skips this step
-            continue
-        op, tokens = step.op, members[step.group, : sizes[step.group]]
-        if op == Op.LINEAR:
-            linear(program, at, tokens, threads)
-        elif op == Op.REMEMBER:
-            remember(step, slots[step.target], tokens, row, position)
-        elif op == Op.ATTEND:
-            attend(program, at, slots, tokens, row, position, threads)
-        elif op in (Op.PREVIOUS.value, Op.MOVING_MEAN.value):
-            look_back(step, slots[step.target], tokens, row)
-        elif op == Op.PACE:
-            pace(step, slots[step.target], tokens, row)
-        elif op == Op.NOISE:
-            for token in tokens:
-                floats(step.out + token * step.out_stride)[0] = _hash(position[token], seed, step.target) / 2**24
+
+@kernel(inline=True)
+def _slot(frame: Any, step: Any) -> Any:
+    return slot_at(frame.slots + step.target * SLOT_BYTES)
+
+
+@kernel(inline=True)
+def _members(frame: Any, group: int) -> Any:
+    return int64s(frame.members + 8 * CHUNK * group)
+
+
+@kernel()
+def _perform(frame: Any, at: int, end: int, task: int, tasks: int) -> None:
+    step = _instruction(frame, at)
+    tokens, count = _members(frame, step.group), int64s(frame.sizes)[step.group]
+    if step.op == Op.LINEAR:
+        linear(step, tokens, count, task, tasks)
+    elif step.op == Op.ATTEND:
+        row, position = int64s(frame.row), int64s(frame.position)
+        attend(step, _slot(frame, step), tokens, count, row, position, task, tasks, frame.spare)
+    else:
+        for nth in range(count * task // tasks, count * (task + 1) // tasks):
+            for index in range(at, end):
+                within_token(_instruction(frame, index), tokens[nth], int64s(frame.ids)[tokens[nth]])
+
+
+@kernel()
+def _in_order(frame: Any, step: Any, count: int) -> bool:
+    """An instruction in which each token depends on those before. Returns False if its slot lacks room."""
+    tokens, row, position = _members(frame, step.group), int64s(frame.row), int64s(frame.position)
+    if step.op == Op.REMEMBER:
+        return remember(step, _slot(frame, step), tokens, count, row, position)
+    if step.op == Op.SELECT:
+        chosen, sizes = _members(frame, step.target), int64s(frame.sizes)
+        for nth in range(count):
+            if floats(step.a + tokens[nth] * step.a_stride)[0] != 0:
+                floats(step.out + tokens[nth] * step.out_stride)[0] = 1
+                chosen[sizes[step.target]] = tokens[nth]
+                sizes[step.target] += 1
+    elif step.op == Op.NOISE:
+        for nth in range(count):
+            bits = _hash(position[tokens[nth]], frame.seed, step.target)
+            floats(step.out + tokens[nth] * step.out_stride)[0] = bits / 2**24
+    elif step.op == Op.PACE:
+        pace(step, _slot(frame, step), tokens, count, row)
+    else:
+        look_back(step, _slot(frame, step), tokens, count, row)
+    return True
+
+
+@kernel()
+def _plan(frame: Any, at: int, count: int) -> tuple[int, int]:
+    """Where the stretch of instructions that starts here ends, and how many tasks it makes."""
+    step, end = _instruction(frame, at), at + 1
+    if step.op == Op.LINEAR:
+        work, tasks = step.width * step.size * count, linear_tasks(step, count, frame.threads)
+    elif step.op == Op.ATTEND:
+        slot, tokens = _slot(frame, step), _members(frame, step.group)
+        work, tasks = (
+            step.width * slot.stored,
+            attention_tasks(step, slot, tokens, count, int64s(frame.row), frame.threads),
+        )
+    else:  # a token goes through all of these while its values are at hand
+        work, tasks = step.width * count, min(count, frame.threads)
+        while end < frame.length and _instruction(frame, end).op < Op.LINEAR:
+            if _instruction(frame, end).group != step.group:
+                break
+            work, end = work + _instruction(frame, end).width * count, end + 1
+    return end, tasks if work >= WORTH_THREADS else 1
+
+
+@kernel()
+def _work_until(address: int, cell: int, goal: int) -> None:
+    """Take tasks as they are offered, until the value at `cell` is `goal`."""
+    frame, spins = frame_at(address), 0
+    while atomics.load(cell) != goal:
+        offer = atomics.load(address + OFFER)
+        if offer & TASKS_LEFT and atomics.replace_if(address + OFFER, offer, offer - 1):
+            _perform(frame, offer >> 32, frame.end, frame.tasks - (offer & TASKS_LEFT), frame.tasks)
+            atomics.increment(address + DONE)
+            spins = 0
+        elif spins < SPINS:
+            atomics.pause()
+            spins += 1
         else:
-            for token in tokens:
-                out = step.out + token * step.out_stride
-                a, b = step.a + token * step.a_stride, step.b + token * step.b_stride
-                if op < Op.ADD:
-                    unary(op, out, a, step.width)
-                elif op < Op.REPEAT:
-                    binary(op, out, a, b, step.width)
-                elif op < Op.EMBED:
-                    over_runs(op, out, a, b, step.width, step.size, step.number)
-                elif op == Op.EMBED:
-                    unary(np.int64(Op.COPY.value), out, b + 4 * ids[token] * step.width, step.width)
-                elif floats(a)[0] != 0:
-                    members[step.target, sizes[step.target]] = token
-                    sizes[step.target] += 1
+            atomics.yield_core()
+
+
+@kernel()
+def _take_part(address: int) -> None:
+    frame = frame_at(address)
+    if atomics.increment(address + ARRIVED):
+        _work_until(address, address + OFFER, np.int64(FINISHED))
+        return
+    at, offered = frame.at, np.int64(0)
+    while at < frame.length:
+        step, end = _instruction(frame, at), at + 1
+        count = int64s(frame.sizes)[step.group]
+        if count and step.op > Op.ATTEND:
+            if not _in_order(frame, step, count):
+                break
+        elif count:  # a step that every token skips costs nothing
+            end, tasks = _plan(frame, at, count)
+            if tasks == 1:
+                _perform(frame, at, end, np.int64(0), tasks)
+            else:
+                frame.end, frame.tasks, offered = end, tasks, offered + tasks
+                atomics.store(address + OFFER, at << 32 | tasks)
+                _work_until(address, address + DONE, offered)
+                if step.op == Op.ATTEND:
+                    join_parts(step, _members(frame, step.group), count, int64s(frame.row), tasks, frame.spare)
+        at = end
+    frame.at = at
+    atomics.store(address + OFFER, FINISHED)
+
+
+@entry_point
+def execute(address: int, threads: int) -> None:
+    """Run the frame at `address` from its instruction `at`: to the end, or to the first slot that lacks room."""
+    for _ in prange(threads):
+        _take_part(address)

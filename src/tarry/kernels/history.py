@@ -11,9 +11,10 @@ _shift = kernel()(threshold_shift)
 
 
 @kernel()
-def look_back(step: Any, slot: Any, tokens: Any, row: Any) -> None:
+def look_back(step: Any, slot: Any, tokens: Any, count: int, row: Any) -> None:
     width, length, started = step.width, slot.columns, int32s(slot.lengths)
-    for token in tokens:
+    for nth in range(count):
+        token = tokens[nth]
         out, new = floats(step.out + token * step.out_stride), floats(step.a + token * step.a_stride)
         recent = floats(slot.values + 4 * row[token] * length * width)
         if step.op == Op.PREVIOUS:
@@ -38,9 +39,10 @@ def look_back(step: Any, slot: Any, tokens: Any, row: Any) -> None:
 
 
 @kernel()
-def pace(step: Any, slot: Any, tokens: Any, row: Any) -> None:
+def pace(step: Any, slot: Any, tokens: Any, count: int, row: Any) -> None:
     threshold, rate, spread, surplus = floats(step.b)[0], floats(step.b)[1], floats(step.b)[2], floats(slot.values)
-    for token in tokens:
+    for nth in range(count):
+        token = tokens[nth]
         admitted = floats(step.a + token * step.a_stride)[0] >= threshold + spread * _shift(surplus[row[token]])
         floats(step.out + token * step.out_stride)[0] = admitted
         surplus[row[token]] += admitted - rate

@@ -36,31 +36,62 @@ class Op(IntEnum):
     # over runs of `size` values
     REPEAT = auto()  # each a[i] fills a run
     SUM = auto()  # times `number`
-    RMS_NORM = auto()  # gains b, epsilon `number`
+    RMS_NORM = auto()  # any gains b, epsilon `number`
     ROTATE = auto()  # by the cosines and sines in b
-    # with weights b
-    EMBED = auto()
-    LINEAR = auto()  # from `size` inputs
-    # across tokens
-    SELECT = auto()  # group `target` becomes the tokens whose a[0] is not 0
-    REMEMBER = auto()  # keys a and values b go to slot `target`
+    EMBED = auto()  # the token's row of weights b
+    # shared out among threads, each in its own way
+    LINEAR = auto()  # from `size` inputs, by weights b and any scales c
     ATTEND = auto()  # queries a read slot `target`; b receives the number of entries seen
+    # token after token
+    SELECT = auto()  # group `target` becomes the tokens whose a[0] is not 0, and their out[0] becomes 1
+    REMEMBER = auto()  # keys a and values b go to slot `target`
     PREVIOUS = auto()  # with the history in slot `target`
     MOVING_MEAN = auto()
     PACE = auto()  # scores a, against the threshold, rate and spread in b
     NOISE = auto()  # of stream `target`
 
 
+class Storage(IntEnum):
+    """Of weights, by the bytes that one takes. All arithmetic is in float32."""
+
+    INT8 = 1
+    BFLOAT16 = 2
+    FLOAT32 = 4
+
+
+def _integers(*names: str) -> list[tuple[str, type]]:
+    return [(name, np.int64) for name in names]
+
+
 INSTRUCTION = np.dtype(
-    [(name, np.int64) for name in ("op", "group", "width", "size", "target", "window")]
-    + [(name, np.int64) for name in ("out", "out_stride", "a", "a_stride", "b", "b_stride")]
-    + [("number", np.float64)]
+    [
+        *_integers("op", "group", "width", "size", "target", "window", "storage"),
+        *_integers("out", "out_stride", "a", "a_stride", "b", "b_stride", "c"),
+        ("number", np.float64),
+    ]
 )
 
 # A history slot uses `values` for its recent values and `lengths` for whether a row has started.
 SLOT = np.dtype(
-    [(name, np.int64) for name in ("keys", "values", "positions", "entries", "columns", "lengths", "stored", "width")]
+    _integers("keys", "values", "positions", "entries", "columns", "lengths", "stored", "capacity", "width")
 )
+
+# One run of a program. The gaps keep what waiting threads poll on cache lines of its own.
+FRAME = np.dtype(
+    [
+        *_integers("program", "length", "slots", "members", "sizes", "ids", "row", "position", "spare"),
+        *_integers("seed", "threads", "at"),
+        ("gap", "S64"),
+        *_integers("arrived", "offer", "end", "tasks"),
+        ("second_gap", "S64"),
+        ("done", np.int64),
+        ("third_gap", "S64"),
+    ]
+)
+
+CHUNK = 512  # the most tokens in one run
+MOST_HEADS = 512
+SPARE_BYTES = 8  # that attention needs for each thread and each channel of its queries
 
 ONCE = 0  # the group of computations that do not depend on the token
 EVERY_TOKEN = 1

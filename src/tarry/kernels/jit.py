@@ -20,21 +20,24 @@ def _cache_folder() -> Path:
 CACHE_FOLDER = _cache_folder()
 
 
-def kernel(*, reorder: bool = False, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`reorder` lets the compiler regroup sums, which it needs in order to vectorise them."""
-    options |= {
-        "fastmath": {"contract", "reassoc", "nsz"} if reorder else {"contract"},
-        "error_model": "numpy",
-        "nogil": True,
-    }
+def kernel(*, reorder: bool = False, inline: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """A function that other kernels call. `reorder` lets the compiler regroup sums, so that it can vectorise them."""
+    return numba.njit(
+        fastmath={"contract", "reassoc", "nsz"} if reorder else {"contract"},
+        error_model="numpy",
+        inline="always" if inline else "never",
+        no_cpython_wrapper=not inline,
+        no_cfunc_wrapper=True,
+    )
 
-    def compile_lazily(function: Callable[..., Any]) -> Any:
-        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # nowhere to write: compile in each process
-            return numba.njit(**options)(function)
-        finally:
-            numba.config.CACHE_DIR = users_folder
 
-    return compile_lazily
+def entry_point(function: Callable[..., Any]) -> Any:
+    """The parallel function that Python calls. It is cached with all the kernels that it reaches."""
+    options = {"parallel": True, "nogil": True, "no_cfunc_wrapper": True}
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # nowhere to write: compile in each process
+        return numba.njit(**options)(function)
+    finally:
+        numba.config.CACHE_DIR = users_folder

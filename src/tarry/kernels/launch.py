@@ -1,6 +1,7 @@
 """Calling the executor from Python."""
 
 import threading
+from collections.abc import Callable
 from functools import cache
 
 import numba
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tarry.kernels.executor import execute
-from tarry.kernels.instructions import EVERY_TOKEN, INSTRUCTION, SLOT, Op
+from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, ONCE, SPARE_BYTES, Op
 
 Indices = NDArray[np.int64]
 
@@ -18,7 +19,6 @@ Indices = NDArray[np.int64]
 # program's scratch memory is shared. A launch uses all cores anyway.
 LOCK = threading.RLock()
 
-_NO_SLOTS = np.zeros(0, SLOT)
 _thread = threading.local()
 
 
@@ -39,28 +39,61 @@ def _threads() -> int:
     return threads
 
 
-def launch(
-    program: NDArray[np.void],
-    groups: int,
-    slots: NDArray[np.void],
-    ids: Indices,
-    row: Indices,
-    position: Indices,
-    seed: int = 0,
-) -> None:
-    with LOCK:
-        execute(program, groups, slots, ids, row, position, seed, _threads())
+class Launcher:
+    """A program with the executor's working memory. Hold LOCK from filling in the tokens to reading the results."""
+
+    def __init__(self, program: NDArray[np.void], groups: int) -> None:
+        self.program = program
+        self.ids, self.row, self.position = np.zeros((3, CHUNK), np.int64)  # row after row, in position order
+        self._members, self._sizes = np.zeros((groups, CHUNK), np.int64), np.zeros(groups, np.int64)
+        self._members[EVERY_TOKEN], self._sizes[ONCE] = np.arange(CHUNK), 1
+        widest = program["width"][program["op"] == Op.ATTEND].max(initial=0)
+        self._spare = np.zeros((numba.config.NUMBA_NUM_THREADS, SPARE_BYTES * widest), np.uint8)
+        self._frame = np.zeros(1, FRAME)
+        self._address = self._frame.ctypes.data
+        arrays = {"program": program, "members": self._members, "sizes": self._sizes, "spare": self._spare}
+        for name, array in (arrays | {"ids": self.ids, "row": self.row, "position": self.position}).items():
+            self._frame[name] = array.ctypes.data
+        self._fields = self._frame[0]
+
+    def run(
+        self,
+        tokens: int,
+        length: int,
+        slots: int = 0,
+        seed: int = 0,
+        make_room: Callable[[int, Indices], None] | None = None,
+    ) -> None:
+        """The first `length` instructions.
+
+        `slots` is the address of their table. `make_room` gets a full one, and the rows of the tokens to add.
+        """
+        frame, threads = self._fields, _threads()
+        self._sizes[EVERY_TOKEN], self._sizes[EVERY_TOKEN + 1 :] = tokens, 0
+        frame["slots"], frame["seed"], frame["threads"], frame["at"], frame["length"] = slots, seed, threads, 0, length
+        while True:
+            frame["arrived"] = frame["offer"] = frame["done"] = 0
+            execute(self._address, threads)
+            if frame["at"] == length:
+                return
+            assert make_room is not None
+            group, slot = self.program[frame["at"]][["group", "target"]].item()
+            make_room(slot, self.row[self._members[group, : self._sizes[group]]])
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """The twin of `F.linear(x, weight)`, for float32 tensors on the CPU and a contiguous weight."""
+_single = Launcher(np.zeros(1, INSTRUCTION), EVERY_TOKEN + 1)
+_single.program[["op", "group"]] = Op.LINEAR, EVERY_TOKEN
+
+
+def linear(x: Tensor, weight: Tensor, scales: Tensor | None = None) -> Tensor:
+    """The twin of `F.linear(x, weight.float()) * scales`, for float32 on the CPU and a contiguous weight."""
     x, (outputs, inputs) = x.contiguous(), weight.shape
-    out = x.new_empty((*x.shape[:-1], outputs))
-    program = np.zeros(1, INSTRUCTION)
-    step = program[0]
-    step["op"], step["group"], step["width"], step["size"] = Op.LINEAR, EVERY_TOKEN, outputs, inputs
-    step["out"], step["out_stride"] = out.data_ptr(), 4 * outputs
-    step["a"], step["a_stride"], step["b"] = x.data_ptr(), 4 * inputs, weight.data_ptr()
-    unused = np.zeros(x.numel() // inputs, np.int64)
-    launch(program, EVERY_TOKEN + 1, _NO_SLOTS, unused, unused, unused)
+    out, tokens, step = x.new_empty((*x.shape[:-1], outputs)), x.numel() // inputs, _single.program[0]
+    with LOCK:
+        step["width"], step["size"], step["out_stride"], step["a_stride"] = outputs, inputs, 4 * outputs, 4 * inputs
+        step["b"], step["storage"] = weight.data_ptr(), weight.element_size()
+        step["c"] = 0 if scales is None else scales.data_ptr()
+        for start in range(0, tokens, CHUNK):
+            step["out"], step["a"] = out.data_ptr() + 4 * outputs * start, x.data_ptr() + 4 * inputs * start
+            _single.run(min(CHUNK, tokens - start), 1)
     return out

@@ -2,54 +2,51 @@
 
 from typing import Any
 
-from numba import prange
-
 from tarry.kernels.jit import kernel
-from tarry.kernels.memory import floats
-from tarry.kernels.tiles import dot_tile
+from tarry.kernels.tiles import WIDEST, weigh_tokens
 
-ROWS, TOKENS = 3, 4  # 12 sums, 3 weights and 1 input fill the 16 vector registers of AVX2
-WORTH_THREADS = 32_768  # multiply-adds; below this, waking a thread costs more than it saves
-
-_tile = dot_tile(ROWS, TOKENS, unroll=1)
-_single = dot_tile(1, 1, unroll=4)
+TASK_BYTES = 1 << 17  # of weights, which then stay in the second-level cache while the tokens pass by
+DEPTH = 896  # inputs at a time where there are many tokens, so that a tile of them stays in the first-level cache
+MANY_TOKENS = 48
+BAND = 6  # rows, which tiles of either height fill
 
 
-@kernel()
-def _rows(step: Any, tokens: Any, first: int, last: int) -> None:
-    columns, x, x_stride = step.size, step.a, step.a_stride
-    for top in range(first, last, ROWS):
-        weights = step.b + 4 * top * columns
-        tiled = len(tokens) // TOKENS * TOKENS if top + ROWS <= last else 0
-        for t in range(0, tiled, TOKENS):
-            inputs = (
-                x + tokens[t] * x_stride,
-                x + tokens[t + 1] * x_stride,
-                x + tokens[t + 2] * x_stride,
-                x + tokens[t + 3] * x_stride,
-            )
-            sums = _tile(weights, columns, inputs)
-            for token in range(TOKENS):
-                out = floats(step.out + tokens[t + token] * step.out_stride)
-                for row in range(ROWS):
-                    out[top + row] = sums[row * TOKENS + token]
-        for t in range(tiled, len(tokens)):
-            out = floats(step.out + tokens[t] * step.out_stride)
-            for row in range(min(ROWS, last - top)):
-                out[top + row] = _single(weights + 4 * row * columns, columns, (x + tokens[t] * x_stride,))[0]
+@kernel(inline=True)
+def _depth(step: Any, count: int) -> int:
+    parts = -(-step.size // DEPTH) if count >= MANY_TOKENS else 1
+    return min(step.size, 64 * -(-step.size // (64 * parts)))
 
 
-@kernel(parallel=True)
-def _shared_out(program: Any, at: int, tokens: Any, threads: int) -> None:
-    share = ROWS * -(-program[at].width // (ROWS * threads))
-    for thread in prange(threads):
-        _rows(program[at], tokens, thread * share, min(program[at].width, (thread + 1) * share))
+@kernel(inline=True)
+def linear_tasks(step: Any, count: int, threads: int) -> int:
+    wanted = threads * -(-step.width * _depth(step, count) * step.storage // (TASK_BYTES * threads))
+    return min(wanted, -(-step.width // BAND))
+
+
+@kernel(inline=True)
+def _addresses(base: int, stride: int, tokens: Any, start: int, last: int) -> tuple[int, ...]:
+    """WIDEST of them, the last repeated."""
+    return (
+        base + stride * tokens[start],
+        base + stride * tokens[min(start + 1, last)],
+        base + stride * tokens[min(start + 2, last)],
+        base + stride * tokens[min(start + 3, last)],
+        base + stride * tokens[min(start + 4, last)],
+        base + stride * tokens[last],
+    )
 
 
 @kernel()
-def linear(program: Any, at: int, tokens: Any, threads: int) -> None:
-    step = program[at]
-    if threads > 1 and step.width * step.size * len(tokens) >= WORTH_THREADS:
-        _shared_out(program, at, tokens, threads)
-    else:
-        _rows(step, tokens, 0, step.width)
+def linear(step: Any, tokens: Any, count: int, task: int, tasks: int) -> None:
+    """One task's share of the outputs."""
+    bands, tiles = -(-step.width // BAND), -(-count // WIDEST)
+    first, last = BAND * (bands * task // tasks), min(step.width, BAND * (bands * (task + 1) // tasks))
+    row_bytes, scales, depth = step.size * step.storage, step.c + 4 * first if step.c else 0, _depth(step, count)
+    for done in range(0, step.size, depth):
+        weights, columns = step.b + first * row_bytes + done * step.storage, min(depth, step.size - done)
+        block = (weights, scales, last - first, columns, row_bytes, min(done, 1))
+        for tile in range(tiles):
+            start, end = count * tile // tiles, count * (tile + 1) // tiles  # seven are cheaper as 3 + 4 than as 6 + 1
+            outs = _addresses(step.out + 4 * first, step.out_stride, tokens, start, end - 1)
+            inputs = _addresses(step.a + 4 * done, step.a_stride, tokens, start, end - 1)
+            weigh_tokens(step.storage, end - start, outs, inputs, block)

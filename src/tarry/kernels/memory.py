@@ -2,26 +2,46 @@
 
 from typing import Any
 
+import numba
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
+from tarry.kernels.instructions import FRAME, INSTRUCTION, SLOT
 
-def _pointer_to(element: Any) -> Any:
-    pointer = types.CPointer(element)
+LINE = 64  # bytes of a cache line
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
 
+
+def _address_as(kind: Any) -> Any:
     @intrinsic
     def cast(typing_context: Any, address: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+            return builder.inttoptr(arguments[0], context.get_value_type(kind))
 
-        return pointer(types.int64), emit
+        return kind(types.int64), emit
 
     return cast
 
 
-floats = _pointer_to(types.float32)
-int32s = _pointer_to(types.int32)
-int64s = _pointer_to(types.int64)
+floats, int8s, int16s, int32s, int64s = (
+    _address_as(types.CPointer(element))
+    for element in (types.float32, types.int8, types.int16, types.int32, types.int64)
+)
+frame_at, instruction_at, slot_at = (_address_as(numba.from_dtype(record)) for record in (FRAME, INSTRUCTION, SLOT))
+
+
+@intrinsic(prefer_literal=True)
+def stack(typing_context: Any, size: Any) -> Any:
+    """The address of a constant number of bytes, which last until the calling kernel returns."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        space = cgutils.alloca_once(builder, ir.IntType(8), size.literal_value)
+        space.align = LINE
+        return builder.ptrtoint(space, INT64)
+
+    return types.int64(size), emit
 
 
 @intrinsic
@@ -30,3 +50,25 @@ def float_from_bits(typing_context: Any, bits: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(types.float32))
 
     return types.float32(types.int32), emit
+
+
+def call(builder: Any, name: str, result: Any, arguments: list[Any], **options: Any) -> Any:
+    """Emit a call of one of LLVM's own functions, or of the C library's."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **options)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    reading, all_levels, data = INT32(0), INT32(3), INT32(1)
+    pointer = builder.inttoptr(address, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, reading, all_levels, data])
+
+
+@intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """A hint, which is harmless at any address."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        emit_prefetch(builder, arguments[0])
+
+    return types.void(types.int64), emit

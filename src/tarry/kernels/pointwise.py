@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from tarry.kernels.instructions import Op
+from tarry.kernels.instructions import Op, Storage
 from tarry.kernels.jit import kernel
-from tarry.kernels.memory import float_from_bits, floats
+from tarry.kernels.memory import float_from_bits, floats, int8s, int16s
 
 f32 = np.float32
 ONE, HALF, ZERO = f32(1), f32(0.5), f32(0)
 LN2_HIGH, LN2_LOW = f32(0.693359375), f32(math.log(2) - 0.693359375)  # the high part multiplies exactly
 
 
-@kernel(inline="always")
+@kernel(inline=True)
 def fast_exp(x: Any) -> Any:
     """exp to float32 accuracy for |x| < 87, and saturating beyond. Unlike the C library's, it vectorises."""
     x = f32(-87) if x < f32(-87) else x
@@ -26,25 +26,35 @@ def fast_exp(x: Any) -> Any:
     return series * float_from_bits(np.int32((np.int32(twos) + 127) << 23))
 
 
+@kernel(inline=True)
+def _gelu(x: Any) -> Any:
+    """By the error function of Abramowitz and Stegun (7.1.26), which is within 1.5e-7 and vectorises."""
+    t = ONE / (ONE + f32(0.3275911 / math.sqrt(2)) * abs(x))
+    series = f32(-0.284496736) + t * (f32(1.421413741) + t * (f32(-1.453152027) + t * f32(1.061405429)))
+    tail = HALF * t * (f32(0.254829592) + t * series) * fast_exp(-HALF * x * x)
+    return x * (tail if x < ZERO else ONE - tail)
+
+
 @kernel()
-def unary(op: int, out_address: int, a_address: int, width: int) -> None:
+def _unary(op: int, out_address: int, a_address: int, width: int) -> None:
     out, a = floats(out_address), floats(a_address)
     if op == Op.COPY:
-        for i in range(width):
+        for i in range(width if out_address != a_address else 0):
             out[i] = a[i]
     elif op == Op.SILU:
         for i in range(width):
             out[i] = a[i] / (ONE + fast_exp(-a[i]))
+    elif op == Op.GELU:
+        for i in range(width):
+            out[i] = _gelu(a[i])
     else:
         for i in range(width):
             out[i] = _rare_unary(op, a[i])
 
 
-@kernel(inline="always")
+@kernel(inline=True)
 def _rare_unary(op: int, x: Any) -> Any:
     """Functions that see few values, so their loop need not vectorise."""
-    if op == Op.GELU:
-        return HALF * x * (ONE + f32(math.erf(x * f32(math.sqrt(0.5)))))
     if op == Op.SIGMOID:
         return ONE / (ONE + np.exp(-x))
     if op == Op.SOFTPLUS:
@@ -67,7 +77,7 @@ def _rare_unary(op: int, x: Any) -> Any:
 
 
 @kernel()
-def binary(op: int, out_address: int, a_address: int, b_address: int, width: int) -> None:
+def _binary(op: int, out_address: int, a_address: int, b_address: int, width: int) -> None:
     out, a, b = floats(out_address), floats(a_address), floats(b_address)
     if op == Op.ADD:
         for i in range(width):
@@ -83,7 +93,7 @@ def binary(op: int, out_address: int, a_address: int, b_address: int, width: int
             out[i] = _rare_binary(op, a[i], b[i])
 
 
-@kernel(inline="always")
+@kernel(inline=True)
 def _rare_binary(op: int, x: Any, y: Any) -> Any:
     if op == Op.DIVIDE:
         return x / y
@@ -97,7 +107,8 @@ def _rare_binary(op: int, x: Any, y: Any) -> Any:
 
 
 @kernel(reorder=True)
-def over_runs(op: int, out_address: int, a_address: int, b_address: int, width: int, size: int, number: float) -> None:
+def _over_runs(step: Any, out_address: int, a_address: int, b_address: int) -> None:
+    op, width, size, number = step.op, step.width, step.size, step.number
     b = floats(b_address)
     if op == Op.SUM:
         for run in range(width):
@@ -118,10 +129,35 @@ def over_runs(op: int, out_address: int, a_address: int, b_address: int, width: 
                 squares += a[i] * a[i]
             scale = ONE / np.sqrt(squares / f32(size) + f32(number))
             for i in range(size):
-                out[i] = a[i] * scale * b[i]
+                out[i] = a[i] * scale * b[i] if b_address else a[i] * scale
         else:
             half = size // 2
             for i in range(half):
                 out[i] = a[i] * b[i] - a[half + i] * b[half + i]
             for i in range(half):
                 out[half + i] = a[half + i] * b[i] + a[i] * b[half + i]
+
+
+@kernel()
+def _widen(out_address: int, weights: int, storage: int, width: int) -> None:
+    out = floats(out_address)
+    for i in range(width):
+        if storage == Storage.INT8:
+            out[i] = int8s(weights)[i]
+        elif storage == Storage.BFLOAT16:
+            out[i] = float_from_bits(np.int32(int16s(weights)[i] << 16))
+        else:
+            out[i] = floats(weights)[i]
+
+
+@kernel(inline=True)
+def within_token(step: Any, token: int, token_id: int) -> None:
+    out, a, b = step.out + token * step.out_stride, step.a + token * step.a_stride, step.b + token * step.b_stride
+    if step.op < Op.ADD:
+        _unary(step.op, out, a, step.width)
+    elif step.op < Op.REPEAT:
+        _binary(step.op, out, a, b, step.width)
+    elif step.op < Op.EMBED:
+        _over_runs(step, out, a, b)
+    else:
+        _widen(out, b + token_id * step.width * step.storage, step.storage, step.width)

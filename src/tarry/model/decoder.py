@@ -19,6 +19,7 @@ from tarry.model.core.layout import Layout
 from tarry.model.core.part import Part
 from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.rotary import Rotary
+from tarry.model.core.storage import storage_name
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import Trace
 from tarry.model.depth.dense import Dense, Depth
@@ -113,7 +114,8 @@ class Decoder(nn.Module):
         return self.norm(self.depth(self.embed(ids, layout), self.block_list(), call).hidden)
 
     def embed(self, ids: Tensor, layout: Layout) -> Tokens:
-        tokens = Tokens(self.embedding(ids), layout, {"rotation": self.rotary(layout.position)})
+        hidden = self.embedding(ids).to(self.norm.weight.dtype)
+        tokens = Tokens(hidden, layout, {"rotation": self.rotary(layout.position)})
         return self.block_list()[0].pathway.enter(tokens)
 
     def run_pytorch(
@@ -145,6 +147,16 @@ class Decoder(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.norm.weight.device
+
+    @property
+    def weights(self) -> str:
+        """How the matrices are stored: float32, bfloat16 or int8."""
+        return storage_name(self.embedding.weight.dtype)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether every budget in `budget_range` can be asked for."""
+        return self.depth.is_calibrated
 
     @property
     def budget_range(self) -> tuple[float, float]:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tarry.model.core.layers import matrix_of
+
 LOGITS_AT_ONCE = 1 << 23
 
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # float32 logits [chunk, vocabulary] and their tokens -> summed loss
@@ -19,7 +21,7 @@ def chunks(tokens: int, vocab_size: int) -> Iterator[slice]:
 
 def mean_head_loss(head: nn.Linear, hidden: Tensor, loss: ChunkLoss) -> Tensor:
     """The mean over hidden [tokens, width] of a loss on its logits."""
-    return _HeadLoss.apply(hidden, head.weight, loss) / len(hidden)
+    return _HeadLoss.apply(hidden, matrix_of(head, hidden.dtype), loss) / len(hidden)
 
 
 def cross_entropy(head: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:

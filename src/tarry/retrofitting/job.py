@@ -84,7 +84,7 @@ class Job:
         table = budget_table(model, corpus.validation, TIMED_TOKENS, self.progress, base=(self.base, base_score))
         return model, {
             "method": self.recipe.name,
-            "weights": str(model.norm.weight.dtype).removeprefix("torch."),
+            "weights": model.weights,
             "method_default": model.default_budget,
             "share_of_layers": model.config.shape.layers / self.base.config.shape.layers,
             "held_out_tokens": base_score.tokens,

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tarry.checkpoint import format
-from tarry.checkpoint.loading import load
+from tarry.checkpoint.loading import default_weights, load
 from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths, TextSource
+from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.retrofitting.job import Job
 from tarry.retrofitting.max_loss import lowest_budget_within
@@ -67,7 +68,7 @@ def retrofit(
             corpus = job.corpus(source)
             student, result = job.carry_out(student, corpus)
         else:
-            corpus, student = job.corpus(source), load(folder.path, weights=result["weights"], device=run.device)
+            corpus, student = job.corpus(source), _load_for_fitting(folder.path, result["weights"], run.device)
         if run.max_loss is not None:
             student.default_budget = lowest_budget_within(run.max_loss, student, corpus.validation, result["budgets"])
         elif has_dial:
@@ -89,8 +90,14 @@ def _parse_run(given: Mapping[str, Any], recipe: Recipe, has_data: bool) -> Retr
     return RetrofitSettings.parse(values)
 
 
+def _load_for_fitting(source: str | Path, weights: str | None, device: str) -> Model:
+    """In one floating-point type throughout, which is what gradients and merging adapters need."""
+    model = load(source, weights=weights or default_weights(choose_device(device)), device=device)
+    return model.to(model.embedding.weight.dtype)
+
+
 def _load_base(source: str | Path, run: RetrofitSettings) -> Model:
-    base = load(source, weights=run.weights, device=run.device)
+    base = _load_for_fitting(source, run.weights, run.device)
     if base.config.method != "dense":
         raise TarryError(f"{source} already has the method {base.config.method}; retrofit the dense model instead")
     base.require_tokenizer()

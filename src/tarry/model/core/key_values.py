@@ -14,10 +14,12 @@ from tarry.model.core.layout import Layout
 from tarry.model.core.primitive import primitive
 
 NEVER = 2**31 - 1  # the position of padding: later than any query
+QUERIES_AT_ONCE = 512  # under a mask, which would otherwise grow with the square of the length
+STEPS_AHEAD = 32  # a slot that has had to grow gets room for at least this many more tokens in each row
 
 
-def _with_headroom(needed: int) -> int:
-    return needed + needed // 16  # growth is amortised, and about 6% at most is idle
+def _with_headroom(needed: int, least: int) -> int:
+    return needed + max(needed // 16, least)  # growth is amortised, and about 6% of a long cache is idle
 
 
 class KeyValueSlot(Slot):
@@ -42,14 +44,15 @@ class KeyValueSlot(Slot):
     def reserve(self, tokens: int, per_row: int) -> None:
         """Make room for `tokens` more, of which at most `per_row` are in one row."""
         stored = self.stored
+        ahead = STEPS_AHEAD if stored else 0
         if stored + tokens > len(self.keys):
-            size = _with_headroom(stored + tokens)
+            size = _with_headroom(stored + tokens, ahead * len(self.lengths))
             self.keys, self.values, self.positions = (
                 _grown(pool[:stored], size) for pool in (self.keys, self.values, self.positions)
             )
         columns = int(self.lengths.max()) + per_row
         if columns > self.entries.shape[1]:
-            self.entries = F.pad(self.entries, (0, _with_headroom(columns) - self.entries.shape[1]))
+            self.entries = F.pad(self.entries, (0, _with_headroom(columns, STEPS_AHEAD) - self.entries.shape[1]))
 
     def append(self, keys: Tensor, values: Tensor, layout: Layout) -> None:
         self.reserve(layout.size, layout.longest)
@@ -116,21 +119,27 @@ def attend(queries: Tensor, layout: Layout, memory: Memory, window: int) -> tupl
 
     Returns the result, of the same shape, and how many entries each query saw.
     """
-    visible = None
+    grid = layout.to_rows(queries.to(memory.keys.dtype))
     if memory.only is layout and not window:
-        seen = layout.column + 1
-    else:
-        asking, stored = layout.to_rows(layout.position)[:, :, None], memory.positions[:, None, :]
-        visible = stored <= asking
+        return layout.from_rows(_fused_attention(grid, memory, None)), layout.column + 1
+    mixed, seen, stored = [], [], memory.positions[:, None, :]
+    for own, asking in zip(
+        *(x.split(QUERIES_AT_ONCE, 1) for x in (grid, layout.to_rows(layout.position))), strict=True
+    ):
+        visible = stored <= asking[:, :, None]
         if window:
-            visible &= stored > asking - window
-        seen = layout.from_rows(visible.sum(-1))
-    mixed = F.scaled_dot_product_attention(
-        layout.to_rows(queries.to(memory.keys.dtype)).transpose(1, 2),
-        memory.keys.transpose(1, 2),
-        memory.values.transpose(1, 2),
-        attn_mask=None if visible is None else visible[:, None],
-        is_causal=visible is None,
-        enable_gqa=True,
-    )
-    return layout.from_rows(mixed.transpose(1, 2)), seen
+            visible &= stored > asking[:, :, None] - window
+        mixed.append(_fused_attention(own, memory, visible[:, None]))
+        seen.append(visible.sum(-1))
+    return layout.from_rows(torch.cat(mixed, 1)), layout.from_rows(torch.cat(seen, 1))
+
+
+def _fused_attention(queries: Tensor, memory: Memory, visible: Tensor | None) -> Tensor:
+    """Queries [rows, time, heads, head_size]; causal if there is no mask."""
+    keys, values = memory.keys, memory.values
+    if not queries.is_cpu and (visible is not None or queries.dtype == torch.float32):
+        # A GPU's fused kernel for masks and for float32 takes no shared heads, and PyTorch would drop to the unfused.
+        keys, values = (x.repeat_interleave(queries.shape[2] // x.shape[2], dim=2) for x in (keys, values))
+    queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
+    mixed = F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=visible is None, enable_gqa=True)
+    return mixed.transpose(1, 2)

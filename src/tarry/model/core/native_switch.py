@@ -1,6 +1,6 @@
 """When native kernels may stand in for PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-MAX_TOKENS = 64  # in one call; above this, PyTorch's matrix products are the faster ones
+FEW_TOKENS = 64  # up to here, a product waits for memory, and the kernels are ahead on any processor
+WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int8)
 
 _enabled = ContextVar("tarry_kernels", default=True)
 
@@ -23,9 +24,9 @@ def use_kernels(enabled: bool) -> Iterator[None]:
         _enabled.reset(token)
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor, types: Container[torch.dtype] = (torch.float32,)) -> bool:
     """Whether a kernel can read the storage directly. A subclass, such as a quantised weight, may have none."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype in types
 
 
 def kernels_allowed() -> bool:

@@ -35,6 +35,10 @@ class Depth(MethodPart):
         return 1.0
 
     @property
+    def is_calibrated(self) -> bool:
+        return True
+
+    @property
     def default_budget(self) -> float | None:
         """What `budget=None` asks for; None where that is the method's own rule."""
         return 1.0

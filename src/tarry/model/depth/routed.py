@@ -116,6 +116,10 @@ class DialledDepth(Depth):
         return min(1.0, self.dial.lowest)
 
     @property
+    def is_calibrated(self) -> bool:
+        return bool(self.dial.calibrated)
+
+    @property
     def default_budget(self) -> float | None:
         return self.dial.default_budget
 

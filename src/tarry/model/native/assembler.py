@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tarry.kernels.instructions import INSTRUCTION
-from tarry.model.core.native_switch import MAX_TOKENS
+from tarry.kernels.instructions import CHUNK, INSTRUCTION, Op
 from tarry.model.native.tape import Instruction, Register
 
 CACHE_LINE = 16  # floats
@@ -19,9 +18,9 @@ def assemble(
     """The executor's table, and its scratch memory [tokens, floats], which opens with the pinned registers."""
     offsets, floats = _allocate(instructions, pinned)
     floats |= CACHE_LINE  # an odd number of lines, or tokens would compete for the same cache sets
-    storage = np.zeros(MAX_TOKENS * floats + CACHE_LINE, np.float32)
+    storage = np.zeros(CHUNK * floats + CACHE_LINE, np.float32)
     start = -storage.ctypes.data // 4 % CACHE_LINE
-    scratch = storage[start : start + MAX_TOKENS * floats].reshape(MAX_TOKENS, floats)
+    scratch = storage[start : start + CHUNK * floats].reshape(CHUNK, floats)
 
     table = np.zeros(len(instructions), INSTRUCTION)
     for step, instruction in zip(table, instructions, strict=True):
@@ -33,7 +32,7 @@ def assemble(
                 step[name] = scratch.ctypes.data + 4 * (offsets[value.register] + value.offset)
                 step[f"{name}_stride"] = 4 * floats
             else:
-                step[name] = value.register.shared.data_ptr() + 4 * value.offset
+                step[name] = value.register.shared.data_ptr() + value.register.element_size * value.offset
     return table, scratch
 
 
@@ -50,6 +49,10 @@ def _allocate(instructions: Sequence[Instruction], pinned: Sequence[Register]) -
     last_use = {register: at for at, own in enumerate(used) for register in own if register not in offsets}
     free: defaultdict[int, list[int]] = defaultdict(list)  # by width
     for at, registers in enumerate(used):
+        if _is_whole_copy(instructions[at]):  # of a value that is not needed again, which can stay where it is
+            out, source = (instructions[at].operands[name].register for name in ("out", "a"))
+            if out not in offsets and last_use.get(source) == at:
+                offsets[out], last_use[source] = offsets[source], -1
         for register in registers:
             if register in offsets:
                 continue
@@ -61,6 +64,12 @@ def _allocate(instructions: Sequence[Instruction], pinned: Sequence[Register]) -
             if last_use.get(register) == at:
                 free[register.width].append(offsets[register])
     return offsets, end
+
+
+def _is_whole_copy(step: Instruction) -> bool:
+    return step.op == Op.COPY and all(
+        v.register.width == step.width and v.register.shared is None for v in step.operands.values()
+    )
 
 
 def _whole_lines(floats: int) -> int:

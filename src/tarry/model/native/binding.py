@@ -1,7 +1,6 @@
-"""A cache's slots as the executor sees them: a table of addresses, with room made in advance."""
+"""A cache's slots as the executor sees them: a table of addresses."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -15,41 +14,40 @@ from tarry.model.core.key_values import KeyValueSlot
 
 Makers = Mapping[SlotKey, Callable[[int], Slot]]
 
-STEPS_AHEAD = 16  # decoding steps between two bindings
 
-
-@dataclass
 class Binding:
-    makers: Makers
-    table: NDArray[np.void]
-    room: int  # tokens that every row can still take
-
-
-def bind(cache: Cache, makers: Makers, per_row: int) -> NDArray[np.void] | None:
-    """The table for a call that adds up to `per_row` tokens to a row; None if the executor cannot read the cache."""
-    binding = cache.binding
-    if binding is None or binding.makers is not makers or binding.room < per_row:
-        binding = Binding(makers, np.zeros(len(makers), SLOT), max(per_row, STEPS_AHEAD))
-        for entry, (key, make) in zip(binding.table, makers.items(), strict=True):
-            slot = cast(KeyValueSlot | HistorySlot, cache.slot(key, make))
-            stored = slot.keys if isinstance(slot, KeyValueSlot) else slot.recent
-            if not stored.is_cpu or stored.dtype != torch.float32:
-                return None
+    def __init__(self, makers: Makers, slots: list[Slot]) -> None:
+        self.makers, self._slots, self._table = makers, slots, np.zeros(len(slots), SLOT)
+        self.address: int = self._table.ctypes.data
+        for entry, slot in zip(self._table, slots, strict=True):
             if isinstance(slot, KeyValueSlot):
-                slot.reserve(binding.room * cache.rows, binding.room)
                 _describe_key_values(entry, slot)
             else:
-                _describe_history(entry, slot)
-        cache.binding = binding
-    binding.room -= per_row
-    return binding.table
+                _describe_history(entry, cast(HistorySlot, slot))
+
+    def make_room(self, number: int, rows: NDArray[np.int64]) -> None:
+        """In one key/value slot, for tokens of these rows."""
+        slot = cast(KeyValueSlot, self._slots[number])
+        slot.reserve(len(rows), int(np.bincount(rows).max()))
+        _describe_key_values(self._table[number], slot)
+
+
+def bind(cache: Cache, makers: Makers) -> Binding | None:
+    """None if the executor cannot read the cache."""
+    if cache.binding is None or cache.binding.makers is not makers:
+        slots = [cache.slot(key, make) for key, make in makers.items()]
+        stored = (slot.keys if isinstance(slot, KeyValueSlot) else cast(HistorySlot, slot).recent for slot in slots)
+        if not all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in stored):
+            return None
+        cache.binding = Binding(makers, slots)
+    return cache.binding
 
 
 def _describe_key_values(entry: np.void, slot: KeyValueSlot) -> None:
     entry["keys"], entry["values"] = slot.keys.data_ptr(), slot.values.data_ptr()
     entry["positions"], entry["lengths"] = slot.positions.data_ptr(), slot.lengths.ctypes.data
     entry["entries"], entry["columns"] = slot.entries.data_ptr(), slot.entries.shape[1]
-    entry["stored"], entry["width"] = slot.stored, slot.keys.shape[1:].numel()
+    entry["stored"], entry["capacity"], entry["width"] = slot.stored, len(slot.keys), slot.keys.shape[1:].numel()
 
 
 def _describe_history(entry: np.void, slot: HistorySlot) -> None:

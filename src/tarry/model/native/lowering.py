@@ -170,16 +170,22 @@ def _rms_norm(
     tape: Tape, result: Tensor, x: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Value:
     _require_last_dimension(tape, x, -len(shape))
-    gains = _broadcast(tape, 1.0 if weight is None else weight, x.shape[-1:], per_token=False)
+    gains = None if weight is None else tape.value(weight)
     number = torch.finfo(torch.float32).eps if eps is None else eps
     return tape.compute(Op.RMS_NORM, tape.value(x).width, tape.value(x), gains, size=x.shape[-1], number=number)
 
 
 @lowers("linear")
-def _linear(tape: Tape, result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Value:
+def lower_linear(
+    tape: Tape, result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, scales: Tensor | None = None
+) -> Value:
     per_token = tape.value(x).group != ONCE and tape.value(weight).group == ONCE
     require(per_token and x.ndim == weight.ndim == 2, "a linear map that is not of whole tokens")
-    out = tape.compute(Op.LINEAR, weight.shape[0], tape.value(x), tape.value(weight), size=weight.shape[1])
+    out = tape.new(len(weight), tape.value(x).group)
+    operands = {"out": out, "a": tape.value(x), "b": tape.value(weight)}
+    if scales is not None:
+        operands["c"] = tape.value(scales)
+    tape.emit(Op.LINEAR, out.group, out.width, operands, size=weight.shape[1])
     if bias is None:
         return out
     return tape.compute(Op.ADD, out.width, out, _broadcast(tape, bias, result.shape, per_token=True))

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tarry.kernels.instructions import Op
-from tarry.model.core import history, key_values, layout, noise, rotary
+from tarry.kernels.instructions import MOST_HEADS, Op
+from tarry.model.core import history, key_values, layers, layout, noise, rotary
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.layout import Layout
-from tarry.model.native.lowering import RULES
+from tarry.model.native.lowering import RULES, lower_linear
 from tarry.model.native.tape import Tape, UnsupportedError, require
 
 # These tell something about a tensor but nothing about its values, so code may branch on them.
 METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size"}
 # Registers are float32, so integers and booleans may only be compared and moved about.
 NOT_ARITHMETIC = {"__getitem__", "__invert__", "__or__", "detach", "ge", "gt", "le", "lt", "squeeze", "unsqueeze"}
+WIDENING = {"embedding"}  # a row of rounded weights fits a register exactly
 
 
 class Recorder(TorchFunctionMode):
@@ -41,16 +42,14 @@ class Recorder(TorchFunctionMode):
             inspect.signature(RULES[name]).bind(self.tape, result, *args, **kwargs)
         except TypeError:
             raise UnsupportedError(f"this form of {name}") from None
-        require(result.dtype == torch.float32 or name in NOT_ARITHMETIC, f"arithmetic in {result.dtype}")
+        require(result.dtype == torch.float32 or name in NOT_ARITHMETIC | WIDENING, f"arithmetic in {result.dtype}")
         self.tape.define(result, RULES[name](self.tape, result, *args, **kwargs))
         return result
 
 
 def _select(tape: Tape, mask: Tensor, among: Layout) -> Layout:
     chosen = layout.select(torch.ones_like(mask), among)  # the example takes every branch
-    tape.emit(Op.SELECT, tape.meaning(among), 1, {"a": tape.value(mask)}, target=tape.groups)
-    tape.define_group(chosen, tape.groups, tape.value(among.position))
-    tape.groups += 1
+    tape.define_group(chosen, tape.new_group(tape.value(mask), tape.meaning(among)), tape.value(among.position))
     return chosen
 
 
@@ -66,6 +65,12 @@ def _scatter(tape: Tape, values: Tensor, chosen: Layout, replacements: Tensor) -
     tape.copy(before, out)
     tape.copy(tape.value(replacements), out.within(tape.meaning(chosen)))
     tape.define(result, out)
+    return result
+
+
+def _rounded_linear(tape: Tape, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
+    result = x.new_zeros(*x.shape[:-1], len(weight))  # the real product would widen the whole matrix
+    tape.define(result, lower_linear(tape, result, x, weight, bias, scales=scales))
     return result
 
 
@@ -86,6 +91,7 @@ def _remember(tape: Tape, keys: Tensor, values: Tensor, tokens: Layout, cache: C
 
 def _attend(tape: Tape, queries: Tensor, tokens: Layout, memory: key_values.Memory, window: int) -> Any:
     mixed, seen = key_values.attend(queries, tokens, memory, window)
+    require(queries.shape[1] <= MOST_HEADS, f"more than {MOST_HEADS} heads")
     asking = tape.value(queries)
     out, count = tape.new(asking.width, asking.group), tape.new(1, asking.group)
     options = {"size": queries.shape[-1], "target": tape.meaning(memory), "window": window}
@@ -129,6 +135,7 @@ PRIMITIVES: dict[Any, Callable[..., Any]] = {
     layout.select: _select,
     layout.gather: _gather,
     layout.scatter: _scatter,
+    layers.rounded_linear: _rounded_linear,
     rotary.rotate: _rotate,
     key_values.remember: _remember,
     key_values.attend: _attend,

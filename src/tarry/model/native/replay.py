@@ -7,36 +7,47 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tarry.kernels.instructions import EVERY_TOKEN, Op
 from tarry.model.core.cost import KINDS, Kind
 from tarry.model.core.trace import Charge, Signal, Trace
 from tarry.model.native.tape import Register, Tape, Value
 
 
 class Observer:
-    """Makes a program copy out what its trace needs: each group's members, multipliers and signals."""
+    """Names the registers that a trace is rebuilt from: each group's members, multipliers and signals."""
 
     def __init__(self, tape: Tape, recorded: Trace) -> None:
         self.recorded = recorded
-        self.register = Register(0)
+        self.registers: dict[Register, int] = {}  # with the column at which each starts, side by side
+        self.width = 0
         self._tape = tape
-        self._members = {group: self._keep(tape.value(1.0).within(group)) for group in range(1, tape.groups)}
+        everyone = tape.new(1, EVERY_TOKEN)
+        tape.copy(tape.value(1.0), everyone)
+        self._members = {group: self._keep(x) for group, x in {EVERY_TOKEN: everyone, **tape.memberships}.items()}
         self.charges = [(self._group(c.origin), self._keep_tensor(c.times)) for c in recorded.charges]
         self.signals = [(self._group(s.origin), self._keep_tensor(s.values)) for s in recorded.signals]
-        self.rates = np.zeros((self.register.width, len(KINDS)), np.int64)  # what a unit in each column costs
+        rates = np.zeros((self.width, len(KINDS)), np.int64)
         for charge, (members, times) in zip(recorded.charges, self.charges, strict=True):
-            self.rates[(times or members).start, KINDS.index(charge.kind)] += charge.amount
+            rates[(times or members).start, KINDS.index(charge.kind)] += charge.amount
+        self.charged = np.flatnonzero(rates.any(1))
+        self.rates = rates[self.charged]  # what a unit in each of those columns costs
 
     def _group(self, origin: Tensor) -> slice:
         return self._members[self._tape.meaning(origin)]
 
     def _keep_tensor(self, tensor: Tensor | None) -> slice | None:
-        return None if tensor is None else self._keep(self._tape.value(tensor))
+        if tensor is None:
+            return None
+        value = self._tape.value(tensor)
+        if value.register.width > value.width or value.group != value.register.group:
+            value = self._tape.compute(Op.COPY, value.width, value)  # so that it is zero for all other tokens
+        return self._keep(value)
 
     def _keep(self, value: Value) -> slice:
-        start = self.register.width
-        self.register.width += value.width
-        self._tape.copy(value, Value(self.register, start, value.width, value.group))
-        return slice(start, self.register.width)
+        if value.register not in self.registers:
+            self.registers[value.register] = self.width
+            self.width += value.width
+        return slice(self.registers[value.register], self.registers[value.register] + value.width)
 
 
 class ReplayedTrace(Trace):
@@ -51,10 +62,8 @@ class ReplayedTrace(Trace):
     def totals(self, layer: int | None = None) -> dict[Kind, int]:
         if layer is not None:
             return super().totals(layer)
-        rates = self._observer.rates
-        charged = np.flatnonzero(rates.any(1))
-        sums = self._observed[:, charged].astype(np.int64).sum(0)
-        return dict(zip(KINDS, (sums @ rates[charged]).tolist(), strict=True))
+        sums = self._observed[:, self._observer.charged].sum(0, dtype=np.int64)
+        return dict(zip(KINDS, (sums @ self._observer.rates).tolist(), strict=True))
 
     @cached_property
     def charges(self) -> list[Charge]:  # type: ignore[override]

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from itertools import chain
 from operator import is_
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tarry.model.core.cache import Cache
-from tarry.model.core.native_switch import MAX_TOKENS, kernels_allowed
+from tarry.model.core.native_switch import FEW_TOKENS, kernels_allowed
 from tarry.model.core.policy import Policy
 from tarry.model.core.trace import Trace
 
@@ -20,6 +23,11 @@ if TYPE_CHECKING:
     from tarry.model.native.program import Program
 
 logger = logging.getLogger(__name__)
+
+Stepper = Callable[[list[int]], tuple[NDArray[np.float32], Trace]]  # a token for each row -> logits [rows, vocabulary]
+
+MAX_UNCACHED = 4096  # tokens in a call without a cache: the executor keeps every layer's keys, and PyTorch only one's
+MAX_BULK_WIDTH = 1024  # with wider rows or wider registers than the tiles are made for, PyTorch's products are faster
 
 
 class Snapshot:
@@ -59,7 +67,8 @@ class NativeRunner:
         """The final hidden states [tokens, width] and the trace, or None if this call is for PyTorch."""
         if not (kernels_allowed() and input_ids.is_cpu and decoder.norm.weight.dtype == torch.float32):
             return None
-        if not 0 < (input_ids.numel() if mask is None else int(mask.sum())) <= MAX_TOKENS:
+        tokens = input_ids.numel() if mask is None else int(mask.sum())
+        if tokens == 0 or (tokens > FEW_TOKENS and not _suits_bulk(decoder, tokens, cache)):
             return None
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current():
@@ -74,6 +83,19 @@ class NativeRunner:
             cache = decoder.new_cache()
             cache.admit(decoder.config, len(input_ids))
         return program.run(input_ids, mask, policy, cache, seed)
+
+    def stepper(self, policy: Policy, cache: Cache, seed: int) -> Stepper | None:
+        """Straight after a native call with these: a way to go on that checks nothing."""
+        program = self._snapshot and self._snapshot.programs.get(type(policy))
+        return program.stepper(policy, cache, seed % 2**32) if program else None
+
+
+def _suits_bulk(decoder: Decoder, tokens: int, cache: Cache | None) -> bool:
+    if cache is None and tokens > MAX_UNCACHED:
+        return False
+    if decoder.embedding.weight.dtype != torch.float32:  # PyTorch would widen every matrix first
+        return True
+    return torch.backends.cpu.get_cpu_capability() == "AVX2" and decoder.config.shape.width <= MAX_BULK_WIDTH
 
 
 def _record(decoder: Decoder, policy: Policy) -> Program | None:

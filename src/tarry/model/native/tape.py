@@ -12,7 +12,7 @@ from torch import Tensor
 from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
 from tarry.model.core.cache import Slot, SlotKey
 from tarry.model.core.layout import Layout
-from tarry.model.core.native_switch import is_plain
+from tarry.model.core.native_switch import WEIGHT_TYPES, is_plain
 
 
 class UnsupportedError(Exception):
@@ -27,7 +27,12 @@ def require(condition: object, what: str) -> None:
 @dataclass(eq=False)
 class Register:
     width: int
+    group: int  # the tokens that it is made for
     shared: Tensor | None = None  # storage that all tokens read; otherwise each token has its own scratch
+
+    @property
+    def element_size(self) -> int:
+        return 4 if self.shared is None else self.shared.element_size()
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Instruction:
 class Tape:
     instructions: list[Instruction] = field(default_factory=list)
     slots: dict[SlotKey, Callable[[int], Slot]] = field(default_factory=dict)
-    groups: int = EVERY_TOKEN + 1
+    memberships: dict[int, Value] = field(default_factory=dict)  # of each selected group: 1 for its tokens
     # By id, with the object kept alive so that its id is not given out again.
     _meanings: dict[int, tuple[object, Any]] = field(default_factory=dict)
 
@@ -73,8 +78,8 @@ class Tape:
 
     def share(self, tensor: Tensor) -> None:
         """Let the program read a weight where it lies."""
-        if is_plain(tensor) and tensor.is_contiguous():
-            self.define(tensor, Value(Register(tensor.numel(), tensor), 0, tensor.numel(), ONCE))
+        if is_plain(tensor, WEIGHT_TYPES) and tensor.is_contiguous():
+            self.define(tensor, Value(Register(tensor.numel(), ONCE, tensor), 0, tensor.numel(), ONCE))
 
     def define_group(self, layout: Layout, group: int, position: Value) -> None:
         self.define(layout, group)
@@ -86,11 +91,21 @@ class Tape:
             value = self.meaning(operand)
             require(isinstance(value, Value), "a token's index in its batch")
             return value
-        return Value(Register(1, torch.tensor([operand], dtype=torch.float32)), 0, 1, ONCE)
+        return Value(Register(1, ONCE, torch.tensor([operand], dtype=torch.float32)), 0, 1, ONCE)
 
     def new(self, width: int, group: int) -> Value:
         storage = torch.zeros(width, dtype=torch.float32) if group == ONCE else None
-        return Value(Register(width, storage), 0, width, group)
+        return Value(Register(width, group, storage), 0, width, group)
+
+    @property
+    def groups(self) -> int:
+        return EVERY_TOKEN + 1 + len(self.memberships)
+
+    def new_group(self, mask: Value, among: int) -> int:
+        group = self.groups
+        self.memberships[group] = self.new(1, among)
+        self.emit(Op.SELECT, among, 1, {"out": self.memberships[group], "a": mask}, target=group)
+        return group
 
     def new_slot(self, key: SlotKey, make: Callable[[int], Slot]) -> int:
         require(key not in self.slots, "two uses of one cache slot")
@@ -98,6 +113,10 @@ class Tape:
         return len(self.slots) - 1
 
     def emit(self, op: Op, group: int, width: int, operands: dict[str, Value], **options: float) -> None:
+        narrow = {name for name, value in operands.items() if value.register.element_size != 4}
+        if op in (Op.LINEAR, Op.EMBED):
+            narrow, options["storage"] = narrow - {"b"}, operands["b"].register.element_size
+        require(not narrow, "arithmetic on a rounded weight")
         self.instructions.append(Instruction(op, group, width, operands, options))
 
     def compute(self, op: Op, width: int, a: Value, b: Value | None = None, **options: float) -> Value:

@@ -1,0 +1,165 @@
+"""`tarry.bench`: time and memory at each budget, beside the dense model."""
+
+from collections.abc import Sequence
+from itertools import count, islice, product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tarry.checkpoint.model import Model, with_method
+from tarry.data.sources import Paths, PythonText, TextSource
+from tarry.data.tokenizing import byte_tokenizer, token_blocks
+from tarry.errors import TarryError
+from tarry.evaluation import machine
+from tarry.evaluation.timing import STEPS_PER_TURN, Contender, Seconds, Spread, race, warm_up
+from tarry.model.core.cost import Cost
+from tarry.model.core.native_switch import use_kernels
+from tarry.model.decoding import Entry
+from tarry.progress import progress_bar
+
+DEFAULT_BUDGETS = (0.8, 0.6)
+DEFAULT_CONTEXT, DEFAULT_NEW_TOKENS = 512, 64
+LEAST_SAVING = 0.02  # of the FLOPs; time saved is not divided by less
+TEXT_READ = 1 << 18  # tokens from which the rows are taken, unless they need more
+
+
+def bench(
+    model: Model,
+    budgets: Sequence[float] = (),
+    *,
+    batch_sizes: Sequence[int] = (1,),
+    contexts: Sequence[int] = (),
+    new_tokens: int | None = None,
+    rounds: int = 5,
+    data: Paths = (),
+    text_field: str = "text",
+    path: str = "auto",
+    progress: bool = False,
+) -> dict[str, Any]:
+    """For each batch size and context, prefill that many tokens of real text and decode `new_tokens` more.
+
+    The result has one of `rows` for the dense model on the same weights, and one for each budget. `path` is auto, or
+    puts every row on native or pytorch.
+    """
+    longest = model.config.shape.context
+    new_tokens = min(DEFAULT_NEW_TOKENS, longest // 2) if new_tokens is None else new_tokens
+    contexts = contexts or [max(1, min(DEFAULT_CONTEXT, longest - new_tokens))]
+    _check(path, longest, batch_size=batch_sizes, context=contexts, new_tokens=[new_tokens], rounds=[rounds])
+    entrants = _entrants(model, budgets)
+    shapes = list(product(dict.fromkeys(batch_sizes), dict.fromkeys(contexts)))
+    source = TextSource(data, text_field) if data else PythonText()
+    text = _token_ids(model, source, rounds * max(batch_sizes) * (max(contexts) + new_tokens))
+    bandwidth, rows, turns = machine.read_bandwidth(model.device), [], count(1)
+    total = len(shapes) * len(entrants) * rounds * (1 + -(-new_tokens // STEPS_PER_TURN))
+    with use_kernels(path != "pytorch"), progress_bar("timing", total, show=progress) as advance:
+        for batch_size, context in shapes:
+            ids = spread_rows(text, rounds * batch_size, context + new_tokens).view(rounds, batch_size, -1)
+            memory = [_alone(Contender(*entrant), ids[0], context, path) for entrant in entrants]
+            contenders = [Contender(*entrant) for entrant in entrants]
+            times = race(contenders, ids, context, between=lambda: advance(next(turns), ""))
+            for contender, seconds, used in zip(contenders, times, memory, strict=True):
+                row = {"method": contender.model.config.method, "budget_requested": contender.budget}
+                row |= {"batch_size": batch_size, "context": context, **used}
+                rows.append(row | _speeds(contender, seconds, contenders[0], times[0], bandwidth))
+    return {
+        "device": machine.describe_device(model.device),
+        "weights": model.weights,
+        "bandwidth": bandwidth,
+        "text": source.name,
+        "new_tokens": new_tokens,
+        "rounds": rounds,
+        "rows": rows,
+    }
+
+
+def spread_rows(text: Tensor, rows: int, length: int) -> Tensor:
+    """[rows, length], from all over the text. They overlap if it is short."""
+    if len(text) < length:
+        raise TarryError(
+            f"the text has {len(text)} tokens, and one row needs {length}; give more, or a shorter context"
+        )
+    return text.unfold(0, length, 1)[torch.arange(rows) * (len(text) - length + 1) // rows]
+
+
+def _check(path: str, longest: int, **counts: Sequence[int]) -> None:
+    if path not in ("auto", "native", "pytorch"):
+        raise TarryError(f"path cannot be {path!r}; choose auto, native or pytorch")
+    for name, values in counts.items():
+        if not values or not all(isinstance(value, int) and value > 0 for value in values):
+            raise TarryError(f"{name} cannot be {', '.join(map(str, values)) or 'empty'}; give whole numbers from 1")
+    if max(counts["context"]) > longest:
+        raise TarryError(f"context cannot be {max(counts['context'])}; this model takes 1 to {longest}")
+
+
+def _entrants(model: Model, budgets: Sequence[float]) -> list[tuple[Model, float | None]]:
+    """The dense model first."""
+    for budget in budgets:
+        model.depth.policy(budget)  # refuse now, not after minutes of timing
+    if model.config.method == "dense":
+        return [(model, 1.0)]
+    asked: list[float | None] = [*budgets] or [model.default_budget]
+    if not budgets and model.is_calibrated:
+        asked += [budget for budget in DEFAULT_BUDGETS if budget >= model.budget_range[0]]
+    dense = with_method(model, "dense", {}, seed=0).eval()
+    return [(dense, 1.0), *((model, budget) for budget in dict.fromkeys(asked))]
+
+
+def _token_ids(model: Model, source: TextSource, wanted: int) -> Tensor:
+    """A model with no tokenizer gets the text's bytes."""
+    ids = (token for block in token_blocks(source, model.tokenizer or byte_tokenizer()) for token in block)
+    return torch.from_numpy(np.fromiter(islice(ids, max(wanted, TEXT_READ)), np.int64)) % model.config.shape.vocab_size
+
+
+def _alone(contender: Contender, ids: Tensor, context: int, path: str) -> dict[str, int | None]:
+    """The warm-up, which is also when memory can be measured with no other contender's cache in it."""
+    device = contender.model.device
+    warm_up(contender, ids[:1, :2], 1)  # compiling takes memory of its own
+    machine.reset_peak_memory(device)
+    warm_up(contender, ids, context)
+    if path == "native" and _path([*contender.prefills, *contender.steps]) != path:
+        raise TarryError(f"{contender.model.config.method} does not run natively here; use the path pytorch, or auto")
+    return {"cache_bytes": contender.decoding.cache.allocated_bytes, "peak_bytes": machine.peak_memory(device)}
+
+
+def _speeds(own: Contender, seconds: Seconds, dense: Contender, dense_seconds: Seconds, bandwidth: float) -> Any:
+    prefill = _phase(own.prefills, seconds.prefill, dense.prefills, dense_seconds.prefill)
+    decode = _phase(own.steps, seconds.decode, dense.steps, dense_seconds.decode)
+    prefill["seconds_to_first_token"] = Spread.of(seconds.prefill)._asdict()
+    decode["bandwidth_share"] = sum(_bytes_read(own.model, x) for x in own.steps) / sum(seconds.decode) / bandwidth
+    return {"prefill": prefill, "decode": decode}
+
+
+def _phase(calls: list[Entry], seconds: list[float], dense_calls: list[Entry], dense_seconds: list[float]) -> Any:
+    """Ratios are taken within each round, whose text and machine noise both contenders shared."""
+    costs, dense_costs = (_by_round(x, len(seconds)) for x in (calls, dense_calls))
+    total = sum(costs, Cost())
+    saved = [1 - cost.flops / dense.flops for cost, dense in zip(costs, dense_costs, strict=True)]
+    shares = [own / dense for own, dense in zip(seconds, dense_seconds, strict=True)]
+    kept = [(1 - share) / flops for share, flops in zip(shares, saved, strict=True) if flops >= LEAST_SAVING]
+    return {
+        "path": _path(calls),
+        "budget_realised": total.budget,
+        "flops_per_token": total.flops / total.tokens,
+        "tokens_per_second": Spread.of([costs[0].tokens / own for own in seconds])._asdict(),
+        "speed_up": Spread.of([1 / share for share in shares])._asdict(),
+        "time_saved_per_flop_saved": Spread.of(kept)._asdict() if kept else None,
+    }
+
+
+def _by_round(calls: list[Entry], rounds: int) -> list[Cost]:
+    each = len(calls) // rounds
+    return [sum((call.cost for call in calls[start : start + each]), Cost()) for start in range(0, len(calls), each)]
+
+
+def _path(calls: list[Entry]) -> str:
+    return " and ".join(sorted({call.path for call in calls}))
+
+
+def _bytes_read(model: Model, step: Entry) -> float:
+    """The least that a decoding step reads: once each weight that some token used, and each row's keys and values."""
+    shape = model.config.shape
+    used = sum(charge.amount for charge in step.trace.charges if charge.kind in ("block_macs", "routing_macs"))
+    weights = (used + shape.vocab_size * shape.width) * model.embedding.weight.element_size()
+    return weights + step.cost.attention_macs * shape.kv_heads / shape.heads * model.norm.weight.element_size()

@@ -1,0 +1,98 @@
+import json
+
+import pytest
+import torch
+
+import tarry
+from tarry.evaluation import timing
+from tarry.model import decoding
+from tarry.model.decoding import Entry
+
+QUICK = {"contexts": [12], "new_tokens": 10, "rounds": 2}
+
+
+def test_the_command_reports_each_budget_batch_and_context_beside_the_dense_model(cli, run, corpus):
+    flags = ["--budget", 0.8, "--batch-size", 1, "--batch-size", 3, "--context", 8, "--context", 40, "--new-tokens", 9]
+    flags += ["--rounds", 2, "--data", corpus, "--weights", "int8", "--device", "cpu"]
+    status, out, _ = cli("bench", run, *flags, "--json")
+    result = json.loads(out)
+    rows = {(row["method"], row["batch_size"], row["context"]): row for row in result["rows"]}
+    assert (status, result["weights"], len(result["rows"]), len(rows)) == (0, "int8", 8, 8)
+    dense, routed = rows["dense", 3, 40], rows["sdt", 3, 40]
+    assert routed["cache_bytes"] < dense["cache_bytes"] < dense["peak_bytes"]
+    for phase in ("prefill", "decode"):
+        assert routed[phase]["budget_realised"] == pytest.approx(0.8, abs=0.1)
+        assert routed[phase]["flops_per_token"] < dense[phase]["flops_per_token"]
+        assert routed[phase]["path"] == "native"
+    status, out, _ = cli("bench", run, *flags)
+    assert (status, out.count("dense"), out.count("native")) == (0, 8, 16)
+
+
+def test_every_figure_follows_from_the_clock_and_the_counts(monkeypatch):
+    """On a clock that each call advances by its FLOPs, all that is saved shows."""
+    model, now = tarry.build("mod", vocab_size=256).eval(), [0.0]
+    tarry.calibrate(model, torch.randint(256, (4, 64), generator=torch.Generator().manual_seed(0)))
+
+    def charged(*fields):
+        now[0] += Entry(*fields).cost.flops / 1e9
+        return Entry(*fields)
+
+    monkeypatch.setattr(decoding, "Entry", charged)
+    monkeypatch.setattr(timing, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
+    result = tarry.bench(model, [0.7], batch_sizes=[2], **QUICK)
+    dense, routed = result["rows"]
+    for phase in ("prefill", "decode"):
+        assert list(routed[phase]["time_saved_per_flop_saved"].values()) == pytest.approx([1, 1, 1])
+        assert dense[phase]["tokens_per_second"]["median"] == pytest.approx(1e9 / dense[phase]["flops_per_token"])
+        assert routed[phase]["speed_up"]["low"] > 1 == dense[phase]["speed_up"]["high"]
+    matrices = sum(w.nbytes for w in model.blocks.parameters() if w.ndim == 2) + model.head.weight.nbytes
+    keys_and_values = 2 * 17.5 * 4 * 2 * 64 * 4  # rows, mean length, layers, both, channels, bytes
+    steps_per_second = dense["decode"]["tokens_per_second"]["median"] / 2
+    read = dense["decode"]["bandwidth_share"] * result["bandwidth"] / steps_per_second
+    assert read == pytest.approx(matrices + keys_and_values)
+
+
+def test_contenders_take_turns_on_the_same_text():
+    calls = []
+
+    class Engine:
+        def prefill(self, ids):
+            calls.append((self, ids.tolist()))
+
+        decode = prefill
+
+    a, b = Engine(), Engine()
+    timing.race([a, b], torch.arange(19).view(1, 1, 19), context=3)
+    assert [engine for engine, _ in calls] == [a, b, b, a, a, b]
+    for engine in (a, b):
+        assert [token for own, (ids,) in calls if own is engine for token in ids] == list(range(19))
+
+
+def test_all_rows_can_be_put_on_one_path(trained):
+    rows = tarry.bench(trained, path="pytorch", **QUICK)["rows"]
+    assert [row["budget_requested"] for row in rows] == [1, trained.default_budget, 0.8, 0.6]
+    assert {row[phase]["path"] for row in rows for phase in ("prefill", "decode")} == {"pytorch"}
+    trained.depth.register_forward_hook(lambda *_: None)
+    with pytest.raises(tarry.TarryError, match="sdt does not run natively"):
+        tarry.bench(trained, path="native", **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budgets": [0.1]}, "out of reach"),
+        ({"batch_sizes": [2, 0]}, "batch_size cannot be 2, 0"),
+        ({"contexts": [65]}, "takes 1 to 64"),
+        ({"new_tokens": 0}, "new_tokens cannot be 0"),
+        ({"path": "fast"}, "choose auto"),
+    ],
+)
+def test_mistakes_are_named(trained, options, message):
+    with pytest.raises(tarry.TarryError, match=message):
+        tarry.bench(trained, **options)
+
+
+def test_too_little_text_is_refused(trained, tmp_path):
+    (tmp_path / "short.txt").write_text("The cat")
+    with pytest.raises(tarry.TarryError, match="has 7 tokens, and one row needs 22"):
+        tarry.bench(trained, data=tmp_path / "short.txt", **QUICK)
