@@ -80,7 +80,7 @@ def test_all_rows_can_be_put_on_one_path(trained):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"budgets": [0.1]}, "out of reach"),
+        ({"budgets": 0.1}, "out of reach"),
         ({"batch_sizes": [2, 0]}, "batch_size cannot be 2, 0"),
         ({"contexts": [65]}, "takes 1 to 64"),
         ({"new_tokens": 0}, "new_tokens cannot be 0"),

@@ -15,7 +15,7 @@ from tarry.kernels.launch import linear
 from tarry.kernels.pointwise import fast_exp
 from tarry.model import registry
 from tarry.model.core.layers import rounded_linear
-from tarry.model.native import runner
+from tarry.model.core.native_switch import use_path
 from tarry.testing import Subject
 
 
@@ -53,11 +53,11 @@ def test_threaded_attention_over_a_long_cache_equals_its_twin(two_threads, heads
 
 
 @pytest.mark.parametrize("method", ["sdt", "predictive"])
-def test_a_padded_prefill_of_several_chunks_equals_its_twin(two_threads, monkeypatch, method):
-    monkeypatch.setattr(runner, "_suits_bulk", lambda *_: True)
-    subject = Subject(method)
+def test_a_padded_prefill_of_several_chunks_equals_its_twin(two_threads, method):
+    subject = Subject(method, windows=[0, 40, 40, 0])
     ids, mask = subject.random_ids(3, 600), torch.arange(600) >= torch.tensor([[0], [590], [70]])
-    native = subject.run(ids, mask, cache=subject.model.new_cache())
+    with use_path("native"):
+        native = subject.run(ids, mask, cache=subject.model.new_cache())
     with tarry.use_kernels(False):
         twin = subject.run(ids, mask)
     assert (native.path, native.cost) == ("native", twin.cost)

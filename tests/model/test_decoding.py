@@ -38,3 +38,12 @@ def test_a_head_of_another_kind_is_still_called():
     subject = Subject("dense")
     subject.model.head.bias = nn.Parameter(torch.randn(subject.model.head.out_features))
     torch.testing.assert_close(decode(subject)[1], subject.logits(subject.ids)[:, 2:], atol=1e-4, rtol=0)
+
+
+def test_a_long_feed_in_pytorch_between_steps_may_move_the_cache():
+    subject = Subject("dense")
+    decoding, more = decode(subject)[0], subject.random_ids(3, 200)
+    with tarry.use_kernels(False):
+        decoding.feed(more[:, :-1])
+    expected = subject.logits(torch.cat([subject.ids, more], dim=1))[:, -1]
+    torch.testing.assert_close(torch.from_numpy(decoding.step(more[:, -1].tolist())), expected, atol=1e-4, rtol=0)

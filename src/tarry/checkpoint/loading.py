@@ -54,7 +54,7 @@ def default_weights(device: torch.device) -> str:
 
 def _make_room(model: Model, storage: torch.dtype, device: torch.device) -> None:
     """Before any weight is read, so that a wider copy never exists. A CPU computes in float32 whatever it stores."""
-    allocate(model, storage, device)
+    allocate(model.float(), storage, device)
     if device.type != "cpu":
         model.to(device, storage if storage.is_floating_point else STORAGES[default_weights(device)])
     if storage == torch.int8:

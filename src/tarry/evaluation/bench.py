@@ -1,6 +1,6 @@
 """`tarry.bench`: time and memory at each budget, beside the dense model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count, islice, product
 from typing import Any
 
@@ -15,7 +15,7 @@ from tarry.errors import TarryError
 from tarry.evaluation import machine
 from tarry.evaluation.timing import STEPS_PER_TURN, Contender, Seconds, Spread, race, warm_up
 from tarry.model.core.cost import Cost
-from tarry.model.core.native_switch import use_kernels
+from tarry.model.core.native_switch import use_path
 from tarry.model.decoding import Entry
 from tarry.progress import progress_bar
 
@@ -43,6 +43,7 @@ def bench(
     The result has one of `rows` for the dense model on the same weights, and one for each budget. `path` is auto, or
     puts every row on native or pytorch.
     """
+    budgets, batch_sizes, contexts = map(_as_list, (budgets, batch_sizes, contexts))
     longest = model.config.shape.context
     new_tokens = min(DEFAULT_NEW_TOKENS, longest // 2) if new_tokens is None else new_tokens
     contexts = contexts or [max(1, min(DEFAULT_CONTEXT, longest - new_tokens))]
@@ -53,7 +54,7 @@ def bench(
     text = _token_ids(model, source, rounds * max(batch_sizes) * (max(contexts) + new_tokens))
     bandwidth, rows, turns = machine.read_bandwidth(model.device), [], count(1)
     total = len(shapes) * len(entrants) * rounds * (1 + -(-new_tokens // STEPS_PER_TURN))
-    with use_kernels(path != "pytorch"), progress_bar("timing", total, show=progress) as advance:
+    with use_path(path), progress_bar("timing", total, show=progress) as advance:
         for batch_size, context in shapes:
             ids = spread_rows(text, rounds * batch_size, context + new_tokens).view(rounds, batch_size, -1)
             memory = [_alone(Contender(*entrant), ids[0], context, path) for entrant in entrants]
@@ -62,6 +63,7 @@ def bench(
             for contender, seconds, used in zip(contenders, times, memory, strict=True):
                 row = {"method": contender.model.config.method, "budget_requested": contender.budget}
                 row |= {"batch_size": batch_size, "context": context, **used}
+                contender.decoding.close()  # or its cache would count towards the next shape's peak
                 rows.append(row | _speeds(contender, seconds, contenders[0], times[0], bandwidth))
     return {
         "device": machine.describe_device(model.device),
@@ -81,6 +83,10 @@ def spread_rows(text: Tensor, rows: int, length: int) -> Tensor:
             f"the text has {len(text)} tokens, and one row needs {length}; give more, or a shorter context"
         )
     return text.unfold(0, length, 1)[torch.arange(rows) * (len(text) - length + 1) // rows]
+
+
+def _as_list(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) else [] if values is None else [values]
 
 
 def _check(path: str, longest: int, **counts: Sequence[int]) -> None:

@@ -39,6 +39,7 @@ class Decoding:
 
     @torch.no_grad()
     def feed(self, ids: Tensor, mask: Tensor | None = None) -> Logits:
+        self._stepper = None  # this call may move the cache's storage
         output = self.model(ids, mask, self.budget, self.cache, logits="last", hold=self.hold, seed=self.seed)
         self.log.append(Entry(output.trace, output.path, output.fixed_cost))
         return output.logits[:, 0].float().cpu().numpy()

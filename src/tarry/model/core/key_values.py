@@ -15,7 +15,7 @@ from tarry.model.core.primitive import primitive
 
 NEVER = 2**31 - 1  # the position of padding: later than any query
 QUERIES_AT_ONCE = 512  # under a mask, which would otherwise grow with the square of the length
-STEPS_AHEAD = 32  # a slot that has had to grow gets room for at least this many more tokens in each row
+STEPS_AHEAD = 64  # a slot that grows while decoding gets room for at least this many more tokens in each row
 
 
 def _with_headroom(needed: int, least: int) -> int:
@@ -44,7 +44,7 @@ class KeyValueSlot(Slot):
     def reserve(self, tokens: int, per_row: int) -> None:
         """Make room for `tokens` more, of which at most `per_row` are in one row."""
         stored = self.stored
-        ahead = STEPS_AHEAD if stored else 0
+        ahead = STEPS_AHEAD if stored and per_row == 1 else 0
         if stored + tokens > len(self.keys):
             size = _with_headroom(stored + tokens, ahead * len(self.lengths))
             self.keys, self.values, self.positions = (
@@ -122,14 +122,16 @@ def attend(queries: Tensor, layout: Layout, memory: Memory, window: int) -> tupl
     grid = layout.to_rows(queries.to(memory.keys.dtype))
     if memory.only is layout and not window:
         return layout.from_rows(_fused_attention(grid, memory, None)), layout.column + 1
-    mixed, seen, stored = [], [], memory.positions[:, None, :]
-    for own, asking in zip(
-        *(x.split(QUERIES_AT_ONCE, 1) for x in (grid, layout.to_rows(layout.position))), strict=True
-    ):
-        visible = stored <= asking[:, :, None]
+    mixed, seen, positions = [], [], layout.to_rows(layout.position)[:, :, None]
+    for start in range(0, layout.longest, QUERIES_AT_ONCE):
+        own, near = slice(start, start + QUERIES_AT_ONCE), memory
+        if memory.only is layout:  # no query sees further back, in columns, than its window
+            band = slice(max(0, start - window), own.stop)
+            near = Memory(memory.keys[:, band], memory.values[:, band], memory.positions[:, band])
+        visible = near.positions[:, None] <= positions[:, own]
         if window:
-            visible &= stored > asking[:, :, None] - window
-        mixed.append(_fused_attention(own, memory, visible[:, None]))
+            visible &= near.positions[:, None] > positions[:, own] - window
+        mixed.append(_fused_attention(grid[:, own], near, visible[:, None]))
         seen.append(visible.sum(-1))
     return layout.from_rows(torch.cat(mixed, 1)), layout.from_rows(torch.cat(seen, 1))
 

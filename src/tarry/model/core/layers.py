@@ -54,7 +54,7 @@ class Linear(nn.Linear):
             and weight.is_contiguous()
             and (scales is None or is_plain(scales))
         ):
-            from tarry.kernels.launch import linear  # importing Numba takes a while, and training never needs it
+            from tarry.kernels.launch import linear  # only now, because importing Numba takes a while
 
             output = linear(input, weight, scales)
             return output if self.bias is None else output + self.bias

@@ -11,17 +11,28 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 FEW_TOKENS = 64  # up to here, a product waits for memory, and the kernels are ahead on any processor
 WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int8)
 
-_enabled = ContextVar("tarry_kernels", default=True)
+_path = ContextVar("tarry_path", default="auto")
+
+
+@contextmanager
+def use_path(path: str) -> Iterator[None]:
+    """auto, pytorch, or native: the kernels wherever they can run, even if PyTorch is thought to be faster."""
+    token = _path.set(path)
+    try:
+        yield
+    finally:
+        _path.reset(token)
 
 
 @contextmanager
 def use_kernels(enabled: bool) -> Iterator[None]:
     """`with use_kernels(False):` keeps this thread on the PyTorch path."""
-    token = _enabled.set(enabled)
-    try:
+    with use_path("auto" if enabled else "pytorch"):
         yield
-    finally:
-        _enabled.reset(token)
+
+
+def kernels_required() -> bool:
+    return _path.get() == "native"
 
 
 def is_plain(tensor: Tensor, types: Container[torch.dtype] = (torch.float32,)) -> bool:
@@ -34,7 +45,7 @@ def kernels_allowed() -> bool:
     return (
         not torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
-        and _enabled.get()
+        and _path.get() != "pytorch"
         and not torch.is_autocast_enabled("cpu")
         and not is_in_torch_dispatch_mode()
     )

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tarry.model.core.cache import Cache
-from tarry.model.core.native_switch import FEW_TOKENS, kernels_allowed
+from tarry.model.core.native_switch import FEW_TOKENS, kernels_allowed, kernels_required
 from tarry.model.core.policy import Policy
 from tarry.model.core.trace import Trace
 
@@ -43,6 +43,7 @@ class Snapshot:
         self.tensors = [member for member in self.members if type(member) in (Tensor, nn.Parameter)]
         self.addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.hooks = [hooks for m in modules[1:] for hooks in (m._forward_hooks, m._forward_pre_hooks)]
+        self.hooks += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
         self.programs: dict[type[Policy], Program | None] = {}
 
     def is_current(self) -> bool:
@@ -93,7 +94,7 @@ class NativeRunner:
 def _suits_bulk(decoder: Decoder, tokens: int, cache: Cache | None) -> bool:
     if cache is None and tokens > MAX_UNCACHED:
         return False
-    if decoder.embedding.weight.dtype != torch.float32:  # PyTorch would widen every matrix first
+    if kernels_required() or decoder.embedding.weight.dtype != torch.float32:  # PyTorch would widen each matrix
         return True
     return torch.backends.cpu.get_cpu_capability() == "AVX2" and decoder.config.shape.width <= MAX_BULK_WIDTH
 
