@@ -10,7 +10,7 @@ from tarry.generation.text import stream
 from tarry.progress import progress_bar
 
 ROWS_AT_ONCE = 48
-TEMPERATURE = 0.8  # at 1, its text is harder than people's, and thresholds set on it underspend on theirs
+TEMPERATURE = 0.85  # thresholds set on hotter text underspend on people's, and on cooler text they overspend
 
 
 def check_can_write(model: Model, tokens: int, length: int) -> None:
