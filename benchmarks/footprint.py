@@ -1,0 +1,81 @@
+"""Start-up time, the memory of the weights, and how time and memory grow with ten times the context or the corpus.
+
+    python benchmarks/footprint.py --data tinyshakespeare.txt
+
+Each measurement is of a whole process.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+RESIDENT = """
+import re, sys, torch, tarry
+def resident():
+    return 1024 * int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1])
+def step(model):
+    with torch.no_grad():
+        model(torch.zeros(1, 1, dtype=torch.long))
+step(tarry.build(vocab_size=2).eval())
+before = resident()
+step(model := tarry.load(sys.argv[1], weights=sys.argv[2], device="cpu"))
+print(resident() - before)
+"""
+
+
+def run(*arguments):
+    """Seconds, seconds until the first output, peak bytes, and the output."""
+    began = time.perf_counter()
+    command = [sys.executable, *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    output = process.stdout.read(1)
+    first = time.perf_counter() - began
+    output += process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{' '.join(command)} failed")
+    return time.perf_counter() - began, first, 1024 * usage.ru_maxrss, output.decode()
+
+
+def tarry(*arguments):
+    return run("-m", "tarry", *arguments)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    arguments = parser.parse_args()
+    model, data = arguments.model, arguments.data
+
+    print(f"--help: {statistics.median(tarry('--help')[0] for _ in range(5)):.2f} s")
+    for weights in ("float32", "int8"):
+        command = ("generate", model, "Once upon a time", "--max-new-tokens", 4, "--weights", weights)
+        first = statistics.median(tarry(*command)[1] for _ in range(3))
+        held = int(run("-c", RESIDENT, model, weights)[3])
+        print(f"{weights}: first token after {first:.1f} s; loading and a step add {held / 1e6:.0f} MB", flush=True)
+
+    for context in (512, 5120):
+        command = ("bench", model, "--weights", "int8", "--context", context, "--rounds", 1, "--data", data, "--json")
+        (row,) = json.loads(tarry(*command)[3])["rows"]
+        seconds, flops = row["prefill"]["seconds_to_first_token"]["median"], row["prefill"]["flops_per_token"] * context
+        memory = f"cache {row['cache_bytes'] / 1e6:.0f} MB, peak {row['peak_bytes'] / 1e6:.0f} MB"
+        print(f"prefill {context}: {flops / 1e9:.0f} GFLOP in {seconds:.2f} s; {memory}", flush=True)
+
+    for copies in (1, 10):
+        with tempfile.TemporaryDirectory() as folder:
+            corpus = Path(folder, "corpus.txt")
+            corpus.write_bytes(data.read_bytes() * copies)
+            size = corpus.stat().st_size / 1e6
+            seconds, _, peak, _ = tarry("train", "--data", corpus, "--out", Path(folder, "run"), "--steps", 10)
+        print(f"ten training steps on {size:.0f} MB: {seconds:.1f} s, peak {peak / 1e6:.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""How much of the counted saving shows on the clock, in int8, against the dense model on the same weights.
+
+    python benchmarks/skipping.py runs/x/predictive --data wikitext2-test.txt
+
+SDT and STT are put on the same backbone, untrained, and calibrated to capacity 0.5: time depends on how many tokens
+run, and not on whether they are the right ones.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+import tarry
+from tarry.checkpoint.model import with_method
+from tarry.evaluation.bench import spread_rows
+
+SHORT_CONTEXT = 32
+
+
+def untrained(base, method, text):
+    model = with_method(base, method, {}, seed=0).eval()
+    tarry.calibrate(model, spread_rows(text, 8, 128))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(folder)
+        return tarry.load(folder, weights="int8", device="cpu")
+
+
+def report(model, budgets, arguments):
+    def measure(phase, **shape):
+        rows = tarry.bench(model, budgets, data=arguments.data, path="native", **shape)["rows"]
+        return [row[phase] for row in rows[1:]]
+
+    rounds = arguments.rounds
+    columns = [measure("prefill", contexts=[512], new_tokens=1, rounds=7 * rounds)]  # its turns are long, and so noisy
+    for batch_size, new_tokens in ((1, 128), (8, 48), (32, 16)):
+        shape = {"batch_sizes": [batch_size], "contexts": [SHORT_CONTEXT], "new_tokens": new_tokens}
+        columns.append(measure("decode", **shape, rounds=rounds if batch_size > 1 else 3 * rounds))
+    for budget, results in zip(budgets, zip(*columns, strict=True), strict=True):
+        cells = [f"{x['time_saved_per_flop_saved']['median']:.2f} ({x['speed_up']['median']:.2f}×)" for x in results]
+        print(f"| `{model.config.method}` | {budget:.2f} | {' | '.join(cells)} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("retrofit")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    print("Time saved ÷ FLOPs saved, and the speed-up\n")
+    print("| | budget | prefill 512 | decode, batch 1 | batch 8 | batch 32 |\n" + "| --- " * 6 + "|")
+    report(tarry.load(arguments.retrofit, weights="int8", device="cpu"), [0.8, 0.6], arguments)
+    base = tarry.load(arguments.retrofit, weights="float32", device="cpu")
+    text = torch.tensor(base.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
+    for method in ("sdt", "stt"):
+        model = untrained(base, method, text)
+        report(model, [model.default_budget], arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Speed against perplexity, for each way to make one model cheaper.
+
+python benchmarks/tradeoffs.py runs/x/predictive runs/x/prune-0.8-tuned --data wikitext2-test.txt
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+
+import torch
+
+import tarry
+from tarry.checkpoint.tensors import distinct_state
+from tarry.evaluation.bench import spread_rows
+from tarry.evaluation.scoring import score_rows
+from tarry.evaluation.timing import Contender, race, warm_up
+
+CONTEXT, NEW_TOKENS, WINDOWS = 512, 64, 32
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("retrofit")
+    parser.add_argument("pruned")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+
+    ways = {"float32": (arguments.base, "float32", 1), "bfloat16": (arguments.base, "bfloat16", 1)}
+    ways["int8"] = (arguments.base, "int8", 1)
+    for weights in ("float32", "int8"):
+        ways[f"{weights}, budget 0.8"] = (arguments.retrofit, weights, 0.8)
+        ways[f"{weights}, layers removed"] = (arguments.pruned, weights, 1)
+    contenders = [Contender(tarry.load(source, weights=w, device="cpu"), budget) for source, w, budget in ways.values()]
+
+    text = torch.tensor(contenders[0].model.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
+    rows = spread_rows(text, arguments.rounds, CONTEXT + NEW_TOKENS)[:, None]
+    for contender in contenders:
+        warm_up(contender, rows[0, :, : CONTEXT + 2], CONTEXT)
+    times = race(contenders, rows, CONTEXT)
+    windows = text.unfold(0, CONTEXT, CONTEXT)
+    windows = windows[torch.arange(WINDOWS) * len(windows) // WINDOWS]
+
+    print("| | perplexity ÷ float32's | decoding | prefill | weights, MB |\n" + "| --- " * 5 + "|")
+    reference = None
+    for name, contender, own in zip(ways, contenders, times, strict=True):
+        perplexity = score_rows(contender.model, windows, contender.budget).perplexity
+        reference = reference or perplexity
+        decode, prefill = (
+            statistics.median(a / b for a, b in zip(getattr(times[0], phase), getattr(own, phase), strict=True))
+            for phase in ("decode", "prefill")
+        )
+        size = sum(tensor.nbytes for tensor in distinct_state(contender.model).values()) / 1e6
+        print(f"| {name} | {perplexity / reference:.3f} | {decode:.2f}× | {prefill:.2f}× | {size:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
