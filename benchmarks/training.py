@@ -18,7 +18,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import tarry
-from tarry.training.loop import accumulate_gradients, next_token_loss
+from tarry.training.lesson import next_token_loss
+from tarry.training.loop import accumulate_gradients
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
 

@@ -67,3 +67,9 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def pytorch_path():
+    with tarry.use_kernels(False):
+        yield

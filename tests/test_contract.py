@@ -14,6 +14,11 @@ VARIANTS = [
     ("stt", {"routed_layers": [1, 2, 3], "causal_weight": "one", "surprise_window": 5}),
     ("predictive", {"keys": "drop", "routed_layers": [1, 2], "ffn_bias": True}),
     ("predictive", {"router": "random", "windows": [4, 0, 4, 0]}),
+    ("cotformer", {"repeats": 2, "layers_after": 1, "depth_embedding": "table", "windows": [5, 0, 5, 1]}),
+    ("adaptive-cotformer", {"repeats": 4, "layers_before": 0, "layers_after": 2}),
+    ("sut", {"repeats": 3, "halting_threshold": 0.7, "experts": 3, "attention_experts": 3}),
+    ("early-exit", {"exits": [1, 3], "tied": True}),
+    ("mod+moe", {"experts": 3, "active_experts": 1}),
 ]
 CASES = [pytest.param(method, {}, id=method) for method in tarry.methods()] + [
     pytest.param(method, settings, id=f"{method}({','.join(settings)})") for method, settings in VARIANTS
@@ -24,6 +29,12 @@ CASES = [pytest.param(method, {}, id=method) for method in tarry.methods()] + [
 @pytest.mark.parametrize(("method", "settings"), CASES)
 def test_contract(method, settings, clause):
     CHECKS[clause](Subject(method, **settings))
+
+
+@pytest.mark.parametrize("clause", CHECKS)
+def test_contract_of_exits_by_confidence(clause):
+    """Apart from the others, because it decodes part by part."""
+    CHECKS[clause](Subject("early-exit", decide_by="confidence", exits=[1, 2]))
 
 
 @pytest.mark.parametrize(("method", "settings"), CASES)

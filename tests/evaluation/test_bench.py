@@ -7,6 +7,7 @@ import tarry
 from tarry.evaluation import timing
 from tarry.model import decoding
 from tarry.model.decoding import Entry
+from tarry.testing import Subject
 
 QUICK = {"contexts": [12], "new_tokens": 10, "rounds": 2}
 
@@ -96,3 +97,11 @@ def test_too_little_text_is_refused(trained, tmp_path):
     (tmp_path / "short.txt").write_text("The cat")
     with pytest.raises(tarry.TarryError, match="has 7 tokens, and one row needs 22"):
         tarry.bench(trained, data=tmp_path / "short.txt", **QUICK)
+
+
+@pytest.mark.parametrize("method", ["adaptive-cotformer", "sut"])
+def test_a_loop_is_measured_against_its_own_full_depth(method, tmp_path):
+    Subject(method).model.save(tmp_path)
+    rows = tarry.bench(tarry.load(tmp_path, weights="int8", device="cpu"), [0.8], path="native", **QUICK)["rows"]
+    assert [(row["method"], row["budget_requested"]) for row in rows] == [("dense", 1), (method, 1), (method, 0.8)]
+    assert rows[1]["decode"]["speed_up"]["median"] == 1

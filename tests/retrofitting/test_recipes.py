@@ -44,13 +44,35 @@ def test_the_papers_recipe(retrofit, base, tmp_path, method, backbone, objective
 @pytest.mark.parametrize(("backbone", "shared"), [("frozen", True), ("lora", True), ("full", False)])
 def test_there_is_one_copy_of_a_frozen_base_and_checkpoints_leave_it_out(retrofit, monkeypatch, backbone, shared):
     loops = []
-    monkeypatch.setattr(Loop, "run", lambda self, progress: loops.append((self, self.objective.base.state_dict())))
+    monkeypatch.setattr(
+        Loop, "run", lambda self, progress: loops.append((self, self.lesson.objective.base.state_dict()))
+    )
     model = retrofit("sdt", backbone=backbone, steps=1)[0]
     ((loop, teacher),) = loops
     addresses = {weight.data_ptr() for weight in loop.model.parameters()}
     assert all((weight.data_ptr() in addresses) == shared for weight in teacher.values())
     assert ("embedding.weight" in loop.changing) != shared
     assert model.head.weight is model.embedding.weight
+
+
+@pytest.mark.parametrize("settings", [{}, {"steps": 3}, {"decide_by": "confidence", "exits": [1]}])
+def test_early_exit_is_fitted_to_a_frozen_model(retrofit, base, prose, settings):
+    (model, result), rows = (
+        retrofit("early-exit", **settings),
+        torch.tensor(list(prose.read_bytes()[:4096])).view(64, 64),
+    )
+    unfitted = with_method(tarry.load(base, device="cpu"), "early-exit", model.config.values(), seed=0)
+    tarry.calibrate(unfitted.eval(), rows)
+    assert not changed_backbone(base, model)
+    assert result["budgets"][1]["loss"] == pytest.approx(result["budgets"][0]["loss"], abs=1e-5)
+    assert result["budgets"][3]["budget_realised"] == pytest.approx(0.8, abs=0.04)
+    assert score_rows(model, rows, 0.8).loss < score_rows(unfitted, rows, 0.8).loss
+
+
+@pytest.mark.parametrize(("method", "message"), [("sut", "no place for"), ("adaptive-cotformer", "would add work")])
+def test_a_method_that_would_lose_weights_or_add_work_is_refused(retrofit, method, message):
+    with pytest.raises(tarry.TarryError, match=message):
+        retrofit(method)
 
 
 @torch.no_grad()

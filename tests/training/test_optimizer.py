@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import tarry
-from tarry.training.loop import accumulate_gradients, next_token_loss
+from tarry.training.lesson import next_token_loss
+from tarry.training.loop import accumulate_gradients
 from tarry.training.muon import Muon
 from tarry.training.optimizer import Optimizer, rate_factor
 from tarry.training.settings import StepSettings

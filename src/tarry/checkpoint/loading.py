@@ -1,8 +1,10 @@
 """`tarry.load`. Nothing that it reads can run code."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,12 +21,21 @@ from tarry.model.core.storage import STORAGES, allocate
 
 logger = logging.getLogger(__name__)
 
+DIAL = "depth.dial."  # of the tensors that calibration fills
 
-def load(source: str | Path, *, weights: str | None = None, device: str | torch.device = "auto") -> Model:
+
+def load(
+    source: str | Path,
+    *,
+    weights: str | None = None,
+    device: str | torch.device = "auto",
+    settings: Mapping[str, Any] | None = None,
+) -> Model:
     """A run folder, a checkpoint folder or a hub name, in eval mode.
 
     `weights` is float32, bfloat16 or int8. A model that was saved as int8 defaults to that; others to bfloat16 on a
-    GPU that has it, and to float32 elsewhere.
+    GPU that has it, and to float32 elsewhere. `settings` replace saved ones, such as a loop's `repeats`, if the
+    tensors still fit.
     """
     device = choose_device(device)
     if weights and weights not in STORAGES:
@@ -41,11 +52,22 @@ def load(source: str | Path, *, weights: str | None = None, device: str | torch.
         paths, rename = [folder / format.CHECKPOINT], format.name_in_checkpoint
     else:
         paths = [folder / format.WEIGHTS]
+    saved, config = config, ModelConfig.parse(config.method, config.values(), settings or {})
     with torch.random.fork_rng(devices=[]):
         model = Model(config, Tokenizer.read(folder))
     _make_room(model, STORAGES[weights or ("int8" if int8 else default_weights(device))], device)
-    fill(distinct_state(model), paths, rename)
+    targets = distinct_state(model)
+    if config != saved and (stale := {name for name in targets if name.startswith(DIAL)}):
+        logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
+        fill({name: targets[name] for name in targets.keys() - stale}, paths, partial(_unless_dial, rename))
+    else:
+        fill(targets, paths, rename)
     return model.eval()
+
+
+def _unless_dial(rename: Callable[[str], str | None], stored: str) -> str | None:
+    name = rename(stored)
+    return None if name is None or name.startswith(DIAL) else name
 
 
 def default_weights(device: torch.device) -> str:

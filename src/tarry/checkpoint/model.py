@@ -97,6 +97,16 @@ def with_method(base: Model, method: str, settings: Mapping[str, Any], seed: int
     return sharing(base, config, shared, seed)
 
 
+def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
+    """`with_method`, for going on from what the base has learned."""
+    model = with_method(base, method, settings, seed)
+    own = model.blocks.state_dict()
+    for name, tensor in base.blocks.state_dict().items():
+        if name not in own or own[name].shape != tensor.shape:
+            raise TarryError(f"{method} has no place for the pretrained blocks.{name}; train it from scratch")
+    return model
+
+
 def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed: int) -> Model:
     """A model that takes these tensors, uncopied, where they fit, and draws its others."""
     with torch.random.fork_rng(devices=[]):

@@ -37,7 +37,7 @@ def _tarry(
 @app.command()
 def train(
     method: Annotated[str | None, Option(help="See `tarry methods`. [default: sdt]", metavar="M")] = None,
-    data: options.Data = None,
+    data: options.DataOrTask = None,
     out: Annotated[Path | None, Option(help="The run's folder. [default: runs/M]", metavar="DIR")] = None,
     steps: options.Steps = None,
     seed: options.Seed = None,
@@ -82,7 +82,9 @@ def retrofit(
 @app.command("eval")
 def evaluate(
     model: options.Model,
-    data: Annotated[list[Path], Option(help="A text file, a JSON Lines file or a folder; repeatable.", metavar="PATH")],
+    data: Annotated[
+        list[Path], Option(help="A text file, a JSON Lines file or a folder, repeatable; or task:NAME.", metavar="PATH")
+    ],
     budget: options.Budget = None,
     hold: options.Hold = False,
     context: Annotated[int | None, Option(help="Tokens in a window. [default: 512, or the model's]")] = None,
@@ -91,6 +93,7 @@ def evaluate(
         bool, Option("--teacher", help="A diagnostic: select as in training, seeing the future.")
     ] = False,
     text_field: options.TextField = "text",
+    changes: options.Changes = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
     plugin: options.Plugins = None,
@@ -98,7 +101,7 @@ def evaluate(
 ) -> None:
     """Measure quality and cost on text."""
     result = tarry.evaluate(
-        tarry.load(model, weights=weights, device=device),
+        tarry.load(model, weights=weights, device=device, settings=options.settings(None, changes)),
         data,
         budget=budget,
         hold=hold,
@@ -127,13 +130,14 @@ def generate(
     top_p: Annotated[float, Option(help="Sample among the likeliest tokens with this much probability.")] = 1.0,
     seed: int = 0,
     stop: Annotated[list[str] | None, Option(help="End at this text; repeatable.")] = None,
+    changes: options.Changes = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
     plugin: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Continue a prompt, streaming the text."""
-    loaded = tarry.load(model, weights=weights, device=device)
+    loaded = tarry.load(model, weights=weights, device=device, settings=options.settings(None, changes))
     generation = tarry.stream(
         loaded,
         prompts,
@@ -166,6 +170,7 @@ def bench(
     path: Annotated[str, Option(help="auto; or native or pytorch, for every row alike.")] = "auto",
     data: options.Data = None,
     text_field: options.TextField = "text",
+    changes: options.Changes = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
     plugin: options.Plugins = None,
@@ -173,7 +178,7 @@ def bench(
 ) -> None:
     """Measure time and memory, beside the dense model."""
     result = tarry.bench(
-        tarry.load(model, weights=weights, device=device),
+        tarry.load(model, weights=weights, device=device, settings=options.settings(None, changes)),
         budget or (),
         batch_sizes=batch_size or (1,),
         contexts=context or (),

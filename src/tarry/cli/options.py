@@ -21,6 +21,10 @@ Data = Annotated[
     list[Path] | None,
     Option(help="A text file, a JSON Lines file or a folder; repeatable. Optional.", metavar="PATH"),
 ]
+DataOrTask = Annotated[
+    list[Path] | None,
+    Option(help="A text file, a JSON Lines file or a folder, repeatable; or task:NAME. Optional.", metavar="PATH"),
+]
 Steps = Annotated[int | None, Option(help="Optimiser steps.", metavar="N")]
 Seed = Annotated[int | None, Option(help="Of the weights and the order of the data.", metavar="N")]
 Budget = Annotated[
@@ -32,6 +36,9 @@ Hold = Annotated[bool, Option("--hold", help="Steer the thresholds so that any t
 Device = Annotated[str, Option(help="auto, cpu, cuda, mps, ...")]
 Config = Annotated[Path | None, Option(help="Settings from a TOML file.", metavar="FILE")]
 Assignments = Annotated[list[str] | None, Option("--set", help="One setting; repeatable.", metavar="KEY=VALUE")]
+Changes = Annotated[
+    list[str] | None, Option("--set", help="Change one of the saved model's settings; repeatable.", metavar="KEY=VALUE")
+]
 Plugins = Annotated[
     list[Path] | None,
     Option(help="A Python file that registers methods; repeatable.", metavar="FILE", callback=_load_plugins),

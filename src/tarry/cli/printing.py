@@ -42,7 +42,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def run_result(result: Record) -> None:
     validation = result["validation"]
     print(f"{result['folder']}: {result['method']}, {result['parameters']:,} parameters")
-    print(f"Held-out loss {validation['loss']:.3f} at the default {_budgets(validation)}.\n")
+    accuracy = "" if validation.get("accuracy") is None else f" and accuracy {validation['accuracy']:.1%}"
+    print(f"Held-out loss {validation['loss']:.3f}{accuracy} at the default {_budgets(validation)}.\n")
     _budget_table(result["budgets"])
 
 
@@ -63,14 +64,15 @@ def retrofit_result(result: Record) -> None:
 
 
 def _budget_table(rows: Sequence[Record]) -> None:
+    quality, form = ("perplexity", ".2f") if rows[0].get("accuracy") is None else ("accuracy", ".1%")
     table(
-        ["budget", "realised", "loss", "perplexity", f"tokens/s ({rows[-1]['path']})", "cache bytes/token"],
+        ["budget", "realised", "loss", quality, f"tokens/s ({rows[-1]['path']})", "cache bytes/token"],
         (
             [
                 "base" if row["budget_requested"] is None else f"{row['budget_requested']:.2f}",
                 f"{row['budget_realised']:.3f}",
                 f"{row['loss']:.3f}",
-                f"{row['perplexity']:.2f}",
+                format(row[quality], form),
                 f"{row['tokens_per_second']:,.0f}",
                 f"{row['kv_bytes_per_token']:,.0f}",
             ]
@@ -82,11 +84,16 @@ def _budget_table(rows: Sequence[Record]) -> None:
 def evaluation(result: Record) -> None:
     if result["routing"] == "teacher":
         print("Teacher routing sees the future: this loss is a diagnostic, not a likelihood.")
-    opening = "with" if result["bos"] else "no"
-    print(f"tokens         {result['tokens']:,} (windows of {result['context']}, {opening} BOS)")
-    print(f"loss           {result['loss']:.4f}")
-    print(f"perplexity     {result['perplexity']:.2f}")
-    print(f"bits per byte  {result['bits_per_byte'] or math.nan:.4f}")
+    if result["accuracy"] is None:
+        opening = "with" if result["bos"] else "no"
+        print(f"tokens         {result['tokens']:,} (windows of {result['context']}, {opening} BOS)")
+        print(f"loss           {result['loss']:.4f}")
+        print(f"perplexity     {result['perplexity']:.2f}")
+        print(f"bits per byte  {result['bits_per_byte'] or math.nan:.4f}")
+    else:
+        _levels_table(result["levels"])
+        print(f"\naccuracy       {result['accuracy']:.1%}, without the longer test")
+        print(f"loss           {result['loss']:.4f}, on {result['tokens']:,} tokens of answers")
     print(f"budget         {_budgets(result).removeprefix('budget ')}")
     print(f"per token      {result['flops_per_token']:,.0f} FLOPs, {result['kv_bytes_per_token']:,.0f} bytes of cache")
     columns = [name for name in ("rate", "precision", "recall") if any(name in row for row in result["layers"])]
@@ -96,12 +103,28 @@ def evaluation(result: Record) -> None:
             ["layer", *columns],
             (
                 [
-                    f"{row['layer']} {row.get('step', '')}".strip(),
+                    _site_label(row),
                     *("-" if row.get(name) is None else f"{row[name]:.3f}" for name in columns),
                 ]
                 for row in result["layers"]
             ),
         )
+
+
+def _levels_table(levels: Sequence[Record]) -> None:
+    forms = {"mean_length": ".0f", "accuracy": ".1%", "majority": ".1%", "loss": ".3f", "budget_realised": ".3f"}
+    table(
+        ["level", "length", "accuracy", "commonest answer", "loss", "budget"],
+        (
+            [f"{'longer: ' * row['longer']}{row['level']}", *(format(row[name], form) for name, form in forms.items())]
+            for row in levels
+        ),
+    )
+
+
+def _site_label(row: Record) -> str:
+    repeat = f", pass {row['repeat'] + 1}" if "repeat" in row else ""
+    return f"{row['layer']} {row.get('step', '')}".strip() + repeat
 
 
 def bench(result: Record) -> None:

@@ -16,6 +16,7 @@ from tarry.evaluation import machine
 from tarry.evaluation.timing import STEPS_PER_TURN, Contender, Seconds, Spread, race, warm_up
 from tarry.model.core.cost import Cost
 from tarry.model.core.native_switch import use_path
+from tarry.model.core.storage import match_storage
 from tarry.model.decoding import Entry
 from tarry.progress import progress_bar
 
@@ -41,7 +42,7 @@ def bench(
     """For each batch size and context, prefill that many tokens of real text and decode `new_tokens` more.
 
     The result has one of `rows` for the dense model on the same weights, and one for each budget. `path` is auto, or
-    puts every row on native or pytorch.
+    puts every row on native or pytorch. Ratios are to the dense model, or for a loop to its own budget 1.
     """
     budgets, batch_sizes, contexts = map(_as_list, (budgets, batch_sizes, contexts))
     longest = model.config.shape.context
@@ -60,11 +61,12 @@ def bench(
             memory = [_alone(Contender(*entrant), ids[0], context, path) for entrant in entrants]
             contenders = [Contender(*entrant) for entrant in entrants]
             times = race(contenders, ids, context, between=lambda: advance(next(turns), ""))
+            whole = next(at for at, (own, _) in enumerate(entrants) if own.depth.full_macs == model.depth.full_macs)
             for contender, seconds, used in zip(contenders, times, memory, strict=True):
                 row = {"method": contender.model.config.method, "budget_requested": contender.budget}
                 row |= {"batch_size": batch_size, "context": context, **used}
+                rows.append(row | _speeds(contender, seconds, contenders[whole], times[whole], bandwidth))
                 contender.decoding.close()  # or its cache would count towards the next shape's peak
-                rows.append(row | _speeds(contender, seconds, contenders[0], times[0], bandwidth))
     return {
         "device": machine.describe_device(model.device),
         "weights": model.weights,
@@ -109,6 +111,9 @@ def _entrants(model: Model, budgets: Sequence[float]) -> list[tuple[Model, float
     if not budgets and model.is_calibrated:
         asked += [budget for budget in DEFAULT_BUDGETS if budget >= model.budget_range[0]]
     dense = with_method(model, "dense", {}, seed=0).eval()
+    match_storage(dense, model.embedding.weight.dtype)
+    if dense.depth.full_macs != model.depth.full_macs:  # a loop, or experts: savings are from its own budget 1
+        asked = [1.0, *asked]
     return [(dense, 1.0), *((model, budget) for budget in dict.fromkeys(asked))]
 
 

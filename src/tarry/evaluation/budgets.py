@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.evaluation.scoring import Evaluation, score_rows
+from tarry.evaluation.scoring import Evaluation, Scorer, score_rows
 from tarry.evaluation.timing import Contender, race, warm_up
 from tarry.progress import progress_bar
 
@@ -26,23 +26,30 @@ class BudgetRow:
     kv_bytes_per_token: float
     tokens_per_second: float  # decoding at batch 1
     path: str
+    accuracy: float | None  # on a task
 
 
 def budget_table(
-    model: Model, rows: Tensor, timed_tokens: int, progress: bool = False, base: tuple[Model, Evaluation] | None = None
+    model: Model,
+    rows: Tensor,
+    timed_tokens: int,
+    progress: bool = False,
+    base: tuple[Model, Evaluation] | None = None,
+    score: Scorer = score_rows,
+    timed_rows: Tensor | None = None,
 ) -> list[BudgetRow]:
     """At each round budget that the model reaches, on held-out rows [batch, time]; first the base, if given."""
     contenders: list[Entrant] = [(model, budget) for budget in ROUND_BUDGETS if budget >= model.budget_range[0]]
     with progress_bar("measuring budgets", len(contenders) + 1, show=progress) as advance:
         scores = []
         for _, budget in contenders:
-            scores.append(score_rows(model, rows, budget))
+            scores.append(score(model, rows, budget))
             advance(len(scores), "")
         timed = [(base[0], None), *contenders] if base else contenders
-        speeds = _decoding_speeds(timed, rows, timed_tokens)
+        speeds = _decoding_speeds(timed, rows if timed_rows is None else timed_rows, timed_tokens)
         advance(len(contenders) + 1, "")
     return [
-        BudgetRow(budget, s.budget_realised, s.loss, s.perplexity, s.kv_bytes_per_token, *speed)
+        BudgetRow(budget, s.budget_realised, s.loss, s.perplexity, s.kv_bytes_per_token, *speed, s.accuracy)
         for (_, budget), s, speed in zip(timed, [base[1], *scores] if base else scores, speeds, strict=True)
     ]
 

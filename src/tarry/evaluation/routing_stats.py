@@ -36,5 +36,6 @@ class RoutingStats:
                 means["recall"] = hits / means["selected"] if means["selected"] else None
                 means["causal_rate"] = means.pop("foreseen")
             rate = {"rate": means.pop("selected")} if "selected" in means else {}
-            layers.append({"layer": site.layer} | ({"step": site.step} if site.step else {}) | rate | means)
+            place = {name: value for name, value in site._asdict().items() if value or name == "layer"}
+            layers.append(place | rate | means)
         return layers

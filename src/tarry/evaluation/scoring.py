@@ -1,9 +1,6 @@
 """Loss and cost on text."""
 
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -11,33 +8,20 @@ from torch import Tensor
 
 from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths, TextSource
+from tarry.data.tasks import find_task
 from tarry.data.tokenizing import token_blocks
 from tarry.data.windows import consecutive_rows
 from tarry.errors import TarryError
-from tarry.evaluation.routing_stats import RoutingStats
-from tarry.model.core.cost import Cost
+from tarry.evaluation.answers import TOKENS_AT_ONCE, score_task
+from tarry.evaluation.results import Evaluation, Tally
 from tarry.model.decoder import Routing
 from tarry.model.head import chunks
 from tarry.progress import progress_bar
 
 DEFAULT_CONTEXT = 512
-TOKENS_AT_ONCE = 2048
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    tokens: int  # that were predicted: all but the first of each window
-    loss: float  # nats per token
-    perplexity: float
-    bits_per_byte: float | None
-    budget_requested: float | None  # None: the method's own rule, or the teacher's
-    budget_realised: float
-    kv_bytes_per_token: float
-    flops_per_token: float  # with attention and the head
-    routing: Routing  # only a causal loss is a likelihood
-    context: int
-    bos: bool  # whether each window opened with the tokenizer's BOS token
-    layers: list[dict[str, Any]]
+Scorer = Callable[[Model, Tensor, float | None], Evaluation]  # held-out rows, at a budget
 
 
 def evaluate(
@@ -55,7 +39,12 @@ def evaluate(
     """Score the first `max_tokens` of some files in windows of `context` tokens that do not overlap.
 
     `routing="teacher"` selects as training does. It sees the future, so its loss is only a diagnostic.
+    A task, such as `task:addition`, is scored on its answers, by difficulty.
     """
+    if task := find_task(data):
+        if (context, max_tokens, text_field) != (None, None, "text"):
+            raise TarryError("context, max_tokens and text_field have no effect on a task; add ,examples=N to its name")
+        return score_task(model, task, budget, routing, hold, progress)
     tokenizer, longest = model.require_tokenizer(), model.config.shape.context
     context = min(longest, DEFAULT_CONTEXT) if context is None else context
     if not 2 <= context <= longest:
@@ -78,36 +67,19 @@ def score_rows(
     progress: bool = False,
 ) -> Evaluation:
     """Predict each row's ids, after its first, from those before."""
-    nats, text_bytes, context, cost, stats = 0.0, 0, 0, Cost(), RoutingStats()
-    tokenizer = model.tokenizer
+    tally, tokenizer = Tally(model, budget, routing), model.tokenizer
     with progress_bar("scoring", None, show=progress) as advance:
         for batch in _batches(rows):
             output = model(batch[:, :-1], budget=budget, logits="none", hold=hold, routing=routing)
             hidden, targets = output.hidden.flatten(0, 1), batch[:, 1:].flatten().to(model.device)
-            for at in chunks(len(hidden), model.head.out_features):
-                nats += float(F.cross_entropy(model.head(hidden[at]).float(), targets[at], reduction="sum"))
-            cost += output.cost + Cost(head_macs=len(hidden) * model.head.in_features * model.head.out_features)
-            stats.add(output.trace)
-            text_bytes += sum(len(tokenizer.token_bytes(token)) for token in targets.tolist()) if tokenizer else 0
-            context = max(context, batch.shape[1])
-            advance(cost.tokens, f"tokens, loss {nats / cost.tokens:.3f}")
-    if not cost.tokens:
+            parts = chunks(len(hidden), model.head.out_features)
+            nats = (F.cross_entropy(model.head(hidden[at]).float(), targets[at], reduction="sum") for at in parts)
+            tally.add(output, len(hidden), sum(map(float, nats)))
+            tally.text_bytes += sum(len(tokenizer.token_bytes(token)) for token in targets.tolist()) if tokenizer else 0
+            advance(tally.predicted, f"tokens, loss {tally.nats / tally.predicted:.3f}")
+    if not tally.predicted:
         raise TarryError("the text is too short to score; give at least two tokens")
-    loss = nats / cost.tokens
-    return Evaluation(
-        tokens=cost.tokens,
-        loss=loss,
-        perplexity=math.inf if loss > 700 else math.exp(loss),
-        bits_per_byte=nats / math.log(2) / text_bytes if text_bytes else None,
-        budget_requested=model.default_budget if budget is None and routing == "causal" else budget,
-        budget_realised=cost.budget,
-        kv_bytes_per_token=cost.kv_bytes / cost.tokens,
-        flops_per_token=cost.flops / cost.tokens,
-        routing=routing,
-        context=context,
-        bos=bool(tokenizer and tokenizer.start_ids),
-        layers=stats.by_layer(),
-    )
+    return tally.result()
 
 
 def _batches(rows: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tarry.kernels.instructions import MOST_HEADS, SPARE_BYTES
+from tarry.kernels.instructions import MOST_HEADS, SLOT_BYTES, SPARE_BYTES
 from tarry.kernels.jit import kernel
-from tarry.kernels.memory import LINE, floats, int32s, int64s, prefetch, stack
+from tarry.kernels.memory import LINE, floats, int32s, int64s, prefetch, slot_at, stack
 from tarry.kernels.pointwise import fast_exp
 from tarry.kernels.tiles import ROWS, SPAN, add_values, largest, score_keys
 
@@ -133,12 +133,13 @@ def _absorb(
 
 @kernel()
 def attend(
-    step: Any, slot: Any, tokens: Any, count: int, row: Any, position: Any, task: int, tasks: int, spare: int
+    step: Any, slots: int, tokens: Any, count: int, row: Any, position: Any, task: int, tasks: int, spare: int
 ) -> None:
     """One task. In prefill it keeps to one band, whose keys stay at hand. In decoding it streams whole entries.
 
     With threads to spare, a long row is read in parts. They go to `spare`, for `join_parts`.
     """
+    slot = slot_at(slots + SLOT_BYTES * step.target)
     size, heads, bands = step.size, step.width // step.size, _bands(step, slot)
     prefill, own_running = _is_prefill(tokens, count, row), stack(RUNNING_BYTES)
     parts = 1 if prefill else max(1, tasks // count)
@@ -153,11 +154,15 @@ def attend(
             for i in range(size):
                 floats(out + 4 * head * size)[i] = 0
 
-        first = _count_up_to(slot, row[token], position[token] - step.window) if step.window else 0
-        seen = _count_up_to(slot, row[token], position[token]) - first
-        start, end = first + seen * part // parts, first + seen * (part + 1) // parts
-        entries = int32s(slot.entries + 4 * (row[token] * slot.columns + start))
-        _absorb(step, slot, entries, end - start, low, high, step.a + token * step.a_stride, out, running)
+        seen = 0
+        for listed in range(int(step.number)):
+            own = slot_at(slots + SLOT_BYTES * int(floats(step.c)[listed]))
+            first = _count_up_to(own, row[token], position[token] - step.window) if step.window else 0
+            visible = _count_up_to(own, row[token], position[token]) - first
+            start, end = first + visible * part // parts, first + visible * (part + 1) // parts
+            entries = int32s(own.entries + 4 * (row[token] * own.columns + start))
+            _absorb(step, own, entries, end - start, low, high, step.a + token * step.a_stride, out, running)
+            seen += visible
 
         if piece == 0:
             floats(step.b + token * step.b_stride)[0] = seen

@@ -14,7 +14,7 @@ from tarry.kernels import atomics
 from tarry.kernels.attention import attend, attention_tasks, join_parts, remember
 from tarry.kernels.formulas import uniform_hash
 from tarry.kernels.history import look_back, pace
-from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION, SLOT, Op
+from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION_BYTES, SLOT_BYTES, Op
 from tarry.kernels.jit import entry_point, kernel
 from tarry.kernels.linear import linear, linear_tasks
 from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, slot_at
@@ -23,7 +23,6 @@ from tarry.kernels.pointwise import within_token
 WORTH_THREADS = 16_384  # multiply-adds, or values; less is done sooner than it is shared out
 SPINS = 256  # before a waiting thread offers its core to others
 
-INSTRUCTION_BYTES, SLOT_BYTES = INSTRUCTION.itemsize, SLOT.itemsize
 ARRIVED, OFFER, DONE = (dict(FRAME.fields or {})[name][1] for name in ("arrived", "offer", "done"))
 TASKS_LEFT = (1 << 32) - 1  # the low half of an offer; the high half is its instruction, so no offer recurs
 FINISHED = -1 << 32
@@ -54,7 +53,7 @@ def _perform(frame: Any, at: int, end: int, task: int, tasks: int) -> None:
         linear(step, tokens, count, task, tasks)
     elif step.op == Op.ATTEND:
         row, position = int64s(frame.row), int64s(frame.position)
-        attend(step, _slot(frame, step), tokens, count, row, position, task, tasks, frame.spare)
+        attend(step, frame.slots, tokens, count, row, position, task, tasks, frame.spare)
     else:
         for nth in range(count * task // tasks, count * (task + 1) // tasks):
             for index in range(at, end):

@@ -29,6 +29,7 @@ class Op(IntEnum):
     SUBTRACT = auto()
     MULTIPLY = auto()
     DIVIDE = auto()
+    REMAINDER = auto()
     MAXIMUM = auto()
     MINIMUM = auto()
     GREATER = auto()
@@ -37,11 +38,15 @@ class Op(IntEnum):
     REPEAT = auto()  # each a[i] fills a run
     SUM = auto()  # times `number`
     RMS_NORM = auto()  # any gains b, epsilon `number`
+    SOFTMAX = auto()
+    RANK = auto()  # from 0 for the largest
     ROTATE = auto()  # by the cosines and sines in b
     EMBED = auto()  # the token's row of weights b
     # shared out among threads, each in its own way
     LINEAR = auto()  # from `size` inputs, by weights b and any scales c
-    ATTEND = auto()  # queries a read slot `target`; b receives the number of entries seen
+    ATTEND = (
+        auto()
+    )  # queries a read the `number` slots listed in c, the first being `target`; b receives the number of entries seen
     # token after token
     SELECT = auto()  # group `target` becomes the tokens whose a[0] is not 0, and their out[0] becomes 1
     REMEMBER = auto()  # keys a and values b go to slot `target`
@@ -89,6 +94,7 @@ FRAME = np.dtype(
     ]
 )
 
+INSTRUCTION_BYTES, SLOT_BYTES = INSTRUCTION.itemsize, SLOT.itemsize
 CHUNK = 512  # the most tokens in one run
 MOST_HEADS = 512
 SPARE_BYTES = 8  # that attention needs for each thread and each channel of its queries

@@ -97,6 +97,8 @@ def _binary(op: int, out_address: int, a_address: int, b_address: int, width: in
 def _rare_binary(op: int, x: Any, y: Any) -> Any:
     if op == Op.DIVIDE:
         return x / y
+    if op == Op.REMAINDER:
+        return x % y
     if op == Op.MAXIMUM:
         return np.maximum(x, y)
     if op == Op.MINIMUM:
@@ -130,6 +132,20 @@ def _over_runs(step: Any, out_address: int, a_address: int, b_address: int) -> N
             scale = ONE / np.sqrt(squares / f32(size) + f32(number))
             for i in range(size):
                 out[i] = a[i] * scale * b[i] if b_address else a[i] * scale
+        elif op == Op.SOFTMAX:
+            top, total = a[0], ZERO
+            for i in range(size):
+                top = max(top, a[i])
+            for i in range(size):
+                out[i] = fast_exp(a[i] - top)
+                total += out[i]
+            for i in range(size):
+                out[i] /= total
+        elif op == Op.RANK:
+            for i in range(size):
+                out[i] = 0
+                for j in range(size):
+                    out[i] += a[j] > a[i] or (a[j] == a[i] and j < i)
         else:
             half = size // 2
             for i in range(half):

@@ -24,11 +24,14 @@ class ModelConfig:
     def sections(method: str) -> dict[str, type[Settings]]:
         """The groups of settings that a name such as `sdt` or `sdt+satformer` takes."""
         by_axis: dict[str, type[MethodPart]] = {}
-        for part in (find(name.strip()) for name in method.split("+")):
+        named = [find(name.strip()) for name in method.split("+")]
+        brought = {find(name): part for part in named for name in part.brings}
+        for part in [*named, *(part for part in brought if part not in named)]:
             axis = axis_of(part)
             if axis in by_axis:
                 raise TarryError(
-                    f"{by_axis[axis].name} and {part.name} cannot be combined: both set the {axis}; choose one"
+                    f"{by_axis[axis].name} and {brought.get(part, part).name} cannot be combined: "
+                    f"both set the {axis}; choose one"
                 )
             by_axis[axis] = part
         return {"model": Shape} | {part.name: part.settings_type for part in by_axis.values()}
@@ -49,7 +52,8 @@ class ModelConfig:
 
     @property
     def method(self) -> str:
-        return "+".join(self.settings)
+        brought = {other for name in self.settings for other in find(name).brings}
+        return "+".join(name for name in self.settings if name not in brought)
 
     def values(self) -> dict[str, Any]:
         """Every setting, by section, in the form that `parse` reads."""

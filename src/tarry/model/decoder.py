@@ -1,6 +1,7 @@
 """The one decoder. It never asks which methods it holds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from typing import Literal, cast
 
@@ -12,7 +13,7 @@ from tarry.kernels.formulas import uniform_hash
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Block, FeedForward, Mixer, Pathway
 from tarry.model.core.cache import Cache
-from tarry.model.core.call import Call
+from tarry.model.core.call import Call, Readout
 from tarry.model.core.cost import Cost
 from tarry.model.core.layers import Embedding, Linear
 from tarry.model.core.layout import Layout
@@ -27,7 +28,7 @@ from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.mixers.softmax import SoftmaxAttention
 from tarry.model.native.runner import NativeRunner
 from tarry.model.output import Output
-from tarry.model.padding import checked_inputs, last_real, unpack
+from tarry.model.padding import checked_inputs, last_real, spread_out, unpack
 from tarry.model.pathways.residual import Residual
 from tarry.progress import progress_bar
 
@@ -56,7 +57,7 @@ class Decoder(nn.Module):
                 mixer(shape, mixer_settings, layer),
                 ffn(shape, ffn_settings, layer),
             )
-            for layer in range(shape.layers)
+            for layer in range(depth.blocks_needed(shape))
         )
         self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
         self.head = Linear(shape.width, shape.vocab_size)
@@ -93,8 +94,12 @@ class Decoder(nn.Module):
         if cache is not None:
             cache.admit(self.config, len(input_ids))
 
-        native = None if teacher else self.native.run(self, input_ids, mask, policy, cache, seed)
-        packed, trace = native or self.run_pytorch(input_ids, mask, policy, cache, teacher, seed)
+        places = self.depth.places
+        spread = spread_out(input_ids, mask, places)
+        native = None if teacher else self.native.run(self, *spread, policy, cache, seed)
+        packed, trace = native or self.run_pytorch(*spread, policy, cache, teacher, seed)
+        if places > 1:
+            packed, trace.places = packed[places - 1 :: places].contiguous(), places
 
         hidden = unpack(packed, input_ids, mask)
         scores, scored = None, 0
@@ -111,10 +116,11 @@ class Decoder(nn.Module):
 
     def run_packed(self, ids: Tensor, layout: Layout, call: Call) -> Tensor:
         """ids [tokens] -> final hidden states [tokens, width]. Native decoding is a recording of this."""
+        call = replace(call, final=Readout(self.norm, self.head))
         return self.norm(self.depth(self.embed(ids, layout), self.block_list(), call).hidden)
 
     def embed(self, ids: Tensor, layout: Layout) -> Tokens:
-        hidden = self.embedding(ids).to(self.norm.weight.dtype)
+        hidden = self.depth.enter(self.embedding(ids).to(self.norm.weight.dtype), layout)
         tokens = Tokens(hidden, layout, {"rotation": self.rotary(layout.position)})
         return self.block_list()[0].pathway.enter(tokens)
 

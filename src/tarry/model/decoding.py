@@ -51,7 +51,7 @@ class Decoding:
             self.log.append(Entry(trace, "native", self._step_cost))
             return logits
         logits, model = self.feed(torch.tensor(ids)[:, None]), self.model
-        if self.log[-1].path == "native" and _is_unwrapped(model):
+        if self.log[-1].path == "native" and model.depth.places == 1 and _is_unwrapped(model):
             self._stepper = model.native.stepper(model.depth.policy(self.budget, self.hold), self.cache, self.seed)
             self._step_cost = self.log[-1].fixed_cost
         return logits

@@ -28,6 +28,36 @@ def cross_entropy(head: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
     return mean_head_loss(head, hidden, lambda logits, at: F.cross_entropy(logits, targets[at], reduction="sum"))
 
 
+def for_each_token(head: nn.Linear, hidden: Tensor, measure: ChunkLoss) -> Tensor:
+    """[tokens], without gradients, from a function of each chunk's logits."""
+    # Filled in place: small results kept among the large logits would stop the allocator from reusing their room.
+    values = hidden.new_empty(len(hidden), dtype=torch.float32)
+    with torch.no_grad():
+        for at in chunks(len(hidden), head.out_features):
+            values[at] = measure(head(hidden[at]).float(), at)
+    return values
+
+
+def divergences(logits: Tensor, wanted: Tensor) -> Tensor:
+    """[tokens]: KL(wanted || logits), from two sets of logits [tokens, vocabulary]."""
+    own, wanted = logits.float().log_softmax(-1), wanted.float().log_softmax(-1)
+    return F.kl_div(own, wanted, reduction="none", log_target=True).sum(-1)
+
+
+def token_divergences(head: nn.Linear, hidden: Tensor, target: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """KL(target || hidden) of two sets of final states: its sum under weights [tokens], and each token's, detached."""
+    each = hidden.new_empty(len(hidden), dtype=torch.float32)
+
+    def weighted(logits: Tensor, at: slice) -> Tensor:
+        with torch.no_grad():
+            wanted = head(target[at])
+        own = divergences(logits, wanted)
+        each[at] = own.detach()
+        return (own * weights[at]).sum()
+
+    return mean_head_loss(head, hidden, weighted) * len(hidden), each
+
+
 class _HeadLoss(torch.autograd.Function):
     """Takes each chunk's gradient at once, so that its logits are neither kept nor computed again."""
 

@@ -33,6 +33,13 @@ def checked_inputs(
     return input_ids.to(device), None if mask is None else mask.to(device)
 
 
+def spread_out(input_ids: Tensor, mask: Tensor | None, places: int) -> tuple[Tensor, Tensor | None]:
+    """Each token, and each padding, as many times as it takes places in the sequence."""
+    if places == 1:
+        return input_ids, mask
+    return input_ids.repeat_interleave(places, 1), None if mask is None else mask.repeat_interleave(places, 1)
+
+
 def unpack(packed: Tensor, input_ids: Tensor, mask: Tensor | None) -> Tensor:
     """[tokens, channels] -> [batch, time, channels], zero at padding."""
     shape = (*input_ids.shape, packed.shape[1])

@@ -14,12 +14,19 @@ from tarry.model.core.block import FeedForward, Mixer, Pathway
 from tarry.model.core.part import MethodPart
 from tarry.model.depth.chance import Chance
 from tarry.model.depth.dense import Dense, Depth
+from tarry.model.depth.early_exit import EarlyExit
+from tarry.model.depth.looping import BlockUniversal, CoTFormer, LnCoTFormer
 from tarry.model.depth.mod import MixtureOfDepths
+from tarry.model.depth.pause import Pause
 from tarry.model.depth.predictive import Predictive
+from tarry.model.depth.repeats import MixtureOfRepeats
 from tarry.model.depth.routed import RouterSettings
 from tarry.model.depth.router import Router, depth_for
 from tarry.model.depth.sdt import SubjectiveDepth
 from tarry.model.depth.stt import DynamicSubjectiveTimescale, SubjectiveTimescale
+from tarry.model.depth.sut import SparseUniversal
+from tarry.model.feedforward.moe import MixtureOfExperts
+from tarry.model.mixers.moa import MixtureOfAttention
 
 BUILT_IN: tuple[type[MethodPart], ...] = (
     Dense,
@@ -29,6 +36,15 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     DynamicSubjectiveTimescale,
     Predictive,
     depth_for(Chance),
+    BlockUniversal,
+    CoTFormer,
+    LnCoTFormer,
+    MixtureOfRepeats,
+    Pause,
+    SparseUniversal,
+    EarlyExit,
+    MixtureOfAttention,
+    MixtureOfExperts,
 )
 AXES: dict[str, type[MethodPart]] = {"depth": Depth, "pathway": Pathway, "mixer": Mixer, "feed-forward": FeedForward}
 ENTRY_POINT_GROUP = "tarry.methods"

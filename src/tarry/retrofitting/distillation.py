@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tarry.checkpoint.model import Model
-from tarry.model.head import cross_entropy, mean_head_loss
+from tarry.model.head import cross_entropy, divergences, mean_head_loss
 from tarry.model.output import Output
 
 BUDGETS_TO_DISTIL = (0.6, 0.95)
@@ -22,8 +21,8 @@ def divergence(base_head: nn.Linear, base_hidden: Tensor, head: nn.Linear, hidde
 
     def summed(logits: Tensor, at: slice) -> Tensor:
         with torch.no_grad():
-            target = base_head(base_hidden[at]).float().log_softmax(-1)
-        return F.kl_div(logits.log_softmax(-1), target, reduction="sum", log_target=True)
+            wanted = base_head(base_hidden[at])
+        return divergences(logits, wanted).sum()
 
     return mean_head_loss(head, hidden, summed)
 

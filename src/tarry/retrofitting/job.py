@@ -22,6 +22,7 @@ from tarry.retrofitting.sample_text import write_sample
 from tarry.retrofitting.settings import RetrofitSettings
 from tarry.training.corpus import Corpus, prepare_corpus
 from tarry.training.folder import SAMPLE, RunFolder
+from tarry.training.lesson import Lesson
 from tarry.training.loop import Loop
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import DataSettings
@@ -107,5 +108,4 @@ class Job:
             frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
             changing = {name: tensor for name, tensor in distinct_state(model).items() if name not in frozen}
             optimizer = Optimizer(model, run, pretrained=True)
-            loop = Loop(model, changing, optimizer, corpus.training, corpus.validation, self.folder, objective)
-            loop.run(self.progress)
+            Loop(model, changing, optimizer, Lesson.of_text(corpus, objective), self.folder).run(self.progress)

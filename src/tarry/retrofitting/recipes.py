@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pydantic import create_model
 from torch import Tensor
 
-from tarry.checkpoint.model import Model, with_method
+from tarry.checkpoint.model import Model, converted
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.decoder import calibrate
@@ -17,6 +17,7 @@ from tarry.model.registry import find
 from tarry.progress import progress_bar
 from tarry.retrofitting import prune
 from tarry.retrofitting.distillation import Forward, as_in_training, at_a_random_budget
+from tarry.retrofitting.exit_fitting import fit_exits
 from tarry.retrofitting.fitting import fit_predictive
 from tarry.retrofitting.settings import RetrofitSettings
 from tarry.settings import Settings
@@ -57,7 +58,9 @@ class Recipe:
         return model
 
     def _with_method(self, base: Model, method: str, given: Given, run: RetrofitSettings) -> Model:
-        model = with_method(base, method, given, run.seed)
+        model = converted(base, method, given, run.seed)
+        if model.depth.full_macs > base.depth.full_macs:
+            raise TarryError(f"{self.name} would add work to this model; to do that, use train --from")
         if model.budget_range[0] == 1:
             raise TarryError(f"{self.name} would skip no work in this model; choose a method that routes, or prune")
         if run.budget is not None and run.budget < model.budget_range[0]:
@@ -101,6 +104,23 @@ class ScoreRecipe(PredictiveRecipe):
         return super().start(base, {"predictive": {**given["predictive"], **router}}, run)
 
 
+class ExitRecipe(Recipe):
+    defaults: ClassVar[dict[str, Any]] = {}
+    unused = ()
+
+    def start(self, base: Model, given: Given, run: RetrofitSettings) -> Model:
+        return self._with_method(base, self.name, given, run)
+
+    def passes(self, model: Model, run: RetrofitSettings) -> float:
+        return 2.5 * run.fit_tokens
+
+    def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
+        with progress_bar("fitting exits", 1, show=progress) as advance:
+            model.depth.load_state_dict(folder.stage("exits", lambda: fit_exits(model, _sample(corpus, run))))
+            advance(1, "")
+        return model
+
+
 class PruneRecipe(Recipe):
     defaults: ClassVar[dict[str, Any]] = {"budget": 0.8, "fit_tokens": 1024, "backbone": "lora"}
     unused = ("max_loss", "calibration_tokens")
@@ -138,10 +158,8 @@ class PruneRecipe(Recipe):
 
 
 def find_recipe(name: str) -> Recipe:
-    if name == "prune":
-        return PruneRecipe(name)
-    if name == "predictive":
-        return PredictiveRecipe(name)
+    if recipe := {"prune": PruneRecipe, "predictive": PredictiveRecipe, "early-exit": ExitRecipe}.get(name):
+        return recipe(name)
     return ScoreRecipe(name) if "+" not in name and issubclass(find(name), ScoredDepth) else Recipe(name)
 
 

@@ -47,11 +47,12 @@ class MaskedDense(TorchFunctionMode):
         mask = self._mask(chosen).view(-1, *[1] * (replacements.ndim - 1))
         return replacements.where(mask, values)
 
-    def _attend(self, queries: Tensor, asking: Layout, memory: Any, window: int) -> tuple[Tensor, Tensor]:
-        keys, values, stored = memory
+    def _attend(self, queries: Tensor, asking: Layout, memories: Any, window: int) -> tuple[Tensor, Tensor]:
+        columns = [(keys, values, own.row, own.position, self._mask(own)) for keys, values, own in memories]
+        keys, values, row, position, real = map(torch.cat, zip(*columns, strict=True))
         keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
-        distance = asking.position[:, None] - stored.position
-        visible = (asking.row[:, None] == stored.row) & (distance >= 0) & self._mask(stored)
+        distance = asking.position[:, None] - position
+        visible = (asking.row[:, None] == row) & (distance >= 0) & real
         if window:
             visible &= distance < window
         self.attention_macs += 2 * queries[0].numel() * int(visible[self._mask(asking)].sum())

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,28 +12,17 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.data.windows import Windows
 from tarry.devices import bfloat16_pays
 from tarry.errors import TarryError
 from tarry.evaluation.routing_stats import RoutingStats
-from tarry.evaluation.scoring import score_rows
-from tarry.model.head import cross_entropy
-from tarry.model.output import Output
 from tarry.progress import progress_bar
 from tarry.training.folder import RunFolder
 from tarry.training.interrupts import deferred_interrupt
+from tarry.training.lesson import Lesson, Objective
 from tarry.training.optimizer import Optimizer, rate_factor
 from tarry.training.settings import StepSettings
 
 logger = logging.getLogger(__name__)
-
-# The model, rows [batch, length + 1] and the step's seed -> the mean loss, and the pass that gave it.
-Objective = Callable[[Model, Tensor, int], tuple[Tensor, Output]]
-
-
-def next_token_loss(model: Model, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
-    output = model(rows[:, :-1], logits="none", routing="teacher", seed=seed)
-    return cross_entropy(model.head, output.hidden.flatten(0, 1), rows[:, 1:].flatten()), output
 
 
 def accumulate_gradients(
@@ -65,10 +54,8 @@ class Loop:
     model: Model
     changing: Mapping[str, Tensor]  # the part of the model's state that a checkpoint must hold
     optimizer: Optimizer
-    training: Windows
-    validation: Tensor  # rows
+    lesson: Lesson
     folder: RunFolder
-    objective: Objective = next_token_loss
 
     def run(self, progress: bool) -> None:
         """From the folder's checkpoint, if it has one, to the last step."""
@@ -100,18 +87,17 @@ class Loop:
         self.model.eval()
 
     def validate(self, done: int) -> None:
-        score = score_rows(self.model, self.validation)
-        self.folder.log(
-            step=done, validation_loss=score.loss, budget_realised=score.budget_realised, layers=score.layers
-        )
+        score = self.lesson.score(self.model, self.lesson.validation, None)
+        quality = {"validation_loss": score.loss} | ({} if score.accuracy is None else {"accuracy": score.accuracy})
+        self.folder.log(step=done, **quality, budget_realised=score.budget_realised, layers=score.layers)
 
     def _step(self, done: int) -> float:
         settings, step, began = self.optimizer.settings, done - 1, time.perf_counter()
         stats = RoutingStats() if done % settings.log_every == 0 or done in (1, settings.steps) else None
         seed = int(np.random.default_rng([settings.seed, step]).integers(2**32))
         torch.manual_seed(seed)  # for a user's part that draws from PyTorch's generator
-        rows = self.training.batch(step, settings.batch_size, settings.seed)
-        losses = accumulate_gradients(self.model, rows, self.objective, settings, seed, stats)
+        rows = self.lesson.batch(step, settings.batch_size, settings.seed)
+        losses = accumulate_gradients(self.model, rows, self.lesson.objective, settings, seed, stats)
         gradient_norm = self.optimizer.clip()
         if not math.isfinite(sum(losses.values()) + gradient_norm):
             raise self._diverged("the loss or its gradient is", done)
@@ -119,7 +105,7 @@ class Loop:
         with torch.no_grad():
             self.model.after_step(done, settings.steps)
         if stats is not None:
-            tokens = rows[:, 1:].numel()
+            tokens = len(rows) * self.lesson.row_length
             self.folder.log(
                 step=done,
                 tokens=done * tokens,
@@ -133,7 +119,7 @@ class Loop:
 
     def _checkpoint(self, done: int) -> None:
         # The last update is not yet vouched for by a loss, and finite weights can still overflow in use.
-        if done and not math.isfinite(score_rows(self.model, self.validation[:1]).loss):
+        if done and not math.isfinite(self.lesson.score(self.model, self.lesson.validation[:1], None).loss):
             raise self._diverged("the loss is", done)
         self.folder.save_checkpoint(done, self.changing, self.optimizer.state())
 

@@ -9,21 +9,24 @@ import torch
 
 from tarry.checkpoint import format
 from tarry.checkpoint.loading import load
-from tarry.checkpoint.model import Model, untrained, with_method
+from tarry.checkpoint.model import Model, converted, untrained
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths, PythonText, TextSource
+from tarry.data.tasks import find_task
+from tarry.data.tasks.rows import TaskRows
+from tarry.data.tasks.task import Task
 from tarry.data.tokenizing import byte_tokenizer, train_bpe
 from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import budget_table
-from tarry.evaluation.scoring import score_rows
 from tarry.model.config import ModelConfig
 from tarry.model.core.shape import size_preset
 from tarry.model.decoder import calibrate
 from tarry.settings import distribute, last_value
-from tarry.training.corpus import Corpus, prepare_corpus
+from tarry.training.corpus import prepare_corpus
 from tarry.training.folder import RunFolder
+from tarry.training.lesson import Lesson
 from tarry.training.loop import Loop
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import MAY_CHANGE, DataSettings, TrainSettings
@@ -46,7 +49,8 @@ def train(
 ) -> dict[str, Any]:
     """Train, or fine-tune the model `start_from`; then calibrate and save. The same call again resumes.
 
-    With no data it reads the text that ships with Python. Settings come as a mapping, as keywords, or both.
+    Data is files, or a task such as `task:addition`; with none it reads the text that ships with Python.
+    Settings come as a mapping, as keywords, or both.
     Returns the run's result, with its `folder`.
     """
     settings = {**(settings or {}), **more_settings}
@@ -59,10 +63,12 @@ def train(
     config = model.config if model else _from_scratch_config(method, given, run, text)
     length = run.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
 
-    source = TextSource(data, text.text_field) if data else PythonText()
+    source = _source(data, run, text)
     identity = {
         "method": config.method,
-        "text": source.fingerprint(),
+        "text": {source.name: source.model_dump(exclude={"examples"})}
+        if isinstance(source, Task)
+        else source.fingerprint(),
         "start_from": base.fingerprint() if base else None,
         "train": run.model_dump(exclude=MAY_CHANGE | {"method", "size"}),
         "data": text.model_dump(),
@@ -72,26 +78,32 @@ def train(
             return {"folder": str(folder.path)} | result
         if model is None:
             model = _untrained(config, _tokenizer(folder, text, config, source), run)
-        corpus = prepare_corpus(
-            folder,
-            source,
-            model.require_tokenizer(),
-            text,
-            length=length,
-            calibration_tokens=run.validation_tokens,
-            validation_tokens=run.validation_tokens,
-            progress=progress,
-        )
+        tokenizer, held_out = model.require_tokenizer(), run.validation_tokens
+        if isinstance(source, Task):
+            lesson = Lesson.of_task(TaskRows(source, tokenizer), held_out)
+            folder.note(data=source.name)
+        else:
+            sizes = {"length": length, "calibration_tokens": held_out, "validation_tokens": held_out}
+            lesson = Lesson.of_text(prepare_corpus(folder, source, tokenizer, text, **sizes, progress=progress))
         format.save(folder.path, model, model.tokenizer, weights=False)
         model.to(device)
         optimizer = Optimizer(model, run, pretrained=base is not None)
-        loop = Loop(model, distinct_state(model), optimizer, corpus.training, corpus.validation, folder)
+        loop = Loop(model, distinct_state(model), optimizer, lesson, folder)
         loop.run(progress)
-        calibrate(model, corpus.calibration[:, :-1], progress=progress)
+        calibrate(model, *lesson.calibration, progress=progress)
         loop.validate(run.steps)
         format.save(folder.path, model, model.tokenizer)
-        folder.finish(result := _result(model, corpus, run, progress))
+        folder.finish(result := _result(model, lesson, run, progress))
         return {"folder": str(folder.path)} | result
+
+
+def _source(data: Paths, run: TrainSettings, text: DataSettings) -> TextSource | Task:
+    if (task := find_task(data)) is None:
+        return TextSource(data, text.text_field) if data else PythonText()
+    idle = text.model_fields_set - {"tokenizer"} | run.model_fields_set & {"sequence_length"}
+    if idle or text.tokenizer == "bpe":
+        raise TarryError(f"{min(idle, default='tokenizer=bpe')} has no effect on a task; leave it out")
+    return task
 
 
 def _for_fine_tuning(
@@ -101,7 +113,7 @@ def _for_fine_tuning(
         if name in settings.model_fields_set:
             raise TarryError(f"{name} is fixed by the model to start from; leave it out")
     base.require_tokenizer()
-    return with_method(base, method, given, run.seed)
+    return converted(base, method, given, run.seed)
 
 
 def _from_scratch_config(method: str, given: Mapping[str, Any], run: TrainSettings, text: DataSettings) -> ModelConfig:
@@ -115,12 +127,12 @@ def _from_scratch_config(method: str, given: Mapping[str, Any], run: TrainSettin
     return config
 
 
-def _tokenizer(folder: RunFolder, text: DataSettings, config: ModelConfig, source: TextSource) -> Tokenizer:
+def _tokenizer(folder: RunFolder, text: DataSettings, config: ModelConfig, source: TextSource | Task) -> Tokenizer:
     if (folder.path / format.CONFIG).exists():  # written after the tokenizer's files
         return Tokenizer.load(folder.path)
     if text.tokenizer == "bytes":
         return byte_tokenizer()
-    if text.tokenizer == "bpe":
+    if text.tokenizer == "bpe" and isinstance(source, TextSource):
         return train_bpe(source, config.shape.vocab_size)
     try:
         return Tokenizer.load(text.tokenizer)
@@ -133,19 +145,20 @@ def _untrained(config: ModelConfig, tokenizer: Tokenizer, run: TrainSettings) ->
     config = ModelConfig.parse(config.method, config.values(), {"vocab_size": tokenizer.vocab_size})
     model = untrained(config, tokenizer, run.seed)
     for block in model.block_list():  # every block starts as the identity, which trains markedly faster
-        block.mixer.output.weight.zero_()
-        block.ffn.output.weight.zero_()
+        for output in block.output_maps():
+            output.weight.zero_()
     return model
 
 
-def _result(model: Model, corpus: Corpus, run: TrainSettings, progress: bool) -> dict[str, Any]:
+def _result(model: Model, lesson: Lesson, run: TrainSettings, progress: bool) -> dict[str, Any]:
     parameters = sum(weight.numel() for weight in model.parameters())
     timed_tokens = max(16, min(512, 4 * run.steps, 10**10 // parameters))  # a sliver of the run's own time
+    table = budget_table(model, lesson.validation, timed_tokens, progress, score=lesson.score, timed_rows=lesson.timed)
     return {
         "method": model.config.method,
         "parameters": parameters,
         "steps": run.steps,
-        "tokens": run.steps * run.batch_size * (corpus.training.length - 1),
-        "validation": asdict(score_rows(model, corpus.validation)),
-        "budgets": [asdict(row) for row in budget_table(model, corpus.validation, timed_tokens, progress)],
+        "tokens": run.steps * run.batch_size * lesson.row_length,
+        "validation": asdict(lesson.score(model, lesson.validation, None)),
+        "budgets": [asdict(row) for row in table],
     }

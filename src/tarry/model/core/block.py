@@ -1,5 +1,6 @@
 """A pre-norm block as three steps (keys and values, mix, feed-forward), and the parts that fill it."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -43,7 +44,6 @@ class Mixer(BlockPart):
 
     remember_macs: int
     mix_macs: int
-    output: nn.Linear
 
     def values(self, normed: Tensor) -> Tensor:
         raise NotImplementedError
@@ -52,13 +52,16 @@ class Mixer(BlockPart):
         """Make these tokens readable by later ones. The result is handed to `forward` as `memory`."""
         raise NotImplementedError
 
+    def join(self, memories: Sequence[Any]) -> Any:
+        """One memory that holds all of these, such as those of several passes."""
+        raise NotImplementedError
+
     def forward(self, normed: Tensor, tokens: Tokens, memory: Any, call: Call) -> Tensor:
         raise NotImplementedError
 
 
 class FeedForward(BlockPart):
     macs: int
-    output: nn.Linear
 
     def forward(self, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
         raise NotImplementedError
@@ -79,8 +82,12 @@ class Block(nn.Module):
         """Multiply-adds of one token in this block's linear maps."""
         return self.mixer.remember_macs + self.mixer.mix_macs + self.ffn.macs
 
-    def forward(self, tokens: Tokens, call: Call) -> Tokens:
-        return self.feed_forward(self.mix(tokens, call), call)
+    def forward(self, tokens: Tokens, call: Call, memory: Any = None) -> Tokens:
+        return self.feed_forward(self.mix(tokens, call, memory), call)
+
+    def output_maps(self) -> list[nn.Linear]:
+        """Those that write to the residual stream: by convention, the ones named `output`."""
+        return [part for name, part in self.named_modules() if isinstance(part, nn.Linear) and name.endswith(".output")]
 
     def remember(self, tokens: Tokens, call: Call) -> tuple[Tokens, Any]:
         """Write keys and values only. Pass the memory to `mix` with any of these tokens."""

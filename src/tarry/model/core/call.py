@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tarry.model.core import history
@@ -15,7 +17,14 @@ from tarry.model.core.layout import Layout
 from tarry.model.core.noise import noise, stream_of
 from tarry.model.core.policy import Policy
 from tarry.model.core.tokens import Tokens
-from tarry.model.core.trace import Charge, Penalty, Signal, Trace
+from tarry.model.core.trace import Charge, Penalty, Pool, Signal, Trace
+
+
+class Readout(NamedTuple):
+    """The decoder's last two steps."""
+
+    norm: nn.Module
+    head: nn.Linear
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +38,18 @@ class Call:
     keeps_keys: bool = True  # false in a pass whose keys and values no later token would read
     row_keys: Tensor | None = None  # [rows]: in training, makes each row's noise its own
     site: Site = field(default=Site(0))
+    final: Readout | None = None
 
     def at(self, layer: int, step: str = "") -> Call:
         return replace(self, site=Site(layer, self.site.repeat, step))
+
+    def in_pass(self, repeat: int) -> Call:
+        return replace(self, site=self.site._replace(repeat=repeat))
+
+    @property
+    def readout(self) -> Readout:
+        assert self.final is not None, "this call is not through a whole decoder"
+        return self.final
 
     def run(self, step: Callable[[Tokens, Call], Tokens], tokens: Tokens) -> Tokens:
         """Run a step, as one unit of activation checkpointing."""
@@ -59,6 +77,20 @@ class Call:
     def penalise(self, name: str, weight: float, layout: Layout, values: Tensor, among: Tensor | None = None) -> None:
         """Add an auxiliary loss from per-token values [tokens], optionally of those where `among` is 1."""
         self.trace.penalties.append(Penalty(name, weight, layout.mean_by_row(values.float(), among)))
+
+    def pool(
+        self,
+        name: str,
+        weight: float,
+        layout: Layout,
+        values: Tensor,
+        among: Tensor | None,
+        loss: Callable[[Tensor], Tensor],
+    ) -> None:
+        """Add an auxiliary loss on each row's mean of values [tokens, n], weighted by `among`, over all passes."""
+        among = torch.ones_like(values[:, 0]) if among is None else among
+        sums = layout.to_rows(values * among[:, None]).sum(1), layout.to_rows(among).sum(1)
+        self.trace.pools.append(Pool(name, weight, self.site.layer, *sums, loss))
 
 
 class Past:

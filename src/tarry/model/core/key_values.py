@@ -101,6 +101,9 @@ class Memory:
     only: Layout | None = None  # set when the entries are exactly these tokens
 
 
+Memories = tuple[Memory, ...]  # which one softmax ranges over
+
+
 @primitive
 def remember(keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> Memory:
     """Add keys and values [tokens, kv_heads, head_size] to those of earlier calls."""
@@ -114,11 +117,12 @@ def remember(keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, 
 
 
 @primitive
-def attend(queries: Tensor, layout: Layout, memory: Memory, window: int) -> tuple[Tensor, Tensor]:
+def attend(queries: Tensor, layout: Layout, memories: Memories, window: int) -> tuple[Tensor, Tensor]:
     """Causal attention for queries [tokens, heads, head_size] over the last `window` positions (0: all).
 
     Returns the result, of the same shape, and how many entries each query saw.
     """
+    memory = memories[0] if len(memories) == 1 else _side_by_side(memories)
     grid = layout.to_rows(queries.to(memory.keys.dtype))
     if memory.only is layout and not window:
         return layout.from_rows(_fused_attention(grid, memory, None)), layout.column + 1
@@ -134,6 +138,11 @@ def attend(queries: Tensor, layout: Layout, memory: Memory, window: int) -> tupl
         mixed.append(_fused_attention(grid[:, own], near, visible[:, None]))
         seen.append(visible.sum(-1))
     return layout.from_rows(torch.cat(mixed, 1)), layout.from_rows(torch.cat(seen, 1))
+
+
+def _side_by_side(memories: Memories) -> Memory:
+    keys, values, positions = zip(*((memory.keys, memory.values, memory.positions) for memory in memories), strict=True)
+    return Memory(torch.cat(keys, 1), torch.cat(values, 1), torch.cat(positions, 1))
 
 
 def _fused_attention(queries: Tensor, memory: Memory, visible: Tensor | None) -> Tensor:

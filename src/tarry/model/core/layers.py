@@ -35,8 +35,9 @@ def _is_rounded(weight: Tensor, dtype: torch.dtype) -> bool:
 class Linear(nn.Linear):
     scales: nn.Parameter | None  # [outputs]: what each row of an int8 weight counts in
 
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, std: float = INIT_STD) -> None:
         super().__init__(inputs, outputs, bias)
+        self.std = std  # of the initial weights
         self.register_parameter("scales", None)
 
     def reset_parameters(self) -> None:
@@ -83,5 +84,5 @@ def initialise(module: nn.Module, skip: Container[str] = ()) -> None:
     """Draw the weights that construction left unset, except those named in `skip`."""
     for name, weight in module.named_parameters():
         owner, _, role = name.rpartition(".")
-        if name not in skip and isinstance(module.get_submodule(owner), Linear | Embedding):
-            weight.normal_(std=INIT_STD) if role == "weight" else weight.zero_()
+        if name not in skip and isinstance(part := module.get_submodule(owner), Linear | Embedding):
+            weight.normal_(std=getattr(part, "std", INIT_STD)) if role == "weight" else weight.zero_()

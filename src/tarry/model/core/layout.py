@@ -66,6 +66,10 @@ class Layout:
             means = self.to_rows(values * among).sum(1) / self.to_rows(among).sum(1).clamp(min=1)
         return means.sum() / (self.counts > 0).sum().clamp(min=1)
 
+    def weights_by_row(self) -> Tensor:
+        """[tokens]: the weights under which a sum is `mean_by_row`."""
+        return 1 / (self.counts[self.row] * (self.counts > 0).sum())
+
     def membership(self, chosen: Layout) -> Tensor:
         """[tokens] of 1.0 where `chosen` has the token, and 0.0 elsewhere."""
         nobody = torch.zeros(self.size, device=self.row.device)

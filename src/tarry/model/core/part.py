@@ -32,6 +32,7 @@ class MethodPart(Part):
     name: ClassVar[str]
     source: ClassVar[str] = ""
     settings_type: ClassVar[type[Settings]] = Settings
+    brings: ClassVar[tuple[str, ...]] = ()  # methods on other axes that are a part of this one
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:

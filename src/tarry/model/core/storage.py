@@ -36,6 +36,18 @@ def allocate(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None
         module.weight, module.scales = made[id(module.weight)]
 
 
+@torch.no_grad()
+def match_storage(model: nn.Module, dtype: torch.dtype) -> None:
+    """Round those matrices that are held in a wider type."""
+    for name, module in matrices(model):
+        if (wide := module.weight).dtype != dtype:
+            allocate(module, dtype, wide.device)
+            if module.scales is None:
+                module.weight.copy_(wide)
+            else:
+                quantise(wide, module.weight, module.scales, name)
+
+
 def _unset(shapes: list[torch.Size], dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
     """On a CPU they lie in one NumPy array, because NumPy asks the system for large pages, which read faster."""
     if device.type != "cpu":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -38,17 +39,32 @@ class Penalty(NamedTuple):
     value: Tensor  # a scalar, with its graph
 
 
+class Pool(NamedTuple):
+    """One pass's part of a loss that is taken over all passes through a layer."""
+
+    name: str
+    weight: float
+    layer: int
+    sums: Tensor  # [rows, n]
+    mass: Tensor  # [rows]: what turns them into means
+    loss: Callable[[Tensor], Tensor]  # means [rows, n] -> [rows]
+
+
 class Trace:
+    places = 1  # that each token of the input took in the sequence; `shape` and origins count places
+
     def __init__(self, shape: tuple[int, int]) -> None:
         self.shape = shape  # (batch, time) of the input
         self.charges: list[Charge] = []
         self.signals: list[Signal] = []
         self.penalties: list[Penalty] = []
+        self.pools: list[Pool] = []
 
     def extend(self, other: Trace) -> None:
         self.charges += other.charges
         self.signals += other.signals
         self.penalties += other.penalties
+        self.pools += other.pools
 
     def totals(self, layer: int | None = None) -> dict[Kind, int]:
         """The sum of each kind of charge, in one layer or in all."""
@@ -65,17 +81,30 @@ class Trace:
             if signal.name == name:
                 values = signal.values.float()
                 grid = values.new_full((math.prod(self.shape), *values.shape[1:]), math.nan)
-                grids[signal.site] = grid.index_copy(0, signal.origin, values).unflatten(0, self.shape)
+                grid = grid.index_copy(0, signal.origin, values).unflatten(0, self.shape)
+                grids[signal.site] = grid[:, self.places - 1 :: self.places]
         return grids
 
     def losses(self) -> dict[str, Tensor]:
         """Each auxiliary loss, unweighted, as the mean over the sites that have it."""
         terms = defaultdict(list)
-        for penalty in self.penalties:
+        for penalty in [*self.penalties, *self._pooled()]:
             terms[penalty.name].append(penalty.value)
         return {name: torch.stack(values).mean() for name, values in terms.items()}
 
     def auxiliary_loss(self) -> Tensor:
         """The weighted sum to add to the language-model loss."""
-        weights = {penalty.name: penalty.weight for penalty in self.penalties}
+        weights = {own.name: own.weight for own in self.penalties} | {own.name: own.weight for own in self.pools}
         return sum((weights[name] * value for name, value in self.losses().items()), torch.zeros(()))
+
+    def _pooled(self) -> Iterator[Penalty]:
+        passes = defaultdict(list)
+        for pool in self.pools:
+            passes[pool.name, pool.layer].append(pool)
+        for own in passes.values():
+            sums, mass = (
+                torch.stack([pool.sums for pool in own]).sum(0),
+                torch.stack([pool.mass for pool in own]).sum(0),
+            )
+            by_row = own[0].loss(sums / mass.clamp(min=1e-9)[:, None]) * (mass > 0)
+            yield Penalty(own[0].name, own[0].weight, by_row.sum() / (mass > 0).sum())

@@ -19,7 +19,7 @@ Allot = Callable[[Array, Scores], Array]  # budgets -> [budgets, routers]: the s
 
 
 def calibration_table(
-    run: Callable[[Policy], object], allot: Allot, budgets: Array, routers: int, passes: int
+    run: Callable[[Policy], object], allot: Allot, routers: int, passes: int, budgets: Array
 ) -> Array:
     """[budgets, routers, 3]: each router's threshold, its rate, and the spread of its scores. Budgets rise.
 
@@ -33,8 +33,7 @@ def calibration_table(
         allotted = allot(budgets, measured.scores)
         nearness = (1 - np.abs(budgets - anchor) / (anchors[0] - anchors[1])).clip(0, 1)
         for router, scores in enumerate(measured.scores):
-            spread = np.diff(np.quantile(scores, [0.16, 0.84]))[0] / 2  # a standard deviation that ignores outliers
-            own = allotted[:, router]
+            own, spread = allotted[:, router], _spread(scores)
             table[:, router] += nearness[:, None] * np.stack([_cuts(scores, own), own, np.full_like(own, spread)], 1)
         rates = allot(anchors[index + 1 :][:1], measured.scores).flatten()
     return table
@@ -47,10 +46,58 @@ class _Pass(Policy):
     scores: Scores = field(default_factory=list)
 
     def admits(self, router: int, score: Tensor, layout: Layout, call: Call) -> Tensor:
-        self.scores.append(np.sort(score.float().cpu().numpy()).astype(np.float64))
-        if not np.isfinite(self.scores[router]).all():
-            raise TarryError(f"the router of layer {call.site.layer} gave a score that is not finite")
+        self.scores.append(np.sort(_checked(score, call)))
         return score.float() >= _cuts(self.scores[router], self.values.numpy()[[router]])[0]
+
+
+def halting_table(run: Callable[[Policy], object], savings: Array, passes: int, budgets: Array) -> Array:
+    """The same table for routers in series, which share one threshold. A rate is of the tokens that arrive.
+
+    One pass with no halting shows where each token would stop under any threshold. But a token that stops changes
+    what later ones read, so the other passes measure how far the budget then falls from that forecast.
+    """
+    run(unhalted := _Tally(torch.tensor(-np.inf)))
+    scores = np.stack(unhalted.scores)
+    (routers, tokens), spreads = scores.shape, [_spread(own) for own in scores]
+    lowest_so_far = np.minimum.accumulate(scores)  # a token passes a router if it has passed all before
+    order = np.argsort(-lowest_so_far, axis=None, kind="stable")
+    spent = budgets[0] + np.concatenate([[0], savings[order // tokens].cumsum()]) / tokens
+
+    def thresholds(forecasts: Array) -> Array:
+        return _cuts(np.sort(lowest_so_far, axis=None), np.interp(forecasts, spent, np.linspace(0, 1, len(spent))))
+
+    anchors, realised = np.linspace(budgets[0], budgets[-1], passes + 1), [budgets[0]]
+    for threshold in thresholds(anchors[1:-1]):
+        run(tally := _Tally(torch.tensor(threshold)))
+        realised.append(
+            budgets[0] + savings[: len(tally.scores)] @ [(x >= threshold).sum() for x in tally.scores] / tokens
+        )
+    corrected = thresholds(np.interp(budgets, np.maximum.accumulate([*realised, budgets[-1]]), anchors))
+    passing = np.stack([1 - np.searchsorted(np.sort(own), thresholds(budgets)) / tokens for own in lowest_so_far], 1)
+    rates = passing / np.column_stack([np.ones(len(budgets)), passing[:, :-1]]).clip(1e-9)
+    return np.stack(np.broadcast_arrays(corrected[:, None], rates, np.reshape(spreads, (1, routers))), axis=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Tally(Policy):
+    """Admits by the one threshold `values`, and keeps the scores that it saw, in the tokens' order."""
+
+    scores: Scores = field(default_factory=list)
+
+    def admits(self, router: int, score: Tensor, layout: Layout, call: Call) -> Tensor:
+        self.scores.append(_checked(score, call))
+        return score.float() >= float(self.values)
+
+
+def _checked(score: Tensor, call: Call) -> Array:
+    if not score.isfinite().all():
+        raise TarryError(f"the router of layer {call.site.layer} gave a score that is not finite")
+    return score.float().cpu().numpy().astype(np.float64)
+
+
+def _spread(scores: Array) -> float:
+    """A standard deviation that ignores outliers."""
+    return float(np.diff(np.quantile(scores, [0.16, 0.84]))[0] / 2)
 
 
 def _cuts(scores: Array, rates: Array) -> Array:

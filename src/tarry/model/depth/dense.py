@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
 from tarry.model.core.call import Call
+from tarry.model.core.layout import Layout
 from tarry.model.core.part import MethodPart
 from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.shape import Shape
@@ -20,10 +23,19 @@ class Depth(MethodPart):
     """
 
     calibration_passes = 0
+    places = 1  # in the sequence, that each token takes; the last of them gives its output
+
+    @classmethod
+    def blocks_needed(cls, shape: Shape) -> int:
+        return shape.layers
 
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
         super().__init__()
         self.full_macs = sum(block.macs for block in blocks)  # of one token, with nothing skipped
+
+    def enter(self, embedded: Tensor, layout: Layout) -> Tensor:
+        """What each place starts from, given the embedding [tokens, width] of its token."""
+        return embedded
 
     def forward(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
         for block in blocks:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tarry.errors import TarryError
 from tarry.model.core.part import FullPrecision
 from tarry.model.core.policy import SKIP_NOTHING, Holding, Policy
-from tarry.model.depth.calibration import Allot, Array, Scores, calibration_table
+from tarry.model.depth.calibration import Array, Scores
 
 NOTCHES = 129
 
@@ -63,9 +63,8 @@ class Dial(FullPrecision):
         self.calibrated.fill_(False)
         self.default.zero_()
 
-    def calibrate(self, run: Callable[[Policy], object], allot: Allot, passes: int) -> None:
-        budgets = np.linspace(self.lowest, self.ceiling, NOTCHES)
-        self.table.copy_(torch.from_numpy(calibration_table(run, allot, budgets, len(self.savings), passes)).float())
+    def calibrate(self, table_for: Callable[[Array], Array]) -> None:
+        self.table.copy_(torch.from_numpy(table_for(np.linspace(self.lowest, self.ceiling, NOTCHES))).float())
         self.calibrated.fill_(True)
 
     def equal_rates(self, budgets: Array, scores: Scores) -> Array:

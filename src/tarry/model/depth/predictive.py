@@ -27,7 +27,7 @@ from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.depth.calibration import Array, Scores
 from tarry.model.depth.dial import Dial
-from tarry.model.depth.routed import DialledDepth, Placement, RouterSettings
+from tarry.model.depth.routed import PlacedDepth, Placement, RouterSettings
 from tarry.model.depth.router import Router, ScoredDepth
 from tarry.settings import Settings
 
@@ -160,7 +160,7 @@ class Detour(Part):
         return [ParameterGroup("stand_in", list(self.stand_in.parameters()), self.settings.stand_in_learning_rate)]
 
 
-class Predictive(DialledDepth):
+class Predictive(PlacedDepth):
     """A skipped token takes a stand-in's prediction, and one price on predicted harm spends the budget."""
 
     name = "predictive"

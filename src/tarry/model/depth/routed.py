@@ -17,7 +17,7 @@ from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.policy import Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.depth.calibration import Array, Scores
+from tarry.model.depth.calibration import Array, Scores, calibration_table, halting_table
 from tarry.model.depth.dense import Depth
 from tarry.model.depth.dial import Dial
 from tarry.settings import Settings
@@ -102,15 +102,6 @@ class DialledDepth(Depth):
     dial: Dial
     calibration_passes = 9
 
-    @classmethod
-    def check(cls, shape: Shape, settings: Settings) -> None:
-        layers = cast(PlacementSettings, settings).layers(shape)
-        if not layers or layers[-1] >= shape.layers:
-            raise TarryError(
-                f"{cls.name} cannot route layers {layers} of a model with {shape.layers}; "
-                f"set routed_layers to some of 0 to {shape.layers - 1}"
-            )
-
     @property
     def lowest_budget(self) -> float:
         return min(1.0, self.dial.lowest)
@@ -130,18 +121,42 @@ class DialledDepth(Depth):
     def policy(self, budget: float | None, hold: bool = False) -> Policy:
         return self.dial.policy(self.default_budget if budget is None else budget, hold)
 
+    def after_step(self, done: int, total: int) -> None:
+        self.dial.forget()
+
+
+class HaltingDepth(DialledDepth):
+    """A token that one router stops never meets the later ones. All share one threshold."""
+
+    calibration_passes = 7
+
+    def calibrate(self, run: Callable[[Policy], None]) -> None:
+        self.dial.calibrate(partial(halting_table, run, self.dial.savings, self.calibration_passes))
+
+
+class PlacedDepth(DialledDepth):
+    """Each router stands before a layer of its own."""
+
+    @classmethod
+    def check(cls, shape: Shape, settings: Settings) -> None:
+        layers = cast(PlacementSettings, settings).layers(shape)
+        if not layers or layers[-1] >= shape.layers:
+            raise TarryError(
+                f"{cls.name} cannot route layers {layers} of a model with {shape.layers}; "
+                f"set routed_layers to some of 0 to {shape.layers - 1}"
+            )
+
     def allot(self, budgets: Array, scores: Scores) -> Array:
         """[budgets, routers]: the share of tokens that each router admits."""
         return self.dial.equal_rates(budgets, scores)
 
     def calibrate(self, run: Callable[[Policy], None]) -> None:
-        self.dial.calibrate(run, self.allot, self.calibration_passes)
+        self.dial.calibrate(
+            partial(calibration_table, run, self.allot, len(self.dial.savings), self.calibration_passes)
+        )
 
-    def after_step(self, done: int, total: int) -> None:
-        self.dial.forget()
 
-
-class RoutedDepth(DialledDepth):
+class RoutedDepth(PlacedDepth):
     route_type: ClassVar[type[Route]]
 
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:

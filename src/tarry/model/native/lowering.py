@@ -77,6 +77,7 @@ for _op, _names, _swapped_names in (
     (Op.SUBTRACT, ["sub"], ["__rsub__"]),
     (Op.MULTIPLY, ["mul", "__rmul__"], []),
     (Op.DIVIDE, ["div"], ["__rdiv__"]),
+    (Op.REMAINDER, ["remainder", "__mod__"], []),
     (Op.MAXIMUM, ["maximum"], []),
     (Op.MINIMUM, ["minimum"], []),
     (Op.GREATER, ["gt"], ["lt"]),
@@ -154,6 +155,12 @@ def _mean(tape: Tape, result: Tensor, x: Tensor, dim: Any = None, keepdim: bool 
     return _sum(tape, result, x, dim, scale=1 / x.shape[-1])
 
 
+@lowers("softmax")
+def _softmax(tape: Tape, result: Tensor, x: Tensor, dim: Any) -> Value:
+    _require_last_dimension(tape, x, dim)
+    return tape.compute(Op.SOFTMAX, tape.value(x).width, tape.value(x), size=x.shape[-1])
+
+
 @lowers("cat")
 def _concatenate(tape: Tape, result: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Value:
     values = [tape.value(x) for x in tensors]
@@ -173,6 +180,17 @@ def _rms_norm(
     gains = None if weight is None else tape.value(weight)
     number = torch.finfo(torch.float32).eps if eps is None else eps
     return tape.compute(Op.RMS_NORM, tape.value(x).width, tape.value(x), gains, size=x.shape[-1], number=number)
+
+
+@lowers("layer_norm")
+def _layer_norm(
+    tape: Tape, result: Tensor, x: Tensor, shape: Any, weight: Tensor | None = None, bias: Any = None, eps: float = 1e-5
+) -> Value:
+    require(bias is None and len(shape) == 1, "a layer norm with a bias or over several dimensions")
+    value, size = tape.value(x), x.shape[-1]
+    mean = tape.compute(Op.REPEAT, value.width, _mean(tape, result, x, -1), size=size)
+    centred, gains = tape.compute(Op.SUBTRACT, value.width, value, mean), None if weight is None else tape.value(weight)
+    return tape.compute(Op.RMS_NORM, value.width, centred, gains, size=size, number=eps)
 
 
 @lowers("linear")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tarry.kernels.instructions import MOST_HEADS, Op
-from tarry.model.core import history, key_values, layers, layout, noise, rotary
+from tarry.model.core import experts, history, key_values, layers, layout, noise, rotary
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.layout import Layout
 from tarry.model.native.lowering import RULES, lower_linear
@@ -74,6 +74,12 @@ def _rounded_linear(tape: Tape, x: Tensor, weight: Tensor, scales: Tensor | None
     return result
 
 
+def _ranks(tape: Tape, values: Tensor) -> Tensor:
+    result, value = experts.ranks(values), tape.value(values)
+    tape.define(result, tape.compute(Op.RANK, value.width, value, size=values.shape[-1]))
+    return result
+
+
 def _rotate(tape: Tape, heads: Tensor, rotation: Tensor) -> Tensor:
     result, value = rotary.rotate(heads, rotation), tape.value(heads)
     tape.define(result, tape.compute(Op.ROTATE, value.width, value, tape.value(rotation), size=heads.shape[-1]))
@@ -89,13 +95,15 @@ def _remember(tape: Tape, keys: Tensor, values: Tensor, tokens: Layout, cache: C
     return memory
 
 
-def _attend(tape: Tape, queries: Tensor, tokens: Layout, memory: key_values.Memory, window: int) -> Any:
-    mixed, seen = key_values.attend(queries, tokens, memory, window)
+def _attend(tape: Tape, queries: Tensor, tokens: Layout, memories: key_values.Memories, window: int) -> Any:
+    mixed, seen = key_values.attend(queries, tokens, memories, window)
     require(queries.shape[1] <= MOST_HEADS, f"more than {MOST_HEADS} heads")
     asking = tape.value(queries)
     out, count = tape.new(asking.width, asking.group), tape.new(1, asking.group)
-    options = {"size": queries.shape[-1], "target": tape.meaning(memory), "window": window}
-    tape.emit(Op.ATTEND, asking.group, asking.width, {"out": out, "a": asking, "b": count}, **options)
+    slots = [tape.meaning(memory) for memory in memories]
+    options = {"size": queries.shape[-1], "target": slots[0], "number": len(slots), "window": window}
+    operands = {"out": out, "a": asking, "b": count, "c": tape.constant(slots)}
+    tape.emit(Op.ATTEND, asking.group, asking.width, operands, **options)
     tape.define(mixed, out)
     tape.define(seen, count)
     return mixed, seen
@@ -136,6 +144,7 @@ PRIMITIVES: dict[Any, Callable[..., Any]] = {
     layout.gather: _gather,
     layout.scatter: _scatter,
     layers.rounded_linear: _rounded_linear,
+    experts.ranks: _ranks,
     rotary.rotate: _rotate,
     key_values.remember: _remember,
     key_values.attend: _attend,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -91,7 +91,10 @@ class Tape:
             value = self.meaning(operand)
             require(isinstance(value, Value), "a token's index in its batch")
             return value
-        return Value(Register(1, ONCE, torch.tensor([operand], dtype=torch.float32)), 0, 1, ONCE)
+        return self.constant([operand])
+
+    def constant(self, numbers: Sequence[float]) -> Value:
+        return Value(Register(len(numbers), ONCE, torch.tensor(numbers, dtype=torch.float32)), 0, len(numbers), ONCE)
 
     def new(self, width: int, group: int) -> Value:
         storage = torch.zeros(width, dtype=torch.float32) if group == ONCE else None

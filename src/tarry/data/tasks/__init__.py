@@ -1,0 +1,31 @@
+"""Generated tasks, which `train` and `eval` take in place of text: `task:addition,levels=2-4`."""
+
+from pathlib import Path
+
+from tarry.data.sources import Paths
+from tarry.data.tasks.addition import Addition
+from tarry.data.tasks.hops import Hops
+from tarry.data.tasks.logic import Logic
+from tarry.data.tasks.permutations import Permutations
+from tarry.data.tasks.task import Task
+from tarry.errors import TarryError, nearest
+from tarry.settings import distribute
+
+PREFIX = "task:"
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Hops, Addition, Permutations, Logic)}
+
+
+def find_task(data: Paths) -> Task | None:
+    """None if the data is files."""
+    given = [str(path) for path in ([data] if isinstance(data, str | Path) else data)]
+    if not any(name.startswith(PREFIX) for name in given):
+        return None
+    if len(given) > 1:
+        raise TarryError("a task cannot be mixed with other data; give it alone")
+    name, *assignments = (part.strip() for part in given[0].removeprefix(PREFIX).split(","))
+    if name not in TASKS:
+        raise TarryError(f"there is no task {name!r}; the nearest is {nearest(name, TASKS)!r}, of {', '.join(TASKS)}")
+    if bare := [text for text in assignments if "=" not in text]:
+        raise TarryError(f"{bare[0]!r} in {given[0]} is not key=value; write levels as 2-6 or 2+4+8")
+    values = {key.strip(): value.strip() for key, _, value in (text.partition("=") for text in assignments)}
+    return TASKS[name].parse(distribute(values, {name: TASKS[name]})[name])

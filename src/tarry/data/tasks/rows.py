@@ -1,0 +1,59 @@
+"""A task's examples as tensors [batch, time, (input, target)], in which ABSENT is padding or an unscored place."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from random import Random
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.data.tasks.task import UNSCORED, Example, Task
+from tarry.errors import TarryError
+
+ABSENT = -1
+
+
+class TaskRows:
+    def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
+        self.task, self._tokenizer = task, tokenizer
+        self._id_of = lru_cache(maxsize=None)(self._encode)
+
+    def of(self, examples: Sequence[Example], answer_alone: bool = False) -> Tensor:
+        rows = []
+        for example in examples:
+            targets = example.answer.rjust(len(example.text), UNSCORED) if answer_alone else example.targets
+            opening = [(token, ABSENT) for token in self._tokenizer.start_ids]
+            pairs = zip(map(self._id_of, example.text), map(self._id_of, targets), strict=True)
+            rows.append(torch.tensor([*opening, *pairs]))
+        return pad_sequence(rows, batch_first=True, padding_value=ABSENT)
+
+    def batch(self, step: int, size: int, seed: int) -> Tensor:
+        """Fresh examples: a function of the arguments alone, so a resumed run needs no state."""
+        random = Random(f"{seed} {step}")
+        return self.of([self.task.draw(random, random.choice(self.task.levels), "training") for _ in range(size)])
+
+    def held_out(self, tokens: int) -> tuple[Tensor, Tensor]:
+        """Rows to calibrate on and rows to validate on, each of about this many tokens, from every level."""
+        levels = self.task.levels
+        for level in levels:  # refuse now what could not be tested later
+            self.task.held_out(level, "test", 1)
+        one_of_each = sum(len(self.task.held_out(level, "validation", 1)[0].text) for level in levels)
+        count = max(1, tokens // one_of_each)
+        examples = [example for level in levels for example in self.task.held_out(level, "validation", 2 * count)]
+        return self.of(examples[::2]), self.of(examples[1::2], answer_alone=True)
+
+    def _encode(self, character: str) -> int:
+        if character == UNSCORED:
+            return ABSENT
+        if (token := self._tokenizer.backend.token_to_id(character)) is None:
+            token = self._tokenizer.backend.token_to_id(f"<0x{ord(character):02X}>")
+        if token is None:
+            raise TarryError(f"the tokenizer has no token for {character!r}, which {self.task.name} needs; use another")
+        return token
+
+
+def inputs_of(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The ids and their mask."""
+    return rows[..., 0], rows[..., 0] != ABSENT

@@ -1,0 +1,83 @@
+"""What every generated task has: levels of difficulty, held-out examples, and a test at a greater length."""
+
+import re
+import zlib
+from random import Random
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from tarry.errors import TarryError
+from tarry.settings import Settings
+
+Split = Literal["training", "validation", "test"]
+
+UNSCORED = " "
+SPLITS: tuple[Split, ...] = ("test", "validation", *["training"] * 6)  # type: ignore[arg-type]
+ATTEMPTS = 100_000
+MAX_LEVEL = 4096
+
+
+def split_of(prompt: str) -> Split:
+    """By its hash, so that no test example is ever trained on, whatever the seeds."""
+    return SPLITS[zlib.crc32(prompt.encode()) % len(SPLITS)]
+
+
+def _levels(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"\d{1,4}(-\d{1,4}|(\+\d{1,4})*)", value):
+        raise ValueError("write a range such as 2-6, or a list such as 2+4+8")
+    first, _, last = value.partition("-")
+    return list(range(int(first), int(last) + 1)) if last else sorted({int(level) for level in value.split("+")})
+
+
+Levels = Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_LEVEL)], ...], BeforeValidator(_levels), Field(min_length=1)]
+
+
+class Example(NamedTuple):
+    """One character is one token."""
+
+    text: str  # what the model reads
+    targets: str  # for each character, what the model should say there, or UNSCORED
+    answer_length: int = 1  # the last targets, which are what a test scores
+
+    @staticmethod
+    def of(prompt: str, answer: str) -> "Example":
+        return Example(prompt + answer[:-1], UNSCORED * (len(prompt) - 1) + answer, len(answer))
+
+    @property
+    def prompt(self) -> str:
+        return self.text[: len(self.text) - self.answer_length + 1]
+
+    @property
+    def answer(self) -> str:
+        return self.targets[-self.answer_length :]
+
+
+class Task(Settings):
+    name: ClassVar[str]
+
+    levels: Levels
+    """The difficulties that training mixes evenly."""
+    examples: PositiveInt = 256
+    """Held-out examples for each level in a test."""
+
+    def attempt(self, random: Random, level: int) -> Example | None:
+        """None where the draw has to be rejected."""
+        raise NotImplementedError
+
+    def longer(self) -> Self:
+        """The same task on longer inputs than training saw."""
+        return self.model_copy(update={"levels": (2 * max(self.levels),)})
+
+    def draw(self, random: Random, level: int, split: Split) -> Example:
+        for _ in range(ATTEMPTS):
+            example = self.attempt(random, level)
+            if example and split_of(example.prompt) == split:
+                return example
+        raise TarryError(f"{self.name} has next to no {split} examples at level {level}; change its levels or its size")
+
+    def held_out(self, level: int, split: Split, count: int) -> list[Example]:
+        random = Random(f"{split} {level}")
+        return [self.draw(random, level, split) for _ in range(count)]

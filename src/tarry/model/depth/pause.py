@@ -1,0 +1,39 @@
+"""Pause tokens, matched to a loop: each token is followed by pauses, and the last of them predicts the next."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from tarry.model.core.block import Block
+from tarry.model.core.layers import INIT_STD
+from tarry.model.core.layout import Layout
+from tarry.model.core.shape import Shape
+from tarry.model.depth.dense import Depth
+from tarry.settings import Settings
+
+
+class PauseSettings(Settings):
+    repeats: PositiveInt = 3
+    """Places that each token takes: its own, and one fewer pauses than this."""
+
+
+class Pause(Depth):
+    """Pause tokens: every token is followed by learned blanks, which add width but no depth."""
+
+    name = "pause"
+    source = "arXiv 2310.02226"
+    settings_type = PauseSettings
+
+    def __init__(self, shape: Shape, settings: PauseSettings, blocks: Sequence[Block]) -> None:
+        super().__init__(shape, settings, blocks)
+        self.places = settings.repeats
+        self.full_macs *= settings.repeats
+        self.pause = nn.Parameter(INIT_STD * torch.randn(shape.width)) if settings.repeats > 1 else None
+
+    def enter(self, embedded: Tensor, layout: Layout) -> Tensor:
+        if self.pause is None:
+            return embedded
+        is_pause = (layout.position.float() % self.places > 0).to(embedded.dtype).unsqueeze(-1)
+        return (1 - is_pause) * embedded + is_pause * self.pause

@@ -1,0 +1,61 @@
+"""The Sparse Universal Transformer's mixture of attention heads."""
+
+from typing import Self
+
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from tarry.model.core.call import Call
+from tarry.model.core.cost import linear_macs
+from tarry.model.core.experts import ExpertRouter
+from tarry.model.core.key_values import Memories
+from tarry.model.core.layers import Linear
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.model.mixers.softmax import KeyValueMixer
+from tarry.settings import Settings
+
+
+class MoaSettings(Settings):
+    attention_experts: PositiveInt = 8
+    """Attention experts in each block; each has kv_heads query heads."""
+    active_attention_experts: PositiveInt = 2
+    """How many of them a token runs. With 1, only the balance loss trains the router."""
+    attention_balance_loss: NonNegativeFloat = 0.01
+    """Weight of the mutual-information loss, which spreads tokens over experts and makes each choice sharp."""
+
+    @model_validator(mode="after")
+    def _enough_experts(self) -> Self:
+        if (active := self.active_attention_experts) > self.attention_experts:
+            raise ValueError(f"active_attention_experts {active} exceeds attention_experts; change one")
+        return self
+
+
+class AttentionExpert(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.query = Linear(shape.width, shape.kv_heads * shape.head_size, shape.qkv_bias)
+        self.output = Linear(shape.kv_heads * shape.head_size, shape.width, shape.output_bias)
+
+
+class MixtureOfAttention(KeyValueMixer):
+    """Mixture of attention heads: experts own queries and outputs, and share one set of keys and values."""
+
+    name = "moa"
+    source = "arXiv 2310.07096"
+    settings_type = MoaSettings
+
+    def __init__(self, shape: Shape, settings: MoaSettings, layer: int) -> None:
+        super().__init__(shape, settings, layer)
+        self.add_keys_and_values(shape)
+        count, active = settings.attention_experts, settings.active_attention_experts
+        self.router = ExpertRouter(shape.width, count, active, "attention_balance", settings.attention_balance_loss)
+        self.experts = nn.ModuleList(AttentionExpert(shape) for _ in range(count))
+        self.mix_macs = linear_macs(self.router) + active * linear_macs(self.experts[0])
+
+    def forward(self, normed: Tensor, tokens: Tokens, memory: Memories, call: Call) -> Tensor:
+        def expert(number: int, inputs: Tensor, some: Tokens) -> Tensor:
+            own = self.experts[number]
+            return own.output(self.attend(own.query(inputs), some, memory, call))  # type: ignore[operator]
+
+        return self.router(normed, tokens, call, expert)
