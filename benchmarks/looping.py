@@ -38,7 +38,7 @@ def row(*cells):
 
 def flops(arguments):
     """Loss against counted work, on the same tokens in the same order."""
-    run, rows = NARROW | {"context": 64, "steps": 240, "batch_size": 16, "layers": 4}, held_out_rows(arguments, 512, 64)
+    run, rows = NARROW | {"context": 64, "steps": 400, "batch_size": 16, "layers": 4}, held_out_rows(arguments, 512, 64)
 
     def cell(name, method, **settings):
         score = score_rows(trained(arguments, f"flops-{name}", method, arguments.train, **run | settings), rows)
@@ -55,7 +55,7 @@ def flops(arguments):
 def adaptive(arguments):
     """Loss and speed against the budget, by the routers and by a fixed prefix of the passes."""
     shape = {"size": "medium", "layers": 3, "layers_before": 1, "repeats": 5, "context": 128}
-    run = {"steps": 200, "batch_size": 8, "validation_tokens": 8192}
+    run = {"steps": 300, "batch_size": 8, "validation_tokens": 8192}
     model, rows = (
         trained(arguments, "adaptive", "adaptive-cotformer", arguments.train, **shape | run),
         held_out_rows(arguments, 128, 128),
@@ -101,7 +101,7 @@ def task(arguments):
 
 def logic(arguments):
     """Trained on up to 6 operators, and tested on up to 12."""
-    run, levels = NARROW | {"steps": 600, "batch_size": 32, "layers": 4}, (2, 4, 6, 7, 8, 10, 12)
+    run, levels = NARROW | {"steps": 1200, "batch_size": 32, "layers": 4}, (2, 4, 6, 7, 8, 10, 12)
     experts = {"experts": 4, "attention_experts": 4}
     header("accuracy by operators", *map(str, levels), "budget")
     for method, settings in {"dense": {}, "universal": {"layers": 1, "repeats": 4}, "sut": experts}.items():
@@ -120,7 +120,7 @@ def main():
     parser.add_argument("--train", type=Path, required=True)
     parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     for name in arguments.experiments:
         experiments[name](arguments)
