@@ -2,38 +2,21 @@
 
     python benchmarks/looping.py flops adaptive task logic --train prose.jsonl --test wikitext2-test.txt --out runs/x
 
-Runs are kept in the output folder, so the same command resumes. `adaptive` times decoding, and needs an idle machine.
+`adaptive` times decoding, and needs an idle machine.
 """
 
-import argparse
-from pathlib import Path
-
 import torch
+from common import NARROW, header, row, run_experiments, trained
 
 import tarry
 from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.scoring import score_rows
 
-QUIET = {"validate_every": 0, "validation_tokens": 2048, "device": "cpu"}
-NARROW = {"width": 64, "ffn_width": 192, "heads": 4, "kv_heads": 2}
 TASK, TASK_RUN = "task:hops,levels=1-2,length=12,examples=1000", {"steps": 600, "batch_size": 64}
-
-
-def trained(arguments, name, method, data, **settings):
-    tarry.train(method, data=data, out=arguments.out / name, **QUIET | settings)
-    return tarry.load(arguments.out / name, device="cpu")
 
 
 def held_out_rows(arguments, rows, length):
     return spread_rows(torch.tensor(list(arguments.test.read_bytes())), rows, length + 1)
-
-
-def header(*cells):
-    print(f"\n| {' | '.join(cells)} |\n" + "| --- " * len(cells) + "|")
-
-
-def row(*cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def flops(arguments):
@@ -113,18 +96,5 @@ def logic(arguments):
     row("the commonest answer", *(f"{100 * score.levels[level - 1]['majority']:.0f}" for level in levels), "")
 
 
-def main():
-    experiments = {own.__name__: own for own in (flops, adaptive, task, logic)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("experiments", nargs="+", choices=experiments)
-    parser.add_argument("--train", type=Path, required=True)
-    parser.add_argument("--test", type=Path, required=True)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
-    for name in arguments.experiments:
-        experiments[name](arguments)
-
-
 if __name__ == "__main__":
-    main()
+    run_experiments(__doc__, flops, adaptive, task, logic)

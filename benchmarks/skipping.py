@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import tarry
-from tarry.checkpoint.model import with_method
+from tarry.checkpoint.conversion import with_method
 from tarry.evaluation.bench import spread_rows
 
 SHORT_CONTEXT = 32

@@ -11,6 +11,7 @@ import math
 import statistics
 import tempfile
 import time
+from operator import truediv
 from pathlib import Path
 
 import torch
@@ -96,9 +97,10 @@ def train_ours(path, text, seed):
     return seconds, validation_loss(lambda ids: model(ids).logits, text)
 
 
-def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12):
-    """Each method's step as a share of the first's, at the default batch and capacity 0.5."""
-    settings, models = StepSettings(), [tarry.build(method, size=size, vocab_size=257) for method in methods]
+def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12, batch_size=8):
+    """The seconds of each method's step in each round, at capacity 0.5. The methods take turns."""
+    settings = StepSettings(batch_size=batch_size)
+    models = [tarry.build(method, size=size, vocab_size=257) for method in methods]
     optimizers, seconds = [Optimizer(model, settings, pretrained=False) for model in models], []
     windows = text.unfold(0, models[0].config.shape.context + 1, 1)
     for step in range(1 + rounds):
@@ -109,7 +111,7 @@ def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12):
             optimizer.step(step)
             marks.append(time.perf_counter())
         seconds.append(torch.tensor(marks, dtype=torch.float64).diff().tolist())
-    return {name: statistics.median(own[i] / own[0] for own in seconds[1:]) for i, name in enumerate(methods)}
+    return {name: [own[i] for own in seconds[1:]] for i, name in enumerate(methods)}
 
 
 def main():
@@ -122,7 +124,8 @@ def main():
     with torch.no_grad():  # importing and compiling happen once, whatever is trained
         tarry.build(vocab_size=2).eval()(torch.zeros(1, 1, dtype=torch.long))
     for size in ("tiny", "small"):
-        shares = step_times(text, size)
+        seconds = step_times(text, size)
+        shares = {name: statistics.median(map(truediv, own, seconds["dense"])) for name, own in seconds.items()}
         print(f"one step at size {size}: " + ", ".join(f"{name} {x:.2f}" for name, x in shares.items()), flush=True)
     for seed in arguments.seeds:
         (ours, our_loss), (peer, peer_loss) = train_ours(arguments.data, text, seed), train_peer(text, seed)

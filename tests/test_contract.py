@@ -19,6 +19,15 @@ VARIANTS = [
     ("sut", {"repeats": 3, "halting_threshold": 0.7, "experts": 3, "attention_experts": 3}),
     ("early-exit", {"exits": [1, 3], "tied": True}),
     ("mod+moe", {"experts": 3, "active_experts": 1}),
+    ("satformer", {"gate_function": "softmax-sigmoid", "gate_bias": True, "reading_layers": 2, "start_shut": True}),
+    ("mod+resformer", {"value_weights": "learned", "routed_layers": [0, 2]}),
+    ("denseformer", {"dilation": 2, "period": 2}),
+    ("muddformer", {"normalised_mix": False, "reallocate": True}),
+    ("cotformer+hyper-connections", {"streams": 2, "dynamic_connections": False, "repeats": 2}),
+    ("mod+eve", {"memory": True, "learned_prior": True}),
+    ("eve", {"unit_mean": "swiglu", "homeostat": False}),
+    ("eve", {"stochastic": False, "memory": True}),
+    *((method, {}) for method in ("sdt+satformer", "cotformer+satformer", "stt+eve", "sdt+satformer+eve")),
 ]
 CASES = [pytest.param(method, {}, id=method) for method in tarry.methods()] + [
     pytest.param(method, settings, id=f"{method}({','.join(settings)})") for method, settings in VARIANTS

@@ -11,7 +11,7 @@ from torch import nn
 import tarry
 import tarry.testing
 from tarry.model import registry
-from tarry.model.pathways.residual import Residual
+from tarry.model.core.block import Pathway
 
 EXAMPLE = ROOT / "examples" / "novelty_router.py"
 
@@ -90,11 +90,11 @@ def test_a_score_of_the_wrong_shape_is_named():
 
 def test_pathway_state_travels_through_selection():
     @tarry.register
-    class EarlierValues(Residual):
+    class EarlierValues(Pathway):
         name = "earlier-values"
 
-        def __init__(self, shape, settings, layer):
-            super().__init__(shape, settings, layer)
+        def __init__(self, shape, settings, layer, stack):
+            super().__init__(shape, settings, layer, stack)
             self.share = nn.Parameter(torch.ones(()))
 
         def enter(self, tokens):

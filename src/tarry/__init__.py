@@ -18,8 +18,11 @@ _HOMES = {
     "bench": "evaluation.bench",
     "build": "checkpoint.model",
     "calibrate": "model.decoder",
+    "convert": "checkpoint.conversion",
     "describe": "model.registry",
-    "evaluate": "evaluation.scoring",
+    "evaluate": "evaluation.report",
+    "gate_intervention": "evaluation.gates",
+    "gate_usage": "evaluation.gates",
     "generate": "generation.text",
     "load": "checkpoint.loading",
     "methods": "model.registry",
@@ -39,8 +42,11 @@ __all__ = [
     "bench",
     "build",
     "calibrate",
+    "convert",
     "describe",
     "evaluate",
+    "gate_intervention",
+    "gate_usage",
     "generate",
     "load",
     "methods",
@@ -52,12 +58,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from tarry.checkpoint.conversion import convert
     from tarry.checkpoint.loading import load
     from tarry.checkpoint.model import Model, build
     from tarry.checkpoint.tokenizer import Tokenizer
     from tarry.errors import TarryError
     from tarry.evaluation.bench import bench
-    from tarry.evaluation.scoring import evaluate
+    from tarry.evaluation.gates import gate_intervention, gate_usage
+    from tarry.evaluation.report import evaluate
     from tarry.generation.text import generate, stream
     from tarry.model.core.call import Past
     from tarry.model.core.native_switch import use_kernels

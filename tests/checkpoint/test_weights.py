@@ -4,7 +4,7 @@ from helpers import tiny_transformers_model
 from safetensors.torch import load_file, save_file
 
 import tarry
-from tarry.checkpoint.model import with_method
+from tarry.checkpoint.conversion import with_method
 from tarry.checkpoint.tensors import distinct_state
 from tarry.model.core.layers import matrix_of
 from tarry.model.head import cross_entropy

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tarry.checkpoint.model import with_method
+from tarry.checkpoint.conversion import with_method
 from tarry.model.core.cache import Site
 from tarry.model.core.rotary import rotate
 from tarry.testing import Subject

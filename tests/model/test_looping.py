@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tarry
-from tarry.checkpoint.model import with_method
+from tarry.checkpoint.conversion import with_method
 from tarry.model.core.key_values import KeyValueSlot
 from tarry.model.core.policy import Policy
 from tarry.model.core.rotary import rotate

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tarry
-from tarry.checkpoint.model import with_method
+from tarry.checkpoint.conversion import with_method
 from tarry.model.core.cache import Site
 from tarry.model.core.call import Call, Past
 from tarry.model.core.layout import Layout

@@ -5,7 +5,7 @@ import torch
 from helpers import ROOT, CrashError, as_flags, contents, sentencepiece_like, tiny_transformers_model
 
 import tarry
-from tarry.checkpoint.model import with_method
+from tarry.checkpoint.conversion import with_method
 from tarry.evaluation.scoring import score_rows
 from tarry.model import registry
 from tarry.retrofitting import distillation, fitting, lora, max_loss, prune, sensitivity

@@ -2,23 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from tarry.checkpoint import format
-from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import initialise
 from tarry.model.core.shape import size_preset
-from tarry.model.core.storage import matrices
 from tarry.model.decoder import Decoder
-from tarry.model.depth.dense import Dense, Depth
 
 
 class Model(Decoder):
@@ -80,49 +75,4 @@ def untrained(config: ModelConfig, tokenizer: Tokenizer | None, seed: int) -> Mo
         model = Model(config, tokenizer)
         torch.default_generator.manual_seed(seed)  # again, so that one seed gives every method the same backbone
         initialise(model)
-    return model
-
-
-def with_method(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
-    """A model of another method or other settings, which shares every tensor that `base` has for it."""
-    inherited = {name: values for name, values in base.config.values().items() if name in ModelConfig.sections(method)}
-    config = ModelConfig.parse(method, inherited, settings)
-    changed = [name for name, value in config.shape if name != "context" and value != getattr(base.config.shape, name)]
-    if changed:
-        raise TarryError(f"{changed[0]} is fixed by the pretrained weights; leave it out")
-
-    shared = base.state_dict(keep_vars=True)
-    if type(base.depth) is not config.part(Depth, Dense)[0]:
-        shared = {name: tensor for name, tensor in shared.items() if not name.startswith("depth.")}
-    return sharing(base, config, shared, seed)
-
-
-def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
-    """`with_method`, for going on from what the base has learned."""
-    model = with_method(base, method, settings, seed)
-    own = model.blocks.state_dict()
-    for name, tensor in base.blocks.state_dict().items():
-        if name not in own or own[name].shape != tensor.shape:
-            raise TarryError(f"{method} has no place for the pretrained blocks.{name}; train it from scratch")
-    return model
-
-
-def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed: int) -> Model:
-    """A model that takes these tensors, uncopied, where they fit, and draws its others."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model = Model(config, base.tokenizer)
-        own = distinct_state(model)
-        taken = {name: x for name, x in shared.items() if name in own and x.shape == own[name].shape}
-        initialise(model, skip=taken)
-    # Matrices go in after the cast, because they may be stored in a narrower type than the rest.
-    held = {name: module for name, module in matrices(model) if taken.pop(f"{name}.weight", None) is not None}
-    for module in held.values():
-        module.weight.data = module.weight.new_empty(0)
-    model.load_state_dict(taken, strict=False, assign=True)
-    model.to(base.device, base.norm.weight.dtype)
-    for name, module in held.items():
-        module.weight, module.scales = (cast(nn.Parameter, shared.get(f"{name}.{x}")) for x in ("weight", "scales"))
-    if config.shape.tied:
-        model.head.weight, model.head.scales = model.embedding.weight, model.embedding.scales
     return model

@@ -6,13 +6,13 @@ import re
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import tarry
-from tarry.cli import options, printing
+from tarry.cli import analyses, options, printing
 from tarry.errors import TarryError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -92,6 +92,13 @@ def evaluate(
     teacher: Annotated[
         bool, Option("--teacher", help="A diagnostic: select as in training, seeing the future.")
     ] = False,
+    samples: Annotated[
+        int | None, Option(help="Also measure uncertainty, over this many passes with their own noise.", metavar="S")
+    ] = None,
+    seed: Annotated[int, Option(help="Of the model's noise, if it has any.", metavar="N")] = 0,
+    gates: Annotated[bool, Option("--gates", help="Also analyse value gates, and shut or flatten them.")] = False,
+    gate_layer: Annotated[int | None, Option(help="Intervene on this layer's gates only.", metavar="N")] = None,
+    gate_head: Annotated[int | None, Option(help="Intervene on this head's gates only.", metavar="N")] = None,
     text_field: options.TextField = "text",
     changes: options.Changes = None,
     weights: options.Weights = None,
@@ -100,18 +107,23 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Measure quality and cost on text."""
-    result = tarry.evaluate(
-        tarry.load(model, weights=weights, device=device, settings=options.settings(None, changes)),
-        data,
-        budget=budget,
-        hold=hold,
-        context=context,
-        max_tokens=max_tokens,
-        routing="teacher" if teacher else "causal",
-        text_field=text_field,
-        progress=True,
+    loaded = tarry.load(model, weights=weights, device=device, settings=options.settings(None, changes))
+    reading: dict[str, Any] = {"budget": budget, "context": context, "max_tokens": max_tokens, "text_field": text_field}
+    analysed = {}
+    if gates or gate_layer is not None or gate_head is not None:
+        if hold or teacher:
+            raise TarryError("gates are analysed under plain causal routing; leave --hold and --teacher out")
+        interventions = [
+            tarry.gate_intervention(loaded, data, kind, layer=gate_layer, head=gate_head, **reading)
+            for kind in ("zero", "mean")
+        ]
+        analysed["gates"] = tarry.gate_usage(loaded, data, **reading) | {"interventions": interventions}
+    routing: Any = "teacher" if teacher else "causal"
+    scored = tarry.evaluate(
+        loaded, data, hold=hold, routing=routing, samples=samples, seed=seed, progress=True, **reading
     )
-    printing.as_json(asdict(result)) if json else printing.evaluation(asdict(result))
+    result = asdict(scored) | analysed
+    printing.as_json(result) if json else analyses.evaluation(result)
 
 
 @app.command()
@@ -130,6 +142,9 @@ def generate(
     top_p: Annotated[float, Option(help="Sample among the likeliest tokens with this much probability.")] = 1.0,
     seed: int = 0,
     stop: Annotated[list[str] | None, Option(help="End at this text; repeatable.")] = None,
+    samples: Annotated[
+        int | None, Option(help="Average this many noisy passes, and report each token's uncertainty.", metavar="S")
+    ] = None,
     changes: options.Changes = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
@@ -151,8 +166,10 @@ def generate(
         stop=stop or (),
         chat=chat,
         system=system,
+        samples=samples,
     )
-    printing.generation(generation, prompts, loaded.default_budget if budget is None else budget, json)
+    requested = loaded.default_budget if budget is None else budget
+    printing.generation(generation, prompts, requested, json, loaded.require_tokenizer().token_bytes)
 
 
 @app.command()

@@ -81,7 +81,7 @@ def _budget_table(rows: Sequence[Record]) -> None:
     )
 
 
-def evaluation(result: Record) -> None:
+def scores(result: Record) -> None:
     if result["routing"] == "teacher":
         print("Teacher routing sees the future: this loss is a diagnostic, not a likelihood.")
     if result["accuracy"] is None:
@@ -103,7 +103,7 @@ def evaluation(result: Record) -> None:
             ["layer", *columns],
             (
                 [
-                    _site_label(row),
+                    site_label(row),
                     *("-" if row.get(name) is None else f"{row[name]:.3f}" for name in columns),
                 ]
                 for row in result["layers"]
@@ -122,7 +122,7 @@ def _levels_table(levels: Sequence[Record]) -> None:
     )
 
 
-def _site_label(row: Record) -> str:
+def site_label(row: Record) -> str:
     repeat = f", pass {row['repeat'] + 1}" if "repeat" in row else ""
     return f"{row['layer']} {row.get('step', '')}".strip() + repeat
 
@@ -165,7 +165,9 @@ def _budget_label(row: Record) -> str:
     return "own rule" if row["budget_requested"] is None else f"{row['budget_requested']:.2f}"
 
 
-def generation(made: Generation, prompts: Sequence[str], requested: float | None, json: bool) -> None:
+def generation(
+    made: Generation, prompts: Sequence[str], requested: float | None, json: bool, spell: Callable[[int], bytes]
+) -> None:
     streaming = not json and len(prompts) == 1
     for piece in made:
         if streaming:
@@ -174,9 +176,18 @@ def generation(made: Generation, prompts: Sequence[str], requested: float | None
     if json:
         rows = zip(prompts, made.texts, made.token_ids, made.endings, strict=True)
         keys = ("prompt", "text", "token_ids", "ending")
-        as_json({"continuations": [dict(zip(keys, row, strict=True)) for row in rows]} | budgets)
+        continuations: list[dict[str, Any]] = [dict(zip(keys, row, strict=True)) for row in rows]
+        for continuation, tokens in zip(continuations, made.uncertainty, strict=True):
+            continuation |= {"uncertainty": [own._asdict() for own in tokens]} if tokens else {}
+        as_json({"continuations": continuations} | budgets)
         return
     _write_text("\n" if streaming else "\n---\n".join(made.texts) + "\n")
+    for ids, tokens in zip(made.token_ids, made.uncertainty, strict=True):
+        if tokens:
+            print()
+            names = (ascii(spell(token).decode(errors="replace")) for token in ids)
+            cells = ([name, *(f"{value:.3f}" for value in own)] for name, own in zip(names, tokens, strict=True))
+            table(["token", "probability", "entropy", "mutual information", "variance", "flip rate"], cells)
     print(f"tarry: {sum(map(len, made.token_ids))} tokens at {_budgets(budgets)}", file=sys.stderr)
 
 

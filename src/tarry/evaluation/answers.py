@@ -12,10 +12,9 @@ from tarry.checkpoint.model import Model
 from tarry.data.tasks.rows import ABSENT, TaskRows, inputs_of
 from tarry.data.tasks.task import Task
 from tarry.evaluation.results import Evaluation, Tally
+from tarry.evaluation.rows import TOKENS_AT_ONCE
 from tarry.model.decoder import Routing
 from tarry.progress import progress_bar
-
-TOKENS_AT_ONCE = 2048
 
 
 def score_task(

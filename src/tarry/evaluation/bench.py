@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import Model, with_method
+from tarry.checkpoint.conversion import with_method
+from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tokenizing import byte_tokenizer, token_blocks
 from tarry.errors import TarryError

@@ -27,6 +27,8 @@ class Evaluation:
     layers: list[dict[str, Any]]
     accuracy: float | None = None  # on a task: the share of examples whose whole answer is right
     levels: list[dict[str, Any]] = field(default_factory=list)  # on a task: by difficulty, the longer test included
+    uncertainty: dict[str, float] | None = None  # over several passes, if they were asked for
+    latents: dict[str, Any] | None = None  # then also these, if the model has any
 
 
 class Tally:

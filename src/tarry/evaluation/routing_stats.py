@@ -36,6 +36,5 @@ class RoutingStats:
                 means["recall"] = hits / means["selected"] if means["selected"] else None
                 means["causal_rate"] = means.pop("foreseen")
             rate = {"rate": means.pop("selected")} if "selected" in means else {}
-            place = {name: value for name, value in site._asdict().items() if value or name == "layer"}
-            layers.append(place | rate | means)
+            layers.append(site.place() | rate | means)
         return layers

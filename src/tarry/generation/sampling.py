@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from tarry.errors import TarryError
+from tarry.evaluation.ensemble import MOST_SAMPLES
 from tarry.settings import Settings
 
 BLOCK = 512
@@ -23,6 +24,7 @@ class Sampling(Settings):
     hold: bool = False
     chat: bool = False
     system: str | None = None
+    samples: int | None = Field(default=None, ge=1, le=MOST_SAMPLES)
 
     @field_validator("stop")
     @classmethod

@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.generation.chat import chat_prompt
+from tarry.generation.passes import Passes, Uncertainty
 from tarry.generation.sampling import Sampling, sample
 from tarry.generation.transcript import Transcript
 from tarry.model.core.cost import Cost
-from tarry.model.decoding import Decoding
 from tarry.settings import distribute
 
 logger = logging.getLogger(__name__)
@@ -35,10 +35,10 @@ class Generation:
         self.texts = ["" for _ in prompts]
         self.token_ids: list[list[int]] = [[] for _ in prompts]
         self.endings: list[str | None] = [None for _ in prompts]  # "end", "stop", "length" or "context"
+        self.uncertainty: list[list[Uncertainty]] = [[] for _ in prompts]  # of each token, if `samples` was given
         self._model, self._prompts, self._sampling = model, prompts, sampling
-        self._decoding, self._cost = Decoding(model, budget, sampling.hold, sampling.seed), Cost()
+        self._decoding, self._cost = Passes(model, budget, sampling), Cost()
         self._tokenizer = model.require_tokenizer()
-        self._vocab_size = self._tokenizer.vocab_size
         # A special token spells nothing, so as a stop string it is matched by its id.
         named = [self._tokenizer.backend.token_to_id(stop) for stop in sampling.stop]
         silent = {token for token in named if token is not None and not self._tokenizer.token_bytes(token)}
@@ -56,8 +56,8 @@ class Generation:
 
     @property
     def cost(self) -> Cost:
-        """Of the prompts too."""
-        self._count()
+        """Of the prompts too, and of every pass."""
+        self._cost += self._decoding.take_cost()
         return self._cost
 
     def _run(self) -> Iterator[Piece]:
@@ -68,14 +68,16 @@ class Generation:
         padded = pad_sequence([torch.tensor(ids) for ids in self._prompts], batch_first=True, padding_value=-1)
         logits = decoding.feed(padded, padded >= 0)
         while True:
-            for row, own in zip(rows, logits, strict=True):
-                # Embeddings are often padded beyond the tokens that the tokenizer has.
-                if text := self._extend(row, sample(own[: self._vocab_size], self._sampling, self._randoms[row])):
+            for index, row in enumerate(rows):
+                token = sample(logits[index], self._sampling, self._randoms[row])
+                if (uncertainty := decoding.uncertainty(index, token)) is not None:
+                    self.uncertainty[row].append(uncertainty)
+                if text := self._extend(row, token):
                     self.texts[row] += text
                     yield Piece(row, text)
             going = [index for index, row in enumerate(rows) if self.endings[row] is None]
-            if not going or len(decoding.log) >= CALLS_UNCOUNTED:
-                self._count()
+            if not going or decoding.uncounted_calls >= CALLS_UNCOUNTED:
+                self._cost += decoding.take_cost()
             if not going:
                 decoding.close()
                 return
@@ -83,10 +85,6 @@ class Generation:
                 rows = [rows[index] for index in going]
                 decoding.keep_rows(going)
             logits = decoding.step([self.token_ids[row][-1] for row in rows])
-
-    def _count(self) -> None:
-        self._cost = sum((entry.cost for entry in self._decoding.log), self._cost)
-        self._decoding.log.clear()
 
     def _extend(self, row: int, token: int) -> str:
         """Add a token to a row, end the row if it is done, and return the text that is now certain."""
@@ -112,6 +110,7 @@ def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None =
     Options: `max_new_tokens` (128), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0), and
     `stop`, a string or several, which end a row and are left out of it. `hold` keeps each row at the budget.
     `chat` makes each prompt a user's message in the model's chat template, after an optional `system` message.
+    `samples` draws each token from the mean of that many noisy passes, and fills `uncertainty`.
     """
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]

@@ -12,8 +12,8 @@ from numba import prange
 
 from tarry.kernels import atomics
 from tarry.kernels.attention import attend, attention_tasks, join_parts, remember
-from tarry.kernels.formulas import uniform_hash
-from tarry.kernels.history import look_back, pace
+from tarry.kernels.formulas import channel_hash, uniform_hash
+from tarry.kernels.history import fade, look_back, pace
 from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION_BYTES, SLOT_BYTES, Op
 from tarry.kernels.jit import entry_point, kernel
 from tarry.kernels.linear import linear, linear_tasks
@@ -27,7 +27,7 @@ ARRIVED, OFFER, DONE = (dict(FRAME.fields or {})[name][1] for name in ("arrived"
 TASKS_LEFT = (1 << 32) - 1  # the low half of an offer; the high half is its instruction, so no offer recurs
 FINISHED = -1 << 32
 
-_hash = kernel()(uniform_hash)
+_hash, _channel_hash = kernel()(uniform_hash), kernel()(channel_hash)
 
 
 @kernel(inline=True)
@@ -77,6 +77,14 @@ def _in_order(frame: Any, step: Any, count: int) -> bool:
         for nth in range(count):
             bits = _hash(position[tokens[nth]], frame.seed, step.target)
             floats(step.out + tokens[nth] * step.out_stride)[0] = bits / 2**24
+    elif step.op == Op.CHANNEL_NOISE:
+        for nth in range(count):
+            bits = _hash(position[tokens[nth]], frame.seed, step.target)
+            out = floats(step.out + tokens[nth] * step.out_stride)
+            for channel in range(step.width):
+                out[channel] = _channel_hash(bits, channel) / 2**24
+    elif step.op == Op.FADING_MEAN:
+        fade(step, _slot(frame, step), tokens, count, row)
     elif step.op == Op.PACE:
         pace(step, _slot(frame, step), tokens, count, row)
     else:

@@ -16,6 +16,14 @@ def uniform_hash(counter: Any, seed: int, stream: int) -> Any:
     return x >> 8
 
 
+def channel_hash(bits: Any, channel: Any) -> Any:
+    """24 more for each channel, from a token's 24. One round is enough, as these are random already."""
+    x = ((bits * 0x9E3779B1) & LOW_32) ^ ((channel * 0x7FEB352D) & LOW_32)
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & LOW_32
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & LOW_32
+    return x >> 8
+
+
 def threshold_shift(surplus: float) -> float:
     """How far a surplus of admitted tokens raises a threshold, in spreads of the scores.
 

@@ -1,4 +1,4 @@
-"""The previous token's values, a moving mean, and admission at a steady pace."""
+"""The previous token's values, moving means, and admission at a steady pace."""
 
 from typing import Any
 
@@ -36,6 +36,17 @@ def look_back(step: Any, slot: Any, tokens: Any, count: int, row: Any) -> None:
                 recent[i] = recent[i + width]
             for i in range(width):
                 recent[kept + i] = new[i]
+
+
+@kernel()
+def fade(step: Any, slot: Any, tokens: Any, count: int, row: Any) -> None:
+    keep = floats(step.b)
+    for nth in range(count):
+        token = tokens[nth]
+        out, new = floats(step.out + token * step.out_stride), floats(step.a + token * step.a_stride)
+        mean = floats(slot.values + 4 * row[token] * step.width)
+        for i in range(step.width):
+            out[i], mean[i] = mean[i], keep[i] * mean[i] + (1 - keep[i]) * new[i]
 
 
 @kernel()

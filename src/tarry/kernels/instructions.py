@@ -36,6 +36,7 @@ class Op(IntEnum):
     AT_LEAST = auto()
     # over runs of `size` values
     REPEAT = auto()  # each a[i] fills a run
+    ADD_SCALED = auto()  # a times b[0], added to what out holds if `number` is not 0
     SUM = auto()  # times `number`
     RMS_NORM = auto()  # any gains b, epsilon `number`
     SOFTMAX = auto()
@@ -44,16 +45,16 @@ class Op(IntEnum):
     EMBED = auto()  # the token's row of weights b
     # shared out among threads, each in its own way
     LINEAR = auto()  # from `size` inputs, by weights b and any scales c
-    ATTEND = (
-        auto()
-    )  # queries a read the `number` slots listed in c, the first being `target`; b receives the number of entries seen
+    ATTEND = auto()  # queries a read the `number` slots listed in c, from `target` on; b gets the entries seen
     # token after token
     SELECT = auto()  # group `target` becomes the tokens whose a[0] is not 0, and their out[0] becomes 1
     REMEMBER = auto()  # keys a and values b go to slot `target`
     PREVIOUS = auto()  # with the history in slot `target`
     MOVING_MEAN = auto()
     PACE = auto()  # scores a, against the threshold, rate and spread in b
+    FADING_MEAN = auto()  # which keeps the shares b
     NOISE = auto()  # of stream `target`
+    CHANNEL_NOISE = auto()
 
 
 class Storage(IntEnum):

@@ -119,6 +119,11 @@ def _over_runs(step: Any, out_address: int, a_address: int, b_address: int) -> N
                 total += a[i]
             floats(out_address)[run] = total * f32(number)
         return
+    if op == Op.ADD_SCALED:
+        out, a, scale = floats(out_address), floats(a_address), b[0]
+        for i in range(width):
+            out[i] = out[i] + scale * a[i] if number else scale * a[i]
+        return
     for run in range(width // size):
         out, a = floats(out_address + 4 * run * size), floats(a_address + 4 * run * size)
         if op == Op.REPEAT:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Any, TypeVar
 
 from tarry.errors import TarryError
@@ -48,6 +49,9 @@ class ModelConfig:
         settings = {name: sections[name].parse(given) for name, given in values.items()}
         for name, chosen in settings.items():
             find(name).check(shape, chosen)
+        for own, other in permutations(settings, 2):
+            if reason := find(own).objection(find(other), settings[other]):
+                raise TarryError(f"{own} and {other} cannot be combined: {reason}; choose one")
         return ModelConfig(shape, settings)
 
     @property

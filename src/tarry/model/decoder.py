@@ -1,6 +1,6 @@
 """The one decoder. It never asks which methods it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 from typing import Literal, cast
@@ -13,7 +13,7 @@ from tarry.kernels.formulas import uniform_hash
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Block, FeedForward, Mixer, Pathway
 from tarry.model.core.cache import Cache
-from tarry.model.core.call import Call, Readout
+from tarry.model.core.call import Call, Readout, Tap
 from tarry.model.core.cost import Cost
 from tarry.model.core.layers import Embedding, Linear
 from tarry.model.core.layout import Layout
@@ -22,14 +22,13 @@ from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.rotary import Rotary
 from tarry.model.core.storage import storage_name
 from tarry.model.core.tokens import Tokens
-from tarry.model.core.trace import Trace
+from tarry.model.core.trace import Measure, Trace, means_by_part
 from tarry.model.depth.dense import Dense, Depth
 from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.mixers.softmax import SoftmaxAttention
 from tarry.model.native.runner import NativeRunner
 from tarry.model.output import Output
 from tarry.model.padding import checked_inputs, last_real, spread_out, unpack
-from tarry.model.pathways.residual import Residual
 from tarry.progress import progress_bar
 
 Logits = Literal["all", "last", "none"]
@@ -42,7 +41,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.config = config
         shape = config.shape
-        pathway, pathway_settings = config.part(Pathway, Residual)
+        pathway, pathway_settings = config.part(Pathway, Pathway)
         mixer, mixer_settings = config.part(Mixer, SoftmaxAttention)
         ffn, ffn_settings = config.part(FeedForward, SwiGLU)
         depth, depth_settings = config.part(Depth, Dense)
@@ -53,11 +52,11 @@ class Decoder(nn.Module):
             Block(
                 shape,
                 layer,
-                pathway(shape, pathway_settings, layer),
+                own,
                 mixer(shape, mixer_settings, layer),
-                ffn(shape, ffn_settings, layer),
+                ffn(shape.model_copy(update={"ffn_width": own.ffn_width or shape.ffn_width}), ffn_settings, layer),
             )
-            for layer in range(depth.blocks_needed(shape))
+            for layer, own in enumerate(pathway.for_stack(shape, pathway_settings, depth.stack(shape, depth_settings)))
         )
         self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
         self.head = Linear(shape.width, shape.vocab_size)
@@ -79,12 +78,14 @@ class Decoder(nn.Module):
         hold: bool = False,
         seed: int = 0,
         routing: Routing | None = None,
+        tap: Tap | None = None,
     ) -> Output:
         """Run input_ids [batch, time]; `attention_mask` is 0 at padding, which may be anywhere.
 
         With a cache, pass only the new tokens and their mask. Routing is causal, except in training
         mode with no budget and no cache: there it is the teacher's, which may see the future.
         `hold` steers the thresholds, causally, so that each row realises the budget on any text.
+        `tap` is shown the gates and latents that methods expose, and may replace them.
         """
         if logits not in ("all", "last", "none"):
             raise TarryError(f"logits cannot be {logits!r}; choose all, last or none")
@@ -96,8 +97,8 @@ class Decoder(nn.Module):
 
         places = self.depth.places
         spread = spread_out(input_ids, mask, places)
-        native = None if teacher else self.native.run(self, *spread, policy, cache, seed)
-        packed, trace = native or self.run_pytorch(*spread, policy, cache, teacher, seed)
+        native = None if teacher or tap else self.native.run(self, *spread, policy, cache, seed)
+        packed, trace = native or self.run_pytorch(*spread, policy, cache, teacher, seed, tap)
         if places > 1:
             packed, trace.places = packed[places - 1 :: places].contiguous(), places
 
@@ -117,7 +118,8 @@ class Decoder(nn.Module):
     def run_packed(self, ids: Tensor, layout: Layout, call: Call) -> Tensor:
         """ids [tokens] -> final hidden states [tokens, width]. Native decoding is a recording of this."""
         call = replace(call, final=Readout(self.norm, self.head))
-        return self.norm(self.depth(self.embed(ids, layout), self.block_list(), call).hidden)
+        blocks = self.block_list()
+        return self.norm(blocks[-1].pathway.leave(self.depth(self.embed(ids, layout), blocks, call)))
 
     def embed(self, ids: Tensor, layout: Layout) -> Tokens:
         hidden = self.depth.enter(self.embedding(ids).to(self.norm.weight.dtype), layout)
@@ -132,6 +134,8 @@ class Decoder(nn.Module):
         cache: Cache | None = None,
         teacher: bool = False,
         seed: int = 0,
+        tap: Tap | None = None,
+        fitting: bool = False,
     ) -> tuple[Tensor, Trace]:
         start = None if cache is None else torch.tensor(cache.lengths, device=self.device)
         layout = Layout.of(input_ids, mask, start)
@@ -142,7 +146,8 @@ class Decoder(nn.Module):
         ids = input_ids.flatten()[layout.origin]
         # From the row's own tokens, so that it does not matter how a batch is split.
         row_keys = layout.to_rows(uniform_hash(ids + 65_537 * layout.position, 0, 0)).sum(1) if teacher else None
-        packed = self.run_packed(ids, layout, Call(trace, policy, cache, teacher, seed, recompute, row_keys=row_keys))
+        call = Call(trace, policy, cache, teacher, seed, recompute, row_keys=row_keys, tap=tap, fitting=fitting)
+        packed = self.run_packed(ids, layout, call)
         if cache is not None:
             cache.lengths += layout.counts.cpu().numpy()
         return packed, trace
@@ -184,9 +189,13 @@ class Decoder(nn.Module):
     def parts(self) -> Iterator[Part]:
         return (module for module in self.modules() if isinstance(module, Part))
 
-    def after_step(self, done: int, total: int) -> None:
-        """Call after each optimiser step, so that schedules such as β advance."""
+    @torch.no_grad()
+    def after_step(self, done: int, total: int, measures: Iterable[Measure] = ()) -> None:
+        """Call after each optimiser step, so that schedules advance. Controllers need the step's `trace.measures`."""
+        observed = means_by_part(measures)
         for part in self.parts():
+            if part in observed:
+                part.observe(done, observed[part])
             part.after_step(done, total)
 
     def _is_teacher(self, routing: Routing | None, unconstrained: bool) -> bool:

@@ -25,8 +25,14 @@ from tarry.model.depth.router import Router, depth_for
 from tarry.model.depth.sdt import SubjectiveDepth
 from tarry.model.depth.stt import DynamicSubjectiveTimescale, SubjectiveTimescale
 from tarry.model.depth.sut import SparseUniversal
+from tarry.model.feedforward.eve import Eve
 from tarry.model.feedforward.moe import MixtureOfExperts
 from tarry.model.mixers.moa import MixtureOfAttention
+from tarry.model.pathways.denseformer import DenseFormer
+from tarry.model.pathways.hyper_connections import HyperConnections
+from tarry.model.pathways.muddformer import MuddFormer
+from tarry.model.pathways.resformer import ResFormer
+from tarry.model.pathways.satformer import SatFormer
 
 BUILT_IN: tuple[type[MethodPart], ...] = (
     Dense,
@@ -43,8 +49,14 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     Pause,
     SparseUniversal,
     EarlyExit,
+    SatFormer,
+    ResFormer,
+    DenseFormer,
+    MuddFormer,
+    HyperConnections,
     MixtureOfAttention,
     MixtureOfExperts,
+    Eve,
 )
 AXES: dict[str, type[MethodPart]] = {"depth": Depth, "pathway": Pathway, "mixer": Mixer, "feed-forward": FeedForward}
 ENTRY_POINT_GROUP = "tarry.methods"

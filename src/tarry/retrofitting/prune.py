@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import Model, sharing
+from tarry.checkpoint.conversion import sharing
+from tarry.checkpoint.model import Model
 from tarry.model.config import ModelConfig
 from tarry.progress import Advance
 from tarry.retrofitting.distillation import divergence

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from pydantic import create_model
 from torch import Tensor
 
-from tarry.checkpoint.model import Model, converted
+from tarry.checkpoint.conversion import converted
+from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.decoder import calibrate

@@ -1,7 +1,7 @@
 """The clauses. Each takes a fresh Subject, and raises AssertionError."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -22,6 +22,7 @@ from tarry.training.settings import StepSettings
 
 Clause = Callable[[Subject], None]
 CHECKS: dict[str, Clause] = {}
+SPLITS = [[0, cut, TIME] for cut in range(1, TIME)] + [list(range(TIME + 1)), [0, 3, 4, 11, 12, 13, 30, TIME]]
 
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4, equal_nan=False)
 
@@ -42,10 +43,9 @@ def causality(subject: Subject) -> None:
 
 
 @clause
-def cached_equals_uncached(subject: Subject) -> None:
+def cached_equals_uncached(subject: Subject, splits: Sequence[Sequence[int]] = SPLITS) -> None:
     """For every length of prefill, for single steps, and with PyTorch and the kernels taking turns on one cache."""
     whole = subject.run(subject.ids)
-    splits = [[0, cut, TIME] for cut in range(1, TIME)] + [list(range(TIME + 1)), [0, 3, 4, 11, 12, 13, 30, TIME]]
     for split in splits:
         for kernels in ((False, False), (True, True), (True, False)):
             cache, outputs = subject.model.new_cache(), []

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tarry.model.core import key_values, layout
+from tarry.model.core import fading, key_values, layout
 from tarry.model.core.layout import Layout
 
 
 class MaskedDense(TorchFunctionMode):
-    """Stands in for selection, merging and attention, in a pass without a cache. It also counts attention's work."""
+    """Stands in for all that looks across tokens, in a pass without a cache. It also counts attention's work."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,6 +25,7 @@ class MaskedDense(TorchFunctionMode):
             layout.scatter: self._scatter,
             key_values.remember: lambda keys, values, tokens, *_: (keys, values, tokens),
             key_values.attend: self._attend,
+            fading.fading_mean: self._fading_mean,
         }
         return replacements.get(func, func)(*args, **(kwargs or {}))
 
@@ -46,6 +47,13 @@ class MaskedDense(TorchFunctionMode):
     def _scatter(self, values: Tensor, chosen: Layout, replacements: Tensor) -> Tensor:
         mask = self._mask(chosen).view(-1, *[1] * (replacements.ndim - 1))
         return replacements.where(mask, values)
+
+    def _fading_mean(self, values: Tensor, keep: Tensor, tokens: Layout, *_: Any) -> Tensor:
+        means, before = [torch.zeros_like(values[0])] * tokens.rows, []
+        for row, value, present in zip(tokens.row.tolist(), values, self._mask(tokens), strict=True):
+            before.append(means[row])
+            means[row] = torch.lerp(value, means[row], keep) if present else means[row]
+        return torch.stack(before)
 
     def _attend(self, queries: Tensor, asking: Layout, memories: Any, window: int) -> tuple[Tensor, Tensor]:
         columns = [(keys, values, own.row, own.position, self._mask(own)) for keys, values, own in memories]

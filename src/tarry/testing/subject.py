@@ -23,10 +23,10 @@ class Subject:
     def __init__(self, method: str, **settings: Any) -> None:
         self.model = build(method, **(SHAPE | settings)).eval()
         self.random = torch.Generator().manual_seed(0)
+        self.model.after_step(110, 200)  # schedules leave their first values
         with torch.no_grad():
             for weight in self.model.parameters():
                 weight.add_(torch.randn(weight.shape, generator=self.random), alpha=0.12)
-            self.model.after_step(110, 200)  # schedules leave their first values
         # No id twice in a row: at layer 0 their scores would tie, and rounding would settle the teacher's choice.
         self.ids = torch.rand(ROWS, self.model.config.shape.vocab_size, generator=self.random).argsort()[:, :TIME]
         calibrate(self.model, self.random_ids(8, TIME))

@@ -15,6 +15,7 @@ from tarry.checkpoint.model import Model
 from tarry.devices import bfloat16_pays
 from tarry.errors import TarryError
 from tarry.evaluation.routing_stats import RoutingStats
+from tarry.model.core.trace import Measure
 from tarry.progress import progress_bar
 from tarry.training.folder import RunFolder
 from tarry.training.interrupts import deferred_interrupt
@@ -32,8 +33,9 @@ def accumulate_gradients(
     settings: StepSettings,
     seed: int = 0,
     stats: RoutingStats | None = None,
+    measures: list[Measure] | None = None,
 ) -> dict[str, float]:
-    """Returns the loss, and each auxiliary loss before its weight."""
+    """Returns the loss, and each auxiliary loss before its weight. It adds to `stats` and `measures`."""
     mixed = settings.precision == "bfloat16" or (settings.precision == "auto" and bfloat16_pays(model.device))
     losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
     for part in rows.to(model.device).tensor_split(settings.accumulation):
@@ -46,6 +48,8 @@ def accumulate_gradients(
             losses[name] += value.detach() * share
         if stats is not None:
             stats.add(output.trace)
+        if measures is not None:
+            measures += output.trace.measures
     return {name: float(value) for name, value in losses.items()}
 
 
@@ -97,13 +101,13 @@ class Loop:
         seed = int(np.random.default_rng([settings.seed, step]).integers(2**32))
         torch.manual_seed(seed)  # for a user's part that draws from PyTorch's generator
         rows = self.lesson.batch(step, settings.batch_size, settings.seed)
-        losses = accumulate_gradients(self.model, rows, self.lesson.objective, settings, seed, stats)
+        measures: list[Measure] = []
+        losses = accumulate_gradients(self.model, rows, self.lesson.objective, settings, seed, stats, measures)
         gradient_norm = self.optimizer.clip()
         if not math.isfinite(sum(losses.values()) + gradient_norm):
             raise self._diverged("the loss or its gradient is", done)
         self.optimizer.step(step)
-        with torch.no_grad():
-            self.model.after_step(done, settings.steps)
+        self.model.after_step(done, settings.steps, measures)
         if stats is not None:
             tokens = len(rows) * self.lesson.row_length
             self.folder.log(

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from tarry.checkpoint import format
+from tarry.checkpoint.conversion import converted, fit_added_parts
 from tarry.checkpoint.loading import load
-from tarry.checkpoint.model import Model, converted, untrained
+from tarry.checkpoint.model import Model, untrained
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths, PythonText, TextSource
@@ -87,6 +88,8 @@ def train(
             lesson = Lesson.of_text(prepare_corpus(folder, source, tokenizer, text, **sizes, progress=progress))
         format.save(folder.path, model, model.tokenizer, weights=False)
         model.to(device)
+        if base is not None:
+            fit_added_parts(model, base, *lesson.calibration)
         optimizer = Optimizer(model, run, pretrained=base is not None)
         loop = Loop(model, distinct_state(model), optimizer, lesson, folder)
         loop.run(progress)

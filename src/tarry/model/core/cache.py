@@ -22,6 +22,10 @@ class Site(NamedTuple):
     repeat: int = 0  # which pass through this layer
     step: str = ""  # where a layer routes its steps apart
 
+    def place(self) -> dict[str, Any]:
+        """For a report: the layer, and whichever else applies."""
+        return {name: value for name, value in self._asdict().items() if value or name == "layer"}
+
 
 SlotKey = tuple[Site, str]
 

@@ -14,10 +14,13 @@ from tarry.model.core import history
 from tarry.model.core.cache import Cache, Site, SlotKey
 from tarry.model.core.cost import Kind
 from tarry.model.core.layout import Layout
-from tarry.model.core.noise import noise, stream_of
+from tarry.model.core.noise import noise, normal_noise, stream_of
 from tarry.model.core.policy import Policy
 from tarry.model.core.tokens import Tokens
-from tarry.model.core.trace import Charge, Penalty, Pool, Signal, Trace
+from tarry.model.core.trace import Charge, Measure, Penalty, Pool, Signal, Trace
+
+# Is shown values from inside the model, each [tokens, ...], and returns any that it replaces.
+Tap = Callable[[Site, Layout, dict[str, Tensor]], dict[str, Tensor]]
 
 
 class Readout(NamedTuple):
@@ -39,6 +42,8 @@ class Call:
     row_keys: Tensor | None = None  # [rows]: in training, makes each row's noise its own
     site: Site = field(default=Site(0))
     final: Readout | None = None
+    tap: Tap | None = None
+    fitting: bool = False  # parts that were just added to a pretrained model fit themselves to these tokens
 
     def at(self, layer: int, step: str = "") -> Call:
         return replace(self, site=Site(layer, self.site.repeat, step))
@@ -73,6 +78,22 @@ class Call:
         """Keep per-token values [tokens, ...] for logs and inspection."""
         for name, values in signals.items():
             self.trace.signals.append(Signal(self.site, name, layout.origin, values.detach()))
+
+    def expose(self, layout: Layout, **values: Tensor) -> dict[str, Tensor]:
+        """Offer values to an analysis, at no cost when there is none. Go on with those that come back."""
+        return values if self.tap is None else values | self.tap(self.site, layout, values)
+
+    def measure(self, part: nn.Module, layout: Layout, **readings: Tensor) -> None:
+        """`part.observe` will get the means of these [tokens, n], over the whole of an optimiser step."""
+        for name, values in readings.items():
+            self.trace.measures.append(Measure(part, name, values.detach().sum(0, dtype=torch.float32), layout.size))
+
+    def noise_counter(self, layout: Layout) -> Tensor:
+        return layout.position if self.row_keys is None else layout.position + self.row_keys[layout.row]
+
+    def normal(self, layout: Layout, width: int) -> Tensor:
+        """[tokens, width] of standard normal noise: a function of the seed, the site and the position."""
+        return normal_noise(self.noise_counter(layout), self.seed, stream_of((self.site, "normal")), width)
 
     def penalise(self, name: str, weight: float, layout: Layout, values: Tensor, among: Tensor | None = None) -> None:
         """Add an auxiliary loss from per-token values [tokens], optionally of those where `among` is 1."""
@@ -114,9 +135,7 @@ class Past:
 
     def noise(self) -> Tensor:
         """[tokens], uniform on [0, 1): a function of the call's seed, the layer and the position."""
-        keys = self.call.row_keys
-        counter = self.position if keys is None else self.position + keys[self.layout.row]
-        return noise(counter, self.call.seed, stream_of(self._next_key()))
+        return noise(self.call.noise_counter(self.layout), self.call.seed, stream_of(self._next_key()))
 
     def _next_key(self) -> SlotKey:
         self._uses += 1

@@ -52,7 +52,7 @@ class ExpertRouter(Part):
         def add(number: int, some: Tokens) -> Tokens:
             return some.with_hidden(some.hidden + expert(number, some.state["input"], some))
 
-        total = tokens.with_hidden(normed * 0).with_state(input=normed)
+        total = Tokens(normed * 0, tokens.layout, {"input": normed, "rotation": tokens.state["rotation"]})
         for number in range(self.experts):
             total = total.run_on(select(chosen[:, number], tokens.layout), partial(add, number), gates[:, number])
         return total.hidden

@@ -82,7 +82,8 @@ class Embedding(nn.Embedding):
 @torch.no_grad()
 def initialise(module: nn.Module, skip: Container[str] = ()) -> None:
     """Draw the weights that construction left unset, except those named in `skip`."""
-    for name, weight in module.named_parameters():
+    # A pathway's come last, so that a seed gives the same backbone with it and without.
+    for name, weight in sorted(module.named_parameters(), key=lambda named: ".pathway." in named[0]):
         owner, _, role = name.rpartition(".")
         if name not in skip and isinstance(part := module.get_submodule(owner), Linear | Embedding):
             weight.normal_(std=getattr(part, "std", INIT_STD)) if role == "weight" else weight.zero_()

@@ -1,10 +1,12 @@
 """Randomness that depends on a token's position and not on its batch or its cache."""
 
+import math
 import zlib
 
+import torch
 from torch import Tensor
 
-from tarry.kernels.formulas import uniform_hash
+from tarry.kernels.formulas import channel_hash, uniform_hash
 from tarry.model.core.cache import SlotKey
 from tarry.model.core.primitive import primitive
 
@@ -18,3 +20,18 @@ def stream_of(key: SlotKey) -> int:
 def noise(position: Tensor, seed: int, stream: int) -> Tensor:
     """position [tokens] -> [tokens], uniform on [0, 1)."""
     return uniform_hash(position, seed, stream).float() / 2**24
+
+
+@primitive
+def channel_noise(position: Tensor, seed: int, stream: int, width: int) -> Tensor:
+    """position [tokens] -> [tokens, width], uniform on [0, 1)."""
+    channel = torch.arange(width, device=position.device)
+    return channel_hash(uniform_hash(position, seed, stream)[:, None], channel).float() / 2**24
+
+
+def normal_noise(position: Tensor, seed: int, stream: int, width: int) -> Tensor:
+    """position [tokens] -> [tokens, width], standard normal, by the Box-Muller transform."""
+    half = (width + 1) // 2
+    uniform = channel_noise(position, seed, stream, 2 * half)
+    radius, angle = (-2 * (1 - uniform[:, :half]).log()).sqrt(), 2 * math.pi * uniform[:, half:]
+    return torch.cat([radius * angle.cos(), radius * angle.sin()], 1)[:, :width]

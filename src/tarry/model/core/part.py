@@ -1,7 +1,7 @@
 """What every piece of a method can offer to the trainer."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -18,12 +18,17 @@ class ParameterGroup(NamedTuple):
 
 
 class Part(nn.Module):
+    fits_to_text = False  # whether, when added to a pretrained model, it needs a pass with `call.fitting`
+
     def parameter_groups(self) -> list[ParameterGroup]:
         """Parameters in no group are trained as backbone."""
         return []
 
     def after_step(self, done: int, total: int) -> None:
         """Advance schedules after `done` of `total` optimiser steps. Keep their state in buffers."""
+
+    def observe(self, done: int, means: dict[str, Tensor]) -> None:
+        """Before `after_step`: the step's means of what this part gave to `call.measure`, if it gave anything."""
 
 
 class MethodPart(Part):
@@ -33,10 +38,16 @@ class MethodPart(Part):
     source: ClassVar[str] = ""
     settings_type: ClassVar[type[Settings]] = Settings
     brings: ClassVar[tuple[str, ...]] = ()  # methods on other axes that are a part of this one
+    when_added: ClassVar[dict[str, Any]] = {}  # defaults under which a pretrained model starts as it was
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:
         """Refuse, with a TarryError, settings that do not fit the shape."""
+
+    @classmethod
+    def objection(cls, other: "type[MethodPart]", settings: Settings) -> str | None:
+        """Why this method has no sound meaning together with another, which has these settings."""
+        return None
 
 
 class FullPrecision(Part):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tarry.model.core.cache import Site
 from tarry.model.core.cost import KINDS, Kind
@@ -50,6 +50,25 @@ class Pool(NamedTuple):
     loss: Callable[[Tensor], Tensor]  # means [rows, n] -> [rows]
 
 
+class Measure(NamedTuple):
+    """A statistic that a part wants back after the optimiser's step."""
+
+    part: nn.Module
+    name: str
+    total: Tensor  # [n]: summed over tokens
+    tokens: int
+
+
+def means_by_part(measures: Iterable[Measure]) -> dict[nn.Module, dict[str, Tensor]]:
+    grouped = defaultdict(list)
+    for measure in measures:
+        grouped[measure.part, measure.name].append(measure)
+    means: dict[nn.Module, dict[str, Tensor]] = {}
+    for (part, name), own in grouped.items():
+        means.setdefault(part, {})[name] = torch.stack([x.total for x in own]).sum(0) / sum(x.tokens for x in own)
+    return means
+
+
 class Trace:
     places = 1  # that each token of the input took in the sequence; `shape` and origins count places
 
@@ -59,12 +78,14 @@ class Trace:
         self.signals: list[Signal] = []
         self.penalties: list[Penalty] = []
         self.pools: list[Pool] = []
+        self.measures: list[Measure] = []
 
     def extend(self, other: Trace) -> None:
         self.charges += other.charges
         self.signals += other.signals
         self.penalties += other.penalties
         self.pools += other.pools
+        self.measures += other.measures
 
     def totals(self, layer: int | None = None) -> dict[Kind, int]:
         """The sum of each kind of charge, in one layer or in all."""

@@ -1,12 +1,12 @@
 """The depth axis, and its plainest method: every token passes through every block."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block
+from tarry.model.core.block import Block, Stack
 from tarry.model.core.call import Call
 from tarry.model.core.layout import Layout
 from tarry.model.core.part import MethodPart
@@ -24,14 +24,21 @@ class Depth(MethodPart):
 
     calibration_passes = 0
     places = 1  # in the sequence, that each token takes; the last of them gives its output
+    runs_each_block_once: ClassVar[bool] = False
 
     @classmethod
-    def blocks_needed(cls, shape: Shape) -> int:
-        return shape.layers
+    def stack(cls, shape: Shape, settings: Any) -> Stack:
+        return Stack(shape.layers, first_repeats=False)
+
+    @classmethod
+    def works_on_the_residual(cls, settings: Any) -> bool:
+        """Whether it reads or changes a token's state between blocks."""
+        return not cls.runs_each_block_once
 
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
         super().__init__()
-        self.full_macs = sum(block.macs for block in blocks)  # of one token, with nothing skipped
+        # Of one token, with nothing skipped.
+        self.full_macs = sum(block.macs - block.pathway.spared_in_first_pass for block in blocks)
 
     def enter(self, embedded: Tensor, layout: Layout) -> Tensor:
         """What each place starts from, given the embedding [tokens, width] of its token."""
@@ -75,3 +82,4 @@ class Dense(Depth):
 
     name = "dense"
     source = "Llama, arXiv 2302.13971"
+    runs_each_block_once = True

@@ -108,7 +108,7 @@ class EarlyExit(HaltingDepth):
         exits = [Exit(shape, settings, layer) for layer in places]
         self.exits = nn.ModuleDict({str(own.layer): own for own in exits})
         self.stretches = [slice(*ends) for ends in zip(places, [*places[1:], shape.layers], strict=True)]
-        savings = [sum(block.macs - block.mixer.remember_macs for block in blocks[own]) for own in self.stretches]
+        savings = [sum(block.macs - block.remember_macs for block in blocks[own]) for own in self.stretches]
         # Passing an exit costs the next one's decision; passing the last spares the head that all others use.
         extras = [own.deciding_macs for own in exits[1:]] + [-exits[0].head_macs]
         self.dial = Dial(

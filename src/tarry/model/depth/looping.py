@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block
+from tarry.model.core.block import Block, Stack
 from tarry.model.core.call import Call
 from tarry.model.core.layers import INIT_STD
 from tarry.model.core.shape import Shape
@@ -56,6 +56,14 @@ class Loop(Depth):
                 f"{cls.name} reserves {settings.layers_before} + {settings.layers_after} of {shape.layers} layers, "
                 "which leaves none to repeat; lower layers_before or layers_after, or raise layers"
             )
+
+    @classmethod
+    def stack(cls, shape: Shape, settings: LoopSettings) -> Stack:
+        return Stack(shape.layers, first_repeats=settings.layers_before == 0 and settings.repeats > 1)
+
+    @classmethod
+    def works_on_the_residual(cls, settings: LoopSettings) -> bool:
+        return settings.pass_norm or settings.depth_embedding != "none"
 
     def __init__(self, shape: Shape, settings: LoopSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)

@@ -25,6 +25,7 @@ class Pause(Depth):
     name = "pause"
     source = "arXiv 2310.02226"
     settings_type = PauseSettings
+    runs_each_block_once = True
 
     def __init__(self, shape: Shape, settings: PauseSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)

@@ -21,6 +21,7 @@ from tarry.model.core.tokens import Tokens
 from tarry.model.depth.dial import Dial
 from tarry.model.depth.looping import LnCoTFormer, LnLoopSettings, Memories
 from tarry.model.depth.routed import HaltingDepth
+from tarry.settings import Settings
 
 
 class RepeatsSettings(LnLoopSettings):
@@ -39,6 +40,10 @@ class MixtureOfRepeats(HaltingDepth, LnCoTFormer):
     settings_type = RepeatsSettings
     settings: RepeatsSettings
     steps_done: Tensor
+
+    @classmethod
+    def works_on_the_residual(cls, settings: Settings) -> bool:
+        return True
 
     def __init__(self, shape: Shape, settings: RepeatsSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block
+from tarry.model.core.block import Block, Stack
 from tarry.model.core.call import Call
 from tarry.model.core.cost import linear_macs
 from tarry.model.core.layers import Linear
@@ -66,16 +66,16 @@ class SparseUniversal(HaltingDepth):
             )
 
     @classmethod
-    def blocks_needed(cls, shape: Shape) -> int:
-        return 1
+    def stack(cls, shape: Shape, settings: SutSettings) -> Stack:
+        return Stack(1, first_repeats=True)
 
     def __init__(self, shape: Shape, settings: SutSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
         self.settings, self.repeats, (block,) = settings, settings.repeats or shape.layers, blocks
-        self.full_macs *= self.repeats
+        self.full_macs += (self.repeats - 1) * block.macs
         self.halting = Halting(shape, settings)
         self.halting_macs = linear_macs(self.halting)
-        step_macs = block.macs - block.mixer.remember_macs  # later tokens still read a halted one
+        step_macs = block.macs - block.remember_macs  # later tokens still read a halted one
         savings = [step_macs + self.halting_macs] * (self.repeats - 2) + [step_macs]
         self.dial = Dial(
             savings=[saving / self.full_macs for saving in savings],

@@ -1,7 +1,7 @@
 """The instructions that stand for each PyTorch operation within a token.
 
 A rule gets the tape, the operation's real result on the example, and the operation's arguments. It returns
-the result's value on the tape.
+the result's value on the tape, or one for each of several results.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from tarry.kernels.instructions import ONCE, Op
 from tarry.model.native.tape import Tape, Value, common_group, require
 
 Operand = Tensor | float
-Rule = Callable[..., Value]
+Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
 
@@ -117,6 +117,37 @@ def _lerp(tape: Tape, result: Tensor, start: Tensor, end: Tensor, weight: Operan
     return tape.compute(Op.ADD, a.width, a, change)
 
 
+@lowers("addcmul")
+def _add_product(tape: Tape, result: Tensor, start: Tensor, x: Tensor, y: Tensor) -> Value:
+    a, b, c = (_broadcast(tape, operand, result.shape, per_token=True) for operand in (start, x, y))
+    return tape.compute(Op.ADD, a.width, a, tape.compute(Op.MULTIPLY, a.width, b, c))
+
+
+@lowers("clamp")
+def _clamp(tape: Tape, result: Tensor, x: Tensor, min: float | None = None, max: float | None = None) -> Value:
+    value = tape.value(x)
+    for op, bound in ((Op.MAXIMUM, min), (Op.MINIMUM, max)):
+        if bound is not None:
+            value = tape.compute(op, value.width, value, _broadcast(tape, bound, result.shape, value.group != ONCE))
+    return value
+
+
+@lowers("new_zeros")
+def _zeros(tape: Tape, result: Tensor, x: Tensor, *size: Any) -> Value:
+    group = tape.value(x).group
+    require(group != ONCE and result.shape[:1] == x.shape[:1], "zeros that are not one set for each token")
+    out = tape.new(result.shape[1:].numel(), group)
+    tape.copy(tape.constant([0] * out.width), out)
+    return out
+
+
+@lowers("unbind", "split")
+def _pieces(tape: Tape, results: Sequence[Tensor], x: Tensor, *args: Any, dim: int = 0) -> list[Value]:
+    value, widths = tape.value(x), [piece.shape[1:].numel() for piece in results]
+    require(value.group != ONCE and (dim == 1 or args[-1:] == (1,)) and sum(widths) == value.width, "an uneven split")
+    return [value.part(sum(widths[:at]), width) for at, width in enumerate(widths)]
+
+
 @lowers("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach", "contiguous", "float", "to")
 def _same_values(tape: Tape, result: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Value:
     value = tape.value(x)
@@ -198,12 +229,13 @@ def lower_linear(
     tape: Tape, result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, scales: Tensor | None = None
 ) -> Value:
     per_token = tape.value(x).group != ONCE and tape.value(weight).group == ONCE
-    require(per_token and x.ndim == weight.ndim == 2, "a linear map that is not of whole tokens")
-    out = tape.new(len(weight), tape.value(x).group)
-    operands = {"out": out, "a": tape.value(x), "b": tape.value(weight)}
-    if scales is not None:
-        operands["c"] = tape.value(scales)
-    tape.emit(Op.LINEAR, out.group, out.width, operands, size=weight.shape[1])
+    require(per_token and x.ndim >= weight.ndim == 2, "a linear map that is not of whole tokens")
+    (outputs, inputs), value = weight.shape, tape.value(x)
+    out = tape.new(result.shape[1:].numel(), value.group)
+    for run in range(value.width // inputs):
+        operands = {"out": out.part(run * outputs, outputs), "a": value.part(run * inputs, inputs)}
+        operands |= {"b": tape.value(weight)} | ({} if scales is None else {"c": tape.value(scales)})
+        tape.emit(Op.LINEAR, out.group, outputs, operands, size=inputs)
     if bias is None:
         return out
     return tape.compute(Op.ADD, out.width, out, _broadcast(tape, bias, result.shape, per_token=True))

@@ -1,7 +1,7 @@
 """Watches the decoder run on a small example, and writes down what it does."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tarry.kernels.instructions import MOST_HEADS, Op
-from tarry.model.core import experts, history, key_values, layers, layout, noise, rotary
+from tarry.model.core import experts, fading, history, key_values, layers, layout, noise, rotary, streams
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.layout import Layout
 from tarry.model.native.lowering import RULES, lower_linear
@@ -42,6 +42,10 @@ class Recorder(TorchFunctionMode):
             inspect.signature(RULES[name]).bind(self.tape, result, *args, **kwargs)
         except TypeError:
             raise UnsupportedError(f"this form of {name}") from None
+        if isinstance(result, tuple):
+            for piece, value in zip(result, RULES[name](self.tape, result, *args, **kwargs), strict=True):
+                self.tape.define(piece, value)
+            return result
         require(result.dtype == torch.float32 or name in NOT_ARITHMETIC | WIDENING, f"arithmetic in {result.dtype}")
         self.tape.define(result, RULES[name](self.tape, result, *args, **kwargs))
         return result
@@ -139,6 +143,33 @@ def _noise(tape: Tape, position: Tensor, seed: int, stream: int) -> Tensor:
     return result
 
 
+def _channel_noise(tape: Tape, position: Tensor, seed: int, stream: int, width: int) -> Tensor:
+    result = noise.channel_noise(position, seed, stream, width)
+    tape.define(result, tape.compute(Op.CHANNEL_NOISE, width, tape.value(position), target=stream))
+    return result
+
+
+def _fading_mean(tape: Tape, values: Tensor, keep: Tensor, tokens: Layout, cache: Cache, key: SlotKey) -> Tensor:
+    result, value = values.clone(), tape.value(values)
+    slot = tape.new_slot(key, partial(history.HistorySlot, length=1, like=values))
+    tape.define(result, tape.compute(Op.FADING_MEAN, value.width, value, tape.value(keep), target=slot))
+    return result
+
+
+def _weighted_sums(tape: Tape, weights: Tensor, states: Sequence[Tensor]) -> Tensor:
+    result, shares = streams.weighted_sums(weights, states), tape.value(weights)
+    _, outputs, width = result.shape
+    inputs = [tape.value(run).part(nth * width, width) for run in states for nth in range(run.shape[1])]
+    out = tape.new(outputs * width, shares.group)
+    for column in range(outputs):
+        total = out.part(column * width, width)
+        for row, state in enumerate(inputs):
+            operands = {"out": total, "a": state, "b": shares.part(row * outputs + column, 1)}
+            tape.emit(Op.ADD_SCALED, out.group, width, operands, number=row > 0)
+    tape.define(result, out)
+    return result
+
+
 PRIMITIVES: dict[Any, Callable[..., Any]] = {
     layout.select: _select,
     layout.gather: _gather,
@@ -152,4 +183,7 @@ PRIMITIVES: dict[Any, Callable[..., Any]] = {
     history.moving_mean: _moving_mean,
     history.paced: _paced,
     noise.noise: _noise,
+    noise.channel_noise: _channel_noise,
+    fading.fading_mean: _fading_mean,
+    streams.weighted_sums: _weighted_sums,
 }

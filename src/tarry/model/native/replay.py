@@ -56,7 +56,7 @@ class ReplayedTrace(Trace):
     def __init__(
         self, shape: tuple[int, int], observer: Observer, observed: NDArray[np.float32], origin: NDArray[np.int64]
     ) -> None:
-        self.shape, self.penalties, self.pools = shape, [], []
+        self.shape, self.penalties, self.pools, self.measures = shape, [], [], []
         self._observer, self._observed, self._origin = observer, observed, origin
 
     def totals(self, layer: int | None = None) -> dict[Kind, int]:

@@ -1,0 +1,86 @@
+"""Giving a trained model another method."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from tarry.checkpoint.model import Model
+from tarry.checkpoint.tensors import distinct_state
+from tarry.errors import TarryError
+from tarry.model.config import ModelConfig
+from tarry.model.core.layers import initialise
+from tarry.model.core.policy import SKIP_NOTHING
+from tarry.model.core.storage import matrices
+from tarry.model.depth.dense import Dense, Depth
+from tarry.model.padding import checked_inputs, spread_out
+from tarry.model.registry import find
+
+
+def convert(model: Model, method: str, input_ids: Tensor | None = None, *, seed: int = 0, **settings: Any) -> Model:
+    """The model with another method, ready to train. The two share their pretrained tensors, uncopied.
+
+    A pathway starts without changing the output. `eve` fits its units to some text, `input_ids` [batch, time].
+    """
+    result = converted(model, method, settings, seed).train(model.training)
+    fit_added_parts(result, model, input_ids)
+    return result
+
+
+@torch.no_grad()
+def fit_added_parts(model: Model, base: Model, input_ids: Tensor | None, mask: Tensor | None = None) -> None:
+    added = tuple(find(name) for name in model.config.settings if name not in base.config.settings)
+    if not (unfitted := [part.name for part in model.parts() if isinstance(part, added) and part.fits_to_text]):
+        return
+    if input_ids is None:
+        raise TarryError(f"{unfitted[0]} fits itself to a sample of text; pass input_ids, a few thousand tokens")
+    inputs = checked_inputs(input_ids, mask, model.config.shape.vocab_size, model.device)
+    model.run_pytorch(*spread_out(*inputs, model.depth.places), SKIP_NOTHING, fitting=True)
+
+
+def with_method(base: Model, method: str, *settings: Mapping[str, Any], seed: int) -> Model:
+    """A model of another method or other settings, which shares every tensor that `base` has for it."""
+    inherited = {name: values for name, values in base.config.values().items() if name in ModelConfig.sections(method)}
+    config = ModelConfig.parse(method, inherited, *settings)
+    changed = [name for name, value in config.shape if name != "context" and value != getattr(base.config.shape, name)]
+    if changed:
+        raise TarryError(f"{changed[0]} is fixed by the pretrained weights; leave it out")
+
+    shared = base.state_dict(keep_vars=True)
+    if type(base.depth) is not config.part(Depth, Dense)[0]:
+        shared = {name: tensor for name, tensor in shared.items() if not name.startswith("depth.")}
+    return sharing(base, config, shared, seed)
+
+
+def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
+    """`with_method`, for going on from what the base has learned."""
+    added = ModelConfig.sections(method).keys() - {"model", *base.config.settings}
+    model = with_method(base, method, {name: find(name).when_added for name in added}, settings, seed=seed)
+    own = model.blocks.state_dict()
+    for name, tensor in base.blocks.state_dict().items():
+        if name not in own or own[name].shape != tensor.shape:
+            remedy = "" if base.config.method == "dense" else f", or keep {base.config.method} in the name"
+            raise TarryError(f"{method} has no place for the pretrained blocks.{name}; train it from scratch{remedy}")
+    return model
+
+
+def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed: int) -> Model:
+    """A model that takes these tensors, uncopied, where they fit, and draws its others."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = Model(config, base.tokenizer)
+        own = distinct_state(model)
+        taken = {name: x for name, x in shared.items() if name in own and x.shape == own[name].shape}
+        initialise(model, skip=taken)
+    # Matrices go in after the cast, because they may be stored in a narrower type than the rest.
+    held = {name: module for name, module in matrices(model) if taken.pop(f"{name}.weight", None) is not None}
+    for module in held.values():
+        module.weight.data = module.weight.new_empty(0)
+    model.load_state_dict(taken, strict=False, assign=True)
+    model.to(base.device, base.norm.weight.dtype)
+    for name, module in held.items():
+        module.weight, module.scales = (cast(nn.Parameter, shared.get(f"{name}.{x}")) for x in ("weight", "scales"))
+    if config.shape.tied:
+        model.head.weight, model.head.scales = model.embedding.weight, model.embedding.scales
+    return model

@@ -1,0 +1,200 @@
+"""EVE, variational neurons: each unit's activation is a sample from a Gaussian that its input sets.
+
+This is a causal form for one token at a time, and much of it is our reading of the sources.
+"""
+
+import math
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from tarry.model.core.block import FeedForward
+from tarry.model.core.call import Call
+from tarry.model.core.cost import linear_macs
+from tarry.model.core.fading import fading_mean
+from tarry.model.core.layers import Linear
+from tarry.model.core.layout import Layout
+from tarry.model.core.part import FullPrecision, ParameterGroup
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.model.feedforward.eve_control import Controllers, ControlSettings
+
+LOG_SIGMA_RANGE = (-6.0, 2.0)
+PUBLISHED_UNITS = 3 * 1024  # in all blocks; the published β weighs a sum over this many
+INITIAL_KEEP = 0.9
+
+
+class EveSettings(ControlSettings):
+    stochastic: bool = True
+    """false is the matched deterministic twin: the same network, trained with z = μ and no extra losses."""
+    unit_mean: Literal["affine", "swiglu"] = "affine"
+    """μ is an affine map of a GELU layer, or SwiGLU's own neuron with one σ each, as on a pretrained model."""
+    units: PositiveInt | None = None
+    """Units in a block, and the width of the GELU layer; by default they cost what SwiGLU would."""
+    initial_sigma: PositiveFloat = 0.8
+    """Where σ starts. On a pretrained model it is 0.01, as a share of the neuron's root mean square."""
+    memory: bool = False
+    """Whether a unit's μ also reads a fading mean of its earlier inputs."""
+    learned_prior: bool = False
+    """Whether each unit learns its prior's mean and spread; with memory, the mean reads that too."""
+    band_loss: NonNegativeFloat = 0.004
+    """Weight of the penalty on units whose mean μ² is outside the band; 0 on a pretrained model."""
+
+    @model_validator(mode="after")
+    def _all_apply(self) -> Self:
+        if self.unit_mean == "swiglu":
+            self.refuse_changed("units", because="when the units are SwiGLU's neurons")
+            if self.homeostat and self.stochastic:
+                raise ValueError("the homeostat rescales an affine μ, which swiglu units lack; set homeostat=false")
+        return self
+
+
+class Memory(FullPrecision):
+    def __init__(self, units: int) -> None:
+        super().__init__()
+        self.keep_logit = nn.Parameter(torch.full((units,), math.log(INITIAL_KEEP / (1 - INITIAL_KEEP))))  # of rho
+        self.gain = nn.Parameter(torch.zeros(units))  # g
+
+    def forward(self, drive: Tensor, layout: Layout, call: Call) -> tuple[Tensor, Tensor]:
+        """μ, and the memory that it read. The memory is free of noise, and linear."""
+        remembered = fading_mean(drive, self.keep_logit.sigmoid(), layout, call.cache, (call.site, "unit memory"))
+        return torch.addcmul(drive, self.gain, remembered), remembered
+
+
+class Prior(FullPrecision):
+    """It never sees the current token, or it would copy the posterior and the divergence would vanish."""
+
+    def __init__(self, units: int, reads_memory: bool) -> None:
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(units))  # b
+        self.log_spread = nn.Parameter(torch.zeros(units))  # of τ
+        self.memory_gain = nn.Parameter(torch.zeros(units)) if reads_memory else None  # c
+
+    def forward(self, mean: Tensor, log_sigma: Tensor, remembered: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The posterior's mean and log σ, in units in which this prior is the standard normal."""
+        expected: Tensor = self.mean
+        if self.memory_gain is not None and remembered is not None:
+            expected = expected + self.memory_gain * remembered
+        return (mean - expected) * (-self.log_spread).exp(), log_sigma - self.log_spread
+
+
+class NeuronScale(FullPrecision):
+    """Gives each SwiGLU neuron units in which its activations have mean 0 and spread 1, so the prior fits them."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, units: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(units))
+        self.register_buffer("spread", torch.ones(units))
+
+    def fit(self, neurons: Tensor) -> Tensor:
+        """To a sample [tokens, units]. Returns each root mean square, in the new units."""
+        variance, mean = torch.var_mean(neurons, 0, correction=0)
+        size = (variance + mean.square()).sqrt().clamp(min=1e-12)
+        self.centre.copy_(mean)
+        self.spread.copy_(variance.sqrt().maximum(1e-2 * size))
+        return size / self.spread
+
+
+def divergence_from_standard(mean: Tensor, log_sigma: Tensor) -> Tensor:
+    """KL(Normal(μ, σ²) || Normal(0, 1))."""
+    return 0.5 * (mean.square() + (2 * log_sigma).exp() - 1) - log_sigma
+
+
+class Eve(FeedForward):
+    """Variational neurons: each unit samples its activation, under a KL penalty and controllers of its own."""
+
+    name = "eve"
+    source = "arXiv 2603.28219"
+    settings_type = EveSettings
+    when_added: ClassVar[dict[str, Any]] = {
+        "unit_mean": "swiglu",
+        "initial_sigma": 0.01,
+        # These would rescale trained features, or hold them to targets that were chosen for untrained ones.
+        "band_loss": 0.0,
+        "homeostat": False,
+        "thermostat": False,
+        "kl_weight": 2e-6,
+    }
+
+    def __init__(self, shape: Shape, settings: EveSettings, layer: int) -> None:
+        super().__init__(shape, settings, layer)
+        self.settings, stochastic = settings, settings.stochastic
+        self.gate = self.mean = self.scale = self.log_sigma = self.unit_log_sigma = None
+        if settings.unit_mean == "swiglu":
+            self.units = units = shape.ffn_width
+            self.gate = Linear(shape.width, units, shape.ffn_bias)
+            self.up = Linear(shape.width, units, shape.ffn_bias)
+            self.scale = NeuronScale(units)
+            self.unit_log_sigma = nn.Parameter(torch.zeros(units)) if stochastic else None
+        else:
+            self.units = units = settings.units or _units_at_equal_cost(shape)
+            self.up = Linear(shape.width, units, bias=True)
+            self.mean = Linear(units, units, bias=True)
+            self.log_sigma = Linear(units, units, bias=True) if stochastic else None
+        self.output = Linear(units, shape.width, shape.ffn_bias)
+        self.memory = Memory(units) if settings.memory else None
+        self.prior = Prior(units, settings.memory) if settings.learned_prior and stochastic else None
+        self.controllers = Controllers(settings, units) if stochastic else None
+        self.macs, self.fits_to_text = linear_macs(self), self.scale is not None
+
+    def forward(self, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
+        layout, (mean, log_sigma), remembered = tokens.layout, self._posterior(normed, call), None
+        if self.memory is not None:
+            mean, remembered = self.memory(mean, layout, call)
+        latent = mean
+        if log_sigma is not None:
+            log_sigma = (log_sigma + math.log(self.settings.initial_sigma)).clamp(*LOG_SIGMA_RANGE)
+            drawn = {"latent_mean": mean, "latent_sigma": log_sigma.exp(), "noise": call.normal(layout, self.units)}
+            if call.teacher or call.tap:
+                relative = (mean, log_sigma) if self.prior is None else self.prior(mean, log_sigma, remembered)
+                divergence = divergence_from_standard(*relative)
+                drawn = call.expose(layout, **drawn, latent_divergence=divergence)
+                if call.teacher:
+                    self._regularise(mean.square(), divergence, layout, call)
+            latent = torch.addcmul(drawn["latent_mean"], drawn["latent_sigma"], drawn["noise"])
+        if self.scale is not None:
+            latent = torch.addcmul(self.scale.centre, self.scale.spread, latent)
+        return self.output(latent.to(normed.dtype))
+
+    def _posterior(self, normed: Tensor, call: Call) -> tuple[Tensor, Tensor | None]:
+        """μ before any memory, and log σ less its starting value."""
+        if self.mean is not None:
+            summary = F.gelu(self.up(normed))
+            return self.mean(summary).float(), None if self.log_sigma is None else self.log_sigma(summary).float()
+        assert self.gate is not None
+        assert self.scale is not None
+        neurons = (F.silu(self.gate(normed)) * self.up(normed)).float()
+        if call.fitting and self.fits_to_text and call.site.repeat == 0:
+            sizes = self.scale.fit(neurons)
+            if self.unit_log_sigma is not None:
+                self.unit_log_sigma.copy_(sizes.log())
+        return (neurons - self.scale.centre) / self.scale.spread, self.unit_log_sigma
+
+    def _regularise(self, energy: Tensor, divergence: Tensor, layout: Layout, call: Call) -> None:
+        assert self.controllers is not None
+        call.penalise("kl", PUBLISHED_UNITS, layout, (self.controllers.kl_weights * divergence).mean(-1))
+        if self.settings.band_loss:
+            call.pool("band", self.settings.band_loss, layout, energy, None, self.settings.band_penalty)
+        call.record(layout, latent_divergence=divergence.mean(-1), latent_energy=energy.mean(-1))
+        call.measure(self, layout, **self.controllers.readings(energy, divergence))
+
+    def observe(self, done: int, means: dict[str, Tensor]) -> None:
+        assert self.controllers is not None
+        if (factor := self.controllers.step(done, means)) is not None and self.mean is not None:
+            self.mean.weight.mul_(factor[:, None])
+            self.mean.bias.mul_(factor)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        own = [self.unit_log_sigma, *(w for part in (self.memory, self.prior) if part for w in part.parameters())]
+        return [ParameterGroup("units", [weight for weight in own if weight is not None], None)]
+
+
+def _units_at_equal_cost(shape: Shape) -> int:
+    """The N at which 2 width N + 2 N² is SwiGLU's 3 width ffn_width."""
+    return max(1, round((math.sqrt(shape.width**2 + 6 * shape.width * shape.ffn_width) - shape.width) / 2))

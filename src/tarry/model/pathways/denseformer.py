@@ -1,0 +1,52 @@
+"""DenseFormer: after a block, a learned weighted average of the outputs of all blocks so far."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from tarry.model.core.block import Stack, Step
+from tarry.model.core.call import Call
+from tarry.model.core.part import ParameterGroup
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.model.pathways.history import HistoryPathway
+from tarry.settings import Settings
+
+
+class DenseFormerSettings(Settings):
+    dilation: PositiveInt = 1
+    """An average takes every so many outputs, counting back from the newest."""
+    period: PositiveInt = 1
+    """An average follows every so many blocks."""
+
+
+class DenseFormer(HistoryPathway):
+    """DenseFormer: a block reads a learned weighted average of all earlier outputs."""
+
+    name = "denseformer"
+    source = "arXiv 2402.02622"
+    settings_type = DenseFormerSettings
+
+    def __init__(self, shape: Shape, settings: DenseFormerSettings, layer: int, stack: Stack) -> None:
+        super().__init__(shape, settings, layer, stack)
+        self.averaged = range(layer + 1, -1, -settings.dilation)  # the newest first
+        self.weights = nn.Parameter(torch.eye(len(self.averaged))[0]) if (layer + 1) % settings.period == 0 else None
+
+    def enter(self, tokens: Tokens) -> Tokens:
+        return self.keep(tokens, 0, tokens.hidden)
+
+    def write(self, tokens: Tokens, step: Step, update: Tensor, call: Call) -> Tokens:
+        tokens = super().write(tokens, step, update, call)
+        if step == "mix":
+            return tokens
+        tokens = self.keep(tokens, self.layer + 1, tokens.hidden)
+        if self.weights is None:
+            return tokens
+        newest, *earlier = self.outputs(tokens, self.averaged)
+        average = self.weights[0] * newest
+        for back, output in enumerate(earlier, start=1):
+            average = torch.addcmul(average, self.weights[back], output)
+        return tokens.with_hidden(average)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup("pathway", list(self.parameters()), None)]

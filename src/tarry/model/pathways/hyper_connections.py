@@ -1,0 +1,102 @@
+"""Hyper-Connections: the residual is several streams, which each step reads, mixes and writes by learned weights."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from tarry.model.core.block import Pathway, Stack, Step
+from tarry.model.core.call import Call
+from tarry.model.core.cost import linear_macs
+from tarry.model.core.layers import Linear
+from tarry.model.core.part import MethodPart, ParameterGroup
+from tarry.model.core.shape import Shape
+from tarry.model.core.streams import weighted_sums
+from tarry.model.core.tokens import Tokens
+from tarry.model.depth.dense import Depth
+from tarry.settings import Settings
+
+DYNAMIC_SCALE = 0.01
+
+
+class HyperSettings(Settings):
+    streams: PositiveInt = 4
+    """Copies of the residual."""
+    dynamic_connections: bool = True
+    """Whether each token adjusts the weights."""
+
+
+class Weights(nn.Module):
+    """Some weights for each stream: learned constants, plus a small term that depends on the stream."""
+
+    def __init__(self, shape: Shape, start: Tensor, dynamic: bool) -> None:
+        super().__init__()
+        self.form = start.shape
+        self.static = nn.Parameter(start.flatten())  # flat, so that it is not decayed
+        self.dynamic = Linear(shape.width, start.shape[1], std=0) if dynamic else None
+        self.scale = nn.Parameter(torch.tensor(DYNAMIC_SCALE)) if dynamic else None
+
+    def forward(self, normed: Tensor) -> Tensor:
+        """[tokens, streams, width] -> [tokens, streams, weights]."""
+        if self.dynamic is None:
+            return (normed.new_zeros(len(normed), len(self.static)) + self.static).unflatten(1, self.form)
+        return (self.scale * self.dynamic(normed).flatten(1).tanh() + self.static).unflatten(1, self.form)
+
+
+class Connection(nn.Module):
+    """Around one step."""
+
+    def __init__(self, shape: Shape, settings: HyperSettings, number: int) -> None:
+        super().__init__()
+        identity, dynamic = torch.eye(settings.streams), settings.dynamic_connections
+        self.norm = nn.RMSNorm(shape.width, shape.norm_eps) if dynamic else nn.Identity()
+        # Each step starts by reading another stream, or the streams would stay copies of each other.
+        self.reading = Weights(shape, torch.cat([identity[:, [number % settings.streams]], identity], 1), dynamic)
+        self.writing = Weights(shape, torch.ones(settings.streams, 1), dynamic)
+
+    def forward(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The step's input Σ m[i] H[i], the mixed streams Σ A[i, j] H[i], and the write weights b."""
+        normed = self.norm(streams)
+        step_input, mixed = weighted_sums(self.reading(normed), [streams]).split([1, streams.shape[1]], 1)
+        return step_input.squeeze(1), mixed, self.writing(normed).flatten(1)
+
+
+class HyperConnections(Pathway):
+    """Hyper-Connections: several residual streams, with learned weights for reading, mixing and writing them."""
+
+    name = "hyper-connections"
+    source = "arXiv 2409.19606"
+    settings_type = HyperSettings
+
+    @classmethod
+    def objection(cls, other: type[MethodPart], settings: Settings) -> str | None:
+        if issubclass(other, Depth) and other.works_on_the_residual(settings):
+            return f"{other.name} scores, blends or normalises one residual, and {cls.name} has several"
+        return None
+
+    def __init__(self, shape: Shape, settings: HyperSettings, layer: int, stack: Stack) -> None:
+        super().__init__(shape, settings, layer, stack)
+        self.streams = settings.streams
+        self.steps = nn.ModuleDict(
+            {step: Connection(shape, settings, 2 * layer + at) for at, step in enumerate(("mix", "feed_forward"))}
+        )
+        self.macs = self.streams * linear_macs(self)
+
+    def enter(self, tokens: Tokens) -> Tokens:
+        return tokens.with_state(streams=torch.cat([tokens.hidden] * self.streams, 1).unflatten(1, (self.streams, -1)))
+
+    def prepare(self, tokens: Tokens, step: Step, call: Call) -> Tokens:
+        step_input, mixed, write_weights = self.steps[step](tokens.state["streams"])
+        call.charge("block_macs", tokens.layout, self.macs // 2)
+        return tokens.with_hidden(step_input).with_state(streams=mixed, write_weights=write_weights)
+
+    def write(self, tokens: Tokens, step: Step, update: Tensor, call: Call) -> Tokens:
+        written = weighted_sums(tokens.state["write_weights"].unsqueeze(1), [update.unsqueeze(1)])
+        return tokens.with_state(streams=tokens.state["streams"] + written)
+
+    def leave(self, tokens: Tokens) -> Tensor:
+        """The mean, where the paper sums: the final norm then gives a pretrained model exactly its own result."""
+        first, *others = tokens.state["streams"].unbind(1)
+        return sum(others, first) / self.streams
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup("pathway", list(self.parameters()), None)]

@@ -1,0 +1,75 @@
+"""ResFormer: each later block mixes the first block's values with its own, by two scalars."""
+
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from tarry.model.core.block import Stack
+from tarry.model.core.call import Call
+from tarry.model.core.part import ParameterGroup, Part
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.model.pathways.values import ValuePathway, ValueSettings
+
+
+class ResSettings(ValueSettings):
+    value_weights: Literal["softmax", "learned", "fixed"] = "softmax"
+    """softmax: the blocks share one learned total of the first values. learned, fixed: each has its own weight."""
+    first_weight: float | None = None
+    """Where the weight of the first values starts: about 1 under softmax, else 0.5; 0 on a pretrained model."""
+    own_weight: float = 0.5
+    """Where the weight of a block's own values starts; 1 on a pretrained model."""
+
+
+class ValueWeights(Part):
+    """Those of all blocks, because the softmax ranges over them."""
+
+    first: Tensor
+    own: Tensor
+
+    def __init__(self, settings: ResSettings, readers: int) -> None:
+        super().__init__()
+        shared, start = settings.value_weights == "softmax", settings.first_weight
+        if shared:
+            first = torch.tensor([readers + 1.0 if start is None else readers * start])
+        else:
+            first = torch.full((readers,), 0.5 if start is None else start)
+        self.shares = nn.Parameter(torch.zeros(readers)) if shared and readers > 1 else None
+        for name, values in {"first": first, "own": torch.full((readers,), settings.own_weight)}.items():
+            if settings.value_weights == "fixed":
+                self.register_buffer(name, values)
+            else:
+                self.register_parameter(name, nn.Parameter(values))
+
+    def of(self, reader: int) -> tuple[Tensor, Tensor]:
+        """λ1 and λ2 of one block."""
+        first = self.first if self.shares is None else self.first * self.shares.softmax(-1)
+        return first[reader], self.own[reader]
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup("pathway", list(self.parameters()), None)]
+
+
+class ResFormer(ValuePathway):
+    """ResFormer: later blocks mix in the first block's values, by weights that all tokens and heads share."""
+
+    name = "resformer"
+    source = "arXiv 2410.17897"
+    settings_type = ResSettings
+    when_added: ClassVar[dict[str, Any]] = {"first_weight": 0.0, "own_weight": 1.0}
+
+    weights: ValueWeights
+    reader: int
+
+    @classmethod
+    def for_stack(cls, shape: Shape, settings: ResSettings, stack: Stack) -> list[Self]:
+        pathways, readers = super().for_stack(shape, settings, stack), settings.readers(stack)
+        weights = ValueWeights(settings, len(readers))
+        for reader, layer in enumerate(readers):
+            pathways[layer].weights, pathways[layer].reader = weights, reader
+        return pathways
+
+    def combine(self, own: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
+        first_weight, own_weight = self.weights.of(self.reader)
+        return torch.addcmul(own_weight * own, first_weight, first)

@@ -1,0 +1,69 @@
+"""SATFormer: each token and head decides how much of the first block's values to add to its own."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from tarry.model.core.block import Stack
+from tarry.model.core.call import Call
+from tarry.model.core.cost import linear_macs
+from tarry.model.core.layers import Linear
+from tarry.model.core.part import ParameterGroup
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.model.pathways.values import ValuePathway, ValueSettings
+
+GATE_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {  # of logits [tokens, kv_heads]
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "identity": lambda logits: logits,
+    "softmax": lambda logits: logits.shape[-1] * logits.softmax(-1),
+    "softmax-sigmoid": lambda logits: logits.shape[-1] * logits.softmax(-1) * logits.sigmoid(),
+}
+
+
+class SatSettings(ValueSettings):
+    gate_function: Literal["relu", "sigmoid", "tanh", "identity", "softmax", "softmax-sigmoid"] = "relu"
+    """What turns a head's logit into its gate. Only relu gives exact zeros."""
+    gate_bias: bool = False
+    """Whether the logits have a bias."""
+    start_shut: bool = False
+    """Scale each head's gate by a learned opening that starts at 0; the default on a pretrained model."""
+
+
+class SatFormer(ValuePathway):
+    """SATFormer: a gate for each token and head adds the first block's values to those of later blocks."""
+
+    name = "satformer"
+    source = "arXiv 2605.03953"
+    settings_type = SatSettings
+    when_added: ClassVar[dict[str, Any]] = {"start_shut": True}
+
+    def __init__(self, shape: Shape, settings: SatSettings, layer: int, stack: Stack) -> None:
+        super().__init__(shape, settings, layer, stack)
+        self.function = settings.gate_function
+        self.gate = Linear(shape.width, shape.kv_heads, settings.gate_bias) if self.reads else None
+        # Zero weights would also leave a model unchanged, but ReLU passes no gradient at 0: they would stay there.
+        self.opening = nn.Parameter(torch.zeros(shape.kv_heads)) if self.reads and settings.start_shut else None
+        self.macs = self.value_macs = linear_macs(self.gate)
+        self.spared_in_first_pass = self.macs if layer == 0 else 0
+
+    def combine(self, own: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
+        assert self.gate is not None
+        gate = GATE_FUNCTIONS[self.function](self.gate(normed))
+        if self.opening is not None:
+            gate = gate * self.opening
+        gate = call.expose(tokens.layout, value_gate=gate, own_values=own, first_values=first)["value_gate"]
+        call.charge("block_macs", tokens.layout, self.macs)
+        call.record(tokens.layout, value_gate=gate)
+        return torch.addcmul(own, gate.unsqueeze(-1).to(own.dtype), first)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [] if self.opening is None else [ParameterGroup("pathway", [self.opening], None)]
+
+    def after_step(self, done: int, total: int) -> None:
+        if self.opening is not None:  # here and not in the forward pass, where it would cut the gradient off
+            self.opening.clamp_(min=0)
