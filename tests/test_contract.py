@@ -5,6 +5,7 @@ import pytest
 import tarry
 from tarry.testing import CHECKS, Subject
 
+ORDERED = ("stick-breaking", "path", "deltanet")
 VARIANTS = [
     ("dense", {"tied": True, "qk_norm": False, "qkv_bias": True, "ffn_bias": True, "windows": [5, 0, 5, 1]}),
     ("mod", {"routed_layers": "all", "capacity": 0.25, "update_weight": "sigmoid", "decide_by": "score"}),
@@ -28,6 +29,12 @@ VARIANTS = [
     ("eve", {"unit_mean": "swiglu", "homeostat": False}),
     ("eve", {"stochastic": False, "memory": True}),
     *((method, {}) for method in ("sdt+satformer", "cotformer+satformer", "stt+eve", "sdt+satformer+eve")),
+    *((method, {}) for method in ("sdt+deltanet", "mod+stick-breaking")),
+    (
+        "predictive+stick-breaking+path+deltanet",
+        {name: {"mixer_layers": [layer]} for layer, name in enumerate(ORDERED)},
+    ),
+    ("deltanet", {"convolution": 1, "negative_eigenvalues": True, "readout_bias": True, "mixer_layers": [0, 3]}),
 ]
 CASES = [pytest.param(method, {}, id=method) for method in tarry.methods()] + [
     pytest.param(method, settings, id=f"{method}({','.join(settings)})") for method, settings in VARIANTS

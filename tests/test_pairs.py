@@ -18,6 +18,8 @@ def expected_refusal(first, second):
         return "both set the"
     if AXES[first] == "depth" and second in ("denseformer", "muddformer") and first not in WHOLE_STACKS:
         return "skips or repeats blocks"
+    if first.endswith("cotformer") and second in ("stick-breaking", "path", "deltanet"):
+        return "in one order"
     if AXES[first] == "depth" and second == "hyper-connections":
         return None if first in {*WHOLE_STACKS, "universal", "cotformer"} else "one residual"
     return None

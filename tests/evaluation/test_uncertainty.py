@@ -15,7 +15,9 @@ from tarry.evaluation.rows import text_rows
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, corpus):
     out = tmp_path_factory.mktemp("eve")
-    tarry.train("eve", data=corpus, out=out, **SMALL_RUN | {"steps": 60, "layers": 2})
+    tarry.train(
+        "eve", data=corpus, out=out, kl_weight=1e-6, initial_sigma=0.3, **SMALL_RUN | {"steps": 60, "layers": 2}
+    )
     return out
 
 

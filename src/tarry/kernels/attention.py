@@ -39,7 +39,7 @@ def remember(step: Any, slot: Any, tokens: Any, count: int, row: Any, position: 
 
 
 @kernel()
-def _count_up_to(slot: Any, row: int, position: int) -> int:
+def count_up_to(slot: Any, row: int, position: int) -> int:
     """How many of a row's entries are at or before `position`."""
     entries, positions = int32s(slot.entries + 4 * row * slot.columns), int32s(slot.positions)
     low, high = 0, int64s(slot.lengths)[row]
@@ -157,8 +157,8 @@ def attend(
         seen = 0
         for listed in range(int(step.number)):
             own = slot_at(slots + SLOT_BYTES * int(floats(step.c)[listed]))
-            first = _count_up_to(own, row[token], position[token] - step.window) if step.window else 0
-            visible = _count_up_to(own, row[token], position[token]) - first
+            first = count_up_to(own, row[token], position[token] - step.window) if step.window else 0
+            visible = count_up_to(own, row[token], position[token]) - first
             start, end = first + visible * part // parts, first + visible * (part + 1) // parts
             entries = int32s(own.entries + 4 * (row[token] * own.columns + start))
             _absorb(step, own, entries, end - start, low, high, step.a + token * step.a_stride, out, running)

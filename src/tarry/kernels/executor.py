@@ -19,6 +19,7 @@ from tarry.kernels.jit import entry_point, kernel
 from tarry.kernels.linear import linear, linear_tasks
 from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, slot_at
 from tarry.kernels.pointwise import within_token
+from tarry.kernels.recurrences import attend_along_path, break_sticks, correct_state
 
 WORTH_THREADS = 16_384  # multiply-adds, or values; less is done sooner than it is shared out
 SPINS = 256  # before a waiting thread offers its core to others
@@ -45,6 +46,17 @@ def _members(frame: Any, group: int) -> Any:
     return int64s(frame.members + 8 * CHUNK * group)
 
 
+@kernel(inline=True)
+def _mix_in_order(frame: Any, step: Any, token: int, head: int) -> None:
+    slot, row, position = _slot(frame, step), int64s(frame.row)[token], int64s(frame.position)[token]
+    if step.op == Op.BREAK_STICKS:
+        break_sticks(step, slot, token, row, position, head)
+    elif step.op == Op.PATH:
+        attend_along_path(step, slot, token, row, position, head)
+    else:
+        correct_state(step, slot, token, row, head)
+
+
 @kernel()
 def _perform(frame: Any, at: int, end: int, task: int, tasks: int) -> None:
     step = _instruction(frame, at)
@@ -54,6 +66,10 @@ def _perform(frame: Any, at: int, end: int, task: int, tasks: int) -> None:
     elif step.op == Op.ATTEND:
         row, position = int64s(frame.row), int64s(frame.position)
         attend(step, frame.slots, tokens, count, row, position, task, tasks, frame.spare)
+    elif step.op > Op.LINEAR:
+        for head in range(step.heads * task // tasks, step.heads * (task + 1) // tasks):
+            for nth in range(count):
+                _mix_in_order(frame, step, tokens[nth], head)
     else:
         for nth in range(count * task // tasks, count * (task + 1) // tasks):
             for index in range(at, end):
@@ -104,6 +120,8 @@ def _plan(frame: Any, at: int, count: int) -> tuple[int, int]:
             step.width * slot.stored,
             attention_tasks(step, slot, tokens, count, int64s(frame.row), frame.threads),
         )
+    elif step.op > Op.LINEAR:
+        work, tasks = step.width * step.size * count, min(step.heads, frame.threads)
     else:  # a token goes through all of these while its values are at hand
         work, tasks = step.width * count, min(count, frame.threads)
         while end < frame.length and _instruction(frame, end).op < Op.LINEAR:

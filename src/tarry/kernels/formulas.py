@@ -3,6 +3,7 @@
 from typing import Any
 
 LOW_32 = 0xFFFFFFFF
+STICK_SPENT = 18.0  # a stick-breaking query stops when exp(-this) is left, which float32 could not add to 1
 
 
 def uniform_hash(counter: Any, seed: int, stream: int) -> Any:

@@ -1,4 +1,4 @@
-"""The previous token's values, moving means, and admission at a steady pace."""
+"""The previous token's values, moving means, a convolution, and admission at a steady pace."""
 
 from typing import Any
 
@@ -20,6 +20,13 @@ def look_back(step: Any, slot: Any, tokens: Any, count: int, row: Any) -> None:
         if step.op == Op.PREVIOUS:
             for i in range(width):
                 out[i] = recent[i]
+        elif step.op == Op.CONVOLVE:
+            taps = floats(step.b)
+            for i in range(width):
+                out[i] = taps[length * width + i] * new[i]
+            for j in range(length):
+                for i in range(width):
+                    out[i] += taps[j * width + i] * recent[j * width + i]
         else:
             if not started[row[token]]:
                 for i in range(length * width):

@@ -45,12 +45,16 @@ class Op(IntEnum):
     EMBED = auto()  # the token's row of weights b
     # shared out among threads, each in its own way
     LINEAR = auto()  # from `size` inputs, by weights b and any scales c
+    BREAK_STICKS = auto()  # these three by their `heads`, on slot `target`
+    PATH = auto()
+    DELTA = auto()
     ATTEND = auto()  # queries a read the `number` slots listed in c, from `target` on; b gets the entries seen
     # token after token
     SELECT = auto()  # group `target` becomes the tokens whose a[0] is not 0, and their out[0] becomes 1
     REMEMBER = auto()  # keys a and values b go to slot `target`
     PREVIOUS = auto()  # with the history in slot `target`
     MOVING_MEAN = auto()
+    CONVOLVE = auto()  # by the taps b
     PACE = auto()  # scores a, against the threshold, rate and spread in b
     FADING_MEAN = auto()  # which keeps the shares b
     NOISE = auto()  # of stream `target`
@@ -71,7 +75,7 @@ def _integers(*names: str) -> list[tuple[str, type]]:
 
 INSTRUCTION = np.dtype(
     [
-        *_integers("op", "group", "width", "size", "target", "window", "storage"),
+        *_integers("op", "group", "width", "size", "target", "window", "storage", "heads"),
         *_integers("out", "out_stride", "a", "a_stride", "b", "b_stride", "c"),
         ("number", np.float64),
     ]

@@ -1,4 +1,4 @@
-"""A model's whole description: the backbone's shape, and at most one method on each axis."""
+"""A model's whole description: the backbone's shape, and the methods on each axis."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from itertools import permutations
 from typing import Any, TypeVar
 
 from tarry.errors import TarryError
+from tarry.model.core.block import Mixer
 from tarry.model.core.part import MethodPart
 from tarry.model.core.shape import Shape
 from tarry.model.registry import axis_of, find
@@ -25,17 +26,20 @@ class ModelConfig:
     def sections(method: str) -> dict[str, type[Settings]]:
         """The groups of settings that a name such as `sdt` or `sdt+satformer` takes."""
         by_axis: dict[str, type[MethodPart]] = {}
+        chosen: list[type[MethodPart]] = []
         named = [find(name.strip()) for name in method.split("+")]
         brought = {find(name): part for part in named for name in part.brings}
         for part in [*named, *(part for part in brought if part not in named)]:
             axis = axis_of(part)
-            if axis in by_axis:
+            # Mixers that can be chosen for each layer may share a model.
+            if axis in by_axis and (part in chosen or not all(map(_is_by_layer, (part, by_axis[axis])))):
                 raise TarryError(
                     f"{by_axis[axis].name} and {brought.get(part, part).name} cannot be combined: "
                     f"both set the {axis}; choose one"
                 )
             by_axis[axis] = part
-        return {"model": Shape} | {part.name: part.settings_type for part in by_axis.values()}
+            chosen.append(part)
+        return {"model": Shape} | {part.name: part.settings_type for part in chosen}
 
     @staticmethod
     def parse(method: str, *layers: Mapping[str, Any]) -> ModelConfig:
@@ -52,7 +56,9 @@ class ModelConfig:
         for own, other in permutations(settings, 2):
             if reason := find(own).objection(find(other), settings[other]):
                 raise TarryError(f"{own} and {other} cannot be combined: {reason}; choose one")
-        return ModelConfig(shape, settings)
+        config = ModelConfig(shape, settings)
+        config.mixers()  # refuses two in one layer
+        return config
 
     @property
     def method(self) -> str:
@@ -70,3 +76,20 @@ class ModelConfig:
             if issubclass(method := find(name), axis):
                 return method, settings
         return default, Settings()
+
+    def mixers(self) -> dict[int, tuple[type[Mixer], Settings]]:
+        """For each layer that does not keep softmax attention."""
+        placed: dict[int, tuple[type[Mixer], Settings]] = {}
+        for name, settings in self.settings.items():
+            if issubclass(mixer := find(name), Mixer):
+                for layer in mixer.layers(self.shape, settings):
+                    if placed.setdefault(layer, (mixer, settings))[0] is not mixer:
+                        raise TarryError(
+                            f"{placed[layer][0].name} and {name} both set the mixer of layer {layer}; "
+                            f"give each its own, as in {name}.mixer_layers=[{layer}]"
+                        )
+        return placed
+
+
+def _is_by_layer(part: type[MethodPart]) -> bool:
+    return "mixer_layers" in part.settings_type.model_fields

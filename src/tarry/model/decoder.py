@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tarry.errors import TarryError
 from tarry.kernels.formulas import uniform_hash
 from tarry.model.config import ModelConfig
-from tarry.model.core.block import Block, FeedForward, Mixer, Pathway
+from tarry.model.core.block import Block, FeedForward, Pathway
 from tarry.model.core.cache import Cache
 from tarry.model.core.call import Call, Readout, Tap
 from tarry.model.core.cost import Cost
@@ -30,6 +30,7 @@ from tarry.model.native.runner import NativeRunner
 from tarry.model.output import Output
 from tarry.model.padding import checked_inputs, last_real, spread_out, unpack
 from tarry.progress import progress_bar
+from tarry.settings import Settings
 
 Logits = Literal["all", "last", "none"]
 Routing = Literal["causal", "teacher"]
@@ -42,22 +43,18 @@ class Decoder(nn.Module):
         self.config = config
         shape = config.shape
         pathway, pathway_settings = config.part(Pathway, Pathway)
-        mixer, mixer_settings = config.part(Mixer, SoftmaxAttention)
+        mixers = config.mixers()
         ffn, ffn_settings = config.part(FeedForward, SwiGLU)
         depth, depth_settings = config.part(Depth, Dense)
 
         self.embedding = Embedding(shape.vocab_size, shape.width)
         self.rotary = Rotary(shape)
-        self.blocks = nn.ModuleList(
-            Block(
-                shape,
-                layer,
-                own,
-                mixer(shape, mixer_settings, layer),
-                ffn(shape.model_copy(update={"ffn_width": own.ffn_width or shape.ffn_width}), ffn_settings, layer),
-            )
-            for layer, own in enumerate(pathway.for_stack(shape, pathway_settings, depth.stack(shape, depth_settings)))
-        )
+        self.blocks = nn.ModuleList()
+        for layer, own in enumerate(pathway.for_stack(shape, pathway_settings, depth.stack(shape, depth_settings))):
+            mixer, mixer_settings = mixers.get(layer, (SoftmaxAttention, Settings()))
+            ffn_shape = shape.model_copy(update={"ffn_width": own.ffn_width or shape.ffn_width})
+            parts = mixer(shape, mixer_settings, layer), ffn(ffn_shape, ffn_settings, layer)
+            self.blocks.append(Block(shape, layer, own, *parts))
         self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
         self.head = Linear(shape.width, shape.vocab_size)
         if shape.tied:

@@ -27,7 +27,10 @@ from tarry.model.depth.stt import DynamicSubjectiveTimescale, SubjectiveTimescal
 from tarry.model.depth.sut import SparseUniversal
 from tarry.model.feedforward.eve import Eve
 from tarry.model.feedforward.moe import MixtureOfExperts
+from tarry.model.mixers.deltanet import GatedDeltaNet
 from tarry.model.mixers.moa import MixtureOfAttention
+from tarry.model.mixers.path import PathAttention
+from tarry.model.mixers.stick_breaking import StickBreaking
 from tarry.model.pathways.denseformer import DenseFormer
 from tarry.model.pathways.hyper_connections import HyperConnections
 from tarry.model.pathways.muddformer import MuddFormer
@@ -54,13 +57,16 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     DenseFormer,
     MuddFormer,
     HyperConnections,
+    StickBreaking,
+    PathAttention,
+    GatedDeltaNet,
     MixtureOfAttention,
     MixtureOfExperts,
     Eve,
 )
 AXES: dict[str, type[MethodPart]] = {"depth": Depth, "pathway": Pathway, "mixer": Mixer, "feed-forward": FeedForward}
 ENTRY_POINT_GROUP = "tarry.methods"
-RESERVED = ("model", "train", "data", "retrofit", "probe", "prune")  # sections of settings, a router and a recipe
+RESERVED = ("model", "train", "data", "retrofit", "probe", "prune", "hybrid")  # sections, a router and recipes
 
 _registered = {method.name: method for method in BUILT_IN}
 

@@ -81,6 +81,11 @@ class Mixer(BlockPart):
     remember_macs: int
     mix_macs: int
 
+    @classmethod
+    def layers(cls, shape: Shape, settings: Any) -> list[int]:
+        """Those that have this mixer."""
+        return list(range(shape.layers))
+
     def values(self, normed: Tensor) -> Tensor:
         raise NotImplementedError
 

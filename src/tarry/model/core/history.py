@@ -1,4 +1,4 @@
-"""A router's view of earlier tokens: the previous value of something, its moving mean, or a running surplus."""
+"""A view of the last few tokens: the previous value, a moving mean, a convolution, or a running surplus."""
 
 from __future__ import annotations
 
@@ -49,6 +49,15 @@ def moving_mean(values: Tensor, window: int, layout: Layout, cache: Cache | None
     timeline = _after_history(grid, grid[:, :1].expand(-1, window - 1, -1), layout, cache, key)
     means = F.avg_pool1d(timeline.transpose(1, 2), window, stride=1).transpose(1, 2)
     return layout.from_rows(means).reshape(values.shape)
+
+
+@primitive
+def short_convolution(values: Tensor, taps: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> Tensor:
+    """values [tokens, channels], by taps [taps, channels] of which the last is the current token's."""
+    grid = layout.to_rows(values)
+    timeline = _after_history(grid, grid.new_zeros(len(grid), len(taps) - 1, grid.shape[2]), layout, cache, key)
+    result = F.conv2d(timeline.mT.unsqueeze(2), taps.T[:, None, None].to(grid.dtype), groups=taps.shape[1])
+    return layout.from_rows(result.squeeze(2).mT)
 
 
 @primitive

@@ -67,6 +67,11 @@ class KeyValueSlot(Slot):
         entries, filled = self._entries_of(np.arange(len(self.lengths)))
         return Memory(self.keys[entries], self.values[entries], self.positions[entries].where(filled, NEVER))
 
+    def rewrite_keys(self, keys: Tensor) -> None:
+        """In the shape that `read` gives."""
+        entries, filled = self._entries_of(np.arange(len(self.lengths)))
+        self.keys[entries[filled]] = keys.detach()[filled]
+
     def select_rows(self, rows: Counts) -> KeyValueSlot:
         entries, filled = self._entries_of(rows)
         kept = entries[filled]

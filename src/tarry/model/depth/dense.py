@@ -25,6 +25,7 @@ class Depth(MethodPart):
     calibration_passes = 0
     places = 1  # in the sequence, that each token takes; the last of them gives its output
     runs_each_block_once: ClassVar[bool] = False
+    sees_earlier_passes: ClassVar[bool] = False
 
     @classmethod
     def stack(cls, shape: Shape, settings: Any) -> Stack:

@@ -46,7 +46,6 @@ class LnLoopSettings(LoopSettings):
 
 class Loop(Depth):
     settings_type: ClassVar[type[Settings]] = LoopSettings
-    sees_earlier_passes: ClassVar[bool]
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:
@@ -114,7 +113,6 @@ class BlockUniversal(Loop):
 
     name = "universal"
     source = "arXiv 2310.10845"
-    sees_earlier_passes = False
 
 
 class CoTFormer(Loop):

@@ -19,6 +19,8 @@ from tarry.settings import Settings
 class KeyValueMixer(Mixer):
     """All of softmax attention but the maps that make its queries and its output."""
 
+    rotates = True
+
     def __init__(self, shape: Shape, settings: Settings, layer: int) -> None:
         super().__init__(shape, settings, layer)
         self.head_size = shape.head_size
@@ -36,7 +38,7 @@ class KeyValueMixer(Mixer):
         return self.value(normed).unflatten(-1, (-1, self.head_size))
 
     def remember(self, normed: Tensor, values: Tensor, tokens: Tokens, call: Call) -> Memories:
-        keys = self._positioned_heads(self.key(normed), self.key_norm, tokens)
+        keys = self.heads_of(self.key(normed), self.key_norm, tokens)
         call.charge("kv_bytes", tokens.layout, 2 * self.key.out_features * values.element_size())
         return (remember(keys, values, tokens.layout, call.cache, (call.site, "keys and values")),)
 
@@ -45,16 +47,16 @@ class KeyValueMixer(Mixer):
 
     def attend(self, projected: Tensor, tokens: Tokens, memory: Memories, call: Call) -> Tensor:
         """Queries [tokens, heads * head_size], before their norm and rotation -> what they read, in the same shape."""
-        queries = self._positioned_heads(projected, self.query_norm, tokens)
+        queries = self.heads_of(projected, self.query_norm, tokens)
         mixed, entries_seen = attend(queries, tokens.layout, memory, self.window)
         call.charge("attention_macs", tokens.layout, 2 * projected.shape[1], times=entries_seen)
         return mixed.flatten(1)
 
-    def _positioned_heads(self, projected: Tensor, norm: nn.RMSNorm | None, tokens: Tokens) -> Tensor:
+    def heads_of(self, projected: Tensor, norm: nn.RMSNorm | None, tokens: Tokens) -> Tensor:
         heads = projected.unflatten(-1, (-1, self.head_size))
         if norm is not None:
             heads = norm(heads.to(norm.weight.dtype))
-        return rotate(heads, tokens.state["rotation"])
+        return rotate(heads, tokens.state["rotation"]) if self.rotates else heads
 
 
 class SoftmaxAttention(KeyValueMixer):

@@ -196,11 +196,7 @@ def _softmax(tape: Tape, result: Tensor, x: Tensor, dim: Any) -> Value:
 def _concatenate(tape: Tape, result: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Value:
     values = [tape.value(x) for x in tensors]
     require(result.ndim == 2 and dim in (1, -1) and all(v.group != ONCE for v in values), "joining across tokens")
-    out, filled = tape.new(result.shape[1], common_group(*values)), 0
-    for value in values:
-        tape.copy(value, out.part(filled, value.width))
-        filled += value.width
-    return out
+    return tape.join(values, common_group(*values))
 
 
 @lowers("rms_norm")

@@ -14,6 +14,7 @@ from tarry.model.core import experts, fading, history, key_values, layers, layou
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.layout import Layout
 from tarry.model.native.lowering import RULES, lower_linear
+from tarry.model.native.mixing import MIXING
 from tarry.model.native.tape import Tape, UnsupportedError, require
 
 # These tell something about a tensor but nothing about its values, so code may branch on them.
@@ -183,6 +184,7 @@ PRIMITIVES: dict[Any, Callable[..., Any]] = {
     history.moving_mean: _moving_mean,
     history.paced: _paced,
     noise.noise: _noise,
+    **MIXING,
     noise.channel_noise: _channel_noise,
     fading.fading_mean: _fading_mean,
     streams.weighted_sums: _weighted_sums,

@@ -129,6 +129,13 @@ class Tape:
         self.emit(op, out.group, width, {"out": out, **operands}, **options)
         return out
 
+    def join(self, values: Sequence[Value], group: int) -> Value:
+        out, filled = self.new(sum(value.width for value in values), group), 0
+        for value in values:
+            self.copy(value, out.part(filled, value.width))
+            filled += value.width
+        return out
+
     def copy(self, source: Value, target: Value) -> None:
         self.emit(Op.COPY, target.group, target.width, {"out": target, "a": source})
 

@@ -1,0 +1,109 @@
+"""What the mixers with a blockwise form share."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+
+from tarry.errors import TarryError
+from tarry.model.core.block import Mixer
+from tarry.model.core.call import Call
+from tarry.model.core.history import short_convolution
+from tarry.model.core.layout import Layout
+from tarry.model.core.part import MethodPart, ParameterGroup, Part
+from tarry.model.core.shape import Shape
+from tarry.model.depth.dense import Depth
+from tarry.settings import Settings
+
+NEGLIGIBLE = -40.0  # the exponent below which a weight is taken as 0; denormal numbers would slow a CPU down
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class LayerSettings(Settings):
+    mixer_layers: tuple[NonNegativeInt, ...] | None = None
+    """Which layers have this mixer, counting from 0; by default all. The others keep softmax attention."""
+
+
+class OrderedMixer(Mixer):
+    """Takes its sense of position from the order of the tokens that reach it, and can be chosen for each layer."""
+
+    @classmethod
+    def layers(cls, shape: Shape, settings: Any) -> list[int]:
+        return list(range(shape.layers)) if settings.mixer_layers is None else sorted(set(settings.mixer_layers))
+
+    @classmethod
+    def check(cls, shape: Shape, settings: Settings) -> None:
+        if not (layers := cls.layers(shape, settings)) or layers[-1] >= shape.layers:
+            raise TarryError(f"mixer_layers cannot be {layers}; give some of 0 to {shape.layers - 1}")
+        if windowed := [layer for layer in layers if shape.windows and shape.windows[layer]]:
+            raise TarryError(f"{cls.name} has no window, but windows gives layer {windowed[0]} one; set it to 0")
+
+    @classmethod
+    def objection(cls, other: type[MethodPart], settings: Settings) -> str | None:
+        if issubclass(other, Depth) and other.sees_earlier_passes:
+            return f"{cls.name} needs its tokens in one order, and {other.name} reads several passes side by side"
+        return None
+
+
+class ShortConvolution(Part):
+    """Causal, with a few taps for each channel."""
+
+    def __init__(self, name: str, channels: int, taps: int) -> None:
+        super().__init__()
+        self.name = name
+        self.taps = nn.Parameter(torch.empty(taps, channels).uniform_(-1, 1) / taps**0.5)  # the oldest first
+
+    def forward(self, x: Tensor, layout: Layout, call: Call) -> Tensor:
+        return short_convolution(x, self.taps, layout, call.cache, (call.site, self.name))
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup("convolution", [self.taps], None)]
+
+
+def unit_heads(x: Tensor, head_size: int) -> Tensor:
+    """[tokens, heads * head_size] -> [tokens, heads, head_size], each of length 1."""
+    return F.rms_norm(x.float().unflatten(-1, (-1, head_size)), (head_size,), eps=1e-12) * head_size**-0.5
+
+
+def in_full_precision(function: Callable[P, R]) -> Callable[P, R]:
+    """Long products and triangular solves need float32 at least."""
+
+    @wraps(function)
+    def widened(*args: Any, **kwargs: Any) -> R:
+        with torch.autocast(args[0].device.type, enabled=False):
+            return function(*(at_least_float32(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
+
+    return widened
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def faint_to_zero(exponent: Tensor) -> Tensor:
+    """exp."""
+    return F.threshold(exponent, NEGLIGIBLE, -torch.inf).exp()
+
+
+def to_blocks(packed: Tensor, layout: Layout, size: int) -> Tensor:
+    """[tokens, heads, channels] -> [rows, heads, blocks, size, channels], with zeros after each row's end."""
+    grid = F.pad(layout.to_rows(packed), (0, 0, 0, 0, 0, -layout.longest % size))
+    return grid.transpose(1, 2).unflatten(2, (-1, size)).contiguous()
+
+
+def from_blocks(blocks: Tensor, layout: Layout) -> Tensor:
+    return layout.from_rows(blocks.flatten(2, 3)[:, :, : layout.longest].transpose(1, 2))
+
+
+def among(writers: Layout, askers: Layout, read: Callable[[Tensor], Tensor], queries: Tensor) -> Tensor:
+    """`read` takes one query for each token that wrote. Under routing, only some of those ask."""
+    if askers.size == writers.size:
+        return read(queries)
+    index = torch.searchsorted(writers.origin, askers.origin)
+    return read(queries.new_zeros(writers.size, *queries.shape[1:]).index_copy(0, index, queries))[index]
