@@ -9,8 +9,8 @@ QUIET = {"validate_every": 0, "validation_tokens": 2048, "device": "cpu"}
 NARROW = {"width": 64, "ffn_width": 192, "heads": 4, "kv_heads": 2}
 
 
-def run_experiments(description, *experiments):
-    named = {own.__name__: own for own in experiments}
+def run_experiments(description, *experiments, **named):
+    named = {own.__name__: own for own in experiments} | named
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("experiments", nargs="+", choices=named)
     parser.add_argument("--train", type=Path, required=True)

@@ -97,10 +97,10 @@ def train_ours(path, text, seed):
     return seconds, validation_loss(lambda ids: model(ids).logits, text)
 
 
-def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12, batch_size=8):
+def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12, batch_size=8, **shape):
     """The seconds of each method's step in each round, at capacity 0.5. The methods take turns."""
     settings = StepSettings(batch_size=batch_size)
-    models = [tarry.build(method, size=size, vocab_size=257) for method in methods]
+    models = [tarry.build(method, size=size, vocab_size=257, **shape) for method in methods]
     optimizers, seconds = [Optimizer(model, settings, pretrained=False) for model in models], []
     windows = text.unfold(0, models[0].config.shape.context + 1, 1)
     for step in range(1 + rounds):

@@ -29,6 +29,7 @@ _HOMES = {
     "register": "model.registry",
     "retrofit": "retrofitting.run",
     "stream": "generation.text",
+    "sweep_sizes": "study.sizes",
     "train": "training.run",
     "use_kernels": "model.core.native_switch",
 }
@@ -53,6 +54,7 @@ __all__ = [
     "register",
     "retrofit",
     "stream",
+    "sweep_sizes",
     "train",
     "use_kernels",
 ]
@@ -74,6 +76,7 @@ if TYPE_CHECKING:
     from tarry.model.depth.router import Router
     from tarry.model.registry import describe, methods, register
     from tarry.retrofitting.run import retrofit
+    from tarry.study.sizes import sweep_sizes
     from tarry.training.run import train
 
 

@@ -77,7 +77,7 @@ def test_methods(cli):
         ("train --set vocab_size=999", "fixed by the tokenizer"),
         ("train --set sequence_length=999", "context"),
         ("train --set device=gpu", "cannot use the device 'gpu'"),
-        ("train --data CORPUS --set tokenizer=byte", "neither bytes nor bpe"),
+        ("train --data CORPUS --set tokenizer=byte", "none of bytes, bpe, greedtok"),
         ("train --config short.txt", "not valid TOML"),
         ("train --config gone.toml", "cannot read gone.toml"),
         ("train --from RUN --set size=small", "size is fixed"),

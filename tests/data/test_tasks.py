@@ -12,7 +12,8 @@ import torch
 from helpers import CrashError, sentencepiece_like
 
 import tarry
-from tarry.data.tasks import TASKS, find_task
+from tarry.data.tasks import find_task
+from tarry.data.tasks.recall import KEYS
 from tarry.data.tasks.rows import TaskRows
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.training.loop import Loop
@@ -61,10 +62,12 @@ SMALL = {"width": 32, "ffn_width": 64, "layers": 2, "validation_tokens": 300, "d
 def test_the_solvers_agree_with_worked_examples():
     assert [solve_hops(f"abcacba{level}")[0] for level in "ABC"] == ["c", "a", "b"]
     assert solve_addition("007+512+090=") == ("609.", 3)
+    assert solve_permutations("bc")[0] == "a"
+    assert (solve_recall("AxByAzAwBv"), solve_flip_flop("w1i0r1")) == ("    x z y ", "    1 ")
     assert solve_logic("(a(&b)),(~a)?") == ("|", 1)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", SOLVERS)
 def test_answers_and_levels_are_the_solvers_also_in_the_longer_test(name):
     task, lengths = find_task(f"task:{name}"), []
     for own in (task, task.longer()):
@@ -74,6 +77,55 @@ def test_answers_and_levels_are_the_solvers_also_in_the_longer_test(name):
         assert len({example.answer for _, example in examples}) > 2
         lengths.append(np.mean([len(example.prompt) for _, example in examples]))
     assert lengths[1] > 1.5 * lengths[0]
+
+
+def solve_recall(text):
+    return "".join(
+        text[earlier + 1] if symbol in KEYS and (earlier := text.rfind(symbol, 0, at)) >= 0 else " "
+        for at, symbol in enumerate(text)
+    )
+
+
+def solve_flip_flop(text):
+    return "".join(text[text.rindex("w", 0, at) + 1] if symbol == "r" else " " for at, symbol in enumerate(text))
+
+
+@pytest.mark.parametrize(
+    ("name", "solve", "tokens_per_level"),
+    [
+        ("recall", solve_recall, 4),
+        ("recall,spacing=5,symbols=128", solve_recall, 10),
+        ("recall,repeated=true,symbols=6", solve_recall, 4),
+        ("flip-flop", solve_flip_flop, 2),
+    ],
+)
+def test_every_target_is_the_solvers_also_in_the_longer_test(name, solve, tokens_per_level):
+    task = find_task(f"task:{name}")
+    for level in (*task.levels, *task.longer().levels):
+        examples = task.held_out(level, "test", 20)
+        for example in examples:
+            assert (example.targets, len(example.text)) == (solve(example.text), tokens_per_level * level)
+            assert example.tested == example.targets
+            if solve is solve_flip_flop:
+                assert all(example.text[at + 1] == bit for at, bit in enumerate(example.targets) if bit != " ")
+            elif not task.repeated:
+                assert len(set(example.answer)) == len(example.answer) == level
+        assert TaskRows(task, byte_tokenizer()).of(examples)[..., 0].min() >= 0
+
+
+def test_flip_flop_ignores_as_often_as_asked_and_recall_asks_soon():
+    letters = "".join(own.text[2:-2] for own in find_task("task:flip-flop,ignore=0.3").held_out(32, "test", 100))
+    assert [letters.count(own) / 3000 for own in "iwr"] == pytest.approx([0.3, 0.35, 0.35], abs=0.03)
+    asked = np.array([list(own.targets[8::2]) for own in find_task("task:recall,spacing=9").held_out(4, "test", 300)])
+    assert (asked[:, :4] != " ").sum() > 5 * (asked[:, -4:] != " ").sum()
+
+
+def test_scattered_targets_are_marked_one_by_one():
+    model, task = tarry.build(tokenizer=byte_tokenizer()).eval(), "task:flip-flop,examples=70"
+    model.head.forward = lambda hidden: torch.eye(257)[ord("1")].expand(len(hidden), -1)
+    bits = "".join(example.answer for example in find_task(task).held_out(32, "test", 70))
+    score, ones = tarry.evaluate(model, task), bits.count("1") / len(bits)
+    assert (score.accuracy, score.levels[0]["majority"]) == pytest.approx((ones, max(ones, 1 - ones)))
 
 
 def test_training_asks_for_every_product_so_far_that_is_not_held_out():
@@ -154,6 +206,7 @@ def test_another_tokenizer_keeps_one_token_a_character():
         ("task:hops,levels=5-2", {}, "levels cannot be '5-2'"),
         ("task:hops,levels=9", {}, "too many"),
         ("task:permutations,levels=1,items=3", {}, "next to no"),
+        ("task:recall,symbols=20", {}, "needs 32 symbols"),
         (["task:hops", "README.md"], {}, "cannot be mixed"),
         ("task:hops", {"sequence_length": 8}, "sequence_length has no effect"),
         ("task:hops", {"tokenizer": "bpe"}, "bpe has no effect"),

@@ -11,7 +11,7 @@ import tarry
 from tarry.data import sources, tokenizing
 from tarry.data.sources import TextSource
 from tarry.data.token_file import read_token_file, write_token_file
-from tarry.data.tokenizing import byte_tokenizer, token_blocks, train_bpe
+from tarry.data.tokenizing import TRAINERS, byte_tokenizer, token_blocks
 from tarry.data.windows import consecutive_rows, split
 
 TEXT = topics["specialnames"][:20_000]
@@ -24,10 +24,10 @@ def source(tmp_path_factory):
     return TextSource(path)
 
 
-@pytest.fixture(scope="module", params=["bytes", "bpe", "sentencepiece"])
+@pytest.fixture(scope="module", params=["bytes", "bpe", "greedtok", "sentencepiece"])
 def tokenizer(request, source):
-    makers = {"bytes": byte_tokenizer, "bpe": lambda: train_bpe(source, 500), "sentencepiece": sentencepiece_like}
-    return makers[request.param]()
+    ready = {"bytes": byte_tokenizer, "sentencepiece": sentencepiece_like}
+    return ready[request.param]() if request.param in ready else TRAINERS[request.param](source, 500)
 
 
 def test_streaming_gives_the_ids_of_the_whole_text(tokenizer, source, monkeypatch):

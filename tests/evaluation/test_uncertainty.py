@@ -16,7 +16,7 @@ from tarry.evaluation.rows import text_rows
 def folder(tmp_path_factory, corpus):
     out = tmp_path_factory.mktemp("eve")
     tarry.train(
-        "eve", data=corpus, out=out, kl_weight=1e-6, initial_sigma=0.3, **SMALL_RUN | {"steps": 60, "layers": 2}
+        "eve", data=corpus, out=out, kl_weight=1e-6, initial_sigma=0.3, **SMALL_RUN | {"steps": 150, "layers": 2}
     )
     return out
 
@@ -80,7 +80,7 @@ def test_a_block_whose_latents_go_unread_is_not_useful(eve, corpus):
     eve.blocks[1].ffn.log_sigma.bias.zero_()
     latents = tarry.evaluate(eve, corpus, max_tokens=2000, samples=2).latents
     first, second = latents["layers"]
-    expected = {"kl": 0.5 * (0.09 + 0.64 - 1) - math.log(0.8), "mu_squared": 0.09, "mu_variance": 0, "sigma": 0.8}
+    expected = {"kl": 0.5 * (0.09 + 0.09 - 1) - math.log(0.3), "mu_squared": 0.09, "mu_variance": 0, "sigma": 0.3}
     assert {name: second[name] for name in expected} == pytest.approx(expected, abs=1e-5)
     assert (second["ablation_cost"], second["active_fraction"], second["above_band"]) == pytest.approx(
         (0, 1, 0), abs=1e-6

@@ -77,7 +77,7 @@ def test_a_method_that_would_lose_weights_or_add_work_is_refused(retrofit, metho
 
 @torch.no_grad()
 def test_adapters_start_neutral_and_merge_exactly():
-    model, ids = tarry.build(vocab_size=9).eval(), torch.arange(8)[None]
+    model, ids = tarry.build(vocab_size=9).eval().requires_grad_(False), torch.arange(8)[None]
     before, names = model(ids).logits, list(model.state_dict())
     with lora.adapted(model, rank=2, alpha=6, rate=None, seed=0):
         torch.testing.assert_close(model(ids).logits, before)

@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 
 from tarry.checkpoint.hub import locate
+from tarry.checkpoint.partition import MARK, RULE, PartitionEncoder
 from tarry.errors import TarryError, first_line
 
 FILES = (
@@ -39,6 +40,9 @@ class Tokenizer:
         self._listed_ends: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
         self._added = set(self.backend.get_added_tokens_decoder())
         self._bytes: dict[int, bytes] = {}
+        if self.config.get(MARK, RULE) != RULE:
+            raise ValueError(f"its {MARK} is {self.config[MARK]!r}, which this release does not know")
+        self._partition = PartitionEncoder(self.backend) if MARK in self.config else None
 
     @staticmethod
     def load(source: str | Path) -> Tokenizer:
@@ -92,7 +96,30 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise TarryError(f"the text is not valid Unicode at character {error.start}; give UTF-8") from None
-        return (self.start_ids if start else []) + self.backend.encode(text, add_special_tokens=False).ids
+        return (self.start_ids if start else []) + self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """With no BOS token."""
+        if self._partition is not None:
+            return [self._partition(text) for text in texts]
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_bytes(self, data: bytes) -> list[int]:
+        """Ids whose `token_bytes` spell any data exactly, so a special token's name is plain text here."""
+        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel) or self.backend.normalizer:
+            raise TarryError("this tokenizer changes its input, so it cannot encode bytes; use encode, on text")
+        names = (token.content for token in self.backend.get_added_tokens_decoder().values())
+        # What is not UTF-8 goes byte by byte, and so does the first character of a name.
+        alone = "|".join(["[\udc80-\udcff]", *(f"(?={re.escape(name)})." for name in names)])
+        ids: list[Any] = []
+        for place, part in enumerate(re.split(f"({alone})", data.decode(errors="surrogateescape"), flags=re.DOTALL)):
+            if place % 2:
+                ids += (self.backend.token_to_id(BYTE_ALPHABET[own]) for own in part.encode(errors="surrogateescape"))
+            else:
+                ids += self.encode(part, start=False)
+        if None in ids:
+            raise TarryError("this tokenizer lacks a token for one of these bytes; use another")
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens."""

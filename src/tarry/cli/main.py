@@ -57,7 +57,7 @@ def train(
 def retrofit(
     model: options.Model,
     out: Annotated[Path, Option(help="The run's folder.", metavar="DIR")],
-    method: Annotated[str | None, Option(help="A method, or prune. [default: predictive]", metavar="M")] = None,
+    method: Annotated[str | None, Option(help="A method, prune or hybrid. [default: predictive]", metavar="M")] = None,
     data: options.Data = None,
     steps: options.Steps = None,
     seed: options.Seed = None,
@@ -67,13 +67,16 @@ def retrofit(
     max_loss: Annotated[
         str | None, Option(help="Default to the lowest budget within this loss of perplexity.", metavar="5%")
     ] = None,
+    keep: Annotated[
+        int | None, Option(help="For hybrid: layers that keep softmax attention. [default: a quarter]", metavar="K")
+    ] = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
     plugin: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Make a pretrained model cheaper. The same command again resumes."""
-    flags = {"method": method, "steps": steps, "seed": seed, "budget": budget, "max_loss": max_loss}
+    flags = {"method": method, "steps": steps, "seed": seed, "budget": budget, "max_loss": max_loss, "keep": keep}
     settings = options.settings(config, assignments, **flags)
     result = tarry.retrofit(model, out=out, data=data or (), progress=True, settings=settings)
     printing.as_json(result) if json else printing.retrofit_result(result)
@@ -207,6 +210,28 @@ def bench(
         progress=True,
     )
     printing.as_json(result) if json else printing.bench(result)
+
+
+@app.command()
+def sizes(
+    data: Annotated[list[Path], Option(help="task:NAME, or text; repeatable.", metavar="PATH")],
+    out: Annotated[Path, Option(help="Gets a run folder for each size.", metavar="DIR")],
+    size: Annotated[
+        list[str] | None, Option(help="Repeatable. [default: 16x2, 32x2, 64x2, 128x2]", metavar="WIDTHxLAYERS")
+    ] = None,
+    tolerance: Annotated[float, Option(help="How far above the best validation loss is good enough.")] = 0.01,
+    method: Annotated[str | None, Option(help="See `tarry methods`. [default: dense]", metavar="M")] = None,
+    steps: options.Steps = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    assignments: options.Assignments = None,
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Train several sizes, and name the smallest that is sufficient. The same command again resumes."""
+    settings = options.settings(config, assignments, method=method, steps=steps, seed=seed)
+    result = tarry.sweep_sizes(data, out=out, sizes=size, tolerance=tolerance, progress=True, settings=settings)
+    printing.as_json(result) if json else printing.sweep(result)
 
 
 @app.command()

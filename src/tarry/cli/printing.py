@@ -51,6 +51,8 @@ def retrofit_result(result: Record) -> None:
     default, share = result["default_budget"], result["share_of_layers"]
     if share < 1:
         kind = f"a dense model with {share:.0%} of its layers"
+    elif (kept := result.get("kept_layers")) is not None:
+        kind = f"deltanet, with softmax attention in {f'layers {kept}' if kept else 'no layer'}"
     else:
         kind = (
             f"{result['method']}, at "
@@ -90,6 +92,12 @@ def scores(result: Record) -> None:
         print(f"loss           {result['loss']:.4f}")
         print(f"perplexity     {result['perplexity']:.2f}")
         print(f"bits per byte  {result['bits_per_byte'] or math.nan:.4f}")
+    elif graph := result["graph"]:
+        print(f"accuracy       {result['accuracy']:.1%} on {graph['questions']:,} unseen triples, among 10 options")
+        print(f"by frequency   {graph['by_frequency']:.1%}, by choosing the relation's commonest tail")
+        print(f"memorised      {graph['memorised']:.1%} of training triples")
+        print(f"loss           {graph['answer_loss']:.4f} for each answer, {result['loss']:.4f} for each token")
+        print(f"graph          {graph['search_entropy']:,.0f} bits of search entropy")
     else:
         _levels_table(result["levels"])
         print(f"\naccuracy       {result['accuracy']:.1%}, without the longer test")
@@ -120,6 +128,21 @@ def _levels_table(levels: Sequence[Record]) -> None:
             for row in levels
         ),
     )
+
+
+def sweep(result: Record) -> None:
+    forms = {"parameters": ",", "validation_loss": ".3f", "best_step": ",", "test_loss": ".3f", "accuracy": ".1%"}
+    forms = {name: form for name, form in forms.items() if result["sizes"][0][name] is not None}
+    table(
+        ["size", *(name.replace("_", " ") for name in forms)],
+        ([row["size"], *(format(row[name], form) for name, form in forms.items())] for row in result["sizes"]),
+    )
+    size, largest = result["smallest_sufficient"], result["sizes"][-1]
+    print(f"\nThe smallest size within {result['tolerance']:g} of the best validation loss is {size}.")
+    if size == largest["size"]:
+        print("That is the largest tried, so a larger one may be better still.")
+    if graph := largest["graph"]:
+        print(f"The graph has {graph['search_entropy']:,.0f} bits of search entropy.")
 
 
 def site_label(row: Record) -> str:

@@ -1,14 +1,17 @@
 """Making tokenizers, and turning any amount of text into ids in bounded memory."""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from tarry.checkpoint.partition import MARK, RULE
 from tarry.checkpoint.tokenizer import BYTE_ALPHABET, Tokenizer
+from tarry.data.greedtok import count_words, ranked_tokens
 from tarry.data.sources import Document, TextSource
 from tarry.files import json_bytes
 
@@ -37,6 +40,31 @@ def train_bpe(source: TextSource, vocab_size: int) -> Tokenizer:
     return _packaged(backend)
 
 
+def train_greedtok(source: TextSource, vocab_size: int, shortest: bool = False) -> Tokenizer:
+    """Ids are the bytes, the tokens by rank, and the end of a text. Words are split as for BPE.
+
+    tokenizer.json alone describes the `shortest` encoding of a word, which is all that other libraries can follow.
+    """
+    split = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
+    pieces = (part for own in source.documents() for piece in _pieces(own) for part in piece.split(END_OF_TEXT))
+    byte_of = {char: byte for byte, char in enumerate(BYTE_ALPHABET)}
+    counts = count_words((word for word, _ in split(piece)) for piece in pieces)
+    ranked = ranked_tokens({bytes(map(byte_of.__getitem__, word)): count for word, count in counts.items()})
+    learned = ("".join(BYTE_ALPHABET[byte] for byte in token) for token, _ in ranked)
+    names = [*BYTE_ALPHABET, *islice(learned, vocab_size - len(BYTE_ALPHABET) - 1)]
+    # Each piece costs about 1. Among encodings of one length, that with the earlier ranks wins.
+    backend = _byte_level(tokenizers.models.Unigram([(name, -1 - 1e-8 * rank) for rank, name in enumerate(names)]))
+    backend.add_special_tokens([END_OF_TEXT])
+    return _packaged(backend, **{} if shortest else {MARK: RULE})
+
+
+TRAINERS: dict[str, Callable[[TextSource, int], Tokenizer]] = {
+    "bpe": train_bpe,
+    "greedtok": train_greedtok,
+    "greedtok-shortest": partial(train_greedtok, shortest=True),
+}
+
+
 def _byte_level(model: tokenizers.models.Model) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -44,8 +72,8 @@ def _byte_level(model: tokenizers.models.Model) -> tokenizers.Tokenizer:
     return backend
 
 
-def _packaged(backend: tokenizers.Tokenizer) -> Tokenizer:
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
+def _packaged(backend: tokenizers.Tokenizer, **more: str) -> Tokenizer:
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT, **more}
     return Tokenizer({"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json_bytes(config)})
 
 
@@ -58,10 +86,9 @@ def token_blocks(source: TextSource, tokenizer: Tokenizer) -> Iterator[NDArray[n
     for batch in _batches(source.documents()):
         texts = ["a" + piece if continues and piece[0] == " " else piece for piece, continues in batch]
         ids: list[int] = []
-        encodings = tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
-        for (piece, continues), text, encoding in zip(batch, texts, encodings, strict=True):
+        for (piece, continues), text, own in zip(batch, texts, tokenizer.encode_batch(texts), strict=True):
             ids += separator if started and not continues else []
-            ids += encoding.ids if text is piece else encoding.ids[len(word) :]
+            ids += own if text is piece else own[len(word) :]
             started = True
         yield np.array(ids, np.int64)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tarry.checkpoint.model import Model
 from tarry.data.tasks.rows import ABSENT, TaskRows, inputs_of
-from tarry.data.tasks.task import Task
+from tarry.data.tasks.task import Marking, Task
 from tarry.evaluation.results import Evaluation, Tally
 from tarry.evaluation.rows import TOKENS_AT_ONCE
 from tarry.model.decoder import Routing
@@ -28,8 +28,10 @@ def score_task(
             examples, tally = own.held_out(level, "test", task.examples), Tally(model, budget, routing)
             tallies = [tally, total] if own is task else [tally]
             row: dict[str, Any] = {"level": level, "longer": own is not task}
-            row["accuracy"] = _accuracy(encoder.of(examples, answer_alone=True), hold, *tallies)
-            row["majority"] = max(Counter(example.answer for example in examples).values()) / len(examples)
+            row["accuracy"] = _accuracy(encoder.of(examples, answer_alone=True), task.marking, hold, *tallies)
+            answers = [example.answer for example in examples]
+            counts = Counter("".join(answers) if task.marking == "each" else answers)
+            row["majority"] = max(counts.values()) / counts.total()
             row |= {"loss": tally.result().loss, "budget_realised": tally.cost.budget}
             levels.append(row | {"mean_length": tally.cost.tokens / len(examples)})
             advance(len(levels), "")
@@ -37,21 +39,24 @@ def score_task(
     return replace(total.result(), accuracy=accuracy, levels=levels)
 
 
-def score_answers(model: Model, rows: Tensor, budget: float | None = None) -> Evaluation:
+def score_answers(
+    model: Model, rows: Tensor, budget: float | None = None, marking: Marking = "whole", hold: bool = False
+) -> Evaluation:
     tally = Tally(model, budget, "causal")
-    accuracy = _accuracy(rows, False, tally)
-    return replace(tally.result(), accuracy=accuracy)
+    accuracy = _accuracy(rows, marking, hold, tally)
+    return replace(tally.result(), accuracy=None if marking == "choice" else accuracy)  # that has many right answers
 
 
 @torch.no_grad()
-def _accuracy(rows: Tensor, hold: bool, *tallies: Tally) -> float:
+def _accuracy(rows: Tensor, marking: Marking, hold: bool, *tallies: Tally) -> float:
     """An answer is right if each token is the likeliest after the right ones, just as in greedy decoding."""
     model, budget, routing, right = tallies[0].model, tallies[0].budget, tallies[0].routing, 0
     for batch in rows.to(model.device).split(max(1, TOKENS_AT_ONCE // rows.shape[1])):
         output = model(*inputs_of(batch), budget=budget, logits="none", hold=hold, routing=routing)
         scored = batch[..., 1] != ABSENT
         logits, targets = model.head(output.hidden[scored]).float(), batch[..., 1][scored]
-        right += int((~scored.masked_scatter(scored, logits.argmax(-1) != targets).any(1)).sum())
+        wrong = logits.argmax(-1) != targets
+        right += int((~(wrong if marking == "each" else scored.masked_scatter(scored, wrong).any(1))).sum())
         for tally in tallies:
             tally.add(output, len(targets), float(F.cross_entropy(logits, targets, reduction="sum")))
-    return right / len(rows)
+    return right / (tallies[0].predicted if marking == "each" else len(rows))

@@ -6,8 +6,10 @@ from functools import partial
 from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
+from tarry.data.tasks.knowledge import KnowledgeGraph
 from tarry.errors import TarryError
 from tarry.evaluation.answers import score_task
+from tarry.evaluation.choices import score_graph
 from tarry.evaluation.ensemble import MOST_SAMPLES
 from tarry.evaluation.latents import LatentMeans, describe_latents, has_latents
 from tarry.evaluation.results import Evaluation
@@ -42,6 +44,10 @@ def evaluate(
             raise TarryError("context, max_tokens and text_field have no effect on a task; add ,examples=N to its name")
         if samples is not None or seed:
             raise TarryError("samples and seed apply to text, not to a task; leave them out")
+        if isinstance(task, KnowledgeGraph):
+            if routing != "causal":
+                raise TarryError("options are scored with a cache, and so causally; leave the teacher out")
+            return score_graph(model, task, budget, hold)
         return score_task(model, task, budget, routing, hold, progress)
     if samples is not None and not 1 <= samples <= MOST_SAMPLES:
         raise TarryError(f"samples cannot be {samples}; choose from 1 to {MOST_SAMPLES}")

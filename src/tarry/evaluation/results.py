@@ -25,10 +25,11 @@ class Evaluation:
     context: int
     bos: bool  # whether each window opened with the tokenizer's BOS token
     layers: list[dict[str, Any]]
-    accuracy: float | None = None  # on a task: the share of examples whose whole answer is right
+    accuracy: float | None = None  # on a task: the share of answers that are right
     levels: list[dict[str, Any]] = field(default_factory=list)  # on a task: by difficulty, the longer test included
     uncertainty: dict[str, float] | None = None  # over several passes, if they were asked for
     latents: dict[str, Any] | None = None  # then also these, if the model has any
+    graph: dict[str, float] | None = None  # on the knowledge graph: memorisation, a baseline and its entropy
 
 
 class Tally:

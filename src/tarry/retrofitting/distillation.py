@@ -1,6 +1,6 @@
 """Measuring and tuning a model against the base that it came from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from tarry.checkpoint.model import Model
+from tarry.model.core.block import Block
+from tarry.model.core.tokens import Tokens
 from tarry.model.head import cross_entropy, divergences, mean_head_loss
 from tarry.model.output import Output
+from tarry.retrofitting.stepping import embedded, through
 
 BUDGETS_TO_DISTIL = (0.6, 0.95)
 
@@ -25,6 +28,21 @@ def divergence(base_head: nn.Linear, base_hidden: Tensor, head: nn.Linear, hidde
         return divergences(logits, wanted).sum()
 
     return mean_head_loss(head, hidden, summed)
+
+
+class Referee:
+    """KL(base || other blocks), always on the same rows [batch, time]."""
+
+    def __init__(self, base: Model, rows: Tensor) -> None:
+        self.base, (self.start,) = base, embedded(base, rows, rows.numel())
+        with torch.no_grad():
+            self._wanted = base.norm(through(base.block_list(), self.start).hidden)
+
+    @torch.no_grad()
+    def __call__(self, blocks: Sequence[Block], tokens: Tokens | None = None) -> Tensor:
+        """`tokens` are the rows as they enter the first of these blocks, if that is not the model's first."""
+        hidden = self.base.norm(through(blocks, self.start if tokens is None else tokens).hidden)
+        return divergence(self.base.head, self._wanted, self.base.head, hidden)
 
 
 def as_in_training(model: Model, ids: Tensor, seed: int) -> Output:

@@ -17,7 +17,7 @@ from tarry.evaluation.scoring import score_rows
 from tarry.model.decoder import calibrate
 from tarry.retrofitting.distillation import Tuning
 from tarry.retrofitting.lora import adapted
-from tarry.retrofitting.recipes import Recipe
+from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.sample_text import write_sample
 from tarry.retrofitting.settings import RetrofitSettings
 from tarry.training.corpus import Corpus, prepare_corpus
@@ -90,6 +90,7 @@ class Job:
             "share_of_layers": model.config.shape.layers / self.base.config.shape.layers,
             "held_out_tokens": base_score.tokens,
             "budgets": [asdict(row) for row in table],
+            **self.recipe.findings,
         }
 
     def _own_text(self) -> TextSource:
@@ -103,7 +104,7 @@ class Job:
     def _tune(self, model: Model, corpus: Corpus) -> None:
         run, lora = self.run, self.run.backbone == "lora"
         objective = Tuning(self.recipe.forward, self.base if run.objective == "distil" else None)
-        model.requires_grad_(run.backbone == "full").depth.requires_grad_(True)
+        self.recipe.new_parts(model.requires_grad_(run.backbone == "full")).requires_grad_(True)
         with adapted(model, run.lora_rank, run.lora_alpha, run.learning_rate, run.seed) if lora else nullcontext():
             frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
             changing = {name: tensor for name, tensor in distinct_state(model).items() if name not in frozen}

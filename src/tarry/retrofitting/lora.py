@@ -29,12 +29,13 @@ class Adapted(Part):
 
 @contextmanager
 def adapted(model: Decoder, rank: int, alpha: float, rate: float | None, seed: int) -> Iterator[None]:
-    """Adapt every linear map of the blocks. On leaving, the adapters are added to the weights, in place."""
+    """Adapt every frozen linear map of the blocks. On leaving, the adapters are added to the weights, in place."""
     random = torch.Generator().manual_seed(seed)
+    trained = {name.rpartition(".")[0] for name, weight in model.blocks.named_parameters() if weight.requires_grad}
     adapters = {
         name: Adapted(module, rank, alpha, rate, random)
         for name, module in model.blocks.named_modules()
-        if isinstance(module, nn.Linear)
+        if isinstance(module, nn.Linear) and name not in trained
     }
     for name, adapter in adapters.items():
         model.blocks.set_submodule(name, adapter)

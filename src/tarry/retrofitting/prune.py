@@ -7,8 +7,8 @@ from tarry.checkpoint.conversion import sharing
 from tarry.checkpoint.model import Model
 from tarry.model.config import ModelConfig
 from tarry.progress import Advance
-from tarry.retrofitting.distillation import divergence
-from tarry.retrofitting.stepping import embedded, through
+from tarry.retrofitting.distillation import Referee
+from tarry.retrofitting.stepping import through
 
 RECHECKED = 3  # candidates that are measured again after each removal
 
@@ -23,18 +23,16 @@ def least_missed_layers(base: Model, rows: Tensor, removals: int, advance: Advan
 
     A layer can matter more once its neighbour is gone, so the best few candidates are measured afresh.
     """
-    blocks, (start,) = base.block_list(), embedded(base, rows, rows.numel())
-    base_hidden = base.norm(through(blocks, start).hidden)
+    blocks, referee = base.block_list(), Referee(base, rows)
     kept, so_far, done = list(range(len(blocks))), 0.0, 0
     removed: list[int] = []
     added: dict[int, float] = {}  # by each layer's removal, when last measured
     while len(removed) < removals:
         candidates = sorted(kept, key=added.__getitem__)[:RECHECKED] if added else kept
-        tokens = start
+        tokens = referee.start
         for place, layer in enumerate(kept[: kept.index(max(candidates)) + 1]):
             if layer in candidates:
-                hidden = base.norm(through([blocks[later] for later in kept[place + 1 :]], tokens).hidden)
-                added[layer] = float(divergence(base.head, base_hidden, base.head, hidden)) - so_far
+                added[layer] = float(referee([blocks[later] for later in kept[place + 1 :]], tokens)) - so_far
                 advance(done := done + 1, "")
             tokens = through([blocks[layer]], tokens)
         removed.append(min(candidates, key=added.__getitem__))

@@ -1,72 +1,26 @@
-"""The ways to make a cheaper model from a base. Tuning, calibration and the report are common to all."""
+"""The ways to make a cheaper model from a base."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from pydantic import create_model
-from torch import Tensor
 
-from tarry.checkpoint.conversion import converted
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
-from tarry.model.config import ModelConfig
 from tarry.model.decoder import calibrate
 from tarry.model.depth.routed import RouterSettings
 from tarry.model.depth.router import ScoredDepth
-from tarry.model.depth.surprise import SurpriseSettings
 from tarry.model.registry import find
 from tarry.progress import progress_bar
 from tarry.retrofitting import prune
-from tarry.retrofitting.distillation import Forward, as_in_training, at_a_random_budget
+from tarry.retrofitting.distillation import at_a_random_budget
 from tarry.retrofitting.exit_fitting import fit_exits
 from tarry.retrofitting.fitting import fit_predictive
+from tarry.retrofitting.hybrid import HybridRecipe
+from tarry.retrofitting.recipe import Given, Recipe, fit_sample
 from tarry.retrofitting.settings import RetrofitSettings
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
-
-Given = Mapping[str, Mapping[str, Any]]  # the user's settings, by section
-
-
-class Recipe:
-    """The papers' recipe: add a method's untrained parts, and tune."""
-
-    defaults: ClassVar[dict[str, Any]] = {"steps": 40, "backbone": "lora"}
-    unused: ClassVar[tuple[str, ...]] = ("fit_tokens",)
-    forward: Forward = staticmethod(as_in_training)
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def sections(self) -> dict[str, type[Settings]]:
-        return {name: kind for name, kind in ModelConfig.sections(self.name).items() if name != "model"}
-
-    def start(self, base: Model, given: Given, run: RetrofitSettings) -> Model:
-        """Refuse what cannot work, before anything is written. Returns the model as far as it is made by then."""
-        if not run.steps:
-            raise TarryError(f"{self.name} starts untrained, so steps cannot be 0; give some")
-        # The papers hold β still for 100 steps, about a tenth of their runs, which would be the whole of a short one.
-        for name, kind in self.sections().items():
-            if issubclass(kind, SurpriseSettings) and given[name].get("beta_schedule") != "learned":
-                given = {**given, name: {"beta_warmup": min(100, run.steps // 10), **given[name]}}
-        return self._with_method(base, self.name, given, run)
-
-    def passes(self, model: Model, run: RetrofitSettings) -> float:
-        """The work of `fit`, roughly, in tokens passed forward through the base."""
-        return 0
-
-    def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
-        return model
-
-    def _with_method(self, base: Model, method: str, given: Given, run: RetrofitSettings) -> Model:
-        model = converted(base, method, given, run.seed)
-        if model.depth.full_macs > base.depth.full_macs:
-            raise TarryError(f"{self.name} would add work to this model; to do that, use train --from")
-        if model.budget_range[0] == 1:
-            raise TarryError(f"{self.name} would skip no work in this model; choose a method that routes, or prune")
-        if run.budget is not None and run.budget < model.budget_range[0]:
-            model.depth.policy(run.budget)  # refuses it, naming the range
-        return model
 
 
 class PredictiveRecipe(Recipe):
@@ -83,7 +37,7 @@ class PredictiveRecipe(Recipe):
         return 4.5 * run.fit_tokens + (3 * run.calibration_tokens if run.steps else 0)
 
     def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
-        fit_predictive(model, _sample(corpus, run), folder, run.seed, progress)
+        fit_predictive(model, fit_sample(corpus, run), folder, run.seed, progress)
         if run.steps:  # tuning routes by these thresholds, and validates at the default budget
             calibrate(model, corpus.calibration[:, :-1], progress=progress)
             model.default_budget = max(0.8, model.budget_range[0])
@@ -117,7 +71,7 @@ class ExitRecipe(Recipe):
 
     def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
         with progress_bar("fitting exits", 1, show=progress) as advance:
-            model.depth.load_state_dict(folder.stage("exits", lambda: fit_exits(model, _sample(corpus, run))))
+            model.depth.load_state_dict(folder.stage("exits", lambda: fit_exits(model, fit_sample(corpus, run))))
             advance(1, "")
         return model
 
@@ -144,7 +98,7 @@ class PruneRecipe(Recipe):
         return 0.9 * run.fit_tokens * prune.measurements(model.config.shape.layers, self._removals(model, run))
 
     def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
-        removals, rows = self._removals(model, run), _sample(corpus, run)
+        removals, rows = self._removals(model, run), fit_sample(corpus, run)
         total = prune.measurements(model.config.shape.layers, removals)
         with progress_bar("ranking layers", total, show=progress) as advance:
             ranked = folder.stage(
@@ -159,10 +113,7 @@ class PruneRecipe(Recipe):
 
 
 def find_recipe(name: str) -> Recipe:
-    if recipe := {"prune": PruneRecipe, "predictive": PredictiveRecipe, "early-exit": ExitRecipe}.get(name):
-        return recipe(name)
+    own = {"prune": PruneRecipe, "predictive": PredictiveRecipe, "early-exit": ExitRecipe, "hybrid": HybridRecipe}
+    if name in own:
+        return own[name](name)
     return ScoreRecipe(name) if "+" not in name and issubclass(find(name), ScoredDepth) else Recipe(name)
-
-
-def _sample(corpus: Corpus, run: RetrofitSettings) -> Tensor:
-    return corpus.training.spread(run.fit_tokens)[:, :-1]

@@ -13,9 +13,10 @@ from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.retrofitting.job import Job
 from tarry.retrofitting.max_loss import lowest_budget_within
-from tarry.retrofitting.recipes import Recipe, find_recipe
+from tarry.retrofitting.recipe import Recipe
+from tarry.retrofitting.recipes import find_recipe
 from tarry.retrofitting.sample_text import check_can_write
-from tarry.retrofitting.settings import TUNING, RetrofitSettings
+from tarry.retrofitting.settings import RetrofitSettings
 from tarry.settings import distribute, last_value
 from tarry.training.folder import RunFolder
 from tarry.training.settings import MAY_CHANGE
@@ -57,7 +58,9 @@ def retrofit(
         "text": source.fingerprint() if source else None,
         "base": base.fingerprint(),
         "retrofit": run.model_dump(exclude=MAY_CHANGE | {"method"} | (DEFAULT_BUDGET if has_dial else set())),
-    } | student.config.values()
+        **student.config.values(),
+        **recipe.identity(),
+    }
     with RunFolder.claim(Path(out), identity) as folder:
         result, asked = folder.result(), run.model_dump(include=DEFAULT_BUDGET)
         if result is not None and result["asked"] == asked:
@@ -83,7 +86,7 @@ def _parse_run(given: Mapping[str, Any], recipe: Recipe, has_data: bool) -> Retr
     values = recipe.defaults | dict(given)
     idle = dict.fromkeys(recipe.unused, f"on {recipe.name}")
     idle |= {"sample_tokens": "with data"} if has_data else {"text_field": "without data"}
-    idle |= dict.fromkeys(() if values.get("steps") else TUNING, "without tuning steps")
+    idle |= dict.fromkeys(() if values.get("steps") else recipe.needs_steps, "without tuning steps")
     for name in given:
         if name in idle:
             raise TarryError(f"{name} has no effect {idle[name]}; leave it out")

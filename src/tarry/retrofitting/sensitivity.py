@@ -4,22 +4,34 @@ To second order, an error e costs a KL divergence of (g · e)² / 2 on average, 
 log-likelihood of tokens drawn from the model itself. One backward pass gives g at every step at once.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tarry.model.core.block import Block
+from tarry.model.core.call import Call
+from tarry.model.core.tokens import Tokens
 from tarry.model.decoder import Decoder
-from tarry.model.depth.predictive import Detour
 from tarry.model.head import mean_head_loss
 from tarry.progress import Advance
 from tarry.retrofitting.stepping import embedded, plain_call, through
 
 TOKENS_AT_ONCE = 512  # the backward pass keeps their activations
 WITNESSES = 1024
+
+
+class Site(Protocol):
+    """A step of a block, or all of it. The sites that are measured must cover their blocks, in order."""
+
+    @property
+    def layer(self) -> int: ...
+
+    def in_full(self, tokens: Tokens, call: Call, block: Block) -> Tokens: ...
 
 
 class Sensitivity(NamedTuple):
@@ -43,12 +55,12 @@ def _is_witness(index: Tensor, tokens: int) -> Tensor:
 
 
 def measure_sensitivities(
-    model: Decoder, detours: list[Detour], rows: Tensor, seed: int, advance: Advance
+    model: Decoder, sites: Sequence[Site], rows: Tensor, seed: int, advance: Advance
 ) -> dict[str, Tensor]:
-    """The fields of Sensitivity on rows [batch, time], each with a first dimension for the detours."""
+    """The fields of Sensitivity on rows [batch, time], each with a first dimension for the sites."""
     random = torch.Generator(model.device).manual_seed(seed)
     width, blocks, strengths, witnesses, seen = model.config.shape.width, model.block_list(), [], [], 0
-    directions = torch.zeros(len(detours), width, width, device=model.device)
+    directions = torch.zeros(len(sites), width, width, device=model.device)
 
     def own_sample_loss(logits: Tensor, at: slice) -> Tensor:
         cumulative = logits.detach().softmax(-1).cumsum(-1)
@@ -58,10 +70,10 @@ def measure_sensitivities(
     for tokens in embedded(model, rows, TOKENS_AT_ONCE):
         results, done = [], 0
         with torch.enable_grad():
-            for detour in detours:
-                tokens = through(blocks[done : detour.layer], tokens)
+            for site in sites:
+                tokens = through(blocks[done : site.layer], tokens)
                 call = replace(plain_call(tokens), recompute=tokens.layout.size > TOKENS_AT_ONCE)  # one long row
-                tokens, done = call.run(partial(detour.in_full, block=blocks[detour.layer]), tokens), detour.layer + 1
+                tokens, done = call.run(partial(site.in_full, block=blocks[site.layer]), tokens), site.layer + 1
                 results.append(tokens.hidden.requires_grad_())
             hidden = model.norm(through(blocks[done:], tokens).hidden)
             gradients = torch.autograd.grad(mean_head_loss(model.head, hidden, own_sample_loss) * len(hidden), results)

@@ -20,7 +20,7 @@ TUNING = {"backbone", "objective", "lora_rank", "lora_alpha"} | set(StepSettings
 
 class RetrofitSettings(StepSettings):
     method: str = "predictive"
-    """A method, or the recipe prune."""
+    """A method, or a recipe: prune or hybrid."""
     steps: NonNegativeInt = 0
     """Optimiser steps of tuning, after any fit."""
     batch_size: PositiveInt = 4
@@ -30,7 +30,7 @@ class RetrofitSettings(StepSettings):
     validation_tokens: PositiveInt = 4096
     """Held-out tokens behind the closing table."""
     calibration_tokens: PositiveInt = 8192
-    """Other held-out tokens, which set the thresholds."""
+    """Other held-out tokens, which set the thresholds, or choose the layers of a hybrid."""
     fit_tokens: int = Field(default=16_384, ge=2, le=MAX_FIT_TOKENS)
     """The sample of the text that stand-ins are fitted on, or that layers are ranked on."""
     sample_tokens: PositiveInt = 24_576

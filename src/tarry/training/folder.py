@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -91,6 +92,11 @@ class RunFolder:
         """A file that is removed when the run finishes."""
         return self.path / (SCRATCH + name)
 
+    def inner(self, name: str) -> RunFolder:
+        """For the checkpoints of a loop within the stage of this name. It goes when that stage is done."""
+        make_folder(path := self.scratch(name))
+        return RunFolder(path)
+
     def stage(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """The result of a long computation, which a resumed run reads instead of repeating."""
         path = self.scratch(f"{name}.safetensors")
@@ -99,6 +105,7 @@ class RunFolder:
         tensors = {key: tensor.cpu() for key, tensor in compute().items()}
         with replacing(path) as partial:
             write_tensors(partial, tensors)
+        shutil.rmtree(self.scratch(name), ignore_errors=True)
         return tensors
 
     def log(self, **metrics: Any) -> None:
@@ -107,6 +114,12 @@ class RunFolder:
                 file.write(json.dumps(metrics) + "\n")
         except OSError as error:
             raise TarryError(f"cannot write {self.path / METRICS}: {error.strerror}") from error
+
+    def metrics(self) -> list[dict[str, Any]]:
+        try:
+            return [json.loads(line) for line in (self.path / METRICS).read_bytes().splitlines()]
+        except (OSError, ValueError) as error:
+            raise TarryError(f"{self.path / METRICS} is missing or damaged; restore it, or delete the run") from error
 
     def save_checkpoint(self, step: int, weights: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
         """One file, so that weights, optimiser and step can never be of different moments."""
@@ -149,4 +162,4 @@ class RunFolder:
         # The last is safetensors' own temporary file, which a kill leaves behind.
         for pattern in (format.CHECKPOINT, TOKENS, f"{SCRATCH}*", f"*{PARTIAL}", ".tmp??????"):
             for path in self.path.glob(pattern):
-                path.unlink()
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -55,4 +56,5 @@ class Lesson:
         calibration, validation = rows.held_out(held_out_tokens)
         ids, mask = inputs_of(calibration)
         length, timed = round(int(mask.sum()) / len(ids)), ids[mask].repeat(2)[None, : max(2, ids.shape[1])]
-        return Lesson(rows.batch, length, answer_loss, validation, score_answers, (ids, mask), timed)
+        score = partial(score_answers, marking=rows.task.marking)
+        return Lesson(rows.batch, length, answer_loss, validation, score, (ids, mask), timed)

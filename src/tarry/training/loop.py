@@ -60,6 +60,7 @@ class Loop:
     optimizer: Optimizer
     lesson: Lesson
     folder: RunFolder
+    title: str = "training"
 
     def run(self, progress: bool) -> None:
         """From the folder's checkpoint, if it has one, to the last step."""
@@ -74,7 +75,7 @@ class Loop:
             self._checkpoint(0)
         with (
             deferred_interrupt() as interrupted,
-            progress_bar("training", settings.steps, show=progress, start=start) as advance,
+            progress_bar(self.title, settings.steps, show=progress, start=start) as advance,
             torch.random.fork_rng(devices=[]),
         ):
             for done in range(start + 1, settings.steps + 1):

@@ -17,7 +17,7 @@ from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tasks import find_task
 from tarry.data.tasks.rows import TaskRows
 from tarry.data.tasks.task import Task
-from tarry.data.tokenizing import byte_tokenizer, train_bpe
+from tarry.data.tokenizing import TRAINERS, byte_tokenizer
 from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import budget_table
@@ -33,7 +33,7 @@ from tarry.training.optimizer import Optimizer
 from tarry.training.settings import MAY_CHANGE, DataSettings, TrainSettings
 
 DEFAULT_METHOD = "sdt"
-BPE_VOCAB_SIZE = 4096
+TRAINED_VOCAB_SIZE = 4096
 BYTE_VOCAB_SIZE = 257
 FINE_TUNING_LENGTH = 512
 
@@ -104,8 +104,8 @@ def _source(data: Paths, run: TrainSettings, text: DataSettings) -> TextSource |
     if (task := find_task(data)) is None:
         return TextSource(data, text.text_field) if data else PythonText()
     idle = text.model_fields_set - {"tokenizer"} | run.model_fields_set & {"sequence_length"}
-    if idle or text.tokenizer == "bpe":
-        raise TarryError(f"{min(idle, default='tokenizer=bpe')} has no effect on a task; leave it out")
+    if idle or text.tokenizer in TRAINERS:
+        raise TarryError(f"{min(idle, default=f'tokenizer={text.tokenizer}')} has no effect on a task; leave it out")
     return task
 
 
@@ -121,9 +121,11 @@ def _for_fine_tuning(
 
 def _from_scratch_config(method: str, given: Mapping[str, Any], run: TrainSettings, text: DataSettings) -> ModelConfig:
     """With the vocabulary's size still provisional."""
-    if text.tokenizer != "bpe" and "vocab_size" in given["model"]:
-        raise TarryError(f"vocab_size is fixed by the tokenizer {text.tokenizer}; leave it out, or set tokenizer=bpe")
-    vocab_size = BPE_VOCAB_SIZE if text.tokenizer == "bpe" else BYTE_VOCAB_SIZE
+    if text.tokenizer not in TRAINERS and "vocab_size" in given["model"]:
+        raise TarryError(
+            f"vocab_size is fixed by the tokenizer {text.tokenizer}; leave it out, or choose bpe or greedtok"
+        )
+    vocab_size = TRAINED_VOCAB_SIZE if text.tokenizer in TRAINERS else BYTE_VOCAB_SIZE
     config = ModelConfig.parse(method, {"model": size_preset(run.size) | {"vocab_size": vocab_size}}, given)
     if config.shape.vocab_size < BYTE_VOCAB_SIZE:
         raise TarryError(f"vocab_size must be at least {BYTE_VOCAB_SIZE}: every byte, and the end of a text")
@@ -135,12 +137,12 @@ def _tokenizer(folder: RunFolder, text: DataSettings, config: ModelConfig, sourc
         return Tokenizer.load(folder.path)
     if text.tokenizer == "bytes":
         return byte_tokenizer()
-    if text.tokenizer == "bpe" and isinstance(source, TextSource):
-        return train_bpe(source, config.shape.vocab_size)
+    if text.tokenizer in TRAINERS and isinstance(source, TextSource):
+        return TRAINERS[text.tokenizer](source, config.shape.vocab_size)
     try:
         return Tokenizer.load(text.tokenizer)
     except TarryError as error:
-        raise TarryError(f"the tokenizer is neither bytes nor bpe, and {error}") from error
+        raise TarryError(f"the tokenizer is none of bytes, {', '.join(TRAINERS)}, and {error}") from error
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from tarry.settings import Settings
 
 class DataSettings(Settings):
     tokenizer: str = "bytes"
-    """bytes, bpe (trained on the data, with vocab_size tokens), or a folder or hub name."""
+    """bytes; bpe, greedtok or greedtok-shortest (trained on the data, with vocab_size tokens); a folder or hub name."""
     text_field: str = "text"
     """The field of a JSON Lines record that holds its text."""
     held_out: float = Field(default=0.05, gt=0, lt=1)

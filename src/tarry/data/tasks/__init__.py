@@ -4,15 +4,20 @@ from pathlib import Path
 
 from tarry.data.sources import Paths
 from tarry.data.tasks.addition import Addition
+from tarry.data.tasks.flip_flop import FlipFlop
 from tarry.data.tasks.hops import Hops
+from tarry.data.tasks.knowledge import KnowledgeGraph
 from tarry.data.tasks.logic import Logic
 from tarry.data.tasks.permutations import Permutations
+from tarry.data.tasks.recall import Recall
 from tarry.data.tasks.task import Task
 from tarry.errors import TarryError, nearest
 from tarry.settings import distribute
 
 PREFIX = "task:"
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Hops, Addition, Permutations, Logic)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Hops, Addition, Permutations, Logic, Recall, FlipFlop, KnowledgeGraph)
+}
 
 
 def find_task(data: Paths) -> Task | None:

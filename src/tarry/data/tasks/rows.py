@@ -23,7 +23,7 @@ class TaskRows:
     def of(self, examples: Sequence[Example], answer_alone: bool = False) -> Tensor:
         rows = []
         for example in examples:
-            targets = example.answer.rjust(len(example.text), UNSCORED) if answer_alone else example.targets
+            targets = example.tested if answer_alone else example.targets
             opening = [(token, ABSENT) for token in self._tokenizer.start_ids]
             pairs = zip(map(self._id_of, example.text), map(self._id_of, targets), strict=True)
             rows.append(torch.tensor([*opening, *pairs]))

@@ -11,6 +11,7 @@ from tarry.errors import TarryError
 from tarry.settings import Settings
 
 Split = Literal["training", "validation", "test"]
+Marking = Literal["whole", "each", "choice"]  # an answer counts as one, by its targets, or among options
 
 UNSCORED = " "
 SPLITS: tuple[Split, ...] = ("test", "validation", *["training"] * 6)  # type: ignore[arg-type]
@@ -40,7 +41,7 @@ class Example(NamedTuple):
 
     text: str  # what the model reads
     targets: str  # for each character, what the model should say there, or UNSCORED
-    answer_length: int = 1  # the last targets, which are what a test scores
+    answer_length: int | None = 1  # a test scores this many last targets, or with None all of them
 
     @staticmethod
     def of(prompt: str, answer: str) -> "Example":
@@ -48,15 +49,21 @@ class Example(NamedTuple):
 
     @property
     def prompt(self) -> str:
-        return self.text[: len(self.text) - self.answer_length + 1]
+        return self.text[: len(self.text) - (self.answer_length or 1) + 1]
 
     @property
     def answer(self) -> str:
-        return self.targets[-self.answer_length :]
+        return self.tested.replace(UNSCORED, "")
+
+    @property
+    def tested(self) -> str:
+        """The targets, with only the answer scored."""
+        return self.targets[-(self.answer_length or 0) :].rjust(len(self.text), UNSCORED)
 
 
 class Task(Settings):
     name: ClassVar[str]
+    marking: ClassVar[Marking] = "whole"
 
     levels: Levels
     """The difficulties that training mixes evenly."""

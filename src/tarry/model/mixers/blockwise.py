@@ -77,7 +77,7 @@ def in_full_precision(function: Callable[P, R]) -> Callable[P, R]:
     @wraps(function)
     def widened(*args: Any, **kwargs: Any) -> R:
         with torch.autocast(args[0].device.type, enabled=False):
-            return function(*(at_least_float32(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
+            return function(*(at_least_float32(x) if isinstance(x, Tensor) else x for x in args), **kwargs)  # type: ignore[arg-type]
 
     return widened
 

@@ -1,0 +1,157 @@
+"""A knowledge graph that grows under hidden rules (arXiv 2504.03635)."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
+from random import Random
+from typing import NamedTuple
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from tarry.errors import TarryError
+from tarry.settings import Settings
+
+BODY_LENGTHS = (2, 3, 4)
+ROUNDS_OF_DEDUCTION = 10
+MOST_IMPLIED = 32  # edges that one rule adds at one entity; without a limit, hubs would join every pair
+REDRAWS = 100
+
+Triple = tuple[int, int, int]  # head, relation, tail
+End = tuple[int, bool]  # a relation, and whether its edge is outgoing
+
+
+class GraphSettings(Settings):
+    entities: int = Field(default=1000, ge=20, le=100_000)
+    relations: int = Field(default=10, ge=3, le=10_000)
+    rules: PositiveInt = 5
+    """Those that imply edges."""
+    triples: int = Field(default=10_000, ge=10)
+    """In the training set."""
+    deducible: float = Field(default=0.5, ge=0, lt=1)
+    """The share of them that follow from a rule."""
+    edges: int = Field(default=8, ge=1, le=100)
+    """That each new entity gets."""
+    seed: NonNegativeInt = 0
+    """Of the graph."""
+
+
+class Rule(NamedTuple):
+    """A path along `body` implies an edge between its ends."""
+
+    implied: int
+    body: tuple[int, ...]
+
+
+class Edges:
+    def __init__(self, triples: Iterable[Triple] = ()) -> None:
+        self.tails: dict[int, dict[int, set[int]]] = defaultdict(dict)  # by relation and head
+        self.pools: dict[End, list[int]] = defaultdict(list)  # far ends, once for each edge
+        for triple in triples:
+            self.add(*triple)
+
+    def add(self, head: int, relation: int, tail: int) -> bool:
+        """Whether it is new."""
+        if tail in (known := self.tails[relation].setdefault(head, set())):
+            return False
+        known.add(tail)
+        self.pools[relation, True].append(tail)
+        self.pools[relation, False].append(head)
+        return True
+
+    def of(self, head: int, relation: int) -> set[int]:
+        return self.tails[relation].get(head, set())
+
+    def follow(self, head: int, body: Sequence[int]) -> set[int]:
+        reached = {head}
+        for relation in body:
+            reached = set().union(*(self.of(entity, relation) for entity in reached))
+        return reached
+
+    def triples(self) -> list[Triple]:
+        return sorted((h, r, t) for r, by_head in self.tails.items() for h, tails in by_head.items() for t in tails)
+
+
+class Graph(NamedTuple):
+    rules: list[Rule]  # the active ones
+    atomic: list[Triple]
+    deducible: list[Triple]
+
+
+def grow(settings: GraphSettings, random: Random) -> Graph:
+    rules = _draw_rules(settings, random)
+    active, edges, deduced = random.sample(rules, settings.rules), Edges(), set[Triple]()
+    in_bodies = sorted({(relation, out) for rule in rules for relation in rule.body for out in (True, False)})
+    neighbours = _neighbours(rules, in_bodies)
+    laid = 0
+    while any(len(set(edges.pools[end])) < settings.edges for end in in_bodies):
+        for implied, body in rules:
+            for step, relation in enumerate(body):
+                edges.add(laid + step, relation, laid + step + 1)
+            edges.add(laid, implied, laid + len(body))
+            laid += len(body) + 1
+        if laid > settings.entities:
+            raise TarryError(f"the rules alone need over {settings.entities} entities; give more, or fewer edges")
+
+    for entity in range(laid, settings.entities):
+        choices = in_bodies
+        for _ in range(settings.edges):
+            relation, outgoing = end = random.choice(choices)
+            for _ in range(REDRAWS):  # from a pool, so an entity with more edges gains more
+                other = random.choice(edges.pools[end])
+                if other != entity and edges.add(*(entity, relation, other)[:: 1 if outgoing else -1]):
+                    break
+            if not (choices := neighbours[end]):
+                break
+        if (settings.entities - entity) % (settings.entities // ROUNDS_OF_DEDUCTION) == 0:
+            deduced.update(_deduce(edges, active, random))
+    deduced.update(_deduce(edges, active, random))
+    return Graph(active, [triple for triple in edges.triples() if triple not in deduced], sorted(deduced))
+
+
+def _draw_rules(settings: GraphSettings, random: Random) -> list[Rule]:
+    rules: list[Rule] = []
+    wanted = max(settings.relations // 2, settings.rules)
+    for _ in range(REDRAWS * wanted):
+        implied, *body = random.choices(range(settings.relations), k=1 + random.choice(BODY_LENGTHS))
+        if (rule := Rule(implied, tuple(body))) not in rules and _is_acyclic([*rules, rule]):
+            rules.append(rule)
+        if len(rules) == wanted:
+            return rules
+    raise TarryError(f"{settings.relations} relations do not allow {wanted} rules without a cycle; give more")
+
+
+def _is_acyclic(rules: Iterable[Rule]) -> bool:
+    order: TopologicalSorter[int] = TopologicalSorter()
+    for implied, body in rules:
+        order.add(implied, *body)
+    try:
+        order.prepare()
+    except CycleError:
+        return False
+    return True
+
+
+def _neighbours(rules: Iterable[Rule], allowed: Sequence[End]) -> dict[End, list[End]]:
+    """The ends that meet at one entity in some rule."""
+    meeting = defaultdict(set)
+    for implied, body in rules:
+        middle = [((before, False), (after, True)) for before, after in pairwise(body)]
+        for one, other in [((implied, True), (body[0], True)), *middle, ((body[-1], False), (implied, False))]:
+            meeting[one].add(other)
+            meeting[other].add(one)
+    return {end: sorted(meeting[end].intersection(allowed)) for end in allowed}
+
+
+def _deduce(edges: Edges, rules: Iterable[Rule], random: Random) -> list[Triple]:
+    """Add implied edges. Returns all that the rules reach, those that were there included."""
+    deduced = []
+    for implied, body in rules:
+        for head in sorted(edges.tails[body[0]]):
+            reached = edges.follow(head, body)
+            known = reached & edges.of(head, implied)
+            new = random.sample(sorted(reached - known), max(0, min(MOST_IMPLIED, len(reached)) - len(known)))
+            for tail in new:
+                edges.add(head, implied, tail)
+            deduced += [(head, implied, tail) for tail in (*known, *new)]
+    return deduced

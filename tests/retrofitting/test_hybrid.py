@@ -1,0 +1,159 @@
+import json
+
+import pytest
+import torch
+from helpers import SMALL_RUN, CrashError, as_flags, tiny_transformers_model
+
+import tarry
+from tarry.retrofitting import hybrid, layer_scores, linearising
+from tarry.retrofitting.distillation import Referee
+from tarry.retrofitting.stepping import embedded
+from tarry.training.loop import Loop
+
+QUICK = {"fit_tokens": 1024, "calibration_tokens": 256}
+
+
+@pytest.fixture
+def teacher(base):
+    return tarry.load(base, device="cpu").requires_grad_(False)
+
+
+@pytest.fixture
+def rows(prose):
+    return torch.tensor(list(prose.read_bytes()[:1024])).view(16, 64)
+
+
+def transferred(teacher, rows, layers=None, taps=1):
+    linear = linearising.with_linear_layers(teacher, layers or range(len(teacher.blocks)), taps, 1e-3, 0)
+    linearising.transfer(teacher, linear, rows)
+    return linear
+
+
+def test_each_stage_brings_the_model_nearer_to_the_base(retrofit, teacher, rows):
+    stages = [(0, 0, 0), (0, 60, 0), (2, 60, 0), (2, 60, 40)]
+    models = [
+        retrofit("hybrid", str(own), **QUICK | dict(zip(("keep", "align_steps", "steps"), own, strict=True)))[0]
+        for own in stages
+    ]
+    divergences = [float(Referee(teacher, rows)(model.block_list())) for model in models]
+    assert divergences == sorted(set(divergences), reverse=True)
+
+
+@pytest.mark.parametrize("more", [{}, {"selection": "even"}, {"selection": "sensitivity"}, {"swap_steps": 2}])
+def test_the_command_keeps_the_chosen_layers_and_the_backbone_as_they_were(cli, base, prose, teacher, tmp_path, more):
+    settings = as_flags(QUICK | more | {"align_steps": 2, "validation_tokens": 256, "device": "cpu"})
+    command = ["retrofit", base, "--method", "hybrid", "--keep", 2, "--steps", 2, "--data", prose, "--out", tmp_path]
+    result = json.loads(cli(*command, *settings, "--json")[1])
+    scores, kept, model = result["layer_scores"], result["kept_layers"], tarry.load(tmp_path, device="cpu")
+    assert kept == ([0, 2] if scores is None else sorted(sorted(range(4), key=scores.__getitem__)[2:]))
+    assert (scores is None) == (more == {"selection": "even"})
+    changed = {name for name, x in teacher.state_dict().items() if not x.equal(model.state_dict().get(name, -x))}
+    assert {tuple(name.split(".")[1:3]) for name in changed} == {(str(n), "mixer") for n in range(4) if n not in kept}
+    assert result["budgets"][1]["kv_bytes_per_token"] == result["budgets"][0]["kv_bytes_per_token"] / 2
+    assert f"softmax attention in layers {kept}" in cli(*command, *settings)[1]
+    assert not list(tmp_path.glob("unfinished-*"))
+
+
+@pytest.mark.parametrize("backbone", ["lora", "full"])
+def test_the_backbone_can_be_tuned_too(retrofit, teacher, backbone):
+    model = retrofit("hybrid", backbone=backbone, steps=2, align_steps=1, **QUICK)[0]
+    assert not any(
+        own.ffn.up.weight.equal(x.ffn.up.weight) for own, x in zip(model.blocks, teacher.blocks, strict=True)
+    )
+
+
+def test_no_gradient_of_the_alignment_crosses_layers(teacher, rows):
+    linear = transferred(teacher, rows)
+    list(linearising.alignment_errors(teacher, linear, *embedded(teacher, rows, 1024)))[2].square().sum().backward()
+    reached = {name for name, weight in linear.named_parameters() if weight.grad is not None}
+    assert reached == {f"blocks.2.mixer.{name}" for name, _ in linear.blocks[2].mixer.named_parameters()} | {
+        "blocks.2.mixer_norm.weight"
+    }
+
+
+@torch.no_grad()
+def test_convolutions_start_by_changing_nothing(teacher, rows):
+    plain, convolving = (transferred(teacher, rows, taps=taps) for taps in (1, 4))
+    for own, other in zip(convolving.blocks, plain.blocks, strict=True):
+        own.mixer.decay.load_state_dict(other.mixer.decay.state_dict())
+        own.mixer.output.load_state_dict(other.mixer.output.state_dict())
+    torch.testing.assert_close(convolving(rows).logits, plain(rows).logits, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_both_scores_find_the_only_layer_whose_attention_matters(teacher, rows):
+    for layer in (0, 1, 3):
+        teacher.blocks[layer].mixer.output.weight.zero_()
+    linear = transferred(teacher, rows)
+    before = linear.fingerprint()
+    swaps = layer_scores.by_untrained_swap(Referee(teacher, rows), linear, lambda *_: None)
+    assert swaps[2] == pytest.approx(0, abs=1e-6)
+    assert swaps[[0, 1, 3]].tolist() == pytest.approx([-Referee(teacher, rows)(linear.block_list()).item()] * 3)
+    harm = layer_scores.by_sensitivity(teacher, linear, rows, 0)
+    assert harm[[0, 1, 3]].max() < 1e-9
+    assert -swaps[0] / 3 < harm[2] < -swaps[0] * 3
+    assert linear.fingerprint() == before
+
+
+def test_only_kept_layers_keep_their_windows_and_biases_carry_over(tmp_path):
+    sliding = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    tiny_transformers_model("qwen2", **sliding).save_pretrained(tmp_path)
+    teacher = tarry.load(tmp_path, device="cpu")
+    student = transferred(teacher, torch.randint(300, (4, 40)), layers=[0, 2])
+    assert student.config.shape.windows == (0, 4, 0)
+    assert student.blocks[2].mixer.key.bias.equal(teacher.blocks[2].mixer.key.bias)
+    assert student.blocks[1].mixer.key.weight is teacher.blocks[1].mixer.key.weight
+
+
+@pytest.mark.parametrize("crash_at", [3, 7, 13])
+def test_it_resumes_within_and_between_stages(retrofit, monkeypatch, crash_at):
+    """Alignment has steps 1 to 4, the four swaps 5 to 12, and distillation 13 and 14."""
+    settings, step, taken = (
+        QUICK | {"align_steps": 4, "swap_steps": 2, "steps": 2, "checkpoint_every": 1},
+        Loop._step,
+        [],
+    )
+
+    def crashing(self, done):
+        taken.append(done)
+        if len(taken) == crash_at:
+            raise CrashError
+        return step(self, done)
+
+    whole = retrofit("hybrid", "whole", **settings)[0]
+    monkeypatch.setattr(Loop, "_step", crashing)
+    with pytest.raises(CrashError):
+        retrofit("hybrid", **settings)
+    assert retrofit("hybrid", **settings)[0].fingerprint() == whole.fingerprint()
+    assert len(taken) == 14 + 1
+    with pytest.raises(tarry.TarryError, match=r"its hybrid\.keep is 1, not 2"):
+        retrofit("hybrid", keep=2, **settings)
+
+
+def test_one_alignment_serves_any_number_of_kept_layers(retrofit, tmp_path, monkeypatch, prose):
+    direct = retrofit("hybrid", "direct", keep=2, align_steps=3, steps=2, convolution=2, **QUICK)[0]
+    retrofit("hybrid", "linear", keep=0, align_steps=3, steps=0, convolution=2, **QUICK)
+    monkeypatch.delattr(hybrid, "transfer")
+    reused = retrofit("hybrid", keep=2, aligned=str(tmp_path / "linear"), steps=2, **QUICK)[0]
+    assert reused.fingerprint() == direct.fingerprint()
+    with pytest.raises(tarry.TarryError, match="is not all linear"):
+        retrofit("hybrid", "refused", aligned=str(tmp_path / "direct"))
+    other = tarry.train("dense", data=prose, out=tmp_path / "other", **SMALL_RUN)["folder"]
+    with pytest.raises(tarry.TarryError, match="has another embedding"):
+        tarry.retrofit(other, "hybrid", out=tmp_path / "refused", aligned=str(tmp_path / "linear"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"keep": 4}, "has 4 layers"),
+        ({"keep": -1}, "keep cannot be -1"),
+        ({"budget": 0.5}, "budget has no effect on hybrid"),
+        ({"selection": "even", "swap_steps": 1}, "unless selection is kl"),
+        ({"steps": 0, "backbone": "lora"}, "without tuning steps"),
+    ],
+)
+def test_mistakes_are_named_and_leave_nothing(retrofit, tmp_path, settings, message):
+    with pytest.raises(tarry.TarryError, match=message):
+        retrofit("hybrid", **settings)
+    assert not (tmp_path / "run").exists()
