@@ -35,8 +35,8 @@ class HybridSettings(Settings):
     """Steps of distillation before each layer's divergence is measured."""
     align_steps: NonNegativeInt = 100
     """Steps in which each new mixer learns to match the attention that it replaces."""
-    align_rate: PositiveFloat = 1e-3
-    distil_rate: PositiveFloat = 3e-4
+    align_rate: PositiveFloat = 3e-3
+    distil_rate: PositiveFloat = 1e-3
     """Peak rates of the new mixers."""
     convolution: int = Field(default=1, ge=1)
     """Taps of their short convolutions; 1 is none."""
