@@ -18,16 +18,20 @@ _HOMES = {
     "bench": "evaluation.bench",
     "build": "checkpoint.model",
     "calibrate": "model.decoder",
+    "compare": "study.comparison",
     "convert": "checkpoint.conversion",
     "describe": "model.registry",
+    "diagnose": "study.diagnosis",
     "evaluate": "evaluation.report",
     "gate_intervention": "evaluation.gates",
     "gate_usage": "evaluation.gates",
     "generate": "generation.text",
+    "inspect": "study.inspection",
     "load": "checkpoint.loading",
     "methods": "model.registry",
     "register": "model.registry",
     "retrofit": "retrofitting.run",
+    "save_inspection": "study.pictures",
     "stream": "generation.text",
     "sweep_sizes": "study.sizes",
     "train": "training.run",
@@ -43,16 +47,20 @@ __all__ = [
     "bench",
     "build",
     "calibrate",
+    "compare",
     "convert",
     "describe",
+    "diagnose",
     "evaluate",
     "gate_intervention",
     "gate_usage",
     "generate",
+    "inspect",
     "load",
     "methods",
     "register",
     "retrofit",
+    "save_inspection",
     "stream",
     "sweep_sizes",
     "train",
@@ -76,6 +84,10 @@ if TYPE_CHECKING:
     from tarry.model.depth.router import Router
     from tarry.model.registry import describe, methods, register
     from tarry.retrofitting.run import retrofit
+    from tarry.study.comparison import compare
+    from tarry.study.diagnosis import diagnose
+    from tarry.study.inspection import inspect
+    from tarry.study.pictures import save_inspection
     from tarry.study.sizes import sweep_sizes
     from tarry.training.run import train
 

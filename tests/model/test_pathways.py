@@ -31,7 +31,9 @@ def like(subject, method, **settings):
 
 
 def constant_gate(value):
-    return lambda site, layout, values: {"value_gate": torch.full_like(values["value_gate"], value)}
+    return lambda site, layout, values: {
+        name: torch.full_like(x, value) for name, x in values.items() if name == "value_gate"
+    }
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import tarry
-from tarry.cli import analyses, options, printing
+from tarry.cli import analyses, options, printing, studies
 from tarry.errors import TarryError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -212,26 +212,7 @@ def bench(
     printing.as_json(result) if json else printing.bench(result)
 
 
-@app.command()
-def sizes(
-    data: Annotated[list[Path], Option(help="task:NAME, or text; repeatable.", metavar="PATH")],
-    out: Annotated[Path, Option(help="Gets a run folder for each size.", metavar="DIR")],
-    size: Annotated[
-        list[str] | None, Option(help="Repeatable. [default: 16x2, 32x2, 64x2, 128x2]", metavar="WIDTHxLAYERS")
-    ] = None,
-    tolerance: Annotated[float, Option(help="How far above the best validation loss is good enough.")] = 0.01,
-    method: Annotated[str | None, Option(help="See `tarry methods`. [default: dense]", metavar="M")] = None,
-    steps: options.Steps = None,
-    seed: options.Seed = None,
-    config: options.Config = None,
-    assignments: options.Assignments = None,
-    plugin: options.Plugins = None,
-    json: options.Json = False,
-) -> None:
-    """Train several sizes, and name the smallest that is sufficient. The same command again resumes."""
-    settings = options.settings(config, assignments, method=method, steps=steps, seed=seed)
-    result = tarry.sweep_sizes(data, out=out, sizes=size, tolerance=tolerance, progress=True, settings=settings)
-    printing.as_json(result) if json else printing.sweep(result)
+app.add_typer(studies.app)
 
 
 @app.command()

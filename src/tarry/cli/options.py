@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -60,6 +61,17 @@ def settings(config: Path | None, assignments: list[str] | None, **flags: Any) -
         merged.pop(key, None)  # to the end, past any other spelling of the same setting
         merged[key] = value
     return merged
+
+
+def sweeps(given: list[str] | None) -> dict[str, list[Any]]:
+    """`capacity=0.25,0.5` as a setting. A comma within brackets belongs to one value."""
+    swept = {}
+    for text in given or ():
+        key, _, values = text.partition("=")
+        if not values:
+            raise TarryError(f"--sweep {text} is not KEY=A,B; write it as capacity=0.25,0.5")
+        swept[f"sweep.{key.strip()}"] = [_assignment(f"{key}={own}")[1] for own in re.split(r",(?![^[]*])", values)]
+    return swept
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

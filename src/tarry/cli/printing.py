@@ -10,6 +10,8 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tarry.visible import visible
+
 if TYPE_CHECKING:
     from tarry.generation.text import Generation
 
@@ -19,11 +21,11 @@ Cell = Callable[[Record, Record], str]  # of a benchmark's row, and one phase of
 
 class Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"tarry: {record.getMessage()}", file=sys.stderr)
+        print(f"tarry: {visible(record.getMessage())}", file=sys.stderr)
 
 
 def mistake(message: str) -> int:
-    print(f"tarry: error: {' '.join(message.splitlines())}", file=sys.stderr)
+    print(f"tarry: error: {visible(' '.join(message.splitlines()))}", file=sys.stderr)
     return 2
 
 
@@ -33,7 +35,7 @@ def as_json(value: Any) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [header, *rows]
+    lines = [list(map(visible, line)) for line in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
@@ -128,21 +130,6 @@ def _levels_table(levels: Sequence[Record]) -> None:
             for row in levels
         ),
     )
-
-
-def sweep(result: Record) -> None:
-    forms = {"parameters": ",", "validation_loss": ".3f", "best_step": ",", "test_loss": ".3f", "accuracy": ".1%"}
-    forms = {name: form for name, form in forms.items() if result["sizes"][0][name] is not None}
-    table(
-        ["size", *(name.replace("_", " ") for name in forms)],
-        ([row["size"], *(format(row[name], form) for name, form in forms.items())] for row in result["sizes"]),
-    )
-    size, largest = result["smallest_sufficient"], result["sizes"][-1]
-    print(f"\nThe smallest size within {result['tolerance']:g} of the best validation loss is {size}.")
-    if size == largest["size"]:
-        print("That is the largest tried, so a larger one may be better still.")
-    if graph := largest["graph"]:
-        print(f"The graph has {graph['search_entropy']:,.0f} bits of search entropy.")
 
 
 def site_label(row: Record) -> str:

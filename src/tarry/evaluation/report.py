@@ -7,6 +7,7 @@ from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
 from tarry.data.tasks.knowledge import KnowledgeGraph
+from tarry.data.tasks.task import Task
 from tarry.errors import TarryError
 from tarry.evaluation.answers import score_task
 from tarry.evaluation.choices import score_graph
@@ -44,11 +45,7 @@ def evaluate(
             raise TarryError("context, max_tokens and text_field have no effect on a task; add ,examples=N to its name")
         if samples is not None or seed:
             raise TarryError("samples and seed apply to text, not to a task; leave them out")
-        if isinstance(task, KnowledgeGraph):
-            if routing != "causal":
-                raise TarryError("options are scored with a cache, and so causally; leave the teacher out")
-            return score_graph(model, task, budget, hold)
-        return score_task(model, task, budget, routing, hold, progress)
+        return evaluate_task(model, task, budget, routing, hold, progress)
     if samples is not None and not 1 <= samples <= MOST_SAMPLES:
         raise TarryError(f"samples cannot be {samples}; choose from 1 to {MOST_SAMPLES}")
     if samples is not None and routing != "causal":
@@ -61,3 +58,18 @@ def evaluate(
     means = LatentMeans() if has_latents(passes, next(rows())) else None  # a tap takes the kernels away
     result = replace(result, uncertainty=passes.measure(rows(), means, progress))
     return result if means is None else replace(result, latents=describe_latents(passes, means, rows()))
+
+
+def evaluate_task(
+    model: Model,
+    task: Task,
+    budget: float | None = None,
+    routing: Routing = "causal",
+    hold: bool = False,
+    progress: bool = False,
+) -> Evaluation:
+    if not isinstance(task, KnowledgeGraph):
+        return score_task(model, task, budget, routing, hold, progress)
+    if routing != "causal":
+        raise TarryError("options are scored with a cache, and so causally; leave the teacher out")
+    return score_graph(model, task, budget, hold)

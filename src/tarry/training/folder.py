@@ -145,20 +145,23 @@ class RunFolder:
             metrics.truncate(min(logged, metrics.tell()))
         return step, state
 
+    def is_finished(self) -> bool:
+        return "result" in self.record and (self.path / format.WEIGHTS).exists()
+
     def result(self) -> dict[str, Any] | None:
         """What the run reported, if it has finished and its model is still whole."""
         if "result" not in self.record:
             return None
         with open_tensors(self.path / format.WEIGHTS):
-            self._tidy()
+            self.tidy()
         logger.warning("%s has already finished", self.path)
         return self.record["result"]
 
     def finish(self, result: dict[str, Any]) -> None:
         self.note(result=result)
-        self._tidy()
+        self.tidy()
 
-    def _tidy(self) -> None:
+    def tidy(self) -> None:
         # The last is safetensors' own temporary file, which a kill leaves behind.
         for pattern in (format.CHECKPOINT, TOKENS, f"{SCRATCH}*", f"*{PARTIAL}", ".tmp??????"):
             for path in self.path.glob(pattern):

@@ -13,28 +13,21 @@ from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import Model, untrained
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.data.sources import Paths, PythonText, TextSource
-from tarry.data.tasks import find_task
-from tarry.data.tasks.rows import TaskRows
-from tarry.data.tasks.task import Task
-from tarry.data.tokenizing import TRAINERS, byte_tokenizer
+from tarry.data.sources import Paths
 from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import budget_table
 from tarry.model.config import ModelConfig
-from tarry.model.core.shape import size_preset
 from tarry.model.decoder import calibrate
 from tarry.settings import distribute, last_value
-from tarry.training.corpus import prepare_corpus
 from tarry.training.folder import RunFolder
 from tarry.training.lesson import Lesson
 from tarry.training.loop import Loop
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import MAY_CHANGE, DataSettings, TrainSettings
+from tarry.training.setup import from_scratch_config, identity_of, lesson_for, sections_of, source_of, tokenizer_for
 
 DEFAULT_METHOD = "sdt"
-TRAINED_VOCAB_SIZE = 4096
-BYTE_VOCAB_SIZE = 257
 FINE_TUNING_LENGTH = 512
 
 
@@ -57,19 +50,17 @@ def train(
     settings = {**(settings or {}), **more_settings}
     base = None if start_from is None else load(start_from, weights="float32", device="cpu")
     method = method or last_value(settings, "train.method", base.config.method if base else DEFAULT_METHOD)
-    given = distribute(settings, {"train": TrainSettings, "data": DataSettings, **ModelConfig.sections(method)})
+    given = distribute(settings, sections_of(method))
     run, text = TrainSettings.parse(given.pop("train")), DataSettings.parse(given.pop("data"))
     device = choose_device(run.device)
     model = None if base is None else _for_fine_tuning(base, method, given, run, text)
-    config = model.config if model else _from_scratch_config(method, given, run, text)
+    config = model.config if model else from_scratch_config(method, given, run, text)
     length = run.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
 
-    source = _source(data, run, text)
+    source = source_of(data, run, text)
     identity = {
         "method": config.method,
-        "text": {source.name: source.model_dump(exclude={"examples"})}
-        if isinstance(source, Task)
-        else source.fingerprint(),
+        "text": identity_of(source),
         "start_from": base.fingerprint() if base else None,
         "train": run.model_dump(exclude=MAY_CHANGE | {"method", "size"}),
         "data": text.model_dump(),
@@ -78,14 +69,10 @@ def train(
         if (result := folder.result()) is not None:
             return {"folder": str(folder.path)} | result
         if model is None:
-            model = _untrained(config, _tokenizer(folder, text, config, source), run)
-        tokenizer, held_out = model.require_tokenizer(), run.validation_tokens
-        if isinstance(source, Task):
-            lesson = Lesson.of_task(TaskRows(source, tokenizer), held_out)
-            folder.note(data=source.name)
-        else:
-            sizes = {"length": length, "calibration_tokens": held_out, "validation_tokens": held_out}
-            lesson = Lesson.of_text(prepare_corpus(folder, source, tokenizer, text, **sizes, progress=progress))
+            began = (folder.path / format.CONFIG).exists()  # written after the tokenizer's files
+            tokenizer = Tokenizer.load(folder.path) if began else tokenizer_for(text, config, source)
+            model = _untrained(config, tokenizer, run)
+        lesson = lesson_for(folder, source, model.require_tokenizer(), text, length, run.validation_tokens, progress)
         format.save(folder.path, model, model.tokenizer, weights=False)
         model.to(device)
         if base is not None:
@@ -100,15 +87,6 @@ def train(
         return {"folder": str(folder.path)} | result
 
 
-def _source(data: Paths, run: TrainSettings, text: DataSettings) -> TextSource | Task:
-    if (task := find_task(data)) is None:
-        return TextSource(data, text.text_field) if data else PythonText()
-    idle = text.model_fields_set - {"tokenizer"} | run.model_fields_set & {"sequence_length"}
-    if idle or text.tokenizer in TRAINERS:
-        raise TarryError(f"{min(idle, default=f'tokenizer={text.tokenizer}')} has no effect on a task; leave it out")
-    return task
-
-
 def _for_fine_tuning(
     base: Model, method: str, given: Mapping[str, Any], run: TrainSettings, text: DataSettings
 ) -> Model:
@@ -117,32 +95,6 @@ def _for_fine_tuning(
             raise TarryError(f"{name} is fixed by the model to start from; leave it out")
     base.require_tokenizer()
     return converted(base, method, given, run.seed)
-
-
-def _from_scratch_config(method: str, given: Mapping[str, Any], run: TrainSettings, text: DataSettings) -> ModelConfig:
-    """With the vocabulary's size still provisional."""
-    if text.tokenizer not in TRAINERS and "vocab_size" in given["model"]:
-        raise TarryError(
-            f"vocab_size is fixed by the tokenizer {text.tokenizer}; leave it out, or choose bpe or greedtok"
-        )
-    vocab_size = TRAINED_VOCAB_SIZE if text.tokenizer in TRAINERS else BYTE_VOCAB_SIZE
-    config = ModelConfig.parse(method, {"model": size_preset(run.size) | {"vocab_size": vocab_size}}, given)
-    if config.shape.vocab_size < BYTE_VOCAB_SIZE:
-        raise TarryError(f"vocab_size must be at least {BYTE_VOCAB_SIZE}: every byte, and the end of a text")
-    return config
-
-
-def _tokenizer(folder: RunFolder, text: DataSettings, config: ModelConfig, source: TextSource | Task) -> Tokenizer:
-    if (folder.path / format.CONFIG).exists():  # written after the tokenizer's files
-        return Tokenizer.load(folder.path)
-    if text.tokenizer == "bytes":
-        return byte_tokenizer()
-    if text.tokenizer in TRAINERS and isinstance(source, TextSource):
-        return TRAINERS[text.tokenizer](source, config.shape.vocab_size)
-    try:
-        return Tokenizer.load(text.tokenizer)
-    except TarryError as error:
-        raise TarryError(f"the tokenizer is none of bytes, {', '.join(TRAINERS)}, and {error}") from error
 
 
 @torch.no_grad()

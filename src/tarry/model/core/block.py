@@ -149,14 +149,16 @@ class Block(nn.Module):
         if memory is None:
             tokens, memory = self._remember(tokens, normed, call)
         call.charge("block_macs", tokens.layout, self.mixer.mix_macs)
-        return self.pathway.write(tokens, "mix", self.mixer(normed, tokens, memory, call), call)
+        update = call.expose(tokens.layout, mix_update=self.mixer(normed, tokens, memory, call))["mix_update"]
+        return self.pathway.write(tokens, "mix", update, call)
 
     def feed_forward(self, tokens: Tokens, call: Call) -> Tokens:
         call = call.at(self.layer)
         tokens = self.pathway.prepare(tokens, "feed_forward", call)
         normed = self.ffn_norm(self.pathway.read(tokens, "feed_forward"))
         call.charge("block_macs", tokens.layout, self.ffn.macs)
-        return self.pathway.write(tokens, "feed_forward", self.ffn(normed, tokens, call), call)
+        update = call.expose(tokens.layout, feed_forward_update=self.ffn(normed, tokens, call))["feed_forward_update"]
+        return self.pathway.write(tokens, "feed_forward", update, call)
 
     def _remember(self, tokens: Tokens, normed: Tensor, call: Call) -> tuple[Tokens, Any]:
         call.charge("block_macs", tokens.layout, self.mixer.remember_macs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -143,6 +143,13 @@ def attend(queries: Tensor, layout: Layout, memories: Memories, window: int) -> 
         mixed.append(_fused_attention(grid[:, own], near, visible[:, None]))
         seen.append(visible.sum(-1))
     return layout.from_rows(torch.cat(mixed, 1)), layout.from_rows(torch.cat(seen, 1))
+
+
+def shares_of(memories: Memories, queries: Tensor, layout: Layout, window: int) -> Tensor:
+    """[tokens, memories]: the weight that each memory gets, as a mean over heads."""
+    marks = torch.eye(len(memories)).to(memories[0].values)
+    marked = (replace(own, values=x.expand(*own.keys.shape[:3], -1)) for own, x in zip(memories, marks, strict=True))
+    return attend(queries, layout, tuple(marked), window)[0].mean(1)
 
 
 def _side_by_side(memories: Memories) -> Memory:

@@ -99,12 +99,12 @@ class SurpriseGate(FullPrecision):
 
     def forward(self, change: Tensor, prediction: Tensor, past: Past) -> Surprise:
         """A block's true update and the prediction of it, both [tokens, width]."""
-        change, prediction = change.float(), prediction.float()
+        call, layout, change, prediction = past.call, past.layout, change.float(), prediction.float()
         offset, multiplier = F.softplus(self.raw_offset), F.softplus(self.raw_multiplier)
         betas = F.softplus(self.raw_betas) if self.settings.beta_schedule == "learned" else self.betas
 
         static_error = change.square().mean(-1)
-        prediction_error = (change - prediction).square().mean(-1)
+        prediction_error = call.expose(layout, residual=change - prediction)["residual"].square().mean(-1)
         recent_error = past.moving_mean(static_error.detach(), self.settings.surprise_window)
         expected_change = static_error - prediction_error + (offset + 1e-10).log()
         unexpected_change = static_error - multiplier * recent_error
@@ -113,7 +113,6 @@ class SurpriseGate(FullPrecision):
         expected, unexpected = expected_logit.sigmoid(), unexpected_logit.sigmoid()
         gate = expected + unexpected - expected * unexpected
 
-        call, layout = past.call, past.layout
         call.record(layout, expected_change=expected_change, unexpected_change=unexpected_change)
         call.record(layout, expected_gate=expected, unexpected_gate=unexpected, gate=gate)
         if call.teacher:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tarry.model.core.block import Mixer
 from tarry.model.core.call import Call
 from tarry.model.core.cost import linear_macs
-from tarry.model.core.key_values import Memories, attend, remember
+from tarry.model.core.key_values import Memories, attend, remember, shares_of
 from tarry.model.core.layers import Linear
 from tarry.model.core.rotary import rotate
 from tarry.model.core.shape import Shape
@@ -50,6 +50,8 @@ class KeyValueMixer(Mixer):
         queries = self.heads_of(projected, self.query_norm, tokens)
         mixed, entries_seen = attend(queries, tokens.layout, memory, self.window)
         call.charge("attention_macs", tokens.layout, 2 * projected.shape[1], times=entries_seen)
+        if call.tap and len(memory) > 1:  # it costs a second attention, so only for an analysis
+            call.record(tokens.layout, attention_to_pass=shares_of(memory, queries, tokens.layout, self.window))
         return mixed.flatten(1)
 
     def heads_of(self, projected: Tensor, norm: nn.RMSNorm | None, tokens: Tokens) -> Tensor:

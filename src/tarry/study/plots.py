@@ -1,0 +1,98 @@
+"""The figures of reports. They are drawn without pyplot, so no window opens and no global state changes."""
+
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tarry.study.summary import Record
+
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b8860b", "#56b4e9", "#7f3c8d", "#555555", "#8c564b")
+HEAT = "YlOrRd"
+AXES = {  # title and unit
+    "flops_per_token": ("MFLOP a token", 1e6),
+    "decode_ms": ("ms to decode a token", 1),
+    "kv_bytes_per_token": ("cache bytes a token", 1),
+}
+METRICS = {"loss": "causal loss (nats)", "bits_per_byte": "causal bits per byte"}
+STYLE: Any = {
+    "font.size": 9,
+    "text.parse_math": False,
+    "svg.hashsalt": "tarry",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+def colour(number: int) -> str:
+    return PALETTE[number % len(PALETTE)]
+
+
+@contextmanager
+def _drawing(file: io.BytesIO, size: tuple[float, float] = (4.2, 3.3), kind: str = "svg") -> Iterator[Axes]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(size, layout="constrained")
+        yield figure.subplots()
+        figure.savefig(file, format=kind, dpi=150, metadata={"Date": None} if kind == "svg" else None)
+
+
+def frontier(rows: Sequence[Record], metric: str, cost: str, legend: bool = False) -> bytes:
+    """Each entrant is a numbered disc, which is filled if none is both cheaper and better."""
+    title, unit = AXES[cost]
+    with _drawing(file := io.BytesIO(), (6.6, max(3.3, 0.21 * len(rows))) if legend else (4.2, 3.3)) as axes:
+        leading = sorted((row[cost] / unit, row[metric]) for row in rows if cost in row["frontiers"])
+        axes.step(*zip(*leading, strict=True), where="post", color="#999999", linestyle="--", label="frontier")
+        for number, row in enumerate(rows):
+            x, y, own, leads = row[cost] / unit, row[metric], colour(number), cost in row["frontiers"]
+            axes.errorbar(x, y, row[f"{metric}_margin"], color=own, alpha=0.5, capsize=2, linewidth=1)
+            fill, ink = (own, "white") if leads else ("white", own)
+            axes.scatter(x, y, 130, fill, edgecolors=own, zorder=3 + number, label=f"{number + 1}  {row['entrant']}")
+            axes.text(x, y, str(number + 1), color=ink, size=7, ha="center", va="center_baseline", zorder=3.5 + number)
+        axes.set(xlabel=title, ylabel=METRICS[metric])
+        axes.margins(0.08)
+        if legend:
+            axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, markerscale=0.7)
+    return file.getvalue()
+
+
+def curves(by_entrant: Mapping[str, Mapping[str, Any]], lines: Mapping[str, str], title: str) -> bytes | None:
+    """`lines` gives the curves to draw, with their line styles. None if no entrant has any."""
+    drawn = [(n, name, own[name]) for n, own in enumerate(by_entrant.values()) for name in lines if name in own]
+    if not drawn:
+        return None
+    with _drawing(file := io.BytesIO()) as axes:
+        for number, name, points in drawn:
+            steps, means, margins = np.array(points, float).T
+            axes.plot(steps, means, lines[name], color=colour(number), linewidth=1.2, markersize=3)
+            axes.annotate(f" {number + 1}", (steps[-1], means[-1]), color=colour(number), size=7, va="center")
+            axes.fill_between(steps, means - margins, means + margins, color=colour(number), alpha=0.08, linewidth=0)
+        axes.set(xlabel="step", ylabel=title)
+    return file.getvalue()
+
+
+def heat_map(values: Mapping[str, Sequence[float | None]], tokens: Sequence[str], title: str, kind: str) -> bytes:
+    narrow = max(map(len, tokens)) <= 2
+    size = 2.6 + (0.13 if narrow else 0.17) * len(tokens), (1.1 if narrow else 1.7) + 0.2 * len(values)
+    with _drawing(file := io.BytesIO(), size, kind) as axes:
+        image = axes.imshow(np.array(list(values.values()), float), HEAT, aspect="auto", interpolation="none", vmin=0)
+        axes.set_xticks(range(len(tokens)), tokens, rotation=0 if narrow else 90, family="monospace")
+        axes.set_yticks(range(len(values)), list(values))
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+        axes.set_title(title, loc="left", size=9)
+        axes.figure.colorbar(image, pad=0.01, aspect=8)
+    return file.getvalue()
+
+
+def heat(shares: Sequence[float]) -> list[tuple[str, str]]:
+    """For values from 0 to 1: a background colour, and an ink that can be read on it."""
+    colours = matplotlib.colormaps[HEAT](np.array(shares, float), bytes=True).tolist()
+    inks = ("#ffffff" if share > 0.62 else "#000000" for share in shares)
+    return [(f"#{bytes(own[:3]).hex()}", ink) for own, ink in zip(colours, inks, strict=True)]
