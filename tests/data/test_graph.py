@@ -37,11 +37,11 @@ def derived_by_matrices(knowledge):
     return derived > 0, edges > 0
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_following_the_rules_answers_every_question_and_no_answer_was_shown(seed):
+@pytest.mark.parametrize(("seed", "plausible"), [(0, False), (1, True)])
+def test_following_the_rules_answers_every_question_and_no_answer_was_shown(seed, plausible):
     task = find_task(f"{TASK},seed={seed}")
     derived, shown = derived_by_matrices(task.knowledge)
-    for question in task.questions("test"):
+    for question in task.questions("test", plausible):
         heads, relations, tails = np.array([triple_of(option) for option in question.options]).T
         assert derived[relations, heads, tails].tolist() == [True] + [False] * 9
         assert (shown[relations, heads, tails].any(), len(set(tails))) == (False, 10)
@@ -52,6 +52,12 @@ def test_following_the_rules_answers_every_question_and_no_answer_was_shown(seed
     for implied, body in task.knowledge.rules:
         uses[implied, body] = 1
     assert not np.linalg.matrix_power(uses, 10).any()
+
+
+def test_frequency_gives_far_less_away_among_plausible_options():
+    task = find_task(TASK)
+    plain, plausible = (np.array([own.frequencies for own in task.questions("test", hard)]) for hard in (False, True))
+    assert np.mean(plausible[:, 0] > plausible[:, 1:].max(1)) < 0.6 * np.mean(plain[:, 0] > plain[:, 1:].max(1))
 
 
 def test_the_graph_is_the_same_in_another_process_and_has_hubs():
@@ -128,6 +134,7 @@ def test_the_sweep_names_the_smallest_sufficient_size(cli, tmp_path):
         ("task:graph,levels=2", {}, "no effect on a graph"),
         (TASK, {"sizes": ["8x1", "big"]}, "not WIDTHxLAYERS"),
         (TASK, {"sizes": ["96x1"]}, "a multiple of that"),
+        (TASK, {"sizes": ["8x2", "8x1"], "method": "sdt"}, "8x1: sdt cannot route"),
         (TASK, {"width": 8}, "width is set by the sizes"),
     ],
 )

@@ -86,6 +86,10 @@ def test_it_packs_its_text_tighter_than_bpe_and_the_shortest_encoding_tighter_st
     assert {own.vocab_size for own in tokenizers.values()} == {600}
 
 
+def test_a_long_word_is_counted_in_parts():
+    assert count_words([["ab" * 80]]) == {"ab" * 32: 2, "ab" * 16: 1}
+
+
 def test_memory_is_bounded_by_leaving_out_the_rarest_words(monkeypatch):
     monkeypatch.setattr(greedtok, "MOST_CHARACTERS", 100)
     monkeypatch.setattr(greedtok, "MOST_MATCHES", 5)

@@ -39,7 +39,7 @@ def test_categories(corpus):
 
     words = train_bpe(TextSource(corpus), 400)
     assert names(words, "The cat sees the moon.\n7") == ["fun", "sem", "sem", "fun", "sem", "str", "str", "num"]
-    assert names(byte_tokenizer(), "a ab é") == ["fun", "str", "sem", "sem", "str", "sem", "sem"]
+    assert names(byte_tokenizer(), "of aé—") == ["fun", "fun", "str", "sem", "sem", "sem", "str", "str", "str"]
 
 
 def test_usage_agrees_with_the_trace(model, corpus):

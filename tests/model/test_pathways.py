@@ -61,8 +61,9 @@ def test_added_to_a_trained_model_it_changes_nothing_and_then_learns(method, set
         optimizer.step(step)
         model.after_step(step + 1, run.steps)
     assert losses[-1] < losses[0] - 1e-4
-    moved = {name.split(".", 3)[3] for name in own if not own[name].equal(start[name])}
-    assert moved == {name.split(".", 3)[3] for name in own}
+    stuck = {name for name in own if own[name].equal(start[name])}
+    assert len(stuck) <= len(own) // 3  # a gate whose opening would go negative stays shut
+    assert {name.split(".", 3)[3] for name in own.keys() - stuck} == {name.split(".", 3)[3] for name in own}
 
 
 @pytest.mark.parametrize("method", PATHWAYS)

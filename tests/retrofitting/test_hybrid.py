@@ -62,6 +62,21 @@ def test_the_backbone_can_be_tuned_too(retrofit, teacher, backbone):
     )
 
 
+def test_the_rate_of_distillation_covers_each_new_mixer_and_is_not_inherited(retrofit, teacher, prose, tmp_path):
+    def moved(model, before):
+        return max((x - before.state_dict()[name]).abs().max() for name, x in model.state_dict().items())
+
+    same = QUICK | {"align_steps": 0, "convolution": 2}
+    start, slow = (
+        retrofit("hybrid", steps=0, **same)[0],
+        retrofit("hybrid", "slow", steps=2, distil_rate=1e-6, **same)[0],
+    )
+    assert 0 < moved(slow, start) < 1e-5
+    tarry.train(data=prose, start_from=tmp_path / "run", out=tmp_path / "tuned", steps=2, learning_rate=1e-8)
+    tuned = tarry.load(tmp_path / "tuned", device="cpu")
+    assert max(moved(own.mixer.query, x.mixer.query) for own, x in zip(tuned.blocks, start.blocks, strict=True)) < 1e-6
+
+
 def test_no_gradient_of_the_alignment_crosses_layers(teacher, rows):
     linear = transferred(teacher, rows)
     list(linearising.alignment_errors(teacher, linear, *embedded(teacher, rows, 1024)))[2].square().sum().backward()
@@ -131,7 +146,9 @@ def test_it_resumes_within_and_between_stages(retrofit, monkeypatch, crash_at):
 
 
 def test_one_alignment_serves_any_number_of_kept_layers(retrofit, tmp_path, monkeypatch, prose):
-    direct = retrofit("hybrid", "direct", keep=2, align_steps=3, steps=2, convolution=2, **QUICK)[0]
+    direct = retrofit(
+        "hybrid", "direct", keep=2, activation_checkpointing=True, align_steps=3, steps=2, convolution=2, **QUICK
+    )[0]
     retrofit("hybrid", "linear", keep=0, align_steps=3, steps=0, convolution=2, **QUICK)
     monkeypatch.delattr(hybrid, "transfer")
     reused = retrofit("hybrid", keep=2, aligned=str(tmp_path / "linear"), steps=2, **QUICK)[0]

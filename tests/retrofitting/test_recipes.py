@@ -69,7 +69,15 @@ def test_early_exit_is_fitted_to_a_frozen_model(retrofit, base, prose, settings)
     assert score_rows(model, rows, 0.8).loss < score_rows(unfitted, rows, 0.8).loss
 
 
-@pytest.mark.parametrize(("method", "message"), [("sut", "no place for"), ("adaptive-cotformer", "would add work")])
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("sut", "no place for"),
+        ("adaptive-cotformer", "would add work"),
+        ("mod+eve", "leave eve untrained"),
+        ("deltanet", "use --method hybrid"),
+    ],
+)
 def test_a_method_that_would_lose_weights_or_add_work_is_refused(retrofit, method, message):
     with pytest.raises(tarry.TarryError, match=message):
         retrofit(method)

@@ -6,14 +6,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from tarry.checkpoint.loading import DIAL
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import initialise
+from tarry.model.core.part import Part
 from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.core.storage import matrices
 from tarry.model.depth.dense import Dense, Depth
+from tarry.model.depth.looping import Loop
 from tarry.model.padding import checked_inputs, spread_out
 from tarry.model.registry import find
 
@@ -41,27 +44,48 @@ def fit_added_parts(model: Model, base: Model, input_ids: Tensor | None, mask: T
 
 def with_method(base: Model, method: str, *settings: Mapping[str, Any], seed: int) -> Model:
     """A model of another method or other settings, which shares every tensor that `base` has for it."""
-    inherited = {name: values for name, values in base.config.values().items() if name in ModelConfig.sections(method)}
+    sections = ModelConfig.sections(method)
+    inherited = {name: values for name, values in base.config.values().items() if name in sections}
+    before, chosen = base.config.part(Depth, Dense)
+    loop = next(filter(_is_loop, sections), None) if isinstance(base.depth, Loop) else None
+    if loop:  # one loop goes on from another
+        own = chosen.model_dump(mode="json", exclude_defaults=True, include=set(sections[loop].model_fields))
+        inherited.setdefault(loop, own)
     config = ModelConfig.parse(method, inherited, *settings)
     changed = [name for name, value in config.shape if name != "context" and value != getattr(base.config.shape, name)]
     if changed:
         raise TarryError(f"{changed[0]} is fixed by the pretrained weights; leave it out")
 
-    shared = base.state_dict(keep_vars=True)
-    if type(base.depth) is not config.part(Depth, Dense)[0]:
-        shared = {name: tensor for name, tensor in shared.items() if not name.startswith("depth.")}
+    shared, after = base.state_dict(keep_vars=True), config.part(Depth, Dense)
+    if after != (before, chosen):  # thresholds hold only for the settings that they were set under
+        stale = DIAL if after[0] is before or loop else "depth."
+        shared = {name: tensor for name, tensor in shared.items() if not name.startswith(stale)}
     return sharing(base, config, shared, seed)
+
+
+def _is_loop(section: str) -> bool:
+    return section != "model" and issubclass(find(section), Loop)
 
 
 def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
     """`with_method`, for going on from what the base has learned."""
-    added = ModelConfig.sections(method).keys() - {"model", *base.config.settings}
-    model = with_method(base, method, {name: find(name).when_added for name in added}, settings, seed=seed)
-    own = model.blocks.state_dict()
-    for name, tensor in base.blocks.state_dict().items():
+    named = ModelConfig.sections(method).keys() - {"model"}
+    if not isinstance(base.depth, Dense) and not any(issubclass(find(name), Depth) for name in named):
+        raise TarryError(
+            f"{method} would drop this model's {base.depth.name}; "
+            f"write {base.depth.name}+{method} to keep it, or dense+{method} to drop it"
+        )
+    added = {name: find(name).when_added for name in named - base.config.settings.keys()}
+    model = with_method(base, method, added, settings, seed=seed)
+    own, pretrained = model.blocks.state_dict(), base.blocks.state_dict()
+    for name, tensor in pretrained.items():
         if name not in own or own[name].shape != tensor.shape:
-            remedy = "" if base.config.method == "dense" else f", or keep {base.config.method} in the name"
+            lost = base.config.settings.keys() - named - {"dense"}
+            remedy = f", or keep {min(lost)} in the name" if lost else "" if added else ", or keep its settings"
             raise TarryError(f"{method} has no place for the pretrained blocks.{name}; train it from scratch{remedy}")
+    for name, part in model.blocks.named_modules():
+        if isinstance(part, Part) and not any(f"{name}.{key}" in pretrained for key in part.state_dict()):
+            part.start_neutral()
     return model
 
 

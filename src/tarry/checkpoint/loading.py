@@ -11,13 +11,14 @@ import torch
 from tarry.checkpoint import format, huggingface
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import Model
-from tarry.checkpoint.tensors import distinct_state, fill
+from tarry.checkpoint.tensors import MisfitError, distinct_state, fill
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.devices import bfloat16_pays, choose_device
 from tarry.errors import TarryError
 from tarry.files import read_json
 from tarry.model.config import ModelConfig
 from tarry.model.core.storage import STORAGES, allocate
+from tarry.settings import flatten
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +58,17 @@ def load(
         model = Model(config, Tokenizer.read(folder))
     _make_room(model, STORAGES[weights or ("int8" if int8 else default_weights(device))], device)
     targets = distinct_state(model)
-    if config != saved and (stale := {name for name in targets if name.startswith(DIAL)}):
+    stale = {name for name in targets if name.startswith(DIAL) and config != saved}
+    fresh = {name: tensor for name, tensor in targets.items() if name not in stale}
+    try:
+        fill(fresh, paths, partial(_unless_dial, rename) if stale else rename)
+    except MisfitError as error:
+        if config == saved:
+            raise
+        changes = ", ".join(key for key, _ in flatten(settings or {}))
+        raise TarryError(f"the saved tensors do not fit a change of {changes}; leave it out, or train anew") from error
+    if stale:
         logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
-        fill({name: targets[name] for name in targets.keys() - stale}, paths, partial(_unless_dial, rename))
-    else:
-        fill(targets, paths, rename)
     return model.eval()
 
 

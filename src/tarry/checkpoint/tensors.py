@@ -15,6 +15,10 @@ from tarry.model.core.layers import widened
 from tarry.model.core.storage import quantise
 
 
+class MisfitError(TarryError):
+    """The stored tensors are not those that the model has."""
+
+
 def distinct_state(module: nn.Module) -> dict[str, Tensor]:
     """The state dict, with a tied tensor under its first name only."""
     first_names: dict[int, tuple[str, Tensor]] = {}
@@ -63,13 +67,13 @@ def fill(targets: Mapping[str, Tensor], paths: Iterable[Path], rename: Callable[
                 if stored in scaled.values() or (name := rename(stored)) is None:
                     continue
                 if name not in missing:
-                    raise TarryError(f"{path} holds {stored}, for which its config.json has no place")
+                    raise MisfitError(f"{path} holds {stored}, for which its config.json has no place")
                 tensor, target = file.get_tensor(stored), missing.pop(name)
                 scales = file.get_tensor(scaled[stored]) if stored in scaled else None
                 target_scales = missing.pop(_scales_of(name), None) if target.dtype == torch.int8 else None
                 _copy(tensor, scales, target, target_scales, f"{stored} in {path}")
     if missing:
-        raise TarryError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")
+        raise MisfitError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")
 
 
 def _scales_of(weight: str) -> str:
@@ -78,7 +82,7 @@ def _scales_of(weight: str) -> str:
 
 def _copy(tensor: Tensor, scales: Tensor | None, target: Tensor, target_scales: Tensor | None, name: str) -> None:
     if tensor.shape != target.shape:
-        raise TarryError(f"{name} is {list(tensor.shape)}, but its config.json implies {list(target.shape)}")
+        raise MisfitError(f"{name} is {list(tensor.shape)}, but its config.json implies {list(target.shape)}")
     if scales is None:
         needs_floats = target.is_floating_point() or target_scales is not None
         if needs_floats and (not tensor.is_floating_point() or tensor.element_size() < 2):

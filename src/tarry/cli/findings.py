@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tarry.cli.printing import Record, site_label, table
+from tarry.cli.printing import Record, baseline, site_label, table
 from tarry.visible import visible
 
 
@@ -43,12 +43,14 @@ def comparison(result: Record) -> None:
 
 def sweep(result: Record) -> None:
     losses = {"validation_loss": ".3f", "best_step": ",", "test_loss": ".3f", "accuracy": ".1%"}
-    _columns(result["sizes"], {"size": "", "parameters": ","} | losses)
+    rows = [row | (row["graph"] or {}) for row in result["sizes"]]
+    _columns(rows, {"size": "", "parameters": ","} | losses | {"among_plausible": ".1%", "memorised": ".1%"})
     size, largest = result["smallest_sufficient"], result["sizes"][-1]
     print(f"\nThe smallest size within {result['tolerance']:g} of the best validation loss is {size}.")
     if size == largest["size"]:
         print("That is the largest tried, so a larger one may be better still.")
     if graph := largest["graph"]:
+        print(f"Choosing the relation's commonest tail scores {baseline(graph)}.")
         print(f"The graph has {graph['search_entropy']:,.0f} bits of search entropy.")
 
 

@@ -111,7 +111,8 @@ def evaluate(
 ) -> None:
     """Measure quality and cost on text."""
     loaded = tarry.load(model, weights=weights, device=device, settings=options.settings(None, changes))
-    reading: dict[str, Any] = {"budget": budget, "context": context, "max_tokens": max_tokens, "text_field": text_field}
+    reading: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "text_field": text_field}
+    reading |= {"budget": budget, "seed": seed}
     analysed = {}
     if gates or gate_layer is not None or gate_head is not None:
         if hold or teacher:
@@ -122,9 +123,7 @@ def evaluate(
         ]
         analysed["gates"] = tarry.gate_usage(loaded, data, **reading) | {"interventions": interventions}
     routing: Any = "teacher" if teacher else "causal"
-    scored = tarry.evaluate(
-        loaded, data, hold=hold, routing=routing, samples=samples, seed=seed, progress=True, **reading
-    )
+    scored = tarry.evaluate(loaded, data, hold=hold, routing=routing, samples=samples, progress=True, **reading)
     result = asdict(scored) | analysed
     printing.as_json(result) if json else analyses.evaluation(result)
 

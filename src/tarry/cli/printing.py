@@ -96,7 +96,8 @@ def scores(result: Record) -> None:
         print(f"bits per byte  {result['bits_per_byte'] or math.nan:.4f}")
     elif graph := result["graph"]:
         print(f"accuracy       {result['accuracy']:.1%} on {graph['questions']:,} unseen triples, among 10 options")
-        print(f"by frequency   {graph['by_frequency']:.1%}, by choosing the relation's commonest tail")
+        print(f"               {graph['among_plausible']:.1%} when all options are plausible tails")
+        print(f"by frequency   {baseline(graph)}")
         print(f"memorised      {graph['memorised']:.1%} of training triples")
         print(f"loss           {graph['answer_loss']:.4f} for each answer, {result['loss']:.4f} for each token")
         print(f"graph          {graph['search_entropy']:,.0f} bits of search entropy")
@@ -119,6 +120,10 @@ def scores(result: Record) -> None:
                 for row in result["layers"]
             ),
         )
+
+
+def baseline(graph: Record) -> str:
+    return "{by_frequency:.1%}, and {by_frequency_among_plausible:.1%} among plausible tails".format(**graph)
 
 
 def _levels_table(levels: Sequence[Record]) -> None:

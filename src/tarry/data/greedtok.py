@@ -1,11 +1,13 @@
 """Training GreedTok (arXiv 2501.06246): again and again, take the token that covers the most gaps between bytes."""
 
 import heapq
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from tarry.checkpoint.partition import LONGEST_TOKEN, all_cut, lay
 
+LONGEST_WORD = 64  # a longer one is counted in parts, since each candidate in it searches all of it
 # These bound memory on any corpus. The rarest words are left out first.
 MOST_CHARACTERS = 1 << 23  # of the distinct words that are being counted
 MOST_MATCHES = 1 << 22  # of candidates in the words that are trained on
@@ -15,7 +17,7 @@ def count_words(texts: Iterable[Iterable[str]]) -> Counter[str]:
     counts: Counter[str] = Counter()
     size = 0
     for words in texts:
-        own = Counter(words)
+        own = Counter(word[at : at + LONGEST_WORD] for word in words for at in range(0, len(word), LONGEST_WORD))
         size += sum(len(word) for word in own if word not in counts)
         counts.update(own)
         if size > MOST_CHARACTERS:
@@ -52,7 +54,7 @@ def ranked_tokens(counts: Mapping[bytes, int]) -> Iterator[tuple[bytes, int]]:
 
 def _words_by_candidate(counts: Mapping[bytes, int]) -> dict[bytes, list[bytes]]:
     holders, matches = defaultdict(list), 0
-    for word in sorted(counts, key=lambda word: (-counts[word], word)):
+    for word in sorted(counts, key=lambda word: (-counts[word], zlib.crc32(word), word)):
         sizes = range(2, min(len(word), LONGEST_TOKEN) + 1)
         candidates = {word[start : start + size] for size in sizes for start in range(len(word) - size + 1)}
         if (matches := matches + len(candidates)) > MOST_MATCHES:

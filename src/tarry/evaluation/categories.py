@@ -1,10 +1,13 @@
 """Four kinds of token, by their spelling. The word list is English."""
 
+import re
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from tarry.checkpoint.tokenizer import Tokenizer
 
 CATEGORIES = ("structural", "functional", "numeric", "semantic")
+PRECEDENCE = ("numeric", "semantic", "functional", "structural")  # for a token that has several
 
 _CLOSED_CLASSES = {
     "articles": "a an the this that these those some any each every no",
@@ -21,16 +24,15 @@ FUNCTION_WORDS = frozenset(word for words in _CLOSED_CLASSES.values() for word i
 
 
 def categorise(ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
-    """Indices into CATEGORIES. A piece of a longer word is never functional, which takes its neighbours to tell."""
-    # Part of a character counts as a letter.
-    texts = [tokenizer.token_bytes(token).decode(errors="replace").replace("\ufffd", "x") for token in ids]
-    return [CATEGORIES.index(_category(*near)) for near in zip(["", *texts], texts, [*texts[1:], ""], strict=False)]
+    """Indices into CATEGORIES. A token that is part of a word, or of a character, is what the whole is."""
+    spelt, by_byte = [tokenizer.token_bytes(token) or b"\n" for token in ids], list[str]()
+    for run in re.findall(r"[^\W\d_]+|.", b"".join(spelt).decode(errors="surrogateescape"), re.DOTALL):
+        by_byte += [_category(run)] * len(run.encode(errors="surrogateescape"))
+    spans = pairwise(accumulate(map(len, spelt), initial=0))
+    return [CATEGORIES.index(min(by_byte[start:end], key=PRECEDENCE.index)) for start, end in spans]
 
 
-def _category(before: str, text: str, after: str) -> str:
-    if any(map(str.isdigit, text)):
-        return "numeric"
-    if not any(map(str.isalpha, text)):
-        return "structural"
-    joined = (before[-1:].isalpha() and text[0].isalpha()) or (text[-1].isalpha() and after[:1].isalpha())
-    return "functional" if text.strip().lower() in FUNCTION_WORDS and not joined else "semantic"
+def _category(run: str) -> str:
+    if not run.isalpha():
+        return "numeric" if run.isdigit() else "structural"
+    return "functional" if run.lower() in FUNCTION_WORDS else "semantic"

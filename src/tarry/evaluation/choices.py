@@ -20,15 +20,21 @@ QUESTIONS_AT_ONCE = 50
 
 def score_graph(model: Model, task: KnowledgeGraph, budget: float | None, hold: bool) -> Evaluation:
     """`accuracy` is on unseen triples. The same test on training triples measures memorisation."""
-    encoder, unseen = TaskRows(task, model.require_tokenizer()), task.questions("test")
-    on_unseen, on_seen = (
-        option_losses(model, encoder, own, budget, hold) for own in (unseen, task.questions("training"))
+    encoder, unseen, hard = (
+        TaskRows(task, model.require_tokenizer()),
+        task.questions("test"),
+        task.questions("test", True),
+    )
+    on_unseen, on_hard, on_seen = (
+        option_losses(model, encoder, own, budget, hold) for own in (unseen, hard, task.questions("training"))
     )
     graph = {
         "questions": len(unseen),
         "answer_loss": float(on_unseen[:, 0].mean()),
         "memorised": _share_won(-on_seen),
         "by_frequency": _share_won(torch.tensor([question.frequencies for question in unseen])),
+        "among_plausible": _share_won(-on_hard),
+        "by_frequency_among_plausible": _share_won(torch.tensor([question.frequencies for question in hard])),
         "search_entropy": search_entropy(task.knowledge.splits["training"]),
     }
     answers = encoder.of([question.options[0] for question in unseen], answer_alone=True)

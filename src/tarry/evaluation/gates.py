@@ -20,13 +20,15 @@ REFERENCE_TOKENS = 8192
 DEAD = 0.99  # a head is dead if its gate is zero on more than this share of tokens
 
 
-def gate_usage(model: Model, data: Paths, *, budget: float | None = None, **reading: Any) -> dict[str, Any]:
+def gate_usage(
+    model: Model, data: Paths, *, budget: float | None = None, seed: int = 0, **reading: Any
+) -> dict[str, Any]:
     """How open each layer's and head's gate is, overall and by category of token.
 
     `reading` takes `context`, `max_tokens` and `text_field`, as `evaluate` does.
     """
     heads, by_category = [], []
-    for site, sums in _watch(model, text_rows(model, data, **reading), budget).items():
+    for site, sums in _watch(model, text_rows(model, data, **reading), budget, seed).items():
         tokens, gate, zeros, ratio = sums.sum(0) / sums[:, :1].sum(0).clamp(min=1)
         for head in range(len(tokens)):
             place, share = site.place() | {"head": head}, float(zeros[head])
@@ -47,6 +49,7 @@ def gate_intervention(
     layer: int | None = None,
     head: int | None = None,
     budget: float | None = None,
+    seed: int = 0,
     **reading: Any,
 ) -> dict[str, Any]:
     """The loss when gates are shut, or held at their mean: all of them, or those of one layer, one head or both.
@@ -58,7 +61,9 @@ def gate_intervention(
     reference, rest = set_aside(text_rows(model, data, **reading), REFERENCE_TOKENS)
     if not reference:
         raise TarryError("the text fills one window, and the means need one of their own; give more, or less context")
-    means = {site: sums[:, 1].sum(0) / sums[:, 0].sum(0) for site, sums in _watch(model, reference, budget).items()}
+    means = {
+        site: sums[:, 1].sum(0) / sums[:, 0].sum(0) for site, sums in _watch(model, reference, budget, seed).items()
+    }
     layers, heads = sorted({site.layer for site in means}), range(model.config.shape.kv_heads)
     for name, chosen, choices in (("layer", layer, layers), ("head", head, heads)):
         if chosen is not None and chosen not in choices:
@@ -71,8 +76,8 @@ def gate_intervention(
         gate[:, columns] = 0 if kind == "zero" else means[site][columns].to(gate)
         return {"value_gate": gate}
 
-    changed = score_rows(model, rest, budget, tap=intervene)
-    intact = score_rows(model, set_aside(text_rows(model, data, **reading), REFERENCE_TOKENS)[1], budget)
+    changed = score_rows(model, rest, budget, seed=seed, tap=intervene)
+    intact = score_rows(model, set_aside(text_rows(model, data, **reading), REFERENCE_TOKENS)[1], budget, seed=seed)
     return {
         "kind": kind,
         "layer": layer,
@@ -86,7 +91,7 @@ def gate_intervention(
 
 
 @torch.no_grad()
-def _watch(model: Model, rows: Iterable[Tensor], budget: float | None) -> dict[Site, Tensor]:
+def _watch(model: Model, rows: Iterable[Tensor], budget: float | None, seed: int) -> dict[Site, Tensor]:
     """For each site [categories, (tokens, gate, zeros, |gate first| / |own|), heads], as sums."""
     heads, tokenizer = model.config.shape.kv_heads, model.require_tokenizer()
     sums = defaultdict[Site, Tensor](lambda: torch.zeros(len(CATEGORIES), 4, heads, dtype=torch.float64))
@@ -103,7 +108,7 @@ def _watch(model: Model, rows: Iterable[Tensor], budget: float | None) -> dict[S
 
     for batch in batches(rows):
         kinds = torch.tensor([categorise(row, tokenizer)[:-1] for row in batch.tolist()]).flatten()
-        model(batch[:, :-1], budget=budget, logits="none", routing="causal", tap=add)
+        model(batch[:, :-1], budget=budget, logits="none", routing="causal", seed=seed, tap=add)
         if not sums:
             raise TarryError(f"no value gate ran in this {model.config.method} model; use one with satformer")
     return dict(sorted(sums.items()))

@@ -140,7 +140,8 @@ class HybridRecipe(Recipe):
         if not isinstance(mixer, DeltaSettings) or not mixer.readout_bias or not all_linear:
             raise TarryError(f"{self._settings.aligned} is not all linear; make one with --method hybrid --keep 0")
         for name, weight in self._base.state_dict().items():
-            if ".mixer." not in name and not (name in own and own[name].to(weight).equal(weight)):
+            # Either run may have held the base in bfloat16.
+            if ".mixer." not in name and not (name in own and own[name].bfloat16().equal(weight.cpu().bfloat16())):
                 raise TarryError(f"{self._settings.aligned} has another {name}; give one made from this model, frozen")
         return mixer.convolution
 

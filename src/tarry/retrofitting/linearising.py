@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -14,6 +14,7 @@ from tarry.model.config import ModelConfig
 from tarry.model.core.block import Block
 from tarry.model.core.cost import Cost
 from tarry.model.core.tokens import Tokens
+from tarry.model.mixers.blockwise import ShortConvolution
 from tarry.model.mixers.deltanet import GatedDeltaNet
 from tarry.model.output import Output
 from tarry.retrofitting.regression import Ridge
@@ -27,10 +28,13 @@ def with_linear_layers(base: Model, layers: Collection[int], taps: int, rate: fl
     """Shares all of the base but those layers' mixers, which are drawn afresh."""
     shape, replaced = base.config.shape, tuple(f"blocks.{layer}.mixer." for layer in layers)
     windows = [0 if layer in layers else window for layer, window in enumerate(shape.windows)]
-    mixer = {"mixer_layers": sorted(layers), "convolution": taps, "readout_bias": True, "mixer_learning_rate": rate}
+    mixer = {"mixer_layers": sorted(layers), "convolution": taps, "readout_bias": True}
     config = ModelConfig.parse("deltanet", {"model": base.config.values()["model"] | {"windows": windows}}, mixer)
     shared = {name: x for name, x in base.state_dict(keep_vars=True).items() if not name.startswith(replaced)}
-    return sharing(base, config, shared, seed).eval()
+    model = sharing(base, config, shared, seed).eval()
+    for own in linear_mixers(model).values():
+        cast(GatedDeltaNet, own).own_rate = rate
+    return model
 
 
 def linear_mixers(model: Model) -> nn.ModuleDict:
@@ -62,8 +66,8 @@ def _start_as(teacher: Block, mixer: GatedDeltaNet) -> None:
     for gate in (mixer.gate, mixer.strength, mixer.step):
         gate.weight.zero_()
     mixer.gate.bias.fill_(OPEN_GATE)
-    for taps in mixer.convolutions.parameters():
-        taps.zero_()[-1] = 1
+    for convolution in mixer.convolutions.values():
+        cast(ShortConvolution, convolution).start_neutral()
 
 
 def _readout(block: Block, tokens: Tokens) -> Tensor:
@@ -77,7 +81,8 @@ def alignment_errors(base: Model, student: Model, tokens: Tokens) -> Iterator[Te
     for teacher, block in zip(base.block_list(), student.block_list(), strict=True):
         with torch.no_grad():
             wanted = teacher.mix(tokens, plain_call(tokens))
-        yield block.mix(tokens, plain_call(tokens)).hidden.float() - wanted.hidden.float()
+        call = replace(plain_call(tokens), recompute=student.activation_checkpointing and torch.is_grad_enabled())
+        yield call.run(block.mix, tokens).hidden.float() - wanted.hidden.float()
         with torch.no_grad():
             tokens = teacher.feed_forward(wanted, plain_call(tokens))
 

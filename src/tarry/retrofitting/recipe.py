@@ -9,7 +9,10 @@ from tarry.checkpoint.conversion import converted
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
+from tarry.model.core.block import Mixer
+from tarry.model.depth.dense import Depth
 from tarry.model.depth.surprise import SurpriseSettings
+from tarry.model.registry import find
 from tarry.retrofitting.distillation import Forward, as_in_training
 from tarry.retrofitting.settings import TUNING, RetrofitSettings
 from tarry.settings import Settings
@@ -61,6 +64,10 @@ class Recipe:
 
     def _with_method(self, base: Model, method: str, given: Given, run: RetrofitSettings) -> Model:
         model = converted(base, method, given, run.seed)
+        for name in model.config.settings:
+            if not issubclass(find(name), Depth):
+                remedy = "--method hybrid" if issubclass(find(name), Mixer) else "train --from, afterwards"
+                raise TarryError(f"a retrofit would leave {name} untrained; use {remedy}")
         if model.depth.full_macs > base.depth.full_macs:
             raise TarryError(f"{self.name} would add work to this model; to do that, use train --from")
         if model.budget_range[0] == 1:

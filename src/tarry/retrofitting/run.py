@@ -41,6 +41,8 @@ def retrofit(
     """
     settings = {**(settings or {}), **more_settings}
     recipe = find_recipe(method or last_value(settings, "retrofit.method", "predictive"))
+    if "keep" in settings and not any("keep" in kind.model_fields for kind in recipe.sections().values()):
+        raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")
     given = distribute(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
     run = _parse_run(given.pop("retrofit"), recipe, has_data=bool(data))
     source = TextSource(data, run.text_field) if data else None

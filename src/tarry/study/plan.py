@@ -76,6 +76,12 @@ class Entrant:
     def length(self) -> int:
         return self.run.row_length(self.config.shape.context, self.config.shape.context)
 
+    def check(self) -> None:
+        try:
+            self.length  # noqa: B018 - which parses every section
+        except TarryError as error:
+            raise TarryError(f"{self.label}: {error}") from error
+
     def changed(self, settings: Mapping[str, Any]) -> Entrant:
         return replace(self, settings={**self.settings, **settings})
 
@@ -150,8 +156,5 @@ def _checked(entrant: Entrant, plan: CompareSettings) -> Entrant:
         raise TarryError("a comparison takes methods, not method; list them there")
     if plan.learning_rates and "train.learning_rate" in entrant.settings:
         raise TarryError("learning_rates searches for the learning_rate; give one of the two")
-    try:
-        entrant.length  # noqa: B018 - parses every section
-    except TarryError as error:
-        raise TarryError(f"{entrant.label}: {error}") from error
+    entrant.check()
     return replace(entrant, settings={"train.validate_every": entrant.run.steps // VALIDATIONS, **entrant.settings})

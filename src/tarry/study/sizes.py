@@ -11,6 +11,7 @@ from tarry.data.tasks import find_task
 from tarry.errors import TarryError
 from tarry.evaluation.report import evaluate
 from tarry.settings import flatten, last_value
+from tarry.study.plan import Entrant
 from tarry.training.folder import RunFolder
 from tarry.training.run import train
 
@@ -42,6 +43,8 @@ def sweep_sizes(
         raise TarryError(f"tolerance cannot be {tolerance}; give 0 or more")
     shapes, rows = {size: _shape(size) for size in sizes or SIZES}, []
     method = method or last_value(settings, "train.method", "dense")
+    for size, shape in shapes.items():
+        Entrant(size, method, settings | shape, {}).check()
     for size, shape in shapes.items():
         folder = Path(
             train(method, data=data, out=Path(out) / size, progress=progress, settings=settings | shape)["folder"]

@@ -17,7 +17,7 @@ BETTER, WORSE, NOISE, UNKNOWN = "better", "worse", "within noise", "noise unknow
 
 
 def student_t(freedom: int) -> float:
-    """The two-sided quantile. With t = √ν tan θ, the density of θ is a power of its cosine."""
+    """The two-sided quantile. With t = √freedom tan θ, the density of θ is a power of its cosine."""
     angles = np.linspace(0, math.pi / 2, 100_001)
     mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
     return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, angles[1:]))

@@ -131,5 +131,5 @@ class Loop:
     def _diverged(self, what: str, done: int) -> TarryError:
         return TarryError(
             f"{what} not finite at step {done}, and {self.folder.path} keeps the last good checkpoint; "
-            "try a lower learning_rate, in another folder"
+            "try a lower learning rate, in another folder"
         )

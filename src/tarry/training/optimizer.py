@@ -31,9 +31,8 @@ class Optimizer:
         # Small updates round away in bfloat16, so such a weight is stepped through a float32 copy.
         self._named = {name: w if w.dtype == torch.float32 else w.detach().float() for name, w in trained.items()}
         self._copies = {name: (w, self._named[name]) for name, w in trained.items() if w is not self._named[name]}
-        offered = {
-            id(w): group for part in model.parts() for group in part.parameter_groups() for w in group.parameters
-        }
+        parts = reversed(list(model.parts()))  # so that a part has the last word on those within it
+        offered = {id(w): group for part in parts for group in part.parameter_groups() for w in group.parameters}
         muon = (settings.optimizer or ("adamw" if pretrained else "muon")) == "muon"
         width = model.config.shape.width
         rate = settings.learning_rate or (0.02 if muon else 0.4 / width) * (0.1 if pretrained else 1)

@@ -17,6 +17,7 @@ from tarry.errors import TarryError
 
 OPTIONS = 10
 FEWEST_HELD_OUT = 20
+PLAUSIBLE_DRAWS = 200
 
 
 class Knowledge(NamedTuple):
@@ -88,14 +89,19 @@ class KnowledgeGraph(Task, GraphSettings):
     def held_out(self, level: int, split: Split, count: int) -> list[Example]:
         return [_example(*triple) for triple in self._first(split, count)]
 
-    def questions(self, split: Split) -> list[Question]:
-        """Wrong options are entities that the head neither has nor can be deduced to have under the relation."""
+    def questions(self, split: Split, plausible: bool = False) -> list[Question]:
+        """Wrong options are entities that the head neither has nor can be deduced to have under the relation.
+
+        `plausible` ones are drawn as the relation's tails are, so that frequency gives little away.
+        """
         knowledge, random, questions = self.knowledge, Random(split), []
         frequency = Counter((relation, tail) for _, relation, tail in knowledge.splits["training"])
         for head, relation, tail in self._first(split, self.examples):
             right = knowledge.everything.of(head, relation)
             drawn = random.sample(range(self.entities), min(self.entities, len(right) + OPTIONS))
-            tails = [tail, *(other for other in drawn if other not in right)][:OPTIONS]
+            if plausible and (pool := knowledge.taught.pools[relation, True]):
+                drawn = [*random.sample(pool, min(len(pool), PLAUSIBLE_DRAWS)), *drawn]
+            tails = [tail, *(other for other in dict.fromkeys(drawn) if other not in right)][:OPTIONS]
             if len(tails) < OPTIONS:
                 raise TarryError(f"too few entities are wrong answers to Q{head}P{relation}; raise entities")
             options = [_example(head, relation, own) for own in tails]

@@ -24,6 +24,9 @@ class Part(nn.Module):
         """Parameters in no group are trained as backbone."""
         return []
 
+    def start_neutral(self) -> None:
+        """It has just been added to a trained model."""
+
     def after_step(self, done: int, total: int) -> None:
         """Advance schedules after `done` of `total` optimiser steps. Keep their state in buffers."""
 

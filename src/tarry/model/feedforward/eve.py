@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from tarry.model.core.block import FeedForward
@@ -34,7 +34,7 @@ class EveSettings(ControlSettings):
     """μ is an affine map of a GELU layer, or SwiGLU's own neuron with one σ each, as on a pretrained model."""
     units: PositiveInt | None = None
     """Units in a block, and the width of the GELU layer; by default they cost what SwiGLU would."""
-    initial_sigma: PositiveFloat = 0.8
+    initial_sigma: float = Field(default=0.8, ge=0.003, le=7)  # within LOG_SIGMA_RANGE, beyond which it cannot learn
     """Where σ starts. On a pretrained model it is 0.01, as a share of the neuron's root mean square."""
     memory: bool = False
     """Whether a unit's μ also reads a fading mean of its earlier inputs."""

@@ -62,6 +62,9 @@ class ShortConvolution(Part):
     def forward(self, x: Tensor, layout: Layout, call: Call) -> Tensor:
         return short_convolution(x, self.taps, layout, call.cache, (call.site, self.name))
 
+    def start_neutral(self) -> None:
+        self.taps.detach().zero_()[-1] = 1
+
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("convolution", [self.taps], None)]
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 from torch import Tensor, nn
 
 from tarry.model.core.cache import Cache, SlotKey
@@ -44,8 +44,6 @@ class DeltaSettings(LayerSettings):
     """Let b reach 2, so that a token can reflect the state. Parity and permutations need this."""
     readout_bias: bool = False
     """Biases on the output gate and the output map, as in a distilled model."""
-    mixer_learning_rate: PositiveFloat | None = None
-    """A peak AdamW rate for the whole mixer; by default it trains as the backbone does."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +136,7 @@ class GatedDeltaNet(OrderedMixer):
     name = "deltanet"
     source = "arXiv 2412.06464"
     settings_type = DeltaSettings
+    own_rate: float | None = None  # of AdamW, while it is being distilled; it is not saved
 
     def __init__(self, shape: Shape, settings: DeltaSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)
@@ -185,5 +184,4 @@ class GatedDeltaNet(OrderedMixer):
         return F.silu(self.convolutions[name](x, layout, call) if self.convolutions else x)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        rate = self.settings.mixer_learning_rate
-        return [] if rate is None else [ParameterGroup("mixer", list(self.parameters()), rate)]
+        return [] if self.own_rate is None else [ParameterGroup("mixer", list(self.parameters()), self.own_rate)]

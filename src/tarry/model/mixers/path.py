@@ -3,6 +3,8 @@
 logit[t, j] = k[j] · H[j + 1] ... H[t] q[t] / sqrt(head_size),    H[t] = I - b[t] w[t] w[t]ᵀ
 """
 
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,21 +52,20 @@ class Blocks:
         solved = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)  # U
         return Blocks(keys, directions, solved @ directions, solved @ (directions @ keys.mT).tril(-1))
 
-    def carry(self, earlier: Tensor) -> list[Tensor]:
+    def carry(self, earlier: Tensor) -> Iterator[Tensor]:
         """All keys so far [rows, kv_heads, entries, head_size], as they stand before each block and after the last."""
         identity = torch.eye(self.keys.shape[-1], dtype=earlier.dtype, device=earlier.device)
         whole, at_end = identity - self.product.mT @ self.directions, self.keys - self.key_changes.mT @ self.directions
-        stages = [earlier]
+        yield earlier
         for reflection, keys in zip(whole.unbind(2), at_end.unbind(2), strict=True):
-            stages.append(torch.cat([stages[-1] @ reflection, keys], 2))
-        return stages
+            yield (earlier := torch.cat([earlier @ reflection, keys], 2))
 
 
 @dataclass(frozen=True, eq=False)
 class PathMemory:
     layout: Layout  # of the new tokens
     blocks: Blocks | None  # None in a decoding step
-    keys: list[Tensor]  # as `Blocks.carry` gives them
+    keys: Tensor  # [rows, kv_heads, entries, head_size]: before the first block; in a step, after it
     values: Tensor  # [rows, kv_heads, entries, head_size]: the earlier ones, then the new
     absent: Tensor  # [rows, earlier entries]: padding
 
@@ -88,15 +89,14 @@ def reflect_and_remember(
     blocks = None if layout.longest == 1 else Blocks.of(new, w, b)
     if blocks is None:
         new, w, b = new[:, :, 0], w[:, :, 0], b[:, :, 0]
-        stages = [torch.cat([earlier - b * (earlier @ w.mT) * w, new], 2)]
-    else:
-        stages = blocks.carry(earlier)
+        earlier = torch.cat([earlier - b * (earlier @ w.mT) * w, new], 2)
     if cache is not None:
-        rewritten, added = stages[-1].tensor_split([earlier.shape[2]], 2)
+        latest = earlier if blocks is None else deque(blocks.carry(earlier), maxlen=1)[0]
+        rewritten, added = latest.tensor_split([old.keys.shape[1]], 2)
         slot.rewrite_keys(rewritten.transpose(1, 2))
         slot.append(from_blocks(added.unsqueeze(2), layout), values, layout)
     all_values = torch.cat([old.values.transpose(1, 2), new_values.flatten(2, 3)], 2)
-    return PathMemory(layout, blocks, stages, all_values, old.positions == NEVER)
+    return PathMemory(layout, blocks, earlier, all_values, old.positions == NEVER)
 
 
 @primitive
@@ -110,7 +110,7 @@ def attend_along_path(queries: Tensor, layout: Layout, memory: PathMemory) -> tu
 
 
 def _step(memory: PathMemory, queries: Tensor) -> Tensor:
-    (keys,), layout = memory.keys, memory.layout
+    keys, layout = memory.keys, memory.layout
     logits = layout.to_rows(queries).view(layout.rows, keys.shape[1], -1, keys.shape[-1]) @ keys.mT
     weights = logits.masked_fill(F.pad(memory.absent, (0, 1))[:, None, None], -torch.inf).softmax(-1)
     return layout.from_rows((weights @ memory.values).flatten(1, 2).unsqueeze(1))
@@ -127,7 +127,7 @@ def _blockwise(memory: PathMemory, queries: Tensor) -> Tensor:
     along = (asking @ blocks.directions.mT).masked_fill(later, 0)  # X
     inside = (asking @ blocks.keys.mT - along @ blocks.key_changes).masked_fill(later, -torch.inf)
     at_start, mixed = asking - along @ blocks.product, []
-    for own, keys, near in zip(at_start.unbind(2), memory.keys, inside.unbind(2), strict=False):
+    for own, keys, near in zip(at_start.unbind(2), blocks.carry(memory.keys), inside.unbind(2), strict=False):
         logits = torch.cat([own @ keys.mT, near], -1)
         if earlier := memory.absent.shape[1]:
             logits[..., :earlier].masked_fill_(memory.absent[:, None, None], -torch.inf)

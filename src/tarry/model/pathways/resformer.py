@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Literal, Self
 
 import torch
+from pydantic import model_validator
 from torch import Tensor, nn
 
 from tarry.model.core.block import Stack
@@ -20,6 +21,12 @@ class ResSettings(ValueSettings):
     """Where the weight of the first values starts: about 1 under softmax, else 0.5; 0 on a pretrained model."""
     own_weight: float = 0.5
     """Where the weight of a block's own values starts; 1 on a pretrained model."""
+
+    @model_validator(mode="after")
+    def _can_read(self) -> Self:
+        if self.value_weights == "fixed" and self.first_weight == 0:
+            raise ValueError("a fixed first_weight of 0 never reads the first values; give another")
+        return self
 
 
 class ValueWeights(Part):

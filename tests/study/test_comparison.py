@@ -1,0 +1,193 @@
+import csv
+import json
+import re
+
+import pytest
+from helpers import CrashError, as_flags
+
+import tarry
+from tarry.study import comparison
+from tarry.study.plan import read_plan
+from tarry.training.loop import Loop
+
+SMALL = {
+    "width": 32,
+    "ffn_width": 64,
+    "layers": 2,
+    "context": 32,
+    "steps": 5,
+    "validation_tokens": 256,
+    "device": "cpu",
+}
+HOSTILE = "=<script>$_$"
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    seen, train = [], comparison.train
+    monkeypatch.setattr(comparison, "train", lambda method, **more: seen.append(method) or train(method, **more))
+    return seen
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, corpus):
+    """The result, and each step's first row."""
+    out, batches, step = tmp_path_factory.mktemp("compare"), [], Loop._step
+
+    def watched(self, done):
+        batches.append(tuple(self.lesson.batch(done, 1, self.optimizer.settings.seed)[0].tolist()))
+        return step(self, done)
+
+    named = {HOSTILE: {"method": "dense", "layers": 1}}
+    settings = SMALL | {"tokenizer": "bpe", "vocab_size": 280, "sweep": {"capacity": [0.25, 0.75]}, "entrants": named}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Loop, "_step", watched)
+        return (
+            tarry.compare("dense,sdt", data=corpus, test=corpus, test_tokens=660, out=out, seeds=2, **settings),
+            batches,
+            out,
+        )
+
+
+def test_every_entrant_reads_the_same_tokens_in_the_same_order(finished):
+    result, batches, _ = finished
+    labels = ["dense", "sdt, capacity=0.25", "sdt, capacity=0.75", HOSTILE]
+    assert [(row["entrant"], row["seeds"]) for row in result["entrants"]] == [(label, 2) for label in labels]
+    assert batches == batches[:10] * 4
+    assert batches[:5] != batches[5:10]
+
+
+def test_the_numbers_are_those_of_the_saved_models(finished, corpus):
+    result, _, out = finished
+    row, runs = result["entrants"][1], result["runs"][2:4]
+    models = [tarry.load(out / run["folder"], device="cpu") for run in runs]
+    for model in models:
+        model.config = model.config.parse("sdt", model.config.values(), {"context": 33})  # as a row has its target
+    causal, teacher = (
+        [tarry.evaluate(model, corpus, max_tokens=660, routing=routing).loss for model in models]
+        for routing in ("causal", "teacher")
+    )
+    assert (row["loss"], row["flattery"]) == pytest.approx(
+        (sum(causal) / 2, (sum(causal) - sum(teacher)) / 2), abs=1e-5
+    )
+    assert row["difference"] == pytest.approx(row["loss"] - result["entrants"][0]["loss"])
+    assert (row["against"], row["parameters"]) == ("dense", sum(x.numel() for x in models[0].parameters()))
+    dense, _, _, shallow = result["entrants"]
+    assert dense["training_flops"] == pytest.approx(3 * 5 * 8 * 32 * dense["flops_per_token"], rel=0.01)
+    assert dense["training_bytes"] > shallow["training_bytes"] > 12 * shallow["parameters"]
+
+
+def test_the_report_is_self_contained_and_its_files_agree(finished):
+    result, _, out = finished
+    page, table = (out / "report.html").read_text("utf-8"), rows_of(out / "report.csv")
+    assert json.loads((out / "report.json").read_text("utf-8")) | {"folder": str(out)} == result
+    assert [float(row["loss"]) for row in table] == [row["loss"] for row in result["entrants"]]
+    assert all(f"{row['loss']:.3f}" in page for row in result["entrants"])
+    assert (len(rows_of(out / "runs.csv")), len({x["curve"] for x in rows_of(out / "curves.csv")})) == (8, 3)
+    assert [source[:5] for source in re.findall('(?:src|href)="(.*?)"', page)] == ["data:"] * 5
+    assert ("<script" in page, "=&lt;script&gt;$_$" in page, table[3]["entrant"]) == (False, True, f"'{HOSTILE}")
+    assert not list(out.glob("unfinished-*"))
+
+
+def test_it_resumes_without_redoing_and_goes_on_past_a_failure(cli, corpus, tmp_path, trainings, monkeypatch):
+    def faulty(self, done):
+        if self.model.config.method == "mod":
+            raise RuntimeError("no luck")
+        if len(trainings) == 3:
+            raise CrashError
+        return step(self, done)
+
+    command = ["compare", "--methods", "dense,mod,satformer", "--seeds", 1, "--data", corpus, "--out", tmp_path]
+    command, step = [*command, *as_flags(SMALL)], Loop._step
+    monkeypatch.setattr(Loop, "_step", faulty)
+    with pytest.raises(CrashError):
+        cli(*command)
+    status, output, error = cli(*command)
+    assert (status, trainings[3:]) == (0, ["mod", "satformer"])
+    assert "2 of 3 runs are left" in error
+    assert "Failed: mod, seed 0: RuntimeError: no luck" in output
+    assert "noise unknown" in output
+    assert "no luck" in (tmp_path / "report.html").read_text("utf-8")
+    status, _, error = cli(*command, "--methods", "mod")
+    assert (status, "every run failed" in error) == (2, True)
+    assert len(rows_of(tmp_path / "report.csv")) == 2
+
+
+def test_the_rate_is_chosen_on_validation_and_a_task_is_scored_on_its_test(tmp_path, trainings):
+    task, rates = "task:permutations,items=3,levels=3-4,examples=20", [1e-6, 0.03, 1e30]
+    result = tarry.compare(["dense"], data=task, out=tmp_path, seeds=2, learning_rates=rates, **SMALL)
+    assert [run["learning_rate"] for run in result["runs"]] == [0.03, 0.03]
+    assert (len(trainings), len(result["search"]), result["failures"][0]["learning_rate"]) == (4, 2, 1e30)
+    run = result["runs"][1]
+    assert run["accuracy"] == tarry.evaluate(tarry.load(tmp_path / run["folder"], device="cpu"), task).accuracy
+    assert "longer level 8" in rows_of(tmp_path / "runs.csv")[0]
+
+
+@pytest.mark.parametrize(("match", "key"), [("parameters", "parameters"), ("training-flops", "training_flops")])
+def test_entrants_are_matched_at_each_point_of_a_sweep(corpus, tmp_path, match, key):
+    settings = SMALL | {"sweep": {"layers": [2, 4]}, "match": match, "estimate_only": True}
+    plan = tarry.compare("dense,stt,cotformer,moe", data=corpus, out=tmp_path / "x", **settings)
+    costs = [row[key] for row in plan["entrants"]]
+    assert costs == pytest.approx(costs[:2] * 4, rel=0.03)
+    assert (costs[1] > 1.3 * costs[0], plan["runs_left"], (tmp_path / "x").exists()) == (True, 24, False)
+
+
+def test_matched_inference_flops_hold_after_training(corpus, tmp_path):
+    settings = SMALL | {"match": "inference-flops", "seeds": 1, "validation_tokens": 2048}
+    routed, dense, looped = tarry.compare("mod,dense,universal", data=corpus, out=tmp_path, **settings)["entrants"]
+    assert [dense["flops_per_token"], looped["flops_per_token"]] == pytest.approx(
+        [routed["flops_per_token"]] * 2, rel=0.04
+    )
+    assert looped["parameters"] < dense["parameters"] < routed["parameters"]
+
+
+def test_different_tokenizers_are_compared_in_bits_per_byte(cli, corpus, tmp_path):
+    flags = ["--methods", "dense", "--sweep", "tokenizer=bytes,bpe", "--seeds", 1, "--json", *as_flags(SMALL)]
+    result = json.loads(cli("compare", "--data", corpus, "--out", tmp_path, *flags)[1])
+    plain, packed = result["entrants"]
+    assert packed["difference"] == pytest.approx(packed["bits_per_byte"] - plain["bits_per_byte"])
+
+
+def test_a_setting_applies_to_the_entrants_that_have_it():
+    named = {"fixed": {"method": "mod", "capacity": 0.9}}
+    entrants = read_plan(
+        {
+            "methods": "dense,mod",
+            "repeats": 2,
+            "sweep.capacity": [0.1, 0.2],
+            "entrants": named | {"loop": {"method": "pause"}},
+        }
+    )[1]
+    assert [own.label for own in entrants] == ["dense", "mod, capacity=0.1", "mod, capacity=0.2", "fixed", "loop"]
+    assert (entrants[3].config.settings["mod"].capacity, entrants[4].config.settings["pause"].repeats) == (0.9, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--methods dense,satfromer", "nearest is 'satformer'"),
+        ("--methods dense --sweep capacity=0.1,0.2", "no setting 'capacity'"),
+        ("--sweep capacity=0.5,7", "mod, capacity=7: capacity cannot be 7"),
+        ("--sweep capacity", "is not KEY=A,B"),
+        ("--sweep layers=2,2", "different values"),
+        ("--match speed", "match cannot be"),
+        ("--seeds 0", "seeds cannot be 0"),
+        ("--learning-rates 0.1 --set learning_rate=0.2", "one of the two"),
+        ("--set method=sdt", "takes methods"),
+        ("--test nowhere.txt", "no file nowhere.txt"),
+        ("--test task:hops", "both be text"),
+    ],
+)
+def test_mistakes_are_refused_before_any_run(cli, corpus, tmp_path, flags, message):
+    status, _, error = cli("compare", "--data", corpus, "--out", tmp_path / "x", *flags.split())
+    assert (status, message in error, (tmp_path / "x").exists()) == (2, True, False), error
+
+
+def test_a_folder_with_other_files_is_left_alone(corpus, run):
+    with pytest.raises(tarry.TarryError, match="holds another run"):
+        tarry.compare(data=corpus, out=run)
