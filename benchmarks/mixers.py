@@ -104,10 +104,12 @@ def flip_flop(arguments):
 
 
 def permutations(arguments):
-    task = "task:permutations,items=4,levels=4+8+16"
-    tests = {f"{level} factors": (task, at) for at, level in enumerate((4, 8, 16, 32))}
+    """The even permutations of 3 items commute, and those of 4 do not."""
     entrants = ENTRANTS | {"`deltanet`, negative eigenvalues": ("deltanet", {"negative_eigenvalues": True})}
-    compare(arguments, "permutations", task, tests, entrants, steps=800, batch_size=32)
+    for items, levels, batch_size in ((3, (8, 16), 32), (4, (3, 4, 5), 96)):
+        task = f"task:permutations,items={items},levels={'+'.join(map(str, levels))}"
+        tests = {f"{level} factors": (task, at) for at, level in enumerate((*levels, 2 * levels[-1]))}
+        compare(arguments, f"{items} items", task, tests, entrants, steps=800, batch_size=batch_size)
 
 
 if __name__ == "__main__":

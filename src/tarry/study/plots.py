@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import matplotlib
@@ -47,33 +48,46 @@ def frontier(rows: Sequence[Record], metric: str, cost: str, legend: bool = Fals
     """Each entrant is a numbered disc, which is filled if none is both cheaper and better."""
     title, unit = AXES[cost]
     with _drawing(file := io.BytesIO(), (6.6, max(3.3, 0.21 * len(rows))) if legend else (4.2, 3.3)) as axes:
-        leading = sorted((row[cost] / unit, row[metric]) for row in rows if cost in row["frontiers"])
+        points = np.array([(row[cost] / unit, row[metric]) for row in rows])
+        leading = sorted(point for point, row in zip(points.tolist(), rows, strict=True) if cost in row["frontiers"])
         axes.step(*zip(*leading, strict=True), where="post", color="#999999", linestyle="--", label="frontier")
-        for number, row in enumerate(rows):
-            x, y, own, leads = row[cost] / unit, row[metric], colour(number), cost in row["frontiers"]
+        for number, (row, (x, y)) in enumerate(zip(rows, points, strict=True)):
+            own, fill = colour(number), colour(number) if cost in row["frontiers"] else "white"
             axes.errorbar(x, y, row[f"{metric}_margin"], color=own, alpha=0.5, capsize=2, linewidth=1)
-            fill, ink = (own, "white") if leads else ("white", own)
-            axes.scatter(x, y, 130, fill, edgecolors=own, zorder=3 + number, label=f"{number + 1}  {row['entrant']}")
-            axes.text(x, y, str(number + 1), color=ink, size=7, ha="center", va="center_baseline", zorder=3.5 + number)
+            axes.scatter(x, y, 30, fill, edgecolors=own, zorder=3, label=f"{number + 1}  {row['entrant']}")
+        axes.margins(x=0.12)
+        if spread := np.ptp(points[:, 1]):  # or one wide interval would squash all the means together
+            low, high = axes.get_ylim()
+            axes.set_ylim(max(low, points[:, 1].min() - spread), min(high, points[:, 1].max() + spread))
         axes.set(xlabel=title, ylabel=METRICS[metric])
-        axes.margins(0.08)
+        _number(axes, dict(enumerate(points)))
         if legend:
-            axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, markerscale=0.7)
+            axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return file.getvalue()
 
 
+def _number(axes: Axes, points: Mapping[int, Any]) -> None:
+    """Each number goes to the right of its point, in the first place that is free."""
+    low, high = np.array([axes.get_xlim(), axes.get_ylim()]).T
+    places = (np.array(list(points.values())) - low) / (high - low)
+    taken = list(places)
+    for (number, point), place in zip(points.items(), places, strict=True):
+        beside = ((place[0] + 0.035 * steps, place[1]) for steps in count(1))
+        taken.append(next(own for own in beside if (np.abs(np.array(taken) - own).max(1) > 0.034).all()))
+        look = {"color": colour(number), "size": 8, "ha": "center", "va": "center_baseline", "weight": "bold"}
+        axes.annotate(str(number + 1), point, taken[-1], textcoords="axes fraction", **look)
+
+
 def curves(by_entrant: Mapping[str, Mapping[str, Any]], lines: Mapping[str, str], title: str) -> bytes | None:
-    """`lines` gives the curves to draw, with their line styles. None if no entrant has any."""
+    """Means over seeds. `lines` gives the curves to draw, with their line styles. None if no entrant has any."""
     drawn = [(n, name, own[name]) for n, own in enumerate(by_entrant.values()) for name in lines if name in own]
     if not drawn:
         return None
     with _drawing(file := io.BytesIO()) as axes:
         for number, name, points in drawn:
-            steps, means, margins = np.array(points, float).T
-            axes.plot(steps, means, lines[name], color=colour(number), linewidth=1.2, markersize=3)
-            axes.annotate(f" {number + 1}", (steps[-1], means[-1]), color=colour(number), size=7, va="center")
-            axes.fill_between(steps, means - margins, means + margins, color=colour(number), alpha=0.08, linewidth=0)
-        axes.set(xlabel="step", ylabel=title)
+            axes.plot(*np.array(points, float).T[:2], lines[name], color=colour(number), linewidth=1.2, markersize=3)
+        axes.set(xlabel="step", ylabel=title, xlim=(0, None))
+        _number(axes, {number: points[-1][:2] for number, _, points in reversed(drawn)})
     return file.getvalue()
 
 
