@@ -1,1 +1,1 @@
-"""Experiments of several runs."""
+"""Experiments of several runs, and looking inside one model."""

@@ -55,7 +55,7 @@ def compare(
             contest = Contest(plan, folder, Materials(folder, data, test, plan.test_tokens, progress), progress)
             entrants = contest.prepare(entrants)
             estimate = contest.estimate(entrants)
-            if progress:
+            if progress and estimate["runs_left"]:
                 message = "%d of %d runs are left, which takes about %d min here; if it is stopped, it resumes"
                 logger.warning(message, estimate["runs_left"], estimate["runs"], math.ceil(estimate["minutes"]))
             if estimate_only:

@@ -54,7 +54,6 @@ def save_inspection(inspection: dict[str, Any], path: str | Path) -> None:
         look = {
             "compute": Shades.of([[token["compute"] for token in tokens]]),
             "scale": [ground for ground, _ in plots.heat([0, 0.25, 0.5, 0.75, 1])],
-            "is_wide": max(map(len, labels)) > 1,
         }
         content = page("inspection.html", **inspection, **look, shades=shades, shown=shown)
     elif kind == "csv":

@@ -16,6 +16,7 @@ from tarry.study.summary import Record
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b8860b", "#56b4e9", "#7f3c8d", "#555555", "#8c564b")
 HEAT = "YlOrRd"
+SIDES = ((1, 0), (-1, 0), (1, 1), (1, -1))
 AXES = {  # title and unit
     "flops_per_token": ("MFLOP a token", 1e6),
     "decode_ms": ("ms to decode a token", 1),
@@ -67,14 +68,14 @@ def frontier(rows: Sequence[Record], metric: str, cost: str, legend: bool = Fals
 
 
 def _number(axes: Axes, points: Mapping[int, Any]) -> None:
-    """Each number goes to the right of its point, in the first place that is free."""
+    """Each number goes beside its point, in the first place that is free."""
     low, high = np.array([axes.get_xlim(), axes.get_ylim()]).T
     places = (np.array(list(points.values())) - low) / (high - low)
     taken = list(places)
     for (number, point), place in zip(points.items(), places, strict=True):
-        beside = ((place[0] + 0.035 * steps, place[1]) for steps in count(1))
+        beside = (tuple(place + 0.035 * steps * np.array(side)) for steps in count(1) for side in SIDES)
         taken.append(next(own for own in beside if (np.abs(np.array(taken) - own).max(1) > 0.034).all()))
-        look = {"color": colour(number), "size": 8, "ha": "center", "va": "center_baseline", "weight": "bold"}
+        look: Any = {"color": colour(number), "size": 8, "ha": "center", "va": "center_baseline", "weight": "bold"}
         axes.annotate(str(number + 1), point, taken[-1], textcoords="axes fraction", **look)
 
 
@@ -92,11 +93,13 @@ def curves(by_entrant: Mapping[str, Mapping[str, Any]], lines: Mapping[str, str]
 
 
 def heat_map(values: Mapping[str, Sequence[float | None]], tokens: Sequence[str], title: str, kind: str) -> bytes:
-    narrow = max(map(len, tokens)) <= 2
+    narrow = max(map(len, tokens)) == 1
     size = 2.6 + (0.13 if narrow else 0.17) * len(tokens), (1.1 if narrow else 1.7) + 0.2 * len(values)
     with _drawing(file := io.BytesIO(), size, kind) as axes:
         image = axes.imshow(np.array(list(values.values()), float), HEAT, aspect="auto", interpolation="none", vmin=0)
-        axes.set_xticks(range(len(tokens)), tokens, rotation=0 if narrow else 90, family="monospace")
+        axes.set_xticks(range(len(tokens)), tokens, family="monospace")
+        for label in axes.get_xticklabels():
+            label.set_rotation(90 * (len(label.get_text()) > 1))
         axes.set_yticks(range(len(values)), list(values))
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
