@@ -15,6 +15,7 @@ from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.pathways.values import ValuePathway, ValueSettings
 
+GATE_RATE = 1e-3
 GATE_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {  # of logits [tokens, kv_heads]
     "relu": torch.relu,
     "sigmoid": torch.sigmoid,
@@ -62,7 +63,9 @@ class SatFormer(ValuePathway):
         return torch.addcmul(own, gate.unsqueeze(-1).to(own.dtype), first)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        return [] if self.opening is None else [ParameterGroup("pathway", [self.opening], None)]
+        # Muon moves so thin a matrix fast enough to shut many heads for good.
+        gate = [] if self.gate is None else [ParameterGroup("pathway", list(self.gate.parameters()), GATE_RATE)]
+        return gate if self.opening is None else [*gate, ParameterGroup("pathway", [self.opening], None)]
 
     def after_step(self, done: int, total: int) -> None:
         if self.opening is not None:  # here and not in the forward pass, where it would cut the gradient off
