@@ -21,8 +21,8 @@ ALIGN_STEPS, STEPS = 200, 80
 
 @torch.no_grad()
 def recall(model, pairs):
-    """The share of second words that the model gives, each a single token."""
-    tokenizer, random, right = model.tokenizer, Random(0), 0
+    """The share of second words that the model gives, each a single token, and its loss on them."""
+    tokenizer, random, right, nats = model.tokenizer, Random(0), 0, 0.0
     spelt = {token: tokenizer.token_bytes(token) for token in range(2000, 8000)}
     words = [token for token, x in spelt.items() if x[:1] == b" " and x[1:].isalpha() and x.islower() and len(x) > 4]
     (colon,), (newline,) = (tokenizer.encode(mark, start=False) for mark in ":\n")
@@ -31,8 +31,10 @@ def recall(model, pairs):
         lines = [[key, colon, value, newline] for key, value in zip(drawn[::2], drawn[1::2], strict=True)]
         ids = torch.tensor([[newline] * 4, *lines, *random.sample(lines, pairs)])
         hidden = model(ids.view(1, -1), logits="none").hidden.view(*ids.shape, -1)
-        right += int((model.head(hidden[-pairs:, 1]).argmax(-1).cpu() == ids[-pairs:, 2]).sum())
-    return right / (LISTS * pairs)
+        logits, values = model.head(hidden[-pairs:, 1]).cpu(), ids[-pairs:, 2]
+        right += int((logits.argmax(-1) == values).sum())
+        nats += float(torch.nn.functional.cross_entropy(logits, values))
+    return f"{right / (LISTS * pairs):.0%} ({nats / LISTS:.1f})"
 
 
 @torch.no_grad()
@@ -42,7 +44,7 @@ def report(arguments, title, model, kept=""):
     for part in ids[None, :2048].tensor_split([256], 1):
         model(part, cache=cache, logits="none")
         sizes.append(f"{cache.allocated_bytes / 1e6:.1f}")
-    recalls = (f"{recall(model, pairs):.0%}" for pairs in PAIRS)
+    recalls = (recall(model, pairs) for pairs in PAIRS)
     row(title, kept, f"{score_rows(model, rows).perplexity:.1f}", *recalls, *sizes)
 
 

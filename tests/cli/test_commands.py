@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from helpers import ROOT, SMALL_RUN, as_flags
 
 import tarry
+from tarry.cli.main import main
 
 
 def test_settings_come_from_the_preset_then_the_file_then_set_then_flags(cli, corpus, tmp_path):
@@ -119,3 +121,9 @@ def test_running_out_of_memory_is_one_line(cli, monkeypatch):
         2,
         "tarry: error: out of memory; use shorter rows, more accumulation or a smaller model\n",
     )
+
+
+def test_a_terminal_that_knows_only_ascii_still_gets_its_result(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["methods", "eve"]) == 0
+    assert b"Where ? starts" in terminal.buffer.getvalue()

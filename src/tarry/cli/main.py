@@ -1,5 +1,6 @@
 """The `tarry` command. The library is imported inside each command, so that `--help` is instant."""
 
+import io
 import logging
 import os
 import re
@@ -230,6 +231,8 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     logger, handler = logging.getLogger("tarry"), printing.Notices()
     logger.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character is no reason to lose a result
+        sys.stdout.reconfigure(errors="replace")
     try:
         status = app(arguments or ["--help"], prog_name="tarry", standalone_mode=False) or 0
     except TarryError as error:
