@@ -1,8 +1,9 @@
 """The cross-layer pathways: what each costs, and what SATFormer's gates do.
 
-    python benchmarks/pathways.py speed gates --train prose.jsonl --test wikitext2-test.txt --out runs/x
+    python benchmarks/pathways.py training decoding gates --train prose.jsonl --test wikitext2-test.txt \\
+        --out runs/x
 
-`speed` needs an idle machine.
+The first two need an idle machine.
 """
 
 import statistics
@@ -16,6 +17,8 @@ from training import step_times
 
 import tarry
 from tarry.evaluation import machine
+from tarry.evaluation.bench import spread_rows
+from tarry.evaluation.timing import Contender, race, warm_up
 from tarry.training.lesson import next_token_loss
 from tarry.training.loop import accumulate_gradients
 from tarry.training.optimizer import Optimizer
@@ -36,19 +39,34 @@ def peak_of_training(method):
     return machine.peak_memory(model.device) - before
 
 
-def speed(arguments):
-    """Training from scratch, and decoding with each pathway added to a pretrained model."""
+def training(arguments):
+    """From scratch, with the methods taking turns."""
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         peaks = list(pool.map(peak_of_training, METHODS))
     seconds = step_times(torch.tensor(list(arguments.test.read_bytes())), SIZE, METHODS, rounds=15, batch_size=BATCH)
-    base = tarry.load(arguments.pretrained, weights="int8", device="cpu")
-    header("pathway", "training tokens/s", "÷ dense", "peak MB", "decoding ÷ dense", "path")
+    header("pathway", "training tokens/s", "÷ dense", "peak MB")
     for method, peak in zip(METHODS, peaks, strict=True):
-        timing = {"contexts": [64], "rounds": 11, "data": arguments.test}
-        decode = tarry.bench(tarry.convert(base, method), **timing)["rows"][-1]["decode"]
         share = statistics.median(dense / own for dense, own in zip(seconds["dense"], seconds[method], strict=True))
-        training = f"{BATCH * 512 / statistics.median(seconds[method]):,.0f}", f"{share:.2f}", f"{peak / 1e6:,.0f}"
-        row(f"`{method}`", *training, f"{decode['speed_up']['median']:.2f}", decode["path"])
+        row(
+            f"`{method}`",
+            f"{BATCH * 512 / statistics.median(seconds[method]):,.0f}",
+            f"{share:.2f}",
+            f"{peak / 1e6:,.0f}",
+        )
+
+
+def decoding(arguments):
+    """At batch 1, with each pathway added to a pretrained model in int8, and the methods taking turns."""
+    base = tarry.load(arguments.pretrained, weights="int8", device="cpu")
+    text = torch.tensor(base.tokenizer.encode(arguments.test.read_text(encoding="utf-8")[:100_000]))
+    contenders, rounds = [Contender(tarry.convert(base, x)) for x in METHODS], spread_rows(text, 11, 128)[:, None]
+    for contender in contenders:
+        warm_up(contender, rounds[0, :, :68], 64)
+    times = [own.decode for own in race(contenders, rounds, 64)]
+    header("pathway", "decoding tokens/s", "÷ dense", "path")
+    for method, contender, seconds in zip(METHODS, contenders, times, strict=True):
+        share = statistics.median(dense / own for dense, own in zip(times[0], seconds, strict=True))
+        row(f"`{method}`", f"{64 / statistics.median(seconds):.0f}", f"{share:.2f}", contender.steps[-1].path)
 
 
 def gates(arguments):
@@ -75,4 +93,4 @@ def gates(arguments):
 
 
 if __name__ == "__main__":
-    run_experiments(__doc__, speed, gates)
+    run_experiments(__doc__, training, decoding, gates)

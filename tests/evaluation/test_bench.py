@@ -105,3 +105,10 @@ def test_a_loop_is_measured_against_its_own_full_depth(method, tmp_path):
     rows = tarry.bench(tarry.load(tmp_path, weights="int8", device="cpu"), [0.8], path="native", **QUICK)["rows"]
     assert [(row["method"], row["budget_requested"]) for row in rows] == [("dense", 1), (method, 1), (method, 0.8)]
     assert rows[1]["decode"]["speed_up"]["median"] == 1
+
+
+def test_a_model_with_no_budget_is_compared_with_the_dense_one_and_not_with_itself():
+    result = tarry.bench(tarry.build("satformer", vocab_size=9).eval(), contexts=[4], new_tokens=2, rounds=1)
+    dense, own = (row["decode"] for row in result["rows"])
+    ratio = own["tokens_per_second"]["median"] / dense["tokens_per_second"]["median"]
+    assert own["speed_up"]["median"] == pytest.approx(ratio)

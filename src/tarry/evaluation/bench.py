@@ -43,7 +43,8 @@ def bench(
     """For each batch size and context, prefill that many tokens of real text and decode `new_tokens` more.
 
     The result has one of `rows` for the dense model on the same weights, and one for each budget. `path` is auto, or
-    puts every row on native or pytorch. Ratios are to the dense model, or for a loop to its own budget 1.
+    puts every row on native or pytorch. Ratios are to the dense model, unless the model has a budget and does
+    other work than that one at budget 1, as a loop does: then they are to its own budget 1.
     """
     budgets, batch_sizes, contexts = map(_as_list, (budgets, batch_sizes, contexts))
     longest = model.config.shape.context
@@ -51,6 +52,7 @@ def bench(
     contexts = contexts or [max(1, min(DEFAULT_CONTEXT, longest - new_tokens))]
     _check(path, longest, batch_size=batch_sizes, context=contexts, new_tokens=[new_tokens], rounds=[rounds])
     entrants = _entrants(model, budgets)
+    whole = int(model.budget_range[0] < 1 and entrants[0][0].depth.full_macs != model.depth.full_macs)
     shapes = list(product(dict.fromkeys(batch_sizes), dict.fromkeys(contexts)))
     source = TextSource(data, text_field) if data else PythonText()
     text = _token_ids(model, source, rounds * max(batch_sizes) * (max(contexts) + new_tokens))
@@ -62,7 +64,6 @@ def bench(
             memory = [_alone(Contender(*entrant), ids[0], context, path) for entrant in entrants]
             contenders = [Contender(*entrant) for entrant in entrants]
             times = race(contenders, ids, context, between=lambda: advance(next(turns), ""))
-            whole = next(at for at, (own, _) in enumerate(entrants) if own.depth.full_macs == model.depth.full_macs)
             for contender, seconds, used in zip(contenders, times, memory, strict=True):
                 row = {"method": contender.model.config.method, "budget_requested": contender.budget}
                 row |= {"batch_size": batch_size, "context": context, **used}
