@@ -55,3 +55,8 @@ def sentencepiece_like():
     backend.decoder = decoders.Sequence(steps)
     config = b'{"bos_token": "<s>", "eos_token": {"content": "</s>"}}'
     return tarry.Tokenizer({"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": config})
+
+
+def only(name, tap):
+    """A tap that is shown values only where they include this one."""
+    return lambda site, layout, values: (tap(site, layout, values) or {}) if name in values else {}

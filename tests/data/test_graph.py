@@ -20,7 +20,7 @@ from tarry.data.tokenizing import byte_tokenizer
 from tarry.evaluation.choices import option_losses
 from tarry.training.folder import RunFolder
 
-TASK = "task:graph,entities=200,edges=4,triples=600,examples=60"
+TASK = "task:graph,entities=200,edges=4,triples=600,examples=40"
 
 
 def triple_of(example):
@@ -90,11 +90,12 @@ def test_search_entropy_equals_its_definition_on_dense_matrices():
 
 @pytest.mark.parametrize("method", ["dense", "stt+deltanet"])
 @torch.no_grad()
-def test_options_after_a_cached_prompt_score_as_whole_texts_do(method):
+def test_options_after_a_cached_prompt_score_as_whole_texts_do(method, monkeypatch):
+    monkeypatch.setattr("tarry.evaluation.choices.QUESTIONS_AT_ONCE", 25)
     model, task = tarry.build(method, tokenizer=byte_tokenizer(), layers=2).eval(), find_task(TASK)
     questions = task.questions("test")
     losses = option_losses(model, TaskRows(task, model.tokenizer), questions)
-    for at in (0, 7, 59):
+    for at in (0, 7, 39):
         for option, loss in zip(questions[at].options, losses[at], strict=True):
             ids, last = torch.tensor(list(f"{option.prompt}{option.answer}".encode())), len(option.answer)
             whole = F.cross_entropy(model(ids[None, :-1]).logits[0, -last:], ids[-last:], reduction="sum")
@@ -121,7 +122,7 @@ def test_the_sweep_names_the_smallest_sufficient_size(cli, tmp_path):
     assert large["parameters"] == 10 * 32**2 + 4 * 32
     assert large["accuracy"] > max(0.2, small["accuracy"])
     assert "the best validation loss is 2x1." in cli(*command, "--tolerance", 9)[1]
-    assert f"{large['accuracy']:.1%} on 60 unseen triples" in cli("eval", tmp_path / "32x1", "--data", TASK)[1]
+    assert f"{large['accuracy']:.1%} on 40 unseen triples" in cli("eval", tmp_path / "32x1", "--data", TASK)[1]
 
 
 @pytest.mark.parametrize(

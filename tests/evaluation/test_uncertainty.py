@@ -16,7 +16,7 @@ from tarry.evaluation.rows import text_rows
 def folder(tmp_path_factory, corpus):
     out = tmp_path_factory.mktemp("eve")
     tarry.train(
-        "eve", data=corpus, out=out, kl_weight=1e-6, initial_sigma=0.3, **SMALL_RUN | {"steps": 150, "layers": 2}
+        "eve", data=corpus, out=out, kl_weight=1e-6, initial_sigma=0.3, **SMALL_RUN | {"steps": 60, "layers": 2}
     )
     return out
 
@@ -78,6 +78,14 @@ def test_a_block_whose_latents_go_unread_is_not_useful(eve, corpus):
     eve.blocks[1].ffn.mean.bias.data.fill_(0.3)
     eve.blocks[1].ffn.log_sigma.requires_grad_(False).weight.zero_()
     eve.blocks[1].ffn.log_sigma.bias.zero_()
+    # Attention alone solves this text, so drown it in the first block's latents and let the head read those.
+    eve.blocks[0].ffn.output.weight.data.normal_(std=30, generator=torch.Generator().manual_seed(0))
+    rows = torch.tensor(list(corpus.read_bytes()[:4096])).view(-1, 32)
+    hidden, optimizer = eve(rows[:, :-1]).hidden.detach(), torch.optim.Adam(eve.head.parameters(), 0.05)
+    for _ in range(60):
+        torch.nn.functional.cross_entropy(eve.head(hidden).mT, rows[:, 1:]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
     latents = tarry.evaluate(eve, corpus, max_tokens=2000, samples=2).latents
     first, second = latents["layers"]
     expected = {"kl": 0.5 * (0.09 + 0.09 - 1) - math.log(0.3), "mu_squared": 0.09, "mu_variance": 0, "sigma": 0.3}

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import SMALL_RUN
+from helpers import SMALL_RUN, only
 from torch.distributions import Normal, kl_divergence
 
 import tarry
@@ -16,11 +16,13 @@ from tarry.training.lesson import next_token_loss
 from tarry.training.loop import accumulate_gradients
 from tarry.training.settings import StepSettings
 
+SILENCE = only("noise", lambda _, __, values: {"noise": values["noise"] * 0})
+
 
 def exposed(model, ids, **options):
     seen = {}
     with torch.no_grad():
-        output = model(ids, tap=lambda site, _, values: seen.update({site.layer: values}) or {}, **options)
+        output = model(ids, tap=only("noise", lambda site, _, values: seen.update({site.layer: values})), **options)
     return seen, output
 
 
@@ -43,7 +45,7 @@ def test_evaluation_samples_and_the_seed_repeats_it():
 def test_without_noise_it_is_its_twin():
     subject = Subject("eve")
     twin = with_method(subject.model, "eve", {"stochastic": False}, seed=0)
-    quiet = subject.logits(subject.ids, tap=lambda _, __, values: {"noise": values["noise"] * 0})
+    quiet = subject.logits(subject.ids, tap=SILENCE)
     output = twin(subject.ids, routing="teacher")
     assert_close(output.logits, quiet)
     assert not output.trace.losses()
@@ -126,7 +128,7 @@ def test_added_to_a_trained_model_it_starts_one_percent_away():
     model, expected = tarry.convert(base.model, "eve", base.ids), base.logits(base.ids)
     seen, output = exposed(model, base.ids)
     assert 1e-3 < (output.logits - expected).norm() / expected.norm() < 0.05
-    assert_close(model(base.ids, tap=lambda _, __, own: {"noise": own["noise"] * 0}).logits, expected)
+    assert_close(model(base.ids, tap=SILENCE).logits, expected)
     mean, scale = seen[2]["latent_mean"], model.blocks[2].ffn.scale
     assert_close(torch.var_mean(mean, 0, correction=0), (torch.ones(100), torch.zeros(100)))
     neurons = mean * scale.spread + scale.centre

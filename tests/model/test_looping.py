@@ -179,7 +179,7 @@ def test_a_loop_can_run_longer_than_it_was_trained(tmp_path, method):
     longer = tarry.load(tmp_path, settings={"repeats": 6})
     assert longer(subject.ids, budget=1).cost.block_macs == 2 * subject.model(subject.ids, budget=1).cost.block_macs
     assert longer.is_calibrated == (method == "universal")
-    with pytest.raises(tarry.TarryError, match="implies"):
+    with pytest.raises(tarry.TarryError, match="a change of ffn_width"):
         tarry.load(tmp_path, settings={"ffn_width": 7})
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import only
 
 import tarry
 from tarry.checkpoint.conversion import with_method
@@ -77,7 +78,7 @@ def test_train_from_adds_a_pathway_shut(run, corpus, tmp_path):
     model = tarry.load(tmp_path, device="cpu")
     openings = torch.cat([block.pathway.opening for block in model.blocks[1:]])
     assert openings.min() >= 0 < openings.max() < 0.01
-    with pytest.raises(tarry.TarryError, match=r"keep sdt\+satformer in the name"):
+    with pytest.raises(tarry.TarryError, match="keep satformer in the name"):
         tarry.convert(model, "sdt")
 
 
@@ -93,7 +94,7 @@ def test_the_gate_is_a_relu_of_the_normed_input_and_reads_the_raw_first_values()
     subject, seen, inputs = Subject("satformer"), {}, {}
     for block in subject.model.blocks:
         block.mixer_norm.register_forward_hook(lambda _, __, out, layer=block.layer: inputs.update({layer: out}))
-    subject.run(subject.ids, tap=lambda site, _, values: seen.update({site.layer: values}) or {})
+    subject.run(subject.ids, tap=only("value_gate", lambda site, _, values: seen.update({site.layer: values})))
     assert list(seen) == [1, 2, 3]
     for layer, values in seen.items():
         assert_close(values["value_gate"], F.relu(inputs[layer] @ subject.model.blocks[layer].pathway.gate.weight.T))
@@ -126,7 +127,7 @@ def test_openings_fold_into_the_weights():
 
 def test_in_a_loop_every_pass_reads_the_first_passes_values():
     subject, seen = Subject("cotformer+satformer", layers=2, repeats=2), {}
-    subject.run(subject.ids, tap=lambda site, _, values: seen.update({site[:2]: values["first_values"]}) or {})
+    subject.run(subject.ids, tap=only("value_gate", lambda site, _, own: seen.update({site[:2]: own["first_values"]})))
     assert list(seen) == [(1, 0), (0, 1), (1, 1)]
     assert all(values.equal(seen[1, 0]) for values in seen.values())
 

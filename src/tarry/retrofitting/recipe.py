@@ -63,11 +63,11 @@ class Recipe:
         return model.depth
 
     def _with_method(self, base: Model, method: str, given: Given, run: RetrofitSettings) -> Model:
-        model = converted(base, method, given, run.seed)
-        for name in model.config.settings:
+        for name in map(str.strip, method.split("+")):
             if not issubclass(find(name), Depth):
                 remedy = "--method hybrid" if issubclass(find(name), Mixer) else "train --from, afterwards"
                 raise TarryError(f"a retrofit would leave {name} untrained; use {remedy}")
+        model = converted(base, method, given, run.seed)
         if model.depth.full_macs > base.depth.full_macs:
             raise TarryError(f"{self.name} would add work to this model; to do that, use train --from")
         if model.budget_range[0] == 1:
