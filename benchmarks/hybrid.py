@@ -1,6 +1,7 @@
 """Hybrids of a pretrained model, with their softmax layers chosen in each way.
 
-    python benchmarks/hybrid.py align kl even sensitivity --train prose.jsonl --test wikitext2-test.txt --out runs/x
+    python benchmarks/hybrid.py align kl even sensitivity kl-most even-most sensitivity-most \\
+        --train prose.jsonl --test wikitext2-test.txt --out runs/x
 
 Recall is asked in plain text: a list of lines such as `river: candle`, and then its first words again, shuffled.
 """
@@ -16,7 +17,8 @@ from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.scoring import score_rows
 
 CONTEXT, WINDOWS, LISTS, PAIRS = 512, 32, 16, (4, 32)
-ALIGN_STEPS, STEPS = 200, 80
+ALIGN_STEPS, STEPS, MOST = 200, 80, 22
+SELECTIONS = ("kl", "even", "sensitivity")
 
 
 @torch.no_grad()
@@ -65,5 +67,13 @@ def select(arguments, selection):
     hybrid(arguments, selection, selection=selection, aligned=str(arguments.out / "aligned"), steps=STEPS)
 
 
+def keep_most(arguments, selection):
+    """With no distillation."""
+    settings = {"selection": selection, "aligned": str(arguments.out / "aligned"), "keep": MOST, "steps": 0}
+    hybrid(arguments, f"{selection}-most", **settings)
+
+
 if __name__ == "__main__":
-    run_experiments(__doc__, align, **{name: partial(select, selection=name) for name in ("kl", "even", "sensitivity")})
+    experiments = {name: partial(select, selection=name) for name in SELECTIONS}
+    experiments |= {f"{name}-most": partial(keep_most, selection=name) for name in SELECTIONS}
+    run_experiments(__doc__, align, **experiments)
