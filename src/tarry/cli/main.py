@@ -91,7 +91,7 @@ def evaluate(
     ],
     budget: options.Budget = None,
     hold: options.Hold = False,
-    context: Annotated[int | None, Option(help="Tokens in a window. [default: 512, or the model's]")] = None,
+    context: options.Context = None,
     max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
     teacher: Annotated[
         bool, Option("--teacher", help="A diagnostic: select as in training, seeing the future.")

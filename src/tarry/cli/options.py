@@ -31,6 +31,7 @@ Seed = Annotated[int | None, Option(help="Of the weights and the order of the da
 Budget = Annotated[
     float | None, Option(help="The share of the blocks' work to do. [default: the model's]", metavar="B")
 ]
+Context = Annotated[int | None, Option(help="Tokens in a window. [default: 512, or the model's]")]
 Weights = Annotated[str | None, Option(help="float32, bfloat16 or int8. [default: by device]", metavar="W")]
 TextField = Annotated[str, Option(help="The field of a JSON Lines record that holds its text.")]
 Hold = Annotated[bool, Option("--hold", help="Steer the thresholds so that any text realises the budget.")]

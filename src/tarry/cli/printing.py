@@ -186,7 +186,7 @@ def generation(
     streaming = not json and len(prompts) == 1
     for piece in made:
         if streaming:
-            _write_text(piece.text)
+            print(piece.text, end="", flush=True)
     budgets = {"budget_requested": requested, "budget_realised": made.cost.budget}
     if json:
         rows = zip(prompts, made.texts, made.token_ids, made.endings, strict=True)
@@ -196,7 +196,7 @@ def generation(
             continuation |= {"uncertainty": [own._asdict() for own in tokens]} if tokens else {}
         as_json({"continuations": continuations} | budgets)
         return
-    _write_text("\n" if streaming else "\n---\n".join(made.texts) + "\n")
+    print("" if streaming else "\n---\n".join(made.texts), flush=True)
     for ids, tokens in zip(made.token_ids, made.uncertainty, strict=True):
         if tokens:
             print()
@@ -223,8 +223,3 @@ def _budgets(result: Record) -> str:
     requested = result["budget_requested"]
     asked = "by the method's own rule" if requested is None else f"{requested:.3g} requested"
     return f"budget {result['budget_realised']:.3f} ({asked})"
-
-
-def _write_text(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

@@ -86,7 +86,7 @@ def diagnose(
     model: options.Model,
     data: Annotated[list[Path], Option(help="A text file, a JSON Lines file or a folder; repeatable.", metavar="PATH")],
     budget: options.Budget = None,
-    context: Annotated[int | None, Option(help="Tokens in a window. [default: 512, or the model's]")] = None,
+    context: options.Context = None,
     max_tokens: Annotated[int, Option(help="Read only this many tokens.")] = 16_384,
     text_field: options.TextField = "text",
     weights: options.Weights = None,

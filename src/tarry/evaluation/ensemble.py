@@ -6,7 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tarry.errors import TarryError
+
 MOST_SAMPLES = 1024
+
+
+def check_samples(samples: int) -> None:
+    if not 1 <= samples <= MOST_SAMPLES:
+        raise TarryError(f"samples cannot be {samples}; choose from 1 to {MOST_SAMPLES}")
 
 
 def sample_seeds(seed: int, samples: int) -> list[int]:

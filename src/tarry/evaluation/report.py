@@ -11,7 +11,7 @@ from tarry.data.tasks.task import Task
 from tarry.errors import TarryError
 from tarry.evaluation.answers import score_task
 from tarry.evaluation.choices import score_graph
-from tarry.evaluation.ensemble import MOST_SAMPLES
+from tarry.evaluation.ensemble import check_samples
 from tarry.evaluation.latents import LatentMeans, describe_latents, has_latents
 from tarry.evaluation.results import Evaluation
 from tarry.evaluation.rows import text_rows
@@ -46,8 +46,8 @@ def evaluate(
         if samples is not None or seed:
             raise TarryError("samples and seed apply to text, not to a task; leave them out")
         return evaluate_task(model, task, budget, routing, hold, progress)
-    if samples is not None and not 1 <= samples <= MOST_SAMPLES:
-        raise TarryError(f"samples cannot be {samples}; choose from 1 to {MOST_SAMPLES}")
+    if samples is not None:
+        check_samples(samples)
     if samples is not None and routing != "causal":
         raise TarryError("samples are always routed causally; leave the teacher out")
     rows = partial(text_rows, model, data, context, max_tokens, text_field)

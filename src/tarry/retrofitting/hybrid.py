@@ -17,7 +17,7 @@ from tarry.retrofitting.distillation import Referee, Tuning, as_in_training
 from tarry.retrofitting.layer_scores import by_sensitivity, by_untrained_swap, evenly_spaced
 from tarry.retrofitting.linearising import Alignment, linear_mixers, transfer, with_linear_layers
 from tarry.retrofitting.recipe import Given, Recipe, fit_sample
-from tarry.retrofitting.settings import RetrofitSettings
+from tarry.retrofitting.settings import ROW_LENGTH, RetrofitSettings
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
@@ -79,7 +79,7 @@ class HybridRecipe(Recipe):
         return {self.name: self._settings.model_dump() | {"keep": self._keep, "aligned": self._aligned}}
 
     def passes(self, model: Model, run: RetrofitSettings) -> float:
-        settings, step = self._settings, run.batch_size * run.row_length(model.config.shape.context, 256)
+        settings, step = self._settings, run.batch_size * run.row_length(model.config.shape.context, ROW_LENGTH)
         aligning = 0 if self._aligned else 1.2 * run.fit_tokens + 2 * settings.align_steps * step
         swaps = self._layers * (0.7 * run.calibration_tokens + 3.3 * settings.swap_steps * step)
         return aligning + {"kl": swaps, "sensitivity": 4 * run.calibration_tokens, "even": 0}[settings.selection]

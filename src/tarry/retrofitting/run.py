@@ -16,12 +16,11 @@ from tarry.retrofitting.max_loss import lowest_budget_within
 from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.recipes import find_recipe
 from tarry.retrofitting.sample_text import check_can_write
-from tarry.retrofitting.settings import RetrofitSettings
+from tarry.retrofitting.settings import ROW_LENGTH, RetrofitSettings
 from tarry.settings import distribute, last_value
 from tarry.training.folder import RunFolder
 from tarry.training.settings import MAY_CHANGE
 
-ROW_LENGTH = 256
 DEFAULT_BUDGET = {"budget", "max_loss"}  # the settings that choose it
 
 

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from tarry.training.settings import StepSettings
 
+ROW_LENGTH = 256
 MAX_FIT_TOKENS = 65_536  # their states are held together; distillation, which streams, is the way to use more
 
 # Settings that only tuning steps read.

@@ -50,7 +50,7 @@ def footprint(entrant: Entrant, material: Material) -> Footprint:
     accumulate_gradients(model, rows, lesson.objective, run)
     optimizer.step(0)
     seconds = time.perf_counter() - began
-    return Footprint(_parameters(entrant, material), _training_flops(entrant, material), held, seconds)
+    return Footprint(sum(weight.numel() for weight in weights), _training_flops(entrant, material), held, seconds)
 
 
 def matched(entrant: Entrant, match: Match, wanted: float, material: Material) -> Entrant:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.errors import TarryError
-from tarry.evaluation.ensemble import MOST_SAMPLES
+from tarry.evaluation.ensemble import check_samples
 from tarry.evaluation.uncertainty import Passes
 from tarry.model.core.cache import Site
 from tarry.study.readings import Grids, grids, multiply_adds, site_name
@@ -51,8 +51,7 @@ def inspect(
     ids, longest = model.require_tokenizer().encode(text), min(MOST_TOKENS, model.config.shape.context)
     if not text or len(ids) > longest:
         raise TarryError(f"the text has {len(ids) if text else 0} tokens; give from 1 to {longest}")
-    if not 1 <= samples <= MOST_SAMPLES:
-        raise TarryError(f"samples cannot be {samples}; choose from 1 to {MOST_SAMPLES}")
+    check_samples(samples)
     row, options = torch.tensor([ids]), {"logits": "none", "tap": lambda site, layout, values: {}}
     output = model(row, budget=budget, hold=hold, seed=seed, routing="causal", **options)
     taught = model(row, seed=seed, routing="teacher", **options).trace
