@@ -1,0 +1,67 @@
+"""Adds the missing samples of today's format to tests/checkpoint/released. It never replaces one.
+
+python tests/checkpoint/store_released.py
+"""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import save_file
+
+import tarry
+from tarry.checkpoint.format import FORMAT_VERSION
+from tarry.testing import Subject
+from tarry.training.loop import Loop
+
+FOLDER = Path("tests/checkpoint/released", f"format-{FORMAT_VERSION}")  # relative, since a run records its data's path
+SHAPE = {"width": 8, "heads": 2, "kv_heads": 1, "ffn_width": 8}
+RUN = {"layers": 2, "context": 16, "steps": 6, "checkpoint_every": 3, "validation_tokens": 64, "beta_warmup": 1}
+
+
+def store_model(folder, method, weights="float32", **settings):
+    subject = Subject(method, **SHAPE, vocab_size=33, **settings)
+    subject.model.save(folder)
+    if weights != "float32":
+        subject.model = tarry.load(folder, weights=weights, device="cpu")
+        shutil.rmtree(folder)
+        subject.model.save(folder)
+    ids = subject.ids[:1, :16].contiguous()
+    expected = {"ids": ids, "budget": torch.tensor(subject.budget, dtype=torch.float64), "logits": subject.logits(ids)}
+    save_file(expected, folder / "expected.safetensors")
+
+
+def store_run(folder, tokenizer):
+    """Stopped half-way, beside the logits that it should end with."""
+
+    def step(self, done, real=Loop._step):
+        if done == 5:
+            raise KeyboardInterrupt
+        return real(self, done)
+
+    (folder / "data").mkdir(parents=True)
+    (folder / "data" / "a.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(40)))
+    (folder / "data" / "b.csv").write_text("id,text\n1,Runs of format 1 began without their tables.\n")
+    settings = SHAPE | RUN | {"tokenizer": tokenizer, "vocab_size": 264, "device": "cpu"}
+    with tempfile.TemporaryDirectory() as out:
+        tarry.train("stt", data=folder / "data", out=out, **settings)
+        model = tarry.load(out, device="cpu")
+    ids = torch.tensor([model.tokenizer.encode("12 squared is")])
+    with torch.no_grad():
+        save_file({"ids": ids, "logits": model(ids, budget=1).logits}, folder / "expected.safetensors")
+    with patch.object(Loop, "_step", step), suppress(KeyboardInterrupt):
+        tarry.train("stt", data=folder / "data", out=folder / "run", **settings)
+
+
+if __name__ == "__main__":
+    for name in tarry.methods():
+        if not (FOLDER / "models" / name).exists():
+            store_model(FOLDER / "models" / name, name)
+    if not (rounded := FOLDER / "models" / "tied-int8").exists():
+        store_model(rounded, "sdt+satformer+eve", "int8", tied=True)
+    for name in ("bpe", "greedtok"):
+        if not (FOLDER / "runs" / name).exists():
+            store_run(FOLDER / "runs" / name, name)
