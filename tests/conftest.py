@@ -10,6 +10,8 @@ import tarry
 from tarry.checkpoint.hub import HubUnreachableError
 from tarry.cli.main import main
 
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or datasets would report each local file that it opens
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -1,3 +1,6 @@
+import os
+import socket
+import sys
 from pathlib import Path
 
 import tokenizers
@@ -19,8 +22,17 @@ def as_flags(settings):
     return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
 
 
+def torchrun(processes, *arguments):
+    """The command and its environment, with everything on the loopback interface."""
+    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", processes, *meeting, *arguments]
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return {"args": list(map(str, command)), "env": environment, "text": True}
+
+
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def tiny_transformers_model(family, **config):
@@ -53,7 +65,7 @@ def sentencepiece_like():
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
-    config = b'{"bos_token": "<s>", "eos_token": {"content": "</s>"}}'
+    config = b'{"bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}}'
     return tarry.Tokenizer({"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": config})
 
 

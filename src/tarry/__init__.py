@@ -22,7 +22,9 @@ _HOMES = {
     "convert": "checkpoint.conversion",
     "describe": "model.registry",
     "diagnose": "study.diagnosis",
+    "dry_run": "training.rehearsal",
     "evaluate": "evaluation.report",
+    "export": "checkpoint.export",
     "gate_intervention": "evaluation.gates",
     "gate_usage": "evaluation.gates",
     "generate": "generation.text",
@@ -51,7 +53,9 @@ __all__ = [
     "convert",
     "describe",
     "diagnose",
+    "dry_run",
     "evaluate",
+    "export",
     "gate_intervention",
     "gate_usage",
     "generate",
@@ -69,6 +73,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tarry.checkpoint.conversion import convert
+    from tarry.checkpoint.export import export
     from tarry.checkpoint.loading import load
     from tarry.checkpoint.model import Model, build
     from tarry.checkpoint.tokenizer import Tokenizer
@@ -89,6 +94,7 @@ if TYPE_CHECKING:
     from tarry.study.inspection import inspect
     from tarry.study.pictures import save_inspection
     from tarry.study.sizes import sweep_sizes
+    from tarry.training.rehearsal import dry_run
     from tarry.training.run import train
 
 

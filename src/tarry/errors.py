@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
 
 
 class TarryError(ValueError):
@@ -17,3 +19,13 @@ def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit in a one-line message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """A module that comes with one of the package's extras."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise TarryError(
+            f"the {extra} extra is needed {purpose} ({first_line(error)}); in a clone, run: pip install '.[{extra}]'"
+        ) from error

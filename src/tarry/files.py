@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tarry import limits
 from tarry.errors import TarryError, first_line
 
 PARTIAL = ".partial"
@@ -43,13 +44,25 @@ def write_json(path: Path, value: Any) -> None:
         partial.write_bytes(json_bytes(value))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_whole(path: Path) -> bytes:
+    """A file that describes a model."""
     try:
-        value = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > limits.JSON_BYTES:
+                raise TarryError(f"{path} has over {limits.JSON_BYTES:,} bytes, far more than a real one; restore it")
+            return file.read(os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise TarryError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    content = read_whole(path)
+    try:
+        value = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise TarryError(f"{path} is damaged ({first_line(error)}); restore it from a copy") from error
     if not isinstance(value, dict):
         raise TarryError(f"{path} is damaged (it holds no JSON object); restore it from a copy")
+    if limits.nests_too_deeply(value):
+        raise TarryError(f"{path} is damaged (it nests over {limits.NESTING} levels deep); restore it from a copy")
     return value

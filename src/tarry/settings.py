@@ -73,3 +73,11 @@ def last_value(values: Mapping[str, Any], full_name: str, default: str) -> str:
     """A setting that is needed before the sections are known, under its full or its bare name."""
     found = [value for key, value in flatten(values) if key in (full_name, full_name.partition(".")[2])]
     return str(found[-1]) if found else default
+
+
+def name_and_values(text: str) -> tuple[str, dict[str, str]]:
+    """From `name,key=value,key=value`."""
+    name, *assignments = (part.strip() for part in text.split(","))
+    if bare := [own for own in assignments if "=" not in own]:
+        raise TarryError(f"{bare[0]!r} in {text} is not key=value; write several values as 2-6 or 2+4+8")
+    return name, {key.strip(): value.strip() for key, _, value in (own.partition("=") for own in assignments)}

@@ -1,6 +1,11 @@
+import gzip
 import json
+import os
 
+import pyarrow
 import pytest
+from helpers import SMALL_RUN, contents
+from pyarrow import parquet
 
 import tarry
 from tarry.data.sources import PythonText, TextSource
@@ -27,12 +32,106 @@ def test_the_text_field_may_have_another_case_or_name(tmp_path):
     assert read(tmp_path / "a.jsonl", text_field="body") == ["three"]
 
 
+@pytest.mark.parametrize("record", [{"title": "a b", "Content": "c d"}, {"id": "x1", "n": 2, "Inhalt": "c d"}])
+def test_the_only_field_that_could_be_the_text_is_read_and_named(tmp_path, caplog, record):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    assert read(path) == ["c d"]
+    assert repr(list(record)[-1]) in caplog.text
+    with pytest.raises(tarry.TarryError, match="line 1: no field 'body'"):
+        read(path, text_field="body")
+
+
+def test_two_fields_that_could_be_the_text_need_a_choice(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"prompt": "a b", "answer": "c d"}')
+    with pytest.raises(tarry.TarryError, match=r"line 1: .*\['prompt', 'answer'\]; set text_field"):
+        read(path)
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Привет, это проверка", "cp1251"), ("这是一个测试文件", "gbk")])
+def test_another_legacy_encoding_is_not_taken_for_windows_1252(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_text(f"title\n{text}", encoding)
+    with pytest.raises(tarry.TarryError, match=r"line 2: .*save the file as UTF-8"):
+        read(tmp_path / "a.txt")
+
+
+def zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
+
+
+@pytest.mark.parametrize(("suffix", "pack"), [(".gz", gzip.compress), (".ZST", zstd), (".gz", bytes)])
+def test_a_compressed_file_reads_as_what_it_holds(tmp_path, suffix, pack):
+    table = f'id,text\n1,"{TEXT}"\n2,two\n'
+    for name, content in (("a.jsonl", LINES), ("a.csv", table), ("a.txt", TEXT)):
+        data = content.encode("utf-16")
+        (path := tmp_path / (name + suffix)).write_bytes(pack(data[:9]) + pack(data[9:]))  # as `cat` joins them
+        assert read(path) == [TEXT, "two"][: 1 if name == "a.txt" else 2]
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, zstd])
+@pytest.mark.parametrize("lost", [1, 2000])
+def test_a_cut_off_compressed_file_is_refused_even_in_a_folder(tmp_path, pack, lost):
+    (tmp_path / "a.txt").write_text("whole")
+    (tmp_path / "b.txt.gz").write_bytes(pack(" ".join(map(str, range(9000))).encode())[:-lost])
+    with pytest.raises(tarry.TarryError, match=r"b.txt.gz is cut off"):
+        read(tmp_path)
+
+
+def test_parquet(tmp_path):
+    def written(**columns):
+        parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet", row_group_size=100)
+        return tmp_path / "a.parquet"
+
+    assert read(written(id=range(300), Text=[TEXT, "two", "3"] * 100)) == [TEXT, "two", "3"] * 100
+    assert read(written(id=[1], review=["so so"])) == ["so so"]
+    with pytest.raises(tarry.TarryError, match=r"a.parquet, row 2: the field 'text' is null"):
+        read(written(text=["a", None]))
+    with pytest.raises(tarry.TarryError, match=r"no field 'text' among \['n'\]"):
+        read(written(n=[1]))
+    os.truncate(written(text=[TEXT]), 100)
+    with pytest.raises(tarry.TarryError, match="not whole Parquet"):
+        read(tmp_path / "a.parquet")
+
+
+def test_a_pattern_takes_each_match_once_and_in_order(tmp_path):
+    for name in ("b.txt", "a.txt", "c.md", "in/d.txt", "run/.tarry-lock", "run/e.txt", "f[1].txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert read(tmp_path / "?.txt") == ["a.txt", "b.txt"]
+    assert read(tmp_path / "**") == ["a.txt", "b.txt", "c.md", "f[1].txt", "in/d.txt"]
+    assert read(tmp_path / "f[1].txt") == ["f[1].txt"]
+    with pytest.raises(tarry.TarryError, match="no file matches"):
+        read(tmp_path / "*.csv")
+
+
+def test_a_folder_reads_its_tables_of_text_and_passes_over_the_others(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("id,text\n1,one\n")
+    (tmp_path / "b.csv").write_text("name,age\nAda King,36\n")
+    assert read(tmp_path) == ["one"]
+    assert "b.csv" in caplog.text
+
+
+def test_a_data_set_is_streamed(corpus, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    lines = corpus.read_text("utf-8").splitlines()
+    (folder / "train.jsonl").write_text("".join(json.dumps({"content": own}) + "\n" for own in lines))
+    (folder / "test.jsonl").write_text('{"content": "held back"}\n')
+    assert read(f"dataset:{folder},split=test") == ["held back"]
+    assert read(f"dataset:{folder},records=3") == lines[:3]
+    for name, data in (("streamed", f"dataset:{folder}"), ("read", folder / "train.jsonl")):
+        tarry.train(data=data, out=tmp_path / name, **SMALL_RUN)
+    assert contents(tmp_path / "streamed")["model.safetensors"] == contents(tmp_path / "read")["model.safetensors"]
+    for more, cause in ((",split=dev", "cannot stream .*dev"), (",spilt=test", "the nearest is 'split'")):
+        with pytest.raises(tarry.TarryError, match=cause):
+            read(f"dataset:{folder}{more}")
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         (b'{"text": "cut', "not valid JSON"),
         (b'{"body": "x"}', r"no field 'text' among \['body'\]"),
         (b'{"text": null}', "the field 'text' is null"),
+        (b'{"text": "a", "text": "b"}', "it has the field 'text' twice"),
         (b"[1]", "not a JSON object"),
         (b'{"text": "\\ud800"}', "the text has half of a surrogate"),
         (b'{"text": "caf\xe9"}', "not valid utf-8"),

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tarry
-from tarry.data import sources, tokenizing
+from tarry.data import encodings, tokenizing
 from tarry.data.sources import TextSource
 from tarry.data.token_file import read_token_file, write_token_file
 from tarry.data.tokenizing import TRAINERS, byte_tokenizer, token_blocks
@@ -31,7 +31,7 @@ def tokenizer(request, source):
 
 
 def test_streaming_gives_the_ids_of_the_whole_text(tokenizer, source, monkeypatch):
-    monkeypatch.setattr(sources, "BLOCK", 777)
+    monkeypatch.setattr(encodings, "BLOCK", 777)
     monkeypatch.setattr(tokenizing, "PIECE", 300)
     monkeypatch.setattr(tokenizing, "BATCH", 2000)
     blocks = list(token_blocks(source, tokenizer))
@@ -86,3 +86,14 @@ def test_an_epoch_visits_every_row_once_in_an_order_of_its_own():
 def test_consecutive_rows_cross_blocks_and_keep_the_tail():
     rows = consecutive_rows([np.arange(3), np.arange(3, 20)], 5, [99], limit=9)
     assert [row.tolist() for row in rows] == [[99, 0, 1, 2, 3], [99, 4, 5, 6, 7], [99, 8]]
+
+
+@given(st.lists(st.sampled_from(["<|endoftext|>", "<|end", "ÿ", " a", "日", "\n"]), min_size=1).map("".join))
+def test_the_short_cut_for_bytes_gives_the_tokenizers_ids(text):
+    assert next(tokenizing._encode_as_bytes([text])).tolist() == byte_tokenizer().encode(text)
+
+
+def test_a_tokenizer_is_trained_on_an_even_sample_of_a_large_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizing, "SAMPLE", 500)
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "{number:04}"}}\n' for number in range(1000)))
+    assert tokenizing._sample(TextSource(tmp_path)) == [f"{number:04}" for number in range(0, 1000, 8)]

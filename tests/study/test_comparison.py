@@ -40,7 +40,7 @@ def finished(tmp_path_factory, corpus):
     out, batches, step = tmp_path_factory.mktemp("compare"), [], Loop._step
 
     def watched(self, done):
-        batches.append(tuple(self.lesson.batch(done, 1, self.optimizer.settings.seed)[0].tolist()))
+        batches.append(tuple(self.lesson.batch(done, 1, self.settings.seed)[0].tolist()))
         return step(self, done)
 
     named = {HOSTILE: {"method": "dense", "layers": 1}}

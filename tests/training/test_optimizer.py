@@ -62,6 +62,6 @@ def test_a_run_resumes_with_its_weights_in_another_type(saved, resumed):
     before, after = (tarry.build(vocab_size=9, seed=seed).to(kind) for seed, kind in ((1, saved), (2, resumed)))
     first, second = (Optimizer(model, settings, pretrained=True) for model in (before, after))
     after.load_state_dict(before.state_dict())
-    second.restore(first.state())
+    second.restore(first.state().items())
     second.step(0)
     torch.testing.assert_close(after.head.weight.float(), before.head.weight.float(), atol=1e-3, rtol=0)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from filelock import FileLock
 from helpers import SMALL_RUN, CrashError, as_flags, contents, sentencepiece_like, tiny_transformers_model
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tarry
 from tarry.training import folder as run_folder
@@ -199,3 +200,29 @@ def test_fine_tuning_keeps_the_method_and_its_routers_but_not_a_new_shape(corpus
     tarry.train(out=tmp_path, capacity=0.25, **arguments)
     before, after = (model.depth.routes["3"].prior.up.weight for model in (trained, tarry.load(tmp_path)))
     torch.testing.assert_close(after, before, atol=2e-3, rtol=0)
+
+
+def test_tensorboard_shows_each_step_once_even_if_it_is_turned_on_later(corpus, tmp_path, monkeypatch, cli):
+    crash_at_step(monkeypatch, 7, data=corpus, out=tmp_path, **RESUMABLE)
+    assert cli("train", "--data", corpus, "--out", tmp_path, "--tensorboard", *as_flags(RESUMABLE))[0] == 0
+    events, lines = EventAccumulator(str(tmp_path / "tensorboard")).Reload(), metrics(tmp_path)
+    assert [own.step for own in events.Scalars("training/loss")] == list(range(1, 13))
+    assert [own.value for own in events.Scalars("training/loss")] == pytest.approx([x["loss"] for x in lines[:-1]])
+    assert events.Scalars("validation/loss")[-1].value == pytest.approx(lines[-1]["validation_loss"])
+    assert events.Scalars("training rate/layer 3")[0].value == 0.5
+
+
+def test_a_missing_extra_is_named_before_the_run_begins(corpus, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    with pytest.raises(tarry.TarryError, match=r"pip install '\.\[tensorboard\]'"):
+        tarry.train(data=corpus, out=tmp_path / "run", tensorboard=True, **SMALL_RUN)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_config_can_name_the_model_to_start_from_and_a_final_rate(corpus, run, tmp_path):
+    settings = {"train": {"start_from": str(run), "steps": 4, "final_rate": 0.5, "validation_tokens": 64}}
+    tarry.train(data=corpus, out=tmp_path, settings=settings)
+    assert tarry.load(tmp_path).config == tarry.load(run).config
+    assert metrics(tmp_path)[-2]["rate_factor"] == 0.75
+    with pytest.raises(tarry.TarryError, match=r"final_rate is 0\.5"):
+        tarry.train(data=corpus, out=tmp_path, start_from=run, steps=4, validation_tokens=64)

@@ -1,13 +1,16 @@
 """Our format: config.json, model.safetensors and the tokenizer's files."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from tarry.checkpoint.tensors import distinct_state, open_tensors, write_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
-from tarry.files import json_bytes, make_folder, read_json, replacing
+from tarry.files import PARTIAL, json_bytes, make_folder, read_json, replacing
 from tarry.model.config import ModelConfig
 from tarry.model.core.storage import storage_name
 from tarry.model.decoder import Decoder
@@ -22,20 +25,38 @@ CHECKPOINT_PREFIX = "model/"  # of the weights in it
 
 
 def save(folder: Path, decoder: Decoder, tokenizer: Tokenizer | None, *, weights: bool = True) -> None:
-    """Nothing in the folder is replaced until every new file is whole."""
-    make_folder(folder)
     description = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "method": decoder.config.method}
     if decoder.weights == "int8":
         description |= {"weights": "int8"}
     files = {CONFIG: json_bytes(description | {"settings": decoder.config.values()})}
     files |= tokenizer.files if tokenizer else {}
+    write_folder(folder, files, distinct_state(decoder) if weights else None)
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor] | None) -> None:
+    """Nothing in the folder is replaced until every new file is whole. The config is written and moved last."""
+    make_folder(folder)
     with ExitStack() as pending:
-        for name, content in files.items():  # the config first, so that it takes its place last
-            pending.enter_context(replacing(folder / name)).write_bytes(content)
-        if weights:
-            write_tensors(pending.enter_context(replacing(folder / WEIGHTS)), distinct_state(decoder))
+        partials = {name: pending.enter_context(replacing(folder / name)) for name in files}
+        if tensors is not None:
+            partials[CONFIG].unlink(missing_ok=True)  # of a save that was killed
+            write_tensors(pending.enter_context(replacing(folder / WEIGHTS)), tensors)
+        for name in reversed(partials):
+            partials[name].write_bytes(files[name])
     for name in set(FILES) - set(files):  # an earlier model's tokenizer would be read as this one's
         (folder / name).unlink(missing_ok=True)
+
+
+def check_not_cut_off(folder: Path) -> None:
+    """A kill between the moves of `write_folder` leaves one model's weights beside another's description."""
+    pending = {name: folder / (name + PARTIAL) for name in (CONFIG, WEIGHTS, *FILES)}
+    if pending[CONFIG].exists() and not pending.pop(WEIGHTS).exists():
+        for name, path in pending.items():
+            with suppress(OSError):  # it has been moved
+                if path.read_bytes() not in (b"", (folder / name).read_bytes()):
+                    raise TarryError(
+                        f"a save in {folder} was cut off; to finish it, take {PARTIAL} off the files' names"
+                    )
 
 
 def check_replaceable(folder: Path, decoder: Decoder) -> None:

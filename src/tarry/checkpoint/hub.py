@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from tarry.errors import TarryError, first_line
 
@@ -14,7 +15,7 @@ class HubUnreachableError(TarryError):
     """The hub did not answer, and there is no downloaded copy."""
 
 
-def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False) -> Path:
+def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False, **options: Any) -> Path:
     """A local folder as it is; otherwise the hub's files that match `patterns`, downloaded once."""
     if not isinstance(source, str | os.PathLike):
         raise TarryError(f"a model is named by a folder or a hub name, not a {type(source).__name__}; save it first")
@@ -30,7 +31,7 @@ def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False) 
 
     try:
         with nullcontext() if large and sys.stderr.isatty() else utils.disable_progress_bars():
-            return Path(snapshot_download(source, allow_patterns=list(patterns)))
+            return Path(snapshot_download(source, allow_patterns=list(patterns), **options))
     except errors.GatedRepoError as error:
         raise TarryError(f"{source} is gated; accept its terms on the hub, then run `hf auth login`") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

@@ -1,6 +1,7 @@
 """Reading the configs and weight names of Llama, Qwen2, Qwen3 and Mistral checkpoints."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -164,7 +165,7 @@ def weight_files(folder: Path) -> list[Path]:
     if not isinstance(shards, dict) or not shards:
         raise TarryError(f"{index} lists no shards; download it again")
     for name in shards.values():
-        if not isinstance(name, str) or Path(name).name != name:
+        if not isinstance(name, str) or not re.fullmatch(r"[^/\\:]*[^/\\:.]", name):
             raise TarryError(f"{index} points to {name!r}, which is not a file of its folder; download it again")
     return [folder / name for name in sorted(set(shards.values()))]
 

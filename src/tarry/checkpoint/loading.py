@@ -17,11 +17,13 @@ from tarry.devices import bfloat16_pays, choose_device
 from tarry.errors import TarryError
 from tarry.files import read_json
 from tarry.model.config import ModelConfig
-from tarry.model.core.storage import STORAGES, allocate
+from tarry.model.core.room import check_room
+from tarry.model.core.storage import STORAGES, allocate, storage_name
 from tarry.settings import flatten
 
 logger = logging.getLogger(__name__)
 
+MODEL_FILES = (format.CONFIG, *FILES, "model*.safetensors", "model.safetensors.index.json")
 DIAL = "depth.dial."  # of the tensors that calibration fills
 
 
@@ -42,21 +44,27 @@ def load(
     if weights and weights not in STORAGES:
         raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join(STORAGES)}")
 
-    config, ours, int8 = _read_config(locate(source, [format.CONFIG]))  # a refusal comes before the large download
-    folder = locate(source, [format.CONFIG, *FILES, "model*.safetensors", "model.safetensors.index.json"], large=True)
+    config, ours, int8 = read_config(locate(source, [format.CONFIG]))
+    storage = STORAGES[weights or ("int8" if int8 else default_weights(device))]
+    model = _unset(config, settings)
+    needed = storage.itemsize * sum(weight.numel() for weight in model.parameters())
+    check_room(needed, device, f"{source} in {storage_name(storage)}", "choose narrower weights or a smaller model")
+
+    # Every refusal so far came before this, the large download.
+    folder = locate(source, MODEL_FILES, large=True)
     rename: Callable[[str], str | None] = str
     if not ours:
         paths = huggingface.weight_files(folder)
-        config, rename = huggingface.plan_loading(config, paths)
+        fitting, rename = huggingface.plan_loading(config, paths)
+        if fitting != config:
+            config, model = fitting, _unset(fitting, settings)
     elif (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists():
         logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
         paths, rename = [folder / format.CHECKPOINT], format.name_in_checkpoint
     else:
         paths = [folder / format.WEIGHTS]
-    saved, config = config, ModelConfig.parse(config.method, config.values(), settings or {})
-    with torch.random.fork_rng(devices=[]):
-        model = Model(config, Tokenizer.read(folder))
-    _make_room(model, STORAGES[weights or ("int8" if int8 else default_weights(device))], device)
+    model.tokenizer, saved, config = Tokenizer.read(folder), config, model.config
+    _make_room(model, storage, device)
     targets = distinct_state(model)
     stale = {name for name in targets if name.startswith(DIAL) and config != saved}
     fresh = {name: tensor for name, tensor in targets.items() if name not in stale}
@@ -70,6 +78,11 @@ def load(
     if stale:
         logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
     return model.eval()
+
+
+def _unset(config: ModelConfig, settings: Mapping[str, Any] | None) -> Model:
+    with torch.random.fork_rng(devices=[]):
+        return Model(ModelConfig.parse(config.method, config.values(), settings or {}))
 
 
 def _unless_dial(rename: Callable[[str], str | None], stored: str) -> str | None:
@@ -90,13 +103,14 @@ def _make_room(model: Model, storage: torch.dtype, device: torch.device) -> None
         model.requires_grad_(False)
 
 
-def _read_config(folder: Path) -> tuple[ModelConfig, bool, bool]:
+def read_config(folder: Path) -> tuple[ModelConfig, bool, bool]:
     """The config, whether it is in our format, and whether its weights are int8."""
     path = folder / format.CONFIG
     if not path.is_file() and (folder / format.RUN).exists():
         raise TarryError(f"{folder} holds a run that has no model yet; repeat its command to finish it")
     if not path.is_file():
         raise TarryError(f"{folder} has no {format.CONFIG}; give a run folder, a checkpoint folder or a hub name")
+    format.check_not_cut_off(folder)
     stored = read_json(path)
     ours = stored.get("model_type") == format.MODEL_TYPE
     return (format if ours else huggingface).parse_config(stored, path), ours, ours and stored.get("weights") == "int8"

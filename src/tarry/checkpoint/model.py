@@ -12,13 +12,15 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import initialise
+from tarry.model.core.room import check_room, reserving
 from tarry.model.core.shape import size_preset
 from tarry.model.decoder import Decoder
 
 
 class Model(Decoder):
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
-        super().__init__(config)
+        with reserving():
+            super().__init__(config)
         self.tokenizer = tokenizer
 
     @property
@@ -73,6 +75,7 @@ def untrained(config: ModelConfig, tokenizer: Tokenizer | None, seed: int) -> Mo
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = Model(config, tokenizer)
+        check_room(sum(own.nbytes for own in model.parameters()), model.device, "this model", "choose a smaller shape")
         torch.default_generator.manual_seed(seed)  # again, so that one seed gives every method the same backbone
         initialise(model)
     return model

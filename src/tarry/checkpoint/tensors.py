@@ -1,7 +1,7 @@
 """Reading and writing safetensors files, strictly."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from tarry.errors import TarryError, first_line
 from tarry.model.core.layers import widened
 from tarry.model.core.storage import quantise
+
+SHARDS = "unfinished-shards-"
 
 
 class MisfitError(TarryError):
@@ -37,8 +39,40 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) ->
     path.chmod(mode)  # safetensors makes its files private, whatever the umask
 
 
+def shard_paths(path: Path, step: int, count: int) -> list[Path]:
+    """The files that hold the rows of a run's checkpoint, if `count` processes wrote it."""
+    return [path.parent / f"{SHARDS}{step}-{count}" / f"{rank}.safetensors" for rank in range(count)]
+
+
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
+    """A sharded checkpoint reads as if it were one file."""
+    with _open(path) as file, ExitStack() as stack:
+        step, count = ((file.metadata() or {}).get(key, "") for key in ("step", "shards"))
+        if not (step.isdecimal() and count.isdecimal() and len(count) < 7):
+            yield file
+            return
+        yield _Joined(file, [stack.enter_context(_open(own)) for own in shard_paths(path, int(step), int(count))])
+
+
+class _Joined:
+    def __init__(self, main: Any, shards: list[Any]) -> None:
+        self.metadata = main.metadata
+        self._homes = {name: files for files in ([main], shards) for own in files[:1] for name in own.keys()}  # noqa: SIM118
+
+    def keys(self) -> list[str]:
+        return list(self._homes)
+
+    def get_slice(self, name: str) -> Any:
+        return self._homes[name][0].get_slice(name)
+
+    def get_tensor(self, name: str) -> Tensor:
+        first, *others = (file.get_tensor(name) for file in self._homes[name])
+        return torch.cat([first, *others]) if others else first
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise TarryError(f"{path} is missing; restore it or download it again")
     try:

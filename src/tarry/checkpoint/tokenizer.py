@@ -14,12 +14,14 @@ import tokenizers
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.partition import MARK, RULE, PartitionEncoder
 from tarry.errors import TarryError, first_line
+from tarry.files import read_whole
 
+GENERATION_CONFIG = "generation_config.json"
 FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "chat_template.jinja",
 )
 
@@ -36,7 +38,7 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.config = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
-        ends = self._json("generation_config.json").get("eos_token_id")
+        ends = self._json(GENERATION_CONFIG).get("eos_token_id")
         self._listed_ends: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
         self._added = set(self.backend.get_added_tokens_decoder())
         self._bytes: dict[int, bytes] = {}
@@ -54,7 +56,7 @@ class Tokenizer:
     @staticmethod
     def read(folder: Path) -> Tokenizer | None:
         """None if the folder has no tokenizer.json."""
-        files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
+        files = {name: read_whole(folder / name) for name in FILES if (folder / name).is_file()}
         if "tokenizer.json" not in files:
             return None
         try:

@@ -13,10 +13,10 @@ import typer
 from typer import Argument, Option
 
 import tarry
-from tarry.cli import analyses, options, printing, studies
+from tarry.cli import analyses, ecosystem, options, printing, studies
 from tarry.errors import TarryError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _print_version(asked: bool) -> None:
@@ -43,15 +43,26 @@ def train(
     steps: options.Steps = None,
     seed: options.Seed = None,
     start_from: Annotated[str | None, Option("--from", help="Fine-tune this model.", metavar="MODEL")] = None,
+    tensorboard: options.TensorBoard = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show the parameters, FLOPs and memory.")] = False,
+    processes: Annotated[int | None, Option(help="That a dry run reckons with. [default: 1]", metavar="N")] = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
     plugin: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Train or fine-tune, then calibrate. The same command again resumes."""
-    settings = options.settings(config, assignments, method=method, steps=steps, seed=seed)
+    flags = {"method": method, "steps": steps, "seed": seed, "tensorboard": tensorboard or None}
+    settings = options.settings(config, assignments, **flags)
+    if dry_run:
+        cost = tarry.dry_run(start_from=start_from, processes=1 if processes is None else processes, settings=settings)
+        printing.as_json(cost) if json else printing.dry_run(cost)
+        return
+    if processes is not None:
+        raise TarryError(f"--processes is for --dry-run; to train, run torchrun --nproc-per-node {processes} -m tarry")
     result = tarry.train(data=data or (), out=out, start_from=start_from, progress=True, settings=settings)
-    printing.as_json(result) if json else printing.run_result(result)
+    if printing.speaks():
+        printing.as_json(result) if json else printing.run_result(result)
 
 
 @app.command()
@@ -71,6 +82,7 @@ def retrofit(
     keep: Annotated[
         int | None, Option(help="For hybrid: layers that keep softmax attention. [default: a quarter]", metavar="K")
     ] = None,
+    tensorboard: options.TensorBoard = False,
     config: options.Config = None,
     assignments: options.Assignments = None,
     plugin: options.Plugins = None,
@@ -78,17 +90,16 @@ def retrofit(
 ) -> None:
     """Make a pretrained model cheaper. The same command again resumes."""
     flags = {"method": method, "steps": steps, "seed": seed, "budget": budget, "max_loss": max_loss, "keep": keep}
-    settings = options.settings(config, assignments, **flags)
+    settings = options.settings(config, assignments, **flags, tensorboard=tensorboard or None)
     result = tarry.retrofit(model, out=out, data=data or (), progress=True, settings=settings)
-    printing.as_json(result) if json else printing.retrofit_result(result)
+    if printing.speaks():
+        printing.as_json(result) if json else printing.retrofit_result(result)
 
 
 @app.command("eval")
 def evaluate(
     model: options.Model,
-    data: Annotated[
-        list[Path], Option(help="A text file, a JSON Lines file or a folder, repeatable; or task:NAME.", metavar="PATH")
-    ],
+    data: Annotated[list[Path], Option(help=f"{options.TEXT}; or task:NAME.", metavar="PATH")],
     budget: options.Budget = None,
     hold: options.Hold = False,
     context: options.Context = None,
@@ -213,6 +224,7 @@ def bench(
 
 
 app.add_typer(studies.app)
+app.add_typer(ecosystem.app)
 
 
 @app.command()

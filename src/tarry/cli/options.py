@@ -17,14 +17,16 @@ def _load_plugins(paths: list[Path] | None) -> None:
         load_plugin(path)
 
 
+TEXT = "A file, a folder, a quoted pattern or dataset:NAME, repeatable"
+
 Model = Annotated[str, Argument(help="A run folder, a checkpoint folder or a hub name.", metavar="MODEL")]
 Data = Annotated[
     list[Path] | None,
-    Option(help="A text file, a JSON Lines file or a folder; repeatable. Optional.", metavar="PATH"),
+    Option(help=f"{TEXT}. Optional.", metavar="PATH"),
 ]
 DataOrTask = Annotated[
     list[Path] | None,
-    Option(help="A text file, a JSON Lines file or a folder, repeatable; or task:NAME. Optional.", metavar="PATH"),
+    Option(help=f"{TEXT}; or task:NAME. Optional.", metavar="PATH"),
 ]
 Steps = Annotated[int | None, Option(help="Optimiser steps.", metavar="N")]
 Seed = Annotated[int | None, Option(help="Of the weights and the order of the data.", metavar="N")]
@@ -33,7 +35,7 @@ Budget = Annotated[
 ]
 Context = Annotated[int | None, Option(help="Tokens in a window. [default: 512, or the model's]")]
 Weights = Annotated[str | None, Option(help="float32, bfloat16 or int8. [default: by device]", metavar="W")]
-TextField = Annotated[str, Option(help="The field of a JSON Lines record that holds its text.")]
+TextField = Annotated[str, Option(help="The field or column that holds the text.")]
 Hold = Annotated[bool, Option("--hold", help="Steer the thresholds so that any text realises the budget.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, mps, ...")]
 Config = Annotated[Path | None, Option(help="Settings from a TOML file.", metavar="FILE")]
@@ -45,15 +47,17 @@ Plugins = Annotated[
     list[Path] | None,
     Option(help="A Python file that registers methods; repeatable.", metavar="FILE", callback=_load_plugins),
 ]
+TensorBoard = Annotated[bool, Option("--tensorboard", help="Also log for TensorBoard, in DIR/tensorboard.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 
 
 def settings(config: Path | None, assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     """As flat keys, in rising order of precedence: the file, `--set`, and flags that were given."""
+    from tarry.cli.config_file import read_config
     from tarry.settings import flatten
 
     pairs = [
-        *flatten(_read_toml(config) if config else {}),
+        *flatten(read_config(config) if config else {}),
         *map(_assignment, assignments or ()),
         *((name, value) for name, value in flags.items() if value is not None),
     ]
@@ -75,21 +79,11 @@ def sweeps(given: list[str] | None) -> dict[str, list[Any]]:
     return swept
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
-    from tarry.data.encodings import open_text
-
-    with open_text(path) as file:
-        try:
-            return tomllib.loads(file.read())
-        except tomllib.TOMLDecodeError as error:
-            raise TarryError(f"{path} is not valid TOML: {error}; mend that line") from None
-
-
 def _assignment(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise TarryError(f"--set {text} has no value; write --set {text}=VALUE")
     try:
         return key.strip(), tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:  # a bare word
+    except (ValueError, RecursionError):  # a bare word
         return key.strip(), value.strip()

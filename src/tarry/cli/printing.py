@@ -21,7 +21,14 @@ Cell = Callable[[Record, Record], str]  # of a benchmark's row, and one phase of
 
 class Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"tarry: {visible(record.getMessage())}", file=sys.stderr)
+        if speaks():
+            print(f"tarry: {visible(record.getMessage())}", file=sys.stderr)
+
+
+def speaks() -> bool:
+    """Of the processes that share a run, only the first does."""
+    team = sys.modules.get("tarry.training.team")  # not imported here, because it brings PyTorch
+    return team is None or not team.has_followed
 
 
 def mistake(message: str) -> int:
@@ -47,6 +54,18 @@ def run_result(result: Record) -> None:
     accuracy = "" if validation.get("accuracy") is None else f" and accuracy {validation['accuracy']:.1%}"
     print(f"Held-out loss {validation['loss']:.3f}{accuracy} at the default {_budgets(validation)}.\n")
     _budget_table(result["budgets"])
+
+
+def dry_run(cost: Record) -> None:
+    memory = {name: f"{size / 1e9:,.2f}" for name, size in cost["memory"].items()}
+    print(f"method      {cost['method']}")
+    print(f"parameters  {cost['parameters']:,}")
+    print(f"tokens      {cost['tokens']:,}, in {cost['steps']:,} steps")
+    print(
+        f"FLOPs       {cost['training_flops']:.2e} in all; {cost['forward_flops_per_token']:.2e} for a token, forward"
+    )
+    print(f"memory      about {memory.pop('total')} GB in each process: {', '.join(map(' '.join, memory.items()))}")
+    print(f"processes   {cost['processes']}, each with {cost['rows_in_a_pass']} rows in a pass")
 
 
 def retrofit_result(result: Record) -> None:

@@ -84,7 +84,7 @@ def inspect(
 @app.command()
 def diagnose(
     model: options.Model,
-    data: Annotated[list[Path], Option(help="A text file, a JSON Lines file or a folder; repeatable.", metavar="PATH")],
+    data: Annotated[list[Path], Option(help=f"{options.TEXT}.", metavar="PATH")],
     budget: options.Budget = None,
     context: options.Context = None,
     max_tokens: Annotated[int, Option(help="Read only this many tokens.")] = 16_384,

@@ -1,10 +1,19 @@
 """Opening a text file however it was saved."""
 
 import codecs
+import io
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from tarry import limits
+from tarry.data.compression import open_bytes
 from tarry.errors import TarryError
+
+logger = logging.getLogger(__name__)
 
 BLOCK = 1 << 20
 MARKS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
@@ -17,19 +26,44 @@ MARKS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
 
 
 class NotTextError(TarryError):
-    """A file of a kind that Tarry does not read as text."""
+    """A file in which Tarry finds no text."""
 
 
-def open_text(path: Path) -> TextIO:
-    """Line ends are read as "\\n". The whole file is checked first, so reading it cannot fail half-way."""
-    try:
-        return path.open(encoding=_encoding(path))
-    except OSError as error:
-        raise TarryError(f"cannot read {path}: {error.strerror}; check the path") from error
+class TextFile:
+    """The whole file is checked first, so decoding it cannot fail half-way. Line ends are read as "\\n"."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._encoding = _encoding(path)
+
+    def blocks(self) -> Iterator[str]:
+        return _blocks(self.path, self._encoding, "strict")
+
+    def lines(self) -> Iterator[str]:
+        with _open(self.path, self._encoding, "strict") as file:
+            for number, line in enumerate(iter(lambda: file.readline(limits.RECORD_CHARACTERS + 1), ""), 1):
+                if len(line) > limits.RECORD_CHARACTERS:
+                    raise self.fault(number, limits.TOO_LONG)
+                yield line.removeprefix("\ufeff")  # joined files keep their byte-order marks
+
+    def fault(self, line: int, message: object) -> TarryError:
+        return TarryError(f"{self.path}, line {line}: {message}")
+
+
+@contextmanager
+def _open(path: Path, encoding: str, errors: str) -> Iterator[TextIO]:
+    with open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors) as text:
+        yield text
+
+
+def _blocks(path: Path, encoding: str, errors: str = "tarry.mark") -> Iterator[str]:
+    with _open(path, encoding, errors) as file:
+        while block := file.read(BLOCK):
+            yield block
 
 
 def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
+    with open_bytes(path) as file:
         opening = file.read(4096)
     declared = next((name for mark, name in MARKS if opening.startswith(mark)), None)
     encoding = declared or _unmarked_utf16(opening) or "utf-8"
@@ -37,7 +71,8 @@ def _encoding(path: Path) -> str:
     if bad_line is None:
         return encoding
     # Windows-1252 only if nothing in the file is UTF-8: otherwise it is damaged, and would be garbled.
-    if encoding == "utf-8" and not beyond_ascii and _scan(path, "cp1252")[0] is None:
+    if encoding == "utf-8" and not beyond_ascii and _scan(path, "cp1252")[0] is None and _looks_western(path):
+        logger.warning("%s is not UTF-8 at line %d, so it is read as Windows-1252", path, bad_line)
         return "cp1252"
     raise TarryError(f"{path}, line {bad_line}: not valid {encoding.removesuffix('-sig')}; save the file as UTF-8")
 
@@ -50,18 +85,24 @@ def _unmarked_utf16(opening: bytes) -> str | None:
     return None
 
 
+def _looks_western(path: Path) -> bool:
+    """Accents come in ones and twos. Another script in a legacy encoding comes out as whole words of them."""
+    block = next(block for block in _blocks(path, "cp1252") if not block.isascii())
+    runs = re.findall(r"[^\x00-\x7f]+", block)
+    return 2 * sum(len(run) for run in runs if len(set(run)) > 3) <= sum(map(len, runs))
+
+
 def _scan(path: Path, encoding: str) -> tuple[int | None, bool]:
     """The first line that does not decode, and whether any character beyond ASCII does."""
     lines, bad_line, beyond_ascii = 1, None, False
-    with path.open(encoding=encoding, errors="tarry.mark") as file:
-        while block := file.read(BLOCK):
-            if "\0" in block:
-                line = lines + block.count("\n", 0, block.index("\0"))
-                raise NotTextError(f"{path} is not a text file: line {line} has a NUL byte; give text or JSON Lines")
-            if bad_line is None and _BAD in block:
-                bad_line = lines + block.count("\n", 0, block.index(_BAD))
-            beyond_ascii = beyond_ascii or not block.replace(_BAD, "").isascii()
-            lines += block.count("\n")
+    for block in _blocks(path, encoding):
+        if "\0" in block:
+            line = lines + block.count("\n", 0, block.index("\0"))
+            raise NotTextError(f"{path} is not a text file: line {line} has a NUL byte; save it as UTF-8 text")
+        if bad_line is None and _BAD in block:
+            bad_line = lines + block.count("\n", 0, block.index(_BAD))
+        beyond_ascii = beyond_ascii or not block.replace(_BAD, "").isascii()
+        lines += block.count("\n")
     return bad_line, beyond_ascii
 
 

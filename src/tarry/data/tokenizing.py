@@ -1,9 +1,10 @@
 """Making tokenizers, and turning any amount of text into ids in bounded memory."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -18,6 +19,7 @@ from tarry.files import json_bytes
 END_OF_TEXT = "<|endoftext|>"
 PIECE = 1 << 15  # characters that are encoded in one go
 BATCH = 1 << 19  # characters that are handed to the tokenizer's threads together
+SAMPLE = 1 << 26  # characters that a tokenizer is trained on, at most
 
 # No common tokenizer joins across a lone space between two words, or across the start of an unindented line.
 _LAST_CUT = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
@@ -36,7 +38,7 @@ def train_bpe(source: TextSource, vocab_size: int) -> Tokenizer:
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size, initial_alphabet=BYTE_ALPHABET, special_tokens=[END_OF_TEXT], show_progress=False
     )
-    backend.train_from_iterator(chain.from_iterable(map(_pieces, source.documents())), trainer)
+    backend.train_from_iterator(_sample(source), trainer)
     return _packaged(backend)
 
 
@@ -46,7 +48,7 @@ def train_greedtok(source: TextSource, vocab_size: int, shortest: bool = False) 
     tokenizer.json alone describes the `shortest` encoding of a word, which is all that other libraries can follow.
     """
     split = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
-    pieces = (part for own in source.documents() for piece in _pieces(own) for part in piece.split(END_OF_TEXT))
+    pieces = (part for piece in _sample(source) for part in piece.split(END_OF_TEXT))
     byte_of = {char: byte for byte, char in enumerate(BYTE_ALPHABET)}
     counts = count_words((word for word, _ in split(piece)) for piece in pieces)
     ranked = ranked_tokens({bytes(map(byte_of.__getitem__, word)): count for word, count in counts.items()})
@@ -63,6 +65,18 @@ TRAINERS: dict[str, Callable[[TextSource, int], Tokenizer]] = {
     "greedtok": train_greedtok,
     "greedtok-shortest": partial(train_greedtok, shortest=True),
 }
+
+
+def _sample(source: TextSource) -> list[str]:
+    """Pieces at even intervals through the text: a trainer's memory grows with what it is given."""
+    kept, size, interval = list[str](), 0, 1
+    for number, piece in enumerate(chain.from_iterable(map(_pieces, source.documents()))):
+        if number % interval == 0:
+            kept.append(piece)
+            if (size := size + len(piece)) > SAMPLE:
+                kept, interval = kept[::2], 2 * interval
+                size = sum(map(len, kept))
+    return kept
 
 
 def _byte_level(model: tokenizers.models.Model) -> tokenizers.Tokenizer:
@@ -82,15 +96,23 @@ def token_blocks(source: TextSource, tokenizer: Tokenizer) -> Iterator[NDArray[n
     separator = ([] if tokenizer.end_id is None else [tokenizer.end_id]) + tokenizer.start_ids
     # Some tokenizers treat the start of a text specially. A piece from the middle is encoded behind a word.
     word = tokenizer.encode("a", start=False)
+    encode: Any = _encode_as_bytes if tokenizer.files == byte_tokenizer().files else tokenizer.encode_batch
     started = False
     for batch in _batches(source.documents()):
         texts = ["a" + piece if continues and piece[0] == " " else piece for piece, continues in batch]
-        ids: list[int] = []
-        for (piece, continues), text, own in zip(batch, texts, tokenizer.encode_batch(texts), strict=True):
-            ids += separator if started and not continues else []
-            ids += own if text is piece else own[len(word) :]
+        ids: list[Any] = []
+        for (piece, continues), text, own in zip(batch, texts, encode(texts), strict=True):
+            ids += [separator] if started and not continues else []
+            ids.append(own if text is piece else own[len(word) :])
             started = True
-        yield np.array(ids, np.int64)
+        yield np.concatenate(ids, dtype=np.int64, casting="unsafe")  # an empty list counts as floats
+
+
+def _encode_as_bytes(texts: Sequence[str]) -> Iterator[NDArray[np.int64]]:
+    """The byte tokenizer's ids, without its detour through merges."""
+    for text in texts:
+        ids = np.frombuffer(text.encode().replace(END_OF_TEXT.encode(), b"\xff"), np.uint8).astype(np.int64)
+        yield ids + (ids == 0xFF)  # which UTF-8 never uses
 
 
 def _batches(documents: Iterable[Document]) -> Iterator[list[tuple[str, bool]]]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,26 +14,32 @@ from torch import Tensor
 
 from tarry.errors import TarryError
 
+Numbers = NDArray[np.int64]
 
+
+@dataclass(frozen=True)
 class Windows:
-    """Rows of `length` ids, each opening with the tokenizer's start ids."""
+    """Rows of `length` ids, each opening with the tokenizer's start ids. Nothing is stored for each row."""
 
-    def __init__(self, ids: NDArray[Any], offsets: NDArray[np.int64], length: int, start_ids: Sequence[int]) -> None:
-        self.ids, self.offsets, self.length, self.start_ids = ids, offsets, length, start_ids
+    ids: NDArray[Any]
+    count: int
+    offsets: Callable[[Numbers], Numbers]  # where these rows begin
+    length: int
+    start_ids: Sequence[int]
 
     def __len__(self) -> int:
-        return len(self.offsets)
+        return self.count
 
-    def rows(self, chosen: NDArray[np.int64]) -> Tensor:
+    def rows(self, chosen: Numbers) -> Tensor:
         """[chosen, length]."""
-        text = self.ids[self.offsets[chosen][:, None] + np.arange(self.length - len(self.start_ids))]
+        text = self.ids[self.offsets(chosen)[:, None] + np.arange(self.length - len(self.start_ids))]
         opening = np.tile(np.array(self.start_ids, np.int64), (len(chosen), 1))
         return torch.from_numpy(np.concatenate([opening, text.astype(np.int64)], axis=1))
 
     def batch(self, step: int, size: int, seed: int) -> Tensor:
         """A function of its arguments alone, so a resumed run needs no state. Each epoch is a fresh shuffle."""
         places = (divmod(step * size + row, len(self)) for row in range(size))
-        return self.rows(np.array([_shuffle(len(self), seed, epoch)[index] for epoch, index in places]))
+        return self.rows(np.array([_shuffle(len(self), seed, epoch)[index] for epoch, index in places], np.int64))
 
     def spread(self, tokens: int) -> Tensor:
         """Rows of about this many tokens in all, evenly spaced through the text."""
@@ -41,14 +48,16 @@ class Windows:
 
     def halves(self) -> tuple[Windows, Windows]:
         """Alternate rows. A single row serves as both halves."""
-        parts = (self.offsets[::2], self.offsets[1::2] if len(self) > 1 else self.offsets)
-        first, second = (Windows(self.ids, part, self.length, self.start_ids) for part in parts)
-        return first, second
+        even = replace(self, count=(self.count + 1) // 2, offsets=lambda rows: self.offsets(2 * rows))
+        odd = replace(self, count=self.count // 2, offsets=lambda rows: self.offsets(2 * rows + 1))
+        return even, odd if odd.count else even
 
 
 @lru_cache(maxsize=2)
-def _shuffle(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, epoch]).permutation(count)
+def _shuffle(count: int, seed: int, epoch: int) -> NDArray[Any]:
+    order = np.arange(count, dtype=np.min_scalar_type(count))
+    np.random.default_rng([seed, epoch]).shuffle(order)
+    return order
 
 
 def split(
@@ -63,15 +72,19 @@ def split(
             f"need {2 * stride + 1}; give more text, or set a smaller sequence_length"
         )
     held = min(count - 1, max(1, round(count * held_out)))
-    stretches = min(stretches, held)
-    is_held = np.zeros(count, bool)
-    for stretch in range(stretches):
-        end = count * (stretch + 1) // stretches
-        is_held[end - (held * (stretch + 1) // stretches - held * stretch // stretches) : end] = True
-    training, validation = (
-        Windows(ids, np.flatnonzero(chosen) * stride, inputs + 1, start_ids) for chosen in (~is_held, is_held)
-    )
-    return training, validation
+    marks = np.arange(min(stretches, held) + 1)
+    edges = count * marks // marks[-1]
+    cuts = np.maximum(edges[:-1], edges[1:] - np.diff(held * marks // marks[-1]))
+
+    def between(starts: Numbers, ends: Numbers) -> Windows:
+        totals = np.cumsum(ends - starts)
+
+        def offsets(rows: Numbers) -> Numbers:
+            return (rows + (ends - totals)[totals.searchsorted(rows, side="right")]) * stride
+
+        return Windows(ids, int(totals[-1]), offsets, inputs + 1, start_ids)
+
+    return between(edges[:-1], cuts), between(cuts, edges[1:])
 
 
 def consecutive_rows(

@@ -1,6 +1,7 @@
 """What the routers did, per layer, over any number of traces."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import partial
 from typing import Any
 
 from tarry.model.core.cache import Site
@@ -9,8 +10,14 @@ from tarry.model.core.trace import Trace
 
 class RoutingStats:
     def __init__(self) -> None:
-        self._sums: defaultdict[Site, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-        self._counts: defaultdict[tuple[Site, str], int] = defaultdict(int)
+        self._sums: defaultdict[Site, defaultdict[str, float]] = defaultdict(partial(defaultdict, float))
+        self._counts = Counter[tuple[Site, str]]()
+
+    def merge(self, other: "RoutingStats") -> None:
+        self._counts.update(other._counts)
+        for site, sums in other._sums.items():
+            for name, total in sums.items():
+                self._sums[site][name] += total
 
     def add(self, trace: Trace) -> None:
         values = {(signal.site, signal.name): signal.values.float() for signal in trace.signals if len(signal.values)}

@@ -3,10 +3,13 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 
 
 def _cache_folder() -> Path:
@@ -31,13 +34,29 @@ def kernel(*, reorder: bool = False, inline: bool = False) -> Callable[[Callable
     )
 
 
+class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+    """A damaged file or a full disk costs a compilation, and no more."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:  # unpickling may raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(OSError, EOFError, UnpicklingError):
+            super().save_overload(*arguments)
+
+
 def entry_point(function: Callable[..., Any]) -> Any:
     """The parallel function that Python calls. It is cached with all the kernels that it reaches."""
-    options = {"parallel": True, "nogil": True, "no_cfunc_wrapper": True}
+    compiled = numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True)(function)
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
     try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # nowhere to write: compile in each process
-        return numba.njit(**options)(function)
+        with suppress(RuntimeError):  # nowhere to write: compile in each process
+            compiled._cache = _ForgivingCache(function)
     finally:
         numba.config.CACHE_DIR = users_folder
+    return compiled

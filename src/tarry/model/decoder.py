@@ -139,6 +139,8 @@ class Decoder(nn.Module):
         trace = Trace((input_ids.shape[0], input_ids.shape[1]))
         if layout.size == 0:
             return self.norm.weight.new_zeros(0, self.config.shape.width), trace
+        if mask is not None:
+            trace.rows = (layout.counts > 0).sum()
         recompute = self.activation_checkpointing and torch.is_grad_enabled() and cache is None
         ids = input_ids.flatten()[layout.origin]
         # From the row's own tokens, so that it does not matter how a batch is split.

@@ -23,7 +23,6 @@ from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
 from tarry.training.lesson import Lesson, Objective
 from tarry.training.loop import Loop
-from tarry.training.optimizer import Optimizer
 
 
 class HybridSettings(Settings):
@@ -158,5 +157,4 @@ class HybridRecipe(Recipe):
         """The linear mixers alone."""
         if run.steps:
             mixers = linear_mixers(model.requires_grad_(False)).requires_grad_(True)
-            optimizer, lesson = Optimizer(model, run, pretrained=True), Lesson.of_text(corpus, objective)
-            Loop(model, mixers.state_dict(), optimizer, lesson, folder, title).run(progress)
+            Loop(model, mixers.state_dict, run, Lesson.of_text(corpus, objective), folder, title=title).run(progress)

@@ -5,6 +5,7 @@ import math
 import time
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state
 from tarry.data.sources import TextSource
 from tarry.evaluation.budgets import budget_table
-from tarry.evaluation.scoring import score_rows
+from tarry.evaluation.scoring import Evaluation, score_rows
 from tarry.model.decoder import calibrate
 from tarry.retrofitting.distillation import Tuning
 from tarry.retrofitting.lora import adapted
@@ -24,7 +25,6 @@ from tarry.training.corpus import Corpus, prepare_corpus
 from tarry.training.folder import SAMPLE, RunFolder
 from tarry.training.lesson import Lesson
 from tarry.training.loop import Loop
-from tarry.training.optimizer import Optimizer
 from tarry.training.settings import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -80,10 +80,13 @@ class Job:
         model = self.recipe.fit(model.eval(), corpus, self.run, self.folder, self.progress)
         if self.run.steps:
             self._tune(model, corpus)
+        return model, self.folder.team.lead(lambda: self._measure(model, corpus, base_score))
+
+    def _measure(self, model: Model, corpus: Corpus, base_score: Evaluation) -> dict[str, Any]:
         model.default_budget = None
         calibrate(model, corpus.calibration[:, :-1], progress=self.progress)
         table = budget_table(model, corpus.validation, TIMED_TOKENS, self.progress, base=(self.base, base_score))
-        return model, {
+        return {
             "method": self.recipe.name,
             "weights": model.weights,
             "method_default": model.default_budget,
@@ -95,8 +98,8 @@ class Job:
 
     def _own_text(self) -> TextSource:
         path = self.folder.path / SAMPLE
-        if not path.exists():
-            write_sample(path, self.base, self.run.sample_tokens, self.length, self.run.seed, self.progress)
+        write = partial(write_sample, path, self.base, self.run.sample_tokens, self.length, self.run.seed)
+        self.folder.team.lead(lambda: None if path.exists() else write(self.progress))
         source = TextSource(path)
         source.name = "the model's own text"
         return source
@@ -107,6 +110,8 @@ class Job:
         self.recipe.new_parts(model.requires_grad_(run.backbone == "full")).requires_grad_(True)
         with adapted(model, run.lora_rank, run.lora_alpha, run.learning_rate, run.seed) if lora else nullcontext():
             frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
-            changing = {name: tensor for name, tensor in distinct_state(model).items() if name not in frozen}
-            optimizer = Optimizer(model, run, pretrained=True)
-            Loop(model, changing, optimizer, Lesson.of_text(corpus, objective), self.folder).run(self.progress)
+
+            def changing() -> dict[str, torch.Tensor]:
+                return {name: tensor for name, tensor in distinct_state(model).items() if name not in frozen}
+
+            Loop(model, changing, run, Lesson.of_text(corpus, objective), self.folder).run(self.progress)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from tarry.retrofitting.recipes import find_recipe
 from tarry.retrofitting.sample_text import check_can_write
 from tarry.retrofitting.settings import ROW_LENGTH, RetrofitSettings
 from tarry.settings import distribute, last_value
+from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
-from tarry.training.settings import MAY_CHANGE
+from tarry.training.loop import check_can_step
+from tarry.training.team import joined
 
 DEFAULT_BUDGET = {"budget", "max_loss"}  # the settings that choose it
 
@@ -44,43 +47,49 @@ def retrofit(
         raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")
     given = distribute(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
     run = _parse_run(given.pop("retrofit"), recipe, has_data=bool(data))
-    source = TextSource(data, run.text_field) if data else None
-    base = _load_base(model, run)
-    length = run.row_length(base.config.shape.context, ROW_LENGTH)
-    if source is None:
-        check_can_write(base, run.sample_tokens, length)
-    # Tuning in full changes the shared weights, so a base to distil from then needs its own.
-    keeps_base = run.steps and run.backbone == "full" and run.objective == "distil"
-    student = recipe.start(copy.deepcopy(base) if keeps_base else base, given, run)
+    with joined(run.parallel, out := Path(out)) as team:
+        check_can_step(run, team)
+        source = TextSource(data, run.text_field) if data else None
+        base = _load_base(model, run)
+        length = run.row_length(base.config.shape.context, ROW_LENGTH)
+        if source is None:
+            check_can_write(base, run.sample_tokens, length)
+        # Tuning in full changes the shared weights, so a base to distil from then needs its own.
+        keeps_base = run.steps and run.backbone == "full" and run.objective == "distil"
+        student = recipe.start(copy.deepcopy(base) if keeps_base else base, given, run)
 
-    has_dial = student.budget_range[0] < 1  # then a new default budget needs no new fit
-    identity = {
-        "method": recipe.name,
-        "text": source.fingerprint() if source else None,
-        "base": base.fingerprint(),
-        "retrofit": run.model_dump(exclude=MAY_CHANGE | {"method"} | (DEFAULT_BUDGET if has_dial else set())),
-        **student.config.values(),
-        **recipe.identity(),
-    }
-    with RunFolder.claim(Path(out), identity) as folder:
-        result, asked = folder.result(), run.model_dump(include=DEFAULT_BUDGET)
-        if result is not None and result["asked"] == asked:
-            return {"folder": str(folder.path)} | result
-        job = Job(recipe, base, run, length, folder, progress)
-        if result is None:
-            job.announce(student, writes_text=source is None)
-            corpus = job.corpus(source)
-            student, result = job.carry_out(student, corpus)
-        else:
-            corpus, student = job.corpus(source), _load_for_fitting(folder.path, result["weights"], run.device)
-        if run.max_loss is not None:
-            student.default_budget = lowest_budget_within(run.max_loss, student, corpus.validation, result["budgets"])
-        elif has_dial:
-            student.default_budget = run.budget or result["method_default"]
-        format.save(folder.path, student, student.tokenizer)
-        result |= {"base": str(model), "own_text": not data, "asked": asked, "default_budget": student.default_budget}
-        folder.finish(result)
-        return {"folder": str(folder.path)} | result
+        has_dial = student.budget_range[0] < 1  # then a new default budget needs no new fit
+        identity = {
+            "method": recipe.name,
+            "text": source and team.lead(lambda: source.fingerprint(RunFolder.text_of(out))),
+            "base": base.fingerprint(),
+            "retrofit": run.identity("method", *(DEFAULT_BUDGET if has_dial else ())),
+            **student.config.values(),
+            **recipe.identity(),
+        }
+        with RunFolder.claim(out, identity, team) as folder:
+            result, asked = folder.result(), run.model_dump(include=DEFAULT_BUDGET)
+            if result is not None and result["asked"] == asked:
+                return {"folder": str(folder.path)} | result
+            job = Job(recipe, base, run, length, folder, progress and team.leads)
+            if result is None:
+                job.announce(student, writes_text=source is None)
+                corpus = job.corpus(source)
+                student, result = job.carry_out(student, corpus)
+            else:
+                corpus, student = job.corpus(source), _load_for_fitting(folder.path, result["weights"], run.device)
+            result |= {"base": str(model), "own_text": not data, "asked": asked}
+            return {"folder": str(folder.path)} | team.lead(partial(_finish, job, student, corpus, result))
+
+
+def _finish(job: Job, student: Model, corpus: Corpus, result: dict[str, Any]) -> dict[str, Any]:
+    if job.run.max_loss is not None:
+        student.default_budget = lowest_budget_within(job.run.max_loss, student, corpus.validation, result["budgets"])
+    elif student.budget_range[0] < 1:
+        student.default_budget = job.run.budget or result["method_default"]
+    format.save(job.folder.path, student, student.tokenizer)
+    job.folder.finish(result := result | {"default_budget": student.default_budget})
+    return result
 
 
 def _parse_run(given: Mapping[str, Any], recipe: Recipe, has_data: bool) -> RetrofitSettings:

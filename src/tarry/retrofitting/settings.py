@@ -37,7 +37,7 @@ class RetrofitSettings(StepSettings):
     sample_tokens: PositiveInt = 24_576
     """How much text the model writes for itself when there is no data."""
     text_field: str = "text"
-    """The field of a JSON Lines record that holds its text."""
+    """The field or column that holds the text."""
     weights: Literal["float32", "bfloat16"] | None = None
     """The type that the base is held in; by default bfloat16 on a GPU that has it."""
     backbone: Literal["frozen", "lora", "full"] = "frozen"

@@ -16,9 +16,9 @@ from tarry.study.material import Material
 from tarry.study.plan import Entrant, Match
 from tarry.training.loop import accumulate_gradients
 from tarry.training.optimizer import Optimizer
+from tarry.training.rehearsal import PASSES_IN_A_STEP, kept_tensors
 
 PROBE_TOKENS = 512
-PASSES_IN_A_STEP = 3  # the backward pass costs about two forward ones
 TOLERANCE = 0.03
 
 
@@ -31,20 +31,14 @@ class Footprint(NamedTuple):
 
 def footprint(entrant: Entrant, material: Material) -> Footprint:
     model, run, lesson = _untrained(entrant, material), entrant.run, material.lesson
-    optimizer, rows, kept = Optimizer(model, run, pretrained=False), lesson.batch(0, run.batch_size, 0), {}
+    optimizer, rows = Optimizer(model, run, pretrained=False), lesson.batch(0, run.batch_size, 0)
     model.activation_checkpointing = run.activation_checkpointing
-
-    def keep(tensor: Tensor) -> Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with kept_tensors() as kept:
         part = rows.tensor_split(run.accumulation)[0]
         accumulate_gradients(model, part, lesson.objective, run.model_copy(update={"accumulation": 1}))
     optimizer.step(0)
     weights = list(model.parameters())
-    for weight in weights:
-        keep(weight)
+    kept |= {weight.data_ptr(): weight.nbytes for weight in weights}
     held = sum(kept.values()) + sum(own.nbytes for own in (*weights, *optimizer.state().values()))
     began = time.perf_counter()
     accumulate_gradients(model, rows, lesson.objective, run)

@@ -15,11 +15,11 @@ from pydantic import PositiveFloat, PositiveInt, field_validator
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.settings import Settings, distribute, flatten
-from tarry.training.settings import MAY_CHANGE, DataSettings, TrainSettings
+from tarry.training.settings import DataSettings, TrainSettings
 from tarry.training.setup import from_scratch_config, sections_of
 
 METHODS = ("dense", "mod", "sdt", "stt", "cotformer", "satformer", "eve")
-DEFAULTS = {"model.context": 128, "train.steps": 150, "train.validation_tokens": 8192}
+DEFAULTS = {"model.context": 128, "train.steps": 150, "train.validation_tokens": 8192, "train.parallel": "none"}
 VALIDATIONS = 5  # in a run, for its learning curve
 MOST_ENTRANTS = 200
 
@@ -87,7 +87,7 @@ class Entrant:
 
     def identity(self) -> list[Any]:
         """All that decides what a run learns, but its text."""
-        return [self.run.model_dump(exclude=MAY_CHANGE | {"size"}), self.text.model_dump(), self.config.values()]
+        return [self.run.identity("size"), self.text.model_dump(), self.config.values()]
 
 
 def digest(*values: Any) -> str:
@@ -154,6 +154,8 @@ def _in_full(settings: Mapping[str, Any], method: str) -> dict[str, Any]:
 def _checked(entrant: Entrant, plan: CompareSettings) -> Entrant:
     if "train.method" in entrant.settings:
         raise TarryError("a comparison takes methods, not method; list them there")
+    if "train.start_from" in entrant.settings:
+        raise TarryError("a comparison trains from scratch; leave start_from out")
     if plan.learning_rates and "train.learning_rate" in entrant.settings:
         raise TarryError("learning_rates searches for the learning_rate; give one of the two")
     entrant.check()

@@ -23,6 +23,7 @@ AXES = {  # title and unit
     "kv_bytes_per_token": ("cache bytes a token", 1),
 }
 METRICS = {"loss": "causal loss (nats)", "bits_per_byte": "causal bits per byte"}
+BESIDE: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
 STYLE: Any = {
     "font.size": 9,
     "text.parse_math": False,
@@ -36,8 +37,12 @@ def colour(number: int) -> str:
     return PALETTE[number % len(PALETTE)]
 
 
+def _size(entries: int, legend: bool) -> tuple[float, float]:
+    return (6.6, max(3.3, 0.21 * entries)) if legend else (4.2, 3.3)
+
+
 @contextmanager
-def _drawing(file: io.BytesIO, size: tuple[float, float] = (4.2, 3.3), kind: str = "svg") -> Iterator[Axes]:
+def _drawing(file: io.BytesIO, size: tuple[float, float], kind: str = "svg") -> Iterator[Axes]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(size, layout="constrained")
@@ -48,7 +53,7 @@ def _drawing(file: io.BytesIO, size: tuple[float, float] = (4.2, 3.3), kind: str
 def frontier(rows: Sequence[Record], metric: str, cost: str, legend: bool = False) -> bytes:
     """Each entrant is a numbered disc, which is filled if none is both cheaper and better."""
     title, unit = AXES[cost]
-    with _drawing(file := io.BytesIO(), (6.6, max(3.3, 0.21 * len(rows))) if legend else (4.2, 3.3)) as axes:
+    with _drawing(file := io.BytesIO(), _size(len(rows), legend)) as axes:
         points = np.array([(row[cost] / unit, row[metric]) for row in rows])
         leading = sorted(point for point, row in zip(points.tolist(), rows, strict=True) if cost in row["frontiers"])
         axes.step(*zip(*leading, strict=True), where="post", color="#999999", linestyle="--", label="frontier")
@@ -63,7 +68,7 @@ def frontier(rows: Sequence[Record], metric: str, cost: str, legend: bool = Fals
         axes.set(xlabel=title, ylabel=METRICS[metric])
         _number(axes, dict(enumerate(points)))
         if legend:
-            axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+            axes.legend(**BESIDE)
     return file.getvalue()
 
 
@@ -79,16 +84,22 @@ def _number(axes: Axes, points: Mapping[int, Any]) -> None:
         axes.annotate(str(number + 1), point, taken[-1], textcoords="axes fraction", **look)
 
 
-def curves(by_entrant: Mapping[str, Mapping[str, Any]], lines: Mapping[str, str], title: str) -> bytes | None:
+def curves(
+    by_entrant: Mapping[str, Mapping[str, Any]], lines: Mapping[str, str], title: str, legend: bool = False
+) -> bytes | None:
     """Means over seeds. `lines` gives the curves to draw, with their line styles. None if no entrant has any."""
     drawn = [(n, name, own[name]) for n, own in enumerate(by_entrant.values()) for name in lines if name in own]
     if not drawn:
         return None
-    with _drawing(file := io.BytesIO()) as axes:
+    with _drawing(file := io.BytesIO(), _size(len(drawn), legend)) as axes:
         for number, name, points in drawn:
-            axes.plot(*np.array(points, float).T[:2], lines[name], color=colour(number), linewidth=1.2, markersize=3)
+            label = f"{number + 1}  {list(by_entrant)[number]}: {name.removesuffix('_gate')}"
+            look: Any = {"color": colour(number), "linewidth": 1.2, "markersize": 3, "label": label}
+            axes.plot(*np.array(points, float).T[:2], lines[name], **look)
         axes.set(xlabel="step", ylabel=title, xlim=(0, None))
         _number(axes, {number: points[-1][:2] for number, _, points in reversed(drawn)})
+        if legend:
+            axes.legend(**BESIDE)
     return file.getvalue()
 
 

@@ -7,6 +7,8 @@ from tarry.study import plots
 from tarry.study.documents import page, table, write
 from tarry.study.summary import COSTS, Record
 
+GATE_LINES = {"expected_gate": "-", "unexpected_gate": ":"}
+
 
 def write_report(folder: Path, result: Record) -> None:
     rows, metric, curves = result["entrants"], result["metric"], result["curves"]
@@ -21,10 +23,13 @@ def write_report(folder: Path, result: Record) -> None:
     )
     write(folder / "curves.csv", table(points))
     write(folder / "frontier.svg", plots.frontier(rows, metric, "flops_per_token", legend=True))
+    (folder / "gates.svg").unlink(missing_ok=True)
+    if gates := plots.curves(curves, GATE_LINES, "mean gate", legend=True):
+        write(folder / "gates.svg", gates)
     figures = {
         "frontiers": {plots.AXES[cost][0]: plots.frontier(rows, metric, cost) for cost in COSTS},
         "learning": plots.curves(curves, {"validation_loss": "o-"}, "validation loss (nats)"),
-        "gating": plots.curves(curves, {"expected_gate": "-", "unexpected_gate": ":"}, "mean gate"),
+        "gating": plots.curves(curves, GATE_LINES, "mean gate"),
     }
     names = {"metric_name": plots.METRICS[metric], "colour": plots.colour, "axes": plots.AXES}
     write(folder / "report.html", page("comparison.html", **result, figures=figures, **names))

@@ -36,7 +36,7 @@ def sweep_sizes(
     A size is sufficient if its best validation loss, at any step, is within `tolerance` of the best of all.
     On a task, each finished model is also tested.
     """
-    settings = {**(settings or {}), **more_settings}
+    settings = {"train.parallel": "none", **(settings or {}), **more_settings}
     if swept := SWEPT & {key.rpartition(".")[2] for key, _ in flatten(settings)}:
         raise TarryError(f"{min(swept)} is set by the sizes; leave it out")
     if not tolerance >= 0:

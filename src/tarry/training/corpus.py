@@ -1,5 +1,6 @@
 """A run's text, tokenised once into its folder and split three ways."""
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -30,14 +31,20 @@ def prepare_corpus(
     validation_tokens: int,
     progress: bool,
 ) -> Corpus:
-    expected = folder.record.get("tokens_checksum")
-    if expected is None or checksum(folder.tokens) != expected:
-        write_token_file(folder.tokens, source, tokenizer, progress)
-        if expected not in (None, found := checksum(folder.tokens)):
-            raise TarryError(f"the tokenizer gives other ids than when {folder.path} began; choose another folder")
-        expected = found
+    expected = folder.team.lead(partial(_tokenise, folder, source, tokenizer, progress))
     ids = read_token_file(folder.tokens, tokenizer)
     training, held_out = split(ids, length, tokenizer.start_ids, settings.held_out, settings.held_out_stretches)
     folder.note(data=source.name, tokens=len(ids), tokens_checksum=expected)
     calibration, validation = held_out.halves()
     return Corpus(training, calibration.spread(calibration_tokens), validation.spread(validation_tokens))
+
+
+def _tokenise(folder: RunFolder, source: TextSource, tokenizer: Tokenizer, progress: bool) -> str | None:
+    """Unless the token file is there and whole. Returns its checksum."""
+    expected = folder.record.get("tokens_checksum")
+    if expected is not None and checksum(folder.tokens) == expected:
+        return expected
+    write_token_file(folder.tokens, source, tokenizer, progress)
+    if expected not in (None, found := checksum(folder.tokens)):
+        raise TarryError(f"the text gives other ids than when {folder.path} began; choose another folder")
+    return found

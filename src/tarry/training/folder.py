@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,14 @@ from torch import Tensor
 
 from tarry.checkpoint import format
 from tarry.checkpoint.format import RUN
-from tarry.checkpoint.tensors import fill, open_tensors, write_tensors
-from tarry.data.sources import RUN_MARK
+from tarry.checkpoint.tensors import open_tensors, write_tensors
+from tarry.data.locating import RUN_MARK
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, make_folder, read_json, replacing, write_json
 from tarry.settings import flatten
+from tarry.training.board import Board
+from tarry.training.checkpoint import Checkpoint
+from tarry.training.team import ALONE, Team
 
 logger = logging.getLogger(__name__)
 
@@ -28,21 +31,42 @@ TOKENS = "tokens.bin"
 SAMPLE = "sample.jsonl"  # text that a model wrote for its own retrofit
 METRICS = "metrics.jsonl"
 SCRATCH = "unfinished-"
-OPTIMIZER_PREFIX = "optimizer/"
+BOARD = "tensorboard"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """In a team, every process reads the folder, and the leader writes it."""
+
+    def __init__(self, path: Path, team: Team = ALONE) -> None:
+        self.path, self.team = path, team
         self.tokens = path / TOKENS
+        self.checkpoint = Checkpoint(path / format.CHECKPOINT, path / METRICS, team)
         self.record: dict[str, Any] = read_json(path / RUN) if (path / RUN).exists() else {}
-        self._checkpoint = path / format.CHECKPOINT
+        self._claim: ExitStack | None = None
+        self._board: Board | None = None
+
+    @staticmethod
+    def text_of(path: Path) -> Any:
+        """What identifies the text of the run that is in this folder, if one is."""
+        identity = RunFolder(path.expanduser()).record.get("identity")
+        return identity.get("text") if isinstance(identity, dict) else None
 
     @staticmethod
     @contextmanager
-    def claim(path: Path, identity: Mapping[str, Any]) -> Iterator[RunFolder]:
+    def claim(path: Path, identity: Mapping[str, Any], team: Team = ALONE) -> Iterator[RunFolder]:
         """Lock a folder that is new, or that holds the run with this identity."""
         path = path.expanduser()
+        with ExitStack() as stack:
+            team.lead(lambda: stack.enter_context(RunFolder._locked(path, identity)))
+            if not all(team.gather((path / RUN_MARK).exists())):
+                raise TarryError(f"not every process sees {path}; choose a folder that all the machines share")
+            folder = RunFolder(path, team)
+            folder.record["identity"], folder._claim = identity, stack
+            yield folder
+
+    @staticmethod
+    @contextmanager
+    def _locked(path: Path, identity: Mapping[str, Any]) -> Iterator[None]:
         made = [folder for folder in (path, *path.parents) if not folder.exists()]
         make_folder(path)
         RunFolder(path)._check_owner(identity)  # before the lock file, which would litter a stranger's folder
@@ -54,12 +78,10 @@ class RunFolder:
         except OSError as error:
             raise TarryError(f"cannot write in {path}: {error.strerror}; choose another folder") from error
         try:
-            folder = RunFolder(path)
-            folder._check_owner(identity)
-            folder.record["identity"] = identity
+            RunFolder(path)._check_owner(identity)
             if not (path / RUN).exists():  # of a run that was killed before it said which it was
                 (path / SAMPLE).unlink(missing_ok=True)
-            yield folder
+            yield
         finally:
             if not (path / RUN).exists():  # refused before it began
                 for name in (TOKENS, SAMPLE, RUN_MARK):
@@ -86,7 +108,8 @@ class RunFolder:
 
     def note(self, **entries: Any) -> None:
         self.record |= entries
-        write_json(self.path / RUN, self.record)
+        if self.team.leads:
+            write_json(self.path / RUN, self.record)
 
     def scratch(self, name: str) -> Path:
         """A file that is removed when the run finishes."""
@@ -95,20 +118,33 @@ class RunFolder:
     def inner(self, name: str) -> RunFolder:
         """For the checkpoints of a loop within the stage of this name. It goes when that stage is done."""
         make_folder(path := self.scratch(name))
-        return RunFolder(path)
+        return RunFolder(path, self.team)
 
     def stage(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """The result of a long computation, which a resumed run reads instead of repeating."""
         path = self.scratch(f"{name}.safetensors")
-        with suppress(TarryError), open_tensors(path) as file:  # missing or damaged: compute it
-            return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        tensors = {key: tensor.cpu() for key, tensor in compute().items()}
-        with replacing(path) as partial:
-            write_tensors(partial, tensors)
-        shutil.rmtree(self.scratch(name), ignore_errors=True)
-        return tensors
+
+        def stored() -> dict[str, Tensor] | None:
+            with suppress(TarryError), open_tensors(path) as file:  # missing or damaged
+                return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            return None
+
+        def store(computed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            tensors = {key: tensor.cpu() for key, tensor in computed.items()}
+            with replacing(path) as unfinished:
+                write_tensors(unfinished, tensors)
+            shutil.rmtree(self.scratch(name), ignore_errors=True)
+            return tensors
+
+        # Every process computes, since that may hold a loop that they share, and all go on with the leader's result.
+        found = self.team.lead(stored)
+        return self.team.lead(partial(store, compute())) if found is None else found
 
     def log(self, **metrics: Any) -> None:
+        if not self.team.leads:
+            return
+        if self._board is not None:
+            self._board.add(metrics)
         try:
             with (self.path / METRICS).open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
@@ -121,35 +157,21 @@ class RunFolder:
         except (OSError, ValueError) as error:
             raise TarryError(f"{self.path / METRICS} is missing or damaged; restore it, or delete the run") from error
 
-    def save_checkpoint(self, step: int, weights: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
-        """One file, so that weights, optimiser and step can never be of different moments."""
-        tensors = {format.CHECKPOINT_PREFIX + name: x for name, x in weights.items()}
-        tensors |= {OPTIMIZER_PREFIX + name: x for name, x in optimizer_state.items()}
-        with (self.path / METRICS).open("ab") as metrics, replacing(self._checkpoint) as partial:
-            os.fsync(metrics.fileno())
-            write_tensors(partial, tensors, step=str(step), metrics_bytes=str(metrics.tell()))
-
-    def restore_checkpoint(self, weights: Mapping[str, Tensor]) -> tuple[int, dict[str, Tensor]]:
-        """Returns the steps done and the optimiser's state. Metrics of later steps are dropped: they come again."""
-        step, logged, state = 0, 0, {}
-        if self._checkpoint.exists():
-            try:
-                fill(weights, [self._checkpoint], format.name_in_checkpoint)
-            except TarryError as error:
-                raise TarryError(f"{str(error).partition('; ')[0]}; restore it, or delete it to start over") from error
-            with open_tensors(self._checkpoint) as file:
-                step, logged = int(file.metadata()["step"]), int(file.metadata()["metrics_bytes"])
-                names = [name for name in file.keys() if name.startswith(OPTIMIZER_PREFIX)]  # noqa: SIM118
-                state = {name.removeprefix(OPTIMIZER_PREFIX): file.get_tensor(name) for name in names}
-        with (self.path / METRICS).open("ab") as metrics:
-            metrics.truncate(min(logged, metrics.tell()))
-        return step, state
+    def mirror_metrics(self) -> None:
+        """For TensorBoard: those so far, and those to come."""
+        if self.team.leads and self._claim is not None:
+            self._board = self._claim.enter_context(closing(Board(self.path / BOARD)))
+            for line in self.metrics():
+                self._board.add(line)
 
     def is_finished(self) -> bool:
         return "result" in self.record and (self.path / format.WEIGHTS).exists()
 
     def result(self) -> dict[str, Any] | None:
         """What the run reported, if it has finished and its model is still whole."""
+        return self.team.lead(self._result)
+
+    def _result(self) -> dict[str, Any] | None:
         if "result" not in self.record:
             return None
         with open_tensors(self.path / format.WEIGHTS):

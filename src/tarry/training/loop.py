@@ -3,13 +3,16 @@
 import logging
 import math
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tarry.checkpoint.model import Model
 from tarry.devices import bfloat16_pays
@@ -17,13 +20,23 @@ from tarry.errors import TarryError
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.trace import Measure
 from tarry.progress import progress_bar
+from tarry.training.board import writer_type
 from tarry.training.folder import RunFolder
 from tarry.training.interrupts import deferred_interrupt
 from tarry.training.lesson import Lesson, Objective
 from tarry.training.optimizer import Optimizer, rate_factor
+from tarry.training.parallel import Spread, spread_over
 from tarry.training.settings import StepSettings
+from tarry.training.team import Team
 
 logger = logging.getLogger(__name__)
+
+
+def check_can_step(settings: StepSettings, team: Team) -> None:
+    if settings.tensorboard:
+        writer_type()
+    if settings.batch_size < team.size:
+        raise TarryError(f"a batch_size of {settings.batch_size} cannot feed {team.size} processes; use fewer")
 
 
 def accumulate_gradients(
@@ -34,61 +47,81 @@ def accumulate_gradients(
     seed: int = 0,
     stats: RoutingStats | None = None,
     measures: list[Measure] | None = None,
+    spread: Spread | None = None,
 ) -> dict[str, float]:
-    """Returns the loss, and each auxiliary loss before its weight. It adds to `stats` and `measures`."""
+    """Returns the loss, and each auxiliary loss before its weight. It adds to `stats` and `measures`.
+
+    Every process is given the whole batch, and gets the results of all.
+    """
     mixed = settings.precision == "bfloat16" or (settings.precision == "auto" and bfloat16_pays(model.device))
     losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
-    for part in rows.to(model.device).tensor_split(settings.accumulation):
+    spread, seen, measured = spread or Spread(), RoutingStats(), list[Measure]()
+
+    def weighted_loss(part: Tensor) -> Tensor:
         share = len(part) / len(rows)
         with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
-            loss, output = objective(model, part, seed)
-        if (total := loss + output.auxiliary_loss).requires_grad:  # not if no token met a part that trains
-            (total * share).backward()
+            loss, output = objective(model, part.to(model.device), seed)
         for name, value in {"loss": loss, **{f"{k}_loss": v for k, v in output.trace.losses().items()}}.items():
             losses[name] += value.detach() * share
         if stats is not None:
-            stats.add(output.trace)
-        if measures is not None:
-            measures += output.trace.measures
-    return {name: float(value) for name, value in losses.items()}
+            seen.add(output.trace)
+        measured.extend(output.trace.measures)
+        return (loss + output.auxiliary_loss) * share
+
+    for part in (parts := spread.parts(rows, settings.accumulation)):
+        spread.backward(partial(weighted_loss, part), is_last=part is parts[-1])
+    totals = Counter[str]()
+    for own, routing in spread.team.gather(({name: float(value) for name, value in losses.items()}, seen)):
+        totals.update(own)
+        if stats is not None:
+            stats.merge(routing)
+    if measures is not None:
+        measures += everyones(measured, model, spread.team)
+    return dict(totals)
+
+
+def everyones(measures: list[Measure], model: Model, team: Team) -> list[Measure]:
+    """So that controllers act alike in every process."""
+    if team.size == 1:
+        return measures
+    parts: list[nn.Module] = list(model.parts())
+    sent = [(parts.index(own.part), own.name, own.total.cpu(), own.tokens) for own in measures]
+    received = chain.from_iterable(team.gather(sent))
+    return [Measure(parts[at], name, total.to(model.device), tokens) for at, name, total, tokens in received]
 
 
 @dataclass
 class Loop:
     model: Model
-    changing: Mapping[str, Tensor]  # the part of the model's state that a checkpoint must hold
-    optimizer: Optimizer
+    changing: Callable[[], Mapping[str, Tensor]]  # the part of the model's state that a checkpoint must hold
+    settings: StepSettings
     lesson: Lesson
     folder: RunFolder
+    pretrained: bool = True
     title: str = "training"
 
     def run(self, progress: bool) -> None:
         """From the folder's checkpoint, if it has one, to the last step."""
-        settings = self.optimizer.settings
-        start, state = self.folder.restore_checkpoint(self.changing)
-        self.optimizer.restore(state)
-        self.model.train()
-        self.model.activation_checkpointing = settings.activation_checkpointing
-        if start:
-            logger.warning("resuming %s at step %d", self.folder.path, start)
-        else:
-            self._checkpoint(0)
-        with (
-            deferred_interrupt() as interrupted,
-            progress_bar(self.title, settings.steps, show=progress, start=start) as advance,
-            torch.random.fork_rng(devices=[]),
-        ):
-            for done in range(start + 1, settings.steps + 1):
-                advance(done, f"loss {self._step(done):.3f}")
-                if settings.validate_every and done % settings.validate_every == 0 and done < settings.steps:
-                    self.validate(done)
-                stop = interrupted.is_set()
-                if stop or done % settings.checkpoint_every == 0 or done == settings.steps:
-                    self._checkpoint(done)
-                if stop:
-                    raise KeyboardInterrupt
-        if interrupted.is_set():  # during the last checkpoint
+        settings, team = self.settings, self.folder.team
+        with closing(spread_over(team, self.model, settings.parallel)) as self._spread:
+            start = self._start()
+            with (
+                deferred_interrupt() as interrupted,
+                progress_bar(self.title, settings.steps, show=progress, start=start) as advance,
+                torch.random.fork_rng(devices=[]),
+            ):
+                for done in range(start + 1, settings.steps + 1):
+                    advance(done, f"loss {self._step(done):.3f}")
+                    if settings.validate_every and done % settings.validate_every == 0 and done < settings.steps:
+                        team.lead(partial(self.validate, done))
+                    stop = any(team.gather(interrupted.is_set()))
+                    if stop or done % settings.checkpoint_every == 0 or done == settings.steps:
+                        self._checkpoint(done)
+                    if stop:
+                        raise KeyboardInterrupt
+        if any(team.gather(interrupted.is_set())):  # during the last checkpoint
             raise KeyboardInterrupt
+        del self._spread, self._optimizer
         self.model.eval()
 
     def validate(self, done: int) -> None:
@@ -96,19 +129,36 @@ class Loop:
         quality = {"validation_loss": score.loss} | ({} if score.accuracy is None else {"accuracy": score.accuracy})
         self.folder.log(step=done, **quality, budget_realised=score.budget_realised, layers=score.layers)
 
+    def _start(self) -> int:
+        """Returns the steps already done."""
+        with self._spread.changing():
+            start = self.folder.checkpoint.restore(self.changing())
+        self._optimizer = Optimizer(self.model, self.settings, self.pretrained, self._spread.shards)
+        self._optimizer.restore(self.folder.checkpoint.optimizer_state())
+        self.model.train()
+        self.model.activation_checkpointing = self.settings.activation_checkpointing
+        if self.settings.tensorboard:
+            self.folder.mirror_metrics()
+        if start:
+            logger.warning("resuming %s at step %d", self.folder.path, start)
+        else:
+            self._checkpoint(0)
+        return start
+
     def _step(self, done: int) -> float:
-        settings, step, began = self.optimizer.settings, done - 1, time.perf_counter()
+        settings, step, began = self.settings, done - 1, time.perf_counter()
         stats = RoutingStats() if done % settings.log_every == 0 or done in (1, settings.steps) else None
         seed = int(np.random.default_rng([settings.seed, step]).integers(2**32))
         torch.manual_seed(seed)  # for a user's part that draws from PyTorch's generator
-        rows = self.lesson.batch(step, settings.batch_size, settings.seed)
+        rows, objective = self.lesson.batch(step, settings.batch_size, settings.seed), self.lesson.objective
         measures: list[Measure] = []
-        losses = accumulate_gradients(self.model, rows, self.lesson.objective, settings, seed, stats, measures)
-        gradient_norm = self.optimizer.clip()
+        losses = accumulate_gradients(self.model, rows, objective, settings, seed, stats, measures, self._spread)
+        gradient_norm = self._optimizer.clip()
         if not math.isfinite(sum(losses.values()) + gradient_norm):
             raise self._diverged("the loss or its gradient is", done)
-        self.optimizer.step(step)
-        self.model.after_step(done, settings.steps, measures)
+        self._optimizer.step(step)
+        with self._spread.changing():
+            self.model.after_step(done, settings.steps, measures)
         if stats is not None:
             tokens = len(rows) * self.lesson.row_length
             self.folder.log(
@@ -124,9 +174,10 @@ class Loop:
 
     def _checkpoint(self, done: int) -> None:
         # The last update is not yet vouched for by a loss, and finite weights can still overflow in use.
-        if done and not math.isfinite(self.lesson.score(self.model, self.lesson.validation[:1], None).loss):
+        row = self.lesson.validation[:1]
+        if done and not math.isfinite(self.folder.team.lead(lambda: self.lesson.score(self.model, row, None).loss)):
             raise self._diverged("the loss is", done)
-        self.folder.save_checkpoint(done, self.changing, self.optimizer.state())
+        self.folder.checkpoint.save(done, self.changing(), self._optimizer.state(), self._spread)
 
     def _diverged(self, what: str, done: int) -> TarryError:
         return TarryError(

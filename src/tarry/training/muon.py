@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tarry.devices import bfloat16_pays
+from tarry.training.shards import split_like, whole
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -41,10 +42,10 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is not None:
                     by_shape[weight.shape].append(weight)
             for (rows, columns), weights in by_shape.items():
-                updates = orthogonalise(torch.stack([self._nesterov(w, group["momentum"]) for w in weights]))
+                updates = orthogonalise(torch.stack([whole(self._nesterov(w, group["momentum"])) for w in weights]))
                 for weight, update in zip(weights, updates, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+                    weight.sub_(split_like(weight, update), alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
     def _nesterov(self, weight: Any, momentum: float) -> Tensor:
         state = self.state[weight]

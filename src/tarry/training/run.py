@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,29 @@ from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths
 from tarry.devices import choose_device
-from tarry.errors import TarryError
 from tarry.evaluation.budgets import budget_table
 from tarry.model.config import ModelConfig
+from tarry.model.core.room import check_room
 from tarry.model.decoder import calibrate
-from tarry.settings import distribute, last_value
+from tarry.settings import last_value
 from tarry.training.folder import RunFolder
 from tarry.training.lesson import Lesson
-from tarry.training.loop import Loop
-from tarry.training.optimizer import Optimizer
-from tarry.training.settings import MAY_CHANGE, DataSettings, TrainSettings
-from tarry.training.setup import from_scratch_config, identity_of, lesson_for, sections_of, source_of, tokenizer_for
-
-DEFAULT_METHOD = "sdt"
-FINE_TUNING_LENGTH = 512
+from tarry.training.loop import Loop, check_can_step
+from tarry.training.rehearsal import weight_memory
+from tarry.training.settings import DataSettings, StepSettings, TrainSettings
+from tarry.training.setup import (
+    DEFAULT_METHOD,
+    FINE_TUNING_LENGTH,
+    Source,
+    base_of,
+    from_scratch_config,
+    identity_of,
+    lesson_for,
+    parse_settings,
+    source_of,
+    tokenizer_for,
+)
+from tarry.training.team import joined
 
 
 def train(
@@ -44,61 +54,57 @@ def train(
     """Train, or fine-tune the model `start_from`; then calibrate and save. The same call again resumes.
 
     Data is files, or a task such as `task:addition`; with none it reads the text that ships with Python.
-    Settings come as a mapping, as keywords, or both.
+    Settings come as a mapping, as keywords, or both. Under `torchrun`, every process makes the same call.
     Returns the run's result, with its `folder`.
     """
     settings = {**(settings or {}), **more_settings}
+    start_from = base_of(start_from, settings)
     base = None if start_from is None else load(start_from, weights="float32", device="cpu")
     method = method or last_value(settings, "train.method", base.config.method if base else DEFAULT_METHOD)
-    given = distribute(settings, sections_of(method))
-    run, text = TrainSettings.parse(given.pop("train")), DataSettings.parse(given.pop("data"))
-    device = choose_device(run.device)
-    model = None if base is None else _for_fine_tuning(base, method, given, run, text)
+    given, run, text = parse_settings(method, settings, fine_tunes=base is not None)
+    model = None if base is None else converted(base, method, given, run.seed)
     config = model.config if model else from_scratch_config(method, given, run, text)
     length = run.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
+    if base is not None:
+        base.require_tokenizer()
 
-    source = source_of(data, run, text)
-    identity = {
-        "method": config.method,
-        "text": identity_of(source),
-        "start_from": base.fingerprint() if base else None,
-        "train": run.model_dump(exclude=MAY_CHANGE | {"method", "size"}),
-        "data": text.model_dump(),
-    } | config.values()
-    with RunFolder.claim(Path(out or f"runs/{config.method}"), identity) as folder:
-        if (result := folder.result()) is not None:
+    with joined(run.parallel, out := Path(out or f"runs/{config.method}")) as team:
+        device, progress = choose_device(run.device), progress and team.leads
+        check_can_step(run, team)
+        with torch.random.fork_rng(devices=[]):
+            needed = sum(weight_memory(model or Model(config), run, base is not None, team.size).values())
+        check_room(needed, device, "training this model", "choose a smaller one, or see what --dry-run says")
+        source = source_of(data, run, text)
+        identity = {
+            "method": config.method,
+            "text": team.lead(lambda: identity_of(source, RunFolder.text_of(out))),
+            "start_from": base.fingerprint() if base else None,
+            "train": run.identity("method", "size"),
+            "data": text.model_dump(),
+        } | config.values()
+        with RunFolder.claim(out, identity, team) as folder:
+            if (result := folder.result()) is None:
+                model = model or _untrained(config, team.lead(partial(_tokenizer, folder, text, config, source)), run)
+                tokenizer = model.require_tokenizer()
+                lesson = lesson_for(folder, source, tokenizer, text, length, run.validation_tokens, progress)
+                team.lead(partial(format.save, folder.path, model, tokenizer, weights=False))
+                model.to(device)
+                if base is not None:
+                    fit_added_parts(model, base, *lesson.calibration)
+                loop = Loop(model, partial(distinct_state, model), run, lesson, folder, pretrained=base is not None)
+                loop.run(progress)
+                result = team.lead(partial(_finish, loop, progress))
             return {"folder": str(folder.path)} | result
-        if model is None:
-            began = (folder.path / format.CONFIG).exists()  # written after the tokenizer's files
-            tokenizer = Tokenizer.load(folder.path) if began else tokenizer_for(text, config, source)
-            model = _untrained(config, tokenizer, run)
-        lesson = lesson_for(folder, source, model.require_tokenizer(), text, length, run.validation_tokens, progress)
-        format.save(folder.path, model, model.tokenizer, weights=False)
-        model.to(device)
-        if base is not None:
-            fit_added_parts(model, base, *lesson.calibration)
-        optimizer = Optimizer(model, run, pretrained=base is not None)
-        loop = Loop(model, distinct_state(model), optimizer, lesson, folder)
-        loop.run(progress)
-        calibrate(model, *lesson.calibration, progress=progress)
-        loop.validate(run.steps)
-        format.save(folder.path, model, model.tokenizer)
-        folder.finish(result := _result(model, lesson, run, progress))
-        return {"folder": str(folder.path)} | result
 
 
-def _for_fine_tuning(
-    base: Model, method: str, given: Mapping[str, Any], run: TrainSettings, text: DataSettings
-) -> Model:
-    for name, settings in (("size", run), ("tokenizer", text)):
-        if name in settings.model_fields_set:
-            raise TarryError(f"{name} is fixed by the model to start from; leave it out")
-    base.require_tokenizer()
-    return converted(base, method, given, run.seed)
+def _tokenizer(folder: RunFolder, text: DataSettings, config: ModelConfig, source: Source) -> dict[str, bytes]:
+    began = (folder.path / format.CONFIG).exists()  # written after the tokenizer's files
+    return (Tokenizer.load(folder.path) if began else tokenizer_for(text, config, source)).files
 
 
 @torch.no_grad()
-def _untrained(config: ModelConfig, tokenizer: Tokenizer, run: TrainSettings) -> Model:
+def _untrained(config: ModelConfig, tokenizer_files: Mapping[str, bytes], run: TrainSettings) -> Model:
+    tokenizer = Tokenizer(tokenizer_files)
     config = ModelConfig.parse(config.method, config.values(), {"vocab_size": tokenizer.vocab_size})
     model = untrained(config, tokenizer, run.seed)
     for block in model.block_list():  # every block starts as the identity, which trains markedly faster
@@ -107,7 +113,16 @@ def _untrained(config: ModelConfig, tokenizer: Tokenizer, run: TrainSettings) ->
     return model
 
 
-def _result(model: Model, lesson: Lesson, run: TrainSettings, progress: bool) -> dict[str, Any]:
+def _finish(loop: Loop, progress: bool) -> dict[str, Any]:
+    model, folder = loop.model, loop.folder
+    calibrate(model, *loop.lesson.calibration, progress=progress)
+    loop.validate(loop.settings.steps)
+    format.save(folder.path, model, model.tokenizer)
+    folder.finish(result := _result(model, loop.lesson, loop.settings, progress))
+    return result
+
+
+def _result(model: Model, lesson: Lesson, run: StepSettings, progress: bool) -> dict[str, Any]:
     parameters = sum(weight.numel() for weight in model.parameters())
     timed_tokens = max(16, min(512, 4 * run.steps, 10**10 // parameters))  # a sliver of the run's own time
     table = budget_table(model, lesson.validation, timed_tokens, progress, score=lesson.score, timed_rows=lesson.timed)

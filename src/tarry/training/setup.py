@@ -1,6 +1,7 @@
 """From loose settings to what a run from scratch needs: its config, source, tokenizer and lesson."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tarry.checkpoint.tokenizer import Tokenizer
@@ -12,12 +13,14 @@ from tarry.data.tokenizing import TRAINERS, byte_tokenizer
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.shape import size_preset
-from tarry.settings import Settings
+from tarry.settings import Settings, distribute, last_value
 from tarry.training.corpus import prepare_corpus
 from tarry.training.folder import RunFolder
 from tarry.training.lesson import Lesson
 from tarry.training.settings import DataSettings, TrainSettings
 
+DEFAULT_METHOD = "sdt"
+FINE_TUNING_LENGTH = 512
 TRAINED_VOCAB_SIZE = 4096
 BYTE_VOCAB_SIZE = 257
 
@@ -26,6 +29,22 @@ Source = TextSource | Task
 
 def sections_of(method: str) -> dict[str, type[Settings]]:
     return {"train": TrainSettings, "data": DataSettings, **ModelConfig.sections(method)}
+
+
+def base_of(start_from: str | Path | None, settings: Mapping[str, Any]) -> str | Path | None:
+    return start_from if start_from is not None else last_value(settings, "train.start_from", "") or None
+
+
+def parse_settings(
+    method: str, settings: Mapping[str, Any], fine_tunes: bool
+) -> tuple[dict[str, dict[str, Any]], TrainSettings, DataSettings]:
+    """The model's settings by section, and the others."""
+    given = distribute(settings, sections_of(method))
+    run, text = TrainSettings.parse(given.pop("train")), DataSettings.parse(given.pop("data"))
+    for name, own in (("size", run), ("tokenizer", text)):
+        if fine_tunes and name in own.model_fields_set:
+            raise TarryError(f"{name} is fixed by the model to start from; leave it out")
+    return given, run, text
 
 
 def source_of(data: Paths, run: TrainSettings, text: DataSettings) -> Source:
@@ -37,8 +56,10 @@ def source_of(data: Paths, run: TrainSettings, text: DataSettings) -> Source:
     return task
 
 
-def identity_of(source: Source) -> Any:
-    return {source.name: source.model_dump(exclude={"examples"})} if isinstance(source, Task) else source.fingerprint()
+def identity_of(source: Source, begun_on: object = None) -> Any:
+    if isinstance(source, Task):
+        return {source.name: source.model_dump(exclude={"examples"})}
+    return source.fingerprint(begun_on)
 
 
 def from_scratch_config(method: str, given: Mapping[str, Any], run: TrainSettings, text: DataSettings) -> ModelConfig:

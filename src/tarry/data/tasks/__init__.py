@@ -12,7 +12,7 @@ from tarry.data.tasks.permutations import Permutations
 from tarry.data.tasks.recall import Recall
 from tarry.data.tasks.task import Task
 from tarry.errors import TarryError, nearest
-from tarry.settings import distribute
+from tarry.settings import distribute, name_and_values
 
 PREFIX = "task:"
 TASKS: dict[str, type[Task]] = {
@@ -27,10 +27,7 @@ def find_task(data: Paths) -> Task | None:
         return None
     if len(given) > 1:
         raise TarryError("a task cannot be mixed with other data; give it alone")
-    name, *assignments = (part.strip() for part in given[0].removeprefix(PREFIX).split(","))
+    name, values = name_and_values(given[0].removeprefix(PREFIX))
     if name not in TASKS:
         raise TarryError(f"there is no task {name!r}; the nearest is {nearest(name, TASKS)!r}, of {', '.join(TASKS)}")
-    if bare := [text for text in assignments if "=" not in text]:
-        raise TarryError(f"{bare[0]!r} in {given[0]} is not key=value; write levels as 2-6 or 2+4+8")
-    values = {key.strip(): value.strip() for key, _, value in (text.partition("=") for text in assignments)}
     return TASKS[name].parse(distribute(values, {name: TASKS[name]})[name])

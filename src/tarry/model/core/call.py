@@ -97,7 +97,7 @@ class Call:
 
     def penalise(self, name: str, weight: float, layout: Layout, values: Tensor, among: Tensor | None = None) -> None:
         """Add an auxiliary loss from per-token values [tokens], optionally of those where `among` is 1."""
-        self.trace.penalties.append(Penalty(name, weight, layout.mean_by_row(values.float(), among)))
+        self.trace.penalties.append(Penalty(name, weight, layout.row_means(values.float(), among), layout.counts > 0))
 
     def pool(
         self,

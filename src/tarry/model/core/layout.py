@@ -58,16 +58,14 @@ class Layout:
         """[rows, longest, ...] -> [tokens, ...]."""
         return grid.flatten(0, 1) if self.rectangular else grid[self.row, self.column]
 
-    def mean_by_row(self, values: Tensor, among: Tensor | None = None) -> Tensor:
-        """The mean over rows of each row's mean, so that splitting a batch does not change a loss."""
+    def row_means(self, values: Tensor, among: Tensor | None = None) -> Tensor:
+        """[tokens] -> [rows], optionally of the tokens where `among` is 1."""
         if among is None:
-            means = self.to_rows(values).sum(1) / self.counts.clamp(min=1)
-        else:
-            means = self.to_rows(values * among).sum(1) / self.to_rows(among).sum(1).clamp(min=1)
-        return means.sum() / (self.counts > 0).sum().clamp(min=1)
+            return self.to_rows(values).sum(1) / self.counts.clamp(min=1)
+        return self.to_rows(values * among).sum(1) / self.to_rows(among).sum(1).clamp(min=1)
 
     def weights_by_row(self) -> Tensor:
-        """[tokens]: the weights under which a sum is `mean_by_row`."""
+        """[tokens]: the weights under which a sum is the mean of the rows' means."""
         return 1 / (self.counts[self.row] * (self.counts > 0).sum())
 
     def membership(self, chosen: Layout) -> Tensor:

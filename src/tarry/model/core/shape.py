@@ -2,8 +2,9 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from tarry import limits
 from tarry.errors import TarryError
 from tarry.settings import Settings
 
@@ -13,7 +14,7 @@ class Shape(Settings):
     """Rows of the embedding."""
     width: PositiveInt
     """Size of the residual stream."""
-    layers: PositiveInt
+    layers: int = Field(gt=0, le=limits.LAYERS)
     """Blocks with weights of their own."""
     heads: PositiveInt
     """Query heads."""

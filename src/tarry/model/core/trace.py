@@ -36,7 +36,8 @@ class Signal(NamedTuple):
 class Penalty(NamedTuple):
     name: str
     weight: float
-    value: Tensor  # a scalar, with its graph
+    values: Tensor  # [rows], with their graph
+    present: Tensor  # [rows]: whether the row has a token here
 
 
 class Pool(NamedTuple):
@@ -74,6 +75,7 @@ class Trace:
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.shape = shape  # (batch, time) of the input
+        self.rows: int | Tensor = shape[0]  # those that are not all padding
         self.charges: list[Charge] = []
         self.signals: list[Signal] = []
         self.penalties: list[Penalty] = []
@@ -107,11 +109,18 @@ class Trace:
         return grids
 
     def losses(self) -> dict[str, Tensor]:
-        """Each auxiliary loss, unweighted, as the mean over the sites that have it."""
+        """Each auxiliary loss, unweighted: a row's mean over the sites that it reached, and then the mean of the rows.
+
+        So no row's part depends on the rows beside it.
+        """
         terms = defaultdict(list)
         for penalty in [*self.penalties, *self._pooled()]:
-            terms[penalty.name].append(penalty.value)
-        return {name: torch.stack(values).mean() for name, values in terms.items()}
+            terms[penalty.name].append(penalty)
+        losses = {}
+        for name, own in terms.items():
+            values, present = torch.stack([x.values for x in own]), torch.stack([x.present for x in own])
+            losses[name] = ((values * present).sum(0) / present.sum(0).clamp(min=1)).sum() / self.rows
+        return losses
 
     def auxiliary_loss(self) -> Tensor:
         """The weighted sum to add to the language-model loss."""
@@ -127,5 +136,4 @@ class Trace:
                 torch.stack([pool.sums for pool in own]).sum(0),
                 torch.stack([pool.mass for pool in own]).sum(0),
             )
-            by_row = own[0].loss(sums / mass.clamp(min=1e-9)[:, None]) * (mass > 0)
-            yield Penalty(own[0].name, own[0].weight, by_row.sum() / (mass > 0).sum())
+            yield Penalty(own[0].name, own[0].weight, own[0].loss(sums / mass.clamp(min=1e-9)[:, None]), mass > 0)

@@ -78,7 +78,9 @@ class Exit(Part):
         """The head learns the last layer's prediction, and the probe how far it falls short."""
         readout, share = call.readout, layout.weights_by_row()
         loss, divergences = token_divergences(readout.head, readout.norm(self.translate(hidden)), last, share)
-        call.trace.penalties.append(Penalty("exit", self.settings.exit_loss, loss))
+        call.trace.penalties.append(
+            Penalty("exit", self.settings.exit_loss, loss.expand(layout.rows), layout.counts > 0)
+        )
         call.record(layout, exit_divergence=divergences)
         if self.probe is not None:
             error = self.doubt(hidden, readout) - (divergences + DIVERGENCE_FLOOR).log()

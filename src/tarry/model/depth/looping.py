@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any, ClassVar, Literal, cast
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.errors import TarryError
 from tarry.model.core.block import Block, Stack
 from tarry.model.core.call import Call
@@ -21,7 +22,7 @@ Memories = dict[int, tuple[Any, ...]]  # for each layer of the core, what each p
 
 
 class LoopSettings(Settings):
-    repeats: PositiveInt = 3
+    repeats: int = Field(default=3, gt=0, le=limits.LAYERS)
     """Passes through the core."""
     layers_before: NonNegativeInt = 0
     """Reserved layers that run once, before the core."""

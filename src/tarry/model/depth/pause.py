@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.model.core.block import Block
 from tarry.model.core.layers import INIT_STD
 from tarry.model.core.layout import Layout
@@ -15,7 +16,7 @@ from tarry.settings import Settings
 
 
 class PauseSettings(Settings):
-    repeats: PositiveInt = 3
+    repeats: int = Field(default=3, gt=0, le=limits.LAYERS)
     """Places that each token takes: its own, and one fewer pauses than this."""
 
 

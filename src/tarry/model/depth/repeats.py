@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
 from tarry.model.core.call import Call
@@ -25,7 +26,7 @@ from tarry.settings import Settings
 
 
 class RepeatsSettings(LnLoopSettings):
-    repeats: int = Field(default=3, ge=2)
+    repeats: int = Field(default=3, ge=2, le=limits.LAYERS)
     """The most passes that a token makes."""
     decide_by: Literal["router", "prefix"] = "router"
     """What spends a budget: a threshold on the routers' scores, or the same number of passes for every token."""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.errors import TarryError
 from tarry.model.core.block import Block, Stack
 from tarry.model.core.call import Call
@@ -24,7 +25,7 @@ from tarry.settings import Settings
 
 
 class SutSettings(Settings):
-    repeats: int | None = Field(default=None, ge=2)
+    repeats: int | None = Field(default=None, ge=2, le=limits.LAYERS)
     """The most steps that a token makes through the one block; by default the shape's layers."""
     halting_threshold: float = Field(default=0.999, gt=0, lt=1)
     """The share of its mass that must have halted before a token stops, in training and before calibration."""

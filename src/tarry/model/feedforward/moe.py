@@ -3,9 +3,10 @@
 from typing import Self
 
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.model.core.block import FeedForward
 from tarry.model.core.call import Call
 from tarry.model.core.cost import linear_macs
@@ -17,7 +18,7 @@ from tarry.settings import Settings
 
 
 class MoeSettings(Settings):
-    experts: PositiveInt = 8
+    experts: int = Field(default=8, gt=0, le=limits.EXPERTS)
     """Feed-forward experts in each block."""
     active_experts: PositiveInt = 2
     """How many of them a token runs. With 1, only the balance loss trains the router."""

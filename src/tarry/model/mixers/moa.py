@@ -2,9 +2,10 @@
 
 from typing import Self
 
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.model.core.call import Call
 from tarry.model.core.cost import linear_macs
 from tarry.model.core.experts import ExpertRouter
@@ -17,7 +18,7 @@ from tarry.settings import Settings
 
 
 class MoaSettings(Settings):
-    attention_experts: PositiveInt = 8
+    attention_experts: int = Field(default=8, gt=0, le=limits.EXPERTS)
     """Attention experts in each block; each has kv_heads query heads."""
     active_attention_experts: PositiveInt = 2
     """How many of them a token runs. With 1, only the balance loss trains the router."""

@@ -1,0 +1,126 @@
+"""`tarry.export`: a dense model as a plain checkpoint of whichever family has its shape."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tarry.checkpoint import format, huggingface
+from tarry.checkpoint.model import Model
+from tarry.checkpoint.partition import MARK
+from tarry.checkpoint.tensors import distinct_state
+from tarry.errors import TarryError
+from tarry.files import PARTIAL, json_bytes
+from tarry.model.core.layers import widened
+from tarry.model.core.shape import Shape
+from tarry.model.core.storage import storage_name
+
+logger = logging.getLogger(__name__)
+
+CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+THEIR_NAMES = {ours: theirs for theirs, ours in huggingface.OUR_NAMES.items()}
+
+
+def export(model: Model, folder: str | Path) -> str:
+    """Write a checkpoint that transformers loads without Tarry. Returns its `model_type`."""
+    folder = Path(folder).expanduser()
+    if model.config.method != "dense":
+        raise TarryError(
+            f"transformers has no {model.config.method}, so only a dense or pruned model exports; "
+            "load this one there after `import tarry.hf`"
+        )
+    if folder.is_dir() and any(not own.name.endswith(PARTIAL) for own in folder.iterdir()):
+        raise TarryError(f"{folder} holds other files; choose a new or empty folder")
+    config, tokenizer = _config(model.config.shape), model.tokenizer
+    kind = torch.bfloat16 if model.weights == "bfloat16" else torch.float32
+    config |= {"dtype": storage_name(kind), "bos_token_id": None, "eos_token_id": None}
+    if tokenizer is not None:
+        config["bos_token_id"] = next(iter(tokenizer.start_ids), None)
+        config["eos_token_id"] = sorted(tokenizer.stop_ids) if len(tokenizer.stop_ids) > 1 else tokenizer.end_id
+        if MARK in tokenizer.config:
+            logger.warning("transformers will split text by the shortest encoding, and not as GreedTok does")
+    files = {format.CONFIG: json_bytes(config)} | (tokenizer.files if tokenizer else {})
+    format.write_folder(folder, files, _tensors(model, kind))
+    return config["model_type"]
+
+
+def _tensors(model: Model, kind: torch.dtype) -> dict[str, Tensor]:
+    state, tensors = distinct_state(model), {}
+    for name, tensor in state.items():
+        if not name.endswith(".scales"):
+            scales = state[name.removesuffix("weight") + "scales"] if tensor.dtype == torch.int8 else None
+            parts = name.replace("mixer.output", "mixer.o_proj").split(".")
+            theirs = "model." * (parts[0] != "head") + ".".join(THEIR_NAMES.get(part, part) for part in parts)
+            tensors[theirs] = widened(tensor, scales, kind)
+    return tensors
+
+
+def _config(shape: Shape) -> dict[str, Any]:
+    """That of the first family whose config reads back as this shape."""
+    misfits = []
+    for family in CLASSES:
+        config = _described(shape, family)
+        read = huggingface.parse_config(config, Path(format.CONFIG)).shape
+        misfits.append([name for name, value in _comparable(shape).items() if _comparable(read)[name] != value])
+        if not misfits[-1]:
+            return config
+    fewest = min(misfits, key=len)
+    raise TarryError(
+        f"no family in transformers has this model's {' and '.join(fewest)} with the rest of its shape; "
+        "load it there after `import tarry.hf`"
+    )
+
+
+def _comparable(shape: Shape) -> dict[str, Any]:
+    ramp = np.array(shape.rope_ramp, np.float32).tolist() if shape.rope_scaling in ("llama3", "yarn") else None
+    return dict(shape) | {"windows": shape.windows if any(shape.windows) else (), "rope_ramp": ramp}
+
+
+def _described(shape: Shape, family: str) -> dict[str, Any]:
+    config = {
+        "architectures": [f"{CLASSES[family]}ForCausalLM"],
+        "model_type": family,
+        "vocab_size": shape.vocab_size,
+        "hidden_size": shape.width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "intermediate_size": shape.ffn_width,
+        "hidden_act": "silu",
+        "max_position_embeddings": shape.context,
+        "tie_word_embeddings": shape.tied,
+        "rms_norm_eps": shape.norm_eps,
+        "rope_theta": shape.rope_theta,
+        "rope_scaling": _rope_scaling(shape),
+    }
+    window = max(shape.windows, default=0) or None
+    if family in ("llama", "qwen3"):
+        config["attention_bias"] = shape.qkv_bias
+    if family == "llama":
+        return config | {"mlp_bias": shape.ffn_bias}
+    if family == "mistral":
+        return config | {"sliding_window": window}
+    kinds = ["sliding_attention" if own else "full_attention" for own in shape.windows or [0] * shape.layers]
+    return config | {"use_sliding_window": window is not None, "sliding_window": window, "layer_types": kinds}
+
+
+def _rope_scaling(shape: Shape) -> dict[str, Any] | None:
+    scaling, (start, end) = {"rope_type": shape.rope_scaling, "factor": shape.rope_factor}, shape.rope_ramp
+    match shape.rope_scaling:
+        case "linear":
+            return scaling
+        case "llama3":
+            original = math.ceil(end)
+            factors = {"low_freq_factor": original / end, "high_freq_factor": original / max(start, 1e-9)}
+            return scaling | factors | {"original_max_position_embeddings": original}
+        case "yarn":
+            original = max(1, int(shape.context / shape.rope_factor))
+            fast, slow = (original / (math.tau * shape.rope_theta ** (2 * at / shape.head_size)) for at in (start, end))
+            ramp = {"beta_fast": fast, "beta_slow": slow, "truncate": False, "attention_factor": shape.rope_amplitude}
+            return scaling | ramp | {"original_max_position_embeddings": original}
+    return None

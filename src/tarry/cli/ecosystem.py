@@ -1,0 +1,54 @@
+"""The commands that hand a model to other libraries."""
+
+import sys
+from importlib import import_module
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import tarry
+from tarry.cli import options, printing
+from tarry.errors import TarryError, first_line
+from tarry.visible import visible
+
+app = typer.Typer()
+
+
+@app.command()
+def export(
+    model: options.Model,
+    out: Annotated[Path, Option(help="A new or empty folder.", metavar="DIR")],
+    weights: Annotated[str, Option(help="float32 or bfloat16.", metavar="W")] = "float32",
+    json: options.Json = False,
+) -> None:
+    """Write a dense or pruned model as a plain transformers checkpoint."""
+    family = tarry.export(tarry.load(model, weights=weights, device="cpu"), out)
+    printing.as_json({"folder": str(out), "model_type": family}) if json else print(visible(f"{out}: a {family} model"))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def harness(
+    context: typer.Context,
+    model: options.Model,
+    budget: options.Budget = None,
+    hold: options.Hold = False,
+    weights: options.Weights = None,
+    device: options.Device = "auto",
+    plugin: options.Plugins = None,
+) -> None:
+    """Run lm-evaluation-harness. Its own options, such as --tasks, follow MODEL."""
+    import_module("tarry.harness")
+    from lm_eval.__main__ import cli_evaluate
+
+    chosen = dumps({"pretrained": model, "budget": budget, "hold": hold, "weights": weights})
+    ours = sys.argv
+    sys.argv = ["lm-eval", "run", "--model", "tarry", "--model_args", chosen, "--device", device, *context.args]
+    try:
+        cli_evaluate()
+    except ValueError as error:  # how the harness refuses a task or an option
+        raise TarryError(first_line(error)) from error
+    finally:
+        sys.argv = ours

@@ -1,0 +1,38 @@
+"""Our cache, as `generate` handles one."""
+
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import Tensor
+
+from tarry.errors import TarryError
+from tarry.model.core.cache import Cache
+
+
+class TarryCache(transformers.Cache):
+    is_compileable = is_croppable = False
+
+    def __init__(self, slots: Cache) -> None:
+        super().__init__(layers=[])
+        self.slots = slots
+        self.columns = 0  # of the input so far, padding included
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.columns
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.slots = self.slots.select_rows(beam_idx)
+
+    batch_select_indices = reorder_cache
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(self.slots.rows).repeat_interleave(repeats))
+
+    def reset(self) -> None:
+        self.slots, self.columns = Cache(self.slots.owner), 0
+
+    def crop(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TarryError("Tarry's cache cannot take tokens back, as assisted decoding needs; generate without that")
+
+    activate_past_recording = crop

@@ -1,0 +1,47 @@
+"""What earlier releases stored still opens. store_released.py adds the samples of a new format or method."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import tarry
+from tarry.checkpoint.format import FORMAT_VERSION
+from tarry.model.registry import BUILT_IN
+
+RELEASED = Path(__file__).parent / "released"
+RUN = {"width": 8, "heads": 2, "kv_heads": 1, "ffn_width": 8, "layers": 2, "context": 16, "vocab_size": 264}
+RUN |= {"steps": 6, "validation_tokens": 64, "beta_warmup": 1, "device": "cpu"}
+
+
+def stored(kind):
+    folders = sorted(RELEASED.glob(f"*/{kind}/*"))
+    return pytest.mark.parametrize("folder", folders, ids=[f"{own.parts[-3]}/{own.name}" for own in folders])
+
+
+def test_every_method_has_a_sample_of_the_current_format():
+    kept = {own.name for own in (RELEASED / f"format-{FORMAT_VERSION}" / "models").iterdir()}
+    assert {method.name for method in BUILT_IN} <= kept
+
+
+@stored("models")
+@pytest.mark.parametrize("kernels", [False, True])
+def test_a_stored_model_gives_its_logits(folder, kernels):
+    model, expected = tarry.load(folder, device="cpu"), load_file(folder / "expected.safetensors")
+    with torch.no_grad(), tarry.use_kernels(kernels):
+        assert_close(model(expected["ids"], budget=expected["budget"].item()).logits, expected["logits"])
+
+
+@stored("runs")
+def test_a_stored_run_goes_on_to_the_same_model(folder, tmp_path, caplog):
+    """Its folder of data has a table, which the run began without."""
+    shutil.copytree(folder / "run", tmp_path / "run")
+    tarry.train("stt", data=folder / "data", out=tmp_path / "run", tokenizer=folder.name, **RUN)
+    assert "at step 3" in caplog.text
+    model, expected = tarry.load(tmp_path / "run", device="cpu"), load_file(folder / "expected.safetensors")
+    assert model.tokenizer.encode("12 squared is") == expected["ids"][0].tolist()
+    with torch.no_grad():
+        assert_close(model(expected["ids"], budget=1).logits, expected["logits"], atol=1e-3, rtol=0)

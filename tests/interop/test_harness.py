@@ -1,0 +1,92 @@
+"""The real lm-evaluation-harness, on task files of our own."""
+
+import json
+from functools import partialmethod
+
+import pytest
+from helpers import SMALL_RUN, sentencepiece_like, tiny_transformers_model
+from lm_eval import simple_evaluate
+from lm_eval.tasks import TaskManager
+
+import tarry
+from tarry.harness import TarryLM
+
+RECORDS = [
+    {"question": "The cat", "choices": [" sees rain.", " xq zzkw.", " vvv"], "answer": " sees"},
+    {"question": "A dog likes", "choices": [" the moon.", " qj xkzzvw"], "answer": " the"},
+]
+TASKS = {
+    "choose": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0},
+    "write": {"output_type": "generate_until", "generation_kwargs": {"until": ["."], "max_gen_toks": 6}},
+    "roll": {"output_type": "loglikelihood_rolling"},
+}
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
+    data = {"data_files": {"test": str(folder / "data.jsonl")}, "cache_dir": str(folder / "cache")}
+    common = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "target_delimiter": ""}
+    for name, own in TASKS.items():
+        task = {"task": name, "doc_to_text": "question", "doc_to_target": "answer"} | common | own
+        (folder / f"{name}.yaml").write_text(json.dumps(task))
+    return folder
+
+
+def evaluated(tasks, model, **options):
+    manager = TaskManager(include_path=str(tasks), include_defaults=False)
+    results = simple_evaluate(model, tasks=list(TASKS), task_manager=manager, bootstrap_iters=0, **options)
+    return results, {name: [own["filtered_resps"] for own in samples] for name, samples in results["samples"].items()}
+
+
+def likelihoods(answers):
+    return [own for sample in answers["choose"] for own, _ in sample] + [own for (own,) in answers["roll"]]
+
+
+def test_scores_equal_those_of_the_harnesss_own_back_end(tasks, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # that back end asks the hub about a folder
+    tiny_transformers_model("llama").save_pretrained(tmp_path)
+    for name, content in sentencepiece_like().files.items():
+        (tmp_path / name).write_bytes(content)
+    options = {"model_args": {"pretrained": str(tmp_path)}, "batch_size": 2, "device": "cpu"}
+    (_, ours), (_, theirs) = (evaluated(tasks, name, **options) for name in ("tarry", "hf"))
+    assert likelihoods(ours) == pytest.approx(likelihoods(theirs), abs=1e-4)
+    assert ours["write"] == theirs["write"]
+
+
+def test_a_model_in_memory_is_scored_at_its_budget(tasks, trained):
+    (low, cheap), (high, full) = (evaluated(tasks, TarryLM(trained, budget=budget)) for budget in (0.6, 1))
+    assert low["config"]["budget_requested"] == 0.6
+    assert low["config"]["budget_realised"] < 0.85 < 1 <= high["config"]["budget_realised"]
+    assert likelihoods(cheap) != likelihoods(full)
+    assert high["results"]["choose"]["acc,none"] == 1
+    expected = tarry.generate(trained, "The cat", budget=0.6, temperature=0, max_new_tokens=6, stop=".")
+    assert cheap["write"][0] == [expected]
+
+
+def test_the_command(cli, tasks, run, tmp_path, monkeypatch):
+    quick = partialmethod(TaskManager.__init__, include_defaults=False)  # its own thousands take half a minute to list
+    monkeypatch.setattr(TaskManager, "__init__", quick)
+    arguments = "--tasks", tasks / "choose.yaml", "--output_path", tmp_path
+    status, out, errors = cli("harness", run, "--budget", 0.8, *arguments)
+    results = json.loads(next(tmp_path.rglob("results*.json")).read_text())
+    assert (status, results["config"]["budget_requested"]) == (0, 0.8)
+    assert "|choose" in out
+    assert f"realised budget {results['config']['budget_realised']:.3f}" in errors
+    status, _, errors = cli("harness", run, "--budget", 0.1, *arguments)
+    assert (status, "out of reach" in errors) == (2, True)
+
+
+def test_greedtok_keeps_its_own_rule(corpus, tmp_path):
+    tarry.train(data=corpus, out=tmp_path, tokenizer="greedtok", vocab_size=270, **SMALL_RUN)
+    back_end, text = TarryLM(tmp_path), corpus.read_text("utf-8")[:300]
+    ids = tarry.Tokenizer.load(tmp_path).encode(text)
+    assert back_end.tok_encode(text) == ids
+    padded, mask = back_end.tok_batch_encode([text, "a"])
+    assert (padded[0].tolist(), mask[1].tolist()) == (ids, [0] * (len(ids) - 1) + [1])
+
+
+def test_an_option_that_would_do_nothing_is_refused(trained):
+    with pytest.raises(tarry.TarryError, match="the nearest is 'budget'"):
+        TarryLM(trained, budgte=0.8)

@@ -1,0 +1,173 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from helpers import ROOT, contents, tiny_transformers_model
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tarry
+import tarry.hf
+
+SAMPLES = sorted((ROOT / "tests/checkpoint/released/format-1/models").iterdir())
+PROMPTS = ["The cat sees ", "Zoë"]
+GREEDY = {"max_new_tokens": 12, "do_sample": False}
+
+
+@pytest.fixture
+def model(run):
+    return AutoModelForCausalLM.from_pretrained(run)
+
+
+@pytest.fixture
+def tokenizer(run):
+    return AutoTokenizer.from_pretrained(run, pad_token="<|endoftext|>", padding_side="left")
+
+
+@pytest.mark.parametrize("folder", SAMPLES, ids=lambda path: path.name)
+def test_every_method_loads_and_generates_alike_with_a_cache_padding_or_neither(folder):
+    expected = load_file(folder / "expected.safetensors")
+    model, ids = AutoModelForCausalLM.from_pretrained(folder, budget=expected["budget"].item()), expected["ids"]
+    with torch.no_grad():
+        assert_close(model(ids).logits, expected["logits"])
+    options = GREEDY | {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    alone = model.generate(ids[:, 4:], use_cache=False, **options)
+    mask = torch.arange(16) >= torch.tensor([[0], [4]])
+    padded = model.generate(ids.repeat(2, 1), attention_mask=mask.long(), pad_token_id=0, **options)
+    assert padded.cache.get_seq_length() == 20
+    assert_close(torch.stack(padded.logits)[:, 1], torch.stack(alone.logits)[:, 0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("budget", [None, 0.6, 1])
+def test_generate_and_pipeline_give_tarrys_own_text(run, model, tokenizer, trained, budget):
+    expected = tarry.generate(trained, PROMPTS, max_new_tokens=12, temperature=0, budget=budget)
+    inputs = tokenizer(PROMPTS, padding=True, return_tensors="pt")
+    ids = model.generate(**inputs, budget=budget, **GREEDY)[:, inputs.input_ids.shape[1] :]
+    assert [text.strip("\ufffd") for text in tokenizer.batch_decode(ids)] == expected
+    pipeline = transformers.pipeline("text-generation", str(run), device="cpu", model_kwargs={"budget": budget})
+    assert pipeline.model.config.budget == budget
+    assert pipeline(PROMPTS[0], return_full_text=False, **GREEDY)[0]["generated_text"].strip("\ufffd") == expected[0]
+
+
+def test_the_budget_of_a_call_overrides_that_of_the_config(model, tokenizer):
+    ids, spent = tokenizer("The cat sees rain. A dog likes tea.", return_tensors="pt").input_ids, []
+    model.register_forward_hook(lambda module, inputs, output: spent.append(output.cost.budget))
+    model.config.budget = 0.6
+    model(ids)
+    model.generate(ids, budget=1, max_new_tokens=1)
+    transformers.pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")(
+        "The", budget=1, max_new_tokens=1
+    )
+    assert spent[0] < 0.8 < 1 <= spent[1] == spent[2]
+    with pytest.raises(tarry.TarryError, match="out of reach"):
+        model.generate(ids, budget=0.1, max_new_tokens=1)
+
+
+def test_sampling_beams_a_streamer_and_going_on_from_a_cache(model, tokenizer):
+    ids = tokenizer("The ", return_tensors="pt").input_ids
+
+    def both(**options):
+        results = []
+        for use_cache in (True, False):
+            torch.manual_seed(0)
+            results.append(model.generate(ids, max_new_tokens=12, use_cache=use_cache, **options).tolist())
+        assert results[0] == results[1]
+        return results[0]
+
+    assert len(set(map(tuple, both(do_sample=True, top_p=0.95, num_return_sequences=4)))) > 1
+    assert len(both(num_beams=3, num_return_sequences=3)) == 3
+    streamer = transformers.TextIteratorStreamer(tokenizer)
+    first = model.generate(ids, streamer=streamer, return_dict_in_generate=True, **GREEDY)
+    assert "".join(streamer) == tokenizer.decode(first.sequences[0])
+    longer = model.generate(first.sequences, cache=first.cache, **GREEDY)
+    assert longer.equal(model.generate(ids, **GREEDY | {"max_new_tokens": 24}))
+
+
+def test_the_loss_is_that_of_transformers(tmp_path):
+    theirs = tiny_transformers_model("llama")
+    theirs.save_pretrained(tmp_path)
+    ids, mask = torch.randint(300, (2, 9)), (torch.arange(9) < torch.tensor([[9], [5]])).long()
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    ours = tarry.hf.TarryForCausalLM.from_pretrained(tmp_path)
+    for more in ({}, {"num_items_in_batch": torch.tensor(40)}):
+        assert_close(ours(**inputs, **more).loss, theirs(**inputs, **more).loss)
+
+
+def trainer_for(model, tokenizer, corpus, folder, **options):
+    examples = [tokenizer(line[:40]) for line in corpus.read_text("utf-8").splitlines()[:64]]
+    options = {"max_steps": 8, "learning_rate": 0.01, "per_device_train_batch_size": 4, "use_cpu": True} | options
+    return transformers.Trainer(
+        model,
+        transformers.TrainingArguments(folder, report_to="none", disable_tqdm=True, save_steps=4, **options),
+        transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        examples,
+        examples[:8],
+        processing_class=tokenizer,
+    )
+
+
+def test_trainer_learns_advances_schedules_calibrates_and_resumes(trained, tokenizer, corpus, tmp_path):
+    settings = {"width": 32, "ffn_width": 64, "tied": True, "beta_warmup": 1, "control_warmup": 0}
+    tarry.build("sdt+eve", tokenizer=trained.tokenizer, **settings).save(tmp_path / "start")
+    options = {
+        "gradient_accumulation_steps": 2,
+        "activation_checkpointing": True,
+        "eval_strategy": "steps",
+        "eval_steps": 4,
+    }
+    for name, checkpoint in (("whole", None), ("resumed", str(tmp_path / "whole" / "checkpoint-4"))):
+        trainer = trainer_for(
+            AutoModelForCausalLM.from_pretrained(tmp_path / "start"), tokenizer, corpus, tmp_path / name, **options
+        )
+        trainer.train(resume_from_checkpoint=checkpoint)
+        trainer.save_model(tmp_path / f"{name} saved")
+    start, whole, resumed = (
+        tarry.load(tmp_path / name).state_dict() for name in ("start", "whole saved", "resumed saved")
+    )
+    assert_close(resumed, whole)
+    assert trainer.model.tarry.activation_checkpointing
+    assert trainer.evaluate()["eval_loss"] < 4.5
+    assert whole["depth.dial.calibrated"]
+    assert whole["depth.routes.1.gate.betas"].min() == 100
+    assert whole["blocks.0.ffn.controllers.energy"].min() > 0
+    assert not whole[name := "depth.routes.1.causal_router.output.bias"].equal(start[name])
+
+
+def test_other_models_still_train(tokenizer, corpus, tmp_path):
+    assert (
+        trainer_for(tiny_transformers_model("llama"), tokenizer, corpus, tmp_path, max_steps=1).train().global_step == 1
+    )
+
+
+@pytest.mark.parametrize("tokenizer_first", [False, True])
+def test_saving_keeps_the_budget_and_the_tokenizer(run, tokenizer, tmp_path, tokenizer_first):
+    model = copy.deepcopy(AutoModelForCausalLM.from_pretrained(run, budget=0.9, dtype=torch.bfloat16))
+    for own in (tokenizer, model)[:: 1 if tokenizer_first else -1]:
+        own.save_pretrained(tmp_path)
+    assert tarry.load(tmp_path).default_budget == 0.9
+    assert AutoTokenizer.from_pretrained(tmp_path).pad_token == "<|endoftext|>"
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.eos_token_id == [256]
+    assert len(contents(tmp_path)["model.safetensors"]) < 0.7 * len(contents(run)["model.safetensors"])
+
+
+@pytest.mark.parametrize(
+    ("attempt", "cause"),
+    [
+        (lambda model, ids: model(inputs_embeds=torch.zeros(1, 3, 32)), "inputs_embeds"),
+        (lambda model, ids: model(ids, output_attentions=True), "output_attentions"),
+        (lambda model, ids: model(ids, position_ids=torch.tensor([[0, 1, 0]])), "packed rows"),
+        (lambda model, ids: model(ids, cache=transformers.DynamicCache()), "DynamicCache"),
+        (lambda model, ids: model.generate(ids, cache_implementation="static", **GREEDY), "static cache"),
+        (lambda model, ids: model.generate(ids, prompt_lookup_num_tokens=2, **GREEDY), "assisted decoding"),
+        (lambda model, ids: model.generate(ids, assistant_model=copy.deepcopy(model), **GREEDY), "assisted decoding"),
+        (lambda model, ids: model.resize_token_embeddings(300), "resizing"),
+        (lambda model, ids: model.from_pretrained(model.name_or_path, device_map={"a": 0, "b": 1}), "one device"),
+        (lambda model, ids: model.from_pretrained(model.name_or_path, quantization_config={}), "weights='int8'"),
+        (lambda model, ids: model.from_pretrained(model.name_or_path, budget=0.1), "out of reach"),
+    ],
+)
+def test_what_cannot_work_is_refused(model, attempt, cause):
+    with pytest.raises(tarry.TarryError, match=cause):
+        attempt(model, torch.tensor([[1, 2, 3]]))

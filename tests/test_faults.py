@@ -1,0 +1,185 @@
+"""Faults made for real, in other processes or on a server of our own. training/test_runs.py has those of resuming."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SMALL_RUN, as_flags, contents, tiny_transformers_model
+
+import tarry
+from tarry.training.folder import RunFolder
+
+RUN = SMALL_RUN | {"checkpoint_every": 2}
+
+
+def python(code, *arguments, **environment):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
+
+
+def assert_one_line(done, cause):
+    errors = [line for line in done.stderr.splitlines() if line.startswith("tarry: error")]
+    assert (done.returncode, len(errors), "Traceback" in done.stderr) == (2, 1, False), done.stderr
+    assert cause in errors[0]
+
+
+# From the third step on, the system lets no file grow past 50 kB: it fails the write, or kills the writer.
+LIMITED = """
+import resource, signal, sys
+from tarry.cli.main import main
+from tarry.training.loop import Loop
+
+def step(self, done, real=Loop._step):
+    if done == 3:
+        signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[1]))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    return real(self, done)
+
+Loop._step = step
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize("handler", ["SIG_IGN", "SIG_DFL"], ids=["the disk fills", "killed while writing"])
+def test_a_checkpoint_that_is_cut_short_leaves_the_last_one(corpus, tmp_path, handler, caplog):
+    done = python(LIMITED, handler, "train", "--data", corpus, "--out", tmp_path / "run", *as_flags(RUN))
+    if handler == "SIG_IGN":
+        assert_one_line(done, "checkpoint.safetensors")
+    else:
+        assert done.returncode < 0
+    for name in ("run", "unbroken"):
+        tarry.train(data=corpus, out=tmp_path / name, **RUN)
+    assert "at step 2" in caplog.text
+    assert contents(tmp_path / "run").keys() == contents(tmp_path / "unbroken").keys()
+    torch.testing.assert_close(*(tarry.load(tmp_path / name).state_dict() for name in ("run", "unbroken")))
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no device that is always full")
+def test_a_full_disk_leaves_the_saved_model_whole(trained, tmp_path):
+    trained.save(tmp_path)
+    before = contents(tmp_path)
+    (tmp_path / "tokenizer.json.partial").symlink_to("/dev/full")
+    with pytest.raises(tarry.TarryError, match="No space left"):
+        tarry.build("mod", tokenizer=trained.tokenizer).save(tmp_path)
+    assert contents(tmp_path) == before
+
+
+KILLED_AT_A_MOVE = """
+import os, signal, sys, tarry
+
+model, real = tarry.build("mod", vocab_size=9, width=16, capacity=0.25, seed=1), os.replace
+for moves, folder in enumerate(sys.argv[1:]):
+    if os.fork() == 0:
+        left = iter(range(moves))
+        os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL) if next(left, None) is None else real(*paths)
+        model.save(folder)
+        os._exit(0)
+    os.wait()
+"""
+
+
+def test_a_kill_while_one_model_replaces_another_never_mixes_them(tmp_path):
+    old, new = (tarry.build("mod", vocab_size=9, width=16, capacity=c, seed=s) for c, s in ((0.5, 0), (0.25, 1)))
+    before, between, after = folders = [tmp_path / name for name in ("before", "between", "after")]
+    for folder in folders:
+        old.save(folder)
+    assert python(KILLED_AT_A_MOVE, *folders).returncode == 0
+    with pytest.raises(tarry.TarryError, match=r"was cut off; to finish it, take \.partial off"):
+        tarry.load(between)
+    (between / "config.json.partial").replace(between / "config.json")
+    assert [tarry.load(own).fingerprint() for own in (before, between, after)] == [
+        own.fingerprint() for own in (old, new, new)
+    ]
+
+
+def test_a_second_process_is_kept_out_of_a_running_folder(corpus, tmp_path):
+    with RunFolder.claim(tmp_path, {}):
+        arguments = "train", "--data", corpus, "--out", tmp_path, *as_flags(RUN)
+        assert_one_line(python("import tarry.__main__", *arguments), "another run is using")
+
+
+@pytest.mark.parametrize("name", ["../model.safetensors", "/etc/hostname", "inner/../../a", "..", "..\\a", ""])
+def test_an_index_cannot_point_outside_its_folder(tmp_path, name):
+    tiny_transformers_model("llama").save_pretrained(tmp_path)
+    (folder := tmp_path / "model").mkdir()
+    shutil.copy(tmp_path / "config.json", folder)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
+    with pytest.raises(tarry.TarryError, match="not a file of its folder"):
+        tarry.load(folder)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves one model, and hangs up half-way through its weights while the server's `is_cutting`."""
+
+    def do_GET(self):
+        files, name = self.server.files, self.path.partition("?")[0].rpartition("/")[2]
+        listing = [{"type": "file", "path": own, "size": len(files[own]), "oid": tag(files[own])} for own in files]
+        model = {"id": "owner/model", "sha": "a" * 40, "siblings": [{"rfilename": own} for own in files]}
+        body = files.get(name) or json.dumps(listing if "/tree/" in self.path else model).encode()
+        self.send_response(200)
+        for key, value in {"Content-Length": len(body), "ETag": tag(body), "X-Repo-Commit": model["sha"]}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:1000] if self.server.is_cutting and name == "model.safetensors" else body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+def tag(content):
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
+
+
+def test_a_cut_off_download_says_so_and_the_next_try_is_whole(run, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files, server.is_cutting = contents(run), True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path)}
+        hub |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+        command = "import tarry.__main__", "generate", "owner/model", "The", "--max-new-tokens", 5, "--temperature", 0
+        assert_one_line(python(*command, **hub), "owner/model")
+        server.is_cutting = False
+        done = python(*command, **hub)
+        server.shutdown()
+    assert done.stdout == tarry.generate(tarry.load(run), "The", max_new_tokens=5, temperature=0) + "\n"
+
+
+SMALL_KERNEL = """
+from tarry.kernels.jit import entry_point
+
+@entry_point
+def double(x):
+    return 2 * x
+"""
+
+
+@pytest.mark.parametrize("fault", ["nowhere to write", "a damaged cache", "a full disk"])
+def test_kernels_run_whatever_is_wrong_with_their_cache(tmp_path, fault):
+    """A file stands where each folder would be made, which stops even the superuser."""
+    shutil.copytree(ROOT / "src" / "tarry", tmp_path / "tarry", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "tarry" / "kernels" / "small.py").write_text(SMALL_KERNEL)
+    (tmp_path / "tarry" / "kernels" / "__pycache__").touch()
+    environment = {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
+    code = "from tarry.kernels.small import double; print(double(21))"
+    if fault == "nowhere to write":
+        (tmp_path / "cache").touch()
+    elif fault == "a full disk":
+        code = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); " + code
+    else:
+        python(code, **environment)
+        assert [os.truncate(path, 60) for path in tmp_path.glob("cache/**/*.nb?")]
+    done = python(code, **environment)
+    assert (done.stdout, done.returncode) == ("42\n", 0), done.stderr

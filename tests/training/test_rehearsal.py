@@ -1,0 +1,56 @@
+import json
+
+import pytest
+import torch
+from helpers import ROOT, SMALL_RUN
+
+import tarry
+from tarry.training.rehearsal import kept_tensors
+
+PUBLISHED = {  # millions of parameters in the backbone
+    "cotformer-12": 124,
+    "cotformer-24": 209,
+    "satformer-130m": 128.4,
+    "satformer-340m": 334.8,
+    "satformer-760m": 766.4,
+    "satformer-1.3b": 1298.8,
+    "sdt-qwen2.5-0.5b": 494,
+    "stt-qwen2.5-0.5b": 494,
+}
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.toml")), ids=lambda path: path.stem)
+def test_a_recipe_has_its_papers_size_and_fits_eight_large_gpus(cli, recipe):
+    status, out, _ = cli("train", "--config", recipe, "--dry-run", "--processes", 8, "--json")
+    cost = json.loads(out)
+    assert status == 0
+    assert cost["parameters"] / 1e6 == pytest.approx(PUBLISHED[recipe.stem], rel=0.015)
+    assert cost["memory"]["total"] < 80e9
+    assert "Not run at this scale" in recipe.read_text()
+
+
+@pytest.mark.parametrize("method", ["dense", "stt", "cotformer+satformer", "mod+moe"])
+def test_a_dry_run_foresees_a_real_pass(method):
+    cost = tarry.dry_run(method, batch_size=2, steps=10)
+    model, ids = tarry.build(method, vocab_size=257), torch.randint(257, (2, 256))
+    with kept_tensors() as kept:
+        output = model(ids)
+    weights = {weight.data_ptr(): weight.nbytes for weight in model.parameters()}
+    assert cost["memory"]["weights"] == 4 * cost["parameters"] == sum(weights.values())
+    assert cost["training_flops"] == pytest.approx(3 * 10 * output.cost.flops, rel=0.01)
+    assert cost["memory"]["activations"] == pytest.approx(sum(kept[at] for at in kept.keys() - weights), rel=0.2)
+
+
+def test_sharding_and_accumulation_lower_the_memory():
+    whole, sharded = (
+        tarry.dry_run(processes=4, **own)["memory"] for own in ({}, {"parallel": "fsdp", "accumulation": 2})
+    )
+    assert sharded["optimizer"] * 4 == whole["optimizer"]
+    assert sharded["activations"] < 0.6 * whole["activations"]
+
+
+def test_a_dry_run_writes_nothing_and_knows_a_model_to_start_from(cli, run, tmp_path):
+    status, out, _ = cli("train", "--from", run, "--out", tmp_path / "run", "--dry-run")
+    assert (status, list(tmp_path.iterdir())) == (0, [])
+    assert f"{sum(weight.numel() for weight in tarry.load(run).parameters()):,}" in out
+    assert cli("train", "--processes", 2, "--steps", SMALL_RUN["steps"])[0] == 2
