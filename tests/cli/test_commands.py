@@ -1,11 +1,15 @@
 import io
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from helpers import ROOT, SMALL_RUN, as_flags
 
 import tarry
+from tarry.cli.config_file import read_config
 from tarry.cli.main import main
 
 
@@ -127,3 +131,20 @@ def test_a_terminal_that_knows_only_ascii_still_gets_its_result(monkeypatch):
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     assert main(["methods", "eve"]) == 0
     assert b"Where ? starts" in terminal.buffer.getvalue()
+
+
+def test_the_shell_completes_commands_and_options():
+    def offered(line):
+        shell = {"_TARRY_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        return subprocess.check_output([sys.executable, "-m", "tarry"], env=os.environ | shell, text=True).split()
+
+    assert offered("tarry ret") == ["retrofit"]
+    assert offered("tarry train --ten") == ["--tensorboard"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    (path := tmp_path / "ré glages.toml").write_text(
+        '\n# é\n[data]\n\ntext_field = "résumé"\n', encoding, newline="\r\n"
+    )
+    assert read_config(path) == {"data": {"text_field": "résumé"}}

@@ -132,7 +132,8 @@ def test_trainer_learns_advances_schedules_calibrates_and_resumes(trained, token
     assert whole["depth.dial.calibrated"]
     assert whole["depth.routes.1.gate.betas"].min() == 100
     assert whole["blocks.0.ffn.controllers.energy"].min() > 0
-    assert not whole[name := "depth.routes.1.causal_router.output.bias"].equal(start[name])
+    router = "depth.routes.1.causal_router.output.bias"  # which only its own loss moves
+    assert not whole[router].equal(start[router])
 
 
 def test_other_models_still_train(tokenizer, corpus, tmp_path):

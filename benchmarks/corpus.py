@@ -1,0 +1,59 @@
+"""The peak memory of preparing corpora of two sizes, each in a fresh process. It writes up to 3 GB under --out.
+
+python benchmarks/corpus.py --text wikitext2-test.txt --out runs/corpus
+"""
+
+import argparse
+import json
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+from common import header, row
+
+from tarry.data.sources import TextSource
+from tarry.data.tokenizing import byte_tokenizer
+from tarry.evaluation.machine import peak_memory
+from tarry.training.corpus import prepare_corpus
+from tarry.training.folder import RunFolder
+from tarry.training.settings import DataSettings
+
+SIZES = (10**8, 10**9)
+FORMS = {  # a suffix, and what each line of the text becomes
+    "text": (".txt", lambda line: line + "\n"),
+    "text with no line breaks": (".txt", lambda line: line),
+    "JSON Lines": (".jsonl", lambda line: json.dumps({"text": line}) + "\n"),
+}
+
+
+def prepare(path):
+    (source := TextSource(path)).fingerprint()
+    sizes = {"length": 256, "calibration_tokens": 16_384, "validation_tokens": 16_384}
+    prepare_corpus(RunFolder(path.parent), source, byte_tokenizer(), DataSettings(), **sizes, progress=False)
+    return peak_memory(torch.device("cpu"))
+
+
+def measured(folder, suffix, content, size):
+    folder.mkdir(parents=True)
+    try:
+        with (path := folder / f"corpus{suffix}").open("wb") as file:
+            while file.tell() < size:
+                file.write(content)
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            return pool.submit(prepare, path).result()
+    finally:
+        shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--text", type=Path, required=True, help="it is repeated up to each size")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    arguments = parser.parse_args()
+    lines = [line for line in arguments.text.read_text("utf-8").splitlines() if line.strip()]
+    header("peak MB", *(f"{size // 10**6:,} MB" for size in SIZES))
+    for title, (suffix, form) in FORMS.items():
+        content = "".join(map(form, lines)).encode()
+        row(title, *(f"{measured(arguments.out, suffix, content, size) / 1e6:.0f}" for size in SIZES))
