@@ -6,6 +6,8 @@ from functools import partialmethod
 import pytest
 from helpers import SMALL_RUN, sentencepiece_like, tiny_transformers_model
 from lm_eval import simple_evaluate
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import tarry
@@ -45,7 +47,7 @@ def likelihoods(answers):
 
 
 def test_scores_equal_those_of_the_harnesss_own_back_end(tasks, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # that back end asks the hub about a folder
+    monkeypatch.setattr(HFLM, "get_model_info", lambda self: {})  # which would ask the hub about a local folder
     tiny_transformers_model("llama").save_pretrained(tmp_path)
     for name, content in sentencepiece_like().files.items():
         (tmp_path / name).write_bytes(content)
@@ -90,3 +92,14 @@ def test_greedtok_keeps_its_own_rule(corpus, tmp_path):
 def test_an_option_that_would_do_nothing_is_refused(trained):
     with pytest.raises(tarry.TarryError, match="the nearest is 'budget'"):
         TarryLM(trained, budgte=0.8)
+
+
+def test_padding_and_the_search_for_a_batch_size_are_not_counted(trained):
+    requests = [
+        Instance("loglikelihood", {}, pair, 0)
+        for pair in (("The cat sees the", " moon"), ("A\0", "\0 d"), ("Z\0", "\0"))
+    ]
+    back_ends = [TarryLM(trained, budget=0.75, batch_size=size, max_batch_size=4) for size in (1, 3, "auto")]
+    alone, *batched = ([score for score, _ in own.loglikelihood(requests)] for own in back_ends)
+    assert batched == [pytest.approx(alone, abs=1e-4)] * 2
+    assert len({own.get_model_info()["budget_realised"] for own in back_ends}) == 1

@@ -136,6 +136,16 @@ def test_trainer_learns_advances_schedules_calibrates_and_resumes(trained, token
     assert not whole[router].equal(start[router])
 
 
+def test_after_trainer_thresholds_are_fresh_and_generation_is_causal(trained, tokenizer, corpus, tmp_path):
+    base = tarry.build("predictive", tokenizer=trained.tokenizer, width=32, ffn_width=64)
+    tarry.calibrate(base, ids := tokenizer("The cat sees rain. " * 3, return_tensors="pt").input_ids)
+    model, before = tarry.hf.TarryForCausalLM.wrap(base, budget=0.8), base.depth.dial.table.clone()
+    trainer_for(model, tokenizer, corpus, tmp_path, max_steps=3).train()
+    assert not base.depth.dial.table.equal(before)
+    options = GREEDY | {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    assert_close(*(model.train().generate(ids, use_cache=use, **options).logits for use in (False, True)))
+
+
 def test_other_models_still_train(tokenizer, corpus, tmp_path):
     assert (
         trainer_for(tiny_transformers_model("llama"), tokenizer, corpus, tmp_path, max_steps=1).train().global_step == 1
@@ -145,9 +155,10 @@ def test_other_models_still_train(tokenizer, corpus, tmp_path):
 @pytest.mark.parametrize("tokenizer_first", [False, True])
 def test_saving_keeps_the_budget_and_the_tokenizer(run, tokenizer, tmp_path, tokenizer_first):
     model = copy.deepcopy(AutoModelForCausalLM.from_pretrained(run, budget=0.9, dtype=torch.bfloat16))
-    for own in (tokenizer, model)[:: 1 if tokenizer_first else -1]:
+    for own in (tokenizer, model)[:: 1 if tokenizer_first else -1] * 2:
         own.save_pretrained(tmp_path)
-    assert tarry.load(tmp_path).default_budget == 0.9
+    assert tarry.load(tmp_path).default_budget == 0.9 != model.tarry.default_budget
+    assert model.config.eos_token_id == 256
     assert AutoTokenizer.from_pretrained(tmp_path).pad_token == "<|endoftext|>"
     assert AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.eos_token_id == [256]
     assert len(contents(tmp_path)["model.safetensors"]) < 0.7 * len(contents(run)["model.safetensors"])
@@ -163,6 +174,7 @@ def test_saving_keeps_the_budget_and_the_tokenizer(run, tokenizer, tmp_path, tok
         (lambda model, ids: model.generate(ids, cache_implementation="static", **GREEDY), "static cache"),
         (lambda model, ids: model.generate(ids, prompt_lookup_num_tokens=2, **GREEDY), "assisted decoding"),
         (lambda model, ids: model.generate(ids, assistant_model=copy.deepcopy(model), **GREEDY), "assisted decoding"),
+        (lambda model, ids: AutoModelForCausalLM.from_pretrained(model.name_or_path, hidden_size=8), "only mirrors"),
         (lambda model, ids: model.resize_token_embeddings(300), "resizing"),
         (lambda model, ids: model.from_pretrained(model.name_or_path, device_map={"a": 0, "b": 1}), "one device"),
         (lambda model, ids: model.from_pretrained(model.name_or_path, quantization_config={}), "weights='int8'"),

@@ -43,6 +43,8 @@ def export(model: Model, folder: str | Path) -> str:
         config["eos_token_id"] = sorted(tokenizer.stop_ids) if len(tokenizer.stop_ids) > 1 else tokenizer.end_id
         if MARK in tokenizer.config:
             logger.warning("transformers will split text by the shortest encoding, and not as GreedTok does")
+        if config["model_type"] == "qwen2" and "Qwen2" not in tokenizer.config.get("tokenizer_class", "Qwen2"):
+            logger.warning("AutoTokenizer gives any qwen2 model Qwen's rules; use PreTrainedTokenizerFast for this one")
     files = {format.CONFIG: json_bytes(config)} | (tokenizer.files if tokenizer else {})
     format.write_folder(folder, files, _tensors(model, kind))
     return config["model_type"]

@@ -14,7 +14,8 @@ from tarry.errors import TarryError, first_line
 from tarry.model.core.layers import widened
 from tarry.model.core.storage import quantise
 
-SHARDS = "unfinished-shards-"
+SCRATCH = "unfinished-"  # opens the name of whatever goes when a run finishes
+SHARDS = f"{SCRATCH}shards-"
 
 
 class MisfitError(TarryError):

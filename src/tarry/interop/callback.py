@@ -18,12 +18,15 @@ CALIBRATION_TOKENS = 8192
 class TarryCallback(TrainerCallback):
     def __init__(self) -> None:
         self._model: TarryForCausalLM | None = None
+        self._has_changed = False  # since it was calibrated; some methods keep their thresholds through a step
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **others: Any) -> None:
         if _ours(model) is None:
             return
         if args.fsdp or args.deepspeed:
             raise TarryError("Trainer cannot shard a Tarry model; use torchrun -m tarry train --set parallel=fsdp")
+        if args.neftune_noise_alpha:
+            raise TarryError("a Tarry model does not support NEFTune; leave neftune_noise_alpha out")
         if args.ddp_find_unused_parameters is None:  # a layer may get no token
             args.ddp_find_unused_parameters = True
 
@@ -39,6 +42,7 @@ class TarryCallback(TrainerCallback):
             team = Team(dist.get_rank(), dist.get_world_size()) if args.world_size > 1 else ALONE
             measures, model.measures = everyones(model.measures or [], model.tarry, team), []
             model.tarry.after_step(state.global_step, state.max_steps, measures)
+            self._has_changed = True
             self.on_epoch_end(args, state, control, **others)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
@@ -52,9 +56,9 @@ class TarryCallback(TrainerCallback):
 
     def _calibrate(self, loader: Any) -> None:
         """On the first training examples, read past the loader so that its order is not disturbed."""
-        if self._model is None or self._model.tarry.is_calibrated:
+        if self._model is None or not self._has_changed:
             return
-        rows, tokens = [], 0
+        rows, tokens, self._has_changed = [], 0, False
         for example in loader.dataset:
             batch = loader.collate_fn([example])
             ids, mask = batch["input_ids"][0], batch.get("attention_mask")

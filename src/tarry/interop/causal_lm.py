@@ -25,6 +25,7 @@ from tarry.model.core.trace import Measure
 
 logger = logging.getLogger(__name__)
 
+CHOICES = ("budget", "hold", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id")  # of the config, on loading
 IGNORED = -100  # a label that is not scored
 
 
@@ -47,45 +48,60 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
         self._keys_to_ignore_on_save = {"head.weight"} if model.config.shape.tied else set()
         self.train(model.training)
         if (tokenizer := model.tokenizer) is not None:
-            ends = sorted(tokenizer.stop_ids)
-            self.generation_config.update(eos_token_id=ends or None, pad_token_id=tokenizer.end_id)
+            config.bos_token_id = config.bos_token_id or next(iter(tokenizer.start_ids), None)
+            config.eos_token_id = tokenizer.end_id if config.eos_token_id is None else config.eos_token_id
+            self.generation_config.update(
+                eos_token_id=sorted(tokenizer.stop_ids) or None, pad_token_id=tokenizer.end_id
+            )
             if MARK in tokenizer.config:
                 logger.warning("transformers splits text otherwise than GreedTok; encode with model.tarry.tokenizer")
         model.depth.policy(config.budget, config.hold)  # refuses one that is out of reach
 
     @classmethod
-    def wrap(cls, model: Model) -> Self:
-        return cls(TarryConfig.of(model.config), model)
+    def wrap(cls, model: Model, **more: Any) -> Self:
+        """Of a model in memory. `more` goes into the config."""
+        return cls(TarryConfig(method=model.config.method, settings=model.config.values(), **more), model)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **options: Any) -> Self:
         """Whatever `tarry.load` reads, and as strictly. It also takes `budget`, `hold` and `weights`."""
         given, folder = options.pop("config", None), located(pretrained_model_name_or_path, options)
-        chosen = {name: options.pop(name, getattr(given, name, None)) for name in ("budget", "hold")}
-        settings = given.settings if isinstance(given, TarryConfig) else None
+        chosen = {name: x for name in CHOICES if (x := options.pop(name, getattr(given, name, None))) is not None}
+        settings = given.parsed().values() if isinstance(given, TarryConfig) else None
         model = load(folder, settings=settings, **placement(options))
-        config = TarryConfig.of(model.config)
-        config.budget, config.hold = chosen["budget"], bool(chosen["hold"])
-        config.name_or_path = str(pretrained_model_name_or_path)
-        wrapped = cls(config, model)
+        wrapped = cls.wrap(model, name_or_path=str(pretrained_model_name_or_path), **chosen)
         if (folder / GENERATION_CONFIG).is_file():
             wrapped.generation_config.update(**GenerationConfig.from_pretrained(folder).to_diff_dict())
+        wrapped.generation_config.update(**{name: x for name, x in chosen.items() if name.endswith("token_id")})
         return wrapped
 
     def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **options: Any) -> None:
-        """In Tarry's format, which both libraries then load. The config's budget becomes the saved default."""
+        """In Tarry's format, which both libraries then load. The config's budget is saved as the default."""
         if options.get("push_to_hub"):
             _refuse("push_to_hub while saving", "save, and then upload the folder")
         if not is_main_process:
             return
-        model, folder = self.tarry, Path(save_directory)
-        if self.config.budget is not None and model.is_calibrated:
-            model.default_budget = self.config.budget
-        if not (folder / format.CONFIG).exists() and (saved_first := Tokenizer.read(folder)):
-            format.save(folder, model, saved_first)
-        else:
-            model.save(folder)
+        model, folder, default = self.tarry, Path(save_directory), self.tarry.default_budget
+        if (folder / format.CONFIG).exists() or (folder / format.WEIGHTS).exists():
+            format.check_replaceable(folder, model)
+        # A tokenizer that was saved here by itself may have been given a template or a padding token.
+        ours, there = model.tokenizer, Tokenizer.read(folder)
+        is_kept = there is not None and (ours is None or there.backend.get_vocab() == ours.backend.get_vocab())
+        try:
+            if self.config.budget is not None and model.is_calibrated:
+                model.default_budget = self.config.budget
+            format.save(folder, model, there if is_kept else ours)
+        finally:
+            model.default_budget = default
         self.generation_config.save_pretrained(folder)
+
+    def generate(self, *arguments: Any, **options: Any) -> Any:
+        """Causally, even in the training mode that a trainer leaves behind."""
+        was_training = self.training
+        try:
+            return GenerationMixin.generate(self.eval(), *arguments, **options)
+        finally:
+            self.train(was_training)
 
     def forward(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from tarry.checkpoint import format
+from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 
 THEIR_NAMES = {
@@ -29,14 +30,17 @@ class TarryConfig(PreTrainedConfig):
     budget: float | None = None
     hold: bool = False
     use_cache: bool = True
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    pad_token_id: int | None = None
 
     def __post_init__(self, **more: Any) -> None:
         shape = (self.settings or {}).get("model", {})
         super().__post_init__(**more | {theirs: shape[ours] for ours, theirs in THEIR_NAMES.items() if ours in shape})
 
-    @classmethod
-    def of(cls, config: ModelConfig) -> "TarryConfig":
-        return cls(method=config.method, settings=config.values())
-
     def parsed(self) -> ModelConfig:
-        return format.parse_config(self.to_dict(), Path(self.name_or_path, format.CONFIG))
+        config = format.parse_config(self.to_dict(), Path(self.name_or_path, format.CONFIG))
+        for ours, theirs in THEIR_NAMES.items():
+            if getattr(self, theirs, value := getattr(config.shape, ours)) != value:
+                raise TarryError(f"{theirs} only mirrors config.settings['model'][{ours!r}]; change both or neither")
+        return config

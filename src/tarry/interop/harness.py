@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import lm_eval.models  # noqa: F401 - the harness lists its own back ends only while it knows no other
+import numpy as np
 import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
@@ -17,7 +18,7 @@ from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.partition import MARK
 from tarry.errors import TarryError, nearest
-from tarry.hf import TarryConfig, TarryForCausalLM
+from tarry.hf import TarryForCausalLM
 from tarry.model.core.cost import Cost
 
 logger = logging.getLogger(__name__)
@@ -45,13 +46,12 @@ class TarryLM(HFLM):
         if device.startswith("cuda") and not torch.cuda.is_available():  # the harness's command asks for it unbidden
             device = "auto"
         model = pretrained if isinstance(pretrained, Model) else load(pretrained, weights=weights, device=device)
-        config, self._tokenizer, self._cost = TarryConfig.of(model.config), model.require_tokenizer(), Cost()
-        config.budget, config.hold = budget, hold
+        self._tokenizer, self._cost, self._lengths = model.require_tokenizer(), Cost(), dict[int, int]()
         with TemporaryDirectory() as folder:
             for name, content in self._tokenizer.files.items():
                 Path(folder, name).write_bytes(content)
             tokenizer = AutoTokenizer.from_pretrained(folder)
-        wrapped = TarryForCausalLM(config, model)
+        wrapped = TarryForCausalLM.wrap(model, budget=budget, hold=hold)
         wrapped.register_forward_hook(self._count)
         super().__init__(wrapped, backend="causal", tokenizer=tokenizer, **options)
 
@@ -81,5 +81,25 @@ class TarryLM(HFLM):
         padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=padding_side)
         return padded.clamp(min=0), (padded >= 0).long()
 
+    def _loglikelihood_tokens(self, requests: list[Any], *arguments: Any, **options: Any) -> Any:
+        """The harness pads with zeros and gives no mask, so the real lengths are noted here."""
+        inputs = ((context + rest)[-self.max_length - 1 : -1] for _, context, rest in requests)
+        self._lengths = {_unpadded(ids): len(ids) for ids in sorted(inputs, key=len)}
+        return super()._loglikelihood_tokens(requests, *arguments, **options)
+
+    @torch.no_grad()
+    def _model_call(self, inps: Tensor) -> Tensor:
+        lengths = inps.new_tensor([self._lengths.get(_unpadded(ids), len(ids)) for ids in inps.tolist()])
+        return self.model(inps, torch.arange(inps.shape[1], device=inps.device) < lengths[:, None]).logits
+
+    def _detect_batch_size(self, *arguments: Any, **options: Any) -> int:
+        before, size = self._cost, super()._detect_batch_size(*arguments, **options)
+        self._cost = before
+        return size
+
     def _count(self, module: Any, inputs: Any, output: Any) -> None:
         self._cost += output.cost
+
+
+def _unpadded(ids: list[int]) -> int:
+    return hash(np.trim_zeros(np.array(ids), "b").tobytes())

@@ -47,7 +47,7 @@ def retrofit(
         raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")
     given = distribute(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
     run = _parse_run(given.pop("retrofit"), recipe, has_data=bool(data))
-    with joined(run.parallel, out := Path(out)) as team:
+    with joined(run.parallel, out := Path(out), run.device) as team:
         check_can_step(run, team)
         source = TextSource(data, run.text_field) if data else None
         base = _load_base(model, run)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tarry.checkpoint import format
 from tarry.checkpoint.format import RUN
-from tarry.checkpoint.tensors import open_tensors, write_tensors
+from tarry.checkpoint.tensors import SCRATCH, open_tensors, write_tensors
 from tarry.data.locating import RUN_MARK
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, make_folder, read_json, replacing, write_json
@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 TOKENS = "tokens.bin"
 SAMPLE = "sample.jsonl"  # text that a model wrote for its own retrofit
 METRICS = "metrics.jsonl"
-SCRATCH = "unfinished-"
 BOARD = "tensorboard"
 
 

@@ -134,7 +134,7 @@ class Loop:
         with self._spread.changing():
             start = self.folder.checkpoint.restore(self.changing())
         self._optimizer = Optimizer(self.model, self.settings, self.pretrained, self._spread.shards)
-        self._optimizer.restore(self.folder.checkpoint.optimizer_state())
+        self.folder.team.each(partial(self._optimizer.restore, self.folder.checkpoint.optimizer_state()))
         self.model.train()
         self.model.activation_checkpointing = self.settings.activation_checkpointing
         if self.settings.tensorboard:

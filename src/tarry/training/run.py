@@ -68,7 +68,7 @@ def train(
     if base is not None:
         base.require_tokenizer()
 
-    with joined(run.parallel, out := Path(out or f"runs/{config.method}")) as team:
+    with joined(run.parallel, out := Path(out or f"runs/{config.method}"), run.device) as team:
         device, progress = choose_device(run.device), progress and team.leads
         check_can_step(run, team)
         with torch.random.fork_rng(devices=[]):

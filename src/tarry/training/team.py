@@ -1,6 +1,7 @@
 """The processes that `torchrun` started for one run. A process that is alone is a team of one."""
 
 import atexit
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -14,7 +15,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from tarry.devices import choose_device
 from tarry.errors import TarryError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -66,16 +70,22 @@ has_followed = False  # whether another process led this one's last run, and so 
 
 
 @contextmanager
-def joined(parallel: str, out: Path) -> Iterator[Team]:
+def joined(parallel: str, out: Path, device: str = "auto") -> Iterator[Team]:
     """Processes that were given different folders each train alone."""
     global has_followed
     has_followed = False
-    if parallel == "none" or int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    if is_launched and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    if parallel == "none" or not is_launched:
         yield ALONE
         return
+    if os.environ.get("RANK") == "0":
+        logger.warning("joining %s processes; for each to train alone, set parallel=none", os.environ["WORLD_SIZE"])
     try:
         team = _everyone() if len(set(_everyone().gather(str(out)))) == 1 else ALONE
         has_followed = not team.leads
+        _check_devices(team, choose_device(device))
         yield team
     except RuntimeError as error:
         if not LOST.search(str(error)):
@@ -83,11 +93,18 @@ def joined(parallel: str, out: Path) -> Iterator[Team]:
         raise TarryError(f"another process of this run has stopped; the same command resumes {out}") from error
 
 
+def _check_devices(team: Team, device: torch.device) -> None:
+    if team.size == 1 or device.type == "cpu":
+        return
+    if device.type != "cuda":
+        raise TarryError(f"processes cannot share a run on {device.type}; set device=cpu, or start only one")
+    if len(set(team.gather(str(torch.cuda.get_device_properties(device).uuid)))) < team.size:
+        raise TarryError("two processes would share a GPU; start one for each, and leave the device at auto")
+
+
 @cache
 def _everyone() -> Team:
     if not dist.is_initialized():
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
