@@ -41,10 +41,25 @@ def test_the_only_field_that_could_be_the_text_is_read_and_named(tmp_path, caplo
         read(path, text_field="body")
 
 
-def test_two_fields_that_could_be_the_text_need_a_choice(tmp_path):
-    (path := tmp_path / "a.jsonl").write_text('{"prompt": "a b", "answer": "c d"}')
-    with pytest.raises(tarry.TarryError, match=r"line 1: .*\['prompt', 'answer'\]; set text_field"):
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "a b", "answer": "a far longer one"},
+        {"id": "abc1", "messages": [{"content": "hello there"}]},
+        {"source": "Common Crawl", "zh": "你好世界" * 9},
+        {"selftext": "a b", "link_flair_text": "c"},
+    ],
+)
+def test_a_field_that_may_not_be_the_text_is_not_guessed(tmp_path, record):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    with pytest.raises(tarry.TarryError, match=r"line 1: no field 'text' among .*; set text_field"):
         read(path)
+
+
+@pytest.mark.parametrize("text", ["„Das macht Spaß“, über die Straße", "arrivé à Paris… «\xa0la vérité\xa0»"])
+def test_windows_1252_that_is_by_chance_partly_utf8(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text, "cp1252")
+    assert read(tmp_path / "a.txt") == [text]
 
 
 @pytest.mark.parametrize(("text", "encoding"), [("Привет, это проверка", "cp1251"), ("这是一个测试文件", "gbk")])
@@ -69,11 +84,16 @@ def test_a_compressed_file_reads_as_what_it_holds(tmp_path, suffix, pack):
 
 @pytest.mark.parametrize("pack", [gzip.compress, zstd])
 @pytest.mark.parametrize("lost", [1, 2000])
-def test_a_cut_off_compressed_file_is_refused_even_in_a_folder(tmp_path, pack, lost):
-    (tmp_path / "a.txt").write_text("whole")
+def test_a_cut_off_archive_is_refused_or_beside_plain_text_passed_over(tmp_path, caplog, pack, lost):
+    (tmp_path / "a.txt.gz").write_bytes(pack(b"packed"))
     (tmp_path / "b.txt.gz").write_bytes(pack(" ".join(map(str, range(9000))).encode())[:-lost])
     with pytest.raises(tarry.TarryError, match=r"b.txt.gz is cut off"):
         read(tmp_path)
+    (tmp_path / "c.txt").write_text("plain")
+    (tmp_path / "d.csv").write_text("id,text\n1,a\n2,b,c\n")
+    assert read(tmp_path) == ["packed", "plain"]
+    assert "b.txt.gz is cut off" in caplog.text
+    assert "d.csv, line 3" in caplog.text
 
 
 def test_parquet(tmp_path):
@@ -98,6 +118,8 @@ def test_a_pattern_takes_each_match_once_and_in_order(tmp_path):
         (tmp_path / name).write_text(name)
     assert read(tmp_path / "?.txt") == ["a.txt", "b.txt"]
     assert read(tmp_path / "**") == ["a.txt", "b.txt", "c.md", "f[1].txt", "in/d.txt"]
+    (tmp_path / "in").rename(tmp_path / "in [1]")
+    assert read(tmp_path / "in [1]" / "*.txt") == ["in/d.txt"]
     assert read(tmp_path / "f[1].txt") == ["f[1].txt"]
     with pytest.raises(tarry.TarryError, match="no file matches"):
         read(tmp_path / "*.csv")

@@ -2,7 +2,7 @@ import csv
 import io
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tarry
@@ -36,6 +36,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, above, name, deli
     st.booleans(),
 )
 def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimiter, quoting, alone):
+    assume(not any("\t" in text and "\n" in text for text in texts))  # whose lines could pass for rows
     rows = [[text] if alone else [text, "1"] for text in ("text", *texts)]
     (path := tmp_path_factory.mktemp("table") / "a.csv").write_text(table(rows, delimiter, quoting=quoting))
     assert read(path) == texts
@@ -49,9 +50,15 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimit
         ('id\ttext\n1\t"Go," she said\n2\t"Stop"\n', ['"Go," she said', '"Stop"']),
         ("id,text\n1,a\n\ufeffid,text\n2,b\n", ["a", "b"]),
         (",text,\n0,a,\n1,b\n", ["a", "b"]),
-        ("id,text\n1," + "a" * 200_000, ["a" * 200_000]),
+        pytest.param("id,text\n1," + "a" * 200_000, ["a" * 200_000], id="a long cell"),
+        ("type,content\ntext,hello there\nimage,a picture\n", ["hello there", "a picture"]),
+        ('id\ttext\n1\t"Hello\n2\tplain\n3\tbye"\n', ['"Hello', "plain", 'bye"']),
+        ("text;price, EUR\nhello;1,5\n", ["hello"]),
+        ("Report:,Reviews\nDate:,2024-01-01\n\nid,text\nx,a\n", ["a"]),
+        ("Reviews, May\nid,text\n1,a\n", ["a"]),
+        ("Title\nid,text,2019\n1,a,2\n", ["a"]),
+        ('id,"long\nname",text\n1,2,a\nID,"long\nname",Text\n3,4,b\n', ["a", "b"]),
     ],
-    ids=["one column", "spaces", "no quoting", "joined", "unnamed columns", "a long cell"],
 )
 def test_tables_written_by_hand_or_by_scripts(tmp_path, content, texts):
     (tmp_path / "a.csv").write_text(content, "utf-8")
@@ -70,6 +77,9 @@ def test_tables_written_by_hand_or_by_scripts(tmp_path, content, texts):
         ("1,no header here\n2,nor here\n", "line 1: no field 'text' .*add a header"),
         ("hello world\nno header\n", "line 1: no field 'text' .*add a header"),
         ("a b,poem\nc d,poem\ne f,text\ng h,poem\n", "line 1: no field 'text'"),
+        ("message,type\nhello there,text\nsee this,image\n", "line 1: no field 'text'"),
+        ("id,text,\n1,hello, world\n", "line 2: the row has 3 cells and the header 2"),
+        ("id,text\n1,a\ntext,id\nb,2\n", "line 3: the header comes again in another order"),
         ("Text,TEXT\na,b\n", "line 1: the columns .* could each be the text"),
     ],
 )

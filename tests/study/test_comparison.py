@@ -6,6 +6,8 @@ import pytest
 from helpers import CrashError, as_flags
 
 import tarry
+from tarry.data.sources import TextSource
+from tarry.data.tokenizing import train_bpe
 from tarry.study import comparison
 from tarry.study.plan import read_plan
 from tarry.training.loop import Loop
@@ -151,6 +153,30 @@ def test_different_tokenizers_are_compared_in_bits_per_byte(cli, corpus, tmp_pat
     result = json.loads(cli("compare", "--data", corpus, "--out", tmp_path, *flags)[1])
     plain, packed = result["entrants"]
     assert packed["difference"] == pytest.approx(packed["bits_per_byte"] - plain["bits_per_byte"])
+    assert packed["verdict"] == "held-out texts differ"
+
+
+def test_different_tokenizers_are_tested_on_the_same_bytes_even_after_an_estimate(corpus, tmp_path, monkeypatch):
+    spelt, scores = [], comparison.measuring.scores
+
+    def watched(model, material):
+        spelt.append(b"".join(material.tokenizer.token_bytes(x) for row in material.scored for x in row.tolist()))
+        return scores(model, material)
+
+    monkeypatch.setattr(comparison.measuring, "scores", watched)
+    arguments = {"data": corpus, "test": corpus, "out": tmp_path, "sweep": {"tokenizer": ["bytes", "bpe"]}, **SMALL}
+    for estimate_only in (True, False):
+        result = tarry.compare("dense", test_tokens=500, seeds=1, estimate_only=estimate_only, **arguments)
+    assert result["entrants"][1]["verdict"] == "noise unknown"
+    assert spelt[0].startswith(spelt[1])
+    assert len(spelt[0]) - 15 < len(spelt[1])
+
+
+def test_a_tokenizer_that_changes_under_its_name_makes_another_run(corpus, tmp_path, trainings):
+    for size in (270, 280, 280):
+        tarry.build(tokenizer=train_bpe(TextSource(corpus), size)).save(tmp_path / "words")
+        tarry.compare("dense", data=corpus, out=tmp_path / "out", seeds=1, tokenizer=str(tmp_path / "words"), **SMALL)
+    assert len(trainings) == 2
 
 
 def test_a_setting_applies_to_the_entrants_that_have_it():

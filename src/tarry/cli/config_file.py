@@ -10,7 +10,7 @@ from tarry.data.encodings import TextFile
 from tarry.errors import TarryError
 
 # Looked for before parsing, whose time grows with the square of a key's parts.
-LONG_KEY = re.compile(rf"^[^.=,#\n]*(?:\.[^.=,#\n]+){{{limits.NESTING}}}", re.MULTILINE)
+LONG_KEY = re.compile(rf"^[^.=#\n]*+(?:\.[^.=#\n\],]++){{{limits.NESTING},}}+[=\]]", re.MULTILINE)
 
 
 def read_config(path: Path) -> dict[str, Any]:

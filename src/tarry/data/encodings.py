@@ -16,6 +16,7 @@ from tarry.errors import TarryError
 logger = logging.getLogger(__name__)
 
 BLOCK = 1 << 20
+LATIN = re.compile("[\x80-\u024f\u2000-\u20ff]")  # accented letters, and punctuation
 MARKS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -67,11 +68,11 @@ def _encoding(path: Path) -> str:
         opening = file.read(4096)
     declared = next((name for mark, name in MARKS if opening.startswith(mark)), None)
     encoding = declared or _unmarked_utf16(opening) or "utf-8"
-    bad_line, beyond_ascii = _scan(path, encoding)
+    bad_line, is_mixed = _scan(path, encoding)
     if bad_line is None:
         return encoding
-    # Windows-1252 only if nothing in the file is UTF-8: otherwise it is damaged, and would be garbled.
-    if encoding == "utf-8" and not beyond_ascii and _scan(path, "cp1252")[0] is None and _looks_western(path):
+    # Windows-1252 only if the file is not partly UTF-8: then it is damaged, and would be garbled.
+    if encoding == "utf-8" and not is_mixed and _scan(path, "cp1252")[0] is None and _looks_western(path):
         logger.warning("%s is not UTF-8 at line %d, so it is read as Windows-1252", path, bad_line)
         return "cp1252"
     raise TarryError(f"{path}, line {bad_line}: not valid {encoding.removesuffix('-sig')}; save the file as UTF-8")
@@ -93,17 +94,22 @@ def _looks_western(path: Path) -> bool:
 
 
 def _scan(path: Path, encoding: str) -> tuple[int | None, bool]:
-    """The first line that does not decode, and whether any character beyond ASCII does."""
-    lines, bad_line, beyond_ascii = 1, None, False
+    """The first line that does not decode, and whether more decodes beyond ASCII than chance explains.
+
+    A few pairs in Windows-1252, such as ß“, happen to be UTF-8 for characters of far-off scripts.
+    """
+    lines, bad_line, bad, beyond_ascii, is_latin = 1, None, 0, 0, False
     for block in _blocks(path, encoding):
         if "\0" in block:
             line = lines + block.count("\n", 0, block.index("\0"))
             raise NotTextError(f"{path} is not a text file: line {line} has a NUL byte; save it as UTF-8 text")
         if bad_line is None and _BAD in block:
             bad_line = lines + block.count("\n", 0, block.index(_BAD))
-        beyond_ascii = beyond_ascii or not block.replace(_BAD, "").isascii()
+        if not block.isascii():
+            bad, is_latin = bad + block.count(_BAD), is_latin or bool(LATIN.search(block))
+            beyond_ascii += len(block) - len(block.encode("ascii", "ignore"))
         lines += block.count("\n")
-    return bad_line, beyond_ascii
+    return bad_line, is_latin or 3 * (beyond_ascii - bad) > bad
 
 
 _BAD = "\udfff"  # a lone surrogate, which no valid text decodes to

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ logger = logging.getLogger(__name__)
 
 DEFAULT = "text"
 SAMPLE = 20  # records that a guess goes by
-OTHER_NAMES = {"content", "contents", "body", "document", "article", "passage", "sentence", "story", "texte", "texto"}
+OTHER_NAMES = re.compile(r"contents?|body|document|article|passage|sentence|story|text[eo]|\w+_text|selftext", re.I)
+WORDS = re.compile(r"[^\W\d][.,;:!?]? [^\W\d]")
 
 
 def named(names: Iterable[str], field: str) -> list[str]:
@@ -23,26 +25,32 @@ def named(names: Iterable[str], field: str) -> list[str]:
 
 def usual(names: Iterable[str]) -> list[str]:
     """Those that text often goes by."""
-    return [own for own in names if own.strip().lower() in OTHER_NAMES or re.fullmatch(r"\w+_text", own.lower())]
+    return [own for own in names if OTHER_NAMES.fullmatch(own.strip())]
 
 
-def guessed(records: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The fields that hold several words; if there are none, those that hold any."""
-    for pattern in (r"[^\W\d]\W*\s+\W*[^\W\d]", r"[^\W\d]"):
-        fields = (name for own in records for name, x in own.items() if isinstance(x, str) and re.search(pattern, x))
-        if found := list(dict.fromkeys(fields)):
-            return found
-    return []
+def guessed(records: Sequence[Mapping[str, Any]]) -> str | None:
+    """The field that has most of these records' characters, if no other holds several words."""
+    values = [(name, x) for own in records for name, x in own.items() if x and not isinstance(x, int | float)]
+    sizes = Counter[str]()
+    for name, value in values:
+        sizes[name] += len(str(value))
+    strings = [(name, x) for name, x in values if isinstance(x, str)]
+    for name, size in sizes.most_common(1):
+        has_letters = any(own == name and re.search(r"[^\W\d]", x) for own, x in strings)
+        if has_letters and 2 * size > sizes.total() and not any(own != name and WORDS.search(x) for own, x in strings):
+            return name
+    return None
 
 
-def choose(records: Sequence[Mapping[str, Any]], field: str, source: object) -> str:
+def choose(records: Sequence[Mapping[str, Any]], field: str, source: object, may_guess: bool = True) -> str:
     """From the first records. Another field stands in only for the default, and only if it alone could."""
     if not records or field != DEFAULT or any(named(own, field) for own in records):
         return field
-    if len(others := usual(records[0]) or guessed(records)) != 1:
-        return field
-    announce(source, others[0])
-    return others[0]
+    others = usual(records[0])
+    other = others[0] if len(others) == 1 else guessed(records) if may_guess and not others else None
+    if other is not None:
+        announce(source, other)
+    return other or field
 
 
 def announce(source: object, field: str) -> None:

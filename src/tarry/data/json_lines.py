@@ -12,12 +12,13 @@ from tarry.errors import TarryError, first_line
 
 
 class JsonLines:
-    def __init__(self, file: TextFile, field: str) -> None:
-        self._file, self._field, self._is_chosen = file, field, False
+    def __init__(self, file: TextFile, field: str, may_guess: bool) -> None:
+        self._file, self._field, self._may_guess, self._is_chosen = file, field, may_guess, False
 
     def __iter__(self) -> Iterator[str]:
         if not self._is_chosen:
-            self._field, self._is_chosen = fields.choose(self._sample(), self._field, self._file.path), True
+            self._field = fields.choose(self._sample(), self._field, self._file.path, self._may_guess)
+            self._is_chosen = True
         for number, record in self._records():
             try:
                 yield fields.text_of(record, self._field)
@@ -27,7 +28,7 @@ class JsonLines:
     def _sample(self) -> list[dict[str, Any]]:
         sample = []
         for _, record in islice(self._records(), fields.SAMPLE):
-            sample.append({name: x[:1000] if isinstance(x, str) else None for name, x in record.items()})
+            sample.append(record)
             if fields.named(record, self._field):
                 break
         return sample

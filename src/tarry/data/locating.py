@@ -15,7 +15,10 @@ def is_pattern(path: Path) -> bool:
 
 def matching(pattern: Path) -> list[Path]:
     """In name order. `**` reaches into folders, and a folder that matches is read whole."""
-    matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207 - Path.glob needs a root
+    root = next(own for own in pattern.parents if own.is_dir())  # its name may have brackets of its own
+    # Path.glob would take hidden files too.
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    matches = sorted(root / name for name in names)
     found = [own for match in matches for own in (walk(match) if match.is_dir() else [match])]
     if not (files := [own for own in dict.fromkeys(found) if not _is_in_a_run(own)]):
         raise TarryError(f"no file matches {pattern}; check the pattern")

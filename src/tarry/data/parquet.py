@@ -21,10 +21,8 @@ class Parquet:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             check_unpacked(path, self._size, sum(group.total_byte_size for group in groups))
             names = file.schema_arrow.names
-            if not fields.named(names, field) and (may_guess or fields.usual(names)):
-                strings = [own.name for own in file.schema_arrow if "string" in str(own.type)]
-                sample = next(file.iter_batches(fields.SAMPLE, columns=strings), None)
-                field = fields.choose(sample.to_pylist() if sample else [], field, path)
+            if not fields.named(names, field) and (sample := next(file.iter_batches(fields.SAMPLE), None)):
+                field = fields.choose(sample.to_pylist(), field, path, may_guess)
         if len(found := fields.named(names, field)) != 1:
             raise NotTextError(f"{path}: {fields.missing(field, names)}")
         self._column = found[0]

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import sysconfig
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -92,18 +93,28 @@ def _entries(given: str, field: str) -> list[Entry]:
     path = Path(given).expanduser()
     if not (is_folder := path.is_dir()) and not is_pattern(path):
         return [Entry(_reader(path, field, may_guess=True))]
-    entries, refusals = [], []
-    for file in walk(path) if is_folder else matching(path):
-        try:  # a folder may hold tables of anything, so there a column must say that it is text
+    files = list(walk(path)) if is_folder else matching(path)
+    optional = {file for file in files if is_folder and file.suffix.lower() in OPTIONAL}
+    entries, refusals = dict[Path, Entry](), []
+    for file in sorted(files, key=optional.__contains__):
+        # Beside plain text, a table or an archive may be of anything, so it need not be sound or even text.
+        is_aside = file in optional and bool(entries) and not next(iter(entries.values())).is_optional
+        try:
             reader = _reader(file, field, may_guess=not is_folder)
-            entries.append(Entry(reader, is_folder and file.suffix.lower() in OPTIONAL))
+            if is_aside and not isinstance(reader, TextFile):
+                deque(reader, maxlen=0)
+            entries[file] = Entry(reader, file in optional)
         except NotTextError as error:
             refusals.append(error)
+        except TarryError as error:
+            if not is_aside:
+                raise
+            logger.warning("passing over a file: %s", error)
     if not entries:
         raise TarryError(f"there is no text in {path}" + (f": {refusals[0]}" if refusals else "; check the path"))
     if refusals:
         logger.warning("passing over %d of the files in %s. The first: %s", len(refusals), path, refusals[0])
-    return entries
+    return [entries[file] for file in files if file in entries]
 
 
 def _reader(path: Path, field: str, may_guess: bool) -> Reader:
@@ -116,4 +127,6 @@ def _reader(path: Path, field: str, may_guess: bool) -> Reader:
     if kind == ".parquet":
         return Parquet(path, field, may_guess)
     file = TextFile(path)
-    return JsonLines(file, field) if kind in JSON_LINES else Table(file, field, may_guess) if kind in TABLES else file
+    if kind in JSON_LINES:
+        return JsonLines(file, field, may_guess)
+    return Table(file, field, may_guess) if kind in TABLES else file

@@ -89,6 +89,7 @@ class Contest:
                 ready.append(entrant)
             except Exception as error:
                 self._fail(entrant, error)
+        self.materials.score_the_same_text()
         return ready
 
     def estimate(self, entrants: Sequence[Entrant]) -> Record:
@@ -131,7 +132,10 @@ class Contest:
             rows.append(row | {"against": None if against is entrant else against.label})
         is_task = isinstance(materials[0].scored, Task)
         one_tokenizer = is_task or len({own.tokenizer_setting for own in materials}) == 1
-        summary.judge(rows, runs, metric := "loss" if one_tokenizer else "bits_per_byte")
+        texts = {
+            x.label: None if is_tested else own.scoring_identity for x, own in zip(finished, materials, strict=True)
+        }
+        summary.judge(rows, runs, metric := "loss" if one_tokenizer else "bits_per_byte", texts)
         return {
             "data": materials[0].source.name,
             "scored_on": "test" if is_tested or is_task else "validation",
@@ -163,9 +167,17 @@ class Contest:
 
     def _path(self, entrant: Entrant) -> Path:
         """Named by all that it depends on, so that other comparisons in this folder can share it."""
-        identity = digest(entrant.identity(), self.materials.of(entrant).text_identity)
+        material = self.materials.of(entrant)
+        identity = digest(entrant.identity(), material.text_identity)
         method = re.sub(r"\s", "", entrant.method)
-        return self.folder.path / "runs" / f"{method}-seed{entrant.run.seed}-{identity}"
+        path, files = (
+            self.folder.path / "runs" / f"{method}-seed{entrant.run.seed}-{identity}",
+            material.tokenizer.files,
+        )
+        with suppress(OSError):  # the settings name a tokenizer, which may since have changed under that name
+            if (path / "tokenizer.json").read_bytes() != files["tokenizer.json"]:
+                return path.with_name(f"{path.name}-{digest(files['tokenizer.json'].hex())}")
+        return path
 
     def _measurement(self, entrant: Entrant) -> Path:
         return self._path(entrant) / f"measured-{self.materials.of(entrant).scoring_identity}.json"

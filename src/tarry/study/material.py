@@ -1,8 +1,10 @@
 """What entrants train and are scored on, prepared once for all that share it."""
 
 import shutil
-from dataclasses import dataclass
-from typing import Any
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -44,6 +46,19 @@ class Materials:
             self._made[key] = self._prepare(entrant, key)
         return self._made[key]
 
+    def score_the_same_text(self) -> None:
+        """`test_tokens` of a coarser tokenizer reach further into the test text, so all stop where the finest does."""
+        texts = {key: own for key, own in self._made.items() if isinstance(own.scored, list)}
+        if not self._test or len({own.tokenizer_setting for own in texts.values()}) < 2:
+            return
+        spelt = {key: _bytes_so_far(own) for key, own in texts.items()}
+        shortest = min(own[-1] for own in spelt.values())
+        for key, own in texts.items():
+            rows = cast(list[Tensor], own.scored)
+            kept = torch.cat(rows)[: bisect_right(spelt[key], shortest)]
+            rows = [row for row in kept.split(len(rows[0])) if len(row) > 1]
+            self._made[key] = replace(own, scored=rows, scoring_identity=digest(torch.cat(rows).tolist()))
+
     def _prepare(self, entrant: Entrant, key: str) -> Material:
         source, text, task = source_of(self.data, entrant.run, entrant.text), entrant.text, find_task(self._test)
         if self._test and isinstance(source, Task) != (task is not None):
@@ -71,8 +86,14 @@ class Materials:
             return tokenizer_for(entrant.text, entrant.config, source), name
         folder = self._folder.path / "tokenizers" / f"{name}-{digest(identity, entrant.config.shape.vocab_size)}"
         if not (done := folder / "source.json").exists():
+            self._folder.note()  # or the folder would look like a stranger's
             make_folder(folder)
             for file, content in tokenizer_for(entrant.text, entrant.config, source).files.items():
                 (folder / file).write_bytes(content)
             write_json(done, {"data": source.name})
         return Tokenizer.load(folder), str(folder.resolve())
+
+
+def _bytes_so_far(material: Material) -> list[int]:
+    ids = torch.cat(cast(list[Tensor], material.scored)).tolist()
+    return list(accumulate(len(material.tokenizer.token_bytes(token)) for token in ids))

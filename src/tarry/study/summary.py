@@ -14,6 +14,7 @@ AVERAGED = ("budget_realised", "flops_per_token", "kv_bytes_per_token", "trainin
 WITH_INTERVALS = ("loss", "bits_per_byte", "accuracy")
 COSTS = ("flops_per_token", "decode_ms", "kv_bytes_per_token")
 BETTER, WORSE, NOISE, UNKNOWN = "better", "worse", "within noise", "noise unknown"
+APART = "held-out texts differ"
 
 
 def student_t(freedom: int) -> float:
@@ -57,14 +58,23 @@ def mean_curves(runs: Sequence[Record]) -> dict[str, list[list[float | None]]]:
     return {name: [[step, *interval(own[step])] for step in sorted(own)] for name, own in by_name.items()}
 
 
-def judge(rows: Sequence[Record], runs: Mapping[str, Sequence[Record]], metric: str) -> None:
-    """Add to each row its difference from the one that it stands `against`, and its places on the frontiers."""
-    best = min(rows, key=lambda row: row[metric])
+def judge(
+    rows: Sequence[Record], runs: Mapping[str, Sequence[Record]], metric: str, texts: Mapping[str, Any] | None = None
+) -> None:
+    """Add to each row its difference from the one that it stands `against`, and its places on the frontiers.
+
+    `texts` tells apart the texts that entrants were scored on.
+    """
+    best, texts = min(rows, key=lambda row: row[metric]), texts or {}
+
+    def compared(entrant: str, other: str) -> Record:
+        found = difference(runs[entrant], runs.get(other, ()), metric)
+        return found if texts.get(entrant) == texts.get(other) else found | {"verdict": APART}
+
     for row in rows:
-        own = runs[row["entrant"]]
-        row |= difference(own, runs.get(row["against"], ()), metric)
+        row |= compared(row["entrant"], row["against"])
         row["verdict"] = row["verdict"] if row["against"] in runs else None
-        row["against_best"] = "best" if row is best else difference(own, runs[best["entrant"]], metric)["verdict"]
+        row["against_best"] = "best" if row is best else compared(row["entrant"], best["entrant"])["verdict"]
         row["frontiers"] = [cost for cost in COSTS if not any(_beats(other, row, metric, cost) for other in rows)]
 
 
