@@ -16,7 +16,7 @@ def run_experiments(description, *experiments, **named):
     parser.add_argument("--train", type=Path, required=True)
     parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True, help="runs are kept here, so the same command resumes")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3, help="for the experiments that repeat their runs")
     parser.add_argument("--pretrained", default="HuggingFaceTB/SmolLM2-135M")
     arguments = parser.parse_args()
     for name in arguments.experiments:

@@ -1,6 +1,6 @@
 """The comparisons in benchmarks/comparisons, as the tables of docs/findings.md.
 
-    python benchmarks/findings.py routing capacity surprise papers recall best \
+    python benchmarks/findings.py routing capacity surprise papers recall best \\
         --train prose.jsonl --test wikitext2-test.txt --out runs/findings
     python benchmarks/findings.py parts --train prose.jsonl --test wikitext2-valid.txt --out runs/findings
 
@@ -25,6 +25,7 @@ RECALL = {"easy": ("task:recall,levels=4+8,symbols=32", 400), "hard": ("task:rec
 
 def compared(arguments, name, task=None, title=None, **settings):
     definition = tomllib.loads((DEFINITIONS / f"{name}.toml").read_text())
+    definition["compare"].setdefault("seeds", arguments.seeds)
     data = {"data": task} if task else {"data": arguments.train, "test": arguments.test}
     report = tarry.compare(**data, out=arguments.out, progress=True, settings=definition | settings)
     (kept := arguments.out / (title or name)).mkdir(exist_ok=True)

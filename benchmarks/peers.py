@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import tarry
 from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.machine import describe_device
-from tarry.evaluation.timing import Contender, Spread, race
+from tarry.evaluation.timing import Contender, Range, race
 
 NEW_TOKENS = 64
 FORMATS = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
@@ -57,7 +57,7 @@ def let_threads_sleep():
 
 
 def cell(values, digits):
-    return "{1:.{0}f} ({2:.{0}f} to {3:.{0}f})".format(digits, *Spread.of(values))
+    return "{1:.{0}f} ({2:.{0}f} to {3:.{0}f})".format(digits, *Range.of(values))
 
 
 @torch.no_grad()
@@ -88,9 +88,9 @@ def main():
             times = race(list(engines.values()), rows, context, between=let_threads_sleep)
             speeds = {name: [tokens / x for x in getattr(own, phase)] for name, own in zip(engines, times, strict=True)}
             for weights in storages:
-                llama = max((speeds["llama", weights, flash] for flash in (False, True)), key=Spread.of)
+                llama = max((speeds["llama", weights, flash] for flash in (False, True)), key=Range.of)
                 peers = [llama, speeds["transformers"]] if weights == "float32" or phase == "prefill" else [llama]
-                ratios = [a / b for a, b in zip(speeds["tarry", weights], max(peers, key=Spread.of), strict=True)]
+                ratios = [a / b for a, b in zip(speeds["tarry", weights], max(peers, key=Range.of), strict=True)]
                 cells = [cell(speeds["tarry", weights], 0), cell(llama, 0)]
                 cells += [cell(peers[1], 0) if weights == "float32" else "", cell(ratios, 2)]
                 title = f"prefill {context}" if phase == "prefill" else f"decode after {context:,}"

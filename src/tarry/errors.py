@@ -1,4 +1,4 @@
-"""The one exception that stands for a mistake the user can mend."""
+"""The exception that stands for a mistake the user can mend, and help with its messages."""
 
 import difflib
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Writing files so that a kill at any moment leaves the old content or the new, never a mixture."""
+"""Reading small files, and writing any so that a kill leaves the old content or the new, never a mixture."""
 
 import json
 import os

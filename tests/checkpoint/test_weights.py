@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.checkpoint.tensors import distinct_state
+from tarry.model.core.head import cross_entropy
 from tarry.model.core.layers import matrix_of
-from tarry.model.head import cross_entropy
 from tarry.testing import Subject
 
 

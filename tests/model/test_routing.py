@@ -8,11 +8,11 @@ import tarry
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.cache import Site
 from tarry.model.core.call import Call
+from tarry.model.core.head import cross_entropy
 from tarry.model.core.layout import Layout
 from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import Trace
-from tarry.model.head import cross_entropy
 from tarry.testing import Subject
 
 ROUTED = ["mod", "sdt", "stt", "stt-dynamic"]

@@ -5,7 +5,7 @@ import torch
 from helpers import ROOT, SMALL_RUN
 
 import tarry
-from tarry.training.rehearsal import kept_tensors
+from tarry.training.costs import kept_tensors
 
 PUBLISHED = {  # millions of parameters in the backbone
     "cotformer-12": 124,
@@ -54,3 +54,10 @@ def test_a_dry_run_writes_nothing_and_knows_a_model_to_start_from(cli, run, tmp_
     assert (status, list(tmp_path.iterdir())) == (0, [])
     assert f"{sum(weight.numel() for weight in tarry.load(run).parameters()):,}" in out
     assert cli("train", "--processes", 2, "--steps", SMALL_RUN["steps"])[0] == 2
+
+
+def test_a_dry_run_adds_a_method_as_training_would(run, trained):
+    added = tarry.convert(trained, "sdt+eve", torch.arange(64)[None])
+    assert tarry.dry_run("sdt+eve", start_from=run)["parameters"] == sum(own.numel() for own in added.parameters())
+    with pytest.raises(tarry.TarryError, match="would drop this model's sdt"):
+        tarry.dry_run("satformer", start_from=run)

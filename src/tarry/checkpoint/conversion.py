@@ -42,23 +42,38 @@ def fit_added_parts(model: Model, base: Model, input_ids: Tensor | None, mask: T
     model.run_pytorch(*spread_out(*inputs, model.depth.places), SKIP_NOTHING, fitting=True)
 
 
-def with_method(base: Model, method: str, *settings: Mapping[str, Any], seed: int) -> Model:
-    """A model of another method or other settings, which shares every tensor that `base` has for it."""
+def config_with_method(base: ModelConfig, method: str, *settings: Mapping[str, Any]) -> ModelConfig:
+    """It keeps the base's settings where they still apply."""
     sections = ModelConfig.sections(method)
-    inherited = {name: values for name, values in base.config.values().items() if name in sections}
-    before, chosen = base.config.part(Depth, Dense)
-    loop = next(filter(_is_loop, sections), None) if isinstance(base.depth, Loop) else None
-    if loop:  # one loop goes on from another
+    inherited = {name: values for name, values in base.values().items() if name in sections}
+    before, chosen = base.part(Depth, Dense)
+    if issubclass(before, Loop) and (loop := next(filter(_is_loop, sections), None)):  # one loop goes on from another
         own = chosen.model_dump(mode="json", exclude_defaults=True, include=set(sections[loop].model_fields))
         inherited.setdefault(loop, own)
     config = ModelConfig.parse(method, inherited, *settings)
-    changed = [name for name, value in config.shape if name != "context" and value != getattr(base.config.shape, name)]
+    changed = [name for name, value in config.shape if name != "context" and value != getattr(base.shape, name)]
     if changed:
         raise TarryError(f"{changed[0]} is fixed by the pretrained weights; leave it out")
+    return config
 
+
+def defaults_when_added(base: ModelConfig, method: str) -> dict[str, Any]:
+    """For each method that the base lacks. A name that would silently drop its depth method is refused."""
+    named, depth = ModelConfig.sections(method).keys() - {"model"}, base.part(Depth, Dense)[0]
+    if not issubclass(depth, Dense) and not any(issubclass(find(name), Depth) for name in named):
+        raise TarryError(
+            f"{method} would drop this model's {depth.name}; "
+            f"write {depth.name}+{method} to keep it, or dense+{method} to drop it"
+        )
+    return {name: find(name).when_added for name in named - base.settings.keys()}
+
+
+def with_method(base: Model, method: str, *settings: Mapping[str, Any], seed: int) -> Model:
+    """A model of another method or other settings, which shares every tensor that `base` has for it."""
+    config, (before, chosen) = config_with_method(base.config, method, *settings), base.config.part(Depth, Dense)
     shared, after = base.state_dict(keep_vars=True), config.part(Depth, Dense)
     if after != (before, chosen):  # thresholds hold only for the settings that they were set under
-        stale = DIAL if after[0] is before or loop else "depth."
+        stale = DIAL if after[0] is before or all(issubclass(own, Loop) for own in (before, after[0])) else "depth."
         shared = {name: tensor for name, tensor in shared.items() if not name.startswith(stale)}
     return sharing(base, config, shared, seed)
 
@@ -69,18 +84,12 @@ def _is_loop(section: str) -> bool:
 
 def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
     """`with_method`, for going on from what the base has learned."""
-    named = ModelConfig.sections(method).keys() - {"model"}
-    if not isinstance(base.depth, Dense) and not any(issubclass(find(name), Depth) for name in named):
-        raise TarryError(
-            f"{method} would drop this model's {base.depth.name}; "
-            f"write {base.depth.name}+{method} to keep it, or dense+{method} to drop it"
-        )
-    added = {name: find(name).when_added for name in named - base.config.settings.keys()}
+    added = defaults_when_added(base.config, method)
     model = with_method(base, method, added, settings, seed=seed)
     own, pretrained = model.blocks.state_dict(), base.blocks.state_dict()
     for name, tensor in pretrained.items():
         if name not in own or own[name].shape != tensor.shape:
-            lost = base.config.settings.keys() - named - {"dense"}
+            lost = base.config.settings.keys() - model.config.settings.keys() - {"dense"}
             remedy = f", or keep {min(lost)} in the name" if lost else "" if added else ", or keep its settings"
             raise TarryError(f"{method} has no place for the pretrained blocks.{name}; train it from scratch{remedy}")
     for name, part in model.blocks.named_modules():

@@ -150,11 +150,11 @@ def generate(
     hold: options.Hold = False,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a message, in the model's chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message for --chat.")] = None,
-    max_new_tokens: int = 128,
+    max_new_tokens: Annotated[int, Option(help="For each prompt.", metavar="N")] = 128,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens.")] = None,
     top_p: Annotated[float, Option(help="Sample among the likeliest tokens with this much probability.")] = 1.0,
-    seed: int = 0,
+    seed: Annotated[int, Option(help="Of the sampling, and of the model's noise.", metavar="N")] = 0,
     stop: Annotated[list[str] | None, Option(help="End at this text; repeatable.")] = None,
     samples: Annotated[
         int | None, Option(help="Average this many noisy passes, and report each token's uncertainty.", metavar="S")

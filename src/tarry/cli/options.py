@@ -22,11 +22,11 @@ TEXT = "A file, a folder, a quoted pattern or dataset:NAME, repeatable"
 Model = Annotated[str, Argument(help="A run folder, a checkpoint folder or a hub name.", metavar="MODEL")]
 Data = Annotated[
     list[Path] | None,
-    Option(help=f"{TEXT}. Optional.", metavar="PATH"),
+    Option(help=f"{TEXT}. [default: text that needs no download]", metavar="PATH"),
 ]
 DataOrTask = Annotated[
     list[Path] | None,
-    Option(help=f"{TEXT}; or task:NAME. Optional.", metavar="PATH"),
+    Option(help=f"{TEXT}; or task:NAME. [default: the text that ships with Python]", metavar="PATH"),
 ]
 Steps = Annotated[int | None, Option(help="Optimiser steps.", metavar="N")]
 Seed = Annotated[int | None, Option(help="Of the weights and the order of the data.", metavar="N")]

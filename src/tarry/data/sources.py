@@ -91,6 +91,8 @@ def _entries(given: str, field: str) -> list[Entry]:
     if given.startswith(streamed.PREFIX):
         return [Entry(streamed.Streamed(given, field))]
     path = Path(given).expanduser()
+    if given.startswith("task:") and not path.exists():
+        raise TarryError(f"{given} is a task, and this reads text; give files")
     if not (is_folder := path.is_dir()) and not is_pattern(path):
         return [Entry(_reader(path, field, may_guess=True))]
     files = list(walk(path)) if is_folder else matching(path)

@@ -14,7 +14,7 @@ from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tokenizing import byte_tokenizer, token_blocks
 from tarry.errors import TarryError
 from tarry.evaluation import machine
-from tarry.evaluation.timing import STEPS_PER_TURN, Contender, Seconds, Spread, race, warm_up
+from tarry.evaluation.timing import STEPS_PER_TURN, Contender, Range, Seconds, race, warm_up
 from tarry.model.core.cost import Cost
 from tarry.model.core.native_switch import use_path
 from tarry.model.core.storage import match_storage
@@ -139,7 +139,7 @@ def _alone(contender: Contender, ids: Tensor, context: int, path: str) -> dict[s
 def _speeds(own: Contender, seconds: Seconds, dense: Contender, dense_seconds: Seconds, bandwidth: float) -> Any:
     prefill = _phase(own.prefills, seconds.prefill, dense.prefills, dense_seconds.prefill)
     decode = _phase(own.steps, seconds.decode, dense.steps, dense_seconds.decode)
-    prefill["seconds_to_first_token"] = Spread.of(seconds.prefill)._asdict()
+    prefill["seconds_to_first_token"] = Range.of(seconds.prefill)._asdict()
     decode["bandwidth_share"] = sum(_bytes_read(own.model, x) for x in own.steps) / sum(seconds.decode) / bandwidth
     return {"prefill": prefill, "decode": decode}
 
@@ -155,9 +155,9 @@ def _phase(calls: list[Entry], seconds: list[float], dense_calls: list[Entry], d
         "path": _path(calls),
         "budget_realised": total.budget,
         "flops_per_token": total.flops / total.tokens,
-        "tokens_per_second": Spread.of([costs[0].tokens / own for own in seconds])._asdict(),
-        "speed_up": Spread.of([1 / share for share in shares])._asdict(),
-        "time_saved_per_flop_saved": Spread.of(kept)._asdict() if kept else None,
+        "tokens_per_second": Range.of([costs[0].tokens / own for own in seconds])._asdict(),
+        "speed_up": Range.of([1 / share for share in shares])._asdict(),
+        "time_saved_per_flop_saved": Range.of(kept)._asdict() if kept else None,
     }
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.evaluation.scoring import Evaluation, Scorer, score_rows
+from tarry.evaluation.results import Evaluation
+from tarry.evaluation.scoring import Scorer, score_rows
 from tarry.evaluation.timing import Contender, race, warm_up
 from tarry.progress import progress_bar
 

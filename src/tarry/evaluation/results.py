@@ -54,7 +54,7 @@ class Tally:
         return Evaluation(
             tokens=self.predicted,
             loss=loss,
-            perplexity=math.inf if loss > 700 else math.exp(loss),
+            perplexity=perplexity(loss),
             bits_per_byte=self.nats / math.log(2) / self.text_bytes if self.text_bytes else None,
             budget_requested=self.model.default_budget if by_default else self.budget,
             budget_realised=cost.budget,
@@ -65,3 +65,7 @@ class Tally:
             bos=bool(tokenizer and tokenizer.start_ids),
             layers=self.stats.by_layer(),
         )
+
+
+def perplexity(nats: float) -> float:
+    return math.inf if nats > 700 else math.exp(nats)

@@ -10,8 +10,8 @@ from tarry.checkpoint.model import Model
 from tarry.evaluation.results import Evaluation, Tally
 from tarry.evaluation.rows import batches
 from tarry.model.core.call import Tap
+from tarry.model.core.head import chunks
 from tarry.model.decoder import Routing
-from tarry.model.head import chunks
 from tarry.progress import progress_bar
 
 Scorer = Callable[[Model, Tensor, float | None], Evaluation]  # held-out rows, at a budget

@@ -45,14 +45,14 @@ class Contender:
         return logits
 
 
-class Spread(NamedTuple):
+class Range(NamedTuple):
     median: float
     low: float
     high: float
 
     @staticmethod
-    def of(values: Sequence[float]) -> "Spread":
-        return Spread(statistics.median(values), min(values), max(values))
+    def of(values: Sequence[float]) -> "Range":
+        return Range(statistics.median(values), min(values), max(values))
 
 
 @dataclass

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tarry.checkpoint.model import Model
 from tarry.evaluation.ensemble import Ensemble, sample_seeds
+from tarry.evaluation.results import perplexity
 from tarry.evaluation.rows import TOKENS_AT_ONCE, batches
 from tarry.model.core.call import Tap
-from tarry.model.head import chunks
+from tarry.model.core.head import chunks
 from tarry.progress import progress_bar
 
 CONFIDENCE_BINS = 15
@@ -95,8 +96,8 @@ class UncertaintyTally:
     def result(self) -> dict[str, float]:
         means = {name: total / self.tokens for name, total in self._sums.items()}
         return means | {
-            "perplexity": _exp(means["cross_entropy"]),
-            "monte_carlo_perplexity": _exp(means["monte_carlo_nll"]),
+            "perplexity": perplexity(means["cross_entropy"]),
+            "monte_carlo_perplexity": perplexity(means["monte_carlo_nll"]),
             "ece": float(self._overconfidence.abs().sum()) / self.tokens,
             "cvar_nll": self.tail_mean(TAIL),
         }
@@ -106,7 +107,3 @@ class UncertaintyTally:
         wanted, counts, nats = math.ceil(share * self.tokens - 1e-9), self._counts.flip(0), self._nats.flip(0)
         taken = (wanted - (counts.cumsum(0) - counts)).clamp(min=0).minimum(counts)
         return float((taken * nats / counts.clamp(min=1)).sum()) / wanted
-
-
-def _exp(nats: float) -> float:
-    return math.inf if nats > 700 else math.exp(nats)

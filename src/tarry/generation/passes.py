@@ -23,7 +23,7 @@ class Uncertainty(NamedTuple):
     flip_rate: float
 
 
-class Passes:
+class Decodings:
     """Noise lives on in keys and values, so each pass has its own cache. All are fed the same tokens."""
 
     def __init__(self, model: Model, budget: float | None, sampling: Sampling) -> None:

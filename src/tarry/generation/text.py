@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.generation.chat import chat_prompt
-from tarry.generation.passes import Passes, Uncertainty
+from tarry.generation.passes import Decodings, Uncertainty
 from tarry.generation.sampling import Sampling, sample
 from tarry.generation.transcript import Transcript
 from tarry.model.core.cost import Cost
@@ -37,7 +37,7 @@ class Generation:
         self.endings: list[str | None] = [None for _ in prompts]  # "end", "stop", "length" or "context"
         self.uncertainty: list[list[Uncertainty]] = [[] for _ in prompts]  # of each token, if `samples` was given
         self._model, self._prompts, self._sampling = model, prompts, sampling
-        self._decoding, self._cost = Passes(model, budget, sampling), Cost()
+        self._decoding, self._cost = Decodings(model, budget, sampling), Cost()
         self._tokenizer = model.require_tokenizer()
         # A special token spells nothing, so as a stop string it is matched by its id.
         named = [self._tokenizer.backend.token_to_id(stop) for stop in sampling.stop]

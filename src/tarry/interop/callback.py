@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from tarry.errors import TarryError
 from tarry.interop.causal_lm import TarryForCausalLM
 from tarry.model.decoder import calibrate
-from tarry.training.loop import everyones
+from tarry.training.loop import gathered_measures
 from tarry.training.team import ALONE, Team
 
 CALIBRATION_TOKENS = 8192
@@ -40,7 +40,7 @@ class TarryCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if (model := self._model) is not None:
             team = Team(dist.get_rank(), dist.get_world_size()) if args.world_size > 1 else ALONE
-            measures, model.measures = everyones(model.measures or [], model.tarry, team), []
+            measures, model.measures = gathered_measures(model.measures or [], model.tarry, team), []
             model.tarry.after_step(state.global_step, state.max_steps, measures)
             self._has_changed = True
             self.on_epoch_end(args, state, control, **others)

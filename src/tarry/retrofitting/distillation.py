@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from tarry.checkpoint.model import Model
 from tarry.model.core.block import Block
+from tarry.model.core.head import cross_entropy, divergences, mean_head_loss
 from tarry.model.core.tokens import Tokens
-from tarry.model.head import cross_entropy, divergences, mean_head_loss
 from tarry.model.output import Output
 from tarry.retrofitting.stepping import embedded, through
 

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
+from tarry.model.core.head import divergences, for_each_token
 from tarry.model.depth.early_exit import DIVERGENCE_FLOOR, EarlyExit, Exit
-from tarry.model.head import divergences, for_each_token
 from tarry.retrofitting.regression import Ridge
-from tarry.retrofitting.stepping import embedded, through
-
-TOKENS_AT_ONCE = 2048
+from tarry.retrofitting.stepping import TOKENS_AT_ONCE, embedded, through
 
 
 @torch.no_grad()

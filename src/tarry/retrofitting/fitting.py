@@ -19,10 +19,9 @@ from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.progress import progress_bar
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
-from tarry.retrofitting.stepping import embedded, plain_call, through
+from tarry.retrofitting.stepping import TOKENS_AT_ONCE, embedded, plain_call, through
 from tarry.training.folder import RunFolder
 
-TOKENS_AT_ONCE = 2048
 HARD_TOKEN_WEIGHT = 0.15  # beside 1 for the easier half, which is what a stand-in mostly serves
 HARM_FLOOR = 0.02  # of the mean: differences among harmless tokens are not worth predicting
 SINK_SIZE = 100  # times the median update

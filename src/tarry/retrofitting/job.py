@@ -14,7 +14,8 @@ from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state
 from tarry.data.sources import TextSource
 from tarry.evaluation.budgets import budget_table
-from tarry.evaluation.scoring import Evaluation, score_rows
+from tarry.evaluation.results import Evaluation
+from tarry.evaluation.scoring import score_rows
 from tarry.model.decoder import calibrate
 from tarry.retrofitting.distillation import Tuning
 from tarry.retrofitting.lora import adapted

@@ -18,9 +18,8 @@ from tarry.model.mixers.blockwise import ShortConvolution
 from tarry.model.mixers.deltanet import GatedDeltaNet
 from tarry.model.output import Output
 from tarry.retrofitting.regression import Ridge
-from tarry.retrofitting.stepping import embedded, plain_call
+from tarry.retrofitting.stepping import TOKENS_AT_ONCE, embedded, plain_call
 
-TOKENS_AT_ONCE = 2048
 OPEN_GATE = 1.2785  # SiLU of this is 1
 
 

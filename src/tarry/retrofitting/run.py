@@ -12,10 +12,10 @@ from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths, TextSource
 from tarry.devices import choose_device
 from tarry.errors import TarryError
+from tarry.retrofitting.catalogue import find_recipe
 from tarry.retrofitting.job import Job
 from tarry.retrofitting.max_loss import lowest_budget_within
 from tarry.retrofitting.recipe import Recipe
-from tarry.retrofitting.recipes import find_recipe
 from tarry.retrofitting.sample_text import check_can_write
 from tarry.retrofitting.settings import ROW_LENGTH, RetrofitSettings
 from tarry.settings import distribute, last_value

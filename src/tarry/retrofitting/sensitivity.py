@@ -15,9 +15,9 @@ from torch import Tensor
 
 from tarry.model.core.block import Block
 from tarry.model.core.call import Call
+from tarry.model.core.head import mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.decoder import Decoder
-from tarry.model.head import mean_head_loss
 from tarry.progress import Advance
 from tarry.retrofitting.stepping import embedded, plain_call, through
 
@@ -25,7 +25,7 @@ TOKENS_AT_ONCE = 512  # the backward pass keeps their activations
 WITNESSES = 1024
 
 
-class Site(Protocol):
+class BlockStep(Protocol):
     """A step of a block, or all of it. The sites that are measured must cover their blocks, in order."""
 
     @property
@@ -55,7 +55,7 @@ def _is_witness(index: Tensor, tokens: int) -> Tensor:
 
 
 def measure_sensitivities(
-    model: Decoder, sites: Sequence[Site], rows: Tensor, seed: int, advance: Advance
+    model: Decoder, sites: Sequence[BlockStep], rows: Tensor, seed: int, advance: Advance
 ) -> dict[str, Tensor]:
     """The fields of Sensitivity on rows [batch, time], each with a first dimension for the sites."""
     random = torch.Generator(model.device).manual_seed(seed)

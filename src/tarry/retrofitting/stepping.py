@@ -12,6 +12,8 @@ from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import Decoder
 
+TOKENS_AT_ONCE = 2048  # in a pass without gradients
+
 
 def embedded(model: Decoder, rows: Tensor, tokens_at_once: int) -> list[Tokens]:
     """Rows [batch, time] as they enter the first block, in batches."""

@@ -14,9 +14,9 @@ from tarry.model.config import ModelConfig
 from tarry.model.decoder import calibrate
 from tarry.study.material import Material
 from tarry.study.plan import Entrant, Match
+from tarry.training.costs import PASSES_IN_A_STEP, kept_tensors
 from tarry.training.loop import accumulate_gradients
 from tarry.training.optimizer import Optimizer
-from tarry.training.rehearsal import PASSES_IN_A_STEP, kept_tensors
 
 PROBE_TOKENS = 512
 TOLERANCE = 0.03

@@ -11,7 +11,7 @@ from tarry.checkpoint.model import Model
 from tarry.data.tasks.rows import ABSENT, TaskRows, inputs_of
 from tarry.evaluation.answers import score_answers
 from tarry.evaluation.scoring import Scorer, score_rows
-from tarry.model.head import cross_entropy, mean_head_loss
+from tarry.model.core.head import cross_entropy, mean_head_loss
 from tarry.model.output import Output
 from tarry.training.corpus import Corpus
 

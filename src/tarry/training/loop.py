@@ -76,11 +76,11 @@ def accumulate_gradients(
         if stats is not None:
             stats.merge(routing)
     if measures is not None:
-        measures += everyones(measured, model, spread.team)
+        measures += gathered_measures(measured, model, spread.team)
     return dict(totals)
 
 
-def everyones(measures: list[Measure], model: Model, team: Team) -> list[Measure]:
+def gathered_measures(measures: list[Measure], model: Model, team: Team) -> list[Measure]:
     """So that controllers act alike in every process."""
     if team.size == 1:
         return measures

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tarry.checkpoint.tensors import distinct_state
-from tarry.training.shards import is_sharded, local, split_like
+from tarry.training.shards import own_rows, split_like
 from tarry.training.team import ALONE, Team
 
 Loss = Callable[[], Tensor]  # of some rows, weighted by their share of the whole batch
@@ -123,11 +123,7 @@ class Sharded(Spread):
                     shard.copy_(split_like(shard, weight.detach()))
 
     def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {
-            name: local(own) if is_sharded(own) else own.tensor_split(self.team.size)[self.team.rank]
-            for name, own in tensors.items()
-            if own.ndim > 1
-        }
+        return {name: own_rows(x, self.team.rank, self.team.size) for name, x in tensors.items() if x.ndim > 1}
 
     def close(self) -> None:
         for hook in self._hooks:

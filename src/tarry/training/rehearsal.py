@@ -1,7 +1,6 @@
 """`tarry.dry_run`: a run's cost, from two short passes of a model whose matrices share one piece of memory."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint import format
+from tarry.checkpoint.conversion import config_with_method, defaults_when_added
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.loading import read_config
 from tarry.checkpoint.model import Model
@@ -16,22 +16,21 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.tokenizing import TRAINERS
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
+from tarry.model.core.head import LOGITS_AT_ONCE
 from tarry.model.core.layers import INIT_STD
 from tarry.model.core.native_switch import use_kernels
 from tarry.model.core.shape import Shape
 from tarry.model.core.storage import matrices
-from tarry.model.head import LOGITS_AT_ONCE
 from tarry.settings import flatten, last_value
-from tarry.training.optimizer import Optimizer
+from tarry.training.costs import PASSES_IN_A_STEP, kept_tensors, weight_memory
 from tarry.training.settings import StepSettings
 from tarry.training.setup import DEFAULT_METHOD, FINE_TUNING_LENGTH, base_of, from_scratch_config, parse_settings
 
-PASSES_IN_A_STEP = 3  # the backward pass costs about two forward ones
 SHORT, LONG, IDS = 16, 32, 256
 POOL = 1 << 20
 
 
-class Probe(NamedTuple):
+class Sample(NamedTuple):
     flops_per_token: float
     kept_bytes: int  # for the backward pass
 
@@ -53,8 +52,7 @@ def dry_run(
     if not 1 <= processes <= run.batch_size:
         raise TarryError(f"processes cannot be {processes}; give from 1 to the batch_size, {run.batch_size}")
     if base is not None:
-        inherited = {name: own for name, own in base.values().items() if name in given}
-        config = ModelConfig.parse(method, inherited, given)
+        config = config_with_method(base, method, defaults_when_added(base, method), given)
     else:
         config = from_scratch_config(method, given, run, text)
     if base is None and text.tokenizer not in ("bytes", *TRAINERS):
@@ -70,27 +68,6 @@ def _described(source: str | Path, settings: Mapping[str, Any]) -> ModelConfig:
     if not Path(source).exists() and required <= stated.keys():
         return ModelConfig.parse("dense", {name: stated[name] for name in stated.keys() & Shape.model_fields})
     return read_config(locate(source, [format.CONFIG]))[0]
-
-
-@contextmanager
-def kept_tensors() -> Iterator[dict[int, int]]:
-    """The bytes that are kept for a backward pass, by address."""
-    kept: dict[int, int] = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        yield kept
-
-
-def weight_memory(model: Model, run: StepSettings, pretrained: bool, processes: int) -> dict[str, int]:
-    """Bytes in each process. Under FSDP a process holds whole weights and gradients, and also its shard of them."""
-    weights, state = sum(own.nbytes for own in model.parameters()), Optimizer(model, run, pretrained).state_bytes()
-    if run.parallel == "fsdp" and processes > 1:
-        weights, state = weights + weights // processes, state // processes
-    return {"weights": weights, "gradients": weights, "optimizer": state}
 
 
 def _rehearse(config: ModelConfig, run: StepSettings, length: int, pretrained: bool, processes: int) -> dict[str, Any]:
@@ -131,7 +108,7 @@ def _hollow(config: ModelConfig) -> Model:
     return model.train()
 
 
-def _probe(model: Model, tokens: int) -> Probe:
+def _probe(model: Model, tokens: int) -> Sample:
     with kept_tensors() as kept:
         output = model(torch.randint(min(IDS, len(model.embedding.weight)), (1, tokens)), logits="none")
-    return Probe(output.cost.flops / tokens, sum(kept.values()))
+    return Sample(output.cost.flops / tokens, sum(kept.values()))

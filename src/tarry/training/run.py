@@ -21,10 +21,10 @@ from tarry.model.config import ModelConfig
 from tarry.model.core.room import check_room
 from tarry.model.decoder import calibrate
 from tarry.settings import last_value
+from tarry.training.costs import weight_memory
 from tarry.training.folder import RunFolder
 from tarry.training.lesson import Lesson
 from tarry.training.loop import Loop, check_can_step
-from tarry.training.rehearsal import weight_memory
 from tarry.training.settings import DataSettings, StepSettings, TrainSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,

@@ -1,4 +1,4 @@
-"""From loose settings to what a run from scratch needs: its config, source, tokenizer and lesson."""
+"""From loose settings to what a run needs: its config, source, tokenizer and lesson."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -13,8 +13,8 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def local(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor
+def own_rows(tensor: Any, rank: int, processes: int) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor.tensor_split(processes)[rank]
 
 
 def split_like(pattern: Any, tensor: Tensor) -> Tensor:

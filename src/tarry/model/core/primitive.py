@@ -1,4 +1,4 @@
-"""Marks the few functions that look across tokens, so that a recorder sees each as one operation."""
+"""Marks the functions that a recorder must see as one operation."""
 
 from collections.abc import Callable
 from functools import wraps

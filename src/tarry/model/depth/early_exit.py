@@ -16,6 +16,7 @@ from tarry.errors import TarryError
 from tarry.model.core.block import Block
 from tarry.model.core.call import Call, Readout
 from tarry.model.core.cost import linear_macs
+from tarry.model.core.head import for_each_token, token_divergences
 from tarry.model.core.layers import Linear
 from tarry.model.core.layout import Layout, gather, scatter, select
 from tarry.model.core.part import ParameterGroup, Part
@@ -25,7 +26,6 @@ from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import Penalty
 from tarry.model.depth.dial import Dial
 from tarry.model.depth.routed import HaltingDepth
-from tarry.model.head import for_each_token, token_divergences
 from tarry.settings import Settings
 
 SINK_DOUBT = 30.0  # added for a row's first token, which all later ones lean on, so that it is the last to leave
@@ -96,6 +96,7 @@ class EarlyExit(HaltingDepth):
     name = "early-exit"
     source = "after Tan and Sim, ICASSP 2016"
     settings_type = ExitSettings
+    fallback_budget = 1.0
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:
@@ -155,7 +156,3 @@ class EarlyExit(HaltingDepth):
             for own, hidden in zip(self.exit_list(), at_exits, strict=True):
                 own.teach(hidden, last, tokens.layout, call.at(own.layer))
         return tokens
-
-    @property
-    def default_budget(self) -> float:
-        return self.dial.default_budget or 1.0

@@ -166,6 +166,7 @@ class Predictive(PlacedDepth):
     name = "predictive"
     source = "Tarry"
     settings_type = PredictiveSettings
+    fallback_budget = 1.0
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:
@@ -196,10 +197,6 @@ class Predictive(PlacedDepth):
                 tokens = call.at(detour.layer, detour.step).run(partial(detour, block=blocks[detour.layer]), tokens)
                 done = detour.layer + 1
         return super().forward(tokens, blocks[done:], call)
-
-    @property
-    def default_budget(self) -> float:
-        return self.dial.default_budget or 1.0
 
     def allot(self, budgets: Array, scores: Scores) -> Array:
         """One price for all steps. Another router's scores are no price, so it gets the rates that the probe would."""

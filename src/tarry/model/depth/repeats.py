@@ -39,6 +39,7 @@ class MixtureOfRepeats(HaltingDepth, LnCoTFormer):
 
     name = "adaptive-cotformer"
     settings_type = RepeatsSettings
+    fallback_budget = 1.0
     settings: RepeatsSettings
     steps_done: Tensor
 
@@ -92,10 +93,6 @@ class MixtureOfRepeats(HaltingDepth, LnCoTFormer):
         draws = 1 - np.random.default_rng([seed, int(self.steps_done)]).random(len(self.routers))
         capacities = np.sort(np.minimum(1, 1.05 * draws))[::-1]
         return (capacities / [1, *capacities[:-1]]).tolist()
-
-    @property
-    def default_budget(self) -> float:
-        return self.dial.default_budget or 1.0
 
     @property
     def is_calibrated(self) -> bool:

@@ -101,6 +101,7 @@ class DialledDepth(Depth):
 
     dial: Dial
     calibration_passes = 9
+    fallback_budget: ClassVar[float | None] = None  # while no default is set; None is the method's own rule
 
     @property
     def lowest_budget(self) -> float:
@@ -112,7 +113,7 @@ class DialledDepth(Depth):
 
     @property
     def default_budget(self) -> float | None:
-        return self.dial.default_budget
+        return self.dial.default_budget or self.fallback_budget
 
     def set_default_budget(self, budget: float | None) -> None:
         self.policy(budget)  # refuses what a call would

@@ -90,7 +90,7 @@ def at_least_float32(x: Tensor) -> Tensor:
 
 
 def faint_to_zero(exponent: Tensor) -> Tensor:
-    """exp."""
+    """exp, but 0 below NEGLIGIBLE."""
     return F.threshold(exponent, NEGLIGIBLE, -torch.inf).exp()
 
 
