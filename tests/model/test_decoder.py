@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import tarry
 from tarry.devices import choose_device
-from tarry.model import head
+from tarry.model.core import head
 from tarry.testing import Subject
 
 IDS = torch.tensor([[1, 2, 3], [4, 5, 6]])

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from tarry.study.summary import Record
 
-PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b8860b", "#56b4e9", "#7f3c8d", "#555555", "#8c564b")
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b8860b", "#56b4e9", "#7f3c8d", "#555555", "#8c564b", "#8a9a00")
 HEAT = "YlOrRd"
 SIDES = ((1, 0), (-1, 0), (1, 1), (1, -1))
 AXES = {  # title and unit

@@ -103,7 +103,7 @@ class MixtureOfRepeats(HaltingDepth, LnCoTFormer):
             return super().policy(budget, hold)
         if hold:
             raise TarryError("hold has no effect on a fixed prefix of the passes; leave it out")
-        self.dial.check(budget := self.default_budget if budget is None else budget)
+        self.dial.check(budget := (self.default_budget or 1.0) if budget is None else budget)
         # The routers' own sliver is forgiven, so that half the passes are within budget 0.5.
         affordable = self.dial.lowest + self.dial.savings.cumsum() <= budget + self.dial.ceiling - 1 + 1e-6
         return Policy(torch.tensor(np.where(affordable, -math.inf, math.inf)[:, None]).to(self.dial.table))
