@@ -10,7 +10,7 @@ import tarry
 from tarry.testing import Subject
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
+YARN = {"factor": 4.0, "truncate": False, "original_max_position_embeddings": 256}
 IDS = torch.randint(61, (2, 90), generator=torch.Generator().manual_seed(0))
 
 

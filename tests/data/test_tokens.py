@@ -72,6 +72,8 @@ def test_no_target_is_both_trained_on_and_held_out(size, share, stretches, start
     assert abs(len(held) - share * (len(held) + len(trained))) <= 1
     assert trained[0, : len(start)].tolist() == start
     assert trained.shape[1] == 9
+    even, odd = (part.rows(np.arange(len(part))) for part in held_out.halves())
+    assert (even.tolist(), odd.tolist()) == (held[::2].tolist(), (held[1::2] if len(held) > 1 else held).tolist())
 
 
 def test_an_epoch_visits_every_row_once_in_an_order_of_its_own():

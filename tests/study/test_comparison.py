@@ -94,6 +94,7 @@ def test_the_report_is_self_contained_and_its_files_agree(finished):
     assert [source[:5] for source in re.findall('(?:src|href)="(.*?)"', page)] == ["data:"] * 5
     assert ("<script" in page, "=&lt;script&gt;$_$" in page, table[3]["entrant"]) == (False, True, f"'{HOSTILE}")
     assert not list(out.glob("unfinished-*"))
+    assert "sdt, capacity=0.25: unexpected" in (out / "gates.svg").read_text("utf-8")
 
 
 def test_it_resumes_without_redoing_and_goes_on_past_a_failure(cli, corpus, tmp_path, trainings, monkeypatch):

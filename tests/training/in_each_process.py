@@ -34,8 +34,8 @@ CASES = [*METHODS, *STARVED]
 
 
 def starving(model, rows, seed):
-    """Only rows that open with 0 reach layer 1, and none reaches layer 3."""
-    admitted = iter([rows[:, 0] == 0, rows[:, 0] < 0])
+    """Only rows that open with 0 reach the first three layers, and none reaches the last."""
+    admitted = iter([*[rows[:, 0] == 0] * 3, rows[:, 0] < 0])
     with patch.object(mod, "select_top", lambda _, layout, __: select(next(admitted)[layout.row], layout)):
         return next_token_loss(model, rows, seed)
 
@@ -60,7 +60,7 @@ def two_steps(model, rows, objective, team, settings):
 
 
 def check(case, parallel, team):
-    subject = Subject("mod+moe", experts=3) if case in STARVED else Subject(case, **METHODS[case])
+    subject = Subject("mod+moe", experts=3, routed_layers="all") if case in STARVED else Subject(case, **METHODS[case])
     model, rows = subject.model.train(), subject.random_ids(5, 12).clamp(min=1)
     rows[0, 0] = 0
     if case == STARVED[1]:
