@@ -71,7 +71,7 @@ def distribute(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]
 
 def last_value(values: Mapping[str, Any], full_name: str, default: str) -> str:
     """A setting that is needed before the sections are known, under its full or its bare name."""
-    found = [value for key, value in flatten(values) if key in (full_name, full_name.partition(".")[2])]
+    found = [x for key, x in flatten(values) if key in (full_name, full_name.partition(".")[2]) and x is not None]
     return str(found[-1]) if found else default
 
 
