@@ -20,7 +20,7 @@ from tarry.study.summary import difference, interval
 
 DEFINITIONS = Path(__file__).parent / "comparisons"
 SIZES = {"64": {"width": 64, "ffn_width": 192}, "128": {}}
-RECALL = {"easy": ("task:recall,levels=4+8,symbols=32", 400), "hard": ("task:recall", 200)}
+RECALL = {"8 pairs": ("task:recall,levels=4+8,symbols=32", 400), "16 pairs": ("task:recall", 200)}
 
 
 def compared(arguments, name, task=None, title=None, **settings):
@@ -62,17 +62,19 @@ def routing(arguments):
 
 
 def capacity(arguments):
+    """For each size: the realised budget, the loss less that of `dense` (whose own is in brackets), and flattery."""
     reports = [compared(arguments, "capacity", title=f"capacity-{name}", **size) for name, size in SIZES.items()]
-    header("entrant", *(f"{column}, width {name}" for name in SIZES for column in ("budget", "less `dense`")))
+    header("entrant", *(f"{name}: {column}" for name in SIZES for column in ("budget", "less `dense`", "flattery")))
     for rows in zip(*(report["entrants"] for report in reports), strict=True):
         cells = [
-            (f"{own['budget_realised']:.2f}", against(report, own["entrant"], "dense") or f"({own['loss']:.3f})")
+            (
+                f"{own['budget_realised']:.2f}",
+                against(report, own["entrant"], "dense") or f"({own['loss']:.3f})",
+                spread(own["flattery"] or None, own["flattery_margin"], "+.3f"),
+            )
             for own, report in zip(rows, reports, strict=True)
         ]
-        row(short(rows[0]["entrant"]), *(cell for pair in cells for cell in pair))
-    header("flattery", *(f"width {name}" for name in SIZES))
-    for rows in list(zip(*(report["entrants"] for report in reports), strict=True))[1:]:
-        row(short(rows[0]["entrant"]), *(spread(own["flattery"], own["flattery_margin"], "+.3f") for own in rows))
+        row(short(rows[0]["entrant"]), *(cell for own in cells for cell in own))
 
 
 def short(entrant):
@@ -120,12 +122,14 @@ def papers(arguments):
 def recall(arguments):
     cells = defaultdict(list)
     for name, (task, steps) in RECALL.items():
-        report = compared(arguments, "recall", task, f"recall-{name}", steps=steps)
+        report = compared(arguments, "recall", task, f"recall-{name.split()[0]}", steps=steps)
         for own in report["entrants"]:
             runs = runs_of(report, own["entrant"])
             for shares in ([run["accuracy"] for run in runs], [run["levels"][-1]["accuracy"] for run in runs]):
-                cells[own["entrant"]].append(" / ".join(f"{100 * share:.0f}" for share in shares))
-    header("accuracy by seed", *(f"{name}{longer}" for name in RECALL for longer in ("", ", twice the pairs")))
+                cells[own["entrant"]].append(spread(*interval([100 * share for share in shares]), ".1f"))
+            curve = report["curves"][own["entrant"]]["validation_loss"]
+            cells[own["entrant"]].append(str(next((step for step, loss, _ in curve if loss < 0.1), "")))
+    header("entrant", *(title for name in RECALL for title in (f"up to {name}", "twice as many", "learned by step")))
     for entrant, own in cells.items():
         row(f"`{entrant}`", *own)
 
