@@ -69,7 +69,7 @@ def test_methods(cli):
         ("train --data short.txt", "too short"),
         ("train --data gone.txt", "no file gone.txt"),
         ("train --data binary.txt", "not a text file"),
-        ("train --data nothing", "no text or JSON Lines files"),
+        ("train --data nothing", "no text in nothing"),
         ("train --data CORPUS --out short.txt", "cannot make the folder"),
         ("train --set stpes=3", "nearest is 'steps'"),
         ("train --set sdt.capacty=1", "nearest is 'sdt.capacity'"),

@@ -69,7 +69,8 @@ def test_no_target_is_both_trained_on_and_held_out(size, share, stretches, start
     training, held_out = split(np.arange(size), 8, start, share, stretches)
     trained, held = (part.rows(np.arange(len(part))) for part in (training, held_out))
     assert not set(trained[:, 1 + len(start) :].flatten().tolist()) & set(held[:, 1 + len(start) :].flatten().tolist())
-    assert abs(len(held) - share * (len(held) + len(trained))) <= 1
+    # Beyond a half, a stretch may be a row shorter than its quota.
+    assert abs(len(held) - share * (len(held) + len(trained))) <= (1 if share <= 0.5 else stretches)
     assert trained[0, : len(start)].tolist() == start
     assert trained.shape[1] == 9
     even, odd = (part.rows(np.arange(len(part))) for part in held_out.halves())

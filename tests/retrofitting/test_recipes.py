@@ -51,7 +51,7 @@ def test_there_is_one_copy_of_a_frozen_base_and_checkpoints_leave_it_out(retrofi
     ((loop, teacher),) = loops
     addresses = {weight.data_ptr() for weight in loop.model.parameters()}
     assert all((weight.data_ptr() in addresses) == shared for weight in teacher.values())
-    assert ("embedding.weight" in loop.changing) != shared
+    assert ("embedding.weight" in loop.changing()) != shared
     assert model.head.weight is model.embedding.weight
 
 
