@@ -48,9 +48,9 @@ def read_whole(path: Path) -> bytes:
     """A file that describes a model."""
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > limits.JSON_BYTES:
+            if (size := os.fstat(file.fileno()).st_size) > limits.JSON_BYTES:
                 raise TarryError(f"{path} has over {limits.JSON_BYTES:,} bytes, far more than a real one; restore it")
-            return file.read(os.fstat(file.fileno()).st_size)
+            return file.read(size)
     except OSError as error:
         raise TarryError(f"cannot read {path}: {error.strerror}") from error
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tarry.checkpoint import format, huggingface
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.partition import MARK
-from tarry.checkpoint.tensors import distinct_state
+from tarry.checkpoint.tensors import distinct_state, scales_of
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, json_bytes
 from tarry.model.core.layers import widened
@@ -54,7 +54,7 @@ def _tensors(model: Model, kind: torch.dtype) -> dict[str, Tensor]:
     state, tensors = distinct_state(model), {}
     for name, tensor in state.items():
         if not name.endswith(".scales"):
-            scales = state[name.removesuffix("weight") + "scales"] if tensor.dtype == torch.int8 else None
+            scales = state[scales_of(name)] if tensor.dtype == torch.int8 else None
             parts = name.replace("mixer.output", "mixer.o_proj").split(".")
             theirs = "model." * (parts[0] != "head") + ".".join(THEIR_NAMES.get(part, part) for part in parts)
             tensors[theirs] = widened(tensor, scales, kind)
@@ -63,11 +63,11 @@ def _tensors(model: Model, kind: torch.dtype) -> dict[str, Tensor]:
 
 def _config(shape: Shape) -> dict[str, Any]:
     """That of the first family whose config reads back as this shape."""
-    misfits = []
+    misfits, wanted = [], _comparable(shape)
     for family in CLASSES:
         config = _described(shape, family)
-        read = huggingface.parse_config(config, Path(format.CONFIG)).shape
-        misfits.append([name for name, value in _comparable(shape).items() if _comparable(read)[name] != value])
+        read = _comparable(huggingface.parse_config(config, Path(format.CONFIG)).shape)
+        misfits.append([name for name, value in wanted.items() if read[name] != value])
         if not misfits[-1]:
             return config
     fewest = min(misfits, key=len)

@@ -97,7 +97,7 @@ def fill(targets: Mapping[str, Tensor], paths: Iterable[Path], rename: Callable[
         with open_tensors(path) as file:
             names = file.keys()
             int8 = [stored for stored in names if file.get_slice(stored).get_dtype() == "I8"]
-            scaled = {stored: _scales_of(stored) for stored in int8 if _scales_of(stored) in names}
+            scaled = {stored: scales_of(stored) for stored in int8 if scales_of(stored) in names}
             for stored in names:
                 if stored in scaled.values() or (name := rename(stored)) is None:
                     continue
@@ -105,13 +105,13 @@ def fill(targets: Mapping[str, Tensor], paths: Iterable[Path], rename: Callable[
                     raise MisfitError(f"{path} holds {stored}, for which its config.json has no place")
                 tensor, target = file.get_tensor(stored), missing.pop(name)
                 scales = file.get_tensor(scaled[stored]) if stored in scaled else None
-                target_scales = missing.pop(_scales_of(name), None) if target.dtype == torch.int8 else None
+                target_scales = missing.pop(scales_of(name), None) if target.dtype == torch.int8 else None
                 _copy(tensor, scales, target, target_scales, f"{stored} in {path}")
     if missing:
         raise MisfitError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")
 
 
-def _scales_of(weight: str) -> str:
+def scales_of(weight: str) -> str:
     return weight.removesuffix("weight") + "scales"
 
 

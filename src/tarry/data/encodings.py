@@ -71,7 +71,7 @@ def _encoding(path: Path) -> str:
     bad_line, is_mixed = _scan(path, encoding)
     if bad_line is None:
         return encoding
-    # Windows-1252 only if the file is not partly UTF-8: then it is damaged, and would be garbled.
+    # A file that is partly UTF-8 is damaged, and Windows-1252 would garble it.
     if encoding == "utf-8" and not is_mixed and _scan(path, "cp1252")[0] is None and _looks_western(path):
         logger.warning("%s is not UTF-8 at line %d, so it is read as Windows-1252", path, bad_line)
         return "cp1252"

@@ -170,13 +170,10 @@ class Contest:
         material = self.materials.of(entrant)
         identity = digest(entrant.identity(), material.text_identity)
         method = re.sub(r"\s", "", entrant.method)
-        path, files = (
-            self.folder.path / "runs" / f"{method}-seed{entrant.run.seed}-{identity}",
-            material.tokenizer.files,
-        )
+        path = self.folder.path / "runs" / f"{method}-seed{entrant.run.seed}-{identity}"
         with suppress(OSError):  # the settings name a tokenizer, which may since have changed under that name
-            if (path / "tokenizer.json").read_bytes() != files["tokenizer.json"]:
-                return path.with_name(f"{path.name}-{digest(files['tokenizer.json'].hex())}")
+            if (path / "tokenizer.json").read_bytes() != (current := material.tokenizer.files["tokenizer.json"]):
+                return path.with_name(f"{path.name}-{digest(current.hex())}")
         return path
 
     def _measurement(self, entrant: Entrant) -> Path:
