@@ -19,10 +19,10 @@ import tarry
 from tarry.evaluation import machine
 from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.timing import Contender, race, warm_up
-from tarry.training.lesson import next_token_loss
-from tarry.training.loop import accumulate_gradients
+from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
+from tarry.training.trainer import accumulate_gradients
 
 METHODS = ("dense", "satformer", "resformer", "denseformer", "muddformer", "hyper-connections")
 SIZE, BATCH = "small", 4

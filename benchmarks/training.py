@@ -19,10 +19,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import tarry
-from tarry.training.lesson import next_token_loss
-from tarry.training.loop import accumulate_gradients
+from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
+from tarry.training.trainer import accumulate_gradients
 
 TARGET = 1.92
 CONTEXT, LAYERS, WIDTH, HEADS = 64, 4, 128, 4

@@ -36,16 +36,16 @@ def assert_one_line(done, cause):
 LIMITED = """
 import resource, signal, sys
 from tarry.cli.main import main
-from tarry.training.loop import Loop
+from tarry.training.trainer import Trainer
 
-def step(self, done, real=Loop._step):
+def step(self, done, real=Trainer._step):
     if done == 3:
         signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[1]))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
     return real(self, done)
 
-Loop._step = step
+Trainer._step = step
 sys.exit(main(sys.argv[2:]))
 """
 

@@ -10,10 +10,9 @@ from helpers import SMALL_RUN, tiny_transformers_model
 from pyarrow import parquet
 
 import tarry
-from tarry import limits
+from tarry import devices, limits
 from tarry.cli.config_file import read_config
 from tarry.data.sources import TextSource
-from tarry.model.core import room
 
 
 @pytest.mark.parametrize(
@@ -91,7 +90,7 @@ def test_a_model_too_large_for_memory_is_not_loaded(tmp_path):
 
 
 def test_a_model_that_fits_but_could_not_be_trained_is_refused_before_the_text_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(room, "capacity", lambda device: 400_000)
+    monkeypatch.setattr(devices, "capacity", lambda device: 400_000)
     tarry.build(vocab_size=257, width=32, ffn_width=64)
     with pytest.raises(tarry.TarryError, match="training this model needs"):
         tarry.train(data=tmp_path / "absent.txt", out=tmp_path / "run", **SMALL_RUN)

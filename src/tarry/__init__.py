@@ -10,9 +10,9 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Model": "checkpoint.model",
-    "Past": "model.core.call",
+    "Past": "model.core.context",
     "Router": "model.depth.router",
-    "RouterSettings": "model.depth.routed",
+    "RouterSettings": "model.depth.routing",
     "TarryError": "errors",
     "Tokenizer": "checkpoint.tokenizer",
     "bench": "evaluation.bench",
@@ -22,7 +22,7 @@ _HOMES = {
     "convert": "checkpoint.conversion",
     "describe": "model.registry",
     "diagnose": "study.diagnosis",
-    "dry_run": "training.rehearsal",
+    "dry_run": "training.dry_run",
     "evaluate": "evaluation.report",
     "export": "checkpoint.export",
     "gate_intervention": "evaluation.gates",
@@ -37,7 +37,7 @@ _HOMES = {
     "stream": "generation.text",
     "sweep_sizes": "study.sizes",
     "train": "training.run",
-    "use_kernels": "model.core.native_switch",
+    "use_kernels": "model.core.dispatch",
 }
 __all__ = [
     "Model",
@@ -82,11 +82,11 @@ if TYPE_CHECKING:
     from tarry.evaluation.gates import gate_intervention, gate_usage
     from tarry.evaluation.report import evaluate
     from tarry.generation.text import generate, stream
-    from tarry.model.core.call import Past
-    from tarry.model.core.native_switch import use_kernels
+    from tarry.model.core.context import Past
+    from tarry.model.core.dispatch import use_kernels
     from tarry.model.decoder import calibrate
-    from tarry.model.depth.routed import RouterSettings
     from tarry.model.depth.router import Router
+    from tarry.model.depth.routing import RouterSettings
     from tarry.model.registry import describe, methods, register
     from tarry.retrofitting.run import retrofit
     from tarry.study.comparison import compare
@@ -94,7 +94,7 @@ if TYPE_CHECKING:
     from tarry.study.inspection import inspect
     from tarry.study.pictures import save_inspection
     from tarry.study.sizes import sweep_sizes
-    from tarry.training.rehearsal import dry_run
+    from tarry.training.dry_run import dry_run
     from tarry.training.run import train
 
 

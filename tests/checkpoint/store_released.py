@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import tarry
 from tarry.checkpoint.format import FORMAT_VERSION
 from tarry.testing import Subject
-from tarry.training.loop import Loop
+from tarry.training.trainer import Trainer
 
 FOLDER = Path("tests/checkpoint/released", f"format-{FORMAT_VERSION}")  # relative, since a run records its data's path
 SHAPE = {"width": 8, "heads": 2, "kv_heads": 1, "ffn_width": 8}
@@ -37,7 +37,7 @@ def store_model(folder, method, weights="float32", **settings):
 def store_run(folder, tokenizer):
     """Stopped half-way, beside the logits that it should end with."""
 
-    def step(self, done, real=Loop._step):
+    def step(self, done, real=Trainer._step):
         if done == 5:
             raise KeyboardInterrupt
         return real(self, done)
@@ -52,7 +52,7 @@ def store_run(folder, tokenizer):
     ids = torch.tensor([model.tokenizer.encode("12 squared is")])
     with torch.no_grad():
         save_file({"ids": ids, "logits": model(ids, budget=1).logits}, folder / "expected.safetensors")
-    with patch.object(Loop, "_step", step), suppress(KeyboardInterrupt):
+    with patch.object(Trainer, "_step", step), suppress(KeyboardInterrupt):
         tarry.train("stt", data=folder / "data", out=folder / "run", **settings)
 
 

@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.checkpoint.tensors import distinct_state
-from tarry.model.core.head import cross_entropy
-from tarry.model.core.layers import matrix_of
+from tarry.model.core.layers import dense_weight
+from tarry.model.core.losses import cross_entropy
 from tarry.testing import Subject
 
 
@@ -27,11 +27,11 @@ def test_rounded_weights_run_natively_and_equal_the_same_values_in_float32(metho
     subject = Subject(method, tied=True, qkv_bias=True)
     model = stored_as(subject, weights, tmp_path / "wide")
     model.save(tmp_path / "narrow")
-    widened = tarry.load(tmp_path / "narrow", weights="float32", device="cpu")
+    dequantize = tarry.load(tmp_path / "narrow", weights="float32", device="cpu")
     native = model(subject.ids, budget=subject.budget)
     with tarry.use_kernels(False):
-        twins = [own(subject.ids, budget=subject.budget).logits for own in (model, widened)]
-    assert (model.weights, widened.weights, native.path) == (weights, "float32", "native")
+        twins = [own(subject.ids, budget=subject.budget).logits for own in (model, dequantize)]
+    assert (model.weights, dequantize.weights, native.path) == (weights, "float32", "native")
     torch.testing.assert_close([native.logits] * 2, twins, atol=2e-4, rtol=0)
     assert 1e-4 < (native.logits - subject.logits(subject.ids)).abs().median() < 0.05
 
@@ -52,7 +52,7 @@ def test_each_value_is_within_half_a_level_even_in_odd_rows(tmp_path):
     with torch.no_grad():
         subject.model.head.weight[:3] *= torch.tensor([[0], [1e-30], [1e30]])
     head, exact = stored_as(subject, "int8", tmp_path).head, subject.model.head.weight
-    assert ((matrix_of(head, torch.float32) - exact).abs() <= 0.505 * exact.abs().amax(1, keepdim=True) / 127).all()
+    assert ((dense_weight(head, torch.float32) - exact).abs() <= 0.505 * exact.abs().amax(1, keepdim=True) / 127).all()
 
 
 def test_a_model_saved_as_int8_stays_int8_and_overwrites_no_wider_one(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tarry
-from tarry.checkpoint.partition import cut_word
+from tarry.checkpoint.greedtok import cut_word
 from tarry.data import greedtok
 from tarry.data.greedtok import count_words, ranked_tokens
 from tarry.data.sources import TextSource

@@ -16,7 +16,7 @@ from tarry.data.tasks import find_task
 from tarry.data.tasks.recall import KEYS
 from tarry.data.tasks.rows import TaskRows
 from tarry.data.tokenizing import byte_tokenizer
-from tarry.training.loop import Loop
+from tarry.training.trainer import Trainer
 
 
 def solve_hops(prompt):
@@ -181,9 +181,9 @@ def test_a_run_on_a_task_resumes_to_the_same_weights(tmp_path, monkeypatch):
             raise CrashError
         return step(self, done)
 
-    step = Loop._step
+    step = Trainer._step
     with monkeypatch.context() as patch, pytest.raises(CrashError):  # noqa: PT012
-        patch.setattr(Loop, "_step", crashing)
+        patch.setattr(Trainer, "_step", crashing)
         run("broken")
     assert run("broken") == run("whole")
     with pytest.raises(tarry.TarryError, match="holds another run"):

@@ -14,8 +14,8 @@ import tarry
 from tarry.kernels.launch import linear
 from tarry.kernels.pointwise import fast_exp
 from tarry.model import registry
+from tarry.model.core.dispatch import use_path
 from tarry.model.core.layers import rounded_linear
-from tarry.model.core.native_switch import use_path
 from tarry.testing import Subject
 
 

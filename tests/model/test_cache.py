@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tarry
-from tarry.model.core.key_values import KeyValueSlot
+from tarry.model.core.attention import KVSlot
 from tarry.testing import Subject
 
 
@@ -38,7 +38,7 @@ def test_a_routed_slot_holds_exactly_the_selected_tokens(subject):
     cache = subject.model.new_cache()
     selected = subject.run(subject.ids, cache=cache).trace.signal("selected")
     for (site, _), slot in cache.slots.items():
-        if isinstance(slot, KeyValueSlot):
+        if isinstance(slot, KVSlot):
             expected = selected[site].sum(1).tolist() if site in selected else [32, 32, 32]
             assert slot.lengths.tolist() == expected
 

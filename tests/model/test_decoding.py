@@ -3,12 +3,12 @@ import torch
 from torch import nn
 
 import tarry
-from tarry.model.decoding import Decoding
+from tarry.model.decoding import DecodingBatch
 from tarry.testing import Subject
 
 
 def decode(subject, **options):
-    decoding = Decoding(subject.model, subject.budget, **options)
+    decoding = DecodingBatch(subject.model, subject.budget, **options)
     logits = [decoding.feed(subject.ids[:, :3]), *map(decoding.step, subject.ids[:, 3:].T.tolist())]
     return decoding, torch.stack(list(map(torch.from_numpy, logits)), dim=1)
 

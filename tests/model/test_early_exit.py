@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from tarry.checkpoint.conversion import with_method
+from tarry.model.core.attention import rotate
 from tarry.model.core.cache import Site
-from tarry.model.core.rotary import rotate
 from tarry.testing import Subject
 
 pytestmark = pytest.mark.usefixtures("pytorch_path")

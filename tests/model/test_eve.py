@@ -7,14 +7,14 @@ from torch.distributions import Normal, kl_divergence
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.model.core.noise import normal_noise
+from tarry.model.core.context import normal_noise
 from tarry.model.feedforward.eve_control import Controllers, ControlSettings
 from tarry.testing import Subject
 from tarry.testing.contract import assert_close
 from tarry.testing.subject import SHAPE
-from tarry.training.lesson import next_token_loss
-from tarry.training.loop import accumulate_gradients
+from tarry.training.data import next_token_loss
 from tarry.training.settings import StepSettings
+from tarry.training.trainer import accumulate_gradients
 
 SILENCE = only("noise", lambda _, __, values: {"noise": values["noise"] * 0})
 

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.model.core.key_values import KeyValueSlot
-from tarry.model.core.policy import Policy
-from tarry.model.core.rotary import rotate
+from tarry.model.core.attention import KVSlot, rotate
+from tarry.model.core.context import Policy
 from tarry.testing import Subject
 from tarry.testing.subject import SHAPE
 
@@ -135,7 +134,7 @@ def test_a_stopped_token_never_returns_costs_nothing_and_leaves_no_keys(adaptive
     assert all(decision.isnan().equal(before == 0) for decision, before in zip(decisions, passes, strict=False))
     lengths = {site.repeat: slot.lengths for (site, _), slot in cache.slots.items() if site.layer == 2}
     assert [lengths[repeat].tolist() for repeat in range(4)] == [own.sum(1).tolist() for own in passes]
-    assert all(isinstance(slot, KeyValueSlot) for slot in cache.slots.values())
+    assert all(isinstance(slot, KVSlot) for slot in cache.slots.values())
     assert output.cost.block_macs == adaptive.model.blocks[0].macs * (3 * adaptive.ids.numel() + int(sum(passes).sum()))
 
 

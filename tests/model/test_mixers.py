@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tarry
+from tarry.model.core.attention import write_kv
 from tarry.model.core.cache import Cache
-from tarry.model.core.key_values import remember
-from tarry.model.core.layout import Layout
+from tarry.model.core.tokens import Layout
 from tarry.model.mixers import deltanet, path, stick_breaking
 from tarry.testing import loops
 
@@ -17,7 +17,7 @@ MIXERS = ["stick-breaking", "path", "deltanet"]
 
 
 def sticks(layout, cache, q, k, v):
-    return stick_breaking.break_sticks(q, layout, remember(k, v, layout, cache, KEY))[0]
+    return stick_breaking.break_sticks(q, layout, write_kv(k, v, layout, cache, KEY))[0]
 
 
 def paths(layout, cache, q, k, v, w, b):
@@ -85,7 +85,7 @@ def test_the_remainder_is_what_no_token_took_and_has_a_right_gradient(block):
     layout = Layout.of(torch.zeros(1, 8))
 
     def taken_and_left(q, k):
-        return stick_breaking.break_sticks(q, layout, remember(k, torch.ones_like(v), layout, None, KEY))[:2]
+        return stick_breaking.break_sticks(q, layout, write_kv(k, torch.ones_like(v), layout, None, KEY))[:2]
 
     taken, left = taken_and_left(q, k)
     torch.testing.assert_close(taken[..., 0] + left, torch.ones_like(left))

@@ -5,14 +5,14 @@ from helpers import only
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.retrofitting.stepping import embedded, plain_call
+from tarry.retrofitting.stepping import embedded, plain_context
 from tarry.testing import Subject
 from tarry.testing.contract import assert_close
 from tarry.testing.subject import SHAPE
-from tarry.training.lesson import next_token_loss
-from tarry.training.loop import accumulate_gradients
+from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
+from tarry.training.trainer import accumulate_gradients
 
 PATHWAYS = ["satformer", "resformer", "denseformer", "muddformer", "hyper-connections"]
 
@@ -148,12 +148,12 @@ def test_resformers_weights_share_one_total():
 def steps_of(model, ids):
     """The embedding, and each block's attention and feed-forward network as functions of normed inputs."""
     (tokens,) = embedded(model, ids, ids.numel())
-    call = plain_call(tokens)
+    ctx = plain_context(tokens)
 
     def attention(block, queries, keys, values):
-        return block.mixer(queries, tokens, block.mixer.remember(keys, block.mixer.values(values), tokens, call), call)
+        return block.mixer(queries, tokens, block.mixer.write_kv(keys, block.mixer.values(values), tokens, ctx), ctx)
 
-    return tokens.hidden, attention, lambda block, x: block.ffn(block.ffn_norm(x), tokens, call)
+    return tokens.hidden, attention, lambda block, x: block.ffn(block.ffn_norm(x), tokens, ctx)
 
 
 def test_denseformer_follows_its_equation():

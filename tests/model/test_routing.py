@@ -7,11 +7,9 @@ import torch.nn.functional as F
 import tarry
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.cache import Site
-from tarry.model.core.call import Call
-from tarry.model.core.head import cross_entropy
-from tarry.model.core.layout import Layout
-from tarry.model.core.policy import SKIP_NOTHING
-from tarry.model.core.tokens import Tokens
+from tarry.model.core.context import SKIP_NOTHING, ForwardContext
+from tarry.model.core.losses import cross_entropy
+from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import Trace
 from tarry.testing import Subject
 
@@ -22,7 +20,7 @@ bce = F.binary_cross_entropy_with_logits
 def update(model, layer, x, positions):
     """F(x_S): the block sees these tokens alone, at their own positions."""
     tokens = Tokens(x[positions], Layout.of(positions[None]), {"rotation": model.rotary(positions)})
-    return model.blocks[layer](tokens, Call(Trace((1, len(x))), SKIP_NOTHING)).hidden - x[positions]
+    return model.blocks[layer](tokens, ForwardContext(Trace((1, len(x))), SKIP_NOTHING)).hidden - x[positions]
 
 
 def surprise(gate, change, prediction):

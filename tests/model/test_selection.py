@@ -3,8 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tarry.model.core.layout import Layout, select, select_top
-from tarry.model.core.tokens import Tokens
+from tarry.model.core.tokens import Layout, Tokens, select, select_top
 
 
 @st.composite

@@ -8,9 +8,8 @@ import torch
 import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.model.core.cache import Site
-from tarry.model.core.call import Call, Past
-from tarry.model.core.layout import Layout
-from tarry.model.core.policy import SKIP_NOTHING
+from tarry.model.core.context import SKIP_NOTHING, ForwardContext, Past
+from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
 from tarry.model.depth.surprise import SurpriseGate, SurpriseSettings
 
@@ -20,9 +19,9 @@ STATIC_ERROR = torch.tensor([1.0, 2.0, 0.0, 9.0])
 
 def signals(change, prediction, beta=1.0, **settings):
     gate = SurpriseGate(SurpriseSettings(beta_start=beta, beta_end=beta, **settings))
-    call = Call(Trace((1, len(change))), SKIP_NOTHING)
-    surprise = gate(change, prediction, Past(Layout.of(torch.zeros(1, len(change))), call))
-    return {signal.name: signal.values for signal in call.trace.signals} | {"rank": surprise.rank.detach()}
+    ctx = ForwardContext(Trace((1, len(change))), SKIP_NOTHING)
+    surprise = gate(change, prediction, Past(Layout.of(torch.zeros(1, len(change))), ctx))
+    return {signal.name: signal.values for signal in ctx.trace.signals} | {"rank": surprise.rank.detach()}
 
 
 def test_expected_change_of_no_prediction_and_of_a_perfect_one():

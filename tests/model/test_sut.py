@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import tarry
-from tarry.model.core.call import Call
-from tarry.model.core.experts import negative_mutual_information
-from tarry.model.core.layout import Layout
-from tarry.model.core.policy import SKIP_NOTHING
+from tarry.model.core.context import SKIP_NOTHING, ForwardContext
+from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
+from tarry.model.feedforward.moe import negative_mutual_information
 from tarry.testing import Subject
 from tarry.testing.subject import SHAPE
 
@@ -21,7 +20,7 @@ def assert_close(actual, expected):
 
 
 def embedded(model, ids):
-    return model.embed(ids.flatten(), Layout.of(ids)), Call(Trace(tuple(ids.shape)), SKIP_NOTHING)
+    return model.embed(ids.flatten(), Layout.of(ids)), ForwardContext(Trace(tuple(ids.shape)), SKIP_NOTHING)
 
 
 def fix_halting(model, logit):
@@ -39,15 +38,15 @@ def test_halting_equals_the_stick_breaking_equations():
     subject = Subject("sut", halting_threshold=0.8, repeats=5)
     model, (block,) = subject.model, subject.model.blocks
     model.default_budget = None
-    tokens, call = embedded(model, subject.ids)
-    h = s = block(tokens, call).hidden
+    tokens, ctx = embedded(model, subject.ids)
+    h = s = block(tokens, ctx).hidden
     mass, halted_sum, going = torch.ones(len(h), 1), 0, torch.ones(len(h), 1, dtype=torch.bool)
     for _ in range(4):
         halts = 1 - model.depth.halting(h).exp()[:, None]
         halted_sum, mass = halted_sum + mass * halts * h, mass * (1 - halts)
         going &= mass >= 0.2
-        memory = block.remember(tokens.with_hidden(s), call)[1]
-        h = block(tokens.with_hidden(h), call, memory).hidden.where(going, h)
+        memory = block.write_kv(tokens.with_hidden(s), ctx)[1]
+        h = block(tokens.with_hidden(h), ctx, memory).hidden.where(going, h)
         s = (halted_sum + mass * h).where(going, s)
     output = model(subject.ids)
     subject.require_a_mixture(output.trace)
@@ -91,12 +90,12 @@ def test_the_balance_loss_pools_all_steps_by_the_mass_still_going():
 
 def test_sparse_dispatch_equals_every_expert_under_top_k_gates():
     subject = Subject("moe", active_experts=3)
-    (tokens, call), ffn = embedded(subject.model, subject.ids), subject.model.blocks[0].ffn
+    (tokens, ctx), ffn = embedded(subject.model, subject.ids), subject.model.blocks[0].ffn
     x = torch.randn(len(tokens.hidden), 40, generator=subject.random)
     best = ffn.router.scores(ffn.router.hidden(x).tanh()).topk(3)
     gates = torch.zeros(len(x), 8).scatter(1, best.indices, best.values.softmax(-1))
     every = torch.stack([expert.output(F.gelu(expert.up(x))) for expert in ffn.experts], dim=1)
-    assert_close(ffn(x, tokens, call), (gates[..., None] * every).sum(1))
+    assert_close(ffn(x, tokens, ctx), (gates[..., None] * every).sum(1))
 
 
 def test_the_cache_does_not_grow_with_the_attention_experts():

@@ -8,7 +8,7 @@ import tarry
 from tarry.retrofitting import hybrid, layer_scores, linearising
 from tarry.retrofitting.distillation import Referee
 from tarry.retrofitting.stepping import embedded
-from tarry.training.loop import Loop
+from tarry.training.trainer import Trainer
 
 QUICK = {"fit_tokens": 1024, "calibration_tokens": 256}
 
@@ -125,7 +125,7 @@ def test_it_resumes_within_and_between_stages(retrofit, monkeypatch, crash_at):
     """Alignment has steps 1 to 4, the four swaps 5 to 12, and distillation 13 and 14."""
     settings, step, taken = (
         QUICK | {"align_steps": 4, "swap_steps": 2, "steps": 2, "checkpoint_every": 1},
-        Loop._step,
+        Trainer._step,
         [],
     )
 
@@ -136,7 +136,7 @@ def test_it_resumes_within_and_between_stages(retrofit, monkeypatch, crash_at):
         return step(self, done)
 
     whole = retrofit("hybrid", "whole", **settings)[0]
-    monkeypatch.setattr(Loop, "_step", crashing)
+    monkeypatch.setattr(Trainer, "_step", crashing)
     with pytest.raises(CrashError):
         retrofit("hybrid", **settings)
     assert retrofit("hybrid", **settings)[0].fingerprint() == whole.fingerprint()

@@ -67,14 +67,14 @@ def test_a_skipped_token_takes_the_prediction():
     output = subject.run(subject.ids)
     skipped = output.trace.signal("selected")[Site(0, step="block")] == 0
     torch.testing.assert_close(
-        output.hidden[skipped], model.norm(x + model.depth.detour_list()[0].stand_in(x))[skipped]
+        output.hidden[skipped], model.norm(x + model.depth.skippable_steps()[0].stand_in(x))[skipped]
     )
 
 
 def test_sensitivity_predicts_the_divergence_that_a_small_error_causes():
     subject = Subject("predictive")
     model, rows = subject.model.requires_grad_(False), subject.random_ids(200, 32)
-    measured = measure_sensitivities(model, model.depth.detour_list(), rows, 0, lambda *_: None)
+    measured = measure_sensitivities(model, model.depth.skippable_steps(), rows, 0, lambda *_: None)
     clean = model(rows).hidden.flatten(0, 1)
     for layer in (0, 3):
         errors = 0.02 * torch.randn(rows.numel(), 40, generator=subject.random)

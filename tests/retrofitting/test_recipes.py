@@ -9,7 +9,7 @@ from tarry.checkpoint.conversion import with_method
 from tarry.evaluation.scoring import score_rows
 from tarry.model import registry
 from tarry.retrofitting import distillation, fitting, lora, max_loss, prune, sensitivity
-from tarry.training.loop import Loop
+from tarry.training.trainer import Trainer
 
 
 def changed_backbone(base, model):
@@ -45,7 +45,7 @@ def test_the_papers_recipe(retrofit, base, tmp_path, method, backbone, objective
 def test_there_is_one_copy_of_a_frozen_base_and_checkpoints_leave_it_out(retrofit, monkeypatch, backbone, shared):
     loops = []
     monkeypatch.setattr(
-        Loop, "run", lambda self, progress: loops.append((self, self.lesson.objective.base.state_dict()))
+        Trainer, "run", lambda self, progress: loops.append((self, self.lesson.objective.base.state_dict()))
     )
     model = retrofit("sdt", backbone=backbone, steps=1)[0]
     ((loop, teacher),) = loops
@@ -124,7 +124,7 @@ def test_a_users_score_function_is_tried_the_same_way(retrofit, monkeypatch):
     model, result = retrofit("novelty", features=3, fit_tokens=1024)
     monkeypatch.setattr(fitting, "ROUTER_STEPS", 0)
     untrained = retrofit("novelty", "untrained", features=3, fit_tokens=1024)[0]
-    ours, start = (each.depth.detour_list()[0].router.project.weight for each in (model, untrained))
+    ours, start = (each.depth.skippable_steps()[0].router.project.weight for each in (model, untrained))
     assert ours.shape == (3, 32)
     assert not ours.equal(start)
     assert (result["budgets"][3]["budget_realised"], result["budgets"][3]["path"]) == (
@@ -166,9 +166,9 @@ def test_a_base_in_bfloat16_and_rows_that_need_recomputing(retrofit, monkeypatch
     ("method", "settings", "site"),
     [
         ("predictive", {"steps": 4}, (fitting, "_fit_detour")),
-        ("predictive", {"steps": 4, "checkpoint_every": 2}, (Loop, "_step")),
-        ("sdt", {"steps": 4, "checkpoint_every": 2, "weights": "bfloat16"}, (Loop, "_step")),
-        ("prune", {"steps": 4, "checkpoint_every": 2, "budget": 0.75, "backbone": "full"}, (Loop, "_step")),
+        ("predictive", {"steps": 4, "checkpoint_every": 2}, (Trainer, "_step")),
+        ("sdt", {"steps": 4, "checkpoint_every": 2, "weights": "bfloat16"}, (Trainer, "_step")),
+        ("prune", {"steps": 4, "checkpoint_every": 2, "budget": 0.75, "backbone": "full"}, (Trainer, "_step")),
     ],
 )
 def test_an_interrupted_retrofit_ends_the_same(retrofit, tmp_path, monkeypatch, method, settings, site):

@@ -10,7 +10,7 @@ from tarry.data.sources import TextSource
 from tarry.data.tokenizing import train_bpe
 from tarry.study import comparison
 from tarry.study.plan import read_plan
-from tarry.training.loop import Loop
+from tarry.training.trainer import Trainer
 
 SMALL = {
     "width": 32,
@@ -39,7 +39,7 @@ def trainings(monkeypatch):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, corpus):
     """The result, and each step's first row."""
-    out, batches, step = tmp_path_factory.mktemp("compare"), [], Loop._step
+    out, batches, step = tmp_path_factory.mktemp("compare"), [], Trainer._step
 
     def watched(self, done):
         batches.append(tuple(self.lesson.batch(done, 1, self.settings.seed)[0].tolist()))
@@ -48,7 +48,7 @@ def finished(tmp_path_factory, corpus):
     named = {HOSTILE: {"method": "dense", "layers": 1}}
     settings = SMALL | {"tokenizer": "bpe", "vocab_size": 280, "sweep": {"capacity": [0.25, 0.75]}, "entrants": named}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Loop, "_step", watched)
+        patch.setattr(Trainer, "_step", watched)
         return (
             tarry.compare("dense,sdt", data=corpus, test=corpus, test_tokens=660, out=out, seeds=2, **settings),
             batches,
@@ -106,8 +106,8 @@ def test_it_resumes_without_redoing_and_goes_on_past_a_failure(cli, corpus, tmp_
         return step(self, done)
 
     command = ["compare", "--methods", "dense,mod,satformer", "--seeds", 1, "--data", corpus, "--out", tmp_path]
-    command, step = [*command, *as_flags(SMALL)], Loop._step
-    monkeypatch.setattr(Loop, "_step", faulty)
+    command, step = [*command, *as_flags(SMALL)], Trainer._step
+    monkeypatch.setattr(Trainer, "_step", faulty)
     with pytest.raises(CrashError):
         cli(*command)
     status, output, error = cli(*command)

@@ -10,16 +10,16 @@ from unittest.mock import patch
 import torch
 from torch.testing import assert_close
 
-from tarry.model.core.layout import select
+from tarry.model.core.tokens import select
 from tarry.model.depth import mod
 from tarry.testing import Subject
-from tarry.training.lesson import next_token_loss
-from tarry.training.loop import accumulate_gradients
+from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
-from tarry.training.parallel import spread_over
+from tarry.training.parallel import parallelism_for
+from tarry.training.process_group import SINGLE_PROCESS, joined
 from tarry.training.settings import StepSettings
 from tarry.training.shards import whole
-from tarry.training.team import ALONE, joined
+from tarry.training.trainer import accumulate_gradients
 
 METHODS = {
     "sdt": {"tied": True, "beta_schedule": "learned"},
@@ -40,10 +40,10 @@ def starving(model, rows, seed):
         return next_token_loss(model, rows, seed)
 
 
-def two_steps(model, rows, objective, team, settings):
+def two_steps(model, rows, objective, group, settings):
     """The losses, the first step's gradients, and the state at the end."""
     results = {}
-    with closing(spread_over(team, model, settings.parallel)) as spread:
+    with closing(parallelism_for(group, model, settings.parallel)) as spread:
         optimizer = Optimizer(model, settings, False, spread.shards)
         assert bool(spread.shards) == (settings.parallel == "fsdp")
         for step in range(2):
@@ -59,16 +59,16 @@ def two_steps(model, rows, objective, team, settings):
     return results, model.state_dict()
 
 
-def check(case, parallel, team):
+def check(case, parallel, group):
     subject = Subject("mod+moe", experts=3, routed_layers="all") if case in STARVED else Subject(case, **METHODS[case])
     model, rows = subject.model.train(), subject.random_ids(5, 12).clamp(min=1)
     rows[0, 0] = 0
     if case == STARVED[1]:
         model.requires_grad_(False).blocks[1].requires_grad_(True)
     objective, twin = starving if case in STARVED else next_token_loss, copy.deepcopy(model)
-    alone = two_steps(twin, rows, objective, ALONE, StepSettings(steps=2, learning_rate=0.003))
+    alone = two_steps(twin, rows, objective, SINGLE_PROCESS, StepSettings(steps=2, learning_rate=0.003))
     settings = StepSettings(steps=2, learning_rate=0.003, accumulation=2, parallel=parallel)
-    together = two_steps(model, rows, objective, team, settings)
+    together = two_steps(model, rows, objective, group, settings)
     if case in STARVED:
         assert "blocks.1.mixer.query.weight" in alone[0]["gradients"]
         assert "blocks.3.mixer.query.weight" not in alone[0]["gradients"]
@@ -79,12 +79,12 @@ def check(case, parallel, team):
 if __name__ == "__main__":
     torch.manual_seed(0)
     outcomes, folder = {}, Path(sys.argv[1])
-    with joined("ddp", folder) as team:
+    with joined("ddp", folder) as group:
         for case in CASES:
             for parallel in ("ddp", "fsdp"):
                 try:
-                    check(case, parallel, team)
+                    check(case, parallel, group)
                     outcomes[f"{case}, {parallel}"] = "equal"
                 except AssertionError as error:
                     outcomes[f"{case}, {parallel}"] = str(error) or "failed"
-        (folder / f"{team.rank}-of-{team.size}.json").write_text(json.dumps(outcomes))
+        (folder / f"{group.rank}-of-{group.size}.json").write_text(json.dumps(outcomes))

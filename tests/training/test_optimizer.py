@@ -2,11 +2,11 @@ import pytest
 import torch
 
 import tarry
-from tarry.training.lesson import next_token_loss
-from tarry.training.loop import accumulate_gradients
+from tarry.training.data import next_token_loss
 from tarry.training.muon import Muon
 from tarry.training.optimizer import Optimizer, rate_factor
 from tarry.training.settings import StepSettings
+from tarry.training.trainer import accumulate_gradients
 
 
 def test_muon_follows_pytorchs_own():

@@ -14,9 +14,9 @@ from torch.testing import assert_close
 
 import tarry
 from tarry.training.folder import RunFolder
-from tarry.training.loop import check_can_step
+from tarry.training.process_group import ProcessGroup
 from tarry.training.settings import StepSettings
-from tarry.training.team import Team
+from tarry.training.trainer import check_can_step
 
 # No hard choice of tokens, and a low rate, so that differences in rounding do not grow over the run.
 RUN = SMALL_RUN | {"method": "satformer+eve", "steps": 60, "layers": 2, "learning_rate": 0.002, "batch_size": 5}
@@ -108,4 +108,4 @@ for name, own in {recipes}.items():
 
 def test_more_processes_than_rows_are_refused():
     with pytest.raises(tarry.TarryError, match="batch_size of 2 cannot feed 3 processes"):
-        check_can_step(StepSettings(batch_size=2), Team(0, 3))
+        check_can_step(StepSettings(batch_size=2), ProcessGroup(0, 3))

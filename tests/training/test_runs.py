@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tarry
 from tarry.training import folder as run_folder
-from tarry.training.loop import Loop
+from tarry.training.trainer import Trainer
 
 # β moves, batches are split, and the data wraps around, so that every kind of state has to survive.
 RESUMABLE = SMALL_RUN | {"steps": 12, "accumulation": 2, "beta_warmup": 2, "checkpoint_every": 4, "log_every": 1}
@@ -32,13 +32,13 @@ def assert_same_run(folder, reference):
 
 
 def crash_at_step(monkeypatch, step, *arguments, **settings):
-    def crashing(self, done, real=Loop._step):
+    def crashing(self, done, real=Trainer._step):
         if done == step:
             raise CrashError
         return real(self, done)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", crashing)
+        patch.setattr(Trainer, "_step", crashing)
         with pytest.raises(CrashError):
             tarry.train(*arguments, **settings)
 

@@ -11,13 +11,13 @@ from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
-from tarry.model.core.layers import initialise
-from tarry.model.core.part import Part
-from tarry.model.core.policy import SKIP_NOTHING
-from tarry.model.core.storage import matrices
-from tarry.model.depth.dense import Dense, Depth
-from tarry.model.depth.looping import Loop
-from tarry.model.padding import checked_inputs, spread_out
+from tarry.model.core.block import Part
+from tarry.model.core.context import SKIP_NOTHING
+from tarry.model.core.layers import init_weights
+from tarry.model.core.weights import matrices
+from tarry.model.depth.base import Dense, Depth
+from tarry.model.depth.cotformer import LoopedDepth
+from tarry.model.padding import checked_inputs, repeat_positions
 from tarry.model.registry import find
 
 
@@ -34,12 +34,12 @@ def convert(model: Model, method: str, input_ids: Tensor | None = None, *, seed:
 @torch.no_grad()
 def fit_added_parts(model: Model, base: Model, input_ids: Tensor | None, mask: Tensor | None = None) -> None:
     added = tuple(find(name) for name in model.config.settings if name not in base.config.settings)
-    if not (unfitted := [part.name for part in model.parts() if isinstance(part, added) and part.fits_to_text]):
+    if not (unfitted := [part.name for part in model.parts() if isinstance(part, added) and part.needs_data_init]):
         return
     if input_ids is None:
         raise TarryError(f"{unfitted[0]} fits itself to a sample of text; pass input_ids, a few thousand tokens")
     inputs = checked_inputs(input_ids, mask, model.config.shape.vocab_size, model.device)
-    model.run_pytorch(*spread_out(*inputs, model.depth.places), SKIP_NOTHING, fitting=True)
+    model.run_pytorch(*repeat_positions(*inputs, model.depth.positions_per_token), SKIP_NOTHING, fitting=True)
 
 
 def config_with_method(base: ModelConfig, method: str, *settings: Mapping[str, Any]) -> ModelConfig:
@@ -47,7 +47,7 @@ def config_with_method(base: ModelConfig, method: str, *settings: Mapping[str, A
     sections = ModelConfig.sections(method)
     inherited = {name: values for name, values in base.values().items() if name in sections}
     before, chosen = base.part(Depth, Dense)
-    if issubclass(before, Loop) and (loop := next(filter(_is_loop, sections), None)):  # one loop goes on from another
+    if issubclass(before, LoopedDepth) and (loop := next(filter(_is_loop, sections), None)):
         own = chosen.model_dump(mode="json", exclude_defaults=True, include=set(sections[loop].model_fields))
         inherited.setdefault(loop, own)
     config = ModelConfig.parse(method, inherited, *settings)
@@ -65,7 +65,7 @@ def defaults_when_added(base: ModelConfig, method: str) -> dict[str, Any]:
             f"{method} would drop this model's {depth.name}; "
             f"write {depth.name}+{method} to keep it, or dense+{method} to drop it"
         )
-    return {name: find(name).when_added for name in named - base.settings.keys()}
+    return {name: find(name).pretrained_defaults for name in named - base.settings.keys()}
 
 
 def with_method(base: Model, method: str, *settings: Mapping[str, Any], seed: int) -> Model:
@@ -73,13 +73,15 @@ def with_method(base: Model, method: str, *settings: Mapping[str, Any], seed: in
     config, (before, chosen) = config_with_method(base.config, method, *settings), base.config.part(Depth, Dense)
     shared, after = base.state_dict(keep_vars=True), config.part(Depth, Dense)
     if after != (before, chosen):  # thresholds hold only for the settings that they were set under
-        stale = DIAL if after[0] is before or all(issubclass(own, Loop) for own in (before, after[0])) else "depth."
+        stale = (
+            DIAL if after[0] is before or all(issubclass(own, LoopedDepth) for own in (before, after[0])) else "depth."
+        )
         shared = {name: tensor for name, tensor in shared.items() if not name.startswith(stale)}
     return sharing(base, config, shared, seed)
 
 
 def _is_loop(section: str) -> bool:
-    return section != "model" and issubclass(find(section), Loop)
+    return section != "model" and issubclass(find(section), LoopedDepth)
 
 
 def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
@@ -94,7 +96,7 @@ def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) 
             raise TarryError(f"{method} has no place for the pretrained blocks.{name}; train it from scratch{remedy}")
     for name, part in model.blocks.named_modules():
         if isinstance(part, Part) and not any(f"{name}.{key}" in pretrained for key in part.state_dict()):
-            part.start_neutral()
+            part.init_identity()
     return model
 
 
@@ -105,7 +107,7 @@ def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed
         model = Model(config, base.tokenizer)
         own = distinct_state(model)
         taken = {name: x for name, x in shared.items() if name in own and x.shape == own[name].shape}
-        initialise(model, skip=taken)
+        init_weights(model, skip=taken)
     # Matrices go in after the cast, because they may be stored in a narrower type than the rest.
     held = {name: module for name, module in matrices(model) if taken.pop(f"{name}.weight", None) is not None}
     for module in held.values():

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint import format, huggingface
+from tarry.checkpoint.greedtok import MARK
 from tarry.checkpoint.model import Model
-from tarry.checkpoint.partition import MARK
 from tarry.checkpoint.tensors import distinct_state, scales_of
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, json_bytes
-from tarry.model.core.layers import widened
+from tarry.model.core.layers import dequantize
 from tarry.model.core.shape import Shape
-from tarry.model.core.storage import storage_name
+from tarry.model.core.weights import storage_name
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _tensors(model: Model, kind: torch.dtype) -> dict[str, Tensor]:
             scales = state[scales_of(name)] if tensor.dtype == torch.int8 else None
             parts = name.replace("mixer.output", "mixer.o_proj").split(".")
             theirs = "model." * (parts[0] != "head") + ".".join(THEIR_NAMES.get(part, part) for part in parts)
-            tensors[theirs] = widened(tensor, scales, kind)
+            tensors[theirs] = dequantize(tensor, scales, kind)
     return tensors
 
 

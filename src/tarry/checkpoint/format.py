@@ -12,7 +12,7 @@ from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, json_bytes, make_folder, read_json, replacing
 from tarry.model.config import ModelConfig
-from tarry.model.core.storage import storage_name
+from tarry.model.core.weights import storage_name
 from tarry.model.decoder import Decoder
 
 MODEL_TYPE = "tarry"

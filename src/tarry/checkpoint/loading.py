@@ -13,12 +13,11 @@ from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import MisfitError, distinct_state, fill
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
-from tarry.devices import bfloat16_pays, choose_device
+from tarry.devices import bfloat16_pays, check_memory, choose_device
 from tarry.errors import TarryError
 from tarry.files import read_json
 from tarry.model.config import ModelConfig
-from tarry.model.core.room import check_room
-from tarry.model.core.storage import STORAGES, allocate, storage_name
+from tarry.model.core.weights import STORAGES, allocate, storage_name
 from tarry.settings import flatten
 
 logger = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ def load(
     storage = STORAGES[weights or ("int8" if int8 else default_weights(device))]
     model = _unset(config, settings)
     needed = storage.itemsize * sum(weight.numel() for weight in model.parameters())
-    check_room(needed, device, f"{source} in {storage_name(storage)}", "choose narrower weights or a smaller model")
+    check_memory(needed, device, f"{source} in {storage_name(storage)}", "choose narrower weights or a smaller model")
 
     # Every refusal so far came before this, the large download.
     folder = locate(source, MODEL_FILES, large=True)

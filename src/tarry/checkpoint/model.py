@@ -9,17 +9,17 @@ import torch
 
 from tarry.checkpoint import format
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.devices import check_memory, explain_allocation_error
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
-from tarry.model.core.layers import initialise
-from tarry.model.core.room import check_room, reserving
+from tarry.model.core.layers import init_weights
 from tarry.model.core.shape import size_preset
 from tarry.model.decoder import Decoder
 
 
 class Model(Decoder):
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
-        with reserving():
+        with explain_allocation_error():
             super().__init__(config)
         self.tokenizer = tokenizer
 
@@ -75,7 +75,9 @@ def untrained(config: ModelConfig, tokenizer: Tokenizer | None, seed: int) -> Mo
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = Model(config, tokenizer)
-        check_room(sum(own.nbytes for own in model.parameters()), model.device, "this model", "choose a smaller shape")
+        check_memory(
+            sum(own.nbytes for own in model.parameters()), model.device, "this model", "choose a smaller shape"
+        )
         torch.default_generator.manual_seed(seed)  # again, so that one seed gives every method the same backbone
-        initialise(model)
+        init_weights(model)
     return model

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tarry.errors import TarryError, first_line
-from tarry.model.core.layers import widened
-from tarry.model.core.storage import quantise
+from tarry.model.core.layers import dequantize
+from tarry.model.core.weights import quantize
 
 SCRATCH = "unfinished-"  # opens the name of whatever goes when a run finishes
 SHARDS = f"{SCRATCH}shards-"
@@ -122,11 +122,11 @@ def _copy(tensor: Tensor, scales: Tensor | None, target: Tensor, target_scales: 
         needs_floats = target.is_floating_point() or target_scales is not None
         if needs_floats and (not tensor.is_floating_point() or tensor.element_size() < 2):
             raise TarryError(f"{name} is quantised ({tensor.dtype}); use the original weights")
-        target.copy_(tensor) if target_scales is None else quantise(tensor, target, target_scales, name)
+        target.copy_(tensor) if target_scales is None else quantize(tensor, target, target_scales, name)
     elif tensor.ndim != 2 or scales.shape != tensor.shape[:1]:
         raise TarryError(f"{name} has scales of shape {list(scales.shape)}, not one a row; restore it from a copy")
     elif target_scales is None:
-        target.copy_(widened(tensor, scales, torch.float32))
+        target.copy_(dequantize(tensor, scales, torch.float32))
     else:
         target.copy_(tensor)
         target_scales.copy_(scales)

@@ -11,8 +11,8 @@ from typing import Any
 
 import tokenizers
 
+from tarry.checkpoint.greedtok import MARK, RULE, GreedTokEncoder
 from tarry.checkpoint.hub import locate
-from tarry.checkpoint.partition import MARK, RULE, PartitionEncoder
 from tarry.errors import TarryError, first_line
 from tarry.files import read_whole
 
@@ -44,7 +44,7 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         if self.config.get(MARK, RULE) != RULE:
             raise ValueError(f"its {MARK} is {self.config[MARK]!r}, which this release does not know")
-        self._partition = PartitionEncoder(self.backend) if MARK in self.config else None
+        self._partition = GreedTokEncoder(self.backend) if MARK in self.config else None
 
     @staticmethod
     def load(source: str | Path) -> Tokenizer:

@@ -27,8 +27,8 @@ class Notices(logging.Handler):
 
 def speaks() -> bool:
     """Of the processes that share a run, only the first does."""
-    team = sys.modules.get("tarry.training.team")  # not imported here, because it brings PyTorch
-    return team is None or not team.has_followed
+    group = sys.modules.get("tarry.training.process_group")  # not imported here, because it brings PyTorch
+    return group is None or not group.has_followed
 
 
 def mistake(message: str) -> int:

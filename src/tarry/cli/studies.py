@@ -69,7 +69,7 @@ def inspect(
     json: options.Json = False,
 ) -> None:
     """Show where each token's compute went."""
-    from tarry.cli import heat
+    from tarry.cli import heat_map
     from tarry.study.pictures import check_suffix
 
     for path in out or ():
@@ -78,7 +78,7 @@ def inspect(
     result = tarry.inspect(loaded, text, budget=budget, hold=hold, samples=samples, seed=seed)
     for path in out or ():
         tarry.save_inspection(result, path)
-    printing.as_json(result) if json else heat.inspection(result, show or ["compute"])
+    printing.as_json(result) if json else heat_map.inspection(result, show or ["compute"])
 
 
 @app.command()

@@ -5,7 +5,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from tarry.checkpoint.partition import LONGEST_TOKEN, all_cut, lay
+from tarry.checkpoint.greedtok import LONGEST_TOKEN, all_cut, lay
 
 LONGEST_WORD = 64  # a longer one is counted in parts, since each candidate in it searches all of it
 # These bound memory on any corpus. The rarest words are left out first.

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from tarry.checkpoint.partition import MARK, RULE
+from tarry.checkpoint.greedtok import MARK, RULE
 from tarry.checkpoint.tokenizer import BYTE_ALPHABET, Tokenizer
 from tarry.data.greedtok import count_words, ranked_tokens
 from tarry.data.sources import Document, TextSource

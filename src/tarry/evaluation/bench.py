@@ -15,9 +15,9 @@ from tarry.data.tokenizing import byte_tokenizer, token_blocks
 from tarry.errors import TarryError
 from tarry.evaluation import machine
 from tarry.evaluation.timing import STEPS_PER_TURN, Contender, Range, Seconds, race, warm_up
-from tarry.model.core.cost import Cost
-from tarry.model.core.native_switch import use_path
-from tarry.model.core.storage import match_storage
+from tarry.model.core.dispatch import use_path
+from tarry.model.core.trace import Cost
+from tarry.model.core.weights import match_storage
 from tarry.model.decoding import Entry
 from tarry.progress import progress_bar
 
@@ -173,6 +173,6 @@ def _path(calls: list[Entry]) -> str:
 def _bytes_read(model: Model, step: Entry) -> float:
     """The least that a decoding step reads: once each weight that some token used, and each row's keys and values."""
     shape = model.config.shape
-    used = sum(charge.amount for charge in step.trace.charges if charge.kind in ("block_macs", "routing_macs"))
+    used = sum(charge.amount for charge in step.trace.costs if charge.kind in ("block_macs", "routing_macs"))
     weights = (used + shape.vocab_size * shape.width) * model.embedding.weight.element_size()
     return weights + step.cost.attention_macs * shape.kv_heads / shape.heads * model.norm.weight.element_size()

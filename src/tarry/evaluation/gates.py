@@ -14,7 +14,7 @@ from tarry.evaluation.categories import CATEGORIES, categorise
 from tarry.evaluation.rows import batches, set_aside, text_rows
 from tarry.evaluation.scoring import score_rows
 from tarry.model.core.cache import Site
-from tarry.model.core.layout import Layout
+from tarry.model.core.tokens import Layout
 
 REFERENCE_TOKENS = 8192
 DEAD = 0.99  # a head is dead if its gate is zero on more than this share of tokens
@@ -103,7 +103,9 @@ def _watch(model: Model, rows: Iterable[Tensor], budget: float | None, seed: int
             readings = torch.stack(
                 [torch.ones_like(gate), gate, gate == 0, gate.abs() * first / own.clamp(min=1e-12)], 1
             )
-            sums[site].index_add_(0, kinds[layout.origin.cpu() // model.depth.places], readings.cpu().double())
+            sums[site].index_add_(
+                0, kinds[layout.origin.cpu() // model.depth.positions_per_token], readings.cpu().double()
+            )
         return {}
 
     for batch in batches(rows):

@@ -12,7 +12,7 @@ from torch import Tensor
 from tarry.evaluation.rows import leading, set_aside
 from tarry.evaluation.uncertainty import Passes
 from tarry.model.core.cache import Site
-from tarry.model.core.layout import Layout
+from tarry.model.core.tokens import Layout
 from tarry.model.feedforward.eve_control import ACTIVE_DIVERGENCE, ControlSettings
 
 logger = logging.getLogger(__name__)

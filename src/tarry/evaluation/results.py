@@ -6,7 +6,7 @@ from typing import Any
 
 from tarry.checkpoint.model import Model
 from tarry.evaluation.routing_stats import RoutingStats
-from tarry.model.core.cost import Cost
+from tarry.model.core.trace import Cost
 from tarry.model.decoder import Routing
 from tarry.model.output import Output
 

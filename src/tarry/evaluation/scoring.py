@@ -9,8 +9,8 @@ from torch import Tensor
 from tarry.checkpoint.model import Model
 from tarry.evaluation.results import Evaluation, Tally
 from tarry.evaluation.rows import batches
-from tarry.model.core.call import Tap
-from tarry.model.core.head import chunks
+from tarry.model.core.context import Hook
+from tarry.model.core.losses import chunks
 from tarry.model.decoder import Routing
 from tarry.progress import progress_bar
 
@@ -26,7 +26,7 @@ def score_rows(
     *,
     hold: bool = False,
     seed: int = 0,
-    tap: Tap | None = None,
+    tap: Hook | None = None,
     progress: bool = False,
 ) -> Evaluation:
     """Predict each row's ids, after its first, from those before."""

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.model.decoding import Decoding, Entry, Logits
+from tarry.model.decoding import DecodingBatch, Entry, Logits
 
 STEPS_PER_TURN = 8  # a machine's speed wanders within seconds, and this way it wanders for all alike
 
@@ -28,12 +28,12 @@ class Contender:
     """A model at a budget, run as `generate` runs it. Its calls are kept, to be counted after the clock has stopped."""
 
     def __init__(self, model: Model, budget: float | None = None) -> None:
-        self.model, self.budget, self.decoding = model, budget, Decoding(model, budget)
+        self.model, self.budget, self.decoding = model, budget, DecodingBatch(model, budget)
         self.prefills: list[Entry] = []
         self.steps: list[Entry] = []
 
     def prefill(self, ids: Tensor) -> Logits:
-        self.decoding = Decoding(self.model, self.budget)
+        self.decoding = DecodingBatch(self.model, self.budget)
         logits = self.decoding.feed(ids)
         self.prefills += self.decoding.log
         self.decoding.log = self.steps

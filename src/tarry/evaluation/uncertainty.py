@@ -12,8 +12,8 @@ from tarry.checkpoint.model import Model
 from tarry.evaluation.ensemble import Ensemble, sample_seeds
 from tarry.evaluation.results import perplexity
 from tarry.evaluation.rows import TOKENS_AT_ONCE, batches
-from tarry.model.core.call import Tap
-from tarry.model.core.head import chunks
+from tarry.model.core.context import Hook
+from tarry.model.core.losses import chunks
 from tarry.progress import progress_bar
 
 CONFIDENCE_BINS = 15
@@ -32,7 +32,7 @@ class Passes:
     budget: float | None = None
     hold: bool = False
 
-    def by_token(self, rows: Iterable[Tensor], tap: Tap | None = None) -> Iterator[dict[str, Tensor]]:
+    def by_token(self, rows: Iterable[Tensor], tap: Hook | None = None) -> Iterator[dict[str, Tensor]]:
         """Every measure of every predicted token, a chunk at a time."""
         head, options = self.model.head, {"budget": self.budget, "hold": self.hold, "tap": tap}
         for batch in batches(rows, min(TOKENS_AT_ONCE, STATES_AT_ONCE // self.samples)):
@@ -50,7 +50,7 @@ class Passes:
                 ]
             yield from measured
 
-    def measure(self, rows: Iterable[Tensor], tap: Tap | None = None, progress: bool = False) -> dict[str, float]:
+    def measure(self, rows: Iterable[Tensor], tap: Hook | None = None, progress: bool = False) -> dict[str, float]:
         tally = UncertaintyTally()
         with progress_bar(f"sampling {self.samples} passes", None, show=progress) as advance:
             for measures in self.by_token(rows, tap):

@@ -9,8 +9,8 @@ from torch import Tensor
 from tarry.checkpoint.model import Model
 from tarry.evaluation.ensemble import Ensemble, sample_seeds
 from tarry.generation.sampling import Sampling
-from tarry.model.core.cost import Cost
-from tarry.model.decoding import Decoding, Logits
+from tarry.model.core.trace import Cost
+from tarry.model.decoding import DecodingBatch, Logits
 
 
 class Uncertainty(NamedTuple):
@@ -28,7 +28,7 @@ class Decodings:
 
     def __init__(self, model: Model, budget: float | None, sampling: Sampling) -> None:
         seeds = sample_seeds(sampling.seed, sampling.samples or 1)
-        self._decodings = [Decoding(model, budget, sampling.hold, seed) for seed in seeds]
+        self._decodings = [DecodingBatch(model, budget, sampling.hold, seed) for seed in seeds]
         self._measures, self._vocab_size = sampling.samples is not None, model.require_tokenizer().vocab_size
         self._ensemble: Ensemble | None = None
 

@@ -15,7 +15,7 @@ from tarry.generation.chat import chat_prompt
 from tarry.generation.passes import Decodings, Uncertainty
 from tarry.generation.sampling import Sampling, sample
 from tarry.generation.transcript import Transcript
-from tarry.model.core.cost import Cost
+from tarry.model.core.trace import Cost
 from tarry.settings import distribute
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from transformers import TrainerCallback
 from tarry.errors import TarryError
 from tarry.interop.causal_lm import TarryForCausalLM
 from tarry.model.decoder import calibrate
-from tarry.training.loop import gathered_measures
-from tarry.training.team import ALONE, Team
+from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
+from tarry.training.trainer import gathered_measures
 
 CALIBRATION_TOKENS = 8192
 
@@ -39,8 +39,8 @@ class TarryCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if (model := self._model) is not None:
-            team = Team(dist.get_rank(), dist.get_world_size()) if args.world_size > 1 else ALONE
-            measures, model.measures = gathered_measures(model.measures or [], model.tarry, team), []
+            group = ProcessGroup(dist.get_rank(), dist.get_world_size()) if args.world_size > 1 else SINGLE_PROCESS
+            measures, model.measures = gathered_measures(model.measures or [], model.tarry, group), []
             model.tarry.after_step(state.global_step, state.max_steps, measures)
             self._has_changed = True
             self.on_epoch_end(args, state, control, **others)

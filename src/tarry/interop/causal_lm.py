@@ -12,16 +12,15 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tarry.checkpoint import format
+from tarry.checkpoint.greedtok import MARK
 from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import Model, untrained
-from tarry.checkpoint.partition import MARK
 from tarry.checkpoint.tokenizer import GENERATION_CONFIG, Tokenizer
 from tarry.errors import TarryError
 from tarry.interop.cache import TarryCache
 from tarry.interop.config import TarryConfig
 from tarry.interop.options import located, placement
-from tarry.model.core.cost import Cost
-from tarry.model.core.trace import Measure
+from tarry.model.core.trace import Cost, Measure
 
 logger = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
+from tarry.checkpoint.greedtok import MARK
 from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import Model
-from tarry.checkpoint.partition import MARK
 from tarry.errors import TarryError, nearest
 from tarry.hf import TarryForCausalLM
-from tarry.model.core.cost import Cost
+from tarry.model.core.trace import Cost
 
 logger = logging.getLogger(__name__)
 

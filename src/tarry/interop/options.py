@@ -8,7 +8,7 @@ import torch
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.loading import MODEL_FILES
 from tarry.errors import TarryError
-from tarry.model.core.storage import storage_name
+from tarry.model.core.weights import storage_name
 
 HUB = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 WITHOUT_EFFECT = {"trust_remote_code", "low_cpu_mem_usage", "use_safetensors", "weights_only", "adapter_kwargs"}

@@ -16,7 +16,7 @@ SCORES_BYTES, OFFSETS_BYTES, RUNNING_BYTES = 4 * ROWS * SPAN, 16 * SPAN, 8 * MOS
 
 
 @kernel()
-def remember(step: Any, slot: Any, tokens: Any, count: int, row: Any, position: Any) -> bool:
+def write_kv(step: Any, slot: Any, tokens: Any, count: int, row: Any, position: Any) -> bool:
     """Returns False, and writes nothing, if the slot lacks room."""
     lengths, in_row = int64s(slot.lengths), 0
     for nth in range(count):

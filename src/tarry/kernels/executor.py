@@ -11,7 +11,7 @@ import numpy as np
 from numba import prange
 
 from tarry.kernels import atomics
-from tarry.kernels.attention import attend, attention_tasks, join_parts, remember
+from tarry.kernels.attention import attend, attention_tasks, join_parts, write_kv
 from tarry.kernels.formulas import channel_hash, uniform_hash
 from tarry.kernels.history import fade, look_back, pace
 from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION_BYTES, SLOT_BYTES, Op
@@ -81,7 +81,7 @@ def _in_order(frame: Any, step: Any, count: int) -> bool:
     """An instruction in which each token depends on those before. Returns False if its slot lacks room."""
     tokens, row, position = _members(frame, step.group), int64s(frame.row), int64s(frame.position)
     if step.op == Op.REMEMBER:
-        return remember(step, _slot(frame, step), tokens, count, row, position)
+        return write_kv(step, _slot(frame, step), tokens, count, row, position)
     if step.op == Op.SELECT:
         chosen, sizes = _members(frame, step.target), int64s(frame.sizes)
         for nth in range(count):

@@ -8,8 +8,7 @@ from itertools import permutations
 from typing import Any, TypeVar
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Mixer
-from tarry.model.core.part import MethodPart
+from tarry.model.core.block import MethodPart, Mixer
 from tarry.model.core.shape import Shape
 from tarry.model.registry import axis_of, find
 from tarry.settings import Settings, distribute
@@ -28,7 +27,7 @@ class ModelConfig:
         by_axis: dict[str, type[MethodPart]] = {}
         chosen: list[type[MethodPart]] = []
         named = [find(name.strip()) for name in method.split("+")]
-        brought = {find(name): part for part in named for name in part.brings}
+        brought = {find(name): part for part in named for name in part.includes}
         for part in [*named, *(part for part in brought if part not in named)]:
             axis = axis_of(part)
             # Mixers that can be chosen for each layer may share a model.
@@ -54,7 +53,7 @@ class ModelConfig:
         for name, chosen in settings.items():
             find(name).check(shape, chosen)
         for own, other in permutations(settings, 2):
-            if reason := find(own).objection(find(other), settings[other]):
+            if reason := find(own).conflict(find(other), settings[other]):
                 raise TarryError(f"{own} and {other} cannot be combined: {reason}; choose one")
         config = ModelConfig(shape, settings)
         config.mixers()  # refuses two in one layer
@@ -62,7 +61,7 @@ class ModelConfig:
 
     @property
     def method(self) -> str:
-        brought = {other for name in self.settings for other in find(name).brings}
+        brought = {other for name in self.settings for other in find(name).includes}
         return "+".join(name for name in self.settings if name not in brought)
 
     def values(self) -> dict[str, Any]:

@@ -11,24 +11,20 @@ from torch import Tensor, nn
 from tarry.errors import TarryError
 from tarry.kernels.formulas import uniform_hash
 from tarry.model.config import ModelConfig
-from tarry.model.core.block import Block, FeedForward, Pathway
+from tarry.model.core.attention import Rotary
+from tarry.model.core.block import Block, FeedForward, Part, Pathway
 from tarry.model.core.cache import Cache
-from tarry.model.core.call import Call, Readout, Tap
-from tarry.model.core.cost import Cost
+from tarry.model.core.context import SKIP_NOTHING, ForwardContext, Hook, Policy, Readout
 from tarry.model.core.layers import Embedding, Linear
-from tarry.model.core.layout import Layout
-from tarry.model.core.part import Part
-from tarry.model.core.policy import SKIP_NOTHING, Policy
-from tarry.model.core.rotary import Rotary
-from tarry.model.core.storage import storage_name
-from tarry.model.core.tokens import Tokens
-from tarry.model.core.trace import Measure, Trace, means_by_part
-from tarry.model.depth.dense import Dense, Depth
+from tarry.model.core.tokens import Layout, Tokens
+from tarry.model.core.trace import Cost, Measure, Trace, means_by_part
+from tarry.model.core.weights import storage_name
+from tarry.model.depth.base import Dense, Depth
 from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.mixers.softmax import SoftmaxAttention
 from tarry.model.native.runner import NativeRunner
 from tarry.model.output import Output
-from tarry.model.padding import checked_inputs, last_real, spread_out, unpack
+from tarry.model.padding import checked_inputs, last_real, repeat_positions, unpack
 from tarry.progress import progress_bar
 from tarry.settings import Settings
 
@@ -75,7 +71,7 @@ class Decoder(nn.Module):
         hold: bool = False,
         seed: int = 0,
         routing: Routing | None = None,
-        tap: Tap | None = None,
+        tap: Hook | None = None,
     ) -> Output:
         """Run input_ids [batch, time]; `attention_mask` is 0 at padding, which may be anywhere.
 
@@ -92,12 +88,12 @@ class Decoder(nn.Module):
         if cache is not None:
             cache.admit(self.config, len(input_ids))
 
-        places = self.depth.places
-        spread = spread_out(input_ids, mask, places)
+        places = self.depth.positions_per_token
+        spread = repeat_positions(input_ids, mask, places)
         native = None if teacher or tap else self.native.run(self, *spread, policy, cache, seed)
         packed, trace = native or self.run_pytorch(*spread, policy, cache, teacher, seed, tap)
         if places > 1:
-            packed, trace.places = packed[places - 1 :: places].contiguous(), places
+            packed, trace.positions_per_token = packed[places - 1 :: places].contiguous(), places
 
         hidden = unpack(packed, input_ids, mask)
         scores, scored = None, 0
@@ -112,11 +108,11 @@ class Decoder(nn.Module):
         )
         return Output(scores, hidden, trace, "native" if native else "pytorch", fixed_cost)
 
-    def run_packed(self, ids: Tensor, layout: Layout, call: Call) -> Tensor:
+    def run_packed(self, ids: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
         """ids [tokens] -> final hidden states [tokens, width]. Native decoding is a recording of this."""
-        call = replace(call, final=Readout(self.norm, self.head))
+        ctx = replace(ctx, final=Readout(self.norm, self.head))
         blocks = self.block_list()
-        return self.norm(blocks[-1].pathway.leave(self.depth(self.embed(ids, layout), blocks, call)))
+        return self.norm(blocks[-1].pathway.leave(self.depth(self.embed(ids, layout), blocks, ctx)))
 
     def embed(self, ids: Tensor, layout: Layout) -> Tokens:
         hidden = self.depth.enter(self.embedding(ids).to(self.norm.weight.dtype), layout)
@@ -131,7 +127,7 @@ class Decoder(nn.Module):
         cache: Cache | None = None,
         teacher: bool = False,
         seed: int = 0,
-        tap: Tap | None = None,
+        tap: Hook | None = None,
         fitting: bool = False,
     ) -> tuple[Tensor, Trace]:
         start = None if cache is None else torch.tensor(cache.lengths, device=self.device)
@@ -145,8 +141,10 @@ class Decoder(nn.Module):
         ids = input_ids.flatten()[layout.origin]
         # From the row's own tokens, so that it does not matter how a batch is split.
         row_keys = layout.to_rows(uniform_hash(ids + 65_537 * layout.position, 0, 0)).sum(1) if teacher else None
-        call = Call(trace, policy, cache, teacher, seed, recompute, row_keys=row_keys, tap=tap, fitting=fitting)
-        packed = self.run_packed(ids, layout, call)
+        ctx = ForwardContext(
+            trace, policy, cache, teacher, seed, recompute, row_keys=row_keys, tap=tap, fitting=fitting
+        )
+        packed = self.run_packed(ids, layout, ctx)
         if cache is not None:
             cache.lengths += layout.counts.cpu().numpy()
         return packed, trace

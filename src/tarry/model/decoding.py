@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tarry.model.core.cost import Cost
-from tarry.model.core.trace import Trace
+from tarry.model.core.trace import Cost, Trace
 from tarry.model.decoder import Decoder
 from tarry.model.native.runner import Stepper
 
@@ -27,7 +26,7 @@ class Entry(NamedTuple):
         return self.fixed_cost + Cost(**self.trace.totals())
 
 
-class Decoding:
+class DecodingBatch:
     """Some sequences at one budget. Its native steps miss a module or tensor that is replaced after the first."""
 
     def __init__(self, model: Decoder, budget: float | None = None, hold: bool = False, seed: int = 0) -> None:
@@ -51,7 +50,7 @@ class Decoding:
             self.log.append(Entry(trace, "native", self._step_cost))
             return logits
         logits, model = self.feed(torch.tensor(ids)[:, None]), self.model
-        if self.log[-1].path == "native" and model.depth.places == 1 and _is_unwrapped(model):
+        if self.log[-1].path == "native" and model.depth.positions_per_token == 1 and _is_unwrapped(model):
             self._stepper = model.native.stepper(model.depth.policy(self.budget, self.hold), self.cache, self.seed)
             self._step_cost = self.log[-1].fixed_cost
         return logits

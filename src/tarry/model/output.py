@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tarry.model.core.cost import Cost
-from tarry.model.core.trace import Trace
+from tarry.model.core.trace import Cost, Trace
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,7 @@ def checked_inputs(
     return input_ids.to(device), None if mask is None else mask.to(device)
 
 
-def spread_out(input_ids: Tensor, mask: Tensor | None, places: int) -> tuple[Tensor, Tensor | None]:
+def repeat_positions(input_ids: Tensor, mask: Tensor | None, places: int) -> tuple[Tensor, Tensor | None]:
     """Each token, and each padding, as many times as it takes places in the sequence."""
     if places == 1:
         return input_ids, mask

@@ -10,18 +10,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tarry.errors import TarryError, first_line, nearest
-from tarry.model.core.block import FeedForward, Mixer, Pathway
-from tarry.model.core.part import MethodPart
-from tarry.model.depth.chance import Chance
-from tarry.model.depth.dense import Dense, Depth
+from tarry.model.core.block import FeedForward, MethodPart, Mixer, Pathway
+from tarry.model.depth.base import Dense, Depth
+from tarry.model.depth.cotformer import BlockUniversal, CoTFormer, LnCoTFormer, MixtureOfRepeats
 from tarry.model.depth.early_exit import EarlyExit
-from tarry.model.depth.looping import BlockUniversal, CoTFormer, LnCoTFormer
 from tarry.model.depth.mod import MixtureOfDepths
 from tarry.model.depth.pause import Pause
 from tarry.model.depth.predictive import Predictive
-from tarry.model.depth.repeats import MixtureOfRepeats
-from tarry.model.depth.routed import RouterSettings
-from tarry.model.depth.router import Router, depth_for
+from tarry.model.depth.router import RandomRouter, Router, depth_for
+from tarry.model.depth.routing import RouterSettings
 from tarry.model.depth.sdt import SubjectiveDepth
 from tarry.model.depth.stt import DynamicSubjectiveTimescale, SubjectiveTimescale
 from tarry.model.depth.sut import SparseUniversal
@@ -44,7 +41,7 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     SubjectiveTimescale,
     DynamicSubjectiveTimescale,
     Predictive,
-    depth_for(Chance),
+    depth_for(RandomRouter),
     BlockUniversal,
     CoTFormer,
     LnCoTFormer,

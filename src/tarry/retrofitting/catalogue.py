@@ -7,8 +7,8 @@ from pydantic import create_model
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.model.decoder import calibrate
-from tarry.model.depth.routed import RouterSettings
-from tarry.model.depth.router import ScoredDepth
+from tarry.model.depth.router import RouterDepth
+from tarry.model.depth.routing import RouterSettings
 from tarry.model.registry import find
 from tarry.progress import progress_bar
 from tarry.retrofitting import prune
@@ -116,4 +116,4 @@ def find_recipe(name: str) -> Recipe:
     own = {"prune": PruneRecipe, "predictive": PredictiveRecipe, "early-exit": ExitRecipe, "hybrid": HybridRecipe}
     if name in own:
         return own[name](name)
-    return ScoreRecipe(name) if "+" not in name and issubclass(find(name), ScoredDepth) else Recipe(name)
+    return ScoreRecipe(name) if "+" not in name and issubclass(find(name), RouterDepth) else Recipe(name)

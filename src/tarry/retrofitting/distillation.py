@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tarry.checkpoint.model import Model
 from tarry.model.core.block import Block
-from tarry.model.core.head import cross_entropy, divergences, mean_head_loss
+from tarry.model.core.losses import cross_entropy, kl_divergences, mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.output import Output
 from tarry.retrofitting.stepping import embedded, through
@@ -25,7 +25,7 @@ def divergence(base_head: nn.Linear, base_hidden: Tensor, head: nn.Linear, hidde
     def summed(logits: Tensor, at: slice) -> Tensor:
         with torch.no_grad():
             wanted = base_head(base_hidden[at])
-        return divergences(logits, wanted).sum()
+        return kl_divergences(logits, wanted).sum()
 
     return mean_head_loss(head, hidden, summed)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.model.core.head import divergences, for_each_token
+from tarry.model.core.losses import for_each_token, kl_divergences
 from tarry.model.depth.early_exit import DIVERGENCE_FLOOR, EarlyExit, Exit
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.stepping import TOKENS_AT_ONCE, embedded, through
@@ -32,6 +32,6 @@ def _fit_exit(own: Exit, model: Model, hidden: Tensor, last: Tensor) -> None:
     own.translation.load_state_dict({"weight": weight, "bias": bias})
     if own.probe is not None:
         predicted, wanted, head = model.norm(own.translate(hidden)), model.norm(last), model.head
-        errors = for_each_token(head, predicted, lambda logits, at: divergences(logits, head(wanted[at])))
+        errors = for_each_token(head, predicted, lambda logits, at: kl_divergences(logits, head(wanted[at])))
         weight, bias = regression.solve((errors + DIVERGENCE_FLOOR).log()[:, None])
         own.probe.load_state_dict({"weight": weight, "bias": bias})

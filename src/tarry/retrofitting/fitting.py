@@ -12,14 +12,21 @@ from torch import Tensor
 
 from tarry.checkpoint.model import Model
 from tarry.model.core.block import Block
-from tarry.model.core.call import Past
+from tarry.model.core.context import Past
 from tarry.model.core.tokens import Tokens
-from tarry.model.depth.predictive import HARM_QUANTILES, ConstantStandIn, Detour, NarrowStandIn, Predictive, Probe
+from tarry.model.depth.predictive import (
+    ERROR_QUANTILES,
+    ConstantStandIn,
+    NarrowStandIn,
+    Predictive,
+    Probe,
+    SkippableStep,
+)
 from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.progress import progress_bar
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
-from tarry.retrofitting.stepping import TOKENS_AT_ONCE, embedded, plain_call, through
+from tarry.retrofitting.stepping import TOKENS_AT_ONCE, embedded, plain_context, through
 from tarry.training.folder import RunFolder
 
 HARD_TOKEN_WEIGHT = 0.15  # beside 1 for the easier half, which is what a stand-in mostly serves
@@ -31,7 +38,7 @@ ROUTER_STEPS = 100
 @torch.no_grad()
 def fit_predictive(model: Model, rows: Tensor, folder: RunFolder, seed: int, progress: bool) -> None:
     """On rows [batch, time]. Each finished part is kept in the folder, so an interrupted fit goes on."""
-    detours, blocks = cast(Predictive, model.depth).detour_list(), model.block_list()
+    detours, blocks = cast(Predictive, model.depth).skippable_steps(), model.block_list()
     with progress_bar("measuring sensitivity", rows.numel(), show=progress) as advance:
         measured = folder.stage("sensitivity", partial(measure_sensitivities, model, detours, rows, seed, advance))
     batches, done = embedded(model, rows, TOKENS_AT_ONCE), 0
@@ -39,7 +46,7 @@ def fit_predictive(model: Model, rows: Tensor, folder: RunFolder, seed: int, pro
         for number, detour in enumerate(detours):
             block = blocks[detour.layer]
             before = [through(blocks[done : detour.layer], tokens) for tokens in batches]
-            batches = [detour.in_full(tokens, plain_call(tokens), block) for tokens in before]
+            batches = [detour.run_full(tokens, plain_context(tokens), block) for tokens in before]
             sensitivity = Sensitivity(*(measured[name][number].to(model.device) for name in Sensitivity._fields))
             fit = partial(_fit_detour, detour, block, before, batches, sensitivity)
             detour.load_state_dict(folder.stage(f"detour-{number}", fit))
@@ -48,7 +55,7 @@ def fit_predictive(model: Model, rows: Tensor, folder: RunFolder, seed: int, pro
 
 
 def _fit_detour(
-    detour: Detour, block: Block, before: Sequence[Tokens], after: Sequence[Tokens], sensitivity: Sensitivity
+    detour: SkippableStep, block: Block, before: Sequence[Tokens], after: Sequence[Tokens], sensitivity: Sensitivity
 ) -> dict[str, Tensor]:
     # A row's first token always runs, and its huge state would swamp every fit.
     position = torch.cat([tokens.layout.position for tokens in before])
@@ -75,7 +82,7 @@ def _fit_detour(
         weights = ordinary * ((predicted < predicted.median()) + HARD_TOKEN_WEIGHT)
 
     price = math.log(detour.saved_macs / block.macs)
-    levels = torch.linspace(0, 1, HARM_QUANTILES, device=x.device)
+    levels = torch.linspace(0, 1, ERROR_QUANTILES, device=x.device)
     detour.harm.copy_(predicted.quantile(levels) - price)
     if isinstance(detour.router, Probe):
         detour.router.linear.load_state_dict({"weight": weight, "bias": bias - price})
@@ -139,7 +146,7 @@ def _fit_log_mean(regression: Ridge, features: Tensor, values: Tensor) -> tuple[
     return weight, bias + shift, predicted + shift
 
 
-def _train_router(detour: Detour, batches: Sequence[Tokens], fitted: Tensor, log_harm: Tensor) -> None:
+def _train_router(detour: SkippableStep, batches: Sequence[Tokens], fitted: Tensor, log_harm: Tensor) -> None:
     """A user's router learns to rank as the harm does, if it has anything to learn."""
     router = copy.deepcopy(detour.router).float()  # small steps would round away in bfloat16
     if not (parameters := list(router.parameters())):
@@ -150,7 +157,7 @@ def _train_router(detour: Detour, batches: Sequence[Tokens], fitted: Tensor, log
     for step in range(ROUTER_STEPS):
         tokens, wanted = batches[step % len(batches)], targets[step % len(batches)]
         with torch.enable_grad():
-            score = router(tokens.hidden.float(), Past(tokens.layout, plain_call(tokens)))
+            score = router(tokens.hidden.float(), Past(tokens.layout, plain_context(tokens)))
             (score - wanted)[tokens.layout.position > 0].var().backward()  # an offset changes no ranking
         optimizer.step()
         optimizer.zero_grad()

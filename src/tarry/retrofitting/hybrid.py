@@ -20,9 +20,9 @@ from tarry.retrofitting.recipe import Given, Recipe, fit_sample
 from tarry.retrofitting.settings import ROW_LENGTH, RetrofitSettings
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
+from tarry.training.data import Objective, TrainingData
 from tarry.training.folder import RunFolder
-from tarry.training.lesson import Lesson, Objective
-from tarry.training.loop import Loop
+from tarry.training.trainer import Trainer
 
 
 class HybridSettings(Settings):
@@ -157,4 +157,6 @@ class HybridRecipe(Recipe):
         """The linear mixers alone."""
         if run.steps:
             mixers = linear_mixers(model.requires_grad_(False)).requires_grad_(True)
-            Loop(model, mixers.state_dict, run, Lesson.of_text(corpus, objective), folder, title=title).run(progress)
+            Trainer(model, mixers.state_dict, run, TrainingData.of_text(corpus, objective), folder, title=title).run(
+                progress
+            )

@@ -23,10 +23,10 @@ from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.sample_text import write_sample
 from tarry.retrofitting.settings import RetrofitSettings
 from tarry.training.corpus import Corpus, prepare_corpus
+from tarry.training.data import TrainingData
 from tarry.training.folder import SAMPLE, RunFolder
-from tarry.training.lesson import Lesson
-from tarry.training.loop import Loop
 from tarry.training.settings import DataSettings
+from tarry.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Job:
         model = self.recipe.fit(model.eval(), corpus, self.run, self.folder, self.progress)
         if self.run.steps:
             self._tune(model, corpus)
-        return model, self.folder.team.lead(lambda: self._measure(model, corpus, base_score))
+        return model, self.folder.group.on_rank_zero(lambda: self._measure(model, corpus, base_score))
 
     def _measure(self, model: Model, corpus: Corpus, base_score: Evaluation) -> dict[str, Any]:
         model.default_budget = None
@@ -100,7 +100,7 @@ class Job:
     def _own_text(self) -> TextSource:
         path = self.folder.path / SAMPLE
         write = partial(write_sample, path, self.base, self.run.sample_tokens, self.length, self.run.seed)
-        self.folder.team.lead(lambda: None if path.exists() else write(self.progress))
+        self.folder.group.on_rank_zero(lambda: None if path.exists() else write(self.progress))
         source = TextSource(path)
         source.name = "the model's own text"
         return source
@@ -115,4 +115,4 @@ class Job:
             def changing() -> dict[str, torch.Tensor]:
                 return {name: tensor for name, tensor in distinct_state(model).items() if name not in frozen}
 
-            Loop(model, changing, run, Lesson.of_text(corpus, objective), self.folder).run(self.progress)
+            Trainer(model, changing, run, TrainingData.of_text(corpus, objective), self.folder).run(self.progress)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tarry.checkpoint.model import Model
 from tarry.model.core.block import Block
-from tarry.model.core.call import Call
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.tokens import Tokens
 from tarry.progress import Advance
 from tarry.retrofitting.distillation import Referee
@@ -35,8 +35,8 @@ class _Half(NamedTuple):
     layer: int
     mixes: bool
 
-    def in_full(self, tokens: Tokens, call: Call, block: Block) -> Tokens:
-        return block.mix(tokens, call) if self.mixes else block.feed_forward(tokens, call)
+    def run_full(self, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tokens:
+        return block.mix(tokens, ctx) if self.mixes else block.feed_forward(tokens, ctx)
 
 
 @torch.no_grad()

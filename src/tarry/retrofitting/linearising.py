@@ -12,13 +12,13 @@ from tarry.checkpoint.conversion import sharing
 from tarry.checkpoint.model import Model
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Block
-from tarry.model.core.cost import Cost
 from tarry.model.core.tokens import Tokens
-from tarry.model.mixers.blockwise import ShortConvolution
+from tarry.model.core.trace import Cost
 from tarry.model.mixers.deltanet import GatedDeltaNet
+from tarry.model.mixers.sequential import ShortConvolution
 from tarry.model.output import Output
 from tarry.retrofitting.regression import Ridge
-from tarry.retrofitting.stepping import TOKENS_AT_ONCE, embedded, plain_call
+from tarry.retrofitting.stepping import TOKENS_AT_ONCE, embedded, plain_context
 
 OPEN_GATE = 1.2785  # SiLU of this is 1
 
@@ -32,7 +32,7 @@ def with_linear_layers(base: Model, layers: Collection[int], taps: int, rate: fl
     shared = {name: x for name, x in base.state_dict(keep_vars=True).items() if not name.startswith(replaced)}
     model = sharing(base, config, shared, seed).eval()
     for own in linear_mixers(model).values():
-        cast(GatedDeltaNet, own).own_rate = rate
+        cast(GatedDeltaNet, own).learning_rate = rate
     return model
 
 
@@ -47,7 +47,7 @@ def transfer(base: Model, student: Model, rows: Tensor) -> None:
     """Copy the query, key and value maps, and fit each output map to the base's updates on rows [batch, time]."""
     batches = embedded(base, rows, TOKENS_AT_ONCE)
     for teacher, block in zip(base.block_list(), student.block_list(), strict=True):
-        mixed = [teacher.mix(tokens, plain_call(tokens)) for tokens in batches]
+        mixed = [teacher.mix(tokens, plain_context(tokens)) for tokens in batches]
         if isinstance(mixer := block.mixer, GatedDeltaNet):
             _start_as(teacher, mixer)
             features = torch.cat([_readout(block, tokens) for tokens in batches]).float()
@@ -56,7 +56,7 @@ def transfer(base: Model, student: Model, rows: Tensor) -> None:
             sizes = updates.norm(dim=-1)
             weight, bias = Ridge(features, 1 / (sizes.clamp(min=sizes.median()) + 1e-20)).solve(updates)
             mixer.output.load_state_dict({"weight": weight, "bias": bias})
-        batches = [teacher.feed_forward(tokens, plain_call(tokens)) for tokens in mixed]
+        batches = [teacher.feed_forward(tokens, plain_context(tokens)) for tokens in mixed]
 
 
 def _start_as(teacher: Block, mixer: GatedDeltaNet) -> None:
@@ -66,24 +66,24 @@ def _start_as(teacher: Block, mixer: GatedDeltaNet) -> None:
         gate.weight.zero_()
     mixer.gate.bias.fill_(OPEN_GATE)
     for convolution in mixer.convolutions.values():
-        cast(ShortConvolution, convolution).start_neutral()
+        cast(ShortConvolution, convolution).init_identity()
 
 
 def _readout(block: Block, tokens: Tokens) -> Tensor:
-    call = plain_call(tokens)
-    memory = block.remember(tokens, call)[1]
-    return cast(GatedDeltaNet, block.mixer).readout(block.mixer_norm(tokens.hidden), tokens, memory, call)
+    ctx = plain_context(tokens)
+    memory = block.write_kv(tokens, ctx)[1]
+    return cast(GatedDeltaNet, block.mixer).readout(block.mixer_norm(tokens.hidden), tokens, memory, ctx)
 
 
 def alignment_errors(base: Model, student: Model, tokens: Tokens) -> Iterator[Tensor]:
     """For each layer, [tokens, width]: its update less the base's, when both are given the base's input."""
     for teacher, block in zip(base.block_list(), student.block_list(), strict=True):
         with torch.no_grad():
-            wanted = teacher.mix(tokens, plain_call(tokens))
-        call = replace(plain_call(tokens), recompute=student.activation_checkpointing and torch.is_grad_enabled())
-        yield call.run(block.mix, tokens).hidden.float() - wanted.hidden.float()
+            wanted = teacher.mix(tokens, plain_context(tokens))
+        ctx = replace(plain_context(tokens), recompute=student.activation_checkpointing and torch.is_grad_enabled())
+        yield ctx.run(block.mix, tokens).hidden.float() - wanted.hidden.float()
         with torch.no_grad():
-            tokens = teacher.feed_forward(wanted, plain_call(tokens))
+            tokens = teacher.feed_forward(wanted, plain_context(tokens))
 
 
 @dataclass(frozen=True)
@@ -96,4 +96,4 @@ class Alignment:
         (tokens,) = embedded(self.base, rows[:, :-1], rows.numel())
         distances = [errors.norm(dim=-1).mean() for errors in alignment_errors(self.base, model, tokens)]
         loss = torch.stack(distances).mean() / math.sqrt(model.config.shape.width)
-        return loss, Output(None, tokens.hidden, plain_call(tokens).trace, "pytorch", Cost())
+        return loss, Output(None, tokens.hidden, plain_context(tokens).trace, "pytorch", Cost())

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.part import ParameterGroup, Part
+from tarry.model.core.block import ParameterGroup, Part
 from tarry.model.decoder import Decoder
 
 

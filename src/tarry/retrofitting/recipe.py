@@ -10,7 +10,7 @@ from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Mixer
-from tarry.model.depth.dense import Depth
+from tarry.model.depth.base import Depth
 from tarry.model.depth.surprise import SurpriseSettings
 from tarry.model.registry import find
 from tarry.retrofitting.distillation import Forward, as_in_training

@@ -21,8 +21,8 @@ from tarry.retrofitting.settings import ROW_LENGTH, RetrofitSettings
 from tarry.settings import distribute, last_value
 from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
-from tarry.training.loop import check_can_step
-from tarry.training.team import joined
+from tarry.training.process_group import joined
+from tarry.training.trainer import check_can_step
 
 DEFAULT_BUDGET = {"budget", "max_loss"}  # the settings that choose it
 
@@ -47,8 +47,8 @@ def retrofit(
         raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")
     given = distribute(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
     run = _parse_run(given.pop("retrofit"), recipe, has_data=bool(data))
-    with joined(run.parallel, out := Path(out), run.device) as team:
-        check_can_step(run, team)
+    with joined(run.parallel, out := Path(out), run.device) as group:
+        check_can_step(run, group)
         source = TextSource(data, run.text_field) if data else None
         base = _load_base(model, run)
         length = run.row_length(base.config.shape.context, ROW_LENGTH)
@@ -61,17 +61,17 @@ def retrofit(
         has_dial = student.budget_range[0] < 1  # then a new default budget needs no new fit
         identity = {
             "method": recipe.name,
-            "text": source and team.lead(lambda: source.fingerprint(RunFolder.text_of(out))),
+            "text": source and group.on_rank_zero(lambda: source.fingerprint(RunFolder.text_of(out))),
             "base": base.fingerprint(),
             "retrofit": run.identity("method", *(DEFAULT_BUDGET if has_dial else ())),
             **student.config.values(),
             **recipe.identity(),
         }
-        with RunFolder.claim(out, identity, team) as folder:
+        with RunFolder.claim(out, identity, group) as folder:
             result, asked = folder.result(), run.model_dump(include=DEFAULT_BUDGET)
             if result is not None and result["asked"] == asked:
                 return {"folder": str(folder.path)} | result
-            job = Job(recipe, base, run, length, folder, progress and team.leads)
+            job = Job(recipe, base, run, length, folder, progress and group.is_rank_zero)
             if result is None:
                 job.announce(student, writes_text=source is None)
                 corpus = job.corpus(source)
@@ -79,7 +79,7 @@ def retrofit(
             else:
                 corpus, student = job.corpus(source), _load_for_fitting(folder.path, result["weights"], run.device)
             result |= {"base": str(model), "own_text": not data, "asked": asked}
-            return {"folder": str(folder.path)} | team.lead(partial(_finish, job, student, corpus, result))
+            return {"folder": str(folder.path)} | group.on_rank_zero(partial(_finish, job, student, corpus, result))
 
 
 def _finish(job: Job, student: Model, corpus: Corpus, result: dict[str, Any]) -> dict[str, Any]:

@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.model.core.block import Block
-from tarry.model.core.call import Call
-from tarry.model.core.head import mean_head_loss
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.losses import mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.decoder import Decoder
 from tarry.progress import Advance
-from tarry.retrofitting.stepping import embedded, plain_call, through
+from tarry.retrofitting.stepping import embedded, plain_context, through
 
 TOKENS_AT_ONCE = 512  # the backward pass keeps their activations
 WITNESSES = 1024
@@ -31,7 +31,7 @@ class BlockStep(Protocol):
     @property
     def layer(self) -> int: ...
 
-    def in_full(self, tokens: Tokens, call: Call, block: Block) -> Tokens: ...
+    def run_full(self, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tokens: ...
 
 
 class Sensitivity(NamedTuple):
@@ -72,8 +72,8 @@ def measure_sensitivities(
         with torch.enable_grad():
             for site in sites:
                 tokens = through(blocks[done : site.layer], tokens)
-                call = replace(plain_call(tokens), recompute=tokens.layout.size > TOKENS_AT_ONCE)  # one long row
-                tokens, done = call.run(partial(site.in_full, block=blocks[site.layer]), tokens), site.layer + 1
+                ctx = replace(plain_context(tokens), recompute=tokens.layout.size > TOKENS_AT_ONCE)  # one long row
+                tokens, done = ctx.run(partial(site.run_full, block=blocks[site.layer]), tokens), site.layer + 1
                 results.append(tokens.hidden.requires_grad_())
             hidden = model.norm(through(blocks[done:], tokens).hidden)
             gradients = torch.autograd.grad(mean_head_loss(model.head, hidden, own_sample_loss) * len(hidden), results)

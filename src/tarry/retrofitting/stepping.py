@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tarry.model.core.block import Block
-from tarry.model.core.call import Call
-from tarry.model.core.layout import Layout
-from tarry.model.core.policy import SKIP_NOTHING
-from tarry.model.core.tokens import Tokens
+from tarry.model.core.context import SKIP_NOTHING, ForwardContext
+from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import Decoder
 
@@ -21,11 +19,11 @@ def embedded(model: Decoder, rows: Tensor, tokens_at_once: int) -> list[Tokens]:
     return [model.embed(batch.flatten(), Layout.of(batch)) for batch in batches]
 
 
-def plain_call(tokens: Tokens) -> Call:
-    return Call(Trace((tokens.layout.rows, tokens.layout.longest)), SKIP_NOTHING)
+def plain_context(tokens: Tokens) -> ForwardContext:
+    return ForwardContext(Trace((tokens.layout.rows, tokens.layout.longest)), SKIP_NOTHING)
 
 
 def through(blocks: Sequence[Block], tokens: Tokens) -> Tokens:
     for block in blocks:
-        tokens = block(tokens, plain_call(tokens))
+        tokens = block(tokens, plain_context(tokens))
     return tokens

@@ -12,8 +12,8 @@ from tarry.data.sources import Paths
 from tarry.errors import TarryError
 from tarry.evaluation.rows import batches, text_rows
 from tarry.model.core.cache import Site
-from tarry.model.core.head import for_each_token
-from tarry.model.core.layout import Layout
+from tarry.model.core.losses import for_each_token
+from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Signal
 from tarry.progress import progress_bar
 from tarry.study.readings import Grids, grids

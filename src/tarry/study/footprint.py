@@ -15,8 +15,8 @@ from tarry.model.decoder import calibrate
 from tarry.study.material import Material
 from tarry.study.plan import Entrant, Match
 from tarry.training.costs import PASSES_IN_A_STEP, kept_tensors
-from tarry.training.loop import accumulate_gradients
 from tarry.training.optimizer import Optimizer
+from tarry.training.trainer import accumulate_gradients
 
 PROBE_TOKENS = 512
 TOLERANCE = 0.03

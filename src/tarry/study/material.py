@@ -18,16 +18,16 @@ from tarry.data.windows import consecutive_rows
 from tarry.errors import TarryError
 from tarry.files import make_folder, write_json
 from tarry.study.plan import Entrant, digest
+from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
-from tarry.training.lesson import Lesson
-from tarry.training.setup import Source, identity_of, lesson_for, source_of, tokenizer_for
+from tarry.training.setup import Source, identity_of, source_of, tokenizer_for, training_data_for
 
 
 @dataclass(frozen=True)
 class Material:
     source: Source
     tokenizer: Tokenizer
-    lesson: Lesson
+    lesson: TrainingData
     scored: list[Tensor] | Task  # rows of text, or a task
     text_identity: Any
     scoring_identity: str
@@ -68,7 +68,7 @@ class Materials:
         tokenizer, setting = self._tokenizer(entrant, source, identity)
         shutil.rmtree(self._folder.scratch(key), ignore_errors=True)  # it may be of another text
         sizes = entrant.length, entrant.run.validation_tokens
-        lesson = lesson_for(self._folder.inner(key), source, tokenizer, text, *sizes, self._progress)
+        lesson = training_data_for(self._folder.inner(key), source, tokenizer, text, *sizes, self._progress)
         if isinstance(source, Task):
             task = task or source
             return Material(source, tokenizer, lesson, task, identity, digest(task.name, task.model_dump()), setting)

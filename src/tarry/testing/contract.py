@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from tarry.checkpoint.loading import load
-from tarry.model.core.cost import Cost
-from tarry.model.core.key_values import KeyValueSlot
-from tarry.model.core.native_switch import use_kernels
+from tarry.model.core.attention import KVSlot
+from tarry.model.core.dispatch import use_kernels
+from tarry.model.core.trace import Cost
 from tarry.testing.reference import MaskedDense
 from tarry.testing.subject import ROWS, TIME, Subject
-from tarry.training.lesson import next_token_loss
-from tarry.training.loop import accumulate_gradients
+from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
+from tarry.training.trainer import accumulate_gradients
 
 Clause = Callable[[Subject], None]
 CHECKS: dict[str, Clause] = {}
@@ -143,7 +143,7 @@ def cost_equals_independent_count(subject: Subject) -> None:
     products = flops.get(torch.ops.aten.mm, 0) + flops.get(torch.ops.aten.addmm, 0)
     assert 2 * (cost.block_macs + cost.routing_macs + cost.head_macs) == products, "linear maps are miscounted"
     assert cost.attention_macs == reference.attention_macs, "attention is miscounted"
-    slots = [slot for slot in cache.slots.values() if isinstance(slot, KeyValueSlot)]
+    slots = [slot for slot in cache.slots.values() if isinstance(slot, KVSlot)]
     assert cost.kv_bytes == sum(2 * slot.keys[: slot.stored].nbytes for slot in slots), "the cache is miscounted"
     assert cost.budget < 1 if subject.routes else cost.budget == 1
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tarry.model.core import fading, history, key_values, layout
-from tarry.model.core.layout import Layout
+from tarry.model.core import attention, history
+from tarry.model.core import tokens as layout
+from tarry.model.core.tokens import Layout
 from tarry.model.mixers import deltanet, path, stick_breaking
 from tarry.testing import loops
 
@@ -26,9 +27,9 @@ class MaskedDense(TorchFunctionMode):
             layout.select: self._select,
             layout.select_top: self._select_top,
             layout.scatter: self._scatter,
-            key_values.remember: lambda keys, values, tokens, *_: (keys, values, tokens),
-            key_values.attend: self._attend,
-            fading.fading_mean: self._fading_mean,
+            attention.write_kv: lambda keys, values, tokens, *_: (keys, values, tokens),
+            attention.attend: self._attend,
+            history.ema: self._fading_mean,
             history.short_convolution: lambda x, taps, tokens, *_: self._by_row(
                 loops.convolution, tokens, x, taps=taps
             ),

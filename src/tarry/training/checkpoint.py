@@ -13,8 +13,8 @@ from tarry.checkpoint import format
 from tarry.checkpoint.tensors import SHARDS, fill, open_tensors, shard_paths, write_tensors
 from tarry.errors import TarryError
 from tarry.files import make_folder, replacing
-from tarry.training.parallel import Spread
-from tarry.training.team import Team
+from tarry.training.parallel import Parallelism
+from tarry.training.process_group import ProcessGroup
 
 OPTIMIZER_PREFIX = "optimizer/"
 
@@ -23,18 +23,18 @@ OPTIMIZER_PREFIX = "optimizer/"
 class Checkpoint:
     path: Path
     metrics: Path  # the log, whose length it records
-    team: Team
+    group: ProcessGroup
 
-    def save(self, step: int, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], spread: Spread) -> None:
+    def save(self, step: int, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], spread: Parallelism) -> None:
         """One move makes it the current one, so weights, optimiser and step can never be of different moments."""
         tensors = {format.CHECKPOINT_PREFIX + name: x for name, x in weights.items()}
         tensors |= {OPTIMIZER_PREFIX + name: x for name, x in state.items()}
         shards = []
         if (pieces := spread.pieces(tensors)) is not None:
-            shards = shard_paths(self.path, step, self.team.size)
-            self.team.each(partial(_write, shards[self.team.rank], pieces))
+            shards = shard_paths(self.path, step, self.group.size)
+            self.group.each(partial(_write, shards[self.group.rank], pieces))
             tensors = {name: x for name, x in tensors.items() if name not in pieces}
-        self.team.lead(partial(self._commit, step, tensors, shards))
+        self.group.on_rank_zero(partial(self._commit, step, tensors, shards))
 
     def _commit(self, step: int, tensors: Mapping[str, Tensor], shards: list[Path]) -> None:
         with self.metrics.open("ab") as log:
@@ -46,8 +46,8 @@ class Checkpoint:
 
     def restore(self, weights: Mapping[str, Tensor]) -> int:
         """Returns the steps done. Metrics of later steps are dropped: they come again."""
-        step, logged = self.team.each(partial(self._read, weights))[0]
-        if self.team.leads:
+        step, logged = self.group.each(partial(self._read, weights))[0]
+        if self.group.is_rank_zero:
             with self.metrics.open("ab") as log:
                 log.truncate(min(logged, log.tell()))
         return step

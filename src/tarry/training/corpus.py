@@ -31,7 +31,7 @@ def prepare_corpus(
     validation_tokens: int,
     progress: bool,
 ) -> Corpus:
-    expected = folder.team.lead(partial(_tokenise, folder, source, tokenizer, progress))
+    expected = folder.group.on_rank_zero(partial(_tokenise, folder, source, tokenizer, progress))
     ids = read_token_file(folder.tokens, tokenizer)
     training, held_out = split(ids, length, tokenizer.start_ids, settings.held_out, settings.held_out_stretches)
     folder.note(data=source.name, tokens=len(ids), tokens_checksum=expected)

@@ -21,9 +21,9 @@ from tarry.data.locating import RUN_MARK
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, make_folder, read_json, replacing, write_json
 from tarry.settings import flatten
-from tarry.training.board import Board
 from tarry.training.checkpoint import Checkpoint
-from tarry.training.team import ALONE, Team
+from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
+from tarry.training.tensorboard import TensorBoardLogger
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +36,13 @@ BOARD = "tensorboard"
 class RunFolder:
     """In a team, every process reads the folder, and the leader writes it."""
 
-    def __init__(self, path: Path, team: Team = ALONE) -> None:
-        self.path, self.team = path, team
+    def __init__(self, path: Path, group: ProcessGroup = SINGLE_PROCESS) -> None:
+        self.path, self.group = path, group
         self.tokens = path / TOKENS
-        self.checkpoint = Checkpoint(path / format.CHECKPOINT, path / METRICS, team)
+        self.checkpoint = Checkpoint(path / format.CHECKPOINT, path / METRICS, group)
         self.record: dict[str, Any] = read_json(path / RUN) if (path / RUN).exists() else {}
         self._claim: ExitStack | None = None
-        self._board: Board | None = None
+        self._board: TensorBoardLogger | None = None
 
     @staticmethod
     def text_of(path: Path) -> Any:
@@ -52,14 +52,14 @@ class RunFolder:
 
     @staticmethod
     @contextmanager
-    def claim(path: Path, identity: Mapping[str, Any], team: Team = ALONE) -> Iterator[RunFolder]:
+    def claim(path: Path, identity: Mapping[str, Any], group: ProcessGroup = SINGLE_PROCESS) -> Iterator[RunFolder]:
         """Lock a folder that is new, or that holds the run with this identity."""
         path = path.expanduser()
         with ExitStack() as stack:
-            team.lead(lambda: stack.enter_context(RunFolder._locked(path, identity)))
-            if not all(team.gather((path / RUN_MARK).exists())):
+            group.on_rank_zero(lambda: stack.enter_context(RunFolder._locked(path, identity)))
+            if not all(group.gather((path / RUN_MARK).exists())):
                 raise TarryError(f"not every process sees {path}; choose a folder that all the machines share")
-            folder = RunFolder(path, team)
+            folder = RunFolder(path, group)
             folder.record["identity"], folder._claim = identity, stack
             yield folder
 
@@ -107,7 +107,7 @@ class RunFolder:
 
     def note(self, **entries: Any) -> None:
         self.record |= entries
-        if self.team.leads:
+        if self.group.is_rank_zero:
             write_json(self.path / RUN, self.record)
 
     def scratch(self, name: str) -> Path:
@@ -117,7 +117,7 @@ class RunFolder:
     def inner(self, name: str) -> RunFolder:
         """For the checkpoints of a loop within the stage of this name. It goes when that stage is done."""
         make_folder(path := self.scratch(name))
-        return RunFolder(path, self.team)
+        return RunFolder(path, self.group)
 
     def stage(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """The result of a long computation, which a resumed run reads instead of repeating."""
@@ -136,11 +136,11 @@ class RunFolder:
             return tensors
 
         # Every process computes, since that may hold a loop that they share, and all go on with the leader's result.
-        found = self.team.lead(stored)
-        return self.team.lead(partial(store, compute())) if found is None else found
+        found = self.group.on_rank_zero(stored)
+        return self.group.on_rank_zero(partial(store, compute())) if found is None else found
 
     def log(self, **metrics: Any) -> None:
-        if not self.team.leads:
+        if not self.group.is_rank_zero:
             return
         if self._board is not None:
             self._board.add(metrics)
@@ -158,8 +158,8 @@ class RunFolder:
 
     def mirror_metrics(self) -> None:
         """For TensorBoard: those so far, and those to come."""
-        if self.team.leads and self._claim is not None:
-            self._board = self._claim.enter_context(closing(Board(self.path / BOARD)))
+        if self.group.is_rank_zero and self._claim is not None:
+            self._board = self._claim.enter_context(closing(TensorBoardLogger(self.path / BOARD)))
             for line in self.metrics():
                 self._board.add(line)
 
@@ -168,7 +168,7 @@ class RunFolder:
 
     def result(self) -> dict[str, Any] | None:
         """What the run reported, if it has finished and its model is still whole."""
-        return self.team.lead(self._result)
+        return self.group.on_rank_zero(self._result)
 
     def _result(self) -> dict[str, Any] | None:
         if "result" not in self.record:

@@ -10,23 +10,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tarry.checkpoint.tensors import distinct_state
+from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
 from tarry.training.shards import own_rows, split_like
-from tarry.training.team import ALONE, Team
 
 Loss = Callable[[], Tensor]  # of some rows, weighted by their share of the whole batch
 
 
-class Spread:
+class Parallelism:
     """This one is for a process that is alone."""
 
-    def __init__(self, team: Team = ALONE) -> None:
-        self.team = team
+    def __init__(self, group: ProcessGroup = SINGLE_PROCESS) -> None:
+        self.group = group
         self.shards: dict[int, nn.Parameter] = {}  # what the optimiser moves in place of a weight, by the weight's id
 
     def parts(self, rows: Tensor, accumulation: int) -> tuple[Tensor, ...]:
         """This process's rows, for each of its passes. All make the same number of passes."""
-        own = rows.tensor_split(self.team.size)[self.team.rank]
-        return own.tensor_split(min(accumulation, len(rows) // self.team.size))
+        own = rows.tensor_split(self.group.size)[self.group.rank]
+        return own.tensor_split(min(accumulation, len(rows) // self.group.size))
 
     def backward(self, loss: Loss, is_last: bool) -> None:
         """After the last pass, gradients are those of the whole batch: None where no process used a weight."""
@@ -49,9 +49,9 @@ class Spread:
 class _Step(nn.Module):
     """What PyTorch wraps: the whole objective, since losses read the head outside the model's `forward`."""
 
-    def __init__(self, weights: list[nn.Parameter], team: Team) -> None:
+    def __init__(self, weights: list[nn.Parameter], group: ProcessGroup) -> None:
         super().__init__()
-        self.weights, self.processes = nn.ParameterList(weights), team.size
+        self.weights, self.processes = nn.ParameterList(weights), group.size
         # With this, a process in which no token met a part that trains still takes its turn in the backward pass.
         self.anchor = nn.Parameter(torch.zeros(1, device=weights[0].device))
 
@@ -59,10 +59,10 @@ class _Step(nn.Module):
         return loss() * self.processes + 0 * self.anchor.sum()  # PyTorch averages over processes
 
 
-class Replicated(Spread):
-    def __init__(self, team: Team, trained: list[nn.Parameter]) -> None:
-        super().__init__(team)
-        self._step = nn.parallel.DistributedDataParallel(_Step(trained, team), find_unused_parameters=True)
+class Replicated(Parallelism):
+    def __init__(self, group: ProcessGroup, trained: list[nn.Parameter]) -> None:
+        super().__init__(group)
+        self._step = nn.parallel.DistributedDataParallel(_Step(trained, group), find_unused_parameters=True)
 
     def backward(self, loss: Loss, is_last: bool) -> None:
         with nullcontext() if is_last else self._step.no_sync():
@@ -72,15 +72,15 @@ class Replicated(Spread):
         del self._step  # and with it, its hooks on the weights
 
 
-class Sharded(Spread):
+class Sharded(Parallelism):
     """All matrices are one unit. A unit for each block would wait for ever on a process whose tokens all skip it."""
 
-    def __init__(self, team: Team, model: nn.Module, matrices: list[nn.Parameter]) -> None:
+    def __init__(self, group: ProcessGroup, model: nn.Module, matrices: list[nn.Parameter]) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        super().__init__(team)
-        step, mesh = _Step(matrices, team), init_device_mesh(matrices[0].device.type, (team.size,))
+        super().__init__(group)
+        step, mesh = _Step(matrices, group), init_device_mesh(matrices[0].device.type, (group.size,))
         self._step: Any = fully_shard(step, mesh=mesh, reshard_after_forward=False, ignored_params={step.anchor})
         self._step.set_force_sum_reduction_for_comms(True)  # Gloo cannot average
         shards = list(step.weights)
@@ -104,14 +104,14 @@ class Sharded(Spread):
         self._step(loss).backward()
         if not is_last:
             return
-        used, self._used = set[int]().union(*self.team.gather(self._used)), set()
+        used, self._used = set[int]().union(*self.group.gather(self._used)), set()
         for number, weight in enumerate(self._trained):
             if number not in used:
                 self.shards.get(id(weight), weight).grad = None
         if small := [own.grad for own in self._trained if own.grad is not None]:
             dist.all_reduce(sums := torch.cat([own.flatten().float() for own in small]))
             for gradient, total in zip(small, sums.split([own.numel() for own in small]), strict=True):
-                gradient.copy_(total.view_as(gradient) / self.team.size)
+                gradient.copy_(total.view_as(gradient) / self.group.size)
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -123,19 +123,19 @@ class Sharded(Spread):
                     shard.copy_(split_like(shard, weight.detach()))
 
     def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: own_rows(x, self.team.rank, self.team.size) for name, x in tensors.items() if x.ndim > 1}
+        return {name: own_rows(x, self.group.rank, self.group.size) for name, x in tensors.items() if x.ndim > 1}
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
 
-def spread_over(team: Team, model: nn.Module, parallel: str) -> Spread:
-    if team.size == 1:
-        return Spread()
+def parallelism_for(group: ProcessGroup, model: nn.Module, parallel: str) -> Parallelism:
+    if group.size == 1:
+        return Parallelism()
     for tensor in distinct_state(model).values():  # a fit may differ between devices in its last digits
         dist.broadcast(tensor, 0)
     trained = [own for own in model.parameters() if own.requires_grad]
     kind = max(trained, key=Tensor.numel).dtype  # a unit has one type
     matrices = [own for own in trained if own.ndim > 1 and own.dtype == kind]
-    return Sharded(team, model, matrices) if parallel == "fsdp" and matrices else Replicated(team, trained)
+    return Sharded(group, model, matrices) if parallel == "fsdp" and matrices else Replicated(group, trained)

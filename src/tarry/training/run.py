@@ -15,16 +15,15 @@ from tarry.checkpoint.model import Model, untrained
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths
-from tarry.devices import choose_device
+from tarry.devices import check_memory, choose_device
 from tarry.evaluation.budgets import budget_table
 from tarry.model.config import ModelConfig
-from tarry.model.core.room import check_room
 from tarry.model.decoder import calibrate
 from tarry.settings import last_value
 from tarry.training.costs import weight_memory
+from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
-from tarry.training.lesson import Lesson
-from tarry.training.loop import Loop, check_can_step
+from tarry.training.process_group import joined
 from tarry.training.settings import DataSettings, StepSettings, TrainSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,
@@ -33,12 +32,12 @@ from tarry.training.setup import (
     base_of,
     from_scratch_config,
     identity_of,
-    lesson_for,
     parse_settings,
     source_of,
     tokenizer_for,
+    training_data_for,
 )
-from tarry.training.team import joined
+from tarry.training.trainer import Trainer, check_can_step
 
 
 def train(
@@ -68,32 +67,34 @@ def train(
     if base is not None:
         base.require_tokenizer()
 
-    with joined(run.parallel, out := Path(out or f"runs/{config.method}"), run.device) as team:
-        device, progress = choose_device(run.device), progress and team.leads
-        check_can_step(run, team)
+    with joined(run.parallel, out := Path(out or f"runs/{config.method}"), run.device) as group:
+        device, progress = choose_device(run.device), progress and group.is_rank_zero
+        check_can_step(run, group)
         with torch.random.fork_rng(devices=[]):
-            needed = sum(weight_memory(model or Model(config), run, base is not None, team.size).values())
-        check_room(needed, device, "training this model", "choose a smaller one, or see what --dry-run says")
+            needed = sum(weight_memory(model or Model(config), run, base is not None, group.size).values())
+        check_memory(needed, device, "training this model", "choose a smaller one, or see what --dry-run says")
         source = source_of(data, run, text)
         identity = {
             "method": config.method,
-            "text": team.lead(lambda: identity_of(source, RunFolder.text_of(out))),
+            "text": group.on_rank_zero(lambda: identity_of(source, RunFolder.text_of(out))),
             "start_from": base.fingerprint() if base else None,
             "train": run.identity("method", "size"),
             "data": text.model_dump(),
         } | config.values()
-        with RunFolder.claim(out, identity, team) as folder:
+        with RunFolder.claim(out, identity, group) as folder:
             if (result := folder.result()) is None:
-                model = model or _untrained(config, team.lead(partial(_tokenizer, folder, text, config, source)), run)
+                model = model or _untrained(
+                    config, group.on_rank_zero(partial(_tokenizer, folder, text, config, source)), run
+                )
                 tokenizer = model.require_tokenizer()
-                lesson = lesson_for(folder, source, tokenizer, text, length, run.validation_tokens, progress)
-                team.lead(partial(format.save, folder.path, model, tokenizer, weights=False))
+                lesson = training_data_for(folder, source, tokenizer, text, length, run.validation_tokens, progress)
+                group.on_rank_zero(partial(format.save, folder.path, model, tokenizer, weights=False))
                 model.to(device)
                 if base is not None:
                     fit_added_parts(model, base, *lesson.calibration)
-                loop = Loop(model, partial(distinct_state, model), run, lesson, folder, pretrained=base is not None)
+                loop = Trainer(model, partial(distinct_state, model), run, lesson, folder, pretrained=base is not None)
                 loop.run(progress)
-                result = team.lead(partial(_finish, loop, progress))
+                result = group.on_rank_zero(partial(_finish, loop, progress))
             return {"folder": str(folder.path)} | result
 
 
@@ -113,7 +114,7 @@ def _untrained(config: ModelConfig, tokenizer_files: Mapping[str, bytes], run: T
     return model
 
 
-def _finish(loop: Loop, progress: bool) -> dict[str, Any]:
+def _finish(loop: Trainer, progress: bool) -> dict[str, Any]:
     model, folder = loop.model, loop.folder
     calibrate(model, *loop.lesson.calibration, progress=progress)
     loop.validate(loop.settings.steps)
@@ -122,7 +123,7 @@ def _finish(loop: Loop, progress: bool) -> dict[str, Any]:
     return result
 
 
-def _result(model: Model, lesson: Lesson, run: StepSettings, progress: bool) -> dict[str, Any]:
+def _result(model: Model, lesson: TrainingData, run: StepSettings, progress: bool) -> dict[str, Any]:
     parameters = sum(weight.numel() for weight in model.parameters())
     timed_tokens = max(16, min(512, 4 * run.steps, 10**10 // parameters))  # a sliver of the run's own time
     table = budget_table(model, lesson.validation, timed_tokens, progress, score=lesson.score, timed_rows=lesson.timed)

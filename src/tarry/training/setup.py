@@ -15,8 +15,8 @@ from tarry.model.config import ModelConfig
 from tarry.model.core.shape import size_preset
 from tarry.settings import Settings, distribute, last_value
 from tarry.training.corpus import prepare_corpus
+from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
-from tarry.training.lesson import Lesson
 from tarry.training.settings import DataSettings, TrainSettings
 
 DEFAULT_METHOD = "sdt"
@@ -86,7 +86,7 @@ def tokenizer_for(text: DataSettings, config: ModelConfig, source: Source) -> To
         raise TarryError(f"the tokenizer is none of bytes, {', '.join(TRAINERS)}, and {error}") from error
 
 
-def lesson_for(
+def training_data_for(
     folder: RunFolder,
     source: Source,
     tokenizer: Tokenizer,
@@ -94,10 +94,10 @@ def lesson_for(
     length: int,
     held_out_tokens: int,
     progress: bool,
-) -> Lesson:
+) -> TrainingData:
     if isinstance(source, Task):
-        lesson = Lesson.of_task(TaskRows(source, tokenizer), held_out_tokens)
+        lesson = TrainingData.of_task(TaskRows(source, tokenizer), held_out_tokens)
         folder.note(data=source.name)
         return lesson
     sizes = {"length": length, "calibration_tokens": held_out_tokens, "validation_tokens": held_out_tokens}
-    return Lesson.of_text(prepare_corpus(folder, source, tokenizer, text, **sizes, progress=progress))
+    return TrainingData.of_text(prepare_corpus(folder, source, tokenizer, text, **sizes, progress=progress))

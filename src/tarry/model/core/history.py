@@ -1,4 +1,4 @@
-"""A view of the last few tokens: the previous value, a moving mean, a convolution, or a running surplus."""
+"""A memory that fades: the exponential moving average of each row's earlier tokens."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tarry.kernels.formulas import threshold_shift
 from tarry.model.core.cache import Cache, Counts, Slot, SlotKey
-from tarry.model.core.layout import Layout
-from tarry.model.core.primitive import primitive
+from tarry.model.core.dispatch import primitive
+from tarry.model.core.tokens import Layout
 
 
 class HistorySlot(Slot):
@@ -87,3 +87,16 @@ def _after_history(grid: Tensor, opening: Tensor, layout: Layout, cache: Cache |
     slot.recent = timeline.detach().take_along_dim(latest[:, :, None], dim=1).contiguous()
     slot.started |= layout.counts > 0
     return timeline
+
+
+@primitive
+def ema(values: Tensor, keep: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> Tensor:
+    """For values [tokens, channels], m before each token, where m becomes keep * m + (1 - keep) * value, from 0."""
+    grid = layout.to_rows(values * (1 - keep))
+    slot = None if cache is None else cache.slot(key, lambda rows: HistorySlot(rows, 1, grid[0]))
+    means, reach = torch.cat([torch.zeros_like(grid[:, :1]) if slot is None else slot.recent, grid], 1), 1
+    while reach < means.shape[1]:  # each round doubles how far back a sum goes
+        means, keep, reach = torch.addcmul(means, keep, F.pad(means, (0, 0, reach, -reach))), keep * keep, 2 * reach
+    if slot is not None:
+        slot.recent = means.detach().take_along_dim(layout.counts[:, None, None], dim=1).contiguous()
+    return layout.from_rows(means[:, :-1])

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.native_switch import FEW_TOKENS, WEIGHT_TYPES, is_plain, kernels_allowed
-from tarry.model.core.primitive import primitive
+from tarry.model.core.dispatch import FEW_TOKENS, WEIGHT_TYPES, is_plain, kernels_allowed, primitive
 
 INIT_STD = 0.02
 
@@ -15,17 +14,17 @@ INIT_STD = 0.02
 @primitive
 def rounded_linear(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
     """A linear map in the type of x, whose weight is stored in a narrower one."""
-    return F.linear(x, widened(weight, scales, x.dtype), bias)
+    return F.linear(x, dequantize(weight, scales, x.dtype), bias)
 
 
-def widened(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype) if scales is None else weight.to(dtype).mul_(scales[:, None])
 
 
-def matrix_of(linear: nn.Linear, dtype: torch.dtype) -> Tensor:
+def dense_weight(linear: nn.Linear, dtype: torch.dtype) -> Tensor:
     """Its weight, fit to multiply inputs of this type."""
     weight = linear.weight
-    return widened(weight, getattr(linear, "scales", None), dtype) if _is_rounded(weight, dtype) else weight
+    return dequantize(weight, getattr(linear, "scales", None), dtype) if _is_rounded(weight, dtype) else weight
 
 
 def _is_rounded(weight: Tensor, dtype: torch.dtype) -> bool:
@@ -80,7 +79,7 @@ class Embedding(nn.Embedding):
 
 
 @torch.no_grad()
-def initialise(module: nn.Module, skip: Container[str] = ()) -> None:
+def init_weights(module: nn.Module, skip: Container[str] = ()) -> None:
     """Draw the weights that construction left unset, except those named in `skip`."""
     # A pathway's come last, so that a seed gives the same backbone with it and without.
     for name, weight in sorted(module.named_parameters(), key=lambda named: ".pathway." in named[0]):

@@ -5,16 +5,56 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
 from tarry.model.core.cache import Site
-from tarry.model.core.cost import KINDS, Kind
+
+Kind = Literal["block_macs", "routing_macs", "attention_macs", "kv_bytes"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
-class Charge(NamedTuple):
+@dataclass(frozen=True)
+class Cost:
+    """Totals over real tokens. Costs add up."""
+
+    tokens: int = 0
+    block_macs: int = 0  # the blocks' linear maps
+    routing_macs: int = 0  # routers, predictors and stand-ins
+    attention_macs: int = 0  # scores and weighted sums, over the entries that a query may see
+    kv_bytes: int = 0  # keys and values that these tokens leave in a cache
+    head_macs: int = 0
+    full_macs: int = 0  # what block_macs would be with nothing skipped
+
+    @property
+    def budget(self) -> float:
+        """The realised budget."""
+        return (self.block_macs + self.routing_macs) / self.full_macs if self.full_macs else 0.0
+
+    @property
+    def flops(self) -> int:
+        """Everything, attention and the head included, at two operations per multiply-add."""
+        return 2 * (self.block_macs + self.routing_macs + self.attention_macs + self.head_macs)
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+def linear_macs(*modules: nn.Module | None) -> int:
+    """Multiply-adds of passing one token through each linear map in `modules` once."""
+    return sum(
+        part.in_features * part.out_features
+        for module in modules
+        if module is not None
+        for part in module.modules()
+        if isinstance(part, nn.Linear)
+    )
+
+
+class CostEntry(NamedTuple):
     site: Site
     kind: Kind
     origin: Tensor  # [tokens]: who pays, as indices into the flattened input
@@ -33,7 +73,7 @@ class Signal(NamedTuple):
     values: Tensor  # [tokens, ...]
 
 
-class Penalty(NamedTuple):
+class AuxLoss(NamedTuple):
     name: str
     weight: float
     values: Tensor  # [rows], with their graph
@@ -71,28 +111,28 @@ def means_by_part(measures: Iterable[Measure]) -> dict[nn.Module, dict[str, Tens
 
 
 class Trace:
-    places = 1  # that each token of the input took in the sequence; `shape` and origins count places
+    positions_per_token = 1  # that each token of the input took in the sequence; `shape` and origins count places
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.shape = shape  # (batch, time) of the input
         self.rows: int | Tensor = shape[0]  # those that are not all padding
-        self.charges: list[Charge] = []
+        self.costs: list[CostEntry] = []
         self.signals: list[Signal] = []
-        self.penalties: list[Penalty] = []
+        self.aux_losses: list[AuxLoss] = []
         self.pools: list[Pool] = []
         self.measures: list[Measure] = []
 
     def extend(self, other: Trace) -> None:
-        self.charges += other.charges
+        self.costs += other.costs
         self.signals += other.signals
-        self.penalties += other.penalties
+        self.aux_losses += other.aux_losses
         self.pools += other.pools
         self.measures += other.measures
 
     def totals(self, layer: int | None = None) -> dict[Kind, int]:
         """The sum of each kind of charge, in one layer or in all."""
         totals = dict.fromkeys(KINDS, 0)
-        for charge in self.charges:
+        for charge in self.costs:
             if layer in (None, charge.site.layer):
                 totals[charge.kind] += charge.total
         return totals
@@ -105,7 +145,7 @@ class Trace:
                 values = signal.values.float()
                 grid = values.new_full((math.prod(self.shape), *values.shape[1:]), math.nan)
                 grid = grid.index_copy(0, signal.origin, values).unflatten(0, self.shape)
-                grids[signal.site] = grid[:, self.places - 1 :: self.places]
+                grids[signal.site] = grid[:, self.positions_per_token - 1 :: self.positions_per_token]
         return grids
 
     def losses(self) -> dict[str, Tensor]:
@@ -114,7 +154,7 @@ class Trace:
         So no row's part depends on the rows beside it.
         """
         terms = defaultdict(list)
-        for penalty in [*self.penalties, *self._pooled()]:
+        for penalty in [*self.aux_losses, *self._pooled()]:
             terms[penalty.name].append(penalty)
         losses = {}
         for name, own in terms.items():
@@ -124,10 +164,10 @@ class Trace:
 
     def auxiliary_loss(self) -> Tensor:
         """The weighted sum to add to the language-model loss."""
-        weights = {own.name: own.weight for own in self.penalties} | {own.name: own.weight for own in self.pools}
+        weights = {own.name: own.weight for own in self.aux_losses} | {own.name: own.weight for own in self.pools}
         return sum((weights[name] * value for name, value in self.losses().items()), torch.zeros(()))
 
-    def _pooled(self) -> Iterator[Penalty]:
+    def _pooled(self) -> Iterator[AuxLoss]:
         passes = defaultdict(list)
         for pool in self.pools:
             passes[pool.name, pool.layer].append(pool)
@@ -136,4 +176,4 @@ class Trace:
                 torch.stack([pool.sums for pool in own]).sum(0),
                 torch.stack([pool.mass for pool in own]).sum(0),
             )
-            yield Penalty(own[0].name, own[0].weight, own[0].loss(sums / mass.clamp(min=1e-9)[:, None]), mass > 0)
+            yield AuxLoss(own[0].name, own[0].weight, own[0].loss(sums / mass.clamp(min=1e-9)[:, None]), mass > 0)

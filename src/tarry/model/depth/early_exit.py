@@ -13,19 +13,15 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block
-from tarry.model.core.call import Call, Readout
-from tarry.model.core.cost import linear_macs
-from tarry.model.core.head import for_each_token, token_divergences
+from tarry.model.core.block import Block, ParameterGroup, Part
+from tarry.model.core.context import ForwardContext, Readout, SkipNothing
 from tarry.model.core.layers import Linear
-from tarry.model.core.layout import Layout, gather, scatter, select
-from tarry.model.core.part import ParameterGroup, Part
-from tarry.model.core.policy import SkipNothing
+from tarry.model.core.losses import for_each_token, token_kl_divergences
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.core.trace import Penalty
-from tarry.model.depth.dial import Dial
-from tarry.model.depth.routed import HaltingDepth
+from tarry.model.core.tokens import Layout, Tokens, gather, scatter, select
+from tarry.model.core.trace import AuxLoss, linear_macs
+from tarry.model.depth.routing import HaltingDepth
+from tarry.model.depth.thresholds import ThresholdTable
 from tarry.settings import Settings
 
 SINK_DOUBT = 30.0  # added for a row's first token, which all later ones lean on, so that it is the last to leave
@@ -59,8 +55,8 @@ class Exit(Part):
         self.head_macs = linear_macs(self.translation)
         self.deciding_macs = shape.width if self.probe else self.head_macs + shape.width * shape.vocab_size
 
-    def forward(self, call: Call, tokens: Tokens) -> Tokens:
-        call.at(self.layer).charge("routing_macs", tokens.layout, self.head_macs)
+    def forward(self, ctx: ForwardContext, tokens: Tokens) -> Tokens:
+        ctx.at(self.layer).add_cost("routing_macs", tokens.layout, self.head_macs)
         return tokens.with_hidden(self.translate(tokens.hidden))
 
     def translate(self, hidden: Tensor) -> Tensor:
@@ -74,17 +70,17 @@ class Exit(Part):
         final = readout.norm(self.translate(hidden))
         return for_each_token(readout.head, final, lambda logits, _: -logits.log_softmax(-1).amax(-1))
 
-    def teach(self, hidden: Tensor, last: Tensor, layout: Layout, call: Call) -> None:
+    def teach(self, hidden: Tensor, last: Tensor, layout: Layout, ctx: ForwardContext) -> None:
         """The head learns the last layer's prediction, and the probe how far it falls short."""
-        readout, share = call.readout, layout.weights_by_row()
-        loss, divergences = token_divergences(readout.head, readout.norm(self.translate(hidden)), last, share)
-        call.trace.penalties.append(
-            Penalty("exit", self.settings.exit_loss, loss.expand(layout.rows), layout.counts > 0)
+        readout, share = ctx.readout, layout.weights_by_row()
+        loss, divergences = token_kl_divergences(readout.head, readout.norm(self.translate(hidden)), last, share)
+        ctx.trace.aux_losses.append(
+            AuxLoss("exit", self.settings.exit_loss, loss.expand(layout.rows), layout.counts > 0)
         )
-        call.record(layout, exit_divergence=divergences)
+        ctx.record(layout, exit_divergence=divergences)
         if self.probe is not None:
             error = self.doubt(hidden, readout) - (divergences + DIVERGENCE_FLOOR).log()
-            call.penalise("exit_probe", 0.01, layout, F.huber_loss(error, torch.zeros_like(error), reduction="none"))
+            ctx.add_aux_loss("exit_probe", 0.01, layout, F.huber_loss(error, torch.zeros_like(error), reduction="none"))
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("exit", list(self.parameters()), self.settings.exit_learning_rate)]
@@ -111,10 +107,10 @@ class EarlyExit(HaltingDepth):
         exits = [Exit(shape, settings, layer) for layer in places]
         self.exits = nn.ModuleDict({str(own.layer): own for own in exits})
         self.stretches = [slice(*ends) for ends in zip(places, [*places[1:], shape.layers], strict=True)]
-        savings = [sum(block.macs - block.remember_macs for block in blocks[own]) for own in self.stretches]
+        savings = [sum(block.macs - block.kv_macs for block in blocks[own]) for own in self.stretches]
         # Passing an exit costs the next one's decision; passing the last spares the head that all others use.
         extras = [own.deciding_macs for own in exits[1:]] + [-exits[0].head_macs]
-        self.dial = Dial(
+        self.dial = ThresholdTable(
             savings=[(saving + extra) / self.full_macs for saving, extra in zip(savings, extras, strict=True)],
             ceiling=1 + sum(own.deciding_macs for own in exits) / self.full_macs,
         )
@@ -122,37 +118,37 @@ class EarlyExit(HaltingDepth):
     def exit_list(self) -> list[Exit]:
         return cast(list[Exit], list(self.exits.values()))
 
-    def forward(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
-        tokens = super().forward(tokens, blocks[: self.stretches[0].start], call)
-        if call.teacher or isinstance(call.policy, SkipNothing):
-            return self._to_the_top(tokens, blocks, call)
+    def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
+        tokens = super().forward(tokens, blocks[: self.stretches[0].start], ctx)
+        if ctx.teacher or isinstance(ctx.policy, SkipNothing):
+            return self._to_the_top(tokens, blocks, ctx)
         layout, running = tokens.layout, tokens.layout.position.float() * 0 + 1
         active, leavers = select(running > 0, layout), []
         for number, (own, stretch) in enumerate(zip(self.exit_list(), self.stretches, strict=True)):
             if active.size:
-                here, before = call.at(own.layer), running
-                here.charge("routing_macs", active, own.deciding_macs)
-                doubt = own.doubt(gather(tokens.hidden, active), call.readout)
-                goes_on = call.policy.admits(number, doubt + SINK_DOUBT * (active.position < 1).float(), active, here)
+                here, before = ctx.at(own.layer), running
+                here.add_cost("routing_macs", active, own.deciding_macs)
+                doubt = own.doubt(gather(tokens.hidden, active), ctx.readout)
+                goes_on = ctx.policy.admits(number, doubt + SINK_DOUBT * (active.position < 1).float(), active, here)
                 here.record(active, score=doubt, selected=goes_on)
                 running = scatter(running, active, goes_on.float())
                 active = select(running > 0, layout)
                 leavers.append((own, select(running < before, layout)))
             for block in blocks[stretch]:
-                tokens, memory = block.remember(tokens, call)
-                tokens = tokens.run_on(active, partial(block, call=call, memory=memory))
+                tokens, memory = block.write_kv(tokens, ctx)
+                tokens = tokens.run_on(active, partial(block, ctx=ctx, memory=memory))
         for own, left in leavers:
-            tokens = tokens.run_on(left, partial(own, call))
+            tokens = tokens.run_on(left, partial(own, ctx))
         return tokens
 
-    def _to_the_top(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
+    def _to_the_top(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
         """Nobody leaves: at budget 1, and in training, where the exits learn from the last layer."""
         at_exits = []
         for stretch in self.stretches:
             at_exits.append(tokens.hidden)
-            tokens = super().forward(tokens, blocks[stretch], call)
-        if call.teacher:
-            last = call.readout.norm(tokens.hidden).detach()
+            tokens = super().forward(tokens, blocks[stretch], ctx)
+        if ctx.teacher:
+            last = ctx.readout.norm(tokens.hidden).detach()
             for own, hidden in zip(self.exit_list(), at_exits, strict=True):
-                own.teach(hidden, last, tokens.layout, call.at(own.layer))
+                own.teach(hidden, last, tokens.layout, ctx.at(own.layer))
         return tokens

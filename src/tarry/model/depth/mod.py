@@ -5,15 +5,13 @@ from typing import Literal
 
 from pydantic import PositiveFloat
 
-from tarry.model.core.block import Block
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
+from tarry.model.core.block import Block, ParameterGroup
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
-from tarry.model.core.layout import select_top
-from tarry.model.core.part import ParameterGroup
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.depth.routed import CausalRouter, Route, RoutedDepth, RouterSettings
+from tarry.model.core.tokens import Tokens, select_top
+from tarry.model.core.trace import linear_macs
+from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RouterSettings
 
 
 class ModSettings(RouterSettings):
@@ -25,7 +23,7 @@ class ModSettings(RouterSettings):
     """Weight of the loss that teaches the causal decision."""
 
 
-class ModRoute(Route):
+class ModRoute(RoutedLayer):
     settings: ModSettings
 
     def __init__(self, shape: Shape, settings: ModSettings, number: int) -> None:
@@ -34,19 +32,19 @@ class ModRoute(Route):
         self.causal_router = CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
         self.macs = linear_macs(self)
 
-    def forward(self, tokens: Tokens, call: Call, blocks: Sequence[Block]) -> Tokens:
+    def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         layout = tokens.layout
         score = self.router(tokens.hidden).float().squeeze(-1)
         weight = score if self.settings.update_weight == "score" else score.sigmoid()
         logit = score if self.causal_router is None else self.causal_router(tokens.hidden).squeeze(-1)
-        call.charge("routing_macs", layout, self.macs)
-        call.record(layout, weight=weight)
-        if call.teacher:
+        ctx.add_cost("routing_macs", layout, self.macs)
+        ctx.record(layout, weight=weight)
+        if ctx.teacher:
             chosen = select_top(score, layout, self.settings.capacity)
-            self.teach(logit, chosen, layout, call, self.settings.causal_loss)
+            self.teach(logit, chosen, layout, ctx, self.settings.causal_loss)
         else:
-            chosen = self.choose(logit, layout, call)
-        return tokens.run_on(chosen, lambda some: blocks[0](some, call), weight)
+            chosen = self.choose(logit, layout, ctx)
+        return tokens.run_on(chosen, lambda some: blocks[0](some, ctx), weight)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         rate = self.settings.router_learning_rate or 1e-3  # also from scratch: the score scales whole updates
@@ -59,4 +57,4 @@ class MixtureOfDepths(RoutedDepth):
     name = "mod"
     source = "arXiv 2404.02258"
     settings_type = ModSettings
-    route_type = ModRoute
+    layer_type = ModRoute

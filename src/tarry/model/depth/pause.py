@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from tarry import limits
 from tarry.model.core.block import Block
 from tarry.model.core.layers import INIT_STD
-from tarry.model.core.layout import Layout
 from tarry.model.core.shape import Shape
-from tarry.model.depth.dense import Depth
+from tarry.model.core.tokens import Layout
+from tarry.model.depth.base import Depth
 from tarry.settings import Settings
 
 
@@ -30,12 +30,12 @@ class Pause(Depth):
 
     def __init__(self, shape: Shape, settings: PauseSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
-        self.places = settings.repeats
+        self.positions_per_token = settings.repeats
         self.full_macs *= settings.repeats
         self.pause = nn.Parameter(INIT_STD * torch.randn(shape.width)) if settings.repeats > 1 else None
 
     def enter(self, embedded: Tensor, layout: Layout) -> Tensor:
         if self.pause is None:
             return embedded
-        is_pause = (layout.position.float() % self.places > 0).to(embedded.dtype).unsqueeze(-1)
+        is_pause = (layout.position.float() % self.positions_per_token > 0).to(embedded.dtype).unsqueeze(-1)
         return (1 - is_pause) * embedded + is_pause * self.pause

@@ -16,24 +16,20 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block
-from tarry.model.core.call import Call, Past
-from tarry.model.core.cost import linear_macs
+from tarry.model.core.block import Block, FullPrecision, ParameterGroup, Part
+from tarry.model.core.context import ForwardContext, Past, SkipNothing
 from tarry.model.core.layers import Linear
-from tarry.model.core.layout import select, select_top
-from tarry.model.core.part import FullPrecision, ParameterGroup, Part
-from tarry.model.core.policy import SkipNothing
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.depth.calibration import Array, Scores
-from tarry.model.depth.dial import Dial
-from tarry.model.depth.routed import PlacedDepth, Placement, RouterSettings
-from tarry.model.depth.router import Router, ScoredDepth
+from tarry.model.core.tokens import Tokens, select, select_top
+from tarry.model.core.trace import linear_macs
+from tarry.model.depth.router import Router, RouterDepth
+from tarry.model.depth.routing import PlacedDepth, Placement, RouterSettings
+from tarry.model.depth.thresholds import Array, Scores, ThresholdTable
 from tarry.settings import Settings
 
 Step = Literal["mix", "feed_forward", "block"]
 
-HARM_QUANTILES = 257
+ERROR_QUANTILES = 257
 LARGE_MODEL_MACS = 20_000_000
 
 
@@ -56,7 +52,7 @@ class PredictiveSettings(RouterSettings):
 
         if self.router == "probe":
             return Probe
-        if not issubclass(method := find(self.router), ScoredDepth):
+        if not issubclass(method := find(self.router), RouterDepth):
             raise TarryError(f"{self.router} is not a score function; set router to probe, random or one of your own")
         return method.router_type
 
@@ -105,7 +101,7 @@ class NarrowStandIn(Part):
         return self.output(F.silu(self.gate(normed)) * self.up(normed))
 
 
-class Detour(Part):
+class SkippableStep(Part):
     """One step of a block, with the stand-in that a token takes instead and the router that chooses."""
 
     harm: Tensor  # quantiles of the log harm per multiply-add saved, by which budgets are shared out for other routers
@@ -116,44 +112,44 @@ class Detour(Part):
         neurons = max(1, round(settings.stand_in_width * shape.ffn_width))
         self.stand_in = ConstantStandIn(shape) if step == "mix" else NarrowStandIn(shape, neurons)
         self.router = settings.router_type()(shape, settings.settings_of_router())
-        self.register_buffer("harm", torch.linspace(-1, 1, HARM_QUANTILES))
+        self.register_buffer("harm", torch.linspace(-1, 1, ERROR_QUANTILES))
         self.router_macs, self.stand_in_macs = linear_macs(self.router), linear_macs(self.stand_in)
         step_macs = {"mix": block.mixer.mix_macs, "feed_forward": block.ffn.macs, "block": block.macs}[step]
         self.saved_macs = step_macs - self.stand_in_macs
 
-    def in_full(self, tokens: Tokens, call: Call, block: Block) -> Tokens:
-        return {"mix": block.mix, "feed_forward": block.feed_forward, "block": block.forward}[self.step](tokens, call)
+    def run_full(self, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tokens:
+        return {"mix": block.mix, "feed_forward": block.feed_forward, "block": block.forward}[self.step](tokens, ctx)
 
-    def forward(self, tokens: Tokens, call: Call, block: Block) -> Tokens:
+    def forward(self, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tokens:
         layout = tokens.layout
-        score = self.router(tokens.hidden.detach(), Past(layout, call))
-        call.charge("routing_macs", layout, self.router_macs)
-        if call.teacher:
-            runs = self._teach(tokens, score, call, block)
+        score = self.router(tokens.hidden.detach(), Past(layout, ctx))
+        ctx.add_cost("routing_macs", layout, self.router_macs)
+        if ctx.teacher:
+            runs = self._teach(tokens, score, ctx, block)
         else:
-            runs = call.policy.admits(self.number, score, layout, call)
+            runs = ctx.policy.admits(self.number, score, layout, ctx)
         runs = runs | (layout.position < 1)  # the attention sink, which every later token leans on
-        call.record(layout, score=score, selected=runs)
+        ctx.record(layout, score=score, selected=runs)
 
-        step = partial(self.in_full, call=call, block=block)
+        step = partial(self.run_full, ctx=ctx, block=block)
         if self.step == "mix":
-            tokens, memory = block.remember(tokens, call)
-            step = partial(block.mix, call=call, memory=memory)
-        return tokens.run_on(select(runs, layout), step).run_on(select(~runs, layout), partial(self._stand_in, call))
+            tokens, memory = block.write_kv(tokens, ctx)
+            step = partial(block.mix, ctx=ctx, memory=memory)
+        return tokens.run_on(select(runs, layout), step).run_on(select(~runs, layout), partial(self._stand_in, ctx))
 
-    def _stand_in(self, call: Call, tokens: Tokens) -> Tokens:
-        call.charge("routing_macs", tokens.layout, self.stand_in_macs)
+    def _stand_in(self, ctx: ForwardContext, tokens: Tokens) -> Tokens:
+        ctx.add_cost("routing_macs", tokens.layout, self.stand_in_macs)
         return tokens.with_hidden(tokens.hidden + self.stand_in(tokens.hidden))
 
-    def _teach(self, tokens: Tokens, score: Tensor, call: Call, block: Block) -> Tensor:
+    def _teach(self, tokens: Tokens, score: Tensor, ctx: ForwardContext, block: Block) -> Tensor:
         """In ordinary training, the stand-in learns the step's result and the router the stand-in's relative error."""
         layout, x = tokens.layout, tokens.hidden.detach()
         with torch.no_grad():
-            result = self.in_full(tokens, replace(call, keeps_keys=False), block).hidden.float()
+            result = self.run_full(tokens, replace(ctx, keeps_keys=False), block).hidden.float()
         error = (x + self.stand_in(x) - result).square().sum(-1) / result.square().sum(-1)
-        call.charge("routing_macs", layout, self.stand_in_macs)
-        call.penalise("stand_in", 1.0, layout, error)
-        call.penalise("surprise", 0.01, layout, (score - (error.detach() + 1e-8).log()).square())
+        ctx.add_cost("routing_macs", layout, self.stand_in_macs)
+        ctx.add_aux_loss("stand_in", 1.0, layout, error)
+        ctx.add_aux_loss("surprise", 0.01, layout, (score - (error.detach() + 1e-8).log()).square())
         return layout.membership(select_top(score, layout, self.settings.capacity)) > 0
 
     def parameter_groups(self) -> list[ParameterGroup]:
@@ -177,30 +173,30 @@ class Predictive(PlacedDepth):
         super().__init__(shape, settings, blocks)
         steps: tuple[Step, ...] = ("mix", "feed_forward") if settings.keys == "write" else ("block",)
         places = [(blocks[layer], step) for layer in settings.layers(shape) for step in steps]
-        detours = [Detour(shape, settings, block, step, number) for number, (block, step) in enumerate(places)]
+        detours = [SkippableStep(shape, settings, block, step, number) for number, (block, step) in enumerate(places)]
         if self.full_macs > LARGE_MODEL_MACS:  # passes are dear, and fitted stand-ins shift the stream little
             self.calibration_passes = 4
         self.detours = nn.ModuleDict({f"{detour.layer}-{detour.step}": detour for detour in detours})
-        self.dial = Dial(
+        self.dial = ThresholdTable(
             savings=[detour.saved_macs / self.full_macs for detour in detours],
             ceiling=1 + sum(detour.router_macs for detour in detours) / self.full_macs,
         )
 
-    def detour_list(self) -> list[Detour]:
-        return cast(list[Detour], list(self.detours.values()))
+    def skippable_steps(self) -> list[SkippableStep]:
+        return cast(list[SkippableStep], list(self.detours.values()))
 
-    def forward(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
+    def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
         done = 0
-        if call.teacher or not isinstance(call.policy, SkipNothing):  # at budget 1, not even the routers run
-            for detour in self.detour_list():
-                tokens = super().forward(tokens, blocks[done : detour.layer], call)
-                tokens = call.at(detour.layer, detour.step).run(partial(detour, block=blocks[detour.layer]), tokens)
+        if ctx.teacher or not isinstance(ctx.policy, SkipNothing):  # at budget 1, not even the routers run
+            for detour in self.skippable_steps():
+                tokens = super().forward(tokens, blocks[done : detour.layer], ctx)
+                tokens = ctx.at(detour.layer, detour.step).run(partial(detour, block=blocks[detour.layer]), tokens)
                 done = detour.layer + 1
-        return super().forward(tokens, blocks[done:], call)
+        return super().forward(tokens, blocks[done:], ctx)
 
     def allot(self, budgets: Array, scores: Scores) -> Array:
         """One price for all steps. Another router's scores are no price, so it gets the rates that the probe would."""
-        detours = self.detour_list()
+        detours = self.skippable_steps()
         if not isinstance(detours[0].router, Probe):
             scores = [detour.harm.float().cpu().numpy().astype(np.float64) for detour in detours]
         return self.dial.equal_thresholds(budgets, scores)

@@ -1,4 +1,4 @@
-"""A routing method that is nothing but a score function."""
+"""Routing by chance, the baseline that every router has to beat."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -6,14 +6,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block
-from tarry.model.core.call import Call, Past
-from tarry.model.core.cost import linear_macs
-from tarry.model.core.layout import select_top
-from tarry.model.core.part import MethodPart, ParameterGroup
+from tarry.model.core.block import Block, MethodPart, ParameterGroup
+from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.depth.routed import Route, RoutedDepth, RouterSettings
+from tarry.model.core.tokens import Tokens, select_top
+from tarry.model.core.trace import linear_macs
+from tarry.model.depth.routing import RoutedDepth, RoutedLayer, RouterSettings
 from tarry.settings import Settings
 
 
@@ -52,35 +50,46 @@ class Router(MethodPart):
         return [ParameterGroup("router", list(self.parameters()), self.settings.router_learning_rate)]
 
 
-class ScoredRoute(Route):
+class ScoredRoute(RoutedLayer):
     def __init__(self, shape: Shape, settings: RouterSettings, number: int, router: Router) -> None:
         super().__init__(shape, settings, number)
         if settings.router_learning_rate and not list(router.parameters()):
             raise TarryError(f"router_learning_rate has no effect on {router.name}, which learns nothing; leave it out")
         self.router = router
-        self.own_threshold = router.threshold
+        self.default_threshold = router.threshold
         self.macs = linear_macs(router)
 
-    def forward(self, tokens: Tokens, call: Call, blocks: Sequence[Block]) -> Tokens:
+    def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         layout = tokens.layout
-        score = self.router(tokens.hidden, Past(layout, call))
-        call.charge("routing_macs", layout, self.macs)
-        if call.teacher:
+        score = self.router(tokens.hidden, Past(layout, ctx))
+        ctx.add_cost("routing_macs", layout, self.macs)
+        if ctx.teacher:
             chosen = select_top(score, layout, self.settings.capacity)
-            call.record(layout, score=score, selected=layout.membership(chosen))
+            ctx.record(layout, score=score, selected=layout.membership(chosen))
         else:
-            chosen = self.choose(score, layout, call)
-        return tokens.run_on(chosen, lambda some: blocks[0](some, call), self.router.weight(score))
+            chosen = self.choose(score, layout, ctx)
+        return tokens.run_on(chosen, lambda some: blocks[0](some, ctx), self.router.weight(score))
 
 
-class ScoredDepth(RoutedDepth):
+class RouterDepth(RoutedDepth):
     router_type: ClassVar[type[Router]]
 
-    def make_route(self, shape: Shape, number: int) -> Route:
+    def make_route(self, shape: Shape, number: int) -> RoutedLayer:
         return ScoredRoute(shape, self.settings, number, self.router_type(shape, self.settings))
 
 
-def depth_for(router: type[Router]) -> type[ScoredDepth]:
+def depth_for(router: type[Router]) -> type[RouterDepth]:
     """The depth method that routes by this router's score."""
     shared = {name: getattr(router, name) for name in ("name", "source", "settings_type", "__doc__", "__module__")}
-    return type(router.__name__, (ScoredDepth,), {**shared, "router_type": router})
+    return type(router.__name__, (RouterDepth,), {**shared, "router_type": router})
+
+
+class RandomRouter(Router):
+    """A baseline: tokens are chosen at random."""
+
+    name = "random"
+    source = "arXiv 2404.02258"
+    threshold = 0.5
+
+    def score(self, hidden: Tensor, past: Past) -> Tensor:
+        return past.noise()

@@ -7,12 +7,11 @@ from pydantic import model_validator
 
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
-from tarry.model.core.call import Call, Past
-from tarry.model.core.cost import linear_macs
-from tarry.model.core.layout import select_top
+from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.depth.routed import CausalRouter, Route, RoutedDepth, RouterSettings
+from tarry.model.core.tokens import Tokens, select_top
+from tarry.model.core.trace import linear_macs
+from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RouterSettings
 from tarry.model.depth.surprise import Predictor, SurpriseGate, SurpriseSettings, rank_of
 from tarry.settings import Settings
 
@@ -30,7 +29,7 @@ class SdtSettings(SurpriseSettings, RouterSettings):
         return self
 
 
-class SdtPair(Route):
+class SdtPair(RoutedLayer):
     span = 2
     settings: SdtSettings
 
@@ -39,28 +38,28 @@ class SdtPair(Route):
         self.prior = Predictor(shape, settings)
         self.gate = SurpriseGate(settings)
         self.causal_router = CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
-        self.own_threshold = 0.0 if settings.decide_by == "router" else rank_of(NEUTRAL_GATE)
+        self.default_threshold = 0.0 if settings.decide_by == "router" else rank_of(NEUTRAL_GATE)
         self.macs = linear_macs(self)
 
-    def forward(self, tokens: Tokens, call: Call, blocks: Sequence[Block]) -> Tokens:
+    def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         decision_layer, dynamic_layer = blocks
         layout, x = tokens.layout, tokens.hidden
 
-        decided = decision_layer(tokens, call)
-        surprise = self.gate(decided.hidden - x, self.prior(x), Past(layout, call))
+        decided = decision_layer(tokens, ctx)
+        surprise = self.gate(decided.hidden - x, self.prior(x), Past(layout, ctx))
         score = surprise.rank if self.causal_router is None else self.causal_router(x).squeeze(-1)
-        call.charge("routing_macs", layout, self.macs)
+        ctx.add_cost("routing_macs", layout, self.macs)
 
-        if not call.teacher:
-            chosen = self.choose(score, layout, call)
+        if not ctx.teacher:
+            chosen = self.choose(score, layout, ctx)
         else:
             chosen = select_top(surprise.rank, layout, self.settings.capacity)
             if self.causal_router is None:
-                call.record(layout, score=score, selected=layout.membership(chosen))
+                ctx.record(layout, score=score, selected=layout.membership(chosen))
             else:
-                self.teach(score, chosen, layout, call, self.settings.causal_loss)
+                self.teach(score, chosen, layout, ctx, self.settings.causal_loss)
         # The Decision layer runs for every token anyway, so decoding has the very weight that training had.
-        return decided.run_on(chosen, lambda some: dynamic_layer(some, call), surprise.gate)
+        return decided.run_on(chosen, lambda some: dynamic_layer(some, ctx), surprise.gate)
 
 
 class SubjectiveDepth(RoutedDepth):
@@ -69,7 +68,7 @@ class SubjectiveDepth(RoutedDepth):
     name = "sdt"
     source = "arXiv 2511.21408"
     settings_type = SdtSettings
-    route_type = SdtPair
+    layer_type = SdtPair
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:

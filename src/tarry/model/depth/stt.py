@@ -10,14 +10,13 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from tarry.model.core.block import Block
-from tarry.model.core.call import Call, Past
-from tarry.model.core.cost import linear_macs
-from tarry.model.core.layout import Layout, select, select_top
+from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.depth.calibration import Array, Scores
-from tarry.model.depth.routed import CausalRouter, Route, RoutedDepth, RouterSettings
+from tarry.model.core.tokens import Layout, Tokens, select, select_top
+from tarry.model.core.trace import linear_macs
+from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RouterSettings
 from tarry.model.depth.surprise import Predictor, Surprise, SurpriseGate, SurpriseSettings, rank_of
+from tarry.model.depth.thresholds import Array, Scores
 
 
 class TimescaleSettings(SurpriseSettings):
@@ -36,7 +35,7 @@ class DynamicSttSettings(TimescaleSettings):
     """Weight of the mean gate, the only pressure towards skipping."""
 
 
-class SttLayer(Route):
+class SttLayer(RoutedLayer):
     def __init__(self, shape: Shape, settings: TimescaleSettings, number: int) -> None:
         super().__init__(shape, settings, number)
         self.predicts_weight = settings.causal_weight == "predicted"
@@ -46,41 +45,41 @@ class SttLayer(Route):
         self.macs = linear_macs(self.causal_router)
         self.transition_macs = linear_macs(self.transition)
 
-    def forward(self, tokens: Tokens, call: Call, blocks: Sequence[Block]) -> Tokens:
+    def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         (block,) = blocks
-        layout, x, past = tokens.layout, tokens.hidden, Past(tokens.layout, call)
+        layout, x, past = tokens.layout, tokens.hidden, Past(tokens.layout, ctx)
         logits = self.causal_router(torch.cat([x, past.previous(x)], dim=-1))
-        call.charge("routing_macs", layout, self.macs)
+        ctx.add_cost("routing_macs", layout, self.macs)
 
-        if not call.teacher:  # the router alone: no dense pass, transition network or moving average
+        if not ctx.teacher:  # the router alone: no dense pass, transition network or moving average
             weight = logits[:, 1].sigmoid() if self.predicts_weight else None
-            return tokens.run_on(self.choose(logits[:, 0], layout, call), lambda some: block(some, call), weight)
+            return tokens.run_on(self.choose(logits[:, 0], layout, ctx), lambda some: block(some, ctx), weight)
 
-        dense = block(tokens, replace(call, keeps_keys=False)).hidden
+        dense = block(tokens, replace(ctx, keeps_keys=False)).hidden
         surprise = self.gate(dense - x, self.transition(past.previous(dense)), past)
-        call.charge("routing_macs", layout, self.transition_macs)
-        chosen = self.teacher_choice(surprise, layout, call)
-        self.teach(logits[:, 0], chosen, layout, call, self.settings.causal_loss)
-        self._teach_weight(logits, surprise.gate.detach(), chosen, layout, call)
+        ctx.add_cost("routing_macs", layout, self.transition_macs)
+        chosen = self.teacher_choice(surprise, layout, ctx)
+        self.teach(logits[:, 0], chosen, layout, ctx, self.settings.causal_loss)
+        self._teach_weight(logits, surprise.gate.detach(), chosen, layout, ctx)
         # A second pass, because chosen tokens must not read keys that decoding will not have.
-        return tokens.run_on(chosen, lambda some: block(some, call), surprise.gate)
+        return tokens.run_on(chosen, lambda some: block(some, ctx), surprise.gate)
 
-    def teacher_choice(self, surprise: Surprise, layout: Layout, call: Call) -> Layout:
+    def teacher_choice(self, surprise: Surprise, layout: Layout, ctx: ForwardContext) -> Layout:
         return select_top(surprise.rank, layout, self.settings.capacity)
 
-    def _teach_weight(self, logits: Tensor, gate: Tensor, chosen: Layout, layout: Layout, call: Call) -> None:
+    def _teach_weight(self, logits: Tensor, gate: Tensor, chosen: Layout, layout: Layout, ctx: ForwardContext) -> None:
         """Training scales updates by the gate, which decoding cannot afford: the router learns to estimate it."""
         weight = torch.ones_like(gate)
         if self.predicts_weight:
             weight = logits[:, 1].sigmoid()
             loss = F.binary_cross_entropy_with_logits(logits[:, 1], gate, reduction="none")
-            call.penalise("causal_weight", self.settings.causal_loss, layout, loss, layout.membership(chosen))
-        call.record(chosen, weight_gap=(weight - gate).abs()[chosen.index])
+            ctx.add_aux_loss("causal_weight", self.settings.causal_loss, layout, loss, layout.membership(chosen))
+        ctx.record(chosen, weight_gap=(weight - gate).abs()[chosen.index])
 
 
 class DynamicSttLayer(SttLayer):
-    def teacher_choice(self, surprise: Surprise, layout: Layout, call: Call) -> Layout:
-        call.penalise("sparsity", self.settings.sparsity_loss, layout, surprise.gate)
+    def teacher_choice(self, surprise: Surprise, layout: Layout, ctx: ForwardContext) -> Layout:
+        ctx.add_aux_loss("sparsity", self.settings.sparsity_loss, layout, surprise.gate)
         return select(surprise.rank >= rank_of(self.settings.gate_threshold), layout)
 
 
@@ -90,7 +89,7 @@ class SubjectiveTimescale(RoutedDepth):
     name = "stt"
     source = "arXiv 2511.21408"
     settings_type = SttSettings
-    route_type = SttLayer
+    layer_type = SttLayer
 
 
 class DynamicSubjectiveTimescale(RoutedDepth):
@@ -99,7 +98,7 @@ class DynamicSubjectiveTimescale(RoutedDepth):
     name = "stt-dynamic"
     source = "arXiv 2511.21408"
     settings_type = DynamicSttSettings
-    route_type = DynamicSttLayer
+    layer_type = DynamicSttLayer
 
     def allot(self, budgets: Array, scores: Scores) -> Array:
         return self.dial.equal_thresholds(budgets, scores)  # keeps the differences that the layers learned

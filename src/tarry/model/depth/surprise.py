@@ -13,18 +13,18 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from tarry.model.core.call import Past
+from tarry.model.core.block import FullPrecision, ParameterGroup, Part
+from tarry.model.core.context import Past
 from tarry.model.core.layers import Linear
-from tarry.model.core.part import FullPrecision, ParameterGroup, Part
 from tarry.model.core.shape import Shape
-from tarry.model.depth.routed import PlacementSettings
+from tarry.model.depth.routing import RoutedLayerSettings
 
 INITIAL_OFFSET = 1.025  # o
 INITIAL_MULTIPLIER = 1.1  # m
 INITIAL_RAW_BETAS = (-0.3, -0.6)  # expected, unexpected
 
 
-class SurpriseSettings(PlacementSettings):
+class SurpriseSettings(RoutedLayerSettings):
     predictor_factor: PositiveFloat = 1 / 16
     """Hidden size of the prior or transition network, as a share of the width."""
     surprise_window: PositiveInt = 100
@@ -99,12 +99,12 @@ class SurpriseGate(FullPrecision):
 
     def forward(self, change: Tensor, prediction: Tensor, past: Past) -> Surprise:
         """A block's true update and the prediction of it, both [tokens, width]."""
-        call, layout, change, prediction = past.call, past.layout, change.float(), prediction.float()
+        ctx, layout, change, prediction = past.ctx, past.layout, change.float(), prediction.float()
         offset, multiplier = F.softplus(self.raw_offset), F.softplus(self.raw_multiplier)
         betas = F.softplus(self.raw_betas) if self.settings.beta_schedule == "learned" else self.betas
 
         static_error = change.square().mean(-1)
-        prediction_error = call.expose(layout, residual=change - prediction)["residual"].square().mean(-1)
+        prediction_error = ctx.apply_hook(layout, residual=change - prediction)["residual"].square().mean(-1)
         recent_error = past.moving_mean(static_error.detach(), self.settings.surprise_window)
         expected_change = static_error - prediction_error + (offset + 1e-10).log()
         unexpected_change = static_error - multiplier * recent_error
@@ -113,11 +113,11 @@ class SurpriseGate(FullPrecision):
         expected, unexpected = expected_logit.sigmoid(), unexpected_logit.sigmoid()
         gate = expected + unexpected - expected * unexpected
 
-        call.record(layout, expected_change=expected_change, unexpected_change=unexpected_change)
-        call.record(layout, expected_gate=expected, unexpected_gate=unexpected, gate=gate)
-        if call.teacher:
+        ctx.record(layout, expected_change=expected_change, unexpected_change=unexpected_change)
+        ctx.record(layout, expected_gate=expected, unexpected_gate=unexpected, gate=gate)
+        if ctx.teacher:
             error = (prediction - change.detach()).square().mean(-1)
-            call.penalise("prediction", self.settings.prediction_loss, layout, error)
+            ctx.add_aux_loss("prediction", self.settings.prediction_loss, layout, error)
         return Surprise(gate, F.softplus(expected_logit) + F.softplus(unexpected_logit))
 
     def parameter_groups(self) -> list[ParameterGroup]:

@@ -11,16 +11,14 @@ from torch import Tensor, nn
 
 from tarry import limits
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, Stack
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
+from tarry.model.core.block import Block, ParameterGroup, Part, Stack
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
-from tarry.model.core.layout import gather, scatter, select
-from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.depth.dial import Dial
-from tarry.model.depth.routed import HaltingDepth
+from tarry.model.core.tokens import Tokens, gather, scatter, select
+from tarry.model.core.trace import linear_macs
+from tarry.model.depth.routing import HaltingDepth
+from tarry.model.depth.thresholds import ThresholdTable
 from tarry.settings import Settings
 
 
@@ -57,7 +55,7 @@ class SparseUniversal(HaltingDepth):
     name = "sut"
     source = "arXiv 2310.07096"
     settings_type = SutSettings
-    brings = ("moa", "moe")
+    includes = ("moa", "moe")
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:
@@ -76,42 +74,42 @@ class SparseUniversal(HaltingDepth):
         self.full_macs += (self.repeats - 1) * block.macs
         self.halting = Halting(shape, settings)
         self.halting_macs = linear_macs(self.halting)
-        step_macs = block.macs - block.remember_macs  # later tokens still read a halted one
+        step_macs = block.macs - block.kv_macs  # later tokens still read a halted one
         savings = [step_macs + self.halting_macs] * (self.repeats - 2) + [step_macs]
-        self.dial = Dial(
+        self.dial = ThresholdTable(
             savings=[saving / self.full_macs for saving in savings],
             ceiling=1 + (self.repeats - 1) * self.halting_macs / self.full_macs,
-            own_threshold=math.log1p(-settings.halting_threshold),
+            default_threshold=math.log1p(-settings.halting_threshold),
         )
 
-    def forward(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
+    def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
         """`tokens` carry h, which asks and is updated. `expected` is s, the expected halted state, which is read."""
         (block,), layout = blocks, tokens.layout
-        tokens = call.run(block, tokens)
+        tokens = ctx.run(block, tokens)
         expected, log_mass = tokens.hidden, layout.position.float() * 0
         running = steps = log_mass + 1
         active = select(running > 0, layout)
         for repeat in range(1, self.repeats):
-            here = call.in_pass(repeat)
+            here = ctx.in_pass(repeat)
             if active.size:
-                here.charge("routing_macs", active, self.halting_macs)
+                here.add_cost("routing_macs", active, self.halting_macs)
                 left = gather(log_mass, active) + self.halting(gather(tokens.hidden, active))
-                if call.teacher:
-                    goes_on = left >= self.dial.own_threshold
+                if ctx.teacher:
+                    goes_on = left >= self.dial.default_threshold
                 else:
-                    goes_on = call.policy.admits(repeat - 1, left, active, here)
+                    goes_on = ctx.policy.admits(repeat - 1, left, active, here)
                 here.record(active, score=left, selected=goes_on)
                 log_mass, running = scatter(log_mass, active, left), scatter(running, active, goes_on.float())
                 active = select(running > 0, layout)
 
-            read, memory = block.remember(tokens.with_hidden(expected), here)
+            read, memory = block.write_kv(tokens.with_hidden(expected), here)
             mass, before = log_mass.exp() * running, tokens.hidden
             tokens = read.with_hidden(before).with_state(mass=mass.detach())
             tokens = tokens.run_on(active, partial(here.run, partial(block, memory=memory)))
             # What has not halted moves from the old state to the new; the rest stays where it halted.
             expected = torch.lerp(expected, expected + tokens.hidden - before, mass.unsqueeze(-1).to(expected.dtype))
             steps = steps + mass
-        call.record(layout, expected_steps=steps)
-        if call.teacher:
-            call.penalise("depth", self.settings.depth_loss, layout, steps)
+        ctx.record(layout, expected_steps=steps)
+        if ctx.teacher:
+            ctx.add_aux_loss("depth", self.settings.depth_loss, layout, steps)
         return tokens.with_hidden(expected)

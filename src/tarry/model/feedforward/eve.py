@@ -11,15 +11,13 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from tarry.model.core.block import FeedForward
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
-from tarry.model.core.fading import fading_mean
+from tarry.model.core.block import FeedForward, FullPrecision, ParameterGroup
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.history import ema
 from tarry.model.core.layers import Linear
-from tarry.model.core.layout import Layout
-from tarry.model.core.part import FullPrecision, ParameterGroup
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
+from tarry.model.core.tokens import Layout, Tokens
+from tarry.model.core.trace import linear_macs
 from tarry.model.feedforward.eve_control import Controllers, ControlSettings
 
 LOG_SIGMA_RANGE = (-6.0, 2.0)
@@ -58,9 +56,9 @@ class Memory(FullPrecision):
         self.keep_logit = nn.Parameter(torch.full((units,), math.log(INITIAL_KEEP / (1 - INITIAL_KEEP))))  # of rho
         self.gain = nn.Parameter(torch.zeros(units))  # g
 
-    def forward(self, drive: Tensor, layout: Layout, call: Call) -> tuple[Tensor, Tensor]:
+    def forward(self, drive: Tensor, layout: Layout, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
         """μ, and the memory that it read. The memory is free of noise, and linear."""
-        remembered = fading_mean(drive, self.keep_logit.sigmoid(), layout, call.cache, (call.site, "unit memory"))
+        remembered = ema(drive, self.keep_logit.sigmoid(), layout, ctx.cache, (ctx.site, "unit memory"))
         return torch.addcmul(drive, self.gain, remembered), remembered
 
 
@@ -112,7 +110,7 @@ class Eve(FeedForward):
     name = "eve"
     source = "arXiv 2603.28219"
     settings_type = EveSettings
-    when_added: ClassVar[dict[str, Any]] = {
+    pretrained_defaults: ClassVar[dict[str, Any]] = {
         "unit_mean": "swiglu",
         "initial_sigma": 0.01,
         # These would rescale trained features, or hold them to targets that were chosen for untrained ones.
@@ -141,28 +139,28 @@ class Eve(FeedForward):
         self.memory = Memory(units) if settings.memory else None
         self.prior = Prior(units, settings.memory) if settings.learned_prior and stochastic else None
         self.controllers = Controllers(settings, units) if stochastic else None
-        self.macs, self.fits_to_text = linear_macs(self), self.scale is not None
+        self.macs, self.needs_data_init = linear_macs(self), self.scale is not None
 
-    def forward(self, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
-        layout, (mean, log_sigma), remembered = tokens.layout, self._posterior(normed, call), None
+    def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
+        layout, (mean, log_sigma), remembered = tokens.layout, self._posterior(normed, ctx), None
         if self.memory is not None:
-            mean, remembered = self.memory(mean, layout, call)
+            mean, remembered = self.memory(mean, layout, ctx)
         latent = mean
         if log_sigma is not None:
             log_sigma = (log_sigma + math.log(self.settings.initial_sigma)).clamp(*LOG_SIGMA_RANGE)
-            drawn = {"latent_mean": mean, "latent_sigma": log_sigma.exp(), "noise": call.normal(layout, self.units)}
-            if call.teacher or call.tap:
+            drawn = {"latent_mean": mean, "latent_sigma": log_sigma.exp(), "noise": ctx.normal(layout, self.units)}
+            if ctx.teacher or ctx.tap:
                 relative = (mean, log_sigma) if self.prior is None else self.prior(mean, log_sigma, remembered)
                 divergence = divergence_from_standard(*relative)
-                drawn = call.expose(layout, **drawn, latent_divergence=divergence)
-                if call.teacher:
-                    self._regularise(mean.square(), divergence, layout, call)
+                drawn = ctx.apply_hook(layout, **drawn, latent_divergence=divergence)
+                if ctx.teacher:
+                    self._regularise(mean.square(), divergence, layout, ctx)
             latent = torch.addcmul(drawn["latent_mean"], drawn["latent_sigma"], drawn["noise"])
         if self.scale is not None:
             latent = torch.addcmul(self.scale.centre, self.scale.spread, latent)
         return self.output(latent.to(normed.dtype))
 
-    def _posterior(self, normed: Tensor, call: Call) -> tuple[Tensor, Tensor | None]:
+    def _posterior(self, normed: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor | None]:
         """μ before any memory, and log σ less its starting value."""
         if self.mean is not None:
             summary = F.gelu(self.up(normed))
@@ -170,19 +168,19 @@ class Eve(FeedForward):
         assert self.gate is not None
         assert self.scale is not None
         neurons = (F.silu(self.gate(normed)) * self.up(normed)).float()
-        if call.fitting and self.fits_to_text and call.site.repeat == 0:
+        if ctx.fitting and self.needs_data_init and ctx.site.repeat == 0:
             sizes = self.scale.fit(neurons)
             if self.unit_log_sigma is not None:
                 self.unit_log_sigma.copy_(sizes.log())
         return (neurons - self.scale.centre) / self.scale.spread, self.unit_log_sigma
 
-    def _regularise(self, energy: Tensor, divergence: Tensor, layout: Layout, call: Call) -> None:
+    def _regularise(self, energy: Tensor, divergence: Tensor, layout: Layout, ctx: ForwardContext) -> None:
         assert self.controllers is not None
-        call.penalise("kl", PUBLISHED_UNITS, layout, (self.controllers.kl_weights * divergence).mean(-1))
+        ctx.add_aux_loss("kl", PUBLISHED_UNITS, layout, (self.controllers.kl_weights * divergence).mean(-1))
         if self.settings.band_loss:
-            call.pool("band", self.settings.band_loss, layout, energy, None, self.settings.band_penalty)
-        call.record(layout, latent_divergence=divergence.mean(-1), latent_energy=energy.mean(-1))
-        call.measure(self, layout, **self.controllers.readings(energy, divergence))
+            ctx.pool("band", self.settings.band_loss, layout, energy, None, self.settings.band_penalty)
+        ctx.record(layout, latent_divergence=divergence.mean(-1), latent_energy=energy.mean(-1))
+        ctx.measure(self, layout, **self.controllers.readings(energy, divergence))
 
     def observe(self, done: int, means: dict[str, Tensor]) -> None:
         assert self.controllers is not None

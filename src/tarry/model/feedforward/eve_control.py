@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from tarry.model.core.part import FullPrecision
+from tarry.model.core.block import FullPrecision
 from tarry.settings import Settings
 
 ACTIVE_DIVERGENCE = 1e-4  # a unit with less is indistinguishable from its prior

@@ -1,20 +1,67 @@
 """The feed-forward experts of the Sparse Universal Transformer."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Self
 
+import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from tarry import limits
-from tarry.model.core.block import FeedForward
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
-from tarry.model.core.experts import ExpertRouter
+from tarry.model.core.block import FeedForward, Part
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.dispatch import primitive
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
+from tarry.model.core.tokens import Tokens, select
+from tarry.model.core.trace import linear_macs
 from tarry.settings import Settings
+
+Expert = Callable[[int, Tensor, Tokens], Tensor]  # its number, its tokens' inputs [chosen, width], and those tokens
+
+
+@primitive
+def ranks(values: Tensor) -> Tensor:
+    """[tokens, n] -> the place of each among its token's values, from 0.0 for the largest. Ties go to the earlier."""
+    return values.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1).float()
+
+
+def negative_mutual_information(sums: Tensor) -> Tensor:
+    """From [rows, experts + 1], each row's weighted means of the probabilities and of their entropy."""
+    return sums[:, -1] - _entropy(sums[:, :-1])
+
+
+def _entropy(probabilities: Tensor) -> Tensor:
+    return -(probabilities * probabilities.clamp(min=1e-12).log()).sum(-1)
+
+
+class ExpertRouter(Part):
+    def __init__(self, width: int, experts: int, active: int, loss: str, loss_weight: float) -> None:
+        super().__init__()
+        self.experts, self.active, self.loss, self.loss_weight = experts, active, loss, loss_weight
+        self.hidden = Linear(width, width, bias=True)
+        self.scores = Linear(width, experts)
+
+    def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext, expert: Expert) -> Tensor:
+        """The gated sum [tokens, width] of each token's chosen experts. No token is dropped."""
+        probabilities = self.scores(self.hidden(normed).tanh()).float().softmax(-1)
+        chosen = ranks(probabilities) < self.active
+        gates = probabilities * chosen.float()
+        gates = gates / gates.sum(-1, keepdim=True)
+        if ctx.teacher:
+            summary = torch.cat([probabilities, _entropy(probabilities)[:, None]], dim=1)
+            mass = tokens.state.get("mass")  # in a loop that halts, how much of a token is still going
+            ctx.pool(self.loss, self.loss_weight, tokens.layout, summary, mass, negative_mutual_information)
+
+        def add(number: int, some: Tokens) -> Tokens:
+            return some.with_hidden(some.hidden + expert(number, some.state["input"], some))
+
+        total = Tokens(normed * 0, tokens.layout, {"input": normed, "rotation": tokens.state["rotation"]})
+        for number in range(self.experts):
+            total = total.run_on(select(chosen[:, number], tokens.layout), partial(add, number), gates[:, number])
+        return total.hidden
 
 
 class MoeSettings(Settings):
@@ -59,5 +106,5 @@ class MixtureOfExperts(FeedForward):
         self.experts = nn.ModuleList(GeluExpert(shape, hidden) for _ in range(settings.experts))
         self.macs = linear_macs(self.router) + active * linear_macs(self.experts[0])
 
-    def forward(self, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
-        return self.router(normed, tokens, call, lambda number, inputs, _: self.experts[number](inputs))
+    def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
+        return self.router(normed, tokens, ctx, lambda number, inputs, _: self.experts[number](inputs))

@@ -4,11 +4,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.model.core.block import FeedForward
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
+from tarry.model.core.trace import linear_macs
 from tarry.settings import Settings
 
 
@@ -20,7 +20,7 @@ class SwiGLU(FeedForward):
         self.output = Linear(shape.ffn_width, shape.width, shape.ffn_bias)
         self.macs = linear_macs(self)
 
-    def forward(self, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
+    def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
         return self.output(self.neurons(normed))
 
     def neurons(self, normed: Tensor) -> Tensor:

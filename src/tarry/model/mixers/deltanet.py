@@ -12,19 +12,18 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from tarry.model.core.block import FullPrecision, ParameterGroup
 from tarry.model.core.cache import Cache, SlotKey
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.dispatch import primitive
 from tarry.model.core.history import HistorySlot
 from tarry.model.core.layers import Linear
-from tarry.model.core.layout import Layout
-from tarry.model.core.part import FullPrecision, ParameterGroup
-from tarry.model.core.primitive import primitive
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.mixers.blockwise import (
+from tarry.model.core.tokens import Layout, Tokens
+from tarry.model.core.trace import linear_macs
+from tarry.model.mixers.sequential import (
     LayerSettings,
-    OrderedMixer,
+    SequentialMixer,
     ShortConvolution,
     among,
     faint_to_zero,
@@ -130,13 +129,13 @@ class Decay(FullPrecision):
         return -self.log_rate.exp() * F.softplus(logits.float() + self.step_bias)
 
 
-class GatedDeltaNet(OrderedMixer):
+class GatedDeltaNet(SequentialMixer):
     """Gated DeltaNet: a state of constant size in place of keys and values, corrected by the delta rule."""
 
     name = "deltanet"
     source = "arXiv 2412.06464"
     settings_type = DeltaSettings
-    own_rate: float | None = None  # of AdamW, while it is being distilled; it is not saved
+    learning_rate: float | None = None  # of AdamW, while it is being distilled; it is not saved
 
     def __init__(self, shape: Shape, settings: DeltaSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)
@@ -153,35 +152,37 @@ class GatedDeltaNet(OrderedMixer):
         self.convolutions = nn.ModuleDict(
             {name: ShortConvolution(name, count, settings.convolution) for name, count in channels.items()}
         )
-        self.remember_macs = linear_macs(self.key, self.value, self.strength, self.step)
+        self.kv_macs = linear_macs(self.key, self.value, self.strength, self.step)
         self.mix_macs = linear_macs(self.query, self.gate, self.output)
         self.state_size = asking * shape.head_size
 
     def values(self, normed: Tensor) -> Tensor:
         return self.value(normed).unflatten(-1, (-1, self.head_size))
 
-    def remember(self, normed: Tensor, values: Tensor, tokens: Tokens, call: Call) -> DeltaMemory:
+    def write_kv(self, normed: Tensor, values: Tensor, tokens: Tokens, ctx: ForwardContext) -> DeltaMemory:
         layout = tokens.layout
-        keys = unit_heads(self._features("k", self.key(normed), layout, call), self.head_size)
-        values = self._features("v", values.flatten(1), layout, call).unflatten(-1, (-1, self.head_size))
+        keys = unit_heads(self._features("k", self.key(normed), layout, ctx), self.head_size)
+        values = self._features("v", values.flatten(1), layout, ctx).unflatten(-1, (-1, self.head_size))
         strengths = self.strength(normed).float().sigmoid() * (1 + self.settings.negative_eigenvalues)
-        call.charge("attention_macs", layout, 2 * self.state_size)
+        ctx.add_cost("attention_macs", layout, 2 * self.state_size)
         return write_state(
-            keys, values, strengths, self.decay(self.step(normed)), layout, call.cache, (call.site, "state")
+            keys, values, strengths, self.decay(self.step(normed)), layout, ctx.cache, (ctx.site, "state")
         )
 
-    def forward(self, normed: Tensor, tokens: Tokens, memory: DeltaMemory, call: Call) -> Tensor:
-        return self.output(self.readout(normed, tokens, memory, call))
+    def forward(self, normed: Tensor, tokens: Tokens, memory: DeltaMemory, ctx: ForwardContext) -> Tensor:
+        return self.output(self.readout(normed, tokens, memory, ctx))
 
-    def readout(self, normed: Tensor, tokens: Tokens, memory: DeltaMemory, call: Call) -> Tensor:
+    def readout(self, normed: Tensor, tokens: Tokens, memory: DeltaMemory, ctx: ForwardContext) -> Tensor:
         """[tokens, heads * head_size]: all but the output map."""
-        queries = unit_heads(self._features("q", self.query(normed), tokens.layout, call), self.head_size)
+        queries = unit_heads(self._features("q", self.query(normed), tokens.layout, ctx), self.head_size)
         mixed = read_state(queries * self.head_size**-0.5, tokens.layout, memory).to(self.head_norm.weight.dtype)
-        call.charge("attention_macs", tokens.layout, self.state_size)
+        ctx.add_cost("attention_macs", tokens.layout, self.state_size)
         return self.head_norm(mixed).flatten(1) * F.silu(self.gate(normed))
 
-    def _features(self, name: str, x: Tensor, layout: Layout, call: Call) -> Tensor:
-        return F.silu(self.convolutions[name](x, layout, call) if self.convolutions else x)
+    def _features(self, name: str, x: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
+        return F.silu(self.convolutions[name](x, layout, ctx) if self.convolutions else x)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        return [] if self.own_rate is None else [ParameterGroup("mixer", list(self.parameters()), self.own_rate)]
+        return (
+            [] if self.learning_rate is None else [ParameterGroup("mixer", list(self.parameters()), self.learning_rate)]
+        )

@@ -6,13 +6,13 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from tarry import limits
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
-from tarry.model.core.experts import ExpertRouter
-from tarry.model.core.key_values import Memories
+from tarry.model.core.attention import KVViews
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
+from tarry.model.core.trace import linear_macs
+from tarry.model.feedforward.moe import ExpertRouter
 from tarry.model.mixers.softmax import KeyValueMixer
 from tarry.settings import Settings
 
@@ -54,9 +54,9 @@ class MixtureOfAttention(KeyValueMixer):
         self.experts = nn.ModuleList(AttentionExpert(shape) for _ in range(count))
         self.mix_macs = linear_macs(self.router) + active * linear_macs(self.experts[0])
 
-    def forward(self, normed: Tensor, tokens: Tokens, memory: Memories, call: Call) -> Tensor:
+    def forward(self, normed: Tensor, tokens: Tokens, memory: KVViews, ctx: ForwardContext) -> Tensor:
         def expert(number: int, inputs: Tensor, some: Tokens) -> Tensor:
             own = self.experts[number]
-            return own.output(self.attend(own.query(inputs), some, memory, call))  # type: ignore[operator]
+            return own.output(self.attend(own.query(inputs), some, memory, ctx))  # type: ignore[operator]
 
-        return self.router(normed, tokens, call, expert)
+        return self.router(normed, tokens, ctx, expert)

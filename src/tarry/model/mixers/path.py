@@ -12,18 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tarry.model.core.attention import NEVER, KVSlot
 from tarry.model.core.cache import Cache, SlotKey
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
-from tarry.model.core.key_values import NEVER, KeyValueSlot
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.dispatch import primitive
 from tarry.model.core.layers import Linear
-from tarry.model.core.layout import Layout
-from tarry.model.core.primitive import primitive
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.mixers.blockwise import (
+from tarry.model.core.tokens import Layout, Tokens
+from tarry.model.core.trace import linear_macs
+from tarry.model.mixers.sequential import (
     LayerSettings,
-    OrderedMixer,
+    SequentialMixer,
     ShortConvolution,
     among,
     from_blocks,
@@ -82,7 +81,7 @@ def reflect_and_remember(
     key: SlotKey,
 ) -> PathMemory:
     """The first three are [tokens, kv_heads, head_size], and b is [tokens, kv_heads]. Cached keys are rewritten."""
-    slot = KeyValueSlot(layout.rows, keys) if cache is None else cache.slot(key, lambda rows: KeyValueSlot(rows, keys))
+    slot = KVSlot(layout.rows, keys) if cache is None else cache.slot(key, lambda rows: KVSlot(rows, keys))
     old, size = slot.read(), min(BLOCK, layout.longest)
     earlier = old.keys.transpose(1, 2)
     new, new_values, w, b = (to_blocks(x, layout, size) for x in (keys, values, directions, strengths.unsqueeze(-1)))
@@ -135,7 +134,7 @@ def _blockwise(memory: PathMemory, queries: Tensor) -> Tensor:
     return from_blocks(torch.stack(mixed, 2).unflatten(3, (group, size)).transpose(2, 3).flatten(1, 2), layout)
 
 
-class PathAttention(OrderedMixer, SoftmaxAttention):
+class PathAttention(SequentialMixer, SoftmaxAttention):
     """PaTH attention: positions are encoded by reflections that depend on the tokens in between."""
 
     name = "path"
@@ -148,18 +147,18 @@ class PathAttention(OrderedMixer, SoftmaxAttention):
         self.direction_in, self.direction_out = Linear(shape.width, RANK), Linear(RANK, self.key.out_features)
         self.convolution = ShortConvolution("directions", self.key.out_features, TAPS)
         self.strength = Linear(shape.width, shape.kv_heads, bias=True)
-        self.remember_macs += linear_macs(self.direction_in, self.direction_out, self.strength)
+        self.kv_macs += linear_macs(self.direction_in, self.direction_out, self.strength)
 
-    def remember(self, normed: Tensor, values: Tensor, tokens: Tokens, call: Call) -> PathMemory:  # type: ignore[override]
+    def write_kv(self, normed: Tensor, values: Tensor, tokens: Tokens, ctx: ForwardContext) -> PathMemory:  # type: ignore[override]
         layout, keys = tokens.layout, self.heads_of(self.key(normed), self.key_norm, tokens)
         mapped = self.direction_out(self.direction_in(normed))
-        directions = unit_heads(F.silu(self.convolution(mapped, layout, call)), self.head_size)
+        directions = unit_heads(F.silu(self.convolution(mapped, layout, ctx)), self.head_size)
         strengths = 2 * self.strength(normed).float().sigmoid()
-        call.charge("kv_bytes", layout, 2 * self.key.out_features * 4)  # float32, as rounding would add up
-        return reflect_and_remember(keys, values, directions, strengths, layout, call.cache, (call.site, "path"))
+        ctx.add_cost("kv_bytes", layout, 2 * self.key.out_features * 4)  # float32, as rounding would add up
+        return reflect_and_remember(keys, values, directions, strengths, layout, ctx.cache, (ctx.site, "path"))
 
-    def forward(self, normed: Tensor, tokens: Tokens, memory: PathMemory, call: Call) -> Tensor:  # type: ignore[override]
+    def forward(self, normed: Tensor, tokens: Tokens, memory: PathMemory, ctx: ForwardContext) -> Tensor:  # type: ignore[override]
         queries = self.heads_of(self.query(normed), self.query_norm, tokens)
         mixed, seen = attend_along_path(queries, tokens.layout, memory)
-        call.charge("attention_macs", tokens.layout, 2 * (self.query.out_features + self.key.out_features), times=seen)
+        ctx.add_cost("attention_macs", tokens.layout, 2 * (self.query.out_features + self.key.out_features), times=seen)
         return self.output(mixed.flatten(1).to(normed.dtype))

@@ -10,15 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tarry.kernels.formulas import STICK_SPENT
-from tarry.model.core.call import Call
-from tarry.model.core.key_values import NEVER, Memories, Memory
-from tarry.model.core.layout import Layout
-from tarry.model.core.primitive import primitive
+from tarry.model.core.attention import NEVER, KVView, KVViews
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.dispatch import primitive
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.mixers.blockwise import (
+from tarry.model.core.tokens import Layout, Tokens
+from tarry.model.mixers.sequential import (
     LayerSettings,
-    OrderedMixer,
+    SequentialMixer,
     at_least_float32,
     faint_to_zero,
     in_full_precision,
@@ -31,7 +30,7 @@ UNSEEN = -1e4  # a logit that takes no share
 
 @primitive
 @in_full_precision
-def break_sticks(queries: Tensor, layout: Layout, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
+def break_sticks(queries: Tensor, layout: Layout, memory: KVView) -> tuple[Tensor, Tensor, Tensor]:
     """For queries [tokens, heads, head_size]: Σ A v, the remainder [tokens, heads], and the entries before each."""
     heads, size = queries.shape[1:]
     grid = layout.to_rows(queries * size**-0.5).transpose(1, 2)
@@ -107,7 +106,7 @@ class _Blockwise(torch.autograd.Function):
         return of_queries, of_keys, of_values, None, None
 
 
-class StickBreaking(OrderedMixer, SoftmaxAttention):
+class StickBreaking(SequentialMixer, SoftmaxAttention):
     """Stick-breaking attention: the latest match takes the weight, with no position embedding."""
 
     name = "stick-breaking"
@@ -121,10 +120,10 @@ class StickBreaking(OrderedMixer, SoftmaxAttention):
         self.remainder = nn.Parameter(torch.zeros(channels))  # what the weight that no token took reads
         self.head_gain, self.head_bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
 
-    def forward(self, normed: Tensor, tokens: Tokens, memory: Memories, call: Call) -> Tensor:
+    def forward(self, normed: Tensor, tokens: Tokens, memory: KVViews, ctx: ForwardContext) -> Tensor:
         queries = self.heads_of(self.query(normed), self.query_norm, tokens)
         mixed, left, entries = break_sticks(queries, tokens.layout, memory[0])
-        call.charge("attention_macs", tokens.layout, 2 * len(self.remainder), times=entries)
+        ctx.add_cost("attention_macs", tokens.layout, 2 * len(self.remainder), times=entries)
         mixed = torch.addcmul(mixed, left.unsqueeze(-1), self.remainder.view(-1, self.head_size))
         normalised = F.layer_norm(mixed, (self.head_size,)).flatten(1)  # a GroupNorm with a group for each head
         return self.output(torch.addcmul(self.head_bias, normalised, self.head_gain).to(normed.dtype))

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from tarry.kernels.instructions import SLOT
+from tarry.model.core.attention import KVSlot
 from tarry.model.core.cache import Cache, Slot, SlotKey
 from tarry.model.core.history import HistorySlot
-from tarry.model.core.key_values import KeyValueSlot
 
 Makers = Mapping[SlotKey, Callable[[int], Slot]]
 
@@ -20,14 +20,14 @@ class Binding:
         self.makers, self._slots, self._table = makers, slots, np.zeros(len(slots), SLOT)
         self.address: int = self._table.ctypes.data
         for entry, slot in zip(self._table, slots, strict=True):
-            if isinstance(slot, KeyValueSlot):
+            if isinstance(slot, KVSlot):
                 _describe_key_values(entry, slot)
             else:
                 _describe_history(entry, cast(HistorySlot, slot))
 
     def make_room(self, number: int, rows: NDArray[np.int64]) -> None:
         """In one key/value slot, for tokens of these rows."""
-        slot = cast(KeyValueSlot, self._slots[number])
+        slot = cast(KVSlot, self._slots[number])
         slot.reserve(len(rows), int(np.bincount(rows).max()))
         _describe_key_values(self._table[number], slot)
 
@@ -36,14 +36,14 @@ def bind(cache: Cache, makers: Makers) -> Binding | None:
     """None if the executor cannot read the cache."""
     if cache.binding is None or cache.binding.makers is not makers:
         slots = [cache.slot(key, make) for key, make in makers.items()]
-        stored = (slot.keys if isinstance(slot, KeyValueSlot) else cast(HistorySlot, slot).recent for slot in slots)
+        stored = (slot.keys if isinstance(slot, KVSlot) else cast(HistorySlot, slot).recent for slot in slots)
         if not all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in stored):
             return None
         cache.binding = Binding(makers, slots)
     return cache.binding
 
 
-def _describe_key_values(entry: np.void, slot: KeyValueSlot) -> None:
+def _describe_key_values(entry: np.void, slot: KVSlot) -> None:
     entry["keys"], entry["values"] = slot.keys.data_ptr(), slot.values.data_ptr()
     entry["positions"], entry["lengths"] = slot.positions.data_ptr(), slot.lengths.ctypes.data
     entry["entries"], entry["columns"] = slot.entries.data_ptr(), slot.entries.shape[1]

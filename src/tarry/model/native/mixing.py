@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from tarry.kernels.instructions import Op
-from tarry.model.core import history, key_values
+from tarry.model.core import attention, history
 from tarry.model.core.cache import Cache, SlotKey
-from tarry.model.core.layout import Layout
+from tarry.model.core.tokens import Layout
 from tarry.model.mixers import deltanet, path, stick_breaking
 from tarry.model.native.tape import Tape, Value
 
@@ -25,7 +25,7 @@ def _short_convolution(tape: Tape, x: Tensor, taps: Tensor, tokens: Layout, cach
     return result
 
 
-def _break_sticks(tape: Tape, queries: Tensor, tokens: Layout, memory: key_values.Memory) -> Any:
+def _break_sticks(tape: Tape, queries: Tensor, tokens: Layout, memory: attention.KVView) -> Any:
     mixed, left, before = results = stick_breaking.break_sticks(queries, tokens, memory)
     asking, (_, heads, size) = tape.value(queries), queries.shape
     out, extras = tape.new(asking.width, asking.group), tape.new(heads + 1, asking.group)
@@ -42,7 +42,7 @@ def _reflect_and_remember(
     tape: Tape, keys: Tensor, values: Tensor, w: Tensor, b: Tensor, tokens: Layout, cache: Cache, key: SlotKey
 ) -> Any:
     memory, group = path.reflect_and_remember(keys, values, w, b, tokens, None, key), tape.meaning(tokens)
-    slot = tape.new_slot(key, partial(key_values.KeyValueSlot, like=keys))
+    slot = tape.new_slot(key, partial(attention.KVSlot, like=keys))
     tape.emit(Op.REMEMBER, group, tape.value(keys).width, {"a": tape.value(keys), "b": tape.value(values)}, target=slot)
     tape.define(memory, (slot, tape.join([tape.value(w), tape.value(b), tape.constant([0, 0])], group), b.shape[1]))
     return memory

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, Op
 from tarry.kernels.launch import LOCK, Launcher
 from tarry.model.core.cache import Cache
-from tarry.model.core.call import Call
-from tarry.model.core.layout import Layout
-from tarry.model.core.native_switch import use_kernels
-from tarry.model.core.policy import Policy
+from tarry.model.core.context import ForwardContext, Policy
+from tarry.model.core.dispatch import use_kernels
+from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
 from tarry.model.native.assembler import assemble
 from tarry.model.native.binding import bind
@@ -49,11 +48,11 @@ class Program:
         layout, position = Layout.of(ids[None]), tape.new(1, EVERY_TOKEN)
         tape.define(ids, EVERY_TOKEN)
         tape.define_group(layout, EVERY_TOKEN, tape.compute(Op.COPY, 1, position))  # a trace may pin the copy
-        call = Call(Trace((1, EXAMPLE_TOKENS)), policy)
+        ctx = ForwardContext(Trace((1, EXAMPLE_TOKENS)), policy)
         with use_kernels(False), Recorder(tape):
-            hidden = decoder.run_packed(ids, layout, call)
+            hidden = decoder.run_packed(ids, layout, ctx)
 
-        self._observer = Observer(tape, call.trace)
+        self._observer = Observer(tape, ctx.trace)
         result = tape.compute(Op.COPY, hidden.shape[1], tape.value(hidden))
         self._body, self._vocab_size = len(tape.instructions), _record_head(tape, decoder.head, hidden)
         table, scratch = assemble(tape.instructions, [result.register, position.register, *self._observer.registers])

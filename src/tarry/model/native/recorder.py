@@ -10,12 +10,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tarry.kernels.instructions import MOST_HEADS, Op
-from tarry.model.core import experts, fading, history, key_values, layers, layout, noise, rotary, streams
+from tarry.model.core import attention, context, history, layers
+from tarry.model.core import tokens as layout
 from tarry.model.core.cache import Cache, SlotKey
-from tarry.model.core.layout import Layout
+from tarry.model.core.tokens import Layout
+from tarry.model.feedforward import moe
 from tarry.model.native.lowering import RULES, lower_linear
 from tarry.model.native.mixing import MIXING
 from tarry.model.native.tape import Tape, UnsupportedError, require
+from tarry.model.pathways import base
 
 # These tell something about a tensor but nothing about its values, so code may branch on them.
 METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size"}
@@ -80,28 +83,28 @@ def _rounded_linear(tape: Tape, x: Tensor, weight: Tensor, scales: Tensor | None
 
 
 def _ranks(tape: Tape, values: Tensor) -> Tensor:
-    result, value = experts.ranks(values), tape.value(values)
+    result, value = moe.ranks(values), tape.value(values)
     tape.define(result, tape.compute(Op.RANK, value.width, value, size=values.shape[-1]))
     return result
 
 
 def _rotate(tape: Tape, heads: Tensor, rotation: Tensor) -> Tensor:
-    result, value = rotary.rotate(heads, rotation), tape.value(heads)
+    result, value = attention.rotate(heads, rotation), tape.value(heads)
     tape.define(result, tape.compute(Op.ROTATE, value.width, value, tape.value(rotation), size=heads.shape[-1]))
     return result
 
 
 def _remember(tape: Tape, keys: Tensor, values: Tensor, tokens: Layout, cache: Cache, key: SlotKey) -> Any:
-    memory = key_values.remember(keys, values, tokens, None, key)
-    slot = tape.new_slot(key, partial(key_values.KeyValueSlot, like=keys))
+    memory = attention.write_kv(keys, values, tokens, None, key)
+    slot = tape.new_slot(key, partial(attention.KVSlot, like=keys))
     operands = {"a": tape.value(keys), "b": tape.value(values)}
     tape.emit(Op.REMEMBER, tape.meaning(tokens), operands["a"].width, operands, target=slot)
     tape.define(memory, slot)
     return memory
 
 
-def _attend(tape: Tape, queries: Tensor, tokens: Layout, memories: key_values.Memories, window: int) -> Any:
-    mixed, seen = key_values.attend(queries, tokens, memories, window)
+def _attend(tape: Tape, queries: Tensor, tokens: Layout, memories: attention.KVViews, window: int) -> Any:
+    mixed, seen = attention.attend(queries, tokens, memories, window)
     require(queries.shape[1] <= MOST_HEADS, f"more than {MOST_HEADS} heads")
     asking = tape.value(queries)
     out, count = tape.new(asking.width, asking.group), tape.new(1, asking.group)
@@ -139,13 +142,13 @@ def _paced(tape: Tape, score: Tensor, pace: Tensor, tokens: Layout, cache: Cache
 
 
 def _noise(tape: Tape, position: Tensor, seed: int, stream: int) -> Tensor:
-    result = noise.noise(position, seed, stream)
+    result = context.noise(position, seed, stream)
     tape.define(result, tape.compute(Op.NOISE, 1, tape.value(position), target=stream))
     return result
 
 
 def _channel_noise(tape: Tape, position: Tensor, seed: int, stream: int, width: int) -> Tensor:
-    result = noise.channel_noise(position, seed, stream, width)
+    result = context.channel_noise(position, seed, stream, width)
     tape.define(result, tape.compute(Op.CHANNEL_NOISE, width, tape.value(position), target=stream))
     return result
 
@@ -158,7 +161,7 @@ def _fading_mean(tape: Tape, values: Tensor, keep: Tensor, tokens: Layout, cache
 
 
 def _weighted_sums(tape: Tape, weights: Tensor, states: Sequence[Tensor]) -> Tensor:
-    result, shares = streams.weighted_sums(weights, states), tape.value(weights)
+    result, shares = base.weighted_sums(weights, states), tape.value(weights)
     _, outputs, width = result.shape
     inputs = [tape.value(run).part(nth * width, width) for run in states for nth in range(run.shape[1])]
     out = tape.new(outputs * width, shares.group)
@@ -176,16 +179,16 @@ PRIMITIVES: dict[Any, Callable[..., Any]] = {
     layout.gather: _gather,
     layout.scatter: _scatter,
     layers.rounded_linear: _rounded_linear,
-    experts.ranks: _ranks,
-    rotary.rotate: _rotate,
-    key_values.remember: _remember,
-    key_values.attend: _attend,
+    moe.ranks: _ranks,
+    attention.rotate: _rotate,
+    attention.write_kv: _remember,
+    attention.attend: _attend,
     history.previous: _previous,
     history.moving_mean: _moving_mean,
     history.paced: _paced,
-    noise.noise: _noise,
+    context.noise: _noise,
     **MIXING,
-    noise.channel_noise: _channel_noise,
-    fading.fading_mean: _fading_mean,
-    streams.weighted_sums: _weighted_sums,
+    context.channel_noise: _channel_noise,
+    history.ema: _fading_mean,
+    base.weighted_sums: _weighted_sums,
 }

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tarry.kernels.instructions import EVERY_TOKEN, Op
-from tarry.model.core.cost import KINDS, Kind
-from tarry.model.core.trace import Charge, Signal, Trace
+from tarry.model.core.trace import KINDS, CostEntry, Kind, Signal, Trace
 from tarry.model.native.tape import Register, Tape, Value
 
 
@@ -24,10 +23,10 @@ class Observer:
         everyone = tape.new(1, EVERY_TOKEN)
         tape.copy(tape.value(1.0), everyone)
         self._members = {group: self._keep(x) for group, x in {EVERY_TOKEN: everyone, **tape.memberships}.items()}
-        self.charges = [(self._group(c.origin), self._keep_tensor(c.times)) for c in recorded.charges]
+        self.costs = [(self._group(c.origin), self._keep_tensor(c.times)) for c in recorded.costs]
         self.signals = [(self._group(s.origin), self._keep_tensor(s.values)) for s in recorded.signals]
         rates = np.zeros((self.width, len(KINDS)), np.int64)
-        for charge, (members, times) in zip(recorded.charges, self.charges, strict=True):
+        for charge, (members, times) in zip(recorded.costs, self.costs, strict=True):
             rates[(times or members).start, KINDS.index(charge.kind)] += charge.amount
         self.charged = np.flatnonzero(rates.any(1))
         self.rates = rates[self.charged]  # what a unit in each of those columns costs
@@ -56,7 +55,7 @@ class ReplayedTrace(Trace):
     def __init__(
         self, shape: tuple[int, int], observer: Observer, observed: NDArray[np.float32], origin: NDArray[np.int64]
     ) -> None:
-        self.shape, self.penalties, self.pools, self.measures = shape, [], [], []
+        self.shape, self.aux_losses, self.pools, self.measures = shape, [], [], []
         self._observer, self._observed, self._origin = observer, observed, origin
 
     def totals(self, layer: int | None = None) -> dict[Kind, int]:
@@ -66,13 +65,13 @@ class ReplayedTrace(Trace):
         return dict(zip(KINDS, (sums @ self._observer.rates).tolist(), strict=True))
 
     @cached_property
-    def charges(self) -> list[Charge]:  # type: ignore[override]
-        charges = []
-        for charge, (members, times) in zip(self._observer.recorded.charges, self._observer.charges, strict=True):
+    def costs(self) -> list[CostEntry]:  # type: ignore[override]
+        costs = []
+        for charge, (members, times) in zip(self._observer.recorded.costs, self._observer.costs, strict=True):
             origin, values = self._read(members, times or members)
             if len(origin):
-                charges.append(charge._replace(origin=origin, times=values[:, 0].long() if times else None))
-        return charges
+                costs.append(charge._replace(origin=origin, times=values[:, 0].long() if times else None))
+        return costs
 
     @cached_property
     def signals(self) -> list[Signal]:  # type: ignore[override]

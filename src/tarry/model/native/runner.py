@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tarry.model.core.cache import Cache
-from tarry.model.core.native_switch import FEW_TOKENS, kernels_allowed, kernels_required
-from tarry.model.core.policy import Policy
+from tarry.model.core.context import Policy
+from tarry.model.core.dispatch import FEW_TOKENS, kernels_allowed, kernels_required
 from tarry.model.core.trace import Trace
 
 if TYPE_CHECKING:

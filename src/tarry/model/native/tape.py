@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
 from tarry.model.core.cache import Slot, SlotKey
-from tarry.model.core.layout import Layout
-from tarry.model.core.native_switch import WEIGHT_TYPES, is_plain
+from tarry.model.core.dispatch import WEIGHT_TYPES, is_plain
+from tarry.model.core.tokens import Layout
 
 
 class UnsupportedError(Exception):

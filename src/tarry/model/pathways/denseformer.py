@@ -4,12 +4,11 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from tarry.model.core.block import Stack, Step
-from tarry.model.core.call import Call
-from tarry.model.core.part import ParameterGroup
+from tarry.model.core.block import ParameterGroup, Stack, Step
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.pathways.history import HistoryPathway
+from tarry.model.pathways.base import HistoryPathway
 from tarry.settings import Settings
 
 
@@ -35,8 +34,8 @@ class DenseFormer(HistoryPathway):
     def enter(self, tokens: Tokens) -> Tokens:
         return self.keep(tokens, 0, tokens.hidden)
 
-    def write(self, tokens: Tokens, step: Step, update: Tensor, call: Call) -> Tokens:
-        tokens = super().write(tokens, step, update, call)
+    def write(self, tokens: Tokens, step: Step, update: Tensor, ctx: ForwardContext) -> Tokens:
+        tokens = super().write(tokens, step, update, ctx)
         if step == "mix":
             return tokens
         tokens = self.keep(tokens, self.layer + 1, tokens.hidden)

@@ -4,15 +4,14 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from tarry.model.core.block import Pathway, Stack, Step
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
+from tarry.model.core.block import MethodPart, ParameterGroup, Pathway, Stack, Step
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
-from tarry.model.core.part import MethodPart, ParameterGroup
 from tarry.model.core.shape import Shape
-from tarry.model.core.streams import weighted_sums
 from tarry.model.core.tokens import Tokens
-from tarry.model.depth.dense import Depth
+from tarry.model.core.trace import linear_macs
+from tarry.model.depth.base import Depth
+from tarry.model.pathways.base import weighted_sums
 from tarry.settings import Settings
 
 DYNAMIC_SCALE = 0.01
@@ -68,8 +67,8 @@ class HyperConnections(Pathway):
     settings_type = HyperSettings
 
     @classmethod
-    def objection(cls, other: type[MethodPart], settings: Settings) -> str | None:
-        if issubclass(other, Depth) and other.works_on_the_residual(settings):
+    def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
+        if issubclass(other, Depth) and other.uses_residual(settings):
             return f"{other.name} scores, blends or normalises one residual, and {cls.name} has several"
         return None
 
@@ -84,12 +83,12 @@ class HyperConnections(Pathway):
     def enter(self, tokens: Tokens) -> Tokens:
         return tokens.with_state(streams=torch.cat([tokens.hidden] * self.streams, 1).unflatten(1, (self.streams, -1)))
 
-    def prepare(self, tokens: Tokens, step: Step, call: Call) -> Tokens:
+    def prepare(self, tokens: Tokens, step: Step, ctx: ForwardContext) -> Tokens:
         step_input, mixed, write_weights = self.steps[step](tokens.state["streams"])
-        call.charge("block_macs", tokens.layout, self.macs // 2)
+        ctx.add_cost("block_macs", tokens.layout, self.macs // 2)
         return tokens.with_hidden(step_input).with_state(streams=mixed, write_weights=write_weights)
 
-    def write(self, tokens: Tokens, step: Step, update: Tensor, call: Call) -> Tokens:
+    def write(self, tokens: Tokens, step: Step, update: Tensor, ctx: ForwardContext) -> Tokens:
         written = weighted_sums(tokens.state["write_weights"].unsqueeze(1), [update.unsqueeze(1)])
         return tokens.with_state(streams=tokens.state["streams"] + written)
 

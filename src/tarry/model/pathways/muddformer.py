@@ -4,15 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.block import Norm, Stack, Step
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
+from tarry.model.core.block import Norm, ParameterGroup, Stack, Step
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
-from tarry.model.core.part import ParameterGroup
 from tarry.model.core.shape import Shape
-from tarry.model.core.streams import weighted_sums
 from tarry.model.core.tokens import Tokens
-from tarry.model.pathways.history import HistoryPathway
+from tarry.model.core.trace import linear_macs
+from tarry.model.pathways.base import HistoryPathway, weighted_sums
 from tarry.settings import Settings
 
 WAYS = ("residual", "for queries", "for keys", "for values")
@@ -69,14 +67,14 @@ class MuddFormer(HistoryPathway):
         key_gain, value_gain = self.key_and_value_gains
         return norm(tokens.state["for keys"]) * key_gain, norm(tokens.state["for values"]) * value_gain
 
-    def write(self, tokens: Tokens, step: Step, update: Tensor, call: Call) -> Tokens:
-        tokens = super().write(tokens, step, update, call)
+    def write(self, tokens: Tokens, step: Step, update: Tensor, ctx: ForwardContext) -> Tokens:
+        tokens = super().write(tokens, step, update, ctx)
         if step == "mix":
             return tokens
         output, normed = tokens.hidden, self.norm(tokens.hidden)
         tokens = self.keep(tokens, self.layer + 1, normed * self.pre_gains[0] if self.normalised else output)
         weights = (self.dynamic(F.gelu(self.hidden(normed))) + self.static).unflatten(1, (-1, len(self.ways)))
-        call.charge("block_macs", tokens.layout, self.macs)
+        ctx.add_cost("block_macs", tokens.layout, self.macs)
         mixes = weighted_sums(weights, [own.unsqueeze(1) for own in self.outputs(tokens, range(self.layer + 2))])
         if self.normalised:
             mixes = F.rms_norm(mixes, mixes.shape[-1:], eps=POST_EPS)

@@ -6,12 +6,11 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from tarry.model.core.block import Stack
-from tarry.model.core.call import Call
-from tarry.model.core.part import ParameterGroup, Part
+from tarry.model.core.block import ParameterGroup, Part, Stack
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.pathways.values import ValuePathway, ValueSettings
+from tarry.model.pathways.base import ValuePathway, ValueSettings
 
 
 class ResSettings(ValueSettings):
@@ -64,7 +63,7 @@ class ResFormer(ValuePathway):
     name = "resformer"
     source = "arXiv 2410.17897"
     settings_type = ResSettings
-    when_added: ClassVar[dict[str, Any]] = {"first_weight": 0.0, "own_weight": 1.0}
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"first_weight": 0.0, "own_weight": 1.0}
 
     weights: ValueWeights
     reader: int
@@ -77,6 +76,6 @@ class ResFormer(ValuePathway):
             pathways[layer].weights, pathways[layer].reader = weights, reader
         return pathways
 
-    def combine(self, own: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
+    def combine(self, own: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
         first_weight, own_weight = self.weights.of(self.reader)
         return torch.addcmul(own_weight * own, first_weight, first)

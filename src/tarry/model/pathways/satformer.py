@@ -6,14 +6,13 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from tarry.model.core.block import Stack
-from tarry.model.core.call import Call
-from tarry.model.core.cost import linear_macs
+from tarry.model.core.block import ParameterGroup, Stack
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
-from tarry.model.core.part import ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.model.pathways.values import ValuePathway, ValueSettings
+from tarry.model.core.trace import linear_macs
+from tarry.model.pathways.base import ValuePathway, ValueSettings
 
 GATE_RATE = 1e-3
 GATE_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {  # of logits [tokens, kv_heads]
@@ -41,7 +40,7 @@ class SatFormer(ValuePathway):
     name = "satformer"
     source = "arXiv 2605.03953"
     settings_type = SatSettings
-    when_added: ClassVar[dict[str, Any]] = {"start_shut": True}
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"start_shut": True}
 
     def __init__(self, shape: Shape, settings: SatSettings, layer: int, stack: Stack) -> None:
         super().__init__(shape, settings, layer, stack)
@@ -50,16 +49,16 @@ class SatFormer(ValuePathway):
         # Zero weights would also leave a model unchanged, but ReLU passes no gradient at 0: they would stay there.
         self.opening = nn.Parameter(torch.zeros(shape.kv_heads)) if self.reads and settings.start_shut else None
         self.macs = self.value_macs = linear_macs(self.gate)
-        self.spared_in_first_pass = self.macs if layer == 0 else 0
+        self.first_pass_savings = self.macs if layer == 0 else 0
 
-    def combine(self, own: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, call: Call) -> Tensor:
+    def combine(self, own: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
         assert self.gate is not None
         gate = GATE_FUNCTIONS[self.function](self.gate(normed))
         if self.opening is not None:
             gate = gate * self.opening
-        gate = call.expose(tokens.layout, value_gate=gate, own_values=own, first_values=first)["value_gate"]
-        call.charge("block_macs", tokens.layout, self.macs)
-        call.record(tokens.layout, value_gate=gate)
+        gate = ctx.apply_hook(tokens.layout, value_gate=gate, own_values=own, first_values=first)["value_gate"]
+        ctx.add_cost("block_macs", tokens.layout, self.macs)
+        ctx.record(tokens.layout, value_gate=gate)
         return torch.addcmul(own, gate.unsqueeze(-1).to(own.dtype), first)
 
     def parameter_groups(self) -> list[ParameterGroup]:

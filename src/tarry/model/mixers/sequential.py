@@ -10,13 +10,12 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Mixer
-from tarry.model.core.call import Call
+from tarry.model.core.block import MethodPart, Mixer, ParameterGroup, Part
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.history import short_convolution
-from tarry.model.core.layout import Layout
-from tarry.model.core.part import MethodPart, ParameterGroup, Part
 from tarry.model.core.shape import Shape
-from tarry.model.depth.dense import Depth
+from tarry.model.core.tokens import Layout
+from tarry.model.depth.base import Depth
 from tarry.settings import Settings
 
 NEGLIGIBLE = -40.0  # the exponent below which a weight is taken as 0; denormal numbers would slow a CPU down
@@ -30,7 +29,7 @@ class LayerSettings(Settings):
     """Which layers have this mixer, counting from 0; by default all. The others keep softmax attention."""
 
 
-class OrderedMixer(Mixer):
+class SequentialMixer(Mixer):
     """Takes its sense of position from the order of the tokens that reach it, and can be chosen for each layer."""
 
     @classmethod
@@ -45,8 +44,8 @@ class OrderedMixer(Mixer):
             raise TarryError(f"{cls.name} has no window, but windows gives layer {windowed[0]} one; set it to 0")
 
     @classmethod
-    def objection(cls, other: type[MethodPart], settings: Settings) -> str | None:
-        if issubclass(other, Depth) and other.sees_earlier_passes:
+    def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
+        if issubclass(other, Depth) and other.attends_to_earlier_passes:
             return f"{cls.name} needs its tokens in one order, and {other.name} reads several passes side by side"
         return None
 
@@ -59,10 +58,10 @@ class ShortConvolution(Part):
         self.name = name
         self.taps = nn.Parameter(torch.empty(taps, channels).uniform_(-1, 1) / taps**0.5)  # the oldest first
 
-    def forward(self, x: Tensor, layout: Layout, call: Call) -> Tensor:
-        return short_convolution(x, self.taps, layout, call.cache, (call.site, self.name))
+    def forward(self, x: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
+        return short_convolution(x, self.taps, layout, ctx.cache, (ctx.site, self.name))
 
-    def start_neutral(self) -> None:
+    def init_identity(self) -> None:
         self.taps.detach().zero_()[-1] = 1
 
     def parameter_groups(self) -> list[ParameterGroup]:

@@ -11,7 +11,7 @@ from tarry.checkpoint.model import Model
 from tarry.data.tasks.rows import ABSENT, TaskRows, inputs_of
 from tarry.evaluation.answers import score_answers
 from tarry.evaluation.scoring import Scorer, score_rows
-from tarry.model.core.head import cross_entropy, mean_head_loss
+from tarry.model.core.losses import cross_entropy, mean_head_loss
 from tarry.model.output import Output
 from tarry.training.corpus import Corpus
 
@@ -36,7 +36,7 @@ def answer_loss(model: Model, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingData:
     batch: Callable[[int, int, int], Tensor]  # the step, the number of rows and the seed
     row_length: int  # inputs in a row; for a task, on average
     objective: Objective
@@ -46,15 +46,15 @@ class Lesson:
     timed: Tensor  # ids [rows, time] to measure speed on
 
     @staticmethod
-    def of_text(corpus: Corpus, objective: Objective = next_token_loss) -> "Lesson":
+    def of_text(corpus: Corpus, objective: Objective = next_token_loss) -> "TrainingData":
         training, calibration, validation = corpus
         inputs = calibration[:, :-1], None
-        return Lesson(training.batch, training.length - 1, objective, validation, score_rows, inputs, validation)
+        return TrainingData(training.batch, training.length - 1, objective, validation, score_rows, inputs, validation)
 
     @staticmethod
-    def of_task(rows: TaskRows, held_out_tokens: int) -> "Lesson":
+    def of_task(rows: TaskRows, held_out_tokens: int) -> "TrainingData":
         calibration, validation = rows.held_out(held_out_tokens)
         ids, mask = inputs_of(calibration)
         length, timed = round(int(mask.sum()) / len(ids)), ids[mask].repeat(2)[None, : max(2, ids.shape[1])]
         score = partial(score_answers, marking=rows.task.marking)
-        return Lesson(rows.batch, length, answer_loss, validation, score, (ids, mask), timed)
+        return TrainingData(rows.batch, length, answer_loss, validation, score, (ids, mask), timed)

@@ -6,13 +6,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, Stack
-from tarry.model.core.call import Call
-from tarry.model.core.layout import Layout
-from tarry.model.core.part import MethodPart
-from tarry.model.core.policy import SKIP_NOTHING, Policy
+from tarry.model.core.block import Block, MethodPart, Stack
+from tarry.model.core.context import SKIP_NOTHING, ForwardContext, Policy
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
+from tarry.model.core.tokens import Layout, Tokens
 
 
 class Depth(MethodPart):
@@ -23,31 +20,31 @@ class Depth(MethodPart):
     """
 
     calibration_passes = 0
-    places = 1  # in the sequence, that each token takes; the last of them gives its output
+    positions_per_token = 1  # in the sequence, that each token takes; the last of them gives its output
     runs_each_block_once: ClassVar[bool] = False
-    sees_earlier_passes: ClassVar[bool] = False
+    attends_to_earlier_passes: ClassVar[bool] = False
 
     @classmethod
     def stack(cls, shape: Shape, settings: Any) -> Stack:
         return Stack(shape.layers, first_repeats=False)
 
     @classmethod
-    def works_on_the_residual(cls, settings: Any) -> bool:
+    def uses_residual(cls, settings: Any) -> bool:
         """Whether it reads or changes a token's state between blocks."""
         return not cls.runs_each_block_once
 
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
         super().__init__()
         # Of one token, with nothing skipped.
-        self.full_macs = sum(block.macs - block.pathway.spared_in_first_pass for block in blocks)
+        self.full_macs = sum(block.macs - block.pathway.first_pass_savings for block in blocks)
 
     def enter(self, embedded: Tensor, layout: Layout) -> Tensor:
         """What each place starts from, given the embedding [tokens, width] of its token."""
         return embedded
 
-    def forward(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
+    def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
         for block in blocks:
-            tokens = call.run(block, tokens)
+            tokens = ctx.run(block, tokens)
         return tokens
 
     @property

@@ -14,7 +14,7 @@ def writer_type() -> Any:
     return require("torch.utils.tensorboard", "tensorboard", "to log for TensorBoard").SummaryWriter
 
 
-class Board:
+class TensorBoardLogger:
     def __init__(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)  # it may hold steps that a resumed run takes again
         self._writer = writer_type()(str(folder), purge_step=0, flush_secs=10)

@@ -27,13 +27,13 @@ LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process 
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     channel: Any = None  # for Python values
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """The leader alone writes what there is one of."""
         return self.rank == 0
 
@@ -59,18 +59,18 @@ class Team:
                 raise own
         return outcomes
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """The leader does it, and the others wait for the result."""
-        result: Any = self.each(lambda: work() if self.leads else None)[0]
+        result: Any = self.each(lambda: work() if self.is_rank_zero else None)[0]
         return result
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 has_followed = False  # whether another process led this one's last run, and so has told of it
 
 
 @contextmanager
-def joined(parallel: str, out: Path, device: str = "auto") -> Iterator[Team]:
+def joined(parallel: str, out: Path, device: str = "auto") -> Iterator[ProcessGroup]:
     """Processes that were given different folders each train alone."""
     global has_followed
     has_followed = False
@@ -78,33 +78,33 @@ def joined(parallel: str, out: Path, device: str = "auto") -> Iterator[Team]:
     if is_launched and torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     if parallel == "none" or not is_launched:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     if os.environ.get("RANK") == "0":
         logger.warning("joining %s processes; for each to train alone, set parallel=none", os.environ["WORLD_SIZE"])
     try:
-        team = _everyone() if len(set(_everyone().gather(str(out)))) == 1 else ALONE
-        has_followed = not team.leads
-        _check_devices(team, choose_device(device))
-        yield team
+        group = _everyone() if len(set(_everyone().gather(str(out)))) == 1 else SINGLE_PROCESS
+        has_followed = not group.is_rank_zero
+        _check_devices(group, choose_device(device))
+        yield group
     except RuntimeError as error:
         if not LOST.search(str(error)):
             raise
         raise TarryError(f"another process of this run has stopped; the same command resumes {out}") from error
 
 
-def _check_devices(team: Team, device: torch.device) -> None:
-    if team.size == 1 or device.type == "cpu":
+def _check_devices(group: ProcessGroup, device: torch.device) -> None:
+    if group.size == 1 or device.type == "cpu":
         return
     if device.type != "cuda":
         raise TarryError(f"processes cannot share a run on {device.type}; set device=cpu, or start only one")
-    if len(set(team.gather(str(torch.cuda.get_device_properties(device).uuid)))) < team.size:
+    if len(set(group.gather(str(torch.cuda.get_device_properties(device).uuid)))) < group.size:
         raise TarryError("two processes would share a GPU; start one for each, and leave the device at auto")
 
 
 @cache
-def _everyone() -> Team:
+def _everyone() -> ProcessGroup:
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+    return ProcessGroup(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))

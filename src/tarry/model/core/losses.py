@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.layers import matrix_of
+from tarry.model.core.layers import dense_weight
 
 LOGITS_AT_ONCE = 1 << 23
 
@@ -21,7 +21,7 @@ def chunks(tokens: int, vocab_size: int) -> Iterator[slice]:
 
 def mean_head_loss(head: nn.Linear, hidden: Tensor, loss: ChunkLoss) -> Tensor:
     """The mean over hidden [tokens, width] of a loss on its logits."""
-    return _HeadLoss.apply(hidden, matrix_of(head, hidden.dtype), loss) / len(hidden)
+    return _HeadLoss.apply(hidden, dense_weight(head, hidden.dtype), loss) / len(hidden)
 
 
 def cross_entropy(head: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -38,20 +38,20 @@ def for_each_token(head: nn.Linear, hidden: Tensor, measure: ChunkLoss) -> Tenso
     return values
 
 
-def divergences(logits: Tensor, wanted: Tensor) -> Tensor:
+def kl_divergences(logits: Tensor, wanted: Tensor) -> Tensor:
     """[tokens]: KL(wanted || logits), from two sets of logits [tokens, vocabulary]."""
     own, wanted = logits.float().log_softmax(-1), wanted.float().log_softmax(-1)
     return F.kl_div(own, wanted, reduction="none", log_target=True).sum(-1)
 
 
-def token_divergences(head: nn.Linear, hidden: Tensor, target: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def token_kl_divergences(head: nn.Linear, hidden: Tensor, target: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """KL(target || hidden) of two sets of final states: its sum under weights [tokens], and each token's, detached."""
     each = hidden.new_empty(len(hidden), dtype=torch.float32)
 
     def weighted(logits: Tensor, at: slice) -> Tensor:
         with torch.no_grad():
             wanted = head(target[at])
-        own = divergences(logits, wanted)
+        own = kl_divergences(logits, wanted)
         each[at] = own.detach()
         return (own * weights[at]).sum()
 

@@ -1,11 +1,14 @@
-"""When native kernels may stand in for PyTorch."""
+"""Marks the functions that a recorder must see as one operation."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 FEW_TOKENS = 64  # up to here, a product waits for memory, and the kernels are ahead on any processor
@@ -49,3 +52,19 @@ def kernels_allowed() -> bool:
         and not torch.is_autocast_enabled("cpu")
         and not is_in_torch_dispatch_mode()
     )
+
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def primitive(function: Callable[P, R]) -> Callable[P, R]:
+    """Show `function` to a TorchFunctionMode whole, like one of PyTorch's own. Its first argument is a tensor."""
+
+    @wraps(function)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
+        if has_torch_function(args[:1]):
+            return handle_torch_function(dispatch, args[:1], *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return dispatch

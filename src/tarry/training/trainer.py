@@ -20,23 +20,23 @@ from tarry.errors import TarryError
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.trace import Measure
 from tarry.progress import progress_bar
-from tarry.training.board import writer_type
+from tarry.training.data import Objective, TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.interrupts import deferred_interrupt
-from tarry.training.lesson import Lesson, Objective
 from tarry.training.optimizer import Optimizer, rate_factor
-from tarry.training.parallel import Spread, spread_over
+from tarry.training.parallel import Parallelism, parallelism_for
+from tarry.training.process_group import ProcessGroup
 from tarry.training.settings import StepSettings
-from tarry.training.team import Team
+from tarry.training.tensorboard import writer_type
 
 logger = logging.getLogger(__name__)
 
 
-def check_can_step(settings: StepSettings, team: Team) -> None:
+def check_can_step(settings: StepSettings, group: ProcessGroup) -> None:
     if settings.tensorboard:
         writer_type()
-    if settings.batch_size < team.size:
-        raise TarryError(f"a batch_size of {settings.batch_size} cannot feed {team.size} processes; use fewer")
+    if settings.batch_size < group.size:
+        raise TarryError(f"a batch_size of {settings.batch_size} cannot feed {group.size} processes; use fewer")
 
 
 def accumulate_gradients(
@@ -47,7 +47,7 @@ def accumulate_gradients(
     seed: int = 0,
     stats: RoutingStats | None = None,
     measures: list[Measure] | None = None,
-    spread: Spread | None = None,
+    spread: Parallelism | None = None,
 ) -> dict[str, float]:
     """Returns the loss, and each auxiliary loss before its weight. It adds to `stats` and `measures`.
 
@@ -55,7 +55,7 @@ def accumulate_gradients(
     """
     mixed = settings.precision == "bfloat16" or (settings.precision == "auto" and bfloat16_pays(model.device))
     losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
-    spread, seen, measured = spread or Spread(), RoutingStats(), list[Measure]()
+    spread, seen, measured = spread or Parallelism(), RoutingStats(), list[Measure]()
 
     def weighted_loss(part: Tensor) -> Tensor:
         share = len(part) / len(rows)
@@ -71,39 +71,39 @@ def accumulate_gradients(
     for part in (parts := spread.parts(rows, settings.accumulation)):
         spread.backward(partial(weighted_loss, part), is_last=part is parts[-1])
     totals = Counter[str]()
-    for own, routing in spread.team.gather(({name: float(value) for name, value in losses.items()}, seen)):
+    for own, routing in spread.group.gather(({name: float(value) for name, value in losses.items()}, seen)):
         totals.update(own)
         if stats is not None:
             stats.merge(routing)
     if measures is not None:
-        measures += gathered_measures(measured, model, spread.team)
+        measures += gathered_measures(measured, model, spread.group)
     return dict(totals)
 
 
-def gathered_measures(measures: list[Measure], model: Model, team: Team) -> list[Measure]:
+def gathered_measures(measures: list[Measure], model: Model, group: ProcessGroup) -> list[Measure]:
     """So that controllers act alike in every process."""
-    if team.size == 1:
+    if group.size == 1:
         return measures
     parts: list[nn.Module] = list(model.parts())
     sent = [(parts.index(own.part), own.name, own.total.cpu(), own.tokens) for own in measures]
-    received = chain.from_iterable(team.gather(sent))
+    received = chain.from_iterable(group.gather(sent))
     return [Measure(parts[at], name, total.to(model.device), tokens) for at, name, total, tokens in received]
 
 
 @dataclass
-class Loop:
+class Trainer:
     model: Model
     changing: Callable[[], Mapping[str, Tensor]]  # the part of the model's state that a checkpoint must hold
     settings: StepSettings
-    lesson: Lesson
+    lesson: TrainingData
     folder: RunFolder
     pretrained: bool = True
     title: str = "training"
 
     def run(self, progress: bool) -> None:
         """From the folder's checkpoint, if it has one, to the last step."""
-        settings, team = self.settings, self.folder.team
-        with closing(spread_over(team, self.model, settings.parallel)) as self._spread:
+        settings, group = self.settings, self.folder.group
+        with closing(parallelism_for(group, self.model, settings.parallel)) as self._spread:
             start = self._start()
             with (
                 deferred_interrupt() as interrupted,
@@ -113,13 +113,13 @@ class Loop:
                 for done in range(start + 1, settings.steps + 1):
                     advance(done, f"loss {self._step(done):.3f}")
                     if settings.validate_every and done % settings.validate_every == 0 and done < settings.steps:
-                        team.lead(partial(self.validate, done))
-                    stop = any(team.gather(interrupted.is_set()))
+                        group.on_rank_zero(partial(self.validate, done))
+                    stop = any(group.gather(interrupted.is_set()))
                     if stop or done % settings.checkpoint_every == 0 or done == settings.steps:
                         self._checkpoint(done)
                     if stop:
                         raise KeyboardInterrupt
-        if any(team.gather(interrupted.is_set())):  # during the last checkpoint
+        if any(group.gather(interrupted.is_set())):  # during the last checkpoint
             raise KeyboardInterrupt
         del self._spread, self._optimizer
         self.model.eval()
@@ -134,7 +134,7 @@ class Loop:
         with self._spread.changing():
             start = self.folder.checkpoint.restore(self.changing())
         self._optimizer = Optimizer(self.model, self.settings, self.pretrained, self._spread.shards)
-        self.folder.team.each(partial(self._optimizer.restore, self.folder.checkpoint.optimizer_state()))
+        self.folder.group.each(partial(self._optimizer.restore, self.folder.checkpoint.optimizer_state()))
         self.model.train()
         self.model.activation_checkpointing = self.settings.activation_checkpointing
         if self.settings.tensorboard:
@@ -175,7 +175,9 @@ class Loop:
     def _checkpoint(self, done: int) -> None:
         # The last update is not yet vouched for by a loss, and finite weights can still overflow in use.
         row = self.lesson.validation[:1]
-        if done and not math.isfinite(self.folder.team.lead(lambda: self.lesson.score(self.model, row, None).loss)):
+        if done and not math.isfinite(
+            self.folder.group.on_rank_zero(lambda: self.lesson.score(self.model, row, None).loss)
+        ):
             raise self._diverged("the loss is", done)
         self.folder.checkpoint.save(done, self.changing(), self._optimizer.state(), self._spread)
 

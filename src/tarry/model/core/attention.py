@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,9 +10,50 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tarry.model.core.block import FullPrecision
 from tarry.model.core.cache import Cache, Counts, Slot, SlotKey
-from tarry.model.core.layout import Layout
-from tarry.model.core.primitive import primitive
+from tarry.model.core.dispatch import primitive
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Layout
+
+
+class Rotary(FullPrecision):
+    frequencies: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.amplitude = shape.rope_amplitude
+        self.register_buffer("frequencies", _frequencies(shape), persistent=False)
+
+    def forward(self, position: Tensor) -> Tensor:
+        """position [tokens] -> [tokens, head_size]: the cosines, then the sines."""
+        angles = position.float().unsqueeze(-1) * self.frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.amplitude
+
+
+def _frequencies(shape: Shape) -> Tensor:
+    index = torch.arange(shape.head_size // 2, dtype=torch.float32)
+    plain = 1.0 / shape.rope_theta ** (2 * index / shape.head_size)
+    start, end = shape.rope_ramp
+    match shape.rope_scaling:
+        case "none":
+            return plain
+        case "linear":
+            return plain / shape.rope_factor
+        case "llama3":  # linear in the frequency, between two wavelengths
+            stretched = (1 / start - plain / (2 * math.pi)) / (1 / start - 1 / end)
+        case "yarn":
+            stretched = (index - start) / (end - start)
+    return torch.lerp(plain, plain / shape.rope_factor, stretched.clamp(0, 1))
+
+
+@primitive
+def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    """Turn channel i with channel i + head_size / 2 in heads [tokens, heads, head_size]."""
+    cos, sin = rotation.to(heads.dtype).unsqueeze(1).chunk(2, dim=-1)
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
 
 NEVER = 2**31 - 1  # the position of padding: later than any query
 QUERIES_AT_ONCE = 512  # under a mask, which would otherwise grow with the square of the length
@@ -22,7 +64,7 @@ def _with_headroom(needed: int, least: int) -> int:
     return needed + max(needed // 16, least)  # growth is amortised, and about 6% of a long cache is idle
 
 
-class KeyValueSlot(Slot):
+class KVSlot(Slot):
     """All rows share one pool, in order of arrival, so memory follows the total and not the longest row."""
 
     def __init__(self, rows: int, like: Tensor) -> None:
@@ -63,19 +105,19 @@ class KeyValueSlot(Slot):
         self.entries[layout.row, nth] = torch.arange(start, end, dtype=torch.int32, device=keys.device)
         self.lengths += layout.counts.cpu().numpy()
 
-    def read(self) -> Memory:
+    def read(self) -> KVView:
         entries, filled = self._entries_of(np.arange(len(self.lengths)))
-        return Memory(self.keys[entries], self.values[entries], self.positions[entries].where(filled, NEVER))
+        return KVView(self.keys[entries], self.values[entries], self.positions[entries].where(filled, NEVER))
 
     def rewrite_keys(self, keys: Tensor) -> None:
         """In the shape that `read` gives."""
         entries, filled = self._entries_of(np.arange(len(self.lengths)))
         self.keys[entries[filled]] = keys.detach()[filled]
 
-    def select_rows(self, rows: Counts) -> KeyValueSlot:
+    def select_rows(self, rows: Counts) -> KVSlot:
         entries, filled = self._entries_of(rows)
         kept = entries[filled]
-        slot = KeyValueSlot(len(rows), self.keys)
+        slot = KVSlot(len(rows), self.keys)
         slot.keys, slot.values, slot.positions = self.keys[kept], self.values[kept], self.positions[kept]
         slot.entries = torch.zeros_like(entries)
         slot.entries[filled] = torch.arange(len(kept), dtype=torch.int32, device=kept.device)
@@ -97,7 +139,7 @@ def _grown(pool: Tensor, size: int) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class KVView:
     """What queries may read."""
 
     keys: Tensor  # [rows, entries, kv_heads, head_size]
@@ -106,23 +148,23 @@ class Memory:
     only: Layout | None = None  # set when the entries are exactly these tokens
 
 
-Memories = tuple[Memory, ...]  # which one softmax ranges over
+KVViews = tuple[KVView, ...]  # which one softmax ranges over
 
 
 @primitive
-def remember(keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> Memory:
+def write_kv(keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, key: SlotKey) -> KVView:
     """Add keys and values [tokens, kv_heads, head_size] to those of earlier calls."""
     keys = keys.to(values.dtype)
     if cache is not None:
-        slot = cache.slot(key, lambda rows: KeyValueSlot(rows, keys))
+        slot = cache.slot(key, lambda rows: KVSlot(rows, keys))
         slot.append(keys, values, layout)
         if slot.stored > layout.size:
             return slot.read()
-    return Memory(layout.to_rows(keys), layout.to_rows(values), layout.to_rows(layout.position, NEVER), layout)
+    return KVView(layout.to_rows(keys), layout.to_rows(values), layout.to_rows(layout.position, NEVER), layout)
 
 
 @primitive
-def attend(queries: Tensor, layout: Layout, memories: Memories, window: int) -> tuple[Tensor, Tensor]:
+def attend(queries: Tensor, layout: Layout, memories: KVViews, window: int) -> tuple[Tensor, Tensor]:
     """Causal attention for queries [tokens, heads, head_size] over the last `window` positions (0: all).
 
     Returns the result, of the same shape, and how many entries each query saw.
@@ -136,7 +178,7 @@ def attend(queries: Tensor, layout: Layout, memories: Memories, window: int) -> 
         own, near = slice(start, start + QUERIES_AT_ONCE), memory
         if memory.only is layout:  # no query sees further back, in columns, than its window
             band = slice(max(0, start - window), own.stop)
-            near = Memory(memory.keys[:, band], memory.values[:, band], memory.positions[:, band])
+            near = KVView(memory.keys[:, band], memory.values[:, band], memory.positions[:, band])
         visible = near.positions[:, None] <= positions[:, own]
         if window:
             visible &= near.positions[:, None] > positions[:, own] - window
@@ -145,19 +187,19 @@ def attend(queries: Tensor, layout: Layout, memories: Memories, window: int) -> 
     return layout.from_rows(torch.cat(mixed, 1)), layout.from_rows(torch.cat(seen, 1))
 
 
-def shares_of(memories: Memories, queries: Tensor, layout: Layout, window: int) -> Tensor:
+def shares_of(memories: KVViews, queries: Tensor, layout: Layout, window: int) -> Tensor:
     """[tokens, memories]: the weight that each memory gets, as a mean over heads."""
     marks = torch.eye(len(memories)).to(memories[0].values)
     marked = (replace(own, values=x.expand(*own.keys.shape[:3], -1)) for own, x in zip(memories, marks, strict=True))
     return attend(queries, layout, tuple(marked), window)[0].mean(1)
 
 
-def _side_by_side(memories: Memories) -> Memory:
+def _side_by_side(memories: KVViews) -> KVView:
     keys, values, positions = zip(*((memory.keys, memory.values, memory.positions) for memory in memories), strict=True)
-    return Memory(torch.cat(keys, 1), torch.cat(values, 1), torch.cat(positions, 1))
+    return KVView(torch.cat(keys, 1), torch.cat(values, 1), torch.cat(positions, 1))
 
 
-def _fused_attention(queries: Tensor, memory: Memory, visible: Tensor | None) -> Tensor:
+def _fused_attention(queries: Tensor, memory: KVView, visible: Tensor | None) -> Tensor:
     """Queries [rows, time, heads, head_size]; causal if there is no mask."""
     keys, values = memory.keys, memory.values
     if not queries.is_cpu and (visible is not None or queries.dtype == torch.float32):

@@ -45,7 +45,7 @@ def match_storage(model: nn.Module, dtype: torch.dtype) -> None:
             if module.scales is None:
                 module.weight.copy_(wide)
             else:
-                quantise(wide, module.weight, module.scales, name)
+                quantize(wide, module.weight, module.scales, name)
 
 
 def _unset(shapes: list[torch.Size], dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
@@ -62,7 +62,7 @@ def _unset(shapes: list[torch.Size], dtype: torch.dtype, device: torch.device) -
 
 
 @torch.no_grad()
-def quantise(source: Tensor, weight: Tensor, scales: Tensor, name: str) -> None:
+def quantize(source: Tensor, weight: Tensor, scales: Tensor, name: str) -> None:
     """Round each row of `source` to 255 levels, into `weight` and `scales`."""
     rows = max(1, VALUES_AT_ONCE // source.shape[1])
     for part, whole, unit in zip(source.split(rows), weight.split(rows), scales.split(rows), strict=True):

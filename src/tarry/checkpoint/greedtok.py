@@ -34,7 +34,7 @@ def cut_word(word: str, ids: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(ids[word[i:j]] for i, j in pairwise(at for at, flag in enumerate(cut) if flag))
 
 
-class PartitionEncoder:
+class GreedTokEncoder:
     """The tokenizers library has no such model. It holds the vocabulary, splits words and decodes."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:

@@ -9,23 +9,19 @@ from pydantic import Field, PositiveFloat, field_validator
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block
-from tarry.model.core.call import Call
+from tarry.model.core.block import Block, ParameterGroup, Part
+from tarry.model.core.context import ForwardContext, Policy
 from tarry.model.core.layers import Linear
-from tarry.model.core.layout import Layout, select
-from tarry.model.core.part import ParameterGroup, Part
-from tarry.model.core.policy import Policy
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
-from tarry.model.depth.calibration import Array, Scores, calibration_table, halting_table
-from tarry.model.depth.dense import Depth
-from tarry.model.depth.dial import Dial
+from tarry.model.core.tokens import Layout, Tokens, select
+from tarry.model.depth.base import Depth
+from tarry.model.depth.thresholds import Array, Scores, ThresholdTable, calibration_table, halting_table
 from tarry.settings import Settings
 
 Placement = Literal["alternate", "all"] | tuple[int, ...]
 
 
-class PlacementSettings(Settings):
+class RoutedLayerSettings(Settings):
     routed_layers: Placement = "alternate"
     """Which layers may be skipped: alternate (1, 3, 5, ...), all, or a list that counts from 0."""
     router_learning_rate: PositiveFloat | None = None
@@ -45,16 +41,16 @@ class PlacementSettings(Settings):
         return list(range(shape.layers)) if self.routed_layers == "all" else sorted(set(self.routed_layers))
 
 
-class RouterSettings(PlacementSettings):
+class RouterSettings(RoutedLayerSettings):
     capacity: float = Field(default=0.5, gt=0, le=1)
     """The share of each row's tokens that a routed layer runs in training."""
 
 
-class Route(Part):
+class RoutedLayer(Part):
     """One router with its decision. `forward` gets the `span` blocks that end with the routed one."""
 
     span: ClassVar[int] = 1
-    own_threshold = 0.0  # the method's rule before calibration
+    default_threshold = 0.0  # the method's rule before calibration
     macs: int  # what deciding costs each token, under causal routing
 
     def __init__(self, shape: Shape, settings: Any, number: int) -> None:
@@ -62,27 +58,27 @@ class Route(Part):
         self.settings = settings
         self.number = number  # among the model's routers, in the order in which they run
 
-    def forward(self, tokens: Tokens, call: Call, blocks: Sequence[Block]) -> Tokens:
+    def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         raise NotImplementedError
 
-    def choose(self, score: Tensor, layout: Layout, call: Call) -> Layout:
+    def choose(self, score: Tensor, layout: Layout, ctx: ForwardContext) -> Layout:
         """The causal decision, which prefill, decoding and scoring share."""
-        admitted = call.policy.admits(self.number, score, layout, call)
-        call.record(layout, score=score, selected=admitted)
+        admitted = ctx.policy.admits(self.number, score, layout, ctx)
+        ctx.record(layout, score=score, selected=admitted)
         return select(admitted, layout)
 
-    def teach(self, logit: Tensor, chosen: Layout, layout: Layout, call: Call, weight: float) -> None:
+    def teach(self, logit: Tensor, chosen: Layout, layout: Layout, ctx: ForwardContext, weight: float) -> None:
         """Train a causal logit [tokens] to foresee the choice of a teacher that saw the whole row."""
         selected = layout.membership(chosen)
         loss = F.binary_cross_entropy_with_logits(logit.float(), selected, reduction="none")
-        call.penalise("causal", weight, layout, loss)
-        call.record(layout, score=logit, selected=selected, foreseen=logit >= self.own_threshold)
+        ctx.add_aux_loss("causal", weight, layout, loss)
+        ctx.record(layout, score=logit, selected=selected, foreseen=logit >= self.default_threshold)
 
 
 class CausalRouter(Part):
     """Foresees the teacher's choice. Its input is detached, so it never changes the language model."""
 
-    def __init__(self, inputs: int, shape: Shape, settings: PlacementSettings, outputs: int = 1) -> None:
+    def __init__(self, inputs: int, shape: Shape, settings: RoutedLayerSettings, outputs: int = 1) -> None:
         super().__init__()
         self.learning_rate = settings.router_learning_rate
         self.hidden = Linear(inputs, max(1, shape.width // 4), bias=True)
@@ -96,10 +92,10 @@ class CausalRouter(Part):
         return [ParameterGroup("causal_router", list(self.parameters()), self.learning_rate)]
 
 
-class DialledDepth(Depth):
+class BudgetedDepth(Depth):
     """A depth method whose budget is set by thresholds on scores."""
 
-    dial: Dial
+    dial: ThresholdTable
     calibration_passes = 9
     fallback_budget: ClassVar[float | None] = None  # while no default is set; None is the method's own rule
 
@@ -126,7 +122,7 @@ class DialledDepth(Depth):
         self.dial.forget()
 
 
-class HaltingDepth(DialledDepth):
+class HaltingDepth(BudgetedDepth):
     """A token that one router stops never meets the later ones. All share one threshold."""
 
     calibration_passes = 7
@@ -135,12 +131,12 @@ class HaltingDepth(DialledDepth):
         self.dial.calibrate(partial(halting_table, run, self.dial.savings, self.calibration_passes))
 
 
-class PlacedDepth(DialledDepth):
+class PlacedDepth(BudgetedDepth):
     """Each router stands before a layer of its own."""
 
     @classmethod
     def check(cls, shape: Shape, settings: Settings) -> None:
-        layers = cast(PlacementSettings, settings).layers(shape)
+        layers = cast(RoutedLayerSettings, settings).layers(shape)
         if not layers or layers[-1] >= shape.layers:
             raise TarryError(
                 f"{cls.name} cannot route layers {layers} of a model with {shape.layers}; "
@@ -158,31 +154,31 @@ class PlacedDepth(DialledDepth):
 
 
 class RoutedDepth(PlacedDepth):
-    route_type: ClassVar[type[Route]]
+    layer_type: ClassVar[type[RoutedLayer]]
 
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
         self.settings = settings
         routes = {layer: self.make_route(shape, number) for number, layer in enumerate(settings.layers(shape))}
         self.routes = nn.ModuleDict({str(layer): route for layer, route in routes.items()})
-        self.dial = Dial(
+        self.dial = ThresholdTable(
             savings=[blocks[layer].macs / self.full_macs for layer in routes],
             ceiling=1 + sum(route.macs for route in routes.values()) / self.full_macs,
-            own_threshold=next(iter(routes.values())).own_threshold,
+            default_threshold=next(iter(routes.values())).default_threshold,
         )
 
-    def make_route(self, shape: Shape, number: int) -> Route:
-        return self.route_type(shape, self.settings, number)
+    def make_route(self, shape: Shape, number: int) -> RoutedLayer:
+        return self.layer_type(shape, self.settings, number)
 
-    def forward(self, tokens: Tokens, blocks: Sequence[Block], call: Call) -> Tokens:
+    def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
         done = 0
         for name, route in self.routes.items():
             layer = int(name)
-            first = layer + 1 - cast(Route, route).span
-            tokens = super().forward(tokens, blocks[done:first], call)
-            tokens = call.at(layer).run(partial(route, blocks=blocks[first : layer + 1]), tokens)
+            first = layer + 1 - cast(RoutedLayer, route).span
+            tokens = super().forward(tokens, blocks[done:first], ctx)
+            tokens = ctx.at(layer).run(partial(route, blocks=blocks[first : layer + 1]), tokens)
             done = layer + 1
-        return super().forward(tokens, blocks[done:], call)
+        return super().forward(tokens, blocks[done:], ctx)
 
     def calibrate(self, run: Callable[[Policy], None]) -> None:
         super().calibrate(run)
