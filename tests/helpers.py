@@ -72,3 +72,9 @@ def sentencepiece_like():
 def only(name, tap):
     """A tap that is shown values only where they include this one."""
     return lambda site, layout, values: (tap(site, layout, values) or {}) if name in values else {}
+
+
+def cached_tokens(cache):
+    """For each site that has keys and values, how many each row holds."""
+    keys = {key for key, slot in cache.named_slots() if slot.kv is not None}
+    return {key[0]: [len(row.slots[key].kv) for row in cache.row_list] for key in keys}

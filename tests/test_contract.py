@@ -1,11 +1,16 @@
 """Every registered method inherits these tests."""
 
+import copy
+from functools import lru_cache
+
 import pytest
+import torch
 
 import tarry
 from tarry.testing import CHECKS, Subject
+from tarry.testing.contract import SPLITS, cached_equals_uncached
 
-ORDERED = ("stick-breaking", "path", "deltanet")
+SEQUENTIAL = ("stick-breaking", "path", "deltanet")
 VARIANTS = [
     ("dense", {"tied": True, "qk_norm": False, "qkv_bias": True, "ffn_bias": True, "windows": [5, 0, 5, 1]}),
     ("mod", {"routed_layers": "all", "capacity": 0.25, "update_weight": "sigmoid", "decide_by": "score"}),
@@ -19,6 +24,7 @@ VARIANTS = [
     ("adaptive-cotformer", {"repeats": 4, "layers_before": 0, "layers_after": 2}),
     ("sut", {"repeats": 3, "halting_threshold": 0.7, "experts": 3, "attention_experts": 3}),
     ("early-exit", {"exits": [1, 3], "tied": True}),
+    ("early-exit", {"decide_by": "confidence", "exits": [1, 2]}),
     ("mod+moe", {"experts": 3, "active_experts": 1}),
     ("satformer", {"gate_function": "softmax-sigmoid", "gate_bias": True, "reading_layers": 2, "start_shut": True}),
     ("mod+resformer", {"value_weights": "learned", "routed_layers": [0, 2]}),
@@ -32,29 +38,55 @@ VARIANTS = [
     *((method, {}) for method in ("sdt+deltanet", "mod+stick-breaking")),
     (
         "predictive+stick-breaking+path+deltanet",
-        {name: {"mixer_layers": [layer]} for layer, name in enumerate(ORDERED)},
+        {name: {"mixer_layers": [layer]} for layer, name in enumerate(SEQUENTIAL)},
     ),
     ("deltanet", {"convolution": 1, "negative_eigenvalues": True, "readout_bias": True, "mixer_layers": [0, 3]}),
 ]
-CASES = [pytest.param(method, {}, id=method) for method in tarry.methods()] + [
-    pytest.param(method, settings, id=f"{method}({','.join(settings)})") for method, settings in VARIANTS
-]
+CASES = [(method, {}) for method in tarry.methods()] + VARIANTS
+every_case = pytest.mark.parametrize(
+    "case", range(len(CASES)), ids=[f"{method}({','.join(settings)})" for method, settings in CASES]
+)
+TRAINING_CLAUSES = (
+    "every_parameter_gets_a_gradient",
+    "gradients_ignore_how_a_batch_is_run",
+    "training_lowers_the_loss",
+)
+
+
+@lru_cache(maxsize=1)
+def built(case):
+    method, settings = CASES[case]
+    return Subject(method, **settings)
+
+
+def subject_for(case, trains=False):
+    """Consecutive tests share a model and its recordings, unless they change it."""
+    subject = copy.copy(built(case))
+    subject.random = torch.Generator().set_state(subject.random.get_state())
+    if trains:
+        subject.model = copy.deepcopy(subject.model)
+    return subject
 
 
 @pytest.mark.parametrize("clause", CHECKS)
-@pytest.mark.parametrize(("method", "settings"), CASES)
-def test_contract(method, settings, clause):
-    CHECKS[clause](Subject(method, **settings))
+@every_case
+def test_contract(case, clause):
+    subject = subject_for(case, trains=clause in TRAINING_CLAUSES)
+    if clause == "cached_equals_uncached":  # The cases take turns at the lengths of prefill.
+        cached_equals_uncached(subject, [*SPLITS[case % 16 : -2 : 16], *SPLITS[-2:]])
+    else:
+        CHECKS[clause](subject)
 
 
-@pytest.mark.parametrize("clause", CHECKS)
-def test_contract_of_exits_by_confidence(clause):
-    """Apart from the others, because it decodes part by part."""
-    CHECKS[clause](Subject("early-exit", decide_by="confidence", exits=[1, 2]))
+@pytest.mark.slow
+@every_case
+def test_every_length_of_prefill(case):
+    cached_equals_uncached(subject_for(case), SPLITS[:-2])
 
 
-@pytest.mark.parametrize(("method", "settings"), CASES)
-def test_decoding_is_native(method, settings):
-    subject = Subject(method, **settings)
-    for hold in (False, True):
-        assert subject.run(subject.ids[:, :1], cache=subject.model.new_cache(), hold=hold).path == "native"
+def test_only_exits_by_confidence_are_excused_from_the_native_path():
+    models = (tarry.build(method, vocab_size=9, width=8, **settings) for method, settings in CASES)
+    excused = [
+        case for case, model in zip(CASES, models, strict=True) if not all(x.must_run_natively for x in model.parts())
+    ]
+    assert excused == [("early-exit", {"decide_by": "confidence", "exits": [1, 2]})]

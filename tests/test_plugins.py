@@ -62,6 +62,12 @@ def test_a_router_that_the_executor_cannot_run_still_keeps_the_contract():
     assert subject.run(subject.ids[:, :1]).path == "pytorch"
 
 
+def test_the_contract_fails_if_a_router_that_must_run_natively_does_not():
+    router(lambda hidden, past: hidden.median(-1).values).must_run_natively = True
+    with pytest.raises(AssertionError, match="fell back to PyTorch"):
+        tarry.testing.check("mine")
+
+
 @pytest.mark.parametrize(
     ("score", "clause"),
     [
@@ -97,10 +103,10 @@ def test_pathway_state_travels_through_selection():
             super().__init__(shape, settings, layer, stack)
             self.share = nn.Parameter(torch.ones(()))
 
-        def enter(self, tokens):
+        def init_state(self, tokens):
             return tokens.with_state(earlier=tokens.hidden[:, :20].unflatten(1, (2, 10)))
 
-        def values(self, tokens, normed, values, call):
+        def mix_values(self, tokens, normed, values, ctx):
             mixed = values + self.share * tokens.state["earlier"]
             return tokens.with_state(earlier=values), mixed
 

@@ -1,4 +1,4 @@
-"""Refusing a model that the machine cannot hold, before any of it is filled in."""
+"""Which device to compute on, in which type, and whether a model fits in its memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +8,8 @@ import psutil
 import torch
 
 from tarry.errors import TarryError, first_line
+
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -26,16 +28,13 @@ def bfloat16_pays(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-
-
 def capacity(device: torch.device) -> int:
-    """All the bytes that there are, and not those free now, so that nothing which could run is refused."""
+    """The device's total memory. It is not the free memory, so that nothing which could run is refused."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     memory = psutil.virtual_memory().total
     for path in CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # there is none
+        with suppress(OSError, ValueError):  # There is no limit.
             memory = min(memory, int(path.read_text()))
     return memory + psutil.swap_memory().total
 
@@ -47,7 +46,7 @@ def check_memory(needed: int, device: torch.device, what: str, remedy: str) -> N
 
 @contextmanager
 def explain_allocation_error() -> Iterator[None]:
-    """Unset tensors take no memory, but the system refuses even to promise one that is larger than itself."""
+    """Uninitialised tensors take no memory yet, but the system refuses to reserve one that could never fit."""
     try:
         yield
     except (RuntimeError, TypeError) as error:

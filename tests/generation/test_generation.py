@@ -4,11 +4,11 @@ import torch
 from helpers import sentencepiece_like
 from hypothesis import given
 from hypothesis import strategies as st
+from tarry.generation.transcript import Transcript
 
 import tarry
 from tarry.generation import text as generation_module
 from tarry.generation.sampling import Sampling, sample
-from tarry.generation.transcript import Transcript
 
 PROMPTS = ["The cat sees the moon. A dog", "Z", "", "The café likes "]
 

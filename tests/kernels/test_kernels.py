@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import tarry
+from tarry.kernels.instructions import KINDS, Op
 from tarry.kernels.launch import linear
 from tarry.kernels.pointwise import fast_exp
 from tarry.model import registry
 from tarry.model.core.dispatch import use_path
-from tarry.model.core.layers import rounded_linear
+from tarry.model.core.layers import quantized_linear
+from tarry.model.core.weights import format_of
 from tarry.testing import Subject
 
 
@@ -25,7 +27,16 @@ from tarry.testing import Subject
 def test_linear_equals_its_twin(two_threads, storage, tokens, outputs, inputs):
     x, weight = torch.randn(inputs, tokens).T, torch.randn(outputs, inputs).mul(40).clamp(-128, 127).to(storage)
     scales = torch.rand(outputs) if storage == torch.int8 else None
-    torch.testing.assert_close(linear(x, weight, scales), rounded_linear(x, weight, scales, None), atol=5e-3, rtol=1e-5)
+    torch.testing.assert_close(
+        linear(x, weight, scales, format_of(weight).kernel),
+        quantized_linear(x, weight, scales, None),
+        atol=5e-3,
+        rtol=1e-5,
+    )
+
+
+def test_every_operation_has_a_kind():
+    assert set(KINDS) == set(Op)
 
 
 def test_exp_is_as_accurate_as_float32():
@@ -67,6 +78,8 @@ def test_a_padded_prefill_of_several_chunks_equals_its_twin(two_threads, method)
 def test_more_threads_than_cores_give_the_same_bits():
     code = """
 import torch
+from tarry.model.core.weights import format_of
+from tarry.kernels.instructions import KINDS, Op
 from tarry.testing import Subject
 subject, results = Subject("sdt", width=96), []
 for threads in (1, 2, 7) * 10:

@@ -58,9 +58,9 @@ def test_one_recording_serves_the_own_rule_and_every_budget():
 def test_calibration_ignores_padding():
     subject = Subject("stt")
     tarry.calibrate(subject.model, subject.ids[:, 10:])
-    unpadded = subject.model.depth.dial.table.clone()
+    unpadded = subject.model.depth.thresholds.table.clone()
     tarry.calibrate(subject.model, subject.ids, (torch.arange(32) >= 10).expand(3, -1))
-    torch.testing.assert_close(subject.model.depth.dial.table, unpadded)
+    torch.testing.assert_close(subject.model.depth.thresholds.table, unpadded)
 
 
 def test_dynamic_capacity_keeps_the_differences_between_layers():

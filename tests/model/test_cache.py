@@ -2,11 +2,12 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
+from helpers import cached_tokens
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tarry
-from tarry.model.core.attention import KVSlot
+from tarry.model.core.slots import TokenBuffer
 from tarry.testing import Subject
 
 
@@ -15,32 +16,125 @@ def subject(request):
     return Subject(request.param, surprise_window=4)
 
 
+@pytest.fixture(scope="module", params=["sdt+deltanet+eve", "stt+path", "pause"])
+def stateful(request):
+    """Together these have every kind of slot."""
+    options = {"sdt+deltanet+eve": {"surprise_window": 4, "memory": True}}.get(request.param, {})
+    return Subject(request.param, layers=2, **options)
+
+
 @given(st.data())
-def test_any_sequence_of_ragged_calls_and_row_selections_equals_solo_runs(subject, data):
-    cache, histories = subject.model.new_cache(), [[], [], []]
-    for _ in range(data.draw(st.integers(1, 6))):
+@settings(max_examples=25)
+def test_any_sequence_of_operations_on_a_cache_equals_solo_runs(stateful, data):
+    cache, histories, marks = stateful.model.new_cache(), [[], []], [None, None]
+    cache.add_rows(2)
+    for _ in range(data.draw(st.integers(2, 6))):
+        rows = st.lists(st.integers(0, len(histories) - 1), min_size=1, max_size=3)
+        match data.draw(st.sampled_from(["mark", "rewind", "rewind", "unmark", "select", "rotate", "add"])):
+            case "mark" | "unmark" as operation:
+                getattr(cache, operation)(chosen := data.draw(rows))
+                for row in chosen:
+                    marks[row] = len(histories[row]) if operation == "mark" else None
+            case "rewind":
+                limits = [0 if mark is None else len(ids) - mark for ids, mark in zip(histories, marks, strict=True)]
+                cache.rewind(counts := [data.draw(st.integers(0, limit)) for limit in limits])
+                histories = [ids[: len(ids) - count] for ids, count in zip(histories, counts, strict=True)]
+            case "select":
+                cache = cache.select_rows(chosen := data.draw(rows))
+                histories, marks = [list(histories[row]) for row in chosen], [marks[row] for row in chosen]
+            case "rotate":
+                cache.add_rows(cache.remove_rows([0]))
+                histories, marks = histories[1:] + histories[:1], marks[1:] + marks[:1]
+            case "add":
+                cache.add_rows(1)
+                cache.mark([len(histories)])
+                histories, marks = [*histories, []], [*marks, 0]
+
         chunks = [data.draw(st.lists(st.integers(-15, 60), min_size=5, max_size=5)) for _ in histories]
         ids = torch.tensor(chunks)[:, : data.draw(st.integers(1, 5))]
-        with tarry.use_kernels(data.draw(st.booleans())):
-            logits = subject.logits(ids, ids >= 0, cache=cache)
-        for history, row, own in zip(histories, ids, logits, strict=True):
+        output = stateful.run_on(data.draw(st.booleans()), ids, ids >= 0, cache=cache, hold=True)
+        for history, row, logits in zip(histories, ids, output.logits, strict=True):
             if new := row[row >= 0].tolist():
                 history += new
-                solo = subject.logits(torch.tensor([history]))[0, -len(new) :]
-                torch.testing.assert_close(own[row >= 0], solo, atol=1e-4, rtol=0)
-        assert cache.lengths.tolist() == list(map(len, histories))
-        if data.draw(st.booleans()):
-            rows = data.draw(st.lists(st.integers(0, len(histories) - 1), min_size=1, max_size=4))
-            cache, histories = cache.select_rows(rows), [list(histories[row]) for row in rows]
+                solo = stateful.logits(torch.tensor([history]), hold=True)[0, -len(new) :]
+                torch.testing.assert_close(logits[row >= 0], solo, atol=1e-4, rtol=0)
+        assert (cache.lengths // cache.positions_per_token).tolist() == list(map(len, histories))
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_long_stretch_after_a_mark_rewinds_and_unmarking_frees_its_log(stateful, native):
+    ids, cache = stateful.random_ids(1, 150), stateful.model.new_cache()
+    stateful.run_on(native, ids[:, :10], cache=cache)
+    unmarked = cache.clone()
+    cache.mark()
+    for rows in (cache, unmarked):
+        stateful.run_on(native, ids[:, 10:], cache=rows)
+    twin = cache.clone()
+    twin.rewind(5)
+    expected = stateful.logits(ids)[:, -5:]
+    torch.testing.assert_close(stateful.logits(ids[:, -5:], cache=twin), expected, atol=1e-4, rtol=0)
+    cache.unmark()
+    assert cache.clone().allocated_bytes == unmarked.clone().allocated_bytes
+
+
+def test_a_rollback_that_is_itself_interrupted_finishes_on_the_next_use(stateful, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cache = stateful.model.new_cache()
+    stateful.run(stateful.ids[:, :9], cache=cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(stateful.model.head, "forward", interrupt)
+        patch.setattr(TokenBuffer, "truncate", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            stateful.run(stateful.random_ids(3, 4), cache=cache)
+    expected = stateful.logits(stateful.ids)[:, 9:]
+    torch.testing.assert_close(stateful.logits(stateful.ids[:, 9:], cache=cache), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "cause"),
+    [
+        (lambda cache: cache.rewind(3), "row 0 by 3 tokens: it has 2 since its mark"),
+        (lambda cache: cache.rewind([2, 1, 1]), "row 2 by 1 tokens: it has no mark"),
+        (lambda cache: cache.rewind([-1, 0, 0]), "row 0 by -1 tokens"),
+        (lambda cache: cache.rewind([1, 1]), "one for each of 3 rows"),
+        (lambda cache: cache.rewind(0.5), "give a whole number"),
+        (lambda cache: cache.select_rows([2]).rewind(), "no mark to rewind to"),
+        (lambda cache: cache.remove_rows([0, 3]), r"cannot select rows \[0, 3\]"),
+        (lambda cache: cache.add_rows(-1), "cannot add -1 rows"),
+        (lambda cache: cache.add_rows(cache), "its own rows"),
+        (lambda cache: cache.add_rows(tarry.build(vocab_size=9).new_cache()), "different model"),
+    ],
+)
+def test_a_misuse_is_named_and_changes_nothing(subject, misuse, cause):
+    cache = subject.model.new_cache()
+    subject.run(subject.ids[:, :4], cache=cache)
+    cache.mark([0, 1])
+    subject.run(subject.ids[:, 4:6], cache=cache)
+    with pytest.raises(tarry.TarryError, match=cause):
+        misuse(cache)
+    assert cache.lengths.tolist() == [6, 6, 6]
+
+
+@pytest.mark.parametrize("name", ["budget", "hold", "seed"])
+def test_a_list_of_the_wrong_length_is_refused(subject, name):
+    with pytest.raises(tarry.TarryError, match=f"{name} has 2 values for 3 rows"):
+        subject.run(subject.ids, **{name: [1, 1]})
+
+
+def test_gradients_flow_through_a_call_after_later_calls_have_written_to_its_cache(subject):
+    cache = subject.model.new_cache()
+    subject.run(subject.ids[:1, :8], cache=cache)
+    first, _ = (subject.model(subject.ids[:1, [t]], budget=subject.budget, cache=cache) for t in (8, 9))
+    assert torch.autograd.grad(first.logits.sum(), subject.model.embedding.weight)[0].any()
 
 
 def test_a_routed_slot_holds_exactly_the_selected_tokens(subject):
     cache = subject.model.new_cache()
     selected = subject.run(subject.ids, cache=cache).trace.signal("selected")
-    for (site, _), slot in cache.slots.items():
-        if isinstance(slot, KVSlot):
-            expected = selected[site].sum(1).tolist() if site in selected else [32, 32, 32]
-            assert slot.lengths.tolist() == expected
+    for site, counts in cached_tokens(cache).items():
+        assert counts == (selected[site].sum(1).tolist() if site in selected else [32, 32, 32])
 
 
 @torch.no_grad()

@@ -44,11 +44,12 @@ def test_a_leaver_takes_its_exits_prediction_and_leaves_keys_made_from_its_exit_
         top = predicted.softmax(-1).amax(-1)
         assert top[left].min() > top[1:][~left[1:]].max()
     for layer in (2, 3):
-        block, slot = model.blocks[layer], cache.slots[Site(layer), "keys and values"]
+        block = model.blocks[layer]
+        cached_keys, cached_values = cache.row_list[0].slots[Site(layer), "keys and values"].kv.tensors
         keys, values = (own(block.mixer_norm(x)).view(32, 2, 10) for own in (block.mixer.key, block.mixer.value))
-        assert_close(slot.keys[:32][left], rotate(block.mixer.key_norm(keys), model.rotary(torch.arange(32)))[left])
-        assert_close(slot.values[:32][left], values[left])
-        assert not torch.allclose(slot.values[:32][~left], values[~left], atol=0.01)
+        assert_close(cached_keys[:32][left], rotate(block.mixer.key_norm(keys), model.rotary(torch.arange(32)))[left])
+        assert_close(cached_values[:32][left], values[left])
+        assert not torch.allclose(cached_values[:32][~left], values[~left], atol=0.01)
 
 
 def test_the_exits_learn_the_last_layers_prediction_and_leave_it_alone():

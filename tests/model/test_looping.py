@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import cached_tokens
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.model.core.attention import KVSlot, rotate
+from tarry.model.core.attention import rotate
 from tarry.model.core.context import Policy
+from tarry.model.core.slots import KVSlot
 from tarry.testing import Subject
 from tarry.testing.subject import SHAPE
 
@@ -132,9 +134,9 @@ def test_a_stopped_token_never_returns_costs_nothing_and_leaves_no_keys(adaptive
     decisions = list(output.trace.signal("selected").values())
     passes = [torch.ones_like(decisions[0]), *(own.nan_to_num() for own in decisions)]
     assert all(decision.isnan().equal(before == 0) for decision, before in zip(decisions, passes, strict=False))
-    lengths = {site.repeat: slot.lengths for (site, _), slot in cache.slots.items() if site.layer == 2}
-    assert [lengths[repeat].tolist() for repeat in range(4)] == [own.sum(1).tolist() for own in passes]
-    assert all(isinstance(slot, KVSlot) for slot in cache.slots.values())
+    lengths = {site.repeat: counts for site, counts in cached_tokens(cache).items() if site.layer == 2}
+    assert [lengths[repeat] for repeat in range(4)] == [own.sum(1).tolist() for own in passes]
+    assert all(isinstance(slot, KVSlot) for _, slot in cache.named_slots())
     assert output.cost.block_macs == adaptive.model.blocks[0].macs * (3 * adaptive.ids.numel() + int(sum(passes).sum()))
 
 

@@ -21,7 +21,7 @@ def sticks(layout, cache, q, k, v):
 
 
 def paths(layout, cache, q, k, v, w, b):
-    return path.attend_along_path(q, layout, path.reflect_and_remember(k, v, w, b, layout, cache, KEY))[0]
+    return path.attend_along_path(q, layout, path.reflect_and_write_kv(k, v, w, b, layout, cache, KEY))[0]
 
 
 def deltas(layout, cache, q, k, v, b, g):
@@ -45,9 +45,9 @@ def inputs(form, time, heads=2, size=4):
 def run(form, *tensors, cuts=()):
     """One row, whole or through a cache in pieces."""
     cache, done, results = Cache(None) if cuts else None, 0, []
+    if cache:
+        cache.add_rows(1)
     for piece in zip(*(x.tensor_split(cuts) for x in tensors), strict=True):
-        if cache:
-            cache.admit(None, 1)
         layout = Layout.of(torch.zeros(1, len(piece[0])), None, torch.tensor([done]) if cuts else None)
         results.append(form(layout, cache, *piece))
         done += len(piece[0])
@@ -76,7 +76,7 @@ def test_blocks_of_any_size_and_steps_equal_the_loop(block, form, size, cuts):
 def test_gradients_are_right(block, form):
     block(3)
     tensors = [x.clone().requires_grad_() for x in inputs(form, 8, heads=1, size=2)]
-    assert torch.autograd.gradcheck(lambda *own: run(form, *own), tensors)
+    assert torch.autograd.gradcheck(lambda *values: run(form, *values), tensors)
 
 
 def test_the_remainder_is_what_no_token_took_and_has_a_right_gradient(block):
@@ -90,7 +90,9 @@ def test_the_remainder_is_what_no_token_took_and_has_a_right_gradient(block):
     taken, left = taken_and_left(q, k)
     torch.testing.assert_close(taken[..., 0] + left, torch.ones_like(left))
     assert left[0].tolist() == [1, 1]
-    assert torch.autograd.gradcheck(lambda *own: taken_and_left(*own)[1], [x.clone().requires_grad_() for x in (q, k)])
+    assert torch.autograd.gradcheck(
+        lambda *values: taken_and_left(*values)[1], [x.clone().requires_grad_() for x in (q, k)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -172,7 +174,7 @@ def test_each_layer_can_have_its_own_mixer(tmp_path):
         ("path", {"mixer_layers": [4]}, "give some of 0 to 3"),
         ("path", {"mixer_layers": []}, "give some of 0 to 3"),
         ("deltanet", {"windows": [0, 8, 0, 0]}, "gives layer 1 one"),
-        ("cotformer+stick-breaking", {}, "several passes side by side"),
+        ("cotformer+stick-breaking", {}, "several passes at once"),
     ],
 )
 def test_what_has_no_meaning_is_refused(method, settings, message):

@@ -66,7 +66,7 @@ def by_the_equations(model, method, ids, teacher):
 @torch.no_grad()
 def test_a_method_follows_its_equations(method, teacher):
     subject = Subject(method, layers=2)
-    subject.model.depth.dial.forget()  # back to the method's own rule
+    subject.model.depth.thresholds.invalidate()  # back to the method's own rule
     ids = subject.random_ids(1, 120)
     output = subject.model(ids, routing="teacher" if teacher else "causal")
     logits, loss = by_the_equations(subject.model, method, ids[0], teacher)
@@ -94,7 +94,7 @@ def test_everything_selected_at_weight_one_is_the_dense_model():
 @torch.no_grad()
 def test_a_layer_that_no_token_chose_is_the_identity(method, time):
     subject = Subject(method)
-    subject.model.depth.dial.forget()
+    subject.model.depth.thresholds.invalidate()
     for route in subject.model.depth.routes.values():
         route.causal_router.output.bias[0] = -1e4
     ids = subject.ids[:, :time]
@@ -167,6 +167,9 @@ def test_capacity_one_half_saves_what_the_papers_claim(method):
         tarry.calibrate(model, ids)
         cache = model.new_cache()
         output = model(ids, cache=cache)
-        layer = (output.trace.totals(1)["attention_macs"], cache.slots[Site(1), "keys and values"].allocated_bytes)
+        layer = (
+            output.trace.totals(1)["attention_macs"],
+            dict(cache.named_slots())[Site(1), "keys and values"].allocated_bytes,
+        )
         measured[name] = torch.tensor([*layer, output.cost.attention_macs, cache.allocated_bytes])
     assert (measured[method] / measured["dense"]).tolist() == pytest.approx([0.25, 0.5, 0.625, 0.75], abs=0.005)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tarry.model.core.tokens import Layout, Tokens, select, select_top
+from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
 
 
 @st.composite
@@ -20,7 +20,7 @@ def grids(draw):
 @given(grids(), st.integers(1, 100))
 def test_top_takes_each_rows_best_real_tokens_in_position_order(case, percent):
     mask, scores = case
-    chosen = select_top(scores[mask], Layout.of(scores, mask), percent / 100)
+    chosen = select_top_k(scores[mask], Layout.of(scores, mask), percent / 100)
     for row in range(len(mask)):
         real = scores[row][mask[row]].tolist()
         ranked = sorted(range(len(real)), key=lambda position: (-real[position], position))
@@ -58,4 +58,4 @@ def test_a_step_sees_and_changes_only_the_chosen(case):
 
 @pytest.mark.parametrize(("capacity", "time", "kept"), [(0.29, 100, 29), (0.5, 7, 3), (0.01, 5, 1), (1, 5, 5)])
 def test_the_quota_is_the_floor_but_at_least_one(capacity, time, kept):
-    assert select_top(torch.zeros(time), Layout.of(torch.zeros(1, time)), capacity).size == kept
+    assert select_top_k(torch.zeros(time), Layout.of(torch.zeros(1, time)), capacity).size == kept

@@ -8,7 +8,8 @@ import torch
 import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.model.core.cache import Site
-from tarry.model.core.context import SKIP_NOTHING, ForwardContext, Past
+from tarry.model.core.context import ForwardContext, Past
+from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
 from tarry.model.depth.surprise import SurpriseGate, SurpriseSettings
@@ -21,7 +22,7 @@ def signals(change, prediction, beta=1.0, **settings):
     gate = SurpriseGate(SurpriseSettings(beta_start=beta, beta_end=beta, **settings))
     ctx = ForwardContext(Trace((1, len(change))), SKIP_NOTHING)
     surprise = gate(change, prediction, Past(Layout.of(torch.zeros(1, len(change))), ctx))
-    return {signal.name: signal.values for signal in ctx.trace.signals} | {"rank": surprise.rank.detach()}
+    return {signal.name: signal.values for signal in ctx.trace.signals} | {"rank": surprise.score.detach()}
 
 
 def test_expected_change_of_no_prediction_and_of_a_perfect_one():

@@ -6,15 +6,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from tarry.checkpoint.loading import DIAL
+from tarry.checkpoint.loading import THRESHOLDS_PREFIX
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Part
-from tarry.model.core.context import SKIP_NOTHING
-from tarry.model.core.layers import init_weights
-from tarry.model.core.weights import matrices
+from tarry.model.core.layers import init_weights, matrices
+from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.depth.base import Dense, Depth
 from tarry.model.depth.cotformer import LoopedDepth
 from tarry.model.padding import checked_inputs, repeat_positions
@@ -39,17 +38,18 @@ def fit_added_parts(model: Model, base: Model, input_ids: Tensor | None, mask: T
     if input_ids is None:
         raise TarryError(f"{unfitted[0]} fits itself to a sample of text; pass input_ids, a few thousand tokens")
     inputs = checked_inputs(input_ids, mask, model.config.shape.vocab_size, model.device)
-    model.run_pytorch(*repeat_positions(*inputs, model.depth.positions_per_token), SKIP_NOTHING, fitting=True)
+    model.run_pytorch(*repeat_positions(*inputs, model.depth.positions_per_token), SKIP_NOTHING, data_init=True)
 
 
 def config_with_method(base: ModelConfig, method: str, *settings: Mapping[str, Any]) -> ModelConfig:
-    """It keeps the base's settings where they still apply."""
+    """The config for another method, which keeps the base's settings where they still apply."""
     sections = ModelConfig.sections(method)
     inherited = {name: values for name, values in base.values().items() if name in sections}
-    before, chosen = base.part(Depth, Dense)
-    if issubclass(before, LoopedDepth) and (loop := next(filter(_is_loop, sections), None)):
-        own = chosen.model_dump(mode="json", exclude_defaults=True, include=set(sections[loop].model_fields))
-        inherited.setdefault(loop, own)
+    depth, depth_settings = base.part(Depth, Dense)
+    # One looped method inherits the settings of another.
+    if issubclass(depth, LoopedDepth) and (loop := next(filter(_is_loop, sections), None)):
+        shared = depth_settings.model_dump(mode="json", exclude_defaults=True, include=set(sections[loop].model_fields))
+        inherited.setdefault(loop, shared)
     config = ModelConfig.parse(method, inherited, *settings)
     changed = [name for name, value in config.shape if name != "context" and value != getattr(base.shape, name)]
     if changed:
@@ -58,7 +58,7 @@ def config_with_method(base: ModelConfig, method: str, *settings: Mapping[str, A
 
 
 def defaults_when_added(base: ModelConfig, method: str) -> dict[str, Any]:
-    """For each method that the base lacks. A name that would silently drop its depth method is refused."""
+    """The pretrained defaults of each method that the base lacks. It refuses to drop a depth method silently."""
     named, depth = ModelConfig.sections(method).keys() - {"model"}, base.part(Depth, Dense)[0]
     if not issubclass(depth, Dense) and not any(issubclass(find(name), Depth) for name in named):
         raise TarryError(
@@ -70,12 +70,11 @@ def defaults_when_added(base: ModelConfig, method: str) -> dict[str, Any]:
 
 def with_method(base: Model, method: str, *settings: Mapping[str, Any], seed: int) -> Model:
     """A model of another method or other settings, which shares every tensor that `base` has for it."""
-    config, (before, chosen) = config_with_method(base.config, method, *settings), base.config.part(Depth, Dense)
-    shared, after = base.state_dict(keep_vars=True), config.part(Depth, Dense)
-    if after != (before, chosen):  # thresholds hold only for the settings that they were set under
-        stale = (
-            DIAL if after[0] is before or all(issubclass(own, LoopedDepth) for own in (before, after[0])) else "depth."
-        )
+    config, shared = config_with_method(base.config, method, *settings), base.state_dict(keep_vars=True)
+    before, after = base.config.part(Depth, Dense), config.part(Depth, Dense)
+    if after != before:  # Thresholds are valid only for the settings that they were calibrated under.
+        is_related = after[0] is before[0] or (issubclass(before[0], LoopedDepth) and issubclass(after[0], LoopedDepth))
+        stale = THRESHOLDS_PREFIX if is_related else "depth."
         shared = {name: tensor for name, tensor in shared.items() if not name.startswith(stale)}
     return sharing(base, config, shared, seed)
 
@@ -85,12 +84,12 @@ def _is_loop(section: str) -> bool:
 
 
 def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
-    """`with_method`, for going on from what the base has learned."""
+    """Like `with_method`, but it refuses to lose a pretrained tensor, and new parts start as the identity."""
     added = defaults_when_added(base.config, method)
     model = with_method(base, method, added, settings, seed=seed)
-    own, pretrained = model.blocks.state_dict(), base.blocks.state_dict()
+    state, pretrained = model.blocks.state_dict(), base.blocks.state_dict()
     for name, tensor in pretrained.items():
-        if name not in own or own[name].shape != tensor.shape:
+        if name not in state or state[name].shape != tensor.shape:
             lost = base.config.settings.keys() - model.config.settings.keys() - {"dense"}
             remedy = f", or keep {min(lost)} in the name" if lost else "" if added else ", or keep its settings"
             raise TarryError(f"{method} has no place for the pretrained blocks.{name}; train it from scratch{remedy}")
@@ -101,20 +100,22 @@ def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) 
 
 
 def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed: int) -> Model:
-    """A model that takes these tensors, uncopied, where they fit, and draws its others."""
+    """A model that shares these tensors where they fit, and draws its other weights."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = Model(config, base.tokenizer)
-        own = distinct_state(model)
-        taken = {name: x for name, x in shared.items() if name in own and x.shape == own[name].shape}
+        state = distinct_state(model)
+        taken = {name: x for name, x in shared.items() if name in state and x.shape == state[name].shape}
         init_weights(model, skip=taken)
     # Matrices go in after the cast, because they may be stored in a narrower type than the rest.
-    held = {name: module for name, module in matrices(model) if taken.pop(f"{name}.weight", None) is not None}
-    for module in held.values():
+    shared_matrices = {
+        name: module for name, module in matrices(model) if taken.pop(f"{name}.weight", None) is not None
+    }
+    for module in shared_matrices.values():
         module.weight.data = module.weight.new_empty(0)
     model.load_state_dict(taken, strict=False, assign=True)
     model.to(base.device, base.norm.weight.dtype)
-    for name, module in held.items():
+    for name, module in shared_matrices.items():
         module.weight, module.scales = (cast(nn.Parameter, shared.get(f"{name}.{x}")) for x in ("weight", "scales"))
     if config.shape.tied:
         model.head.weight, model.head.scales = model.embedding.weight, model.embedding.scales

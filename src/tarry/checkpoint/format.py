@@ -1,4 +1,4 @@
-"""Our format: config.json, model.safetensors and the tokenizer's files."""
+"""Tarry's saved format: config.json, model.safetensors and the tokenizer's files."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -20,14 +20,14 @@ FORMAT_VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 RUN = "run.json"
-CHECKPOINT = "checkpoint.safetensors"  # of a run that has not finished
-CHECKPOINT_PREFIX = "model/"  # of the weights in it
+CHECKPOINT = "checkpoint.safetensors"  # Only an unfinished run has one.
+CHECKPOINT_PREFIX = "model/"  # The weights in a checkpoint have this prefix.
 
 
 def save(folder: Path, decoder: Decoder, tokenizer: Tokenizer | None, *, weights: bool = True) -> None:
     description = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "method": decoder.config.method}
-    if decoder.weights == "int8":
-        description |= {"weights": "int8"}
+    if decoder.weight_format.is_quantized:
+        description |= {"weights": decoder.weights}
     files = {CONFIG: json_bytes(description | {"settings": decoder.config.values()})}
     files |= tokenizer.files if tokenizer else {}
     write_folder(folder, files, distinct_state(decoder) if weights else None)
@@ -39,20 +39,20 @@ def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str,
     with ExitStack() as pending:
         partials = {name: pending.enter_context(replacing(folder / name)) for name in files}
         if tensors is not None:
-            partials[CONFIG].unlink(missing_ok=True)  # of a save that was killed
+            partials[CONFIG].unlink(missing_ok=True)  # A killed save may have left it.
             write_tensors(pending.enter_context(replacing(folder / WEIGHTS)), tensors)
         for name in reversed(partials):
             partials[name].write_bytes(files[name])
-    for name in set(FILES) - set(files):  # an earlier model's tokenizer would be read as this one's
+    for name in set(FILES) - set(files):  # An earlier model's tokenizer would be read as this one's.
         (folder / name).unlink(missing_ok=True)
 
 
-def check_not_cut_off(folder: Path) -> None:
+def check_not_interrupted(folder: Path) -> None:
     """A kill between the moves of `write_folder` leaves one model's weights beside another's description."""
     pending = {name: folder / (name + PARTIAL) for name in (CONFIG, WEIGHTS, *FILES)}
     if pending[CONFIG].exists() and not pending.pop(WEIGHTS).exists():
         for name, path in pending.items():
-            with suppress(OSError):  # it has been moved
+            with suppress(OSError):  # The file has already been moved.
                 if path.read_bytes() not in (b"", (folder / name).read_bytes()):
                     raise TarryError(
                         f"a save in {folder} was cut off; to finish it, take {PARTIAL} off the files' names"
@@ -60,11 +60,11 @@ def check_not_cut_off(folder: Path) -> None:
 
 
 def check_replaceable(folder: Path, decoder: Decoder) -> None:
-    ours = (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") == MODEL_TYPE
-    if not ours and (taken := [name for name in (CONFIG, WEIGHTS, *FILES) if (folder / name).exists()]):
+    is_tarry = (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") == MODEL_TYPE
+    if not is_tarry and (taken := [name for name in (CONFIG, WEIGHTS, *FILES) if (folder / name).exists()]):
         raise TarryError(f"{folder} holds a {taken[0]} that is not Tarry's; save to another folder")
     stored = None
-    with suppress(TarryError), open_tensors(folder / WEIGHTS) as file:  # damaged weights are no loss
+    with suppress(TarryError), open_tensors(folder / WEIGHTS) as file:  # Damaged weights may be replaced.
         stored = file.get_slice("embedding.weight")[:1]
     if stored is not None and stored.element_size() > decoder.embedding.weight.element_size():
         wider = storage_name(stored.dtype)

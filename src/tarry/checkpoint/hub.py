@@ -1,4 +1,4 @@
-"""From a folder or a hub name to a folder."""
+"""Resolves a folder or a hub name to a local folder."""
 
 import os
 import re
@@ -16,7 +16,7 @@ class HubUnreachableError(TarryError):
 
 
 def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False, **options: Any) -> Path:
-    """A local folder as it is; otherwise the hub's files that match `patterns`, downloaded once."""
+    """Returns a local folder as it is. For a hub name, it downloads the files that match `patterns`, once."""
     if not isinstance(source, str | os.PathLike):
         raise TarryError(f"a model is named by a folder or a hub name, not a {type(source).__name__}; save it first")
     folder = Path(source).expanduser()
@@ -43,5 +43,5 @@ def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False, 
         raise HubUnreachableError(
             f"{source} is not a folder, and the hub is out of reach; check the network"
         ) from error
-    except Exception as error:  # the HTTP client's own, whose classes differ between releases
+    except Exception as error:  # The HTTP client's error classes differ between releases.
         raise TarryError(f"cannot download {source}: {first_line(error)}; try again") from error

@@ -22,7 +22,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-OUR_NAMES = {
+TARRY_NAMES = {
     "embed_tokens": "embedding",
     "lm_head": "head",
     "layers": "blocks",
@@ -171,9 +171,9 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def plan_loading(config: ModelConfig, paths: Sequence[Path]) -> tuple[ModelConfig, Callable[[str], str | None]]:
-    """The config that fits the stored tensors, and our name for each of them (None to pass it over).
+    """The config that fits the stored tensors, and a function that gives Tarry's name for each, or None to skip it.
 
-    A tied pair may be stored under either name or both, and may even differ. Like transformers, trust the weights.
+    A tied pair may be stored under either name or both, and may even differ. As in transformers, the weights win.
     """
     pair: dict[str, Tensor] = {}
     for path in paths if config.shape.tied else ():
@@ -183,11 +183,11 @@ def plan_loading(config: ModelConfig, paths: Sequence[Path]) -> tuple[ModelConfi
         config = ModelConfig.parse(config.method, config.values(), {"tied": False})
     tied_head = "embedding.weight" if list(pair) == [HEAD] else None
 
-    def our_name(stored: str) -> str | None:
+    def tarry_name(stored: str) -> str | None:
         if config.shape.tied and stored == HEAD:
             return tied_head
-        if stored.endswith("rotary_emb.inv_freq"):  # follows from the config
+        if stored.endswith("rotary_emb.inv_freq"):  # It follows from the config.
             return None
-        return ".".join(OUR_NAMES.get(part, part) for part in stored.removeprefix("model.").split("."))
+        return ".".join(TARRY_NAMES.get(part, part) for part in stored.removeprefix("model.").split("."))
 
-    return config, our_name
+    return config, tarry_name

@@ -76,8 +76,8 @@ def untrained(config: ModelConfig, tokenizer: Tokenizer | None, seed: int) -> Mo
         torch.default_generator.manual_seed(seed)
         model = Model(config, tokenizer)
         check_memory(
-            sum(own.nbytes for own in model.parameters()), model.device, "this model", "choose a smaller shape"
+            sum(weight.nbytes for weight in model.parameters()), model.device, "this model", "choose a smaller shape"
         )
-        torch.default_generator.manual_seed(seed)  # again, so that one seed gives every method the same backbone
+        torch.default_generator.manual_seed(seed)  # Seeding again gives every method the same backbone.
         init_weights(model)
     return model

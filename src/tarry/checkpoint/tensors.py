@@ -11,14 +11,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tarry.errors import TarryError, first_line
-from tarry.model.core.layers import dequantize
-from tarry.model.core.weights import quantize
+from tarry.model.core.weights import dequantize, format_of
 
-SCRATCH = "unfinished-"  # opens the name of whatever goes when a run finishes
+SCRATCH = "unfinished-"  # Files with this prefix are deleted when a run finishes.
 SHARDS = f"{SCRATCH}shards-"
 
 
-class MisfitError(TarryError):
+class MismatchError(TarryError):
     """The stored tensors are not those that the model has."""
 
 
@@ -37,7 +36,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) ->
         save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt", **metadata})
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
-    path.chmod(mode)  # safetensors makes its files private, whatever the umask
+    path.chmod(mode)  # safetensors makes its files private, whatever the umask.
 
 
 def shard_paths(path: Path, step: int, count: int) -> list[Path]:
@@ -53,22 +52,26 @@ def open_tensors(path: Path) -> Iterator[Any]:
         if not (step.isdecimal() and count.isdecimal() and len(count) < 7):
             yield file
             return
-        yield _Joined(file, [stack.enter_context(_open(own)) for own in shard_paths(path, int(step), int(count))])
+        yield _ShardedFile(
+            file, [stack.enter_context(_open(shard)) for shard in shard_paths(path, int(step), int(count))]
+        )
 
 
-class _Joined:
+class _ShardedFile:
     def __init__(self, main: Any, shards: list[Any]) -> None:
         self.metadata = main.metadata
-        self._homes = {name: files for files in ([main], shards) for own in files[:1] for name in own.keys()}  # noqa: SIM118
+        self._files_by_name = dict.fromkeys(main.keys(), (main,)) | dict.fromkeys(
+            shards[0].keys() if shards else (), shards
+        )
 
     def keys(self) -> list[str]:
-        return list(self._homes)
+        return list(self._files_by_name)
 
     def get_slice(self, name: str) -> Any:
-        return self._homes[name][0].get_slice(name)
+        return self._files_by_name[name][0].get_slice(name)
 
     def get_tensor(self, name: str) -> Tensor:
-        first, *others = (file.get_tensor(name) for file in self._homes[name])
+        first, *others = (file.get_tensor(name) for file in self._files_by_name[name])
         return torch.cat([first, *others]) if others else first
 
 
@@ -87,28 +90,28 @@ def _open(path: Path) -> Iterator[Any]:
 
 @torch.no_grad()
 def fill(targets: Mapping[str, Tensor], paths: Iterable[Path], rename: Callable[[str], str | None] = str) -> None:
-    """Copy tensors in one at a time. `rename` gives our name for a stored one, or None to pass it over.
+    """Copies stored tensors into `targets`, one at a time. `rename` gives the model's name, or None to skip one.
 
-    Every target must be found, and every stored one must be used. Either may be int8, with its scales beside it.
+    Every target must be found, and every stored tensor must be used. Either may be quantized, with scales.
     """
     missing = dict(targets)
     path = None
     for path in paths:
         with open_tensors(path) as file:
             names = file.keys()
-            int8 = [stored for stored in names if file.get_slice(stored).get_dtype() == "I8"]
-            scaled = {stored: scales_of(stored) for stored in int8 if scales_of(stored) in names}
+            integers = [stored for stored in names if file.get_slice(stored).get_dtype() == "I8"]
+            scaled = {stored: scales_of(stored) for stored in integers if scales_of(stored) in names}
             for stored in names:
                 if stored in scaled.values() or (name := rename(stored)) is None:
                     continue
                 if name not in missing:
-                    raise MisfitError(f"{path} holds {stored}, for which its config.json has no place")
+                    raise MismatchError(f"{path} holds {stored}, for which its config.json has no place")
                 tensor, target = file.get_tensor(stored), missing.pop(name)
                 scales = file.get_tensor(scaled[stored]) if stored in scaled else None
-                target_scales = missing.pop(scales_of(name), None) if target.dtype == torch.int8 else None
+                target_scales = missing.pop(scales_of(name), None) if format_of(target).is_quantized else None
                 _copy(tensor, scales, target, target_scales, f"{stored} in {path}")
     if missing:
-        raise MisfitError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")
+        raise MismatchError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")
 
 
 def scales_of(weight: str) -> str:
@@ -117,14 +120,16 @@ def scales_of(weight: str) -> str:
 
 def _copy(tensor: Tensor, scales: Tensor | None, target: Tensor, target_scales: Tensor | None, name: str) -> None:
     if tensor.shape != target.shape:
-        raise MisfitError(f"{name} is {list(tensor.shape)}, but its config.json implies {list(target.shape)}")
+        raise MismatchError(f"{name} is {list(tensor.shape)}, but its config.json implies {list(target.shape)}")
     if scales is None:
         needs_floats = target.is_floating_point() or target_scales is not None
         if needs_floats and (not tensor.is_floating_point() or tensor.element_size() < 2):
-            raise TarryError(f"{name} is quantised ({tensor.dtype}); use the original weights")
-        target.copy_(tensor) if target_scales is None else quantize(tensor, target, target_scales, name)
-    elif tensor.ndim != 2 or scales.shape != tensor.shape[:1]:
-        raise TarryError(f"{name} has scales of shape {list(scales.shape)}, not one a row; restore it from a copy")
+            raise TarryError(f"{name} is quantized ({tensor.dtype}); use the original weights")
+        format_of(target).quantize(tensor, target, target_scales, name)
+    elif tensor.ndim != 2 or scales.shape != format_of(tensor).scales_shape(tensor.shape):
+        raise TarryError(
+            f"{name} has scales of shape {list(scales.shape)}, which do not fit it; restore it from a copy"
+        )
     elif target_scales is None:
         target.copy_(dequantize(tensor, scales, torch.float32))
     else:

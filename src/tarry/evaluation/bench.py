@@ -16,14 +16,14 @@ from tarry.errors import TarryError
 from tarry.evaluation import machine
 from tarry.evaluation.timing import STEPS_PER_TURN, Contender, Range, Seconds, race, warm_up
 from tarry.model.core.dispatch import use_path
+from tarry.model.core.layers import convert_matrices
 from tarry.model.core.trace import Cost
-from tarry.model.core.weights import match_storage
-from tarry.model.decoding import Entry
+from tarry.model.decoding import CallRecord
 from tarry.progress import progress_bar
 
 DEFAULT_BUDGETS = (0.8, 0.6)
 DEFAULT_CONTEXT, DEFAULT_NEW_TOKENS = 512, 64
-LEAST_SAVING = 0.02  # of the FLOPs; time saved is not divided by less
+MIN_SAVING = 0.02  # The time saved is not divided by a share of FLOPs saved that is below this.
 TEXT_READ = 1 << 18  # tokens from which the rows are taken, unless they need more
 
 
@@ -51,24 +51,26 @@ def bench(
     new_tokens = min(DEFAULT_NEW_TOKENS, longest // 2) if new_tokens is None else new_tokens
     contexts = contexts or [max(1, min(DEFAULT_CONTEXT, longest - new_tokens))]
     _check(path, longest, batch_size=batch_sizes, context=contexts, new_tokens=[new_tokens], rounds=[rounds])
-    entrants = _entrants(model, budgets)
-    whole = int(model.budget_range[0] < 1 and entrants[0][0].depth.full_macs != model.depth.full_macs)
+    candidates = _candidates(model, budgets)
+    baseline = int(model.budget_range[0] < 1 and candidates[0][0].depth.full_macs != model.depth.full_macs)
     shapes = list(product(dict.fromkeys(batch_sizes), dict.fromkeys(contexts)))
     source = TextSource(data, text_field) if data else PythonText()
     text = _token_ids(model, source, rounds * max(batch_sizes) * (max(contexts) + new_tokens))
     bandwidth, rows, turns = machine.read_bandwidth(model.device), [], count(1)
-    total = len(shapes) * len(entrants) * rounds * (1 + -(-new_tokens // STEPS_PER_TURN))
+    total = len(shapes) * len(candidates) * rounds * (1 + -(-new_tokens // STEPS_PER_TURN))
     with use_path(path), progress_bar("timing", total, show=progress) as advance:
         for batch_size, context in shapes:
             ids = spread_rows(text, rounds * batch_size, context + new_tokens).view(rounds, batch_size, -1)
-            memory = [_alone(Contender(*entrant), ids[0], context, path) for entrant in entrants]
-            contenders = [Contender(*entrant) for entrant in entrants]
+            memory = [
+                _warm_up_and_measure_memory(Contender(*candidate), ids[0], context, path) for candidate in candidates
+            ]
+            contenders = [Contender(*candidate) for candidate in candidates]
             times = race(contenders, ids, context, between=lambda: advance(next(turns), ""))
             for contender, seconds, used in zip(contenders, times, memory, strict=True):
                 row = {"method": contender.model.config.method, "budget_requested": contender.budget}
                 row |= {"batch_size": batch_size, "context": context, **used}
-                rows.append(row | _speeds(contender, seconds, contenders[whole], times[whole], bandwidth))
-                contender.decoding.close()  # or its cache would count towards the next shape's peak
+                rows.append(row | _speeds(contender, seconds, contenders[baseline], times[baseline], bandwidth))
+                contender.batch.clear()  # Otherwise its cache would count towards the next shape's peak.
     return {
         "device": machine.describe_device(model.device),
         "weights": model.weights,
@@ -103,18 +105,18 @@ def _check(path: str, longest: int, **counts: Sequence[int]) -> None:
         raise TarryError(f"context cannot be {max(counts['context'])}; this model takes 1 to {longest}")
 
 
-def _entrants(model: Model, budgets: Sequence[float]) -> list[tuple[Model, float | None]]:
-    """The dense model first."""
+def _candidates(model: Model, budgets: Sequence[float]) -> list[tuple[Model, float | None]]:
+    """The models and budgets to time, with the dense model first."""
     for budget in budgets:
-        model.depth.policy(budget)  # refuse now, not after minutes of timing
+        model.depth.policy(budget)  # A bad budget is refused now, and not after minutes of timing.
     if model.config.method == "dense":
         return [(model, 1.0)]
     asked: list[float | None] = [*budgets] or [model.default_budget]
     if not budgets and model.is_calibrated:
         asked += [budget for budget in DEFAULT_BUDGETS if budget >= model.budget_range[0]]
     dense = with_method(model, "dense", {}, seed=0).eval()
-    match_storage(dense, model.embedding.weight.dtype)
-    if dense.depth.full_macs != model.depth.full_macs:  # a loop, or experts: savings are from its own budget 1
+    convert_matrices(dense, model.weight_format)
+    if dense.depth.full_macs != model.depth.full_macs:  # A looped model or MoE is compared with its own budget 1.
         asked = [1.0, *asked]
     return [(dense, 1.0), *((model, budget) for budget in dict.fromkeys(asked))]
 
@@ -125,54 +127,61 @@ def _token_ids(model: Model, source: TextSource, wanted: int) -> Tensor:
     return torch.from_numpy(np.fromiter(islice(ids, max(wanted, TEXT_READ)), np.int64)) % model.config.shape.vocab_size
 
 
-def _alone(contender: Contender, ids: Tensor, context: int, path: str) -> dict[str, int | None]:
-    """The warm-up, which is also when memory can be measured with no other contender's cache in it."""
+def _warm_up_and_measure_memory(contender: Contender, ids: Tensor, context: int, path: str) -> dict[str, int | None]:
+    """Memory is measured in the warm-up, when no other model's cache exists."""
     device = contender.model.device
-    warm_up(contender, ids[:1, :2], 1)  # compiling takes memory of its own
+    warm_up(contender, ids[:1, :2], 1)  # Compiling takes memory, so it comes first.
     machine.reset_peak_memory(device)
     warm_up(contender, ids, context)
     if path == "native" and _path([*contender.prefills, *contender.steps]) != path:
         raise TarryError(f"{contender.model.config.method} does not run natively here; use the path pytorch, or auto")
-    return {"cache_bytes": contender.decoding.cache.allocated_bytes, "peak_bytes": machine.peak_memory(device)}
+    return {"cache_bytes": contender.batch.cache.allocated_bytes, "peak_bytes": machine.peak_memory(device)}
 
 
-def _speeds(own: Contender, seconds: Seconds, dense: Contender, dense_seconds: Seconds, bandwidth: float) -> Any:
-    prefill = _phase(own.prefills, seconds.prefill, dense.prefills, dense_seconds.prefill)
-    decode = _phase(own.steps, seconds.decode, dense.steps, dense_seconds.decode)
+def _speeds(measured: Contender, seconds: Seconds, dense: Contender, dense_seconds: Seconds, bandwidth: float) -> Any:
+    prefill = _phase(measured.prefills, seconds.prefill, dense.prefills, dense_seconds.prefill)
+    decode = _phase(measured.steps, seconds.decode, dense.steps, dense_seconds.decode)
     prefill["seconds_to_first_token"] = Range.of(seconds.prefill)._asdict()
-    decode["bandwidth_share"] = sum(_bytes_read(own.model, x) for x in own.steps) / sum(seconds.decode) / bandwidth
+    decode["bandwidth_share"] = (
+        sum(_bytes_read(measured.model, x) for x in measured.steps) / sum(seconds.decode) / bandwidth
+    )
     return {"prefill": prefill, "decode": decode}
 
 
-def _phase(calls: list[Entry], seconds: list[float], dense_calls: list[Entry], dense_seconds: list[float]) -> Any:
+def _phase(
+    calls: list[CallRecord], seconds: list[float], dense_calls: list[CallRecord], dense_seconds: list[float]
+) -> Any:
     """Ratios are taken within each round, whose text and machine noise both contenders shared."""
     costs, dense_costs = (_by_round(x, len(seconds)) for x in (calls, dense_calls))
     total = sum(costs, Cost())
     saved = [1 - cost.flops / dense.flops for cost, dense in zip(costs, dense_costs, strict=True)]
-    shares = [own / dense for own, dense in zip(seconds, dense_seconds, strict=True)]
-    kept = [(1 - share) / flops for share, flops in zip(shares, saved, strict=True) if flops >= LEAST_SAVING]
+    shares = [measured / dense for measured, dense in zip(seconds, dense_seconds, strict=True)]
+    ratios = [(1 - share) / flops for share, flops in zip(shares, saved, strict=True) if flops >= MIN_SAVING]
     return {
         "path": _path(calls),
         "budget_realised": total.budget,
         "flops_per_token": total.flops / total.tokens,
-        "tokens_per_second": Range.of([costs[0].tokens / own for own in seconds])._asdict(),
+        "tokens_per_second": Range.of([costs[0].tokens / measured for measured in seconds])._asdict(),
         "speed_up": Range.of([1 / share for share in shares])._asdict(),
-        "time_saved_per_flop_saved": Range.of(kept)._asdict() if kept else None,
+        "time_saved_per_flop_saved": Range.of(ratios)._asdict() if ratios else None,
     }
 
 
-def _by_round(calls: list[Entry], rounds: int) -> list[Cost]:
-    each = len(calls) // rounds
-    return [sum((call.cost for call in calls[start : start + each]), Cost()) for start in range(0, len(calls), each)]
+def _by_round(calls: list[CallRecord], rounds: int) -> list[Cost]:
+    per_round = len(calls) // rounds
+    return [
+        sum((call.cost for call in calls[start : start + per_round]), Cost())
+        for start in range(0, len(calls), per_round)
+    ]
 
 
-def _path(calls: list[Entry]) -> str:
+def _path(calls: list[CallRecord]) -> str:
     return " and ".join(sorted({call.path for call in calls}))
 
 
-def _bytes_read(model: Model, step: Entry) -> float:
+def _bytes_read(model: Model, step: CallRecord) -> float:
     """The least that a decoding step reads: once each weight that some token used, and each row's keys and values."""
     shape = model.config.shape
-    used = sum(charge.amount for charge in step.trace.costs if charge.kind in ("block_macs", "routing_macs"))
+    used = sum(entry.amount for entry in step.trace.costs if entry.kind in ("block_macs", "routing_macs"))
     weights = (used + shape.vocab_size * shape.width) * model.embedding.weight.element_size()
     return weights + step.cost.attention_macs * shape.kv_heads / shape.heads * model.norm.weight.element_size()

@@ -1,4 +1,4 @@
-"""Timing prefill and decoding fairly: on real text, with the contenders taking short turns."""
+"""Times prefill and decoding. Engines take short turns, so that a change in the machine's speed affects all alike."""
 
 import statistics
 import time
@@ -9,39 +9,39 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.model.decoding import DecodingBatch, Entry, Logits
+from tarry.model.decoding import CallRecord, DecodingBatch, Logits, RowOptions
 
-STEPS_PER_TURN = 8  # a machine's speed wanders within seconds, and this way it wanders for all alike
+STEPS_PER_TURN = 8
 
 
 class Engine(Protocol):
     """Each call returns only when its work is done."""
 
     def prefill(self, ids: Tensor) -> object:
-        """Start new sequences with ids [batch, time]."""
+        """Starts new sequences with ids [batch, time]."""
 
     def decode(self, ids: Tensor) -> object:
-        """Continue them with ids [batch, time], one position at a time."""
+        """Continues them with ids [batch, time], one position at a time."""
 
 
 class Contender:
     """A model at a budget, run as `generate` runs it. Its calls are kept, to be counted after the clock has stopped."""
 
     def __init__(self, model: Model, budget: float | None = None) -> None:
-        self.model, self.budget, self.decoding = model, budget, DecodingBatch(model, budget)
-        self.prefills: list[Entry] = []
-        self.steps: list[Entry] = []
+        self.model, self.budget, self.batch = model, budget, DecodingBatch(model)
+        self.prefills: list[CallRecord] = []
+        self.steps: list[CallRecord] = []
 
     def prefill(self, ids: Tensor) -> Logits:
-        self.decoding = DecodingBatch(self.model, self.budget)
-        logits = self.decoding.feed(ids)
-        self.prefills += self.decoding.log
-        self.decoding.log = self.steps
+        self.batch = DecodingBatch(self.model, [RowOptions(self.budget)] * len(ids))
+        logits = self.batch.prefill(ids)
+        self.prefills += self.batch.calls
+        self.batch.calls = self.steps
         return logits
 
     def decode(self, ids: Tensor) -> Logits:
         for column in ids.T.tolist():
-            logits = self.decoding.step(column)
+            logits = self.batch.decode(column)
         return logits
 
 
@@ -57,7 +57,7 @@ class Range(NamedTuple):
 
 @dataclass
 class Seconds:
-    """For each round."""
+    """The seconds that each round took."""
 
     prefill: list[float] = field(default_factory=list)
     decode: list[float] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Seconds:
 def race(
     engines: Sequence[Engine], rounds: Tensor, context: int, between: Callable[[], object] = lambda: None
 ) -> list[Seconds]:
-    """In each of rounds [round, batch, time], prefill `context` tokens and decode the rest. Warm the engines first."""
+    """For each of rounds [round, batch, time], prefills `context` tokens and decodes the rest. Warm up first."""
     times = [Seconds() for _ in engines]
 
     def clock(work: Callable[[Tensor], object], ids: Tensor) -> float:
@@ -77,17 +77,17 @@ def race(
 
     order = list(zip(engines, times, strict=True))
     for ids in rounds:
-        for engine, own in order:
-            own.prefill.append(clock(engine.prefill, ids[:, :context]))
-            own.decode.append(0)
+        for engine, seconds in order:
+            seconds.prefill.append(clock(engine.prefill, ids[:, :context]))
+            seconds.decode.append(0)
         for start in range(context, ids.shape[1], STEPS_PER_TURN):
-            order.append(order.pop(0))  # nobody always goes first
-            for engine, own in order:
-                own.decode[-1] += clock(engine.decode, ids[:, start : start + STEPS_PER_TURN])
+            order.append(order.pop(0))  # No engine always goes first.
+            for engine, seconds in order:
+                seconds.decode[-1] += clock(engine.decode, ids[:, start : start + STEPS_PER_TURN])
     return times
 
 
 def warm_up(engine: Engine, ids: Tensor, context: int) -> None:
-    """Compiling, recording and the first touch of memory are not what is to be timed."""
+    """Compiling, recording and the first touch of memory should not be timed."""
     engine.prefill(ids[:, :context])
     engine.decode(ids[:, context:])

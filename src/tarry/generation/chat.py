@@ -1,4 +1,4 @@
-"""Putting a message in a model's chat template."""
+"""Renders a message with a model's chat template."""
 
 import json
 import re
@@ -17,7 +17,7 @@ def chat_prompt(tokenizer: Tokenizer, message: str, system: str | None) -> str:
     def refuse(reason: str) -> NoReturn:
         raise TemplateError(reason)
 
-    def to_json(value: Any, **options: Any) -> str:  # Jinja's own escapes for HTML
+    def to_json(value: Any, **options: Any) -> str:  # Jinja's own filter would escape for HTML.
         return json.dumps(value, **{"ensure_ascii": False, **options})
 
     environment = ImmutableSandboxedEnvironment(

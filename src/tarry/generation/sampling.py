@@ -1,4 +1,4 @@
-"""Choosing the next token."""
+"""The options of generation, and drawing one token from logits."""
 
 from typing import Self
 
@@ -11,7 +11,7 @@ from tarry.evaluation.ensemble import MOST_SAMPLES
 from tarry.settings import Settings
 
 BLOCK = 512
-COLDEST = 1e-20  # lower temperatures would overflow float32, and choose no differently
+MIN_TEMPERATURE = 1e-20  # A lower one would overflow float32, and would choose the same token.
 
 
 class Sampling(Settings):
@@ -40,8 +40,8 @@ class Sampling(Settings):
         return self
 
 
-def sample(logits: NDArray[np.float32], sampling: Sampling, random: np.random.Generator) -> int:
-    """From logits [vocabulary]: temperature, then top-k, then top-p."""
+def sample(logits: NDArray[np.float32], sampling: Sampling, generator: np.random.Generator) -> int:
+    """Draws from logits [vocabulary], after applying the temperature, then top-k, then top-p."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         raise TarryError("the model's logits are not finite; its weights are damaged or its training diverged")
@@ -51,20 +51,20 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, random: np.random.Ge
     if sampling.top_k is not None and sampling.top_k < len(logits):
         ids = np.sort(np.argpartition(logits, -sampling.top_k)[-sampling.top_k :])
     weights = (logits if ids is None else logits[ids]) - logits[best]
-    np.exp(np.divide(weights, max(sampling.temperature, COLDEST), out=weights), out=weights)
+    np.exp(np.divide(weights, max(sampling.temperature, MIN_TEMPERATURE), out=weights), out=weights)
     if sampling.top_p < 1:
-        falling = np.sort(weights)[::-1]
-        reached = falling.cumsum(dtype=np.float64)
-        weights[weights < falling[np.searchsorted(reached, sampling.top_p * reached[-1])]] = 0
-    drawn = _draw(weights, random.random())
+        descending = np.sort(weights)[::-1]
+        cumulative = descending.cumsum(dtype=np.float64)
+        weights[weights < descending[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])]] = 0
+    drawn = _draw(weights, generator.random())
     return drawn if ids is None else int(ids[drawn])
 
 
-def _draw(weights: NDArray[np.float32], share: float) -> int:
-    """Where the running sum passes this share of the total. It finds the block first: a running sum is slow."""
+def _draw(weights: NDArray[np.float32], uniform: float) -> int:
+    """Samples by the inverse CDF. A cumulative sum of all weights is slow, so it finds the block of weights first."""
     blocks = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
-    block = int(blocks.searchsorted(share * blocks[-1], side="right"))
+    block = int(blocks.searchsorted(uniform * blocks[-1], side="right"))
     before = blocks[block - 1] if block else 0
     within = weights[block * BLOCK :][:BLOCK].cumsum(dtype=np.float64)
-    share = min((share * blocks[-1] - before) / (blocks[block] - before), 1 - 1e-12)
-    return block * BLOCK + int(within.searchsorted(share * within[-1], side="right"))
+    uniform = min((uniform * blocks[-1] - before) / (blocks[block] - before), 1 - 1e-12)
+    return block * BLOCK + int(within.searchsorted(uniform * within[-1], side="right"))

@@ -1,4 +1,4 @@
-"""`tarry.generate` and `tarry.stream`."""
+"""`tarry.generate` and `tarry.stream`: prefill the prompts, and then sample and decode until every one has ended."""
 
 import logging
 import zlib
@@ -11,44 +11,60 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
+from tarry.evaluation.ensemble import Ensemble, sample_seeds
 from tarry.generation.chat import chat_prompt
-from tarry.generation.passes import Decodings, Uncertainty
+from tarry.generation.detokenizer import Detokenizer
 from tarry.generation.sampling import Sampling, sample
-from tarry.generation.transcript import Transcript
 from tarry.model.core.trace import Cost
+from tarry.model.decoding import DecodingBatch, Logits, RowOptions
 from tarry.settings import distribute
 
 logger = logging.getLogger(__name__)
 
-CALLS_UNCOUNTED = 32  # their costs are added up in one go, which is quicker
+COST_INTERVAL = 32  # Costs are summed once in this many steps, which is faster than after each.
 
 
 class Piece(NamedTuple):
-    row: int  # which prompt it continues
+    row: int  # the index of the prompt that the text continues
     text: str
 
 
+class Uncertainty(NamedTuple):
+    """Describes the distribution that a token was drawn from, before any temperature."""
+
+    probability: float  # of the token that was drawn
+    entropy: float
+    mutual_information: float
+    conditional_variance: float
+    flip_rate: float
+
+
 class Generation:
-    """Iterate over it for pieces of text as they come. The attributes describe what has come so far."""
+    """Iterating over it yields pieces of text. The attributes have one entry for each prompt, and grow as it runs.
+
+    With `samples=S`, each prompt takes S consecutive rows of the batch. They differ in the seed of the model's noise,
+    and are fed the same tokens.
+    """
 
     def __init__(self, model: Model, prompts: list[list[int]], sampling: Sampling, budget: float | None) -> None:
         self.texts = ["" for _ in prompts]
         self.token_ids: list[list[int]] = [[] for _ in prompts]
         self.endings: list[str | None] = [None for _ in prompts]  # "end", "stop", "length" or "context"
-        self.uncertainty: list[list[Uncertainty]] = [[] for _ in prompts]  # of each token, if `samples` was given
+        self.uncertainty: list[list[Uncertainty]] = [[] for _ in prompts]  # for each token, if `samples` was given
+
         self._model, self._prompts, self._sampling = model, prompts, sampling
-        self._decoding, self._cost = Decodings(model, budget, sampling), Cost()
         self._tokenizer = model.require_tokenizer()
-        # A special token spells nothing, so as a stop string it is matched by its id.
-        named = [self._tokenizer.backend.token_to_id(stop) for stop in sampling.stop]
-        silent = {token for token in named if token is not None and not self._tokenizer.token_bytes(token)}
-        self._stop_ids = self._tokenizer.stop_ids | silent
-        self._transcripts = [Transcript(sampling.stop) for _ in prompts]
-        # A row samples as it would alone, except that repeats of one prompt differ from each other.
-        self._randoms = [
-            np.random.default_rng([sampling.seed, zlib.crc32(str(ids).encode()), prompts[:row].count(ids)])
-            for row, ids in enumerate(prompts)
+        self._stop_ids = self._tokenizer.stop_ids | self._special_stop_ids()
+        self._detokenizers = [Detokenizer(sampling.stop) for _ in prompts]
+        # A prompt's generator depends on its tokens and not its index, so it samples as it would alone.
+        # The count makes repeats of one prompt differ from each other.
+        self._generators = [
+            np.random.default_rng([sampling.seed, zlib.crc32(str(ids).encode()), prompts[:index].count(ids)])
+            for index, ids in enumerate(prompts)
         ]
+        self._samples = sampling.samples or 1
+        rows = [RowOptions(budget, sampling.hold, seed) for seed in sample_seeds(sampling.seed, self._samples)]
+        self._batch, self._cost = DecodingBatch(model, rows * len(prompts)), Cost()
         self._pieces = self._run()
 
     def __iter__(self) -> Iterator[Piece]:
@@ -56,66 +72,101 @@ class Generation:
 
     @property
     def cost(self) -> Cost:
-        """Of the prompts too, and of every pass."""
-        self._cost += self._decoding.take_cost()
+        """The cost so far, of the prompts and the new tokens, over all samples."""
+        self._sum_costs()
         return self._cost
 
     def _run(self) -> Iterator[Piece]:
         if not self._prompts or not self._sampling.max_new_tokens:
             self.endings = ["length" for _ in self._prompts]
             return
-        rows, decoding = list(range(len(self._prompts))), self._decoding
-        padded = pad_sequence([torch.tensor(ids) for ids in self._prompts], batch_first=True, padding_value=-1)
-        logits = decoding.feed(padded, padded >= 0)
+        running = list(range(len(self._prompts)))  # the prompts in the batch, in its order
+        logits = self._prefill()
         while True:
-            for index, row in enumerate(rows):
-                token = sample(logits[index], self._sampling, self._randoms[row])
-                if (uncertainty := decoding.uncertainty(index, token)) is not None:
-                    self.uncertainty[row].append(uncertainty)
-                if text := self._extend(row, token):
-                    self.texts[row] += text
-                    yield Piece(row, text)
-            going = [index for index, row in enumerate(rows) if self.endings[row] is None]
-            if not going or decoding.uncounted_calls >= CALLS_UNCOUNTED:
-                self._cost += decoding.take_cost()
-            if not going:
-                decoding.close()
+            for prompt, prompt_logits in zip(running, logits.reshape(len(running), self._samples, -1), strict=True):
+                text = self._append(prompt, self._sample(prompt, prompt_logits))
+                if text:
+                    yield Piece(prompt, text)
+            running = self._remove_ended(running)
+            if not running or len(self._batch.calls) >= COST_INTERVAL:
+                self._sum_costs()
+            if not running:
                 return
-            if len(going) < len(rows):
-                rows = [rows[index] for index in going]
-                decoding.keep_rows(going)
-            logits = decoding.step([self.token_ids[row][-1] for row in rows])
+            logits = self._decode(running)
 
-    def _extend(self, row: int, token: int) -> str:
-        """Add a token to a row, end the row if it is done, and return the text that is now certain."""
-        made, transcript, context = (self.token_ids[row], self._transcripts[row], self._model.config.shape.context)
-        made.append(token)
+    def _prefill(self) -> Logits:
+        rows = [torch.tensor(ids) for ids in self._prompts for _ in range(self._samples)]
+        padded = pad_sequence(rows, batch_first=True, padding_value=-1)
+        return self._batch.prefill(padded, mask=padded >= 0)
+
+    def _decode(self, running: list[int]) -> Logits:
+        return self._batch.decode([self.token_ids[prompt][-1] for prompt in running for _ in range(self._samples)])
+
+    def _sample(self, prompt: int, logits: Logits) -> int:
+        """Draws a prompt's next token from logits [samples, vocabulary]."""
+        logits = logits[:, : self._tokenizer.vocab_size]  # An embedding often has more rows than there are tokens.
+        if self._sampling.samples is None:
+            return sample(logits[0], self._sampling, self._generators[prompt])
+        ensemble = Ensemble.of(torch.from_numpy(logits).split(1))  # It averages probabilities, and not logits.
+        mean_logits = logits[0] if self._samples == 1 else ensemble.probabilities[0].log().numpy()
+        token = sample(mean_logits, self._sampling, self._generators[prompt])
+        statistics = (float(getattr(ensemble, name)[0]) for name in Uncertainty._fields[1:])
+        self.uncertainty[prompt].append(Uncertainty(float(ensemble.probabilities[0, token]), *statistics))
+        return token
+
+    def _append(self, prompt: int, token: int) -> str:
+        """Adds a token, sets the prompt's ending if it is done, and returns the text that has become final."""
+        detokenizer = self._detokenizers[prompt]
+        self.token_ids[prompt].append(token)
+        text = "" if token in self._stop_ids else detokenizer.add(self._tokenizer.token_bytes(token))
+        self.endings[prompt] = self._ending(prompt, token)
+        if self.endings[prompt]:
+            text += detokenizer.flush()
+        self.texts[prompt] += text
+        return text
+
+    def _ending(self, prompt: int, token: int) -> str | None:
+        new_tokens, context = len(self.token_ids[prompt]), self._model.config.shape.context
         if token in self._stop_ids:
-            self.endings[row] = "end"
-            return transcript.finish()
-        text = transcript.add(self._tokenizer.token_bytes(token))
-        if transcript.stopped:
-            self.endings[row] = "stop"
-        elif len(made) == self._sampling.max_new_tokens:
-            self.endings[row] = "length"
-        elif len(self._prompts[row]) + len(made) > context:
-            self.endings[row] = "context"
-            logger.warning("stopped after %d new tokens, at the end of the model's context of %d", len(made), context)
-        return text + transcript.finish() if self.endings[row] else text
+            return "end"
+        if self._detokenizers[prompt].stopped:
+            return "stop"
+        if new_tokens == self._sampling.max_new_tokens:
+            return "length"
+        if len(self._prompts[prompt]) + new_tokens > context:
+            logger.warning("stopped after %d new tokens, at the end of the model's context of %d", new_tokens, context)
+            return "context"
+        return None
+
+    def _remove_ended(self, running: list[int]) -> list[int]:
+        """Frees the rows of the prompts that have ended, and returns the other prompts."""
+        ended = [row for row in range(len(self._batch.rows)) if self.endings[running[row // self._samples]]]
+        if ended:
+            self._batch.remove_rows(ended)
+        return [prompt for prompt in running if not self.endings[prompt]]
+
+    def _sum_costs(self) -> None:
+        self._cost = sum((call.cost for call in self._batch.calls), self._cost)
+        self._batch.calls.clear()
+
+    def _special_stop_ids(self) -> set[int]:
+        """A special token decodes to no text, so a stop string that names one is matched by its id."""
+        ids = (self._tokenizer.backend.token_to_id(stop) for stop in self._sampling.stop)
+        return {token for token in ids if token is not None and not self._tokenizer.token_bytes(token)}
 
 
 def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None = None, **options: Any) -> Generation:
-    """Continue prompts of any lengths together, piece by piece.
+    """Continues prompts of any lengths as one batch, and yields the text in pieces.
 
     Options: `max_new_tokens` (128), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0), and
-    `stop`, a string or several, which end a row and are left out of it. `hold` keeps each row at the budget.
+    `stop`, a string or several, which end a text and are left out of it. `hold` keeps each text at the budget.
     `chat` makes each prompt a user's message in the model's chat template, after an optional `system` message.
-    `samples` draws each token from the mean of that many noisy passes, and fills `uncertainty`.
+    `samples` draws each token from the mean of that many passes with independent noise, and fills `uncertainty`.
     """
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
     sampling = Sampling.parse(distribute(options, {"sampling": Sampling})["sampling"])
-    model.depth.policy(budget, sampling.hold)  # refuse now, not at the first piece
+    model.depth.policy(budget, sampling.hold)  # A bad budget is refused now, and not at the first piece.
     prompts = [prompts] if isinstance(prompts, str) else prompts
     return Generation(model, [_prompt_ids(model, prompt, sampling) for prompt in prompts], sampling, budget)
 
@@ -138,14 +189,14 @@ def _prompt_ids(model: Model, prompt: str, sampling: Sampling) -> list[int]:
     tokenizer, context = model.require_tokenizer(), model.config.shape.context
     if not isinstance(prompt, str):
         raise TarryError(f"a prompt must be a string, not {type(prompt).__name__}; for ids, call the model itself")
-    if sampling.chat:  # a template writes any BOS token itself
+    if sampling.chat:  # The template writes any BOS token itself.
         ids = tokenizer.encode(chat_prompt(tokenizer, prompt, sampling.system), start=False)
     else:
         ids = tokenizer.encode(prompt)
     if not ids:
         if tokenizer.end_id is None:
             raise TarryError("the prompt is empty and the tokenizer has no token to start from; give some text")
-        return [tokenizer.end_id]  # what precedes a document in training
+        return [tokenizer.end_id]  # In training, this token precedes each document.
     if len(ids) > context:
         raise TarryError(f"the prompt has {len(ids)} tokens, beyond the model's context of {context}; shorten it")
     return ids

@@ -30,7 +30,7 @@ class TarryCache(transformers.Cache):
         self.reorder_cache(torch.arange(self.slots.rows).repeat_interleave(repeats))
 
     def reset(self) -> None:
-        self.slots, self.columns = Cache(self.slots.owner), 0
+        self.slots, self.columns = Cache(self.slots.owner, self.slots.positions_per_token), 0
 
     def crop(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TarryError("Tarry's cache cannot take tokens back, as assisted decoding needs; generate without that")

@@ -1,1 +1,1 @@
-"""Numba kernels for the CPU. Each stands for a PyTorch operation, its twin in the tests."""
+"""Numba kernels for the CPU. The tests compare each with its PyTorch equivalent."""

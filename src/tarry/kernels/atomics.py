@@ -1,4 +1,4 @@
-"""What threads need to agree without a lock, on int64 values given by address."""
+"""Atomic operations on int64 values that are given by address, and the pauses of a spinning thread."""
 
 import os
 import platform

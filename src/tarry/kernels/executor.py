@@ -1,8 +1,8 @@
-"""Runs a program of instructions on some tokens, without returning to Python.
+"""Runs a program of instructions on a chunk of tokens, without returning to Python.
 
-The threads start once for the whole program. The first to arrive leads: it walks the instructions, does the small
-ones itself, and offers the large ones as tasks. It never waits for a thread that has taken no task, so a busy
-machine slows it no more than it must.
+The threads start once for the whole program. The first to arrive is the leader: it goes through the instructions, runs
+the small ones itself, and offers the large ones to all threads as tasks. It never waits for a thread that has taken
+no task, so a thread that the system has descheduled does not hold it up.
 """
 
 from typing import Any
@@ -11,21 +11,23 @@ import numpy as np
 from numba import prange
 
 from tarry.kernels import atomics
-from tarry.kernels.attention import attend, attention_tasks, join_parts, write_kv
+from tarry.kernels.attention import attend, join_parts, plan_attention
 from tarry.kernels.formulas import channel_hash, uniform_hash
-from tarry.kernels.history import fade, look_back, pace
-from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION_BYTES, SLOT_BYTES, Op
+from tarry.kernels.history import advance_history
+from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION_BYTES, Kind, Op
 from tarry.kernels.jit import entry_point, kernel
 from tarry.kernels.linear import linear, linear_tasks
-from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, slot_at
+from tarry.kernels.memory import floats, frame_at, instruction_at, int64s
 from tarry.kernels.pointwise import within_token
-from tarry.kernels.recurrences import attend_along_path, break_sticks, correct_state
+from tarry.kernels.recurrences import attend_along_path, break_sticks, delta_rule
+from tarry.kernels.slots import append, has_room, kv_of, log_of, state_of
 
-WORTH_THREADS = 16_384  # multiply-adds, or values; less is done sooner than it is shared out
-SPINS = 256  # before a waiting thread offers its core to others
+MIN_PARALLEL_WORK = 16_384  # Fewer multiply-adds or values than this are not worth sharing out.
+SPINS = 256  # A waiting thread spins this many times before it yields its core.
 
 ARRIVED, OFFER, DONE = (dict(FRAME.fields or {})[name][1] for name in ("arrived", "offer", "done"))
-TASKS_LEFT = (1 << 32) - 1  # the low half of an offer; the high half is its instruction, so no offer recurs
+# An offer's low half counts its tasks. Its high half is its instruction, so no two offers are equal.
+TASKS_LEFT = (1 << 32) - 1
 FINISHED = -1 << 32
 
 _hash, _channel_hash = kernel()(uniform_hash), kernel()(channel_hash)
@@ -37,39 +39,41 @@ def _instruction(frame: Any, at: int) -> Any:
 
 
 @kernel(inline=True)
-def _slot(frame: Any, step: Any) -> Any:
-    return slot_at(frame.slots + step.target * SLOT_BYTES)
-
-
-@kernel(inline=True)
 def _members(frame: Any, group: int) -> Any:
     return int64s(frame.members + 8 * CHUNK * group)
 
 
 @kernel(inline=True)
-def _mix_in_order(frame: Any, step: Any, token: int, head: int) -> None:
-    slot, row, position = _slot(frame, step), int64s(frame.row)[token], int64s(frame.position)[token]
+def _is_within_token(step: Any) -> bool:
+    kind = step.kind
+    return kind == Kind.UNARY or kind == Kind.BINARY or kind == Kind.SEGMENTED or kind == Kind.EMBEDDING
+
+
+@kernel(inline=True)
+def _run_recurrence(frame: Any, step: Any, token: int, head: int) -> None:
+    row, position = int64s(frame.row)[token], int64s(frame.position)[token]
     if step.op == Op.BREAK_STICKS:
-        break_sticks(step, slot, token, row, position, head)
+        break_sticks(step, kv_of(frame.slots, row, step.target), token, position, head)
     elif step.op == Op.PATH:
-        attend_along_path(step, slot, token, row, position, head)
+        attend_along_path(step, kv_of(frame.slots, row, step.target), token, position, head)
     else:
-        correct_state(step, slot, token, row, head)
+        delta_rule(step, state_of(frame.slots, row, step.target), token, head)
 
 
 @kernel()
-def _perform(frame: Any, at: int, end: int, task: int, tasks: int) -> None:
+def _run_task(frame: Any, at: int, end: int, task: int, tasks: int) -> None:
+    """Runs one task's share of the instructions from `at` to `end`."""
     step = _instruction(frame, at)
     tokens, count = _members(frame, step.group), int64s(frame.sizes)[step.group]
-    if step.op == Op.LINEAR:
+    if step.kind == Kind.LINEAR:
         linear(step, tokens, count, task, tasks)
-    elif step.op == Op.ATTEND:
+    elif step.kind == Kind.ATTENTION:
         row, position = int64s(frame.row), int64s(frame.position)
-        attend(step, frame.slots, tokens, count, row, position, task, tasks, frame.spare)
-    elif step.op > Op.LINEAR:
+        attend(step, frame.slots, tokens, count, row, position, task, tasks, frame.partials)
+    elif step.kind == Kind.RECURRENCE:
         for head in range(step.heads * task // tasks, step.heads * (task + 1) // tasks):
             for nth in range(count):
-                _mix_in_order(frame, step, tokens[nth], head)
+                _run_recurrence(frame, step, tokens[nth], head)
     else:
         for nth in range(count * task // tasks, count * (task + 1) // tasks):
             for index in range(at, end):
@@ -77,68 +81,69 @@ def _perform(frame: Any, at: int, end: int, task: int, tasks: int) -> None:
 
 
 @kernel()
-def _in_order(frame: Any, step: Any, count: int) -> bool:
-    """An instruction in which each token depends on those before. Returns False if its slot lacks room."""
-    tokens, row, position = _members(frame, step.group), int64s(frame.row), int64s(frame.position)
-    if step.op == Op.REMEMBER:
-        return write_kv(step, _slot(frame, step), tokens, count, row, position)
-    if step.op == Op.SELECT:
-        chosen, sizes = _members(frame, step.target), int64s(frame.sizes)
-        for nth in range(count):
-            if floats(step.a + tokens[nth] * step.a_stride)[0] != 0:
-                floats(step.out + tokens[nth] * step.out_stride)[0] = 1
-                chosen[sizes[step.target]] = tokens[nth]
+def _run_serial(frame: Any, step: Any, count: int) -> bool:
+    """Returns False, and changes nothing, if the instruction's slot lacks room."""
+    tokens, rows, positions = _members(frame, step.group), int64s(frame.row), int64s(frame.position)
+    op = step.op
+    has_slot = op != Op.SELECT and op != Op.ROW_VALUES and op != Op.NOISE and op != Op.CHANNEL_NOISE
+    if has_slot and not has_room(frame.slots, step.target, op != Op.APPEND_KV, tokens, count, rows):
+        return False
+    for nth in range(count):
+        token = tokens[nth]
+        row, position = rows[token], positions[token]
+        a, out = step.a + token * step.a_stride, floats(step.out + token * step.out_stride)
+        if op == Op.APPEND_KV:
+            append(kv_of(frame.slots, row, step.target), position, a, step.b + token * step.b_stride, step.width)
+        elif op == Op.APPEND_LOG:
+            append(log_of(frame.slots, row, step.target), position, a, np.int64(0), step.width)
+        elif has_slot:
+            advance_history(step, frame.slots, token, row, position)
+        elif op == Op.SELECT:
+            if floats(a)[0] != 0:
+                sizes, out[0] = int64s(frame.sizes), 1
+                _members(frame, step.target)[sizes[step.target]] = token
                 sizes[step.target] += 1
-    elif step.op == Op.NOISE:
-        for nth in range(count):
-            bits = _hash(position[tokens[nth]], frame.seed, step.target)
-            floats(step.out + tokens[nth] * step.out_stride)[0] = bits / 2**24
-    elif step.op == Op.CHANNEL_NOISE:
-        for nth in range(count):
-            bits = _hash(position[tokens[nth]], frame.seed, step.target)
-            out = floats(step.out + tokens[nth] * step.out_stride)
-            for channel in range(step.width):
-                out[channel] = _channel_hash(bits, channel) / 2**24
-    elif step.op == Op.FADING_MEAN:
-        fade(step, _slot(frame, step), tokens, count, row)
-    elif step.op == Op.PACE:
-        pace(step, _slot(frame, step), tokens, count, row)
-    else:
-        look_back(step, _slot(frame, step), tokens, count, row)
+        elif op == Op.ROW_VALUES:
+            for i in range(step.width):
+                out[i] = floats(frame.policy + row * frame.policy_stride)[step.target + i]
+        else:
+            bits = _hash(position, int64s(frame.seeds + row * frame.seed_stride)[0], step.target)
+            if op == Op.NOISE:
+                out[0] = bits / 2**24
+            else:
+                for channel in range(step.width):
+                    out[channel] = _channel_hash(bits, channel) / 2**24
     return True
 
 
 @kernel()
 def _plan(frame: Any, at: int, count: int) -> tuple[int, int]:
-    """Where the stretch of instructions that starts here ends, and how many tasks it makes."""
+    """Returns the end of the instructions that run together from `at`, and the number of tasks to split them into."""
     step, end = _instruction(frame, at), at + 1
-    if step.op == Op.LINEAR:
+    if step.kind == Kind.LINEAR:
         work, tasks = step.width * step.size * count, linear_tasks(step, count, frame.threads)
-    elif step.op == Op.ATTEND:
-        slot, tokens = _slot(frame, step), _members(frame, step.group)
-        work, tasks = (
-            step.width * slot.stored,
-            attention_tasks(step, slot, tokens, count, int64s(frame.row), frame.threads),
-        )
-    elif step.op > Op.LINEAR:
+    elif step.kind == Kind.ATTENTION:
+        tokens = _members(frame, step.group)
+        work, tasks = plan_attention(step, frame.slots, tokens, count, int64s(frame.row), frame.threads)
+    elif step.kind == Kind.RECURRENCE:
         work, tasks = step.width * step.size * count, min(step.heads, frame.threads)
-    else:  # a token goes through all of these while its values are at hand
+    else:  # These are fused, so that a token goes through them all while its values are in the processor's cache.
         work, tasks = step.width * count, min(count, frame.threads)
-        while end < frame.length and _instruction(frame, end).op < Op.LINEAR:
+        while end < frame.length and _is_within_token(_instruction(frame, end)):
             if _instruction(frame, end).group != step.group:
                 break
             work, end = work + _instruction(frame, end).width * count, end + 1
-    return end, tasks if work >= WORTH_THREADS else 1
+    return end, tasks if work >= MIN_PARALLEL_WORK else 1
 
 
 @kernel()
 def _work_until(address: int, cell: int, goal: int) -> None:
-    """Take tasks as they are offered, until the value at `cell` is `goal`."""
+    """Takes tasks as they are offered, until the value at `cell` is `goal`."""
     frame, spins = frame_at(address), 0
     while atomics.load(cell) != goal:
         offer = atomics.load(address + OFFER)
         if offer & TASKS_LEFT and atomics.replace_if(address + OFFER, offer, offer - 1):
-            _perform(frame, offer >> 32, frame.end, frame.tasks - (offer & TASKS_LEFT), frame.tasks)
+            _run_task(frame, offer >> 32, frame.end, frame.tasks - (offer & TASKS_LEFT), frame.tasks)
             atomics.increment(address + DONE)
             spins = 0
         elif spins < SPINS:
@@ -149,7 +154,7 @@ def _work_until(address: int, cell: int, goal: int) -> None:
 
 
 @kernel()
-def _take_part(address: int) -> None:
+def _run_thread(address: int) -> None:
     frame = frame_at(address)
     if atomics.increment(address + ARRIVED):
         _work_until(address, address + OFFER, np.int64(FINISHED))
@@ -158,19 +163,19 @@ def _take_part(address: int) -> None:
     while at < frame.length:
         step, end = _instruction(frame, at), at + 1
         count = int64s(frame.sizes)[step.group]
-        if count and step.op > Op.ATTEND:
-            if not _in_order(frame, step, count):
+        if count and step.kind == Kind.SERIAL:
+            if not _run_serial(frame, step, count):
                 break
-        elif count:  # a step that every token skips costs nothing
+        elif count:  # An instruction that every token skips costs nothing.
             end, tasks = _plan(frame, at, count)
             if tasks == 1:
-                _perform(frame, at, end, np.int64(0), tasks)
+                _run_task(frame, at, end, np.int64(0), tasks)
             else:
                 frame.end, frame.tasks, offered = end, tasks, offered + tasks
                 atomics.store(address + OFFER, at << 32 | tasks)
                 _work_until(address, address + DONE, offered)
-                if step.op == Op.ATTEND:
-                    join_parts(step, _members(frame, step.group), count, int64s(frame.row), tasks, frame.spare)
+                if step.kind == Kind.ATTENTION:
+                    join_parts(step, _members(frame, step.group), count, int64s(frame.row), tasks, frame.partials)
         at = end
     frame.at = at
     atomics.store(address + OFFER, FINISHED)
@@ -178,6 +183,6 @@ def _take_part(address: int) -> None:
 
 @entry_point
 def execute(address: int, threads: int) -> None:
-    """Run the frame at `address` from its instruction `at`: to the end, or to the first slot that lacks room."""
+    """Runs the frame at `address` from its instruction `at`: to the end, or to the first slot that lacks room."""
     for _ in prange(threads):
-        _take_part(address)
+        _run_thread(address)

@@ -1,66 +1,63 @@
-"""The previous token's values, moving means, a convolution, and admission at a steady pace."""
+"""Kernels for the functions of model/core/history.py. Each advances one row's HistorySlot by one token."""
 
 from typing import Any
+
+import numpy as np
 
 from tarry.kernels.formulas import threshold_shift
 from tarry.kernels.instructions import Op
 from tarry.kernels.jit import kernel
-from tarry.kernels.memory import floats, int32s
+from tarry.kernels.memory import floats
+from tarry.kernels.slots import append, log_of, state_of
 
-_shift = kernel()(threshold_shift)
+_threshold_shift = kernel()(threshold_shift)
 
 
 @kernel()
-def look_back(step: Any, slot: Any, tokens: Any, count: int, row: Any) -> None:
-    width, length, started = step.width, slot.columns, int32s(slot.lengths)
-    for nth in range(count):
-        token = tokens[nth]
-        out, new = floats(step.out + token * step.out_stride), floats(step.a + token * step.a_stride)
-        recent = floats(slot.values + 4 * row[token] * length * width)
-        if step.op == Op.PREVIOUS:
+def advance_history(step: Any, slots: int, token: int, row: int, position: int) -> None:
+    """The slot holds the last `size` values and then a flag. Its newest value also goes to the row's log."""
+    state, width, length = state_of(slots, row, step.target), step.width, step.size
+    newest = step.a + token * step.a_stride
+    out, a, b = floats(step.out + token * step.out_stride), floats(newest), floats(step.b + token * step.b_stride)
+    recent = floats(state)
+    if step.op == Op.EMA:
+        for i in range(width):
+            out[i], recent[i] = recent[i], b[i] * recent[i] + (1 - b[i]) * a[i]
+        newest = state
+    elif step.op == Op.HOLD_RATE:
+        threshold, rate, spread = b[0], b[1], b[2]
+        selected = a[0] >= threshold + (spread * _threshold_shift(recent[0]) if rate >= 0 else 0)
+        out[0] = selected
+        if rate >= 0:
+            recent[0] += selected - rate
+        newest = state
+    else:
+        _read_window(step.op, out, a, b, recent, length, width)
+        for i in range((length - 1) * width):
+            recent[i] = recent[i + width]
+        for i in range(width if length else 0):
+            recent[(length - 1) * width + i] = a[i]
+    recent[length * width] = 1
+    append(log_of(slots, row, step.target), position, newest, np.int64(0), width)
+
+
+@kernel(inline=True)
+def _read_window(op: int, out: Any, new: Any, taps: Any, recent: Any, length: int, width: int) -> None:
+    if op == Op.PREVIOUS:
+        for i in range(width):
+            out[i] = recent[i]
+    elif op == Op.CONVOLVE:
+        for i in range(width):
+            out[i] = taps[length * width + i] * new[i]
+        for j in range(length):
             for i in range(width):
-                out[i] = recent[i]
-        elif step.op == Op.CONVOLVE:
-            taps = floats(step.b)
-            for i in range(width):
-                out[i] = taps[length * width + i] * new[i]
+                out[i] += taps[j * width + i] * recent[j * width + i]
+    else:
+        if not recent[length * width]:  # A row's first token stands in for those before it.
+            for i in range(length * width):
+                recent[i] = new[i % width]
+        for i in range(width):
+            total = 0.0
             for j in range(length):
-                for i in range(width):
-                    out[i] += taps[j * width + i] * recent[j * width + i]
-        else:
-            if not started[row[token]]:
-                for i in range(length * width):
-                    recent[i] = new[i % width]
-            for i in range(width):
-                total = 0.0
-                for j in range(length):
-                    total += recent[j * width + i]
-                out[i] = (total + new[i]) / (length + 1)
-        started[row[token]] = 1
-        if length:
-            kept = (length - 1) * width
-            for i in range(kept):
-                recent[i] = recent[i + width]
-            for i in range(width):
-                recent[kept + i] = new[i]
-
-
-@kernel()
-def fade(step: Any, slot: Any, tokens: Any, count: int, row: Any) -> None:
-    keep = floats(step.b)
-    for nth in range(count):
-        token = tokens[nth]
-        out, new = floats(step.out + token * step.out_stride), floats(step.a + token * step.a_stride)
-        mean = floats(slot.values + 4 * row[token] * step.width)
-        for i in range(step.width):
-            out[i], mean[i] = mean[i], keep[i] * mean[i] + (1 - keep[i]) * new[i]
-
-
-@kernel()
-def pace(step: Any, slot: Any, tokens: Any, count: int, row: Any) -> None:
-    threshold, rate, spread, surplus = floats(step.b)[0], floats(step.b)[1], floats(step.b)[2], floats(slot.values)
-    for nth in range(count):
-        token = tokens[nth]
-        admitted = floats(step.a + token * step.a_stride)[0] >= threshold + spread * _shift(surplus[row[token]])
-        floats(step.out + token * step.out_stride)[0] = admitted
-        surplus[row[token]] += admitted - rate
+                total += recent[j * width + i]
+            out[i] = (total + new[i]) / (length + 1)

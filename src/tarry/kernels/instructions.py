@@ -1,7 +1,7 @@
-"""The executor's instruction set.
+"""The executor's instruction set, and the records that it shares with Python.
 
-An instruction applies one operation to each token of a group. An operand is an address and a stride in
-bytes: token t's values start at `address + t * stride`, so a stride of 0 is shared by all tokens.
+An instruction applies one operation to each token of a group. An operand is an address and a stride in bytes: token t's
+values start at `address + t * stride`, so an operand with stride 0 is shared by all tokens.
 """
 
 from enum import IntEnum, auto
@@ -10,59 +10,83 @@ import numpy as np
 
 
 class Op(IntEnum):
-    # out[i] = f(a[i])
-    COPY = auto()
+    """The numbers mean nothing. KINDS decides how the executor runs each operation."""
+
     ABS = auto()
+    ADD = auto()
+    ADD_SCALED = auto()  # out = a * b[0], plus the old out if `number` is not 0
+    APPEND_KV = auto()  # appends keys a and values b to slot `target`
+    APPEND_LOG = auto()  # appends a to the log of slot `target`, in rows that are marked
+    AT_LEAST = auto()
+    ATTEND = auto()  # queries a attend to the `number` slots listed in c; b receives the number of keys
+    BREAK_STICKS = auto()
+    CHANNEL_NOISE = auto()
+    CONVOLVE = auto()  # by the taps b, over the last `size` tokens in slot `target` and the current one
+    COPY = auto()
     COS = auto()
+    DELTA = auto()
+    DIVIDE = auto()
+    EMA = auto()  # with the decays b
+    EMBED = auto()  # looks up the token's row in the weights b
     EXP = auto()
     GELU = auto()
+    GREATER = auto()
+    HOLD_RATE = auto()  # compares scores a with the threshold, rate and spread in b
+    LINEAR = auto()  # from `size` inputs a, by the weights b and any scales c
     LOG = auto()
+    MAXIMUM = auto()
+    MINIMUM = auto()
+    MOVING_MEAN = auto()
+    MULTIPLY = auto()
+    NOISE = auto()  # from the stream `target`
+    PATH = auto()
+    PREVIOUS = auto()
+    RANK = auto()  # counts from 0 for the largest
     RELU = auto()
+    REMAINDER = auto()
+    REPEAT = auto()  # each a[i] fills a segment
+    RMS_NORM = auto()  # with any gains b, and the epsilon `number`
+    ROTATE = auto()  # by the cosines and sines in b
+    ROW_VALUES = auto()  # copies the policy of the token's row, from the offset `target`
+    SELECT = auto()  # group `target` becomes the tokens whose a[0] is not 0, and their out[0] becomes 1
     SIGMOID = auto()
     SILU = auto()
     SIN = auto()
+    SOFTMAX = auto()
     SOFTPLUS = auto()
     SQRT = auto()
-    TANH = auto()
-    # out[i] = f(a[i], b[i])
-    ADD = auto()
     SUBTRACT = auto()
-    MULTIPLY = auto()
-    DIVIDE = auto()
-    REMAINDER = auto()
-    MAXIMUM = auto()
-    MINIMUM = auto()
-    GREATER = auto()
-    AT_LEAST = auto()
-    # over runs of `size` values
-    REPEAT = auto()  # each a[i] fills a run
-    ADD_SCALED = auto()  # a times b[0], added to what out holds if `number` is not 0
-    SUM = auto()  # times `number`
-    RMS_NORM = auto()  # any gains b, epsilon `number`
-    SOFTMAX = auto()
-    RANK = auto()  # from 0 for the largest
-    ROTATE = auto()  # by the cosines and sines in b
-    EMBED = auto()  # the token's row of weights b
-    # shared out among threads, each in its own way
-    LINEAR = auto()  # from `size` inputs, by weights b and any scales c
-    BREAK_STICKS = auto()  # these three by their `heads`, on slot `target`
-    PATH = auto()
-    DELTA = auto()
-    ATTEND = auto()  # queries a read the `number` slots listed in c, from `target` on; b gets the entries seen
-    # token after token
-    SELECT = auto()  # group `target` becomes the tokens whose a[0] is not 0, and their out[0] becomes 1
-    REMEMBER = auto()  # keys a and values b go to slot `target`
-    PREVIOUS = auto()  # with the history in slot `target`
-    MOVING_MEAN = auto()
-    CONVOLVE = auto()  # by the taps b
-    PACE = auto()  # scores a, against the threshold, rate and spread in b
-    FADING_MEAN = auto()  # which keeps the shares b
-    NOISE = auto()  # of stream `target`
-    CHANNEL_NOISE = auto()
+    SUM = auto()  # multiplied by `number`
+    TANH = auto()
+
+
+class Kind(IntEnum):
+    UNARY = auto()  # out[i] = f(a[i])
+    BINARY = auto()  # out[i] = f(a[i], b[i])
+    SEGMENTED = auto()  # works on segments of `size` values within a token
+    EMBEDDING = auto()
+    LINEAR = auto()  # Threads share out its outputs.
+    ATTENTION = auto()
+    RECURRENCE = auto()  # Threads share out its `heads`, and each takes the tokens in order.
+    SERIAL = auto()  # One thread takes the tokens in order.
+
+
+_OPS_BY_KIND = {
+    Kind.UNARY: "ABS COPY COS EXP GELU LOG RELU SIGMOID SILU SIN SOFTPLUS SQRT TANH",
+    Kind.BINARY: "ADD AT_LEAST DIVIDE GREATER MAXIMUM MINIMUM MULTIPLY REMAINDER SUBTRACT",
+    Kind.SEGMENTED: "ADD_SCALED RANK REPEAT RMS_NORM ROTATE SOFTMAX SUM",
+    Kind.EMBEDDING: "EMBED",
+    Kind.LINEAR: "LINEAR",
+    Kind.ATTENTION: "ATTEND",
+    Kind.RECURRENCE: "BREAK_STICKS DELTA PATH",
+    Kind.SERIAL: "APPEND_KV APPEND_LOG CHANNEL_NOISE NOISE ROW_VALUES SELECT "
+    "CONVOLVE EMA HOLD_RATE MOVING_MEAN PREVIOUS",
+}
+KINDS = {Op[name]: kind for kind, names in _OPS_BY_KIND.items() for name in names.split()}
 
 
 class Storage(IntEnum):
-    """Of weights, by the bytes that one takes. All arithmetic is in float32."""
+    """How weights are stored. The value is the size of one in bytes. All arithmetic is in float32."""
 
     INT8 = 1
     BFLOAT16 = 2
@@ -75,22 +99,22 @@ def _integers(*names: str) -> list[tuple[str, type]]:
 
 INSTRUCTION = np.dtype(
     [
-        *_integers("op", "group", "width", "size", "target", "window", "storage", "heads"),
+        *_integers("op", "kind", "group", "width", "size", "target", "window", "storage", "heads", "kv_width"),
         *_integers("out", "out_stride", "a", "a_stride", "b", "b_stride", "c"),
         ("number", np.float64),
     ]
 )
 
-# A history slot uses `values` for its recent values and `lengths` for whether a row has started.
-SLOT = np.dtype(
-    _integers("keys", "values", "positions", "entries", "columns", "lengths", "stored", "capacity", "width")
-)
+# These are the addresses of a TokenBuffer. A log has its entries in `keys`, and `length` is 0 if there is no buffer.
+BUFFER = np.dtype(_integers("keys", "values", "positions", "length", "capacity"))
+SLOT = np.dtype([("state", np.int64), ("kv", BUFFER), ("log", BUFFER)])
 
-# One run of a program. The gaps keep what waiting threads poll on cache lines of its own.
+# This is one run of a program. The gaps put what waiting threads poll on separate cache lines.
 FRAME = np.dtype(
     [
-        *_integers("program", "length", "slots", "members", "sizes", "ids", "row", "position", "spare"),
-        *_integers("seed", "threads", "at"),
+        *_integers("program", "length", "members", "sizes", "ids", "row", "position", "partials", "threads", "at"),
+        *_integers("slots"),  # for each row, the address of its table of SLOT records
+        *_integers("policy", "policy_stride", "seeds", "seed_stride"),  # A stride of 0 gives all rows the same value.
         ("gap", "S64"),
         *_integers("arrived", "offer", "end", "tasks"),
         ("second_gap", "S64"),
@@ -99,10 +123,10 @@ FRAME = np.dtype(
     ]
 )
 
-INSTRUCTION_BYTES, SLOT_BYTES = INSTRUCTION.itemsize, SLOT.itemsize
+INSTRUCTION_BYTES = INSTRUCTION.itemsize
 CHUNK = 512  # the most tokens in one run
-MOST_HEADS = 512
-SPARE_BYTES = 8  # that attention needs for each thread and each channel of its queries
+MAX_HEADS = 512
+PARTIAL_BYTES = 8  # Attention needs this much for each thread and each channel of its queries.
 
 ONCE = 0  # the group of computations that do not depend on the token
 EVERY_TOKEN = 1

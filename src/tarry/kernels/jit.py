@@ -1,4 +1,4 @@
-"""How kernels are compiled: once, into a cache that follows their source."""
+"""Compiles the kernels once, into a cache that is keyed by their source."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from numba.core.caching import FunctionCache
 
 
 def _cache_folder() -> Path:
-    """Named by a hash of all kernel files, because Numba checks a function's own file but not its callees'."""
+    """The name is a hash of all kernel files, because Numba checks a function's own file but not its callees'."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     root = Path(numba.config.CACHE_DIR) if numba.config.CACHE_DIR else user_cache / "tarry" / "kernels"
@@ -34,13 +34,13 @@ def kernel(*, reorder: bool = False, inline: bool = False) -> Callable[[Callable
     )
 
 
-class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+class _TolerantCache(FunctionCache):  # type: ignore[misc]
     """A damaged file or a full disk costs a compilation, and no more."""
 
     def load_overload(self, *arguments: Any) -> Any:
         try:
             return super().load_overload(*arguments)
-        except Exception:  # unpickling may raise anything
+        except Exception:  # Unpickling may raise anything.
             with suppress(OSError):
                 self.flush()
             return None
@@ -55,8 +55,8 @@ def entry_point(function: Callable[..., Any]) -> Any:
     compiled = numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True)(function)
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
     try:
-        with suppress(RuntimeError):  # nowhere to write: compile in each process
-            compiled._cache = _ForgivingCache(function)
+        with suppress(RuntimeError):  # With nowhere to write, each process compiles.
+            compiled._cache = _TolerantCache(function)
     finally:
         numba.config.CACHE_DIR = users_folder
     return compiled

@@ -1,4 +1,4 @@
-"""Calling the executor from Python."""
+"""Calls the executor from Python."""
 
 import threading
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tarry.kernels.executor import execute
-from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, ONCE, SPARE_BYTES, Op
+from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, ONCE, PARTIAL_BYTES, Kind, Op, Storage
 
 Indices = NDArray[np.int64]
 
@@ -26,11 +26,11 @@ _thread = threading.local()
 def _start_thread_pool() -> None:
     threads = torch.get_num_threads()
     numba.get_num_threads()
-    torch.set_num_threads(threads)  # where both use one OpenMP runtime, starting Numba's pool resets this
+    torch.set_num_threads(threads)  # If both use one OpenMP runtime, starting Numba's pool resets this.
 
 
 def _threads() -> int:
-    """As many as PyTorch uses, so that one setting governs both."""
+    """The executor uses as many threads as PyTorch, so that one setting governs both."""
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if getattr(_thread, "count", None) != threads:
         _start_thread_pool()
@@ -44,33 +44,35 @@ class Launcher:
 
     def __init__(self, program: NDArray[np.void], groups: int) -> None:
         self.program = program
-        self.ids, self.row, self.position = np.zeros((3, CHUNK), np.int64)  # row after row, in position order
+        self.ids, self.row, self.position = np.zeros((3, CHUNK), np.int64)  # Tokens are packed row after row.
         self._members, self._sizes = np.zeros((groups, CHUNK), np.int64), np.zeros(groups, np.int64)
         self._members[EVERY_TOKEN], self._sizes[ONCE] = np.arange(CHUNK), 1
         widest = program["width"][program["op"] == Op.ATTEND].max(initial=0)
-        self._spare = np.zeros((numba.config.NUMBA_NUM_THREADS, SPARE_BYTES * widest), np.uint8)
+        self._partials = np.zeros((numba.config.NUMBA_NUM_THREADS, PARTIAL_BYTES * widest), np.uint8)
         self._frame = np.zeros(1, FRAME)
         self._address = self._frame.ctypes.data
-        arrays = {"program": program, "members": self._members, "sizes": self._sizes, "spare": self._spare}
+        arrays = {"program": program, "members": self._members, "sizes": self._sizes, "partials": self._partials}
         for name, array in (arrays | {"ids": self.ids, "row": self.row, "position": self.position}).items():
             self._frame[name] = array.ctypes.data
         self._fields = self._frame[0]
+        self._policy: object = None
+        self._seeds: object = None
 
-    def run(
-        self,
-        tokens: int,
-        length: int,
-        slots: int = 0,
-        seed: int = 0,
-        make_room: Callable[[int, Indices], None] | None = None,
-    ) -> None:
-        """The first `length` instructions.
+    def set_rows(self, slots: int, policy: NDArray[np.float32], seeds: Indices) -> None:
+        """`slots` is the address of the rows' tables. The arrays have one entry for each row, or one for all."""
+        frame = self._fields
+        frame["slots"] = slots
+        if policy is not self._policy or seeds is not self._seeds:  # A decoding loop passes the same ones each time.
+            self._policy = None
+            frame["policy"], frame["policy_stride"] = policy.ctypes.data, policy.strides[0] * (len(policy) > 1)
+            frame["seeds"], frame["seed_stride"] = seeds.ctypes.data, seeds.strides[0] * (len(seeds) > 1)
+            self._policy, self._seeds = policy, seeds
 
-        `slots` is the address of their table. `make_room` gets a full one, and the rows of the tokens to add.
-        """
+    def run(self, tokens: int, length: int, make_room: Callable[[int, Indices], None] | None = None) -> None:
+        """Runs the first `length` instructions. `make_room` gets a full slot, and the row of each token to add."""
         frame, threads = self._fields, _threads()
         self._sizes[EVERY_TOKEN], self._sizes[EVERY_TOKEN + 1 :] = tokens, 0
-        frame["slots"], frame["seed"], frame["threads"], frame["at"], frame["length"] = slots, seed, threads, 0, length
+        frame["threads"], frame["at"], frame["length"] = threads, 0, length
         while True:
             frame["arrived"] = frame["offer"] = frame["done"] = 0
             execute(self._address, threads)
@@ -82,16 +84,16 @@ class Launcher:
 
 
 _single = Launcher(np.zeros(1, INSTRUCTION), EVERY_TOKEN + 1)
-_single.program[["op", "group"]] = Op.LINEAR, EVERY_TOKEN
+_single.program[["op", "kind", "group"]] = Op.LINEAR, Kind.LINEAR, EVERY_TOKEN
 
 
-def linear(x: Tensor, weight: Tensor, scales: Tensor | None = None) -> Tensor:
-    """The twin of `F.linear(x, weight.float()) * scales`, for float32 on the CPU and a contiguous weight."""
+def linear(x: Tensor, weight: Tensor, scales: Tensor | None = None, storage: int | None = Storage.FLOAT32) -> Tensor:
+    """Computes `F.linear` for float32 inputs on the CPU, and a contiguous weight that is stored as `storage`."""
     x, (outputs, inputs) = x.contiguous(), weight.shape
     out, tokens, step = x.new_empty((*x.shape[:-1], outputs)), x.numel() // inputs, _single.program[0]
     with LOCK:
         step["width"], step["size"], step["out_stride"], step["a_stride"] = outputs, inputs, 4 * outputs, 4 * inputs
-        step["b"], step["storage"] = weight.data_ptr(), weight.element_size()
+        step["b"], step["storage"] = weight.data_ptr(), storage
         step["c"] = 0 if scales is None else scales.data_ptr()
         for start in range(0, tokens, CHUNK):
             step["out"], step["a"] = out.data_ptr() + 4 * outputs * start, x.data_ptr() + 4 * inputs * start

@@ -1,14 +1,14 @@
-"""A linear map on a group of tokens. Each weight is read from memory once, whatever the group's size."""
+"""A linear layer on a group of tokens. Each weight is read from memory once, whatever the group's size."""
 
 from typing import Any
 
 from tarry.kernels.jit import kernel
-from tarry.kernels.tiles import WIDEST, weigh_tokens
+from tarry.kernels.tiles import MAX_TILE_TOKENS, multiply_tile
 
-TASK_BYTES = 1 << 17  # of weights, which then stay in the second-level cache while the tokens pass by
-DEPTH = 896  # inputs at a time where there are many tokens, so that a tile of them stays in the first-level cache
+TASK_BYTES = 1 << 17  # A task's weights are this large, so they stay in the L2 cache for all the tokens.
+DEPTH = 896  # With many tokens, inputs are taken this many at a time, so that a tile of them stays in the L1 cache.
 MANY_TOKENS = 48
-BAND = 6  # rows, which tiles of either height fill
+BAND = 6  # Tasks get multiples of this many rows, which tiles of 2 or 3 rows fill exactly.
 
 
 @kernel(inline=True)
@@ -25,7 +25,7 @@ def linear_tasks(step: Any, count: int, threads: int) -> int:
 
 @kernel(inline=True)
 def _addresses(base: int, stride: int, tokens: Any, start: int, last: int) -> tuple[int, ...]:
-    """WIDEST of them, the last repeated."""
+    """Returns MAX_TILE_TOKENS addresses, padded with copies of the last."""
     return (
         base + stride * tokens[start],
         base + stride * tokens[min(start + 1, last)],
@@ -38,15 +38,15 @@ def _addresses(base: int, stride: int, tokens: Any, start: int, last: int) -> tu
 
 @kernel()
 def linear(step: Any, tokens: Any, count: int, task: int, tasks: int) -> None:
-    """One task's share of the outputs."""
-    bands, tiles = -(-step.width // BAND), -(-count // WIDEST)
+    """Computes one task's share of the outputs."""
+    bands, tiles = -(-step.width // BAND), -(-count // MAX_TILE_TOKENS)
     first, last = BAND * (bands * task // tasks), min(step.width, BAND * (bands * (task + 1) // tasks))
     row_bytes, scales, depth = step.size * step.storage, step.c + 4 * first if step.c else 0, _depth(step, count)
     for done in range(0, step.size, depth):
         weights, columns = step.b + first * row_bytes + done * step.storage, min(depth, step.size - done)
         block = (weights, scales, last - first, columns, row_bytes, min(done, 1))
         for tile in range(tiles):
-            start, end = count * tile // tiles, count * (tile + 1) // tiles  # seven are cheaper as 3 + 4 than as 6 + 1
+            start, end = count * tile // tiles, count * (tile + 1) // tiles  # 3 + 4 is faster than 6 + 1.
             outs = _addresses(step.out + 4 * first, step.out_stride, tokens, start, end - 1)
             inputs = _addresses(step.a + 4 * done, step.a_stride, tokens, start, end - 1)
-            weigh_tokens(step.storage, end - start, outs, inputs, block)
+            multiply_tile(step.storage, end - start, outs, inputs, block)

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tarry.kernels.instructions import FRAME, INSTRUCTION, SLOT
+from tarry.kernels.instructions import BUFFER, FRAME, INSTRUCTION
 
 LINE = 64  # bytes of a cache line
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
@@ -29,7 +29,7 @@ floats, int8s, int16s, int32s, int64s = (
     _address_as(types.CPointer(element))
     for element in (types.float32, types.int8, types.int16, types.int32, types.int64)
 )
-frame_at, instruction_at, slot_at = (_address_as(numba.from_dtype(record)) for record in (FRAME, INSTRUCTION, SLOT))
+frame_at, instruction_at, buffer_at = (_address_as(numba.from_dtype(record)) for record in (FRAME, INSTRUCTION, BUFFER))
 
 
 @intrinsic(prefer_literal=True)
@@ -53,7 +53,7 @@ def float_from_bits(typing_context: Any, bits: Any) -> Any:
 
 
 def call(builder: Any, name: str, result: Any, arguments: list[Any], **options: Any) -> Any:
-    """Emit a call of one of LLVM's own functions, or of the C library's."""
+    """Emits a call of one of LLVM's own functions, or of the C library's."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **options)
 
@@ -66,7 +66,7 @@ def emit_prefetch(builder: Any, address: Any) -> None:
 
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
-    """A hint, which is harmless at any address."""
+    """A prefetch is only a hint, so any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         emit_prefetch(builder, arguments[0])

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from tarry.kernels.instructions import Op, Storage
+from tarry.kernels.instructions import Kind, Op, Storage
 from tarry.kernels.jit import kernel
 from tarry.kernels.memory import float_from_bits, floats, int8s, int16s
 
 f32 = np.float32
 ONE, HALF, ZERO = f32(1), f32(0.5), f32(0)
-LN2_HIGH, LN2_LOW = f32(0.693359375), f32(math.log(2) - 0.693359375)  # the high part multiplies exactly
+LN2_HIGH, LN2_LOW = f32(0.693359375), f32(math.log(2) - 0.693359375)  # The high part multiplies exactly.
 
 
 @kernel(inline=True)
@@ -28,7 +28,7 @@ def fast_exp(x: Any) -> Any:
 
 @kernel(inline=True)
 def _gelu(x: Any) -> Any:
-    """By the error function of Abramowitz and Stegun (7.1.26), which is within 1.5e-7 and vectorises."""
+    """GELU with the error function of Abramowitz and Stegun (7.1.26), which is within 1.5e-7 and vectorises."""
     t = ONE / (ONE + f32(0.3275911 / math.sqrt(2)) * abs(x))
     series = f32(-0.284496736) + t * (f32(1.421413741) + t * (f32(-1.453152027) + t * f32(1.061405429)))
     tail = HALF * t * (f32(0.254829592) + t * series) * fast_exp(-HALF * x * x)
@@ -54,7 +54,7 @@ def _unary(op: int, out_address: int, a_address: int, width: int) -> None:
 
 @kernel(inline=True)
 def _rare_unary(op: int, x: Any) -> Any:
-    """Functions that see few values, so their loop need not vectorise."""
+    """These functions see few values, so their loop need not vectorise."""
     if op == Op.SIGMOID:
         return ONE / (ONE + np.exp(-x))
     if op == Op.SOFTPLUS:
@@ -109,25 +109,25 @@ def _rare_binary(op: int, x: Any, y: Any) -> Any:
 
 
 @kernel(reorder=True)
-def _over_runs(step: Any, out_address: int, a_address: int, b_address: int) -> None:
+def _segmented(step: Any, out_address: int, a_address: int, b_address: int) -> None:
     op, width, size, number = step.op, step.width, step.size, step.number
     b = floats(b_address)
     if op == Op.SUM:
-        for run in range(width):
-            a, total = floats(a_address + 4 * run * size), ZERO
+        for segment in range(width):
+            a, total = floats(a_address + 4 * segment * size), ZERO
             for i in range(size):
                 total += a[i]
-            floats(out_address)[run] = total * f32(number)
+            floats(out_address)[segment] = total * f32(number)
         return
     if op == Op.ADD_SCALED:
         out, a, scale = floats(out_address), floats(a_address), b[0]
         for i in range(width):
             out[i] = out[i] + scale * a[i] if number else scale * a[i]
         return
-    for run in range(width // size):
-        out, a = floats(out_address + 4 * run * size), floats(a_address + 4 * run * size)
+    for segment in range(width // size):
+        out, a = floats(out_address + 4 * segment * size), floats(a_address + 4 * segment * size)
         if op == Op.REPEAT:
-            value = floats(a_address)[run]
+            value = floats(a_address)[segment]
             for i in range(size):
                 out[i] = value
         elif op == Op.RMS_NORM:
@@ -160,7 +160,7 @@ def _over_runs(step: Any, out_address: int, a_address: int, b_address: int) -> N
 
 
 @kernel()
-def _widen(out_address: int, weights: int, storage: int, width: int) -> None:
+def _to_float32(out_address: int, weights: int, storage: int, width: int) -> None:
     out = floats(out_address)
     for i in range(width):
         if storage == Storage.INT8:
@@ -174,11 +174,11 @@ def _widen(out_address: int, weights: int, storage: int, width: int) -> None:
 @kernel(inline=True)
 def within_token(step: Any, token: int, token_id: int) -> None:
     out, a, b = step.out + token * step.out_stride, step.a + token * step.a_stride, step.b + token * step.b_stride
-    if step.op < Op.ADD:
+    if step.kind == Kind.UNARY:
         _unary(step.op, out, a, step.width)
-    elif step.op < Op.REPEAT:
+    elif step.kind == Kind.BINARY:
         _binary(step.op, out, a, b, step.width)
-    elif step.op < Op.EMBED:
-        _over_runs(step, out, a, b)
+    elif step.kind == Kind.SEGMENTED:
+        _segmented(step, out, a, b)
     else:
-        _widen(out, b + token_id * step.width * step.storage, step.storage, step.width)
+        _to_float32(out, b + token_id * step.width * step.storage, step.storage, step.width)

@@ -1,10 +1,12 @@
-"""The one decoder. It never asks which methods it holds."""
+"""The decoder: an embedding, blocks, a final norm and a head. Every method is a part that it calls without knowing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,11 +16,13 @@ from tarry.model.config import ModelConfig
 from tarry.model.core.attention import Rotary
 from tarry.model.core.block import Block, FeedForward, Part, Pathway
 from tarry.model.core.cache import Cache
-from tarry.model.core.context import SKIP_NOTHING, ForwardContext, Hook, Policy, Readout
+from tarry.model.core.context import ForwardContext, Hook, Readout, Seed
 from tarry.model.core.layers import Embedding, Linear
+from tarry.model.core.policy import SKIP_NOTHING, Policy
+from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import Cost, Measure, Trace, means_by_part
-from tarry.model.core.weights import storage_name
+from tarry.model.core.weights import WeightFormat, format_of
 from tarry.model.depth.base import Dense, Depth
 from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.mixers.softmax import SoftmaxAttention
@@ -29,28 +33,22 @@ from tarry.progress import progress_bar
 from tarry.settings import Settings
 
 Logits = Literal["all", "last", "none"]
-Routing = Literal["causal", "teacher"]
+Routing = Literal["causal", "teacher"]  # "teacher" is the top-k routing of training, which is not causal.
 
 
 class Decoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
-        """The large weights are left unset: `build` draws them and `load` reads them."""
+        """The large weights are left uninitialised: `build` draws them, and `load` reads them."""
         super().__init__()
         self.config = config
         shape = config.shape
-        pathway, pathway_settings = config.part(Pathway, Pathway)
-        mixers = config.mixers()
-        ffn, ffn_settings = config.part(FeedForward, SwiGLU)
         depth, depth_settings = config.part(Depth, Dense)
+        pathway, pathway_settings = config.part(Pathway, Pathway)
 
         self.embedding = Embedding(shape.vocab_size, shape.width)
         self.rotary = Rotary(shape)
-        self.blocks = nn.ModuleList()
-        for layer, own in enumerate(pathway.for_stack(shape, pathway_settings, depth.stack(shape, depth_settings))):
-            mixer, mixer_settings = mixers.get(layer, (SoftmaxAttention, Settings()))
-            ffn_shape = shape.model_copy(update={"ffn_width": own.ffn_width or shape.ffn_width})
-            parts = mixer(shape, mixer_settings, layer), ffn(ffn_shape, ffn_settings, layer)
-            self.blocks.append(Block(shape, layer, own, *parts))
+        pathways = pathway.for_stack(shape, pathway_settings, depth.stack(shape, depth_settings))
+        self.blocks = nn.ModuleList(_blocks(config, shape, pathways))
         self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
         self.head = Linear(shape.width, shape.vocab_size)
         if shape.tied:
@@ -64,60 +62,63 @@ class Decoder(nn.Module):
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
-        budget: float | None = None,
+        budget: float | Sequence[float | None] | None = None,
         cache: Cache | None = None,
         logits: Logits = "all",
         *,
-        hold: bool = False,
-        seed: int = 0,
+        hold: bool | Sequence[bool] = False,
+        seed: int | Sequence[int] = 0,
         routing: Routing | None = None,
         tap: Hook | None = None,
     ) -> Output:
-        """Run input_ids [batch, time]; `attention_mask` is 0 at padding, which may be anywhere.
+        """Runs input_ids [batch, time]. `attention_mask` is 0 at padding, which may be anywhere in a row.
 
-        With a cache, pass only the new tokens and their mask. Routing is causal, except in training
-        mode with no budget and no cache: there it is the teacher's, which may see the future.
-        `hold` steers the thresholds, causally, so that each row realises the budget on any text.
-        `tap` is shown the gates and latents that methods expose, and may replace them.
+        With a cache, pass only the new tokens and their mask. If the call raises, the cache stays as it was.
+        `hold` adjusts the thresholds, causally, so that a row realises its budget on any text.
+        `budget`, `hold` and `seed` are each one value for the batch, or a list with one for each row.
+        Routing is causal, except in training mode with no budget and no cache, where it is top-k.
+        `tap` is a hook that receives intermediate tensors, such as gates, and may return replacements.
         """
         if logits not in ("all", "last", "none"):
             raise TarryError(f"logits cannot be {logits!r}; choose all, last or none")
         input_ids, mask = checked_inputs(input_ids, attention_mask, len(self.embedding.weight), self.device)
-        teacher = self._is_teacher(routing, unconstrained=budget is None and cache is None and not hold)
-        policy, seed = SKIP_NOTHING if teacher else self.depth.policy(budget, hold), seed % 2**32
-        if cache is not None:
-            cache.admit(self.config, len(input_ids))
+        rows, positions = len(input_ids), self.depth.positions_per_token
+        training = self._routes_by_top_k(routing, budget is None and cache is None and not any(_listed(hold)))
+        policy = SKIP_NOTHING if training else self.policy_for(rows, budget, hold)
+        seeds = self.seed_for(rows, seed)
+        if training and isinstance(seeds, Tensor):
+            raise TarryError("top-k routing takes one seed for the batch; give one, or set routing='causal'")
 
-        places = self.depth.positions_per_token
-        spread = repeat_positions(input_ids, mask, places)
-        native = None if teacher or tap else self.native.run(self, *spread, policy, cache, seed)
-        packed, trace = native or self.run_pytorch(*spread, policy, cache, teacher, seed, tap)
-        if places > 1:
-            packed, trace.positions_per_token = packed[places - 1 :: places].contiguous(), places
+        with nullcontext() if cache is None else cache.transaction(self.config, rows):
+            inputs = repeat_positions(input_ids, mask, positions)
+            native = None if training or tap else self.native.run(self, *inputs, policy, cache, seeds)
+            packed, trace = native or self.run_pytorch(*inputs, policy, cache, training, seeds, tap)
+            if positions > 1:
+                packed, trace.positions_per_token = packed[positions - 1 :: positions].contiguous(), positions
 
-        hidden = unpack(packed, input_ids, mask)
-        scores, scored = None, 0
-        if logits == "all":
-            scores, scored = unpack(self.head(packed), input_ids, mask), len(packed)
-        elif logits == "last":
-            scores, scored = self.head(last_real(hidden, mask)), len(hidden)
-        fixed_cost = Cost(
-            tokens=len(packed),
-            head_macs=scored * self.head.in_features * self.head.out_features,
-            full_macs=len(packed) * self.depth.full_macs,
-        )
-        return Output(scores, hidden, trace, "native" if native else "pytorch", fixed_cost)
+            hidden, scores = unpack(packed, input_ids, mask), None
+            if logits == "all":
+                scores = unpack(self.head(packed), input_ids, mask)
+            elif logits == "last":
+                scores = self.head(last_real(hidden, mask))
+            scored = {"all": len(packed), "last": rows, "none": 0}[logits]
+            fixed_cost = Cost(
+                tokens=len(packed),
+                head_macs=scored * self.head.in_features * self.head.out_features,
+                full_macs=len(packed) * self.depth.full_macs,
+            )
+            return Output(scores, hidden, trace, "native" if native else "pytorch", fixed_cost, mask, logits == "last")
 
     def run_packed(self, ids: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
-        """ids [tokens] -> final hidden states [tokens, width]. Native decoding is a recording of this."""
-        ctx = replace(ctx, final=Readout(self.norm, self.head))
+        """The model itself: ids [tokens] -> final hidden states [tokens, width]. The native path records this."""
         blocks = self.block_list()
-        return self.norm(blocks[-1].pathway.leave(self.depth(self.embed(ids, layout), blocks, ctx)))
+        tokens = self.depth(self.embed(ids, layout), blocks, replace(ctx, readout=Readout(self.norm, self.head)))
+        return self.norm(blocks[-1].pathway.final_hidden(tokens))
 
     def embed(self, ids: Tensor, layout: Layout) -> Tokens:
-        hidden = self.depth.enter(self.embedding(ids).to(self.norm.weight.dtype), layout)
+        hidden = self.depth.adjust_embedding(self.embedding(ids).to(self.norm.weight.dtype), layout)
         tokens = Tokens(hidden, layout, {"rotation": self.rotary(layout.position)})
-        return self.block_list()[0].pathway.enter(tokens)
+        return self.block_list()[0].pathway.init_state(tokens)
 
     def run_pytorch(
         self,
@@ -125,11 +126,12 @@ class Decoder(nn.Module):
         mask: Tensor | None,
         policy: Policy,
         cache: Cache | None = None,
-        teacher: bool = False,
-        seed: int = 0,
-        tap: Hook | None = None,
-        fitting: bool = False,
+        training: bool = False,
+        seed: Seed = 0,
+        hook: Hook | None = None,
+        data_init: bool = False,
     ) -> tuple[Tensor, Trace]:
+        """Packs the tokens and runs them eagerly. Returns the final hidden states [tokens, width] and the trace."""
         start = None if cache is None else torch.tensor(cache.lengths, device=self.device)
         layout = Layout.of(input_ids, mask, start)
         trace = Trace((input_ids.shape[0], input_ids.shape[1]))
@@ -139,27 +141,43 @@ class Decoder(nn.Module):
             trace.rows = (layout.counts > 0).sum()
         recompute = self.activation_checkpointing and torch.is_grad_enabled() and cache is None
         ids = input_ids.flatten()[layout.origin]
-        # From the row's own tokens, so that it does not matter how a batch is split.
-        row_keys = layout.to_rows(uniform_hash(ids + 65_537 * layout.position, 0, 0)).sum(1) if teacher else None
+        # A row's noise in training depends on its tokens and not its index, so splitting a batch does not change it.
+        offsets = layout.to_rows(uniform_hash(ids + 65_537 * layout.position, 0, 0)).sum(1) if training else None
         ctx = ForwardContext(
-            trace, policy, cache, teacher, seed, recompute, row_keys=row_keys, tap=tap, fitting=fitting
+            trace, policy, cache, training, seed, recompute, noise_offsets=offsets, hook=hook, data_init=data_init
         )
         packed = self.run_packed(ids, layout, ctx)
         if cache is not None:
-            cache.lengths += layout.counts.cpu().numpy()
+            cache.advance(layout.counts.tolist())
         return packed, trace
 
+    def policy_for(self, rows: int, budget: Any, hold: Any) -> Policy:
+        """The thresholds of a batch. `budget` and `hold` are each one value, or one for each row."""
+        budgets, holds = _for_each_row("budget", budget, rows), _for_each_row("hold", hold, rows)
+        if len(budgets) == len(holds) == 1:
+            return self.depth.policy(budgets[0], holds[0])
+        budgets, holds = budgets * (rows // len(budgets)), holds * (rows // len(holds))
+        return Policy.stack([self.depth.policy(*pair) for pair in zip(budgets, holds, strict=True)])
+
+    def seed_for(self, rows: int, seed: Any) -> Seed:
+        seeds = [value % 2**32 for value in _for_each_row("seed", seed, rows)]
+        return seeds[0] if len(seeds) == 1 else torch.tensor(seeds, device=self.device)
+
     def new_cache(self) -> Cache:
-        return Cache(self.config)
+        return Cache(self.config, self.depth.positions_per_token)
 
     @property
     def device(self) -> torch.device:
         return self.norm.weight.device
 
     @property
+    def weight_format(self) -> WeightFormat:
+        return format_of(self.embedding.weight)
+
+    @property
     def weights(self) -> str:
         """How the matrices are stored: float32, bfloat16 or int8."""
-        return storage_name(self.embedding.weight.dtype)
+        return self.weight_format.name
 
     @property
     def is_calibrated(self) -> bool:
@@ -173,7 +191,7 @@ class Decoder(nn.Module):
 
     @property
     def default_budget(self) -> float | None:
-        """What `budget=None` asks for; None where that is the method's own rule."""
+        """What `budget=None` means. If this is None too, the routers use the method's default threshold."""
         return self.depth.default_budget
 
     @default_budget.setter
@@ -188,28 +206,52 @@ class Decoder(nn.Module):
 
     @torch.no_grad()
     def after_step(self, done: int, total: int, measures: Iterable[Measure] = ()) -> None:
-        """Call after each optimiser step, so that schedules advance. Controllers need the step's `trace.measures`."""
+        """Call this after each optimiser step, to advance schedules. EVE also needs the step's `trace.measures`."""
         observed = means_by_part(measures)
         for part in self.parts():
             if part in observed:
                 part.observe(done, observed[part])
             part.after_step(done, total)
 
-    def _is_teacher(self, routing: Routing | None, unconstrained: bool) -> bool:
+    def _routes_by_top_k(self, routing: Routing | None, is_possible: bool) -> bool:
         if routing not in (None, "causal", "teacher"):
             raise TarryError(f"routing cannot be {routing!r}; choose causal or teacher")
-        if routing == "teacher" and not unconstrained:
-            raise TarryError("teacher routing ranks whole rows at the trained capacity; give it no budget or cache")
-        return routing == "teacher" or (routing is None and self.training and unconstrained)
+        if routing == "teacher" and not is_possible:
+            raise TarryError(
+                "teacher routing takes the top-k of whole rows, as in training; give it no budget or cache"
+            )
+        return routing == "teacher" or (routing is None and self.training and is_possible)
+
+
+def _blocks(config: ModelConfig, shape: Shape, pathways: Sequence[Pathway]) -> Iterator[Block]:
+    mixers, (ffn, ffn_settings) = config.mixers(), config.part(FeedForward, SwiGLU)
+    for layer, pathway in enumerate(pathways):
+        mixer, mixer_settings = mixers.get(layer, (SoftmaxAttention, Settings()))
+        ffn_shape = shape.model_copy(update={"ffn_width": pathway.ffn_width or shape.ffn_width})
+        yield Block(shape, layer, pathway, mixer(shape, mixer_settings, layer), ffn(ffn_shape, ffn_settings, layer))
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.tolist()
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _for_each_row(name: str, value: Any, rows: int) -> list[Any]:
+    """One value if all rows have the same, and otherwise one for each row."""
+    values = _listed(value)
+    if len(values) not in (1, rows):
+        raise TarryError(f"{name} has {len(values)} values for {rows} rows; give one, or one for each row")
+    return values[:1] if all(other == values[0] for other in values[1:]) else values
 
 
 @torch.no_grad()
 def calibrate(
     model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = None, *, progress: bool = False
 ) -> None:
-    """Set the thresholds for every reachable budget, from held-out text [batch, time].
+    """Sets the thresholds for every reachable budget, from held-out text [batch, time].
 
-    A few thousand tokens from many documents are enough. They pass through each layer together.
+    A few thousand tokens from many documents are enough. They run as one batch.
     """
     input_ids, mask = checked_inputs(input_ids, attention_mask, len(model.embedding.weight), model.device)
     if mask is not None and not mask.any():

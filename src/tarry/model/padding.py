@@ -1,4 +1,4 @@
-"""The border between the caller's padded batches and the packed tokens inside the decoder."""
+"""Converts between the caller's padded batches and the packed tokens inside the decoder."""
 
 import torch
 from torch import Tensor
@@ -33,11 +33,11 @@ def checked_inputs(
     return input_ids.to(device), None if mask is None else mask.to(device)
 
 
-def repeat_positions(input_ids: Tensor, mask: Tensor | None, places: int) -> tuple[Tensor, Tensor | None]:
-    """Each token, and each padding, as many times as it takes places in the sequence."""
-    if places == 1:
+def repeat_positions(input_ids: Tensor, mask: Tensor | None, repeats: int) -> tuple[Tensor, Tensor | None]:
+    """Repeats each token once for every position that it takes, as with pause tokens."""
+    if repeats == 1:
         return input_ids, mask
-    return input_ids.repeat_interleave(places, 1), None if mask is None else mask.repeat_interleave(places, 1)
+    return input_ids.repeat_interleave(repeats, 1), None if mask is None else mask.repeat_interleave(repeats, 1)
 
 
 def unpack(packed: Tensor, input_ids: Tensor, mask: Tensor | None) -> Tensor:

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from tarry.errors import TarryError, first_line, nearest
 from tarry.model.core.block import FeedForward, MethodPart, Mixer, Pathway
 from tarry.model.depth.base import Dense, Depth
-from tarry.model.depth.cotformer import BlockUniversal, CoTFormer, LnCoTFormer, MixtureOfRepeats
+from tarry.model.depth.cotformer import AdaptiveCoTFormer, BlockUniversal, CoTFormer, LnCoTFormer
 from tarry.model.depth.early_exit import EarlyExit
 from tarry.model.depth.mod import MixtureOfDepths
 from tarry.model.depth.pause import Pause
 from tarry.model.depth.predictive import Predictive
-from tarry.model.depth.router import RandomRouter, Router, depth_for
+from tarry.model.depth.router import RandomRouter, Router, register_router
 from tarry.model.depth.routing import RouterSettings
 from tarry.model.depth.sdt import SubjectiveDepth
 from tarry.model.depth.stt import DynamicSubjectiveTimescale, SubjectiveTimescale
@@ -41,11 +41,11 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     SubjectiveTimescale,
     DynamicSubjectiveTimescale,
     Predictive,
-    depth_for(RandomRouter),
+    register_router(RandomRouter),
     BlockUniversal,
     CoTFormer,
     LnCoTFormer,
-    MixtureOfRepeats,
+    AdaptiveCoTFormer,
     Pause,
     SparseUniversal,
     EarlyExit,
@@ -63,7 +63,7 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
 )
 AXES: dict[str, type[MethodPart]] = {"depth": Depth, "pathway": Pathway, "mixer": Mixer, "feed-forward": FeedForward}
 ENTRY_POINT_GROUP = "tarry.methods"
-RESERVED = ("model", "train", "data", "retrofit", "probe", "prune", "hybrid")  # sections, a router and recipes
+RESERVED = ("model", "train", "data", "retrofit", "probe", "prune", "hybrid")  # These name other things.
 
 _registered = {method.name: method for method in BUILT_IN}
 
@@ -71,7 +71,7 @@ M = TypeVar("M", bound=type[MethodPart])
 
 
 def register(method: M) -> M:
-    """Add a method under its `name`. Use it as a class decorator, on a subclass of `tarry.Router`."""
+    """Adds a method under its `name`. Use it as a class decorator, on a subclass of `tarry.Router`."""
     if not isinstance(method, type) or not issubclass(method, (Router, *AXES.values())):
         raise TarryError(f"cannot register {method!r}; write a subclass of tarry.Router")
     name = getattr(method, "name", "")
@@ -84,7 +84,7 @@ def register(method: M) -> M:
     if issubclass(method, Router):
         if not issubclass(method.settings_type, RouterSettings):
             raise TarryError(f"the settings_type of {method.__name__} must extend tarry.RouterSettings")
-        _registered[name] = depth_for(method)
+        _registered[name] = register_router(method)
     else:
         _registered[name] = method
     return method
@@ -125,7 +125,7 @@ def axis_of(method: type[MethodPart]) -> str:
 
 
 def load_plugin(path: str | Path) -> None:
-    """Run a Python file that registers methods."""
+    """Runs a Python file that registers methods."""
     path = Path(path)
     spec = importlib.util.spec_from_file_location(f"tarry_plugin_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
@@ -146,5 +146,5 @@ def _load_entry_points() -> None:
             entry.load()
         except Exception as error:
             raise TarryError(
-                f"the installed plugin {entry.value} failed: {first_line(error)}; mend or uninstall it"
+                f"the installed plugin {entry.value} failed: {first_line(error)}; fix or uninstall it"
             ) from error

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tarry.model.core.block import Block
-from tarry.model.core.context import SKIP_NOTHING, ForwardContext
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import Decoder

@@ -9,7 +9,7 @@ __all__ = ["CHECKS", "Subject", "check"]
 
 
 def check(method: str, **settings: Any) -> None:
-    """Raise AssertionError, naming the clause, if the method breaks the contract."""
+    """Raises AssertionError, naming the clause, if the method breaks the contract."""
     for name, clause in CHECKS.items():
         try:
             clause(Subject(method, **settings))

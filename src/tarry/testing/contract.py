@@ -1,18 +1,22 @@
-"""The clauses. Each takes a fresh Subject, and raises AssertionError."""
+"""The clauses of the contract. Each takes a fresh Subject, and raises AssertionError if the method breaks it."""
 
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tarry.checkpoint.loading import load
-from tarry.model.core.attention import KVSlot
+from tarry.model.core.cache import Cache
 from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.trace import Cost
+from tarry.model.output import Output
 from tarry.testing.reference import MaskedDense
 from tarry.testing.subject import ROWS, TIME, Subject
 from tarry.training.data import next_token_loss
@@ -32,9 +36,35 @@ def clause(function: Clause) -> Clause:
     return function
 
 
+def _logits(*outputs: Output) -> Tensor:
+    """The logits of consecutive calls, joined along time."""
+    return torch.cat([output.logits for output in outputs if output.logits is not None], dim=1)
+
+
+def _addresses(cache: Cache, row: int) -> list[int]:
+    """Where the row's keys and values are stored."""
+    buffers = [slot.kv for slot in cache.row_list[row].slots.values() if slot.kv is not None]
+    return [tensor.data_ptr() for buffer in buffers if len(buffer) for tensor in buffer.tensors]
+
+
+class _Interrupt(TorchFunctionMode):
+    """Counts the operations on tensors, and raises KeyboardInterrupt at one of them."""
+
+    def __init__(self, at: int | None = None) -> None:
+        super().__init__()
+        self.at, self.operations = at, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], Tensor):
+            self.operations += 1
+            if self.operations == self.at:
+                raise KeyboardInterrupt
+        return func(*args, **(kwargs or {}))
+
+
 @clause
 def causality(subject: Subject) -> None:
-    """A changed suffix leaves the prefix's logits alone."""
+    """Changing later tokens does not change earlier logits."""
     logits = subject.logits(subject.ids)
     for cut in (1, 7, TIME - 1):
         changed = subject.logits(torch.cat([subject.ids[:, :cut], subject.random_ids(ROWS, TIME - cut)], dim=1))
@@ -44,26 +74,25 @@ def causality(subject: Subject) -> None:
 
 @clause
 def cached_equals_uncached(subject: Subject, splits: Sequence[Sequence[int]] = SPLITS) -> None:
-    """For every length of prefill, for single steps, and with PyTorch and the kernels taking turns on one cache."""
+    """This holds for any length of prefill, for single steps, and when PyTorch and the kernels share one cache."""
     whole = subject.run(subject.ids)
     for split in splits:
-        for kernels in ((False, False), (True, True), (True, False)):
-            cache, outputs = subject.model.new_cache(), []
-            for turn, (start, end) in enumerate(pairwise(split)):
-                with use_kernels(kernels[turn % 2]):
-                    outputs.append(subject.run(subject.ids[:, start:end], cache=cache))
-            assert_close(torch.cat([x.logits for x in outputs if x.logits is not None], dim=1), whole.logits)
+        for paths in ((False, False), (True, True), (True, False)):
+            cache = subject.model.new_cache()
+            outputs = [
+                subject.run_on(paths[turn % 2], subject.ids[:, start:end], cache=cache)
+                for turn, (start, end) in enumerate(pairwise(split))
+            ]
+            assert_close(_logits(*outputs), whole.logits)
             assert sum((output.cost for output in outputs), Cost()) == whole.cost
 
 
 @clause
 def holding_a_budget_is_causal(subject: Subject) -> None:
-    """The controller decides the same in one pass, token by token and for a row alone."""
-    whole, cache, steps = subject.logits(subject.ids, hold=True), subject.model.new_cache(), []
-    for position in range(TIME):
-        with use_kernels(position % 3 > 0):
-            steps.append(subject.logits(subject.ids[:, [position]], cache=cache, hold=True))
-    assert_close(torch.cat(steps, dim=1), whole)
+    """With `hold`, the decisions are the same in one pass, token by token, and for a row alone."""
+    whole, cache = subject.logits(subject.ids, hold=True), subject.model.new_cache()
+    steps = [subject.run_on(t % 3 > 0, subject.ids[:, [t]], cache=cache, hold=True) for t in range(TIME)]
+    assert_close(_logits(*steps), whole)
     assert_close(subject.logits(subject.ids[1:2], hold=True), whole[1:2])
 
 
@@ -71,57 +100,142 @@ def holding_a_budget_is_causal(subject: Subject) -> None:
 def cache_rows_can_be_copied(subject: Subject) -> None:
     cache, half, rows = subject.model.new_cache(), TIME // 2, [2, 0, 2]
     subject.run(subject.ids[:, :half], cache=cache)
-    chosen, clone = cache.select_rows(rows), cache.clone()
-    subject.run(subject.random_ids(ROWS, 5), cache=cache)  # must not reach the copies
+    selected, clone = cache.select_rows(rows), cache.clone()
+    subject.run(subject.random_ids(ROWS, 5), cache=cache)  # This must not change the copies.
     expected = subject.logits(subject.ids)[:, half:]
-    assert_close(subject.logits(subject.ids[rows, half:], cache=chosen), expected[rows])
+    assert_close(subject.logits(subject.ids[rows, half:], cache=selected), expected[rows])
     assert_close(subject.logits(subject.ids[:, half:], cache=clone), expected)
 
 
 @clause
+def rows_join_and_leave(subject: Subject) -> None:
+    """Each row gets the logits of its solo run, and a row that stays in the batch keeps its storage."""
+    expected = subject.logits(subject.ids, hold=True)
+
+    def feed(native: bool, rows: list[int], count: int) -> None:
+        columns = torch.tensor(cache.lengths // cache.positions_per_token)[:, None] + torch.arange(count)
+        output = subject.run_on(native, subject.ids[rows].gather(1, columns), cache=cache, hold=True)
+        assert_close(output.logits, expected[rows].take_along_dim(columns[..., None], 1))
+
+    for native in (False, True):
+        cache = subject.model.new_cache()
+        cache.add_rows(2)
+        feed(native, [0, 1], 9)
+        addresses = _addresses(cache, 1)
+        paused = cache.remove_rows([0])
+        cache.add_rows(1)
+        only_the_new_row = torch.tensor([[False], [True]]).expand(-1, 12)
+        subject.run_on(native, subject.ids[1:, :12], only_the_new_row, cache=cache, hold=True)
+        assert _addresses(cache, 0) == addresses, "a row was copied when others joined and left"
+        feed(native, [1, 2], 1)
+        cache.add_rows(paused)
+        feed(native, [1, 2, 0], 6)
+
+
+@clause
+def each_row_has_its_own_budget_and_seed(subject: Subject) -> None:
+    lowest = subject.model.budget_range[0]
+    budgets, seeds = [subject.budget, 1.0, (lowest + subject.budget) / 2], [5, 0, 9]
+    for holds in ([False, False, False], [True, False, False]):
+        solos = [
+            subject.run(ids[None], budget=budget, hold=hold, seed=seed)
+            for ids, budget, hold, seed in zip(subject.ids, budgets, holds, seeds, strict=True)
+        ]
+        for native in (False, True):
+            cache = subject.model.new_cache()
+            first, second = (
+                subject.run_on(native, ids, cache=cache, budget=budgets, hold=holds, seed=seeds)
+                for ids in subject.ids.tensor_split([20], 1)
+            )
+            assert_close(_logits(first, second), torch.cat([_logits(solo) for solo in solos]))
+            assert list(map(Cost.__add__, first.row_costs, second.row_costs)) == [solo.cost for solo in solos]
+
+
+@clause
+def a_marked_cache_rewinds(subject: Subject) -> None:
+    """Rows take back different numbers of draft tokens, across calls, and continue as if they had never seen them."""
+    expected, accepted = subject.logits(subject.ids, hold=True), torch.tensor([0, 3, 7])
+    for native, mark in ((False, 8), (True, 8), (True, 0), (False, 0)):
+        cache = subject.model.new_cache()
+        cache.add_rows(ROWS)
+        if mark:
+            subject.run_on(native, subject.ids[:, :mark], cache=cache, hold=True)
+        cache.mark()
+        drafts = subject.ids[:, mark : mark + 7].where(torch.arange(7) < accepted[:, None], subject.random_ids(ROWS, 7))
+        for ids in drafts.split([5, 1, 1], 1):
+            subject.run_on(native, ids, cache=cache, hold=True)
+
+        cache.rewind(7 - accepted)
+        columns = mark + accepted[:, None] + torch.arange(12)
+        output = subject.run_on(native, subject.ids.gather(1, columns), cache=cache, hold=True)
+        assert_close(output.logits, expected.take_along_dim(columns[..., None], 1))
+
+        cache.rewind()
+        assert_close(subject.run_on(native, subject.ids[:, mark:], cache=cache, hold=True).logits, expected[:, mark:])
+
+
+@clause
+def a_failed_call_leaves_the_cache(subject: Subject) -> None:
+    """Calls are interrupted at operations from the first to the last, and the cache then gives the right logits."""
+    expected, other_ids = subject.logits(subject.ids, hold=True), subject.random_ids(ROWS, 6)
+    for native, start in ((False, 10), (True, 10), (True, 0)):
+        cache = subject.model.new_cache()
+        if start:
+            subject.run_on(native, subject.ids[:, :start], cache=cache, hold=True)
+        lengths, twin = cache.lengths.tolist(), cache.clone()
+        subject.run_on(native, other_ids, hold=True)  # The first call records, which takes more operations.
+        with _Interrupt() as counter:
+            subject.run_on(native, other_ids, cache=twin, hold=True)
+        for fifths in (5, 4, 3, 2, 1):
+            twin = cache.clone()
+            with suppress(KeyboardInterrupt), _Interrupt(at=counter.operations * fifths // 5):
+                subject.run_on(native, other_ids, cache=twin, hold=True)
+            assert twin.lengths.tolist() == lengths
+            assert_close(
+                subject.run_on(native, subject.ids[:, start:], cache=twin, hold=True).logits, expected[:, start:]
+            )
+
+
+@clause
 def padded_row_equals_solo_run(subject: Subject) -> None:
-    """With padding on the left, on the right and inside; whole, token by token, and under the teacher."""
+    """Padding is on the left, on the right and inside. The batch runs whole, token by token, and under top-k."""
     mask = torch.ones(ROWS, TIME, dtype=torch.bool)
     mask[0, :9], mask[1, 20:], mask[2, 5:8] = False, False, False
     rows = [ids[real][None] for ids, real in zip(subject.ids, mask, strict=True)]
     solos = [subject.run(row) for row in rows]
-    expected = torch.cat([solo.logits[0] for solo in solos if solo.logits is not None])
+    expected = _logits(*solos)[0]
 
     padded = subject.run(subject.ids, mask)
-    assert padded.logits is not None
-    assert_close(padded.logits[mask], expected)
-    assert padded.cost == sum((solo.cost for solo in solos), Cost()), "padding is counted"
-    for kernels in (False, True):
+    assert_close(_logits(padded)[mask], expected)
+    assert padded.row_costs == [solo.cost for solo in solos], "padding is counted"
+    assert padded.cost == sum(padded.row_costs, Cost())
+    for native in (False, True):
         cache = subject.model.new_cache()
-        with use_kernels(kernels):
-            steps = [subject.logits(subject.ids[:, [t]], mask[:, [t]], cache=cache) for t in range(TIME)]
-        assert_close(torch.cat(steps, dim=1)[mask], expected)
+        steps = [subject.run_on(native, subject.ids[:, [t]], mask[:, [t]], cache=cache) for t in range(TIME)]
+        assert_close(_logits(*steps)[mask], expected)
 
-    together, alone = (
-        subject.model(subject.ids, mask, routing="teacher"),
-        [subject.model(row, routing="teacher") for row in rows],
-    )
-    assert_close(together.logits[mask], torch.cat([output.logits[0] for output in alone]))
+    together = subject.model(subject.ids, mask, routing="teacher")
+    alone = [subject.model(row, routing="teacher") for row in rows]
+    assert_close(together.logits[mask], _logits(*alone)[0])
     assert_close(together.auxiliary_loss, torch.stack([output.auxiliary_loss for output in alone]).mean())
 
 
 @clause
 def gathered_equals_masked(subject: Subject) -> None:
-    taught = subject.model(subject.ids, routing="teacher")
-    if not all(signal.values.all() for signal in taught.trace.signals if signal.name == "selected"):  # it skips too
-        subject.require_a_mixture(taught.trace)
+    """Running the selected tokens alone equals running all tokens and masking."""
+    top_k = subject.model(subject.ids, routing="teacher")
+    skips_in_training = not all(signal.values.all() for signal in top_k.trace.signals if signal.name == "selected")
+    if skips_in_training:
+        subject.require_a_mixture(top_k.trace)
     causal = subject.logits(subject.ids)
     with use_kernels(False), MaskedDense():
         references = subject.logits(subject.ids), subject.model(subject.ids, routing="teacher").logits
-    assert_close((causal, taught.logits), references)
+    assert_close((causal, top_k.logits), references)
 
 
 @clause
 def kernels_equal_pytorch(subject: Subject) -> None:
-    ids = subject.ids[:, :20]
-    native = subject.run(ids)
-    with use_kernels(False):
-        twin = subject.run(ids)
+    native, twin = (subject.run_on(path, subject.ids[:, :20]) for path in (True, False))
     assert_close((native.logits, native.hidden), (twin.logits, twin.hidden))
     assert native.cost == twin.cost
     for name in {signal.name for signal in twin.trace.signals}:
@@ -141,10 +255,10 @@ def cost_equals_independent_count(subject: Subject) -> None:
             subject.run(subject.ids)
     flops = counter.get_flop_counts()["Global"]
     products = flops.get(torch.ops.aten.mm, 0) + flops.get(torch.ops.aten.addmm, 0)
-    assert 2 * (cost.block_macs + cost.routing_macs + cost.head_macs) == products, "linear maps are miscounted"
+    assert 2 * (cost.block_macs + cost.routing_macs + cost.head_macs) == products, "linear layers are miscounted"
     assert cost.attention_macs == reference.attention_macs, "attention is miscounted"
-    slots = [slot for slot in cache.slots.values() if isinstance(slot, KVSlot)]
-    assert cost.kv_bytes == sum(2 * slot.keys[: slot.stored].nbytes for slot in slots), "the cache is miscounted"
+    buffers = [slot.kv for _, slot in cache.named_slots() if slot.kv is not None]
+    assert cost.kv_bytes == sum(x[: len(kv)].nbytes for kv in buffers for x in kv.tensors), "the cache is miscounted"
     assert cost.budget < 1 if subject.routes else cost.budget == 1
 
 

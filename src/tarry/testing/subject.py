@@ -1,4 +1,4 @@
-"""A small model in a state where the contract's clauses can fail."""
+"""A small model on which the contract suite runs."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import build
+from tarry.model.core.dispatch import use_path
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import calibrate
 from tarry.model.output import Output
@@ -15,19 +16,19 @@ ROWS, TIME = 3, 32
 
 
 class Subject:
-    """Perturbed weights, and a budget at which some tokens run and some do not.
+    """It has perturbed weights, and a budget at which some tokens run and some skip.
 
-    At their initial weights blocks do so little, and at budget 1 routers decide so little, that wrong code passes.
+    At the initial weights or at budget 1, blocks and routers do so little that wrong code would pass.
     """
 
     def __init__(self, method: str, **settings: Any) -> None:
         self.model = build(method, **(SHAPE | settings)).eval()
         self.random = torch.Generator().manual_seed(0)
-        self.model.after_step(110, 200)  # schedules leave their first values
+        self.model.after_step(110, 200)  # This moves schedules off their initial values.
         with torch.no_grad():
             for weight in self.model.parameters():
                 weight.add_(torch.randn(weight.shape, generator=self.random), alpha=0.12)
-        # No id twice in a row: at layer 0 their scores would tie, and rounding would settle the teacher's choice.
+        # A row has no id twice, because their scores would tie at layer 0 and rounding would decide the top-k.
         self.ids = torch.rand(ROWS, self.model.config.shape.vocab_size, generator=self.random).argsort()[:, :TIME]
         calibrate(self.model, self.random_ids(8, TIME))
         lowest, highest = self.model.budget_range
@@ -40,7 +41,19 @@ class Subject:
 
     @torch.no_grad()
     def run(self, ids: Tensor, mask: Tensor | None = None, **options: Any) -> Output:
-        return self.model(ids, mask, budget=self.budget, **options)
+        return self.model(ids, mask, **{"budget": self.budget} | options)
+
+    def run_on(self, native: bool, ids: Tensor, mask: Tensor | None = None, **options: Any) -> Output:
+        """Runs on the native path or on PyTorch, and asserts that the call really took that path."""
+        with use_path("native" if native else "pytorch"):
+            output = self.run(ids, mask, **options)
+        has_tokens = mask is None or bool(mask.any())
+        # A user's score may use operations that have no kernel, unless its router sets `must_run_natively`.
+        is_required = all(part.must_run_natively for part in self.model.parts())
+        if native and has_tokens and is_required:
+            assert output.path == "native", "the call fell back to PyTorch; the `tarry` logger says why at level INFO"
+        assert native or output.path == "pytorch"
+        return output
 
     def logits(self, ids: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
         logits = self.run(ids, mask, **options).logits

@@ -17,10 +17,9 @@ from tarry.data.tokenizing import TRAINERS
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.dispatch import use_kernels
-from tarry.model.core.layers import INIT_STD
+from tarry.model.core.layers import INIT_STD, matrices
 from tarry.model.core.losses import LOGITS_AT_ONCE
 from tarry.model.core.shape import Shape
-from tarry.model.core.weights import matrices
 from tarry.settings import flatten, last_value
 from tarry.training.costs import PASSES_IN_A_STEP, kept_tensors, weight_memory
 from tarry.training.settings import StepSettings

@@ -1,4 +1,12 @@
-"""A pre-norm block as three steps (keys and values, mix, feed-forward), and the parts that fill it."""
+"""A pre-norm transformer block, and the base classes of the parts that methods put into it.
+
+    x = x + mixer(norm(x))    the "mix" step: attention or a replacement for it
+    x = x + ffn(norm(x))      the "feed_forward" step
+
+The pathway owns the residual connections, so it can change what each step reads and where its update goes.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -10,49 +18,36 @@ from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.settings import Settings
 
+Step = Literal["mix", "feed_forward"]
+Norm = Callable[[Tensor], Tensor]
+
 
 class ParameterGroup(NamedTuple):
-    """Parameters that AdamW trains at a rate of their own. Groups with one name are joined."""
+    """Parameters that AdamW trains at a learning rate of their own. Groups with the same name are merged."""
 
     name: str
     parameters: list[nn.Parameter]
-    learning_rate: float | None  # None: the default for parts that start untrained
+    learning_rate: float | None  # None means the default for newly added parameters.
 
 
 class Part(nn.Module):
-    needs_data_init = False  # whether, when added to a pretrained model, it needs a pass with `call.fitting`
+    """A module with optional hooks for the trainer."""
+
+    needs_data_init = False  # whether, when added to a pretrained model, it needs a pass with `ctx.data_init`
+    must_run_natively = True  # whether the contract suite fails if the native executor cannot run the model
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        """Parameters in no group are trained as backbone."""
+        """Parameters that are in no group are trained with the backbone."""
         return []
 
     def init_identity(self) -> None:
-        """It has just been added to a trained model."""
+        """Called when the part is added to a trained model, whose output it should not change yet."""
 
     def after_step(self, done: int, total: int) -> None:
-        """Advance schedules after `done` of `total` optimiser steps. Keep their state in buffers."""
+        """Advances schedules after `done` of `total` optimiser steps. Their state belongs in buffers."""
 
     def observe(self, done: int, means: dict[str, Tensor]) -> None:
-        """Before `after_step`: the step's means of what this part gave to `call.measure`, if it gave anything."""
-
-
-class MethodPart(Part):
-    """The class that a method registers. Its docstring's first line is the method's summary."""
-
-    name: ClassVar[str]
-    source: ClassVar[str] = ""
-    settings_type: ClassVar[type[Settings]] = Settings
-    includes: ClassVar[tuple[str, ...]] = ()  # methods on other axes that are a part of this one
-    pretrained_defaults: ClassVar[dict[str, Any]] = {}  # defaults under which a pretrained model starts as it was
-
-    @classmethod
-    def check(cls, shape: Shape, settings: Settings) -> None:
-        """Refuse, with a TarryError, settings that do not fit the shape."""
-
-    @classmethod
-    def conflict(cls, other: "type[MethodPart]", settings: Settings) -> str | None:
-        """Why this method has no sound meaning together with another, which has these settings."""
-        return None
+        """Called before `after_step`, with the batch means of what this part gave to `ctx.measure`."""
 
 
 class FullPrecision(Part):
@@ -66,94 +61,110 @@ class FullPrecision(Part):
         return super()._apply(move_only, recurse)
 
 
-Step = Literal["mix", "feed_forward"]
-Norm = Callable[[Tensor], Tensor]
+class MethodPart(Part):
+    """The class that a method registers. The first line of its docstring is the method's summary."""
 
+    name: ClassVar[str]
+    source: ClassVar[str] = ""
+    settings_type: ClassVar[type[Settings]] = Settings
+    includes: ClassVar[tuple[str, ...]] = ()  # methods on other axes that always come with this one
+    pretrained_defaults: ClassVar[dict[str, Any]] = {}  # settings under which adding it leaves a model unchanged
 
-class BlockPart(MethodPart):
-    """A part of which each layer has its own."""
+    @classmethod
+    def check(cls, shape: Shape, settings: Any) -> None:
+        """Raises a TarryError if the settings do not fit the shape."""
 
-    def __init__(self, shape: Shape, settings: Any, layer: int) -> None:
-        super().__init__()
+    @classmethod
+    def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
+        """The reason why this method cannot be combined with `other` under its settings, if there is one."""
+        return None
 
 
 class Stack(NamedTuple):
     """The blocks that a depth method asks for."""
 
     layers: int
-    first_repeats: bool  # whether a token may pass through the first of them more than once
+    first_repeats: bool  # whether a token may pass through the first block more than once
 
 
 class Pathway(MethodPart):
-    """Owns the residual: what a step reads, and where its update goes. This one is the plain residual stream.
+    """Decides what each step of a block reads, and where its update goes. The base class is the plain residual."""
 
-    Each layer has its own, which charges its own linear maps.
-    """
-
-    macs = 0
-    value_macs = 0  # those of them that a token pays to leave keys and values
-    first_pass_savings = 0
-    ffn_width: int | None = None  # of this layer, if not the shape's
+    macs = 0  # the multiply-adds of its linear layers, which it adds to the cost itself
+    value_macs = 0  # the part of `macs` that is spent on making values
+    first_pass_savings = 0  # the part of `macs` that a looped model does not spend in its first pass
+    ffn_width: int | None = None  # This overrides the shape's width in this layer.
 
     @classmethod
     def for_stack(cls, shape: Shape, settings: Any, stack: Stack) -> list[Self]:
+        """One instance for each layer."""
         return [cls(shape, settings, layer, stack) for layer in range(stack.layers)]
 
     def __init__(self, shape: Shape, settings: Any, layer: int, stack: Stack) -> None:
         super().__init__()
         self.layer = layer
 
-    def enter(self, tokens: Tokens) -> Tokens:
-        """Give freshly embedded tokens the state that this pathway carries. Only the first layer's is asked."""
+    def init_state(self, tokens: Tokens) -> Tokens:
+        """Adds the pathway's per-token state to the embedded tokens. It is called on the first layer's instance."""
         return tokens
 
-    def prepare(self, tokens: Tokens, step: Step, ctx: ForwardContext) -> Tokens:
-        """Once before each step, which may then `read` more than once."""
+    def before_step(self, tokens: Tokens, step: Step, ctx: ForwardContext) -> Tokens:
+        """Called once before each step, whereas `read` may be called twice."""
         return tokens
 
     def read(self, tokens: Tokens, step: Step) -> Tensor:
         """The step's input [tokens, width], before its norm."""
         return tokens.hidden
 
-    def sources(self, tokens: Tokens, normed: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        """What keys and what values are made from, where `normed` is what queries are."""
+    def kv_inputs(self, tokens: Tokens, normed: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The inputs of the key and the value projections. `normed` is the input of the query projection."""
         return normed, normed
 
-    def values(self, tokens: Tokens, normed: Tensor, values: Tensor, ctx: ForwardContext) -> tuple[Tokens, Tensor]:
-        """The values [tokens, kv_heads, head_size] that the mixer will remember."""
+    def mix_values(self, tokens: Tokens, normed: Tensor, values: Tensor, ctx: ForwardContext) -> tuple[Tokens, Tensor]:
+        """May change the values [tokens, kv_heads, head_size] before they are cached."""
         return tokens, values
 
     def write(self, tokens: Tokens, step: Step, update: Tensor, ctx: ForwardContext) -> Tokens:
         return tokens.with_hidden(tokens.hidden + update)
 
-    def leave(self, tokens: Tokens) -> Tensor:
-        """What the final norm gets. Only the last layer's is asked."""
+    def final_hidden(self, tokens: Tokens) -> Tensor:
+        """The input of the final norm. It is called on the last layer's instance."""
         return tokens.hidden
 
 
-class Mixer(BlockPart):
-    """Exchanges information between tokens. `normed` is always a normalised input, [tokens, width]."""
+class BlockPart(MethodPart):
+    """A part of which each layer has its own instance."""
 
-    kv_macs: int
-    mix_macs: int
+    def __init__(self, shape: Shape, settings: Any, layer: int) -> None:
+        super().__init__()
+
+
+class Mixer(BlockPart):
+    """Exchanges information between tokens. `normed` is always a normalised input [tokens, width].
+
+    Writing keys and values is separate from querying them, so that a token can write and yet skip attention.
+    """
+
+    kv_macs: int  # for each token that writes
+    mix_macs: int  # for each token that queries
 
     @classmethod
     def layers(cls, shape: Shape, settings: Any) -> list[int]:
-        """Those that have this mixer."""
+        """The layers that have this mixer."""
         return list(range(shape.layers))
 
     def values(self, normed: Tensor) -> Tensor:
         raise NotImplementedError
 
     def write_kv(self, normed: Tensor, values: Tensor, tokens: Tokens, ctx: ForwardContext) -> Any:
-        """Make these tokens readable by later ones. The result is handed to `forward` as `memory`."""
+        """Adds these tokens to the KV cache or the recurrent state. The result is the `kv` argument of `forward`."""
         raise NotImplementedError
 
-    def join(self, memories: Sequence[Any]) -> Any:
-        """One memory that holds all of these, such as those of several passes."""
+    def join_kv(self, passes: Sequence[Any]) -> Any:
+        """Joins the results of `write_kv` from several passes, so that a query attends to them all."""
         raise NotImplementedError
 
-    def forward(self, normed: Tensor, tokens: Tokens, memory: Any, ctx: ForwardContext) -> Tensor:
+    def forward(self, normed: Tensor, tokens: Tokens, kv: Any, ctx: ForwardContext) -> Tensor:
         raise NotImplementedError
 
 
@@ -176,48 +187,51 @@ class Block(nn.Module):
 
     @property
     def macs(self) -> int:
-        """Multiply-adds of one token in this block's linear maps."""
+        """The multiply-adds of one token in this block's linear layers."""
         return self.mixer.kv_macs + self.mixer.mix_macs + self.ffn.macs + self.pathway.macs
 
     @property
     def kv_macs(self) -> int:
-        """The part of them that only leaves keys and values."""
+        """The part of `macs` that `write_kv` spends."""
         return self.mixer.kv_macs + self.pathway.value_macs
 
-    def forward(self, tokens: Tokens, ctx: ForwardContext, memory: Any = None) -> Tokens:
-        return self.feed_forward(self.mix(tokens, ctx, memory), ctx)
+    def forward(self, tokens: Tokens, ctx: ForwardContext, kv: Any = None) -> Tokens:
+        return self.feed_forward(self.mix(tokens, ctx, kv), ctx)
 
-    def output_maps(self) -> list[nn.Linear]:
-        """Those that write to the residual stream: by convention, the ones named `output`."""
-        return [part for name, part in self.named_modules() if isinstance(part, nn.Linear) and name.endswith(".output")]
-
-    def write_kv(self, tokens: Tokens, ctx: ForwardContext) -> tuple[Tokens, Any]:
-        """Write keys and values only. Pass the memory to `mix` with any of these tokens."""
+    def mix(self, tokens: Tokens, ctx: ForwardContext, kv: Any = None) -> Tokens:
+        """The attention step. Pass `kv` if `write_kv` has already run for these tokens."""
         ctx = ctx.at(self.layer)
-        tokens = self.pathway.prepare(tokens, "mix", ctx)
-        return self._remember(tokens, self.mixer_norm(self.pathway.read(tokens, "mix")), ctx)
-
-    def mix(self, tokens: Tokens, ctx: ForwardContext, memory: Any = None) -> Tokens:
-        ctx = ctx.at(self.layer)
-        if memory is None:
-            tokens = self.pathway.prepare(tokens, "mix", ctx)
+        if kv is None:
+            tokens = self.pathway.before_step(tokens, "mix", ctx)
         normed = self.mixer_norm(self.pathway.read(tokens, "mix"))
-        if memory is None:
-            tokens, memory = self._remember(tokens, normed, ctx)
+        if kv is None:
+            tokens, kv = self._write_kv(tokens, normed, ctx)
         ctx.add_cost("block_macs", tokens.layout, self.mixer.mix_macs)
-        update = ctx.apply_hook(tokens.layout, mix_update=self.mixer(normed, tokens, memory, ctx))["mix_update"]
+        update = self.mixer(normed, tokens, kv, ctx)
+        update = ctx.apply_hook(tokens.layout, mix_update=update)["mix_update"]
         return self.pathway.write(tokens, "mix", update, ctx)
 
     def feed_forward(self, tokens: Tokens, ctx: ForwardContext) -> Tokens:
         ctx = ctx.at(self.layer)
-        tokens = self.pathway.prepare(tokens, "feed_forward", ctx)
+        tokens = self.pathway.before_step(tokens, "feed_forward", ctx)
         normed = self.ffn_norm(self.pathway.read(tokens, "feed_forward"))
         ctx.add_cost("block_macs", tokens.layout, self.ffn.macs)
-        update = ctx.apply_hook(tokens.layout, feed_forward_update=self.ffn(normed, tokens, ctx))["feed_forward_update"]
+        update = self.ffn(normed, tokens, ctx)
+        update = ctx.apply_hook(tokens.layout, feed_forward_update=update)["feed_forward_update"]
         return self.pathway.write(tokens, "feed_forward", update, ctx)
 
-    def _remember(self, tokens: Tokens, normed: Tensor, ctx: ForwardContext) -> tuple[Tokens, Any]:
+    def write_kv(self, tokens: Tokens, ctx: ForwardContext) -> tuple[Tokens, Any]:
+        """Writes keys and values only. Pass the returned `kv` to `mix`, with all of these tokens or with a subset."""
+        ctx = ctx.at(self.layer)
+        tokens = self.pathway.before_step(tokens, "mix", ctx)
+        return self._write_kv(tokens, self.mixer_norm(self.pathway.read(tokens, "mix")), ctx)
+
+    def output_maps(self) -> list[nn.Linear]:
+        """The linear layers that write to the residual stream, which by convention are named `output`."""
+        return [part for name, part in self.named_modules() if isinstance(part, nn.Linear) and name.endswith(".output")]
+
+    def _write_kv(self, tokens: Tokens, normed: Tensor, ctx: ForwardContext) -> tuple[Tokens, Any]:
         ctx.add_cost("block_macs", tokens.layout, self.mixer.kv_macs)
-        for_keys, for_values = self.pathway.sources(tokens, normed, self.mixer_norm)
-        tokens, values = self.pathway.values(tokens, normed, self.mixer.values(for_values), ctx)
-        return tokens, self.mixer.write_kv(for_keys, values, tokens, ctx)
+        key_input, value_input = self.pathway.kv_inputs(tokens, normed, self.mixer_norm)
+        tokens, values = self.pathway.mix_values(tokens, normed, self.mixer.values(value_input), ctx)
+        return tokens, self.mixer.write_kv(key_input, values, tokens, ctx)

@@ -1,100 +1,273 @@
-"""All that a batch of sequences remembers between calls."""
+"""The cache of a batch of sequences. Each row owns its storage, so rows join and leave without moving the others."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from numbers import Integral
+from types import TracebackType
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tarry.errors import TarryError
+from tarry.model.core.slots import Slot, StateSlot
+from tarry.model.core.tokens import Layout
 
-Counts = NDArray[np.int64]
+S = TypeVar("S", bound=Slot)
+Rows = Sequence[int] | Tensor  # row numbers, or a boolean mask over the rows
 
 
 class Site(NamedTuple):
-    """Where in the decoder something happens."""
+    """A place in the decoder."""
 
     layer: int
-    repeat: int = 0  # which pass through this layer
-    step: str = ""  # where a layer routes its steps apart
+    repeat: int = 0  # which pass through this layer, in a looped model
+    step: str = ""  # "mix" or "feed_forward", where a method routes the two separately
 
     def place(self) -> dict[str, Any]:
-        """For a report: the layer, and whichever else applies."""
+        """The layer, and the other fields that apply, for a report."""
         return {name: value for name, value in self._asdict().items() if value or name == "layer"}
 
 
 SlotKey = tuple[Site, str]
 
 
-class Slot(ABC):
-    """The memory of one part at one site. It holds values, not graphs: no gradient passes through it."""
+class Row:
+    """Everything that is cached for one sequence."""
 
-    @abstractmethod
-    def select_rows(self, rows: Counts) -> Self:
-        """An independent copy that holds these rows, in this order."""
+    def __init__(self) -> None:
+        self.length = 0  # positions seen so far
+        self.mark: int | None = None  # the length that it can be rewound to
+        self.slots: dict[SlotKey, Slot] = {}
+        self.state_slots: list[StateSlot] = []
+        self.binding: Any = None  # the addresses of the slots for the native executor, while they are valid
 
-    @property
-    @abstractmethod
-    def allocated_bytes(self) -> int: ...
+    def slot(self, key: SlotKey, make: Callable[[], S]) -> S:
+        if key not in self.slots:
+            self._add(key, slot := make())
+            if self.mark is not None and isinstance(slot, StateSlot):
+                slot.mark()
+        return cast(S, self.slots[key])
 
+    def copy(self) -> Row:
+        twin = Row()
+        twin.length, twin.mark = self.length, self.mark
+        for key, slot in self.slots.items():
+            twin._add(key, slot.copy())
+        return twin
 
-S = TypeVar("S", bound=Slot)
+    def _add(self, key: SlotKey, slot: Slot) -> None:
+        self.slots[key] = slot
+        if isinstance(slot, StateSlot):
+            self.state_slots.append(slot)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "binding": None}  # A deep copy has other addresses.
 
 
 class Cache:
-    """Made by `model.new_cache()` and filled in place. Its first call fixes the number of rows."""
+    """Made by `model.new_cache()` and filled in place. If it has no rows, a call gives it as many as the input has."""
 
-    def __init__(self, owner: object) -> None:
-        self.owner = owner  # the config of the model whose slots these are
-        self.lengths: Counts = np.zeros(0, np.int64)  # real tokens seen by each row
-        self.slots: dict[SlotKey, Slot] = {}
-        self.binding: Any = None  # the native executor's addresses of the slots, while they are valid
+    def __init__(self, owner: object, positions_per_token: int = 1) -> None:
+        self.owner = owner  # the config of the model that fills it
+        self.positions_per_token = positions_per_token
+        self.row_list: list[Row] = []
+        self.binding: Any = None  # the addresses of the rows' bindings, while they are valid
+        self._unfinished: Callable[[], None] | None = None
 
     @property
     def rows(self) -> int:
-        return len(self.lengths)
+        return len(self.row_list)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """The number of positions that each row has seen."""
+        return np.array([row.length for row in self.row_list], np.int64)
 
     @property
     def allocated_bytes(self) -> int:
-        return sum(slot.allocated_bytes for slot in self.slots.values())
+        return sum(slot.allocated_bytes for _, slot in self.named_slots())
 
-    def admit(self, owner: object, rows: int) -> None:
-        """Check that a call fits this cache, before anything in it changes."""
-        if owner is not self.owner and owner != self.owner:
-            raise TarryError("this cache belongs to a different model; make one with model.new_cache()")
-        if not self.rows:
-            self.lengths = np.zeros(rows, np.int64)
-        elif rows != self.rows:
+    def named_slots(self) -> Iterator[tuple[SlotKey, Slot]]:
+        for row in self.row_list:
+            yield from row.slots.items()
+
+    def add_rows(self, rows: int | Cache = 1) -> None:
+        """Appends this many empty rows, or moves all the rows of another cache here. Nothing is copied."""
+        self._finish()
+        if isinstance(rows, Cache):
+            self._check_owner(rows.owner)
+            if rows is self:
+                raise TarryError("a cache cannot take its own rows; add cache.clone() instead")
+            rows._finish()
+            added, rows.row_list, rows.binding = rows.row_list, [], None
+        elif isinstance(rows, Integral) and rows >= 0:
+            added = [Row() for _ in range(rows)]
+        else:
+            raise TarryError(f"cannot add {rows!r} rows; give a number from 0, or another cache")
+        self.row_list, self.binding = self.row_list + added, None
+
+    def remove_rows(self, rows: Rows) -> Cache:
+        """Moves these rows into a new cache, and returns it. The others keep their order. Nothing is copied."""
+        removed = self._with_rows(list(dict.fromkeys(self._chosen(rows))))
+        self.row_list, self.binding = [row for row in self.row_list if row not in removed.row_list], None
+        return removed
+
+    def select_rows(self, rows: Rows) -> Cache:
+        """A new cache with copies of these rows, which may repeat."""
+        if not (chosen := self._chosen(rows)):
+            raise TarryError(f"cannot select rows [] of a cache that has {self.rows}")
+        return self._with_rows([row.copy() for row in chosen])
+
+    def clone(self) -> Cache:
+        return self._with_rows([row.copy() for row in self._chosen(None)])
+
+    def mark(self, rows: Rows | None = None) -> None:
+        """Lets `rewind` go back as far as here. Until the next mark, recurrent parts log the inputs of each token."""
+        for row in self._chosen(rows):
+            if row.mark is None:  # Its slots are about to get logs, which the executor must be told of.
+                row.binding = self.binding = None
+            row.mark = None  # If the loop is interrupted, the row is left with no mark, and not with half of one.
+            for slot in row.state_slots:
+                slot.mark()
+            row.mark = row.length
+
+    def unmark(self, rows: Rows | None = None) -> None:
+        """Frees the checkpoints and logs that `mark` started."""
+        for row in self._chosen(rows):
+            row.mark = row.binding = self.binding = None
+            for slot in row.state_slots:
+                slot.unmark()
+
+    def rewind(self, tokens: int | Sequence[int] | Tensor | None = None) -> None:
+        """Forgets the last `tokens` tokens: one number, or one for each row. By default, marked rows go to the mark."""
+        self._finish()
+        limits = [
+            0 if row.mark is None else (row.length - row.mark) // self.positions_per_token for row in self.row_list
+        ]
+        if tokens is None and all(row.mark is None for row in self.row_list):
+            raise TarryError("this cache has no mark to rewind to; call cache.mark() before the tokens to take back")
+        counts = np.array(limits if tokens is None else tokens.tolist() if isinstance(tokens, Tensor) else tokens)
+        if counts.dtype.kind not in "iu" or counts.shape not in ((), (self.rows,)):
+            raise TarryError(f"cannot rewind by {tokens!r}; give a whole number, or one for each of {self.rows} rows")
+        lengths = {}
+        for number, (row, count) in enumerate(zip(self.row_list, np.broadcast_to(counts, self.rows), strict=True)):
+            if not 0 <= count <= limits[number]:
+                cause = "has no mark" if row.mark is None else f"has {limits[number]} since its mark"
+                raise TarryError(
+                    f"cannot rewind row {number} by {count} tokens: it {cause}; "
+                    "call cache.mark() before the tokens to take back"
+                )
+            if count:
+                lengths[row] = row.length - int(count) * self.positions_per_token
+        self._finish(partial(_rewind_rows, lengths))
+
+    def transaction(self, owner: object, rows: int) -> Transaction:
+        """Wraps a call on `rows` rows by the model with this config. If the call raises, the cache is rolled back."""
+        self._finish()
+        self._check_owner(owner)
+        if self.rows not in (0, rows):
             raise TarryError(
                 f"the cache holds {self.rows} rows but the input has {rows}; use cache.select_rows(...) or a new cache"
             )
+        return Transaction(self, rows)
 
-    def slot(self, key: SlotKey, make: Callable[[int], S]) -> S:
-        """The slot under `key`, made from the number of rows on first use."""
-        self.binding = None  # whoever asks may move the slot's storage
-        if key not in self.slots:
-            self.slots[key] = make(self.rows)
-        return cast(S, self.slots[key])
+    def advance(self, counts: Sequence[int]) -> None:
+        """Counts the positions that a call has added to each row."""
+        for row, count in zip(self.row_list, counts, strict=True):
+            row.length += count
 
-    def select_rows(self, rows: Sequence[int] | Tensor) -> Cache:
-        """A new cache with these rows, which may repeat. A mask of booleans chooses the rows where it is true."""
+    def slots_for(self, key: SlotKey, make: Callable[[], S]) -> list[S]:
+        """Each row's slot under `key`, for the PyTorch path. `make` creates an empty one."""
+        self.binding = None
+        for row in self.row_list:
+            row.binding = None  # The caller may make the slot grow, which moves its storage.
+        return [row.slot(key, make) for row in self.row_list]
+
+    def _finish(self, work: Callable[[], None] | None = None) -> None:
+        """Runs a rewind or a rollback. If Ctrl-C interrupts it, the next use of the cache runs it again."""
+        self._unfinished = work or self._unfinished
+        if self._unfinished is not None:
+            self._unfinished()
+            self._unfinished = None
+
+    def _check_owner(self, owner: object) -> None:
+        if owner is not self.owner and owner != self.owner:
+            raise TarryError("this cache belongs to a different model; make one with model.new_cache()")
+
+    def _chosen(self, rows: Rows | None) -> list[Row]:
+        self._finish()
+        if rows is None:
+            return self.row_list
         given = np.array(rows.tolist() if isinstance(rows, Tensor) else list(rows))
         if given.dtype == bool and len(given) != self.rows:
             raise TarryError(f"a mask of {len(given)} cannot select rows of a cache that has {self.rows}")
-        chosen = (np.flatnonzero(given) if given.dtype == bool else given).astype(np.int64)
-        if not len(chosen) or chosen.min() < 0 or chosen.max() >= self.rows:
-            raise TarryError(f"cannot select rows {chosen.tolist()} of a cache that has {self.rows}")
-        cache = Cache(self.owner)
-        cache.lengths = self.lengths[chosen]
-        cache.slots = {key: slot.select_rows(chosen) for key, slot in self.slots.items()}
+        numbers = (np.flatnonzero(given) if given.dtype == bool else given).astype(np.int64).tolist()
+        if not all(0 <= number < self.rows for number in numbers):
+            raise TarryError(f"cannot select rows {numbers} of a cache that has {self.rows}")
+        return [self.row_list[number] for number in numbers]
+
+    def _with_rows(self, rows: list[Row]) -> Cache:
+        cache = Cache(self.owner, self.positions_per_token)
+        cache.row_list = rows
         return cache
 
-    def clone(self) -> Cache:
-        return self.select_rows(range(self.rows)) if self.rows else Cache(self.owner)
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "binding": None}  # a deep copy has other addresses
+        self._finish()
+        return {**self.__dict__, "binding": None}  # A deep copy has other addresses.
+
+
+def _rewind_rows(lengths: dict[Row, int]) -> None:
+    for row, length in lengths.items():
+        row.length = length
+        for slot in row.slots.values():
+            slot.rewind(length)
+
+
+class Transaction:
+    """Holds what a call overwrites: the rows' lengths and recurrent states. Keys and values are only appended."""
+
+    def __init__(self, cache: Cache, rows: int) -> None:
+        self._cache, self._rows, self._row_list = cache, rows, cache.row_list
+        self._lengths = [row.length for row in cache.row_list]
+        self._slots = [slot for row in cache.row_list for slot in row.state_slots]
+        self._states = [slot.state for slot in self._slots]
+        self._saved = torch.cat(self._states) if self._states else None  # One copy is much quicker than many.
+
+    def __enter__(self) -> None:
+        if not self._row_list:
+            self._cache.add_rows(self._rows)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if kind is not None:
+            self._cache._finish(self._roll_back)
+
+    def _roll_back(self) -> None:
+        self._cache.row_list, self._cache.binding = self._row_list, None
+        saved = () if self._saved is None else self._saved.split([len(state) for state in self._states])
+        for state_slot, state in zip(self._slots, saved, strict=True):
+            state_slot.write(state)
+        existed = set(self._slots)
+        for row, length in zip(self._row_list, self._lengths, strict=True):
+            row.length, row.binding = length, None
+            row.state_slots = [slot for slot in row.state_slots if slot in existed]
+            row.slots = {key: x for key, x in row.slots.items() if x in existed or not isinstance(x, StateSlot)}
+            for slot in row.slots.values():
+                slot.truncate(length)
+
+
+def read_states(slots: Sequence[StateSlot]) -> Tensor:
+    """[rows, state size]: a copy of each row's state."""
+    return torch.stack([slot.state for slot in slots])
+
+
+def write_states(slots: Sequence[StateSlot], states: Tensor, log: Tensor, layout: Layout) -> None:
+    """Stores the new states [rows, ...] of the rows that have tokens. A marked row logs its part of `log`."""
+    for row, tokens in layout.row_slices():
+        slots[row].write(states[row])
+        if (buffer := slots[row].log) is not None:
+            buffer.append(layout.position[tokens], log[tokens])

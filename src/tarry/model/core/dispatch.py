@@ -1,4 +1,4 @@
-"""Marks the functions that a recorder must see as one operation."""
+"""Decides between the native kernels and PyTorch, and marks the functions that have a kernel of their own."""
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-FEW_TOKENS = 64  # up to here, a product waits for memory, and the kernels are ahead on any processor
-WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int8)
+P = ParamSpec("P")
+R = TypeVar("R")
+
+FEW_TOKENS = 64  # Up to here a matrix product is memory-bound, and the kernels beat PyTorch on any processor.
 
 _path = ContextVar("tarry_path", default="auto")
 
 
 @contextmanager
 def use_path(path: str) -> Iterator[None]:
-    """auto, pytorch, or native: the kernels wherever they can run, even if PyTorch is thought to be faster."""
+    """`path` is auto, pytorch, or native, which uses the kernels even where PyTorch is thought to be faster."""
     token = _path.set(path)
     try:
         yield
@@ -38,13 +40,8 @@ def kernels_required() -> bool:
     return _path.get() == "native"
 
 
-def is_plain(tensor: Tensor, types: Container[torch.dtype] = (torch.float32,)) -> bool:
-    """Whether a kernel can read the storage directly. A subclass, such as a quantised weight, may have none."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype in types
-
-
 def kernels_allowed() -> bool:
-    """Not while autograd, a compiler, autocast or a counter of operations needs to see the work."""
+    """Kernels cannot run while autograd, the compiler, autocast or a FLOP counter needs to see each operation."""
     return (
         not torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
@@ -54,12 +51,16 @@ def kernels_allowed() -> bool:
     )
 
 
-P = ParamSpec("P")
-R = TypeVar("R")
+def is_plain(tensor: Tensor, types: Container[torch.dtype] = (torch.float32,)) -> bool:
+    """Whether a kernel can read the tensor's storage directly. A tensor subclass may have no storage."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype in types
 
 
 def primitive(function: Callable[P, R]) -> Callable[P, R]:
-    """Show `function` to a TorchFunctionMode whole, like one of PyTorch's own. Its first argument is a tensor."""
+    """Makes a TorchFunctionMode see `function` as one operation, so that it can be recorded as one kernel.
+
+    The function's first argument must be a tensor.
+    """
 
     @wraps(function)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:

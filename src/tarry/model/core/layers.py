@@ -1,64 +1,64 @@
-"""Linear maps and embeddings that cost nothing to construct, may hold rounded weights, and use the native kernel."""
+"""Linear layers and embeddings whose weights may be in any format, and how those weights are allocated."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.dispatch import FEW_TOKENS, WEIGHT_TYPES, is_plain, kernels_allowed, primitive
+from tarry.model.core.dispatch import FEW_TOKENS, is_plain, kernels_allowed, primitive
+from tarry.model.core.weights import FORMATS_BY_DTYPE, WeightFormat, dequantize, format_of
 
 INIT_STD = 0.02
+MIN_QUANTIZED_ROWS = 3  # A matrix with fewer rows computes a router's scores, which are worth keeping exact.
+ALIGNMENT = 64  # bytes
 
 
 @primitive
-def rounded_linear(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-    """A linear map in the type of x, whose weight is stored in a narrower one."""
+def quantized_linear(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
+    """A linear layer in the type of x, whose weight is stored in a narrower type."""
     return F.linear(x, dequantize(weight, scales, x.dtype), bias)
 
 
-def dequantize(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype) if scales is None else weight.to(dtype).mul_(scales[:, None])
-
-
 def dense_weight(linear: nn.Linear, dtype: torch.dtype) -> Tensor:
-    """Its weight, fit to multiply inputs of this type."""
+    """The layer's weight, ready to multiply inputs of this type."""
     weight = linear.weight
-    return dequantize(weight, getattr(linear, "scales", None), dtype) if _is_rounded(weight, dtype) else weight
+    return dequantize(weight, getattr(linear, "scales", None), dtype) if _is_narrower(weight, dtype) else weight
 
 
-def _is_rounded(weight: Tensor, dtype: torch.dtype) -> bool:
-    return weight.dtype == torch.int8 or (weight.dtype == torch.bfloat16 and dtype == torch.float32)
+def _is_narrower(weight: Tensor, dtype: torch.dtype) -> bool:
+    return format_of(weight).is_quantized or (weight.dtype == torch.bfloat16 and dtype == torch.float32)
 
 
 class Linear(nn.Linear):
-    scales: nn.Parameter | None  # [outputs]: what each row of an int8 weight counts in
+    scales: nn.Parameter | None  # Only a quantized weight has scales.
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False, std: float = INIT_STD) -> None:
         super().__init__(inputs, outputs, bias)
-        self.std = std  # of the initial weights
+        self.std = std  # `init_weights` draws with this standard deviation.
         self.register_parameter("scales", None)
 
     def reset_parameters(self) -> None:
-        """Left to `initialise`: a model that is about to be loaded should not draw its weights first."""
+        """`init_weights` does this, so that a model that is about to be loaded draws nothing."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, scales = self.weight, self.scales
-        rounded = _is_rounded(weight, input.dtype)
+        narrower = _is_narrower(weight, input.dtype)
         if (
             kernels_allowed()
-            and (rounded or input.numel() <= FEW_TOKENS * self.in_features)
+            and (narrower or input.numel() <= FEW_TOKENS * self.in_features)
             and input.shape[-1] == weight.shape[1]
             and is_plain(input)
-            and is_plain(weight, WEIGHT_TYPES)
+            and is_plain(weight, FORMATS_BY_DTYPE)
             and weight.is_contiguous()
             and (scales is None or is_plain(scales))
         ):
-            from tarry.kernels.launch import linear  # only now, because importing Numba takes a while
+            from tarry.kernels.launch import linear  # Importing Numba is slow, so it waits until now.
 
-            output = linear(input, weight, scales)
+            output = linear(input, weight, scales, FORMATS_BY_DTYPE[weight.dtype].kernel)
             return output if self.bias is None else output + self.bias
-        return rounded_linear(input, weight, scales, self.bias) if rounded else super().forward(input)
+        return quantized_linear(input, weight, scales, self.bias) if narrower else super().forward(input)
 
 
 class Embedding(nn.Embedding):
@@ -69,20 +69,65 @@ class Embedding(nn.Embedding):
         self.register_parameter("scales", None)
 
     def reset_parameters(self) -> None:
-        """Left to `initialise`."""
+        """`init_weights` does this."""
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = super().forward(input)
-        if self.scales is None:
-            return rows
-        return rows.to(self.scales.dtype) * F.embedding(input, self.scales.unsqueeze(1))
+        return format_of(self.weight).dequantize_rows(super().forward(input), input, self.scales)
 
 
 @torch.no_grad()
-def init_weights(module: nn.Module, skip: Container[str] = ()) -> None:
-    """Draw the weights that construction left unset, except those named in `skip`."""
-    # A pathway's come last, so that a seed gives the same backbone with it and without.
-    for name, weight in sorted(module.named_parameters(), key=lambda named: ".pathway." in named[0]):
-        owner, _, role = name.rpartition(".")
-        if name not in skip and isinstance(part := module.get_submodule(owner), Linear | Embedding):
-            weight.normal_(std=getattr(part, "std", INIT_STD)) if role == "weight" else weight.zero_()
+def init_weights(model: nn.Module, skip: Container[str] = ()) -> None:
+    """Draws the weights of every Linear and Embedding, except those named in `skip`."""
+    # A pathway's weights are drawn last, so that a seed gives the same backbone with and without the pathway.
+    for name, weight in sorted(model.named_parameters(), key=lambda named: ".pathway." in named[0]):
+        module_name, _, role = name.rpartition(".")
+        module = model.get_submodule(module_name)
+        if name in skip or not isinstance(module, Linear | Embedding):
+            continue
+        if role == "weight":
+            weight.normal_(std=getattr(module, "std", INIT_STD))
+        else:
+            weight.zero_()
+
+
+def matrices(model: nn.Module) -> Iterator[tuple[str, Linear | Embedding]]:
+    """The modules whose weights follow the model's format."""
+    for name, module in model.named_modules():
+        if isinstance(module, Linear | Embedding) and len(module.weight) >= MIN_QUANTIZED_ROWS:
+            yield name, module
+
+
+def allocate_matrices(model: nn.Module, weight_format: WeightFormat, device: torch.device) -> None:
+    """Gives the matrices new, uninitialised weights in this format. Tied weights stay tied."""
+    old_weights = list({id(module.weight): module.weight for _, module in matrices(model)}.values())
+    new_weights = _empty_tensors([old.shape for old in old_weights], weight_format.dtype, device)
+    replacements = {}
+    for old, weight in zip(old_weights, new_weights, strict=True):
+        shape = weight_format.scales_shape(old.shape)
+        scales = None if shape is None else nn.Parameter(old.new_empty(shape), requires_grad=False)
+        replacements[id(old)] = nn.Parameter(weight, requires_grad=not weight_format.is_quantized), scales
+    for _, module in matrices(model):
+        module.weight, module.scales = replacements[id(module.weight)]
+
+
+@torch.no_grad()
+def convert_matrices(model: nn.Module, weight_format: WeightFormat) -> None:
+    """Converts the floating-point matrices that are not yet in this format."""
+    for name, module in matrices(model):
+        source = module.weight
+        if format_of(source) != weight_format:
+            allocate_matrices(module, weight_format, source.device)
+            weight_format.quantize(source, module.weight, module.scales, name)
+
+
+def _empty_tensors(shapes: list[torch.Size], dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
+    """On a CPU the tensors share one NumPy array, because NumPy asks for huge pages, which are faster to read."""
+    if device.type != "cpu":
+        yield from (torch.empty(shape, dtype=dtype, device=device) for shape in shapes)
+        return
+    sizes = [shape.numel() * dtype.itemsize for shape in shapes]
+    memory, start = np.empty(sum(sizes) + ALIGNMENT * len(sizes), np.uint8), 0
+    for shape, size in zip(shapes, sizes, strict=True):
+        start += -(memory.ctypes.data + start) % ALIGNMENT
+        yield torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+        start += size

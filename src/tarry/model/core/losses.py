@@ -1,4 +1,4 @@
-"""Losses on the output head, a few tokens at a time: the logits of a long batch would dwarf the model."""
+"""Losses on the output head, in chunks of tokens, because the logits of a whole batch can be larger than the model."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from tarry.model.core.layers import dense_weight
 
 LOGITS_AT_ONCE = 1 << 23
 
-ChunkLoss = Callable[[Tensor, slice], Tensor]  # float32 logits [chunk, vocabulary] and their tokens -> summed loss
+ChunkLoss = Callable[[Tensor, slice], Tensor]  # float32 logits [chunk, vocabulary] and the chunk's slice -> a loss
 
 
 def chunks(tokens: int, vocab_size: int) -> Iterator[slice]:
@@ -20,60 +20,60 @@ def chunks(tokens: int, vocab_size: int) -> Iterator[slice]:
 
 
 def mean_head_loss(head: nn.Linear, hidden: Tensor, loss: ChunkLoss) -> Tensor:
-    """The mean over hidden [tokens, width] of a loss on its logits."""
+    """The mean loss of the logits of hidden [tokens, width]. `loss` returns the sum over one chunk."""
     return _HeadLoss.apply(hidden, dense_weight(head, hidden.dtype), loss) / len(hidden)
 
 
 def cross_entropy(head: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
-    return mean_head_loss(head, hidden, lambda logits, at: F.cross_entropy(logits, targets[at], reduction="sum"))
+    return mean_head_loss(head, hidden, lambda logits, chunk: F.cross_entropy(logits, targets[chunk], reduction="sum"))
 
 
-def for_each_token(head: nn.Linear, hidden: Tensor, measure: ChunkLoss) -> Tensor:
-    """[tokens], without gradients, from a function of each chunk's logits."""
-    # Filled in place: small results kept among the large logits would stop the allocator from reusing their room.
+def for_each_token(head: nn.Linear, hidden: Tensor, function: ChunkLoss) -> Tensor:
+    """[tokens], without gradients. `function` returns one value for each token of a chunk."""
+    # Small results allocated among the large logits would fragment the heap, so this is filled in place.
     values = hidden.new_empty(len(hidden), dtype=torch.float32)
     with torch.no_grad():
-        for at in chunks(len(hidden), head.out_features):
-            values[at] = measure(head(hidden[at]).float(), at)
+        for chunk in chunks(len(hidden), head.out_features):
+            values[chunk] = function(head(hidden[chunk]).float(), chunk)
     return values
 
 
-def kl_divergences(logits: Tensor, wanted: Tensor) -> Tensor:
-    """[tokens]: KL(wanted || logits), from two sets of logits [tokens, vocabulary]."""
-    own, wanted = logits.float().log_softmax(-1), wanted.float().log_softmax(-1)
-    return F.kl_div(own, wanted, reduction="none", log_target=True).sum(-1)
+def kl_divergences(logits: Tensor, target_logits: Tensor) -> Tensor:
+    """[tokens]: KL(target || prediction), from two sets of logits [tokens, vocabulary]."""
+    predicted, target = logits.float().log_softmax(-1), target_logits.float().log_softmax(-1)
+    return F.kl_div(predicted, target, reduction="none", log_target=True).sum(-1)
 
 
 def token_kl_divergences(head: nn.Linear, hidden: Tensor, target: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """KL(target || hidden) of two sets of final states: its sum under weights [tokens], and each token's, detached."""
-    each = hidden.new_empty(len(hidden), dtype=torch.float32)
+    """KL(target || hidden) for two sets of final states: the sum under `weights`, and each token's value, detached."""
+    per_token = hidden.new_empty(len(hidden), dtype=torch.float32)
 
-    def weighted(logits: Tensor, at: slice) -> Tensor:
+    def weighted(logits: Tensor, chunk: slice) -> Tensor:
         with torch.no_grad():
-            wanted = head(target[at])
-        own = kl_divergences(logits, wanted)
-        each[at] = own.detach()
-        return (own * weights[at]).sum()
+            target_logits = head(target[chunk])
+        divergences = kl_divergences(logits, target_logits)
+        per_token[chunk] = divergences.detach()
+        return (divergences * weights[chunk]).sum()
 
-    return mean_head_loss(head, hidden, weighted) * len(hidden), each
+    return mean_head_loss(head, hidden, weighted) * len(hidden), per_token
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Takes each chunk's gradient at once, so that its logits are neither kept nor computed again."""
+    """Computes each chunk's gradient in the forward pass, so that its logits are neither kept nor recomputed."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, loss: ChunkLoss) -> Tensor:
         total, hidden_gradient = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for at in chunks(len(hidden), len(weight)):
-            logits = F.linear(hidden[at], weight).float().requires_grad_()
+        for chunk in chunks(len(hidden), len(weight)):
+            logits = F.linear(hidden[chunk], weight).float().requires_grad_()
             with torch.enable_grad():
-                value = loss(logits, at)
+                value = loss(logits, chunk)
             gradient = torch.autograd.grad(value, logits)[0].to(weight.dtype)
             total += value.detach()
-            hidden_gradient[at] = gradient @ weight
+            hidden_gradient[chunk] = gradient @ weight
             if weight_gradient is not None:
-                weight_gradient += gradient.T @ hidden[at]
+                weight_gradient += gradient.T @ hidden[chunk]
         ctx.save_for_backward(hidden_gradient, weight_gradient)
         return total
 

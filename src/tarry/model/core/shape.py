@@ -33,9 +33,9 @@ class Shape(Settings):
     qk_norm: bool = True
     """Whether each head's query and key are normalised."""
     qkv_bias: bool = False
-    """Biases on the query, key and value maps."""
+    """Biases on the query, key and value projections."""
     output_bias: bool = False
-    """A bias on attention's output map."""
+    """A bias on attention's output projection."""
     ffn_bias: bool = False
     """Biases in the feed-forward network."""
     windows: tuple[NonNegativeInt, ...] = ()
@@ -45,7 +45,7 @@ class Shape(Settings):
     rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
     """How the frequencies are stretched for a longer context."""
     rope_factor: PositiveFloat = 1.0
-    """How far they are stretched."""
+    """How far the rotary frequencies are stretched."""
     rope_ramp: tuple[float, float] = (0.0, 0.0)
     """Where stretching fades in: in wavelengths for llama3, in frequency indices for yarn."""
     rope_amplitude: PositiveFloat = 1.0
@@ -66,7 +66,7 @@ class Shape(Settings):
         if self.heads % self.kv_heads:
             raise ValueError(f"heads {self.heads} is not a multiple of kv_heads {self.kv_heads}; change one")
         if self.head_size % 2:
-            raise ValueError(f"head_size {self.head_size} is odd, but rotary positions turn pairs; make it even")
+            raise ValueError(f"head_size {self.head_size} is odd, but rotary positions rotate pairs; make it even")
         if self.windows and len(self.windows) != self.layers:
             raise ValueError(f"windows has {len(self.windows)} entries; give one for each of {self.layers} layers")
         if self.rope_scaling == "none":

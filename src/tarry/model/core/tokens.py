@@ -1,4 +1,7 @@
-"""Tokens on their way through the decoder, and the one way to run a step on some of them."""
+"""Packed tokens: the decoder works on [tokens, width] with no padding, and a Layout says where each token belongs.
+
+Routing is then gather, run, scatter: `Tokens.run_on` runs a function on the selected tokens alone.
+"""
 
 from __future__ import annotations
 
@@ -14,19 +17,19 @@ from tarry.model.core.dispatch import primitive
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A set of real tokens, packed row after row in position order. Tensors are [tokens] unless noted."""
+    """A set of tokens, packed row after row in position order. Tensors are [tokens] unless noted."""
 
-    counts: Tensor  # [rows]: tokens in each row
+    counts: Tensor  # [rows]: the number of tokens in each row
     longest: int  # the largest of the counts
     row: Tensor
-    column: Tensor  # rank among this set's tokens of the same row
-    position: Tensor  # real tokens before it in its sequence, cached ones included
-    origin: Tensor  # index into the flattened [batch, time] input
-    index: Tensor  # index into the set that this one was chosen from
+    column: Tensor  # the token's rank among this set's tokens of the same row
+    position: Tensor  # the token's position in its sequence, which counts cached tokens and not padding
+    origin: Tensor  # the token's index in the flattened [batch, time] input
+    index: Tensor  # the token's index in the set that this set was selected from
 
     @staticmethod
     def of(input_ids: Tensor, mask: Tensor | None = None, start: Tensor | None = None) -> Layout:
-        """The real tokens of a [batch, time] input whose rows continue from positions `start`."""
+        """The unmasked tokens of a [batch, time] input whose rows continue from the positions `start`."""
         rows, time = input_ids.shape
         origin = torch.arange(rows * time, device=input_ids.device)
         row, column = origin // time, origin % time
@@ -48,6 +51,10 @@ class Layout:
     def rectangular(self) -> bool:
         return self.size == self.rows * self.longest
 
+    def zeros(self) -> Tensor:
+        """[tokens] of 0.0. Unlike `torch.zeros`, this can be recorded for the native executor."""
+        return self.position.float() * 0
+
     def to_rows(self, packed: Tensor, fill: float = 0) -> Tensor:
         """[tokens, ...] -> [rows, longest, ...], padded on the right."""
         shape = (self.rows, self.longest, *packed.shape[1:])
@@ -55,24 +62,34 @@ class Layout:
             return packed.reshape(shape)
         return packed.new_full(shape, fill).index_put((self.row, self.column), packed)
 
-    def from_rows(self, grid: Tensor) -> Tensor:
+    def from_rows(self, padded: Tensor) -> Tensor:
         """[rows, longest, ...] -> [tokens, ...]."""
-        return grid.flatten(0, 1) if self.rectangular else grid[self.row, self.column]
+        return padded.flatten(0, 1) if self.rectangular else padded[self.row, self.column]
 
-    def row_means(self, values: Tensor, among: Tensor | None = None) -> Tensor:
-        """[tokens] -> [rows], optionally of the tokens where `among` is 1."""
-        if among is None:
+    def row_slices(self) -> list[tuple[int, slice]]:
+        """Each row that has tokens here, with the slice of the packed tokens that is that row's."""
+        counts = [self.longest] * self.rows if self.rectangular else self.counts.tolist()
+        slices, start = [], 0
+        for row, count in enumerate(counts):
+            if count:
+                slices.append((row, slice(start, start + count)))
+            start += count
+        return slices
+
+    def row_means(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """[tokens] -> [rows], over the tokens where `mask` is 1 if it is given."""
+        if mask is None:
             return self.to_rows(values).sum(1) / self.counts.clamp(min=1)
-        return self.to_rows(values * among).sum(1) / self.to_rows(among).sum(1).clamp(min=1)
+        return self.to_rows(values * mask).sum(1) / self.to_rows(mask).sum(1).clamp(min=1)
 
     def weights_by_row(self) -> Tensor:
-        """[tokens]: the weights under which a sum is the mean of the rows' means."""
+        """[tokens]: the weights that turn a weighted sum over tokens into the mean of the rows' means."""
         return 1 / (self.counts[self.row] * (self.counts > 0).sum())
 
-    def membership(self, chosen: Layout) -> Tensor:
-        """[tokens] of 1.0 where `chosen` has the token, and 0.0 elsewhere."""
-        nobody = torch.zeros(self.size, device=self.row.device)
-        return scatter(nobody, chosen, nobody.new_ones(chosen.size))
+    def mask_of(self, selected: Layout) -> Tensor:
+        """[tokens] of 1.0 for the tokens in `selected`, and 0.0 for the others."""
+        zeros = torch.zeros(self.size, device=self.row.device)
+        return scatter(zeros, selected, zeros.new_ones(selected.size))
 
     def subset(self, index: Tensor, counts: Tensor, longest: int) -> Layout:
         row = self.row[index]
@@ -89,39 +106,39 @@ def select(mask: Tensor, layout: Layout) -> Layout:
 
 
 @primitive
-def select_top(score: Tensor, layout: Layout, capacity: float) -> Layout:
-    """The best-scoring share of each row; ties go to the earlier token. This looks at the future."""
+def select_top_k(score: Tensor, layout: Layout, capacity: float) -> Layout:
+    """The `capacity` share of each row with the highest scores. Ties go to the earlier token. It is not causal."""
     order = layout.to_rows(score.detach(), -math.inf).argsort(dim=1, descending=True, stable=True)
-    if layout.rectangular:  # shapes then do not depend on the scores
-        quota = _quota(layout.longest, capacity)
+    if layout.rectangular:  # Shapes then do not depend on the scores, so the pass can be compiled.
+        k = _k_for(layout.longest, capacity)
         row_start = torch.arange(layout.rows, device=score.device)[:, None] * layout.longest
-        index = (order[:, :quota].sort(dim=1).values + row_start).flatten()
-        return layout.subset(index, torch.full_like(layout.counts, quota), quota)
-    quotas = layout.counts.new_tensor([_quota(count, capacity) for count in layout.counts.tolist()])
-    return select(layout.from_rows(order.argsort(dim=1)) < quotas[layout.row], layout)
+        index = (order[:, :k].sort(dim=1).values + row_start).flatten()
+        return layout.subset(index, torch.full_like(layout.counts, k), k)
+    k_by_row = layout.counts.new_tensor([_k_for(count, capacity) for count in layout.counts.tolist()])
+    return select(layout.from_rows(order.argsort(dim=1)) < k_by_row[layout.row], layout)
 
 
-def _quota(tokens: int, capacity: float) -> int:
-    return max(1, math.floor(capacity * tokens + 1e-9))  # 0.29 * 100 is a hair under 29
-
-
-@primitive
-def gather(values: Tensor, chosen: Layout) -> Tensor:
-    """[tokens, ...] -> [chosen, ...]."""
-    return values.index_select(0, chosen.index)
+def _k_for(tokens: int, capacity: float) -> int:
+    return max(1, math.floor(capacity * tokens + 1e-9))  # In floating point, 0.29 * 100 is just under 29.
 
 
 @primitive
-def scatter(values: Tensor, chosen: Layout, replacements: Tensor) -> Tensor:
-    """`values` [tokens, ...] with the chosen tokens' entries replaced."""
-    return values.index_copy(0, chosen.index, replacements.to(values.dtype))
+def gather(values: Tensor, selected: Layout) -> Tensor:
+    """[tokens, ...] -> [selected, ...]."""
+    return values.index_select(0, selected.index)
+
+
+@primitive
+def scatter(values: Tensor, selected: Layout, replacements: Tensor) -> Tensor:
+    """A copy of `values` [tokens, ...] in which the selected tokens' entries are replaced."""
+    return values.index_copy(0, selected.index, replacements.to(values.dtype))
 
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
     hidden: Tensor  # [tokens, width]
     layout: Layout
-    state: Mapping[str, Tensor]  # whatever else travels with a token, each [tokens, ...]
+    state: Mapping[str, Tensor]  # other per-token tensors [tokens, ...], such as the rotary angles
 
     def with_hidden(self, hidden: Tensor) -> Tokens:
         return Tokens(hidden, self.layout, self.state)
@@ -129,23 +146,23 @@ class Tokens:
     def with_state(self, **entries: Tensor) -> Tokens:
         return Tokens(self.hidden, self.layout, {**self.state, **entries})
 
-    def run_on(self, chosen: Layout, step: Callable[[Tokens], Tokens], weight: Tensor | None = None) -> Tokens:
-        """Select, run, merge: `step` sees the chosen tokens alone, and the others pass unchanged.
+    def run_on(self, selected: Layout, function: Callable[[Tokens], Tokens], weight: Tensor | None = None) -> Tokens:
+        """Runs `function` on the selected tokens alone, and leaves the others unchanged.
 
-        `weight` [tokens] scales the update that the step makes. It may change the tokens' state but not
-        add to it, or what exists afterwards would depend on whether any token was chosen.
+        With `weight` [tokens], a selected token becomes x + weight * (function(x) - x). The function may change
+        entries of the state but not add any, since they would exist only when some token was selected.
         """
-        if chosen.size == 0:
+        if selected.size == 0:
             return self
         before = Tokens(
-            gather(self.hidden, chosen), chosen, {name: gather(x, chosen) for name, x in self.state.items()}
+            gather(self.hidden, selected), selected, {name: gather(x, selected) for name, x in self.state.items()}
         )
-        after = step(before)
+        after = function(before)
         hidden = after.hidden
         if weight is not None:
-            hidden = torch.lerp(before.hidden, hidden, gather(weight, chosen).unsqueeze(-1).to(hidden.dtype))
+            hidden = torch.lerp(before.hidden, hidden, gather(weight, selected).unsqueeze(-1).to(hidden.dtype))
         state = {
-            name: values if after.state[name] is before.state[name] else scatter(values, chosen, after.state[name])
+            name: values if after.state[name] is before.state[name] else scatter(values, selected, after.state[name])
             for name, values in self.state.items()
         }
-        return Tokens(scatter(self.hidden, chosen, hidden), self.layout, state)
+        return Tokens(scatter(self.hidden, selected, hidden), self.layout, state)

@@ -1,4 +1,4 @@
-"""What happened in a forward pass: the work done, the decisions made and the auxiliary losses."""
+"""The record of a forward pass: what it cost, what its routers decided, and its auxiliary losses."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 @dataclass(frozen=True)
 class Cost:
-    """Totals over real tokens. Costs add up."""
+    """Multiply-adds (MACs) and bytes, summed over all tokens but padding. Two costs can be added."""
 
     tokens: int = 0
-    block_macs: int = 0  # the blocks' linear maps
-    routing_macs: int = 0  # routers, predictors and stand-ins
-    attention_macs: int = 0  # scores and weighted sums, over the entries that a query may see
-    kv_bytes: int = 0  # keys and values that these tokens leave in a cache
+    block_macs: int = 0  # in the blocks' linear layers
+    routing_macs: int = 0  # in routers, predictors and stand-ins
+    attention_macs: int = 0  # in attention's scores and weighted sums
+    kv_bytes: int = 0  # the keys and values that these tokens leave in a cache
     head_macs: int = 0
     full_macs: int = 0  # what block_macs would be with nothing skipped
 
@@ -36,7 +36,7 @@ class Cost:
 
     @property
     def flops(self) -> int:
-        """Everything, attention and the head included, at two operations per multiply-add."""
+        """Everything, attention and the head included, at two operations for each multiply-add."""
         return 2 * (self.block_macs + self.routing_macs + self.attention_macs + self.head_macs)
 
     def __add__(self, other: Cost) -> Cost:
@@ -44,22 +44,22 @@ class Cost:
 
 
 def linear_macs(*modules: nn.Module | None) -> int:
-    """Multiply-adds of passing one token through each linear map in `modules` once."""
+    """The multiply-adds of passing one token once through each linear layer in `modules`."""
     return sum(
-        part.in_features * part.out_features
+        layer.in_features * layer.out_features
         for module in modules
         if module is not None
-        for part in module.modules()
-        if isinstance(part, nn.Linear)
+        for layer in module.modules()
+        if isinstance(layer, nn.Linear)
     )
 
 
 class CostEntry(NamedTuple):
     site: Site
     kind: Kind
-    origin: Tensor  # [tokens]: who pays, as indices into the flattened input
-    amount: int  # per token
-    times: Tensor | None  # [tokens]: a multiplier, where tokens pay differently
+    origin: Tensor  # [tokens]: the tokens' indices in the flattened input
+    amount: int  # for each token
+    times: Tensor | None  # [tokens]: a multiplier, where tokens cost different amounts
 
     @property
     def total(self) -> int:
@@ -67,6 +67,8 @@ class CostEntry(NamedTuple):
 
 
 class Signal(NamedTuple):
+    """Per-token values that a part recorded, such as a router's scores."""
+
     site: Site
     name: str
     origin: Tensor  # [tokens]
@@ -76,69 +78,78 @@ class Signal(NamedTuple):
 class AuxLoss(NamedTuple):
     name: str
     weight: float
-    values: Tensor  # [rows], with their graph
-    present: Tensor  # [rows]: whether the row has a token here
+    values: Tensor  # [rows], with gradients
+    present: Tensor  # [rows]: whether the row has a token at this site
 
 
-class Pool(NamedTuple):
-    """One pass's part of a loss that is taken over all passes through a layer."""
+class PooledLoss(NamedTuple):
+    """One pass's share of an auxiliary loss on a mean over all passes through a layer."""
 
     name: str
     weight: float
     layer: int
     sums: Tensor  # [rows, n]
-    mass: Tensor  # [rows]: what turns them into means
+    total_weight: Tensor  # [rows]: the sums divided by this are the means
     loss: Callable[[Tensor], Tensor]  # means [rows, n] -> [rows]
 
 
 class Measure(NamedTuple):
-    """A statistic that a part wants back after the optimiser's step."""
+    """A statistic that a part gets back after the optimiser step."""
 
     part: nn.Module
     name: str
-    total: Tensor  # [n]: summed over tokens
+    total: Tensor  # [n], summed over tokens
     tokens: int
 
 
 def means_by_part(measures: Iterable[Measure]) -> dict[nn.Module, dict[str, Tensor]]:
-    grouped = defaultdict(list)
+    groups = defaultdict(list)
     for measure in measures:
-        grouped[measure.part, measure.name].append(measure)
+        groups[measure.part, measure.name].append(measure)
     means: dict[nn.Module, dict[str, Tensor]] = {}
-    for (part, name), own in grouped.items():
-        means.setdefault(part, {})[name] = torch.stack([x.total for x in own]).sum(0) / sum(x.tokens for x in own)
+    for (part, name), group in groups.items():
+        means.setdefault(part, {})[name] = torch.stack([x.total for x in group]).sum(0) / sum(x.tokens for x in group)
     return means
 
 
 class Trace:
-    positions_per_token = 1  # that each token of the input took in the sequence; `shape` and origins count places
+    positions_per_token = 1  # With pause tokens this is more, and `shape` and the origins count positions.
 
     def __init__(self, shape: tuple[int, int]) -> None:
-        self.shape = shape  # (batch, time) of the input
-        self.rows: int | Tensor = shape[0]  # those that are not all padding
+        self.shape = shape  # the input's (batch, time)
+        self.rows: int | Tensor = shape[0]  # the number of rows that are not all padding
         self.costs: list[CostEntry] = []
         self.signals: list[Signal] = []
         self.aux_losses: list[AuxLoss] = []
-        self.pools: list[Pool] = []
+        self.pooled_losses: list[PooledLoss] = []
         self.measures: list[Measure] = []
 
     def extend(self, other: Trace) -> None:
         self.costs += other.costs
         self.signals += other.signals
         self.aux_losses += other.aux_losses
-        self.pools += other.pools
+        self.pooled_losses += other.pooled_losses
         self.measures += other.measures
 
     def totals(self, layer: int | None = None) -> dict[Kind, int]:
-        """The sum of each kind of charge, in one layer or in all."""
+        """The sum of each kind of cost, in one layer or in all."""
         totals = dict.fromkeys(KINDS, 0)
-        for charge in self.costs:
-            if layer in (None, charge.site.layer):
-                totals[charge.kind] += charge.total
+        for entry in self.costs:
+            if layer in (None, entry.site.layer):
+                totals[entry.kind] += entry.total
         return totals
 
+    def row_totals(self) -> list[dict[Kind, int]]:
+        """The sum of each kind of cost, for each row."""
+        rows, time = self.shape
+        sums = torch.zeros(len(KINDS), rows, dtype=torch.int64)
+        for _, kind, origin, amount, times in self.costs:
+            counts = torch.ones_like(origin) if times is None else times.long()
+            sums[KINDS.index(kind)].index_add_(0, origin.cpu() // time, amount * counts.cpu())
+        return [dict(zip(KINDS, row, strict=True)) for row in sums.T.tolist()]
+
     def signal(self, name: str) -> dict[Site, Tensor]:
-        """For each site that recorded `name`, its values as [batch, time, ...]; NaN where a token was absent."""
+        """For each site that recorded `name`, its values as [batch, time, ...], with NaN where a token was absent."""
         grids = {}
         for signal in self.signals:
             if signal.name == name:
@@ -149,31 +160,30 @@ class Trace:
         return grids
 
     def losses(self) -> dict[str, Tensor]:
-        """Each auxiliary loss, unweighted: a row's mean over the sites that it reached, and then the mean of the rows.
+        """Each auxiliary loss, unweighted.
 
-        So no row's part depends on the rows beside it.
+        It is averaged over the sites that a row reached and then over rows, so splitting a batch does not change it.
         """
-        terms = defaultdict(list)
-        for penalty in [*self.aux_losses, *self._pooled()]:
-            terms[penalty.name].append(penalty)
+        by_name = defaultdict(list)
+        for loss in [*self.aux_losses, *self._pooled()]:
+            by_name[loss.name].append(loss)
         losses = {}
-        for name, own in terms.items():
-            values, present = torch.stack([x.values for x in own]), torch.stack([x.present for x in own])
+        for name, terms in by_name.items():
+            values, present = torch.stack([x.values for x in terms]), torch.stack([x.present for x in terms])
             losses[name] = ((values * present).sum(0) / present.sum(0).clamp(min=1)).sum() / self.rows
         return losses
 
     def auxiliary_loss(self) -> Tensor:
         """The weighted sum to add to the language-model loss."""
-        weights = {own.name: own.weight for own in self.aux_losses} | {own.name: own.weight for own in self.pools}
+        weights = {x.name: x.weight for x in self.aux_losses} | {x.name: x.weight for x in self.pooled_losses}
         return sum((weights[name] * value for name, value in self.losses().items()), torch.zeros(()))
 
     def _pooled(self) -> Iterator[AuxLoss]:
-        passes = defaultdict(list)
-        for pool in self.pools:
-            passes[pool.name, pool.layer].append(pool)
-        for own in passes.values():
-            sums, mass = (
-                torch.stack([pool.sums for pool in own]).sum(0),
-                torch.stack([pool.mass for pool in own]).sum(0),
-            )
-            yield AuxLoss(own[0].name, own[0].weight, own[0].loss(sums / mass.clamp(min=1e-9)[:, None]), mass > 0)
+        by_layer = defaultdict(list)
+        for term in self.pooled_losses:
+            by_layer[term.name, term.layer].append(term)
+        for passes in by_layer.values():
+            sums = torch.stack([term.sums for term in passes]).sum(0)
+            total_weight = torch.stack([term.total_weight for term in passes]).sum(0)
+            means, first = sums / total_weight.clamp(min=1e-9)[:, None], passes[0]
+            yield AuxLoss(first.name, first.weight, first.loss(means), total_weight > 0)

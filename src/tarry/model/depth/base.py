@@ -1,4 +1,4 @@
-"""The depth axis, and its plainest method: every token passes through every block."""
+"""The base classes of depth methods, which decide the blocks that each token passes through."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -7,20 +7,25 @@ from torch import Tensor
 
 from tarry.errors import TarryError
 from tarry.model.core.block import Block, MethodPart, Stack
-from tarry.model.core.context import SKIP_NOTHING, ForwardContext, Policy
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Layout, Tokens
+from tarry.model.core.tokens import Layout, Tokens, gather, scatter, select
+from tarry.model.depth.thresholds import Array, Run, Scores, ThresholdTable, calibrate_halting, calibrate_independent
+
+
+def run_blocks(tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
+    """Passes every token through these blocks."""
+    for block in blocks:
+        tokens = ctx.run(block, tokens)
+    return tokens
 
 
 class Depth(MethodPart):
-    """Decides which blocks a token passes through.
-
-    The decoder owns the blocks and lends them to each call, so their weights have the same names
-    under every method.
-    """
+    """The decoder owns the blocks and passes them to `forward`, so their weights have one name under every method."""
 
     calibration_passes = 0
-    positions_per_token = 1  # in the sequence, that each token takes; the last of them gives its output
+    positions_per_token = 1  # If a token takes several positions in the sequence, the last gives its output.
     runs_each_block_once: ClassVar[bool] = False
     attends_to_earlier_passes: ClassVar[bool] = False
 
@@ -30,22 +35,20 @@ class Depth(MethodPart):
 
     @classmethod
     def uses_residual(cls, settings: Any) -> bool:
-        """Whether it reads or changes a token's state between blocks."""
+        """Whether the method reads or changes the residual stream between blocks."""
         return not cls.runs_each_block_once
 
     def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
         super().__init__()
-        # Of one token, with nothing skipped.
+        # A budget is a share of this: the multiply-adds of one token with nothing skipped.
         self.full_macs = sum(block.macs - block.pathway.first_pass_savings for block in blocks)
 
-    def enter(self, embedded: Tensor, layout: Layout) -> Tensor:
-        """What each place starts from, given the embedding [tokens, width] of its token."""
+    def adjust_embedding(self, embedded: Tensor, layout: Layout) -> Tensor:
+        """The input of the first block, given the token embeddings [tokens, width]."""
         return embedded
 
     def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
-        for block in blocks:
-            tokens = ctx.run(block, tokens)
-        return tokens
+        return run_blocks(tokens, blocks, ctx)
 
     @property
     def lowest_budget(self) -> float:
@@ -57,13 +60,14 @@ class Depth(MethodPart):
 
     @property
     def default_budget(self) -> float | None:
-        """What `budget=None` asks for; None where that is the method's own rule."""
+        """What `budget=None` means. If this is None too, the routers use the method's default threshold."""
         return 1.0
 
     def set_default_budget(self, budget: float | None) -> None:
         self.policy(budget)
 
     def policy(self, budget: float | None, hold: bool = False) -> Policy:
+        """The thresholds for a budget. A budget that is out of reach raises a TarryError."""
         if budget is not None and budget != 1:
             raise TarryError(
                 f"budget {budget} is out of reach: a {self.name} model has a fixed depth and reaches only 1; "
@@ -71,8 +75,8 @@ class Depth(MethodPart):
             )
         return SKIP_NOTHING
 
-    def calibrate(self, run: Callable[[Policy], None]) -> None:
-        """Learn what each budget means. `run` passes the calibration text through the decoder."""
+    def calibrate(self, run: Run) -> None:
+        """Finds the thresholds for every budget. `run` passes the calibration text through the model."""
 
 
 class Dense(Depth):
@@ -81,3 +85,66 @@ class Dense(Depth):
     name = "dense"
     source = "Llama, arXiv 2302.13971"
     runs_each_block_once = True
+
+
+class BudgetedDepth(Depth):
+    """A depth method that meets a budget by thresholds on its routers' scores. Subclasses call `add_thresholds`."""
+
+    calibration_passes = 9
+    halts: ClassVar[bool] = False  # whether a token that one router stops never reaches the later routers
+    fallback_budget: ClassVar[float | None] = None  # the default budget until one is set
+
+    def add_thresholds(self, saved_macs: Sequence[int], router_macs: int, default_threshold: float = 0.0) -> None:
+        """`saved_macs` is what a token saves by skipping at each router, and `router_macs` is what they all cost."""
+        savings = [macs / self.full_macs for macs in saved_macs]
+        # Saved models name these tensors "dial".
+        self.dial = ThresholdTable(savings, 1 + router_macs / self.full_macs, default_threshold)
+
+    @property
+    def thresholds(self) -> ThresholdTable:
+        return self.dial
+
+    @property
+    def lowest_budget(self) -> float:
+        return min(1.0, self.thresholds.lowest)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.thresholds.calibrated)
+
+    @property
+    def default_budget(self) -> float | None:
+        return self.thresholds.default_budget or self.fallback_budget
+
+    def set_default_budget(self, budget: float | None) -> None:
+        self.policy(budget)  # This refuses a budget that a call would refuse.
+        self.thresholds.default.fill_(budget or 0)
+
+    def policy(self, budget: float | None, hold: bool = False) -> Policy:
+        return self.thresholds.policy(self.default_budget if budget is None else budget, hold)
+
+    def allocate_rates(self, budgets: Array, scores: Scores) -> Array:
+        """[budgets, routers]: the share of tokens that each router selects, unless the method halts."""
+        return self.thresholds.equal_rates(budgets, scores)
+
+    def calibrate(self, run: Run) -> None:
+        table, passes = self.thresholds, self.calibration_passes
+        if self.halts:
+            table.fill(calibrate_halting(run, table.savings, passes, table.budgets))
+        else:
+            table.fill(calibrate_independent(run, self.allocate_rates, len(table.savings), passes, table.budgets))
+
+    def after_step(self, done: int, total: int) -> None:
+        self.thresholds.invalidate()
+
+
+def decide_below_full_budget(
+    decide: Callable[[Tensor, Layout], Tensor], hidden: Tensor, layout: Layout, ctx: ForwardContext
+) -> Tensor:
+    """[tokens] of bool from `decide(hidden, layout)`. Tokens of rows at budget 1 get True, and pay for no router."""
+    if ctx.policy.unrouted_rows != "some":
+        return decide(hidden, layout)
+    routed, runs = select(ctx.policy.is_routed(layout), layout), layout.zeros() + 1
+    if routed.size:
+        runs = scatter(runs, routed, decide(gather(hidden, routed), routed).float())
+    return runs > 0

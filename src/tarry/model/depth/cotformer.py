@@ -1,9 +1,23 @@
-"""Mixture of Repeats: after each pass of an LN-CoTFormer, a router decides which tokens make another."""
+"""CoTFormer (Mohtashami et al., arXiv 2310.10845), with the Block Universal Transformer that it builds on.
+
+A core of blocks is applied R times with the same weights: x^r = Core(x^{r-1}). Every pass keeps the token's position.
+
+    Block Universal     the query of (position t, pass r) sees the keys of (t', r) with t' <= t
+    CoTFormer           it sees the keys of (t', r') with t' <= t and r' <= r, in one softmax
+    LN-CoTFormer        x^r = LayerNorm(Core(x^{r-1} + (R - r) e)), and the first and last layers run only once
+
+Adaptive CoTFormer (the paper's Mixture of Repeats) adds a router after each pass of an LN-CoTFormer:
+
+    s_t = σ(u_r · x_t^r)
+    x_t^{r+1} = (1 - s_t) x_t^r + s_t Pass(x^r)_t      if the token continues; otherwise x_t^r is final
+
+In training, the tokens that continue are the top-k of s, at random capacities. Elsewhere, s must reach a threshold.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -13,48 +27,55 @@ from torch import Tensor, nn
 from tarry import limits
 from tarry.errors import TarryError
 from tarry.model.core.block import Block, ParameterGroup, Stack
-from tarry.model.core.context import ForwardContext, Policy
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import INIT_STD, Linear
+from tarry.model.core.policy import THRESHOLD, Policy
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Layout, Tokens, gather, select, select_top
-from tarry.model.depth.base import Depth
-from tarry.model.depth.routing import HaltingDepth
-from tarry.model.depth.thresholds import ThresholdTable
+from tarry.model.core.tokens import Layout, Tokens, gather, select, select_top_k
+from tarry.model.depth.base import BudgetedDepth, Depth, run_blocks
 from tarry.settings import Settings
 
-Memories = dict[int, tuple[Any, ...]]  # for each layer of the core, what each pass so far has left there
+KVByLayer = dict[int, list[Any]]  # for each layer of the core, the keys and values of each pass so far
 
 
 class LoopSettings(Settings):
     repeats: int = Field(default=3, gt=0, le=limits.LAYERS)
-    """Passes through the core."""
+    """Passes through the core of repeated layers."""
     layers_before: NonNegativeInt = 0
     """Reserved layers that run once, before the core."""
     layers_after: NonNegativeInt = 0
-    """Reserved layers that run once, after it."""
+    """Reserved layers that run once, after the core."""
     pass_norm: bool = False
     """Whether one shared LayerNorm follows every pass."""
     depth_embedding: Literal["none", "linear", "table"] = "none"
-    """What tells a pass how many are left: one vector times that number, or a vector for each number."""
+    """How the number of passes left is embedded: as one vector times that number, or by a table of vectors."""
 
 
 class LnLoopSettings(LoopSettings):
     layers_before: NonNegativeInt = 2
     """Reserved layers that run once, before the core."""
     layers_after: NonNegativeInt = 1
-    """Reserved layers that run once, after it."""
+    """Reserved layers that run once, after the core."""
     pass_norm: bool = True
     """Whether one shared LayerNorm follows every pass."""
     depth_embedding: Literal["none", "linear", "table"] = "linear"
-    """What tells a pass how many are left: one vector times that number, or a vector for each number."""
+    """How the number of passes left is embedded: as one vector times that number, or by a table of vectors."""
+
+
+class AdaptiveSettings(LnLoopSettings):
+    repeats: int = Field(default=3, ge=2, le=limits.LAYERS)
+    """The most passes that a token makes."""
+    decide_by: Literal["router", "prefix"] = "router"
+    """How a budget is met: by a threshold on the routers' scores, or by the same number of passes for every token."""
+    router_learning_rate: PositiveFloat | None = None
+    """Peak AdamW rate of the routers; by default 0.04 / width."""
 
 
 class LoopedDepth(Depth):
     settings_type: ClassVar[type[Settings]] = LoopSettings
 
     @classmethod
-    def check(cls, shape: Shape, settings: Settings) -> None:
-        settings = cast(LoopSettings, settings)
+    def check(cls, shape: Shape, settings: LoopSettings) -> None:
         if settings.layers_before + settings.layers_after >= shape.layers:
             raise TarryError(
                 f"{cls.name} reserves {settings.layers_before} + {settings.layers_after} of {shape.layers} layers, "
@@ -82,30 +103,31 @@ class LoopedDepth(Depth):
         )
 
     def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
-        tokens = super().forward(tokens, blocks[: self.core.start], ctx)
-        tokens = self.repeat(tokens, blocks[self.core], ctx)
-        return super().forward(tokens, blocks[self.core.stop :], ctx)
+        tokens = run_blocks(tokens, blocks[: self.core.start], ctx)
+        tokens = self.run_passes(tokens, blocks[self.core], ctx)
+        return run_blocks(tokens, blocks[self.core.stop :], ctx)
 
-    def repeat(self, tokens: Tokens, core: Sequence[Block], ctx: ForwardContext) -> Tokens:
-        memories: Memories = {}
+    def run_passes(self, tokens: Tokens, core: Sequence[Block], ctx: ForwardContext) -> Tokens:
+        earlier_kv: KVByLayer = {}
         for repeat in range(self.settings.repeats):
-            tokens = self.one_pass(tokens, core, memories, ctx.in_pass(repeat))
+            tokens = self.one_pass(tokens, core, earlier_kv, ctx.in_pass(repeat))
         return tokens
 
-    def one_pass(self, tokens: Tokens, core: Sequence[Block], memories: Memories, ctx: ForwardContext) -> Tokens:
-        """Every pass of a token has the token's own position."""
-        tokens = tokens.with_hidden(self._with_depth(tokens.hidden, self.settings.repeats - 1 - ctx.site.repeat))
+    def one_pass(self, tokens: Tokens, core: Sequence[Block], earlier_kv: KVByLayer, ctx: ForwardContext) -> Tokens:
+        """Runs pass number `ctx.site.repeat`. In CoTFormer, it adds its keys and values to `earlier_kv`."""
+        passes_left = self.settings.repeats - 1 - ctx.site.repeat
+        tokens = tokens.with_hidden(self._add_depth_embedding(tokens.hidden, passes_left))
         for block in core:
             if self.attends_to_earlier_passes:
-                # Outside the unit of recomputation, which would otherwise add to the memories twice.
-                tokens, memory = block.write_kv(tokens, ctx)
-                memories[block.layer] = (*memories.get(block.layer, ()), memory)
-                tokens = ctx.run(partial(block, memory=block.mixer.join(memories[block.layer])), tokens)
+                # This is outside `ctx.run`, because activation checkpointing would append a second time.
+                tokens, kv = block.write_kv(tokens, ctx)
+                earlier_kv.setdefault(block.layer, []).append(kv)
+                tokens = ctx.run(partial(block, kv=block.mixer.join_kv(earlier_kv[block.layer])), tokens)
             else:
                 tokens = ctx.run(block, tokens)
         return tokens if self.norm is None else tokens.with_hidden(self.norm(tokens.hidden))
 
-    def _with_depth(self, hidden: Tensor, passes_left: int) -> Tensor:
+    def _add_depth_embedding(self, hidden: Tensor, passes_left: int) -> Tensor:
         if self.settings.depth_embedding == "table":
             return hidden + self.depth_vectors[passes_left]
         if self.settings.depth_embedding == "linear" and passes_left:
@@ -135,74 +157,69 @@ class LnCoTFormer(CoTFormer):
     settings_type = LnLoopSettings
 
 
-class RepeatsSettings(LnLoopSettings):
-    repeats: int = Field(default=3, ge=2, le=limits.LAYERS)
-    """The most passes that a token makes."""
-    decide_by: Literal["router", "prefix"] = "router"
-    """What spends a budget: a threshold on the routers' scores, or the same number of passes for every token."""
-    router_learning_rate: PositiveFloat | None = None
-    """Peak AdamW rate of the routers; by default 0.04 / width."""
-
-
-class MixtureOfRepeats(HaltingDepth, LnCoTFormer):
+class AdaptiveCoTFormer(BudgetedDepth, LnCoTFormer):
     """Adaptive CoTFormer: each token makes as many passes as its routers ask for and the budget allows."""
 
     name = "adaptive-cotformer"
-    settings_type = RepeatsSettings
+    settings_type = AdaptiveSettings
+    halts = True
+    calibration_passes = 7
     fallback_budget = 1.0
-    settings: RepeatsSettings
+    settings: AdaptiveSettings
     steps_done: Tensor
 
     @classmethod
     def uses_residual(cls, settings: Settings) -> bool:
         return True
 
-    def __init__(self, shape: Shape, settings: RepeatsSettings, blocks: Sequence[Block]) -> None:
+    def __init__(self, shape: Shape, settings: AdaptiveSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
         self.width = shape.width
         self.routers = nn.ModuleList(Linear(shape.width, 1) for _ in range(settings.repeats - 1))
-        # A token that stops is spared the next pass, and the router after it.
-        savings = [self.pass_macs + shape.width] * (settings.repeats - 2) + [self.pass_macs]
-        ceiling = 1 + len(self.routers) * shape.width / self.full_macs
-        self.dial = ThresholdTable([saving / self.full_macs for saving in savings], ceiling)
+        # A token that stops saves the next pass and the router after it. The last pass has no router after it.
+        saved_macs = [self.pass_macs + shape.width] * (settings.repeats - 2) + [self.pass_macs]
+        self.add_thresholds(saved_macs, router_macs=len(self.routers) * shape.width)
         self.register_buffer("steps_done", torch.tensor(0))
 
-    def repeat(self, tokens: Tokens, core: Sequence[Block], ctx: ForwardContext) -> Tokens:
-        memories: Memories = {}
-        shares = self._draw_shares(ctx.seed) if ctx.teacher else None
+    def run_passes(self, tokens: Tokens, core: Sequence[Block], ctx: ForwardContext) -> Tokens:
+        """A token that stops writes no more keys and values, but later passes still see those that it wrote."""
+        earlier_kv: KVByLayer = {}
+        capacities = self._random_capacities(int(ctx.seed)) if ctx.training else None
 
-        def go_on(active: Tokens, repeat: int) -> Tokens:
-            """`active` have made `repeat` passes. Those that stop add no keys, but their earlier ones stay visible."""
-            if repeat == self.settings.repeats:
+        def continue_after(active: Tokens, passes_done: int) -> Tokens:
+            if passes_done == self.settings.repeats:
                 return active
-            here = ctx.at(core[0].layer).in_pass(repeat)
-            logit = self.routers[repeat - 1](active.hidden).float().squeeze(-1)
-            chosen = self._choose(logit, active.layout, here, None if shares is None else shares[repeat - 1])
+            router, pass_ctx = passes_done - 1, ctx.at(core[0].layer).in_pass(passes_done)
+            logit = self.routers[router](active.hidden).float().squeeze(-1)
+            selected = self._select(router, logit, active.layout, pass_ctx, capacities)
 
-            def another_pass(some: Tokens) -> Tokens:
-                after, score = self.one_pass(some, core, memories, here), gather(logit, chosen).sigmoid()
-                blend = torch.lerp(some.hidden, after.hidden, score.unsqueeze(-1).to(some.hidden.dtype))
-                return go_on(after.with_hidden(blend), repeat + 1)
+            def next_pass(before: Tokens) -> Tokens:
+                after = self.one_pass(before, core, earlier_kv, pass_ctx)
+                score = gather(logit, selected).sigmoid().unsqueeze(-1).to(before.hidden.dtype)
+                blend = torch.lerp(before.hidden, after.hidden, score)
+                return continue_after(after.with_hidden(blend), passes_done + 1)
 
-            return active.run_on(chosen, another_pass)
+            return active.run_on(selected, next_pass)
 
-        return go_on(self.one_pass(tokens, core, memories, ctx), 1)
+        return continue_after(self.one_pass(tokens, core, earlier_kv, ctx), 1)
 
-    def _choose(self, logit: Tensor, layout: Layout, ctx: ForwardContext, share: float | None) -> Layout:
+    def _select(
+        self, router: int, logit: Tensor, layout: Layout, ctx: ForwardContext, capacities: list[float] | None
+    ) -> Layout:
         ctx.add_cost("routing_macs", layout, self.width)
-        if share is not None:
-            chosen = select_top(logit, layout, share)
-            ctx.record(layout, score=logit, selected=layout.membership(chosen))
-            return chosen
-        goes_on = ctx.policy.admits(ctx.site.repeat - 1, logit, layout, ctx)
-        ctx.record(layout, score=logit, selected=goes_on)
-        return select(goes_on, layout)
+        if capacities is not None:
+            selected = select_top_k(logit, layout, capacities[router])
+            ctx.record(layout, score=logit, selected=layout.mask_of(selected))
+            return selected
+        continues = ctx.route(router, logit, layout)
+        ctx.record(layout, score=logit, selected=continues)
+        return select(continues, layout)
 
-    def _draw_shares(self, seed: int) -> list[float]:
-        """Random capacities in falling order, each as a share of the one before."""
+    def _random_capacities(self, seed: int) -> list[float]:
+        """For each router, the share of the still active tokens that continue in this training step."""
         draws = 1 - np.random.default_rng([seed, int(self.steps_done)]).random(len(self.routers))
-        capacities = np.sort(np.minimum(1, 1.05 * draws))[::-1]
-        return (capacities / [1, *capacities[:-1]]).tolist()
+        shares_of_row = np.sort(np.minimum(1, 1.05 * draws))[::-1]  # The factor is from the authors' code.
+        return (shares_of_row / [1, *shares_of_row[:-1]]).tolist()
 
     @property
     def is_calibrated(self) -> bool:
@@ -213,10 +230,13 @@ class MixtureOfRepeats(HaltingDepth, LnCoTFormer):
             return super().policy(budget, hold)
         if hold:
             raise TarryError("hold has no effect on a fixed prefix of the passes; leave it out")
-        self.dial.check(budget := (self.default_budget or 1.0) if budget is None else budget)
-        # The routers' own sliver is forgiven, so that half the passes are within budget 0.5.
-        affordable = self.dial.lowest + self.dial.savings.cumsum() <= budget + self.dial.ceiling - 1 + 1e-6
-        return Policy(torch.tensor(np.where(affordable, -math.inf, math.inf)[:, None]).to(self.dial.table))
+        table = self.thresholds
+        table.check(budget := (self.default_budget or 1.0) if budget is None else budget)
+        # The routers' small cost is not counted here, so that half of the passes fit in budget 0.5.
+        affordable = table.lowest + table.savings.cumsum() <= budget + table.ceiling - 1 + 1e-6
+        values = torch.zeros_like(table.table[:1])
+        values[0, :, THRESHOLD] = values.new_tensor(np.where(affordable, -math.inf, math.inf))
+        return Policy(values)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         # A fast router shuts the later passes off before they have learned anything, and then gets no gradient.
@@ -225,4 +245,4 @@ class MixtureOfRepeats(HaltingDepth, LnCoTFormer):
 
     def after_step(self, done: int, total: int) -> None:
         super().after_step(done, total)
-        self.steps_done.fill_(done)  # so that the capacities change even in a loop that passes no seed
+        self.steps_done.fill_(done)  # The capacities then change even in a training loop that passes no seed.

@@ -1,6 +1,15 @@
-"""Mixture-of-Depths: a linear router picks the tokens, and its score scales their update."""
+"""Mixture-of-Depths (Raposo et al., arXiv 2404.02258).
+
+    r_t = u · x_t                        the router's score
+    S = the top-k of r in each row       k = capacity * length
+    out_t = x_t + r_t F(x_S)_t           for t in S, where F is the block's update; other tokens keep x_t
+
+The score multiplies the update, which is how the language-model loss trains the router. Top-k is not causal, so a
+causal router learns to predict S by binary cross-entropy, and decides in its place outside training.
+"""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 from pydantic import PositiveFloat
@@ -9,52 +18,53 @@ from tarry.model.core.block import Block, ParameterGroup
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens, select_top
+from tarry.model.core.tokens import Tokens, select_top_k
 from tarry.model.core.trace import linear_macs
 from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RouterSettings
 
 
 class ModSettings(RouterSettings):
     update_weight: Literal["score", "sigmoid"] = "score"
-    """What scales a chosen token's update: the raw score, or its sigmoid, which is bounded."""
+    """The factor on a selected token's update: the raw score, or its sigmoid, which is bounded."""
     decide_by: Literal["router", "score"] = "router"
-    """What decides causally: a separate causal router, or the score itself under an auxiliary loss."""
+    """What makes the causal decision: a separate causal router, or the score itself under an auxiliary loss."""
     causal_loss: PositiveFloat = 0.01
-    """Weight of the loss that teaches the causal decision."""
+    """Weight of the loss that trains the causal decision."""
 
 
-class ModRoute(RoutedLayer):
+class ModLayer(RoutedLayer):
     settings: ModSettings
 
-    def __init__(self, shape: Shape, settings: ModSettings, number: int) -> None:
-        super().__init__(shape, settings, number)
+    def __init__(self, shape: Shape, settings: ModSettings, index: int) -> None:
+        super().__init__(shape, settings, index)
         self.router = Linear(shape.width, 1)
         self.causal_router = CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
         self.macs = linear_macs(self)
 
     def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
-        layout = tokens.layout
+        (block,), layout = blocks, tokens.layout
         score = self.router(tokens.hidden).float().squeeze(-1)
         weight = score if self.settings.update_weight == "score" else score.sigmoid()
-        logit = score if self.causal_router is None else self.causal_router(tokens.hidden).squeeze(-1)
+        causal_score = score if self.causal_router is None else self.causal_router(tokens.hidden).squeeze(-1)
         ctx.add_cost("routing_macs", layout, self.macs)
         ctx.record(layout, weight=weight)
-        if ctx.teacher:
-            chosen = select_top(score, layout, self.settings.capacity)
-            self.teach(logit, chosen, layout, ctx, self.settings.causal_loss)
+        if ctx.training:
+            selected = select_top_k(score, layout, self.settings.capacity)
+            self.add_causal_loss(causal_score, selected, layout, ctx)
         else:
-            chosen = self.choose(logit, layout, ctx)
-        return tokens.run_on(chosen, lambda some: blocks[0](some, ctx), weight)
+            selected = self.select_by_threshold(causal_score, layout, ctx)
+        return tokens.run_on(selected, partial(block, ctx=ctx), weight)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        rate = self.settings.router_learning_rate or 1e-3  # also from scratch: the score scales whole updates
+        # The rate is low even from scratch, because the score scales whole updates.
+        rate = self.settings.router_learning_rate or 1e-3
         return [ParameterGroup("router", list(self.router.parameters()), rate)]
 
 
 class MixtureOfDepths(RoutedDepth):
-    """Mixture-of-Depths: a learned linear score chooses the tokens that run a block."""
+    """Mixture-of-Depths: a learned linear score selects the tokens that run a block."""
 
     name = "mod"
     source = "arXiv 2404.02258"
     settings_type = ModSettings
-    layer_type = ModRoute
+    layer_type = ModLayer

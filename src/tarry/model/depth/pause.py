@@ -1,4 +1,10 @@
-"""Pause tokens, matched to a loop: each token is followed by pauses, and the last of them predicts the next."""
+"""Pause tokens (Goyal et al., arXiv 2310.02226), in a form that costs what a looped model with R repeats does.
+
+    input:   x_1, p, ..., p, x_2, p, ..., p, ...      R - 1 copies of one learned embedding p after each token
+    output:  the state of the last pause after x_t predicts x_{t+1}
+
+The paper inserts pauses at random places in pretraining, and after the prompt in fine-tuning.
+"""
 
 from collections.abc import Sequence
 
@@ -17,11 +23,11 @@ from tarry.settings import Settings
 
 class PauseSettings(Settings):
     repeats: int = Field(default=3, gt=0, le=limits.LAYERS)
-    """Places that each token takes: its own, and one fewer pauses than this."""
+    """Positions that each token takes: its own, and then this many minus one pauses."""
 
 
 class Pause(Depth):
-    """Pause tokens: every token is followed by learned blanks, which add width but no depth."""
+    """Pause tokens: every token is followed by learned pauses, which add positions but no depth."""
 
     name = "pause"
     source = "arXiv 2310.02226"
@@ -34,7 +40,7 @@ class Pause(Depth):
         self.full_macs *= settings.repeats
         self.pause = nn.Parameter(INIT_STD * torch.randn(shape.width)) if settings.repeats > 1 else None
 
-    def enter(self, embedded: Tensor, layout: Layout) -> Tensor:
+    def adjust_embedding(self, embedded: Tensor, layout: Layout) -> Tensor:
         if self.pause is None:
             return embedded
         is_pause = (layout.position.float() % self.positions_per_token > 0).to(embedded.dtype).unsqueeze(-1)

@@ -1,7 +1,13 @@
-"""Predictive routing: a token runs a step of a block only where a cheap stand-in would do harm.
+"""Predictive routing, our method for giving a pretrained model a budget.
 
-Updates are not scaled, so with nothing skipped the model is its backbone. `tarry.retrofit` fits the stand-ins
-and probes to a pretrained one.
+Each step of a block (attention, or the feed-forward network) with update F gets a cheap stand-in P and a linear probe:
+
+    s_t = probe(RMSNorm(x_t))      the predicted log of the KL increase from using P, per multiply-add saved
+    out_t = x_t + F(x)_t           if s_t reaches the threshold, or t is a row's first token
+    out_t = x_t + P(x_t)           otherwise
+
+All steps share one threshold. Updates are not scaled, so with nothing skipped the model equals its base.
+`tarry.retrofit` fits the stand-ins and the probes.
 """
 
 from collections.abc import Sequence
@@ -17,14 +23,15 @@ from torch import Tensor, nn
 
 from tarry.errors import TarryError
 from tarry.model.core.block import Block, FullPrecision, ParameterGroup, Part
-from tarry.model.core.context import ForwardContext, Past, SkipNothing
+from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens, select, select_top
+from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
 from tarry.model.core.trace import linear_macs
-from tarry.model.depth.router import Router, RouterDepth
-from tarry.model.depth.routing import PlacedDepth, Placement, RouterSettings
-from tarry.model.depth.thresholds import Array, Scores, ThresholdTable
+from tarry.model.depth.base import BudgetedDepth, decide_below_full_budget, run_blocks
+from tarry.model.depth.router import ROUTERS, Router
+from tarry.model.depth.routing import Placement, RouterSettings
+from tarry.model.depth.thresholds import Array, Scores
 from tarry.settings import Settings
 
 Step = Literal["mix", "feed_forward", "block"]
@@ -45,16 +52,17 @@ class PredictiveSettings(RouterSettings):
     router: str = "probe"
     """What scores tokens: the probe, or a registered router such as random."""
     router_settings: tuple[tuple[str, Any], ...] = ()
-    """That router's own settings, as [name, value] pairs."""
+    """The settings of that router, as [name, value] pairs."""
 
     def router_type(self) -> type[Router]:
-        from tarry.model.registry import find  # which lists this method
-
         if self.router == "probe":
             return Probe
-        if not issubclass(method := find(self.router), RouterDepth):
-            raise TarryError(f"{self.router} is not a score function; set router to probe, random or one of your own")
-        return method.router_type
+        if self.router not in ROUTERS:
+            raise TarryError(
+                f"{self.router} is not a score function; set router to one of {', '.join(['probe', *ROUTERS])} "
+                "(a router of your own needs --plugin FILE)"
+            )
+        return ROUTERS[self.router]
 
     def settings_of_router(self) -> Settings:
         shared = {"router_learning_rate": self.router_learning_rate}
@@ -62,9 +70,10 @@ class PredictiveSettings(RouterSettings):
 
 
 class Probe(Router, FullPrecision):
-    """Predicts the logarithm of the harm that skipping would do, per multiply-add saved."""
+    """Predicts the log of the KL increase that skipping would cause, per multiply-add saved."""
 
     name = "probe"
+    must_run_natively = True
 
     def __init__(self, shape: Shape, settings: RouterSettings) -> None:
         super().__init__(shape, settings)
@@ -76,7 +85,7 @@ class Probe(Router, FullPrecision):
 
 
 class ConstantStandIn(Part):
-    """For attention, which for many tokens adds nearly the same thing."""
+    """Stands in for attention, whose update is nearly the same for many tokens."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -87,7 +96,7 @@ class ConstantStandIn(Part):
 
 
 class NarrowStandIn(Part):
-    """A feed-forward network with fewer neurons."""
+    """Stands in for a feed-forward network, with fewer neurons."""
 
     def __init__(self, shape: Shape, neurons: int) -> None:
         super().__init__()
@@ -102,13 +111,13 @@ class NarrowStandIn(Part):
 
 
 class SkippableStep(Part):
-    """One step of a block, with the stand-in that a token takes instead and the router that chooses."""
+    """One step of a block, the stand-in that a token may take instead, and the router that chooses between them."""
 
-    harm: Tensor  # quantiles of the log harm per multiply-add saved, by which budgets are shared out for other routers
+    harm: Tensor  # quantiles of the probe's score, which allocate the rates when another router takes its place
 
-    def __init__(self, shape: Shape, settings: PredictiveSettings, block: Block, step: Step, number: int) -> None:
+    def __init__(self, shape: Shape, settings: PredictiveSettings, block: Block, step: Step, index: int) -> None:
         super().__init__()
-        self.settings, self.layer, self.step, self.number = settings, block.layer, step, number
+        self.settings, self.layer, self.step, self.index = settings, block.layer, step, index
         neurons = max(1, round(settings.stand_in_width * shape.ffn_width))
         self.stand_in = ConstantStandIn(shape) if step == "mix" else NarrowStandIn(shape, neurons)
         self.router = settings.router_type()(shape, settings.settings_of_router())
@@ -122,42 +131,48 @@ class SkippableStep(Part):
 
     def forward(self, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tokens:
         layout = tokens.layout
-        score = self.router(tokens.hidden.detach(), Past(layout, ctx))
+        decide = partial(self._decide, tokens=tokens, ctx=ctx, block=block)
+        runs = decide_below_full_budget(decide, tokens.hidden.detach(), layout, ctx)
+
+        full_step = partial(self.run_full, ctx=ctx, block=block)
+        if self.step == "mix":  # Every token writes keys and values, even if it skips attention.
+            tokens, kv = block.write_kv(tokens, ctx)
+            full_step = partial(block.mix, ctx=ctx, kv=kv)
+        tokens = tokens.run_on(select(runs, layout), full_step)
+        return tokens.run_on(select(~runs, layout), partial(self._run_stand_in, ctx=ctx))
+
+    def _decide(self, hidden: Tensor, layout: Layout, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tensor:
+        score = self.router(hidden, Past(layout, ctx))
         ctx.add_cost("routing_macs", layout, self.router_macs)
-        if ctx.teacher:
-            runs = self._teach(tokens, score, ctx, block)
+        if ctx.training:
+            self._add_losses(tokens, score, ctx, block)
+            runs = layout.mask_of(select_top_k(score, layout, self.settings.capacity)) > 0
         else:
-            runs = ctx.policy.admits(self.number, score, layout, ctx)
-        runs = runs | (layout.position < 1)  # the attention sink, which every later token leans on
+            runs = ctx.route(self.index, score, layout)
+        runs = runs | (layout.position < 1)  # A row's first token is the attention sink, so it always runs.
         ctx.record(layout, score=score, selected=runs)
+        return runs
 
-        step = partial(self.run_full, ctx=ctx, block=block)
-        if self.step == "mix":
-            tokens, memory = block.write_kv(tokens, ctx)
-            step = partial(block.mix, ctx=ctx, memory=memory)
-        return tokens.run_on(select(runs, layout), step).run_on(select(~runs, layout), partial(self._stand_in, ctx))
-
-    def _stand_in(self, ctx: ForwardContext, tokens: Tokens) -> Tokens:
+    def _run_stand_in(self, tokens: Tokens, ctx: ForwardContext) -> Tokens:
         ctx.add_cost("routing_macs", tokens.layout, self.stand_in_macs)
         return tokens.with_hidden(tokens.hidden + self.stand_in(tokens.hidden))
 
-    def _teach(self, tokens: Tokens, score: Tensor, ctx: ForwardContext, block: Block) -> Tensor:
-        """In ordinary training, the stand-in learns the step's result and the router the stand-in's relative error."""
+    def _add_losses(self, tokens: Tokens, score: Tensor, ctx: ForwardContext, block: Block) -> None:
+        """In ordinary training, the stand-in learns the step's output, and the router the stand-in's relative error."""
         layout, x = tokens.layout, tokens.hidden.detach()
         with torch.no_grad():
-            result = self.run_full(tokens, replace(ctx, keeps_keys=False), block).hidden.float()
-        error = (x + self.stand_in(x) - result).square().sum(-1) / result.square().sum(-1)
+            target = self.run_full(tokens, replace(ctx, counts_kv=False), block).hidden.float()
+        error = (x + self.stand_in(x) - target).square().sum(-1) / target.square().sum(-1)
         ctx.add_cost("routing_macs", layout, self.stand_in_macs)
         ctx.add_aux_loss("stand_in", 1.0, layout, error)
         ctx.add_aux_loss("surprise", 0.01, layout, (score - (error.detach() + 1e-8).log()).square())
-        return layout.membership(select_top(score, layout, self.settings.capacity)) > 0
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("stand_in", list(self.stand_in.parameters()), self.settings.stand_in_learning_rate)]
 
 
-class Predictive(PlacedDepth):
-    """A skipped token takes a stand-in's prediction, and one price on predicted harm spends the budget."""
+class Predictive(BudgetedDepth):
+    """Predictive routing: a token takes a cheap stand-in for a step wherever its predicted KL increase is small."""
 
     name = "predictive"
     source = "Tarry"
@@ -165,41 +180,40 @@ class Predictive(PlacedDepth):
     fallback_budget = 1.0
 
     @classmethod
-    def check(cls, shape: Shape, settings: Settings) -> None:
-        super().check(shape, settings)
-        cast(PredictiveSettings, settings).settings_of_router()
+    def check(cls, shape: Shape, settings: PredictiveSettings) -> None:
+        settings.check_layers(shape, cls.name)
+        settings.settings_of_router()
 
     def __init__(self, shape: Shape, settings: PredictiveSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
-        steps: tuple[Step, ...] = ("mix", "feed_forward") if settings.keys == "write" else ("block",)
-        places = [(blocks[layer], step) for layer in settings.layers(shape) for step in steps]
-        detours = [SkippableStep(shape, settings, block, step, number) for number, (block, step) in enumerate(places)]
-        if self.full_macs > LARGE_MODEL_MACS:  # passes are dear, and fitted stand-ins shift the stream little
+        names: tuple[Step, ...] = ("mix", "feed_forward") if settings.keys == "write" else ("block",)
+        sites = [(blocks[layer], name) for layer in settings.layers(shape) for name in names]
+        steps = [SkippableStep(shape, settings, block, name, index) for index, (block, name) in enumerate(sites)]
+        if self.full_macs > LARGE_MODEL_MACS:  # A pass is slow, and fitted stand-ins shift the scores little.
             self.calibration_passes = 4
-        self.detours = nn.ModuleDict({f"{detour.layer}-{detour.step}": detour for detour in detours})
-        self.dial = ThresholdTable(
-            savings=[detour.saved_macs / self.full_macs for detour in detours],
-            ceiling=1 + sum(detour.router_macs for detour in detours) / self.full_macs,
-        )
+        # Saved models name these tensors "detours".
+        self.detours = nn.ModuleDict({f"{step.layer}-{step.step}": step for step in steps})
+        self.add_thresholds([step.saved_macs for step in steps], sum(step.router_macs for step in steps))
 
     def skippable_steps(self) -> list[SkippableStep]:
         return cast(list[SkippableStep], list(self.detours.values()))
 
     def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
-        done = 0
-        if ctx.teacher or not isinstance(ctx.policy, SkipNothing):  # at budget 1, not even the routers run
-            for detour in self.skippable_steps():
-                tokens = super().forward(tokens, blocks[done : detour.layer], ctx)
-                tokens = ctx.at(detour.layer, detour.step).run(partial(detour, block=blocks[detour.layer]), tokens)
-                done = detour.layer + 1
-        return super().forward(tokens, blocks[done:], ctx)
+        if not ctx.training and ctx.policy.unrouted_rows == "all":  # At budget 1, not even the routers run.
+            return run_blocks(tokens, blocks, ctx)
+        next_block = 0
+        for step in self.skippable_steps():
+            tokens = run_blocks(tokens, blocks[next_block : step.layer], ctx)
+            tokens = ctx.at(step.layer, step.step).run(partial(step, block=blocks[step.layer]), tokens)
+            next_block = step.layer + 1
+        return run_blocks(tokens, blocks[next_block:], ctx)
 
-    def allot(self, budgets: Array, scores: Scores) -> Array:
-        """One price for all steps. Another router's scores are no price, so it gets the rates that the probe would."""
-        detours = self.skippable_steps()
-        if not isinstance(detours[0].router, Probe):
-            scores = [detour.harm.float().cpu().numpy().astype(np.float64) for detour in detours]
-        return self.dial.equal_thresholds(budgets, scores)
+    def allocate_rates(self, budgets: Array, scores: Scores) -> Array:
+        """Only a probe's scores compare across steps, so another router gets the rates that the probe would."""
+        steps = self.skippable_steps()
+        if not isinstance(steps[0].router, Probe):
+            scores = [step.harm.float().cpu().numpy().astype(np.float64) for step in steps]
+        return self.thresholds.equal_thresholds(budgets, scores)
 
     def after_step(self, done: int, total: int) -> None:
-        """The thresholds stay: distillation routes by them, and calibrates again at its end."""
+        """The thresholds are kept, because distillation routes by them. It calibrates again at its end."""

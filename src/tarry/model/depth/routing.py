@@ -1,6 +1,13 @@
-"""The frame of every method in which a token either runs a block or skips it."""
+"""What MoD, SDT, STT and users' routers share: in a routed layer, each token either runs the block or skips it.
 
-from collections.abc import Callable, Sequence
+    out_t = x_t + w_t F(x_S)_t   if t is in the selected set S, and x_t otherwise
+
+F is the block's update, computed on the selected tokens alone, so a skipped token leaves no keys or values.
+In training, S is the top-k of each row, which looks at the future. Everywhere else, S is the tokens whose causal score
+reaches a threshold, and calibration sets that threshold from the budget.
+"""
+
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, Literal, cast
 
@@ -10,12 +17,12 @@ from torch import Tensor, nn
 
 from tarry.errors import TarryError
 from tarry.model.core.block import Block, ParameterGroup, Part
-from tarry.model.core.context import ForwardContext, Policy
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, select
-from tarry.model.depth.base import Depth
-from tarry.model.depth.thresholds import Array, Scores, ThresholdTable, calibration_table, halting_table
+from tarry.model.depth.base import BudgetedDepth, run_blocks
+from tarry.model.depth.thresholds import Run
 from tarry.settings import Settings
 
 Placement = Literal["alternate", "all"] | tuple[int, ...]
@@ -40,43 +47,22 @@ class RoutedLayerSettings(Settings):
             return list(range(1, shape.layers, 2))
         return list(range(shape.layers)) if self.routed_layers == "all" else sorted(set(self.routed_layers))
 
+    def check_layers(self, shape: Shape, method: str) -> None:
+        layers = self.layers(shape)
+        if not layers or layers[-1] >= shape.layers:
+            raise TarryError(
+                f"{method} cannot route layers {layers} of a model with {shape.layers}; "
+                f"set routed_layers to some of 0 to {shape.layers - 1}"
+            )
+
 
 class RouterSettings(RoutedLayerSettings):
     capacity: float = Field(default=0.5, gt=0, le=1)
     """The share of each row's tokens that a routed layer runs in training."""
 
 
-class RoutedLayer(Part):
-    """One router with its decision. `forward` gets the `span` blocks that end with the routed one."""
-
-    span: ClassVar[int] = 1
-    default_threshold = 0.0  # the method's rule before calibration
-    macs: int  # what deciding costs each token, under causal routing
-
-    def __init__(self, shape: Shape, settings: Any, number: int) -> None:
-        super().__init__()
-        self.settings = settings
-        self.number = number  # among the model's routers, in the order in which they run
-
-    def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
-        raise NotImplementedError
-
-    def choose(self, score: Tensor, layout: Layout, ctx: ForwardContext) -> Layout:
-        """The causal decision, which prefill, decoding and scoring share."""
-        admitted = ctx.policy.admits(self.number, score, layout, ctx)
-        ctx.record(layout, score=score, selected=admitted)
-        return select(admitted, layout)
-
-    def teach(self, logit: Tensor, chosen: Layout, layout: Layout, ctx: ForwardContext, weight: float) -> None:
-        """Train a causal logit [tokens] to foresee the choice of a teacher that saw the whole row."""
-        selected = layout.membership(chosen)
-        loss = F.binary_cross_entropy_with_logits(logit.float(), selected, reduction="none")
-        ctx.add_aux_loss("causal", weight, layout, loss)
-        ctx.record(layout, score=logit, selected=selected, foreseen=logit >= self.default_threshold)
-
-
 class CausalRouter(Part):
-    """Foresees the teacher's choice. Its input is detached, so it never changes the language model."""
+    """An MLP that learns to predict top-k's choice. Its input is detached, so it never changes the language model."""
 
     def __init__(self, inputs: int, shape: Shape, settings: RoutedLayerSettings, outputs: int = 1) -> None:
         super().__init__()
@@ -92,95 +78,71 @@ class CausalRouter(Part):
         return [ParameterGroup("causal_router", list(self.parameters()), self.learning_rate)]
 
 
-class BudgetedDepth(Depth):
-    """A depth method whose budget is set by thresholds on scores."""
+class RoutedLayer(Part):
+    """The router of one layer. Its `forward` selects tokens and runs the block on them."""
 
-    dial: ThresholdTable
-    calibration_passes = 9
-    fallback_budget: ClassVar[float | None] = None  # while no default is set; None is the method's own rule
+    block_count: ClassVar[int] = 1  # `forward` gets this many consecutive blocks, of which the last is the routed one.
+    default_threshold = 0.0  # the score that a token needs before the model is calibrated
+    macs: int  # what the causal decision costs for each token
 
-    @property
-    def lowest_budget(self) -> float:
-        return min(1.0, self.dial.lowest)
+    def __init__(self, shape: Shape, settings: Any, index: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.index = index  # This router's column in the table of thresholds.
 
-    @property
-    def is_calibrated(self) -> bool:
-        return bool(self.dial.calibrated)
+    def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
+        raise NotImplementedError
 
-    @property
-    def default_budget(self) -> float | None:
-        return self.dial.default_budget or self.fallback_budget
+    def select_by_threshold(self, score: Tensor, layout: Layout, ctx: ForwardContext) -> Layout:
+        """The causal decision, which prefill, decoding and scoring all use."""
+        runs = ctx.route(self.index, score, layout)
+        ctx.record(layout, score=score, selected=runs)
+        return select(runs, layout)
 
-    def set_default_budget(self, budget: float | None) -> None:
-        self.policy(budget)  # refuses what a call would
-        self.dial.default.fill_(budget or 0)
-
-    def policy(self, budget: float | None, hold: bool = False) -> Policy:
-        return self.dial.policy(self.default_budget if budget is None else budget, hold)
-
-    def after_step(self, done: int, total: int) -> None:
-        self.dial.forget()
-
-
-class HaltingDepth(BudgetedDepth):
-    """A token that one router stops never meets the later ones. All share one threshold."""
-
-    calibration_passes = 7
-
-    def calibrate(self, run: Callable[[Policy], None]) -> None:
-        self.dial.calibrate(partial(halting_table, run, self.dial.savings, self.calibration_passes))
+    def add_causal_loss(self, logit: Tensor, selected: Layout, layout: Layout, ctx: ForwardContext) -> None:
+        """Trains a causal logit [tokens] to predict whether top-k selected the token."""
+        target = layout.mask_of(selected)
+        loss = F.binary_cross_entropy_with_logits(logit.float(), target, reduction="none")
+        ctx.add_aux_loss("causal", self.settings.causal_loss, layout, loss)
+        ctx.record(layout, score=logit, selected=target, foreseen=logit >= self.default_threshold)
 
 
-class PlacedDepth(BudgetedDepth):
-    """Each router stands before a layer of its own."""
+class RoutedDepth(BudgetedDepth):
+    """Puts a `layer_type` around each routed block. The other blocks stay dense."""
 
-    @classmethod
-    def check(cls, shape: Shape, settings: Settings) -> None:
-        layers = cast(RoutedLayerSettings, settings).layers(shape)
-        if not layers or layers[-1] >= shape.layers:
-            raise TarryError(
-                f"{cls.name} cannot route layers {layers} of a model with {shape.layers}; "
-                f"set routed_layers to some of 0 to {shape.layers - 1}"
-            )
-
-    def allot(self, budgets: Array, scores: Scores) -> Array:
-        """[budgets, routers]: the share of tokens that each router admits."""
-        return self.dial.equal_rates(budgets, scores)
-
-    def calibrate(self, run: Callable[[Policy], None]) -> None:
-        self.dial.calibrate(
-            partial(calibration_table, run, self.allot, len(self.dial.savings), self.calibration_passes)
-        )
-
-
-class RoutedDepth(PlacedDepth):
     layer_type: ClassVar[type[RoutedLayer]]
 
-    def __init__(self, shape: Shape, settings: Any, blocks: Sequence[Block]) -> None:
+    @classmethod
+    def check(cls, shape: Shape, settings: RoutedLayerSettings) -> None:
+        settings.check_layers(shape, cls.name)
+
+    def __init__(self, shape: Shape, settings: RoutedLayerSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
         self.settings = settings
-        routes = {layer: self.make_route(shape, number) for number, layer in enumerate(settings.layers(shape))}
+        routes = {layer: self.make_layer(shape, index) for index, layer in enumerate(settings.layers(shape))}
         self.routes = nn.ModuleDict({str(layer): route for layer, route in routes.items()})
-        self.dial = ThresholdTable(
-            savings=[blocks[layer].macs / self.full_macs for layer in routes],
-            ceiling=1 + sum(route.macs for route in routes.values()) / self.full_macs,
+        self.add_thresholds(
+            saved_macs=[blocks[layer].macs for layer in routes],
+            router_macs=sum(route.macs for route in routes.values()),
             default_threshold=next(iter(routes.values())).default_threshold,
         )
 
-    def make_route(self, shape: Shape, number: int) -> RoutedLayer:
-        return self.layer_type(shape, self.settings, number)
+    def make_layer(self, shape: Shape, index: int) -> RoutedLayer:
+        return self.layer_type(shape, self.settings, index)
 
     def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
-        done = 0
+        next_block = 0
         for name, route in self.routes.items():
             layer = int(name)
-            first = layer + 1 - cast(RoutedLayer, route).span
-            tokens = super().forward(tokens, blocks[done:first], ctx)
+            first = layer + 1 - cast(RoutedLayer, route).block_count
+            tokens = run_blocks(tokens, blocks[next_block:first], ctx)
             tokens = ctx.at(layer).run(partial(route, blocks=blocks[first : layer + 1]), tokens)
-            done = layer + 1
-        return super().forward(tokens, blocks[done:], ctx)
+            next_block = layer + 1
+        return run_blocks(tokens, blocks[next_block:], ctx)
 
-    def calibrate(self, run: Callable[[Policy], None]) -> None:
+    def calibrate(self, run: Run) -> None:
+        """The default budget becomes the one that matches the capacity of training."""
         super().calibrate(run)
         if isinstance(self.settings, RouterSettings) and self.default_budget is None:
-            self.set_default_budget(min(1.0, self.dial.lowest + self.settings.capacity * self.dial.savings.sum()))
+            table = self.thresholds
+            self.set_default_budget(min(1.0, table.lowest + self.settings.capacity * table.savings.sum()))

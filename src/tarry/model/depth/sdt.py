@@ -1,7 +1,19 @@
-"""Subjective Depth Transformer: surprise in a dense Decision layer routes the Dynamic layer after it."""
+"""Subjective Depth Transformer (SDT), from "Subjective Depth and Timescale Transformers" (arXiv 2511.21408).
+
+Layers come in pairs: a dense Decision layer with update F1, and then a routed Dynamic layer with update F2.
+
+    y_t = x_t + F1(x)_t                    every token runs the Decision layer
+    g_t = gate(F1(x)_t, Prior(x_t))        how surprising that update was; see surprise.py
+    S = the top-k of g in each row         k = capacity * length
+    out_t = y_t + g_t F2(y_S)_t            for t in S; other tokens keep y_t
+
+Top-k is not causal, so a causal router on x_t learns to predict S, and decides in its place outside training.
+Unlike the authors' code, decoding still scales the update by g_t, since the Decision layer has run anyway.
+"""
 
 from collections.abc import Sequence
-from typing import Literal, Self, cast
+from functools import partial
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -9,18 +21,17 @@ from tarry.errors import TarryError
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens, select_top
+from tarry.model.core.tokens import Tokens, select_top_k
 from tarry.model.core.trace import linear_macs
-from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RouterSettings
-from tarry.model.depth.surprise import Predictor, SurpriseGate, SurpriseSettings, rank_of
-from tarry.settings import Settings
+from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RoutedLayerSettings, RouterSettings
+from tarry.model.depth.surprise import Predictor, SurpriseGate, SurpriseSettings, score_of_gate
 
-NEUTRAL_GATE = 0.75  # g when neither kind of change is present or absent: both logits are 0
+NEUTRAL_GATE = 0.75  # This is g when both of the gate's logits are 0.
 
 
 class SdtSettings(SurpriseSettings, RouterSettings):
     decide_by: Literal["router", "gate"] = "router"
-    """What decides causally: the paper's causal router, or the gate itself, which needs only the past."""
+    """What makes the causal decision: the paper's causal router, or the gate itself, which needs only the past."""
 
     @model_validator(mode="after")
     def _router_exists(self) -> Self:
@@ -30,36 +41,35 @@ class SdtSettings(SurpriseSettings, RouterSettings):
 
 
 class SdtPair(RoutedLayer):
-    span = 2
+    block_count = 2
     settings: SdtSettings
 
-    def __init__(self, shape: Shape, settings: SdtSettings, number: int) -> None:
-        super().__init__(shape, settings, number)
+    def __init__(self, shape: Shape, settings: SdtSettings, index: int) -> None:
+        super().__init__(shape, settings, index)
         self.prior = Predictor(shape, settings)
         self.gate = SurpriseGate(settings)
         self.causal_router = CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
-        self.default_threshold = 0.0 if settings.decide_by == "router" else rank_of(NEUTRAL_GATE)
+        self.default_threshold = 0.0 if settings.decide_by == "router" else score_of_gate(NEUTRAL_GATE)
         self.macs = linear_macs(self)
 
     def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         decision_layer, dynamic_layer = blocks
         layout, x = tokens.layout, tokens.hidden
 
-        decided = decision_layer(tokens, ctx)
-        surprise = self.gate(decided.hidden - x, self.prior(x), Past(layout, ctx))
-        score = surprise.rank if self.causal_router is None else self.causal_router(x).squeeze(-1)
+        y = decision_layer(tokens, ctx)
+        surprise = self.gate(y.hidden - x, self.prior(x), Past(layout, ctx))
+        causal_score = surprise.score if self.causal_router is None else self.causal_router(x).squeeze(-1)
         ctx.add_cost("routing_macs", layout, self.macs)
 
-        if not ctx.teacher:
-            chosen = self.choose(score, layout, ctx)
-        else:
-            chosen = select_top(surprise.rank, layout, self.settings.capacity)
+        if ctx.training:
+            selected = select_top_k(surprise.score, layout, self.settings.capacity)
             if self.causal_router is None:
-                ctx.record(layout, score=score, selected=layout.membership(chosen))
+                ctx.record(layout, score=causal_score, selected=layout.mask_of(selected))
             else:
-                self.teach(score, chosen, layout, ctx, self.settings.causal_loss)
-        # The Decision layer runs for every token anyway, so decoding has the very weight that training had.
-        return decided.run_on(chosen, lambda some: dynamic_layer(some, ctx), surprise.gate)
+                self.add_causal_loss(causal_score, selected, layout, ctx)
+        else:
+            selected = self.select_by_threshold(causal_score, layout, ctx)
+        return y.run_on(selected, partial(dynamic_layer, ctx=ctx), weight=surprise.gate)
 
 
 class SubjectiveDepth(RoutedDepth):
@@ -71,9 +81,9 @@ class SubjectiveDepth(RoutedDepth):
     layer_type = SdtPair
 
     @classmethod
-    def check(cls, shape: Shape, settings: Settings) -> None:
+    def check(cls, shape: Shape, settings: RoutedLayerSettings) -> None:
         super().check(shape, settings)
-        layers = cast(SdtSettings, settings).layers(shape)
+        layers = settings.layers(shape)
         for layer in layers:
             if layer == 0 or layer - 1 in layers:
                 raise TarryError(

@@ -1,7 +1,19 @@
-"""Subjective Timescale Transformer: a token runs a block if its update is surprising, given the token before."""
+"""Subjective Timescale Transformer (STT), from "Subjective Depth and Timescale Transformers" (arXiv 2511.21408).
+
+A routed layer has one block, with update F. A transition network predicts the update from the previous token.
+
+    y_t = x_t + F(x)_t                           a dense pass, in training only
+    g_t = gate(F(x)_t, Transition(y_{t-1}))      how surprising the update was; see surprise.py
+    S = the top-k of g in each row               or, in the dynamic variant, the tokens with g_t >= gate_threshold
+    out_t = x_t + g_t F(x_S)_t                   for t in S, by a second pass; other tokens keep x_t
+
+Outside training only a causal router on [x_t; x_{t-1}] runs, which has learned to predict S. The paper then scales
+the update by 1. By default we scale it by the router's estimate of g_t, which is closer to what training did.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,16 +24,16 @@ from torch import Tensor
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Layout, Tokens, select, select_top
+from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
 from tarry.model.core.trace import linear_macs
 from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RouterSettings
-from tarry.model.depth.surprise import Predictor, Surprise, SurpriseGate, SurpriseSettings, rank_of
+from tarry.model.depth.surprise import Predictor, Surprise, SurpriseGate, SurpriseSettings, score_of_gate
 from tarry.model.depth.thresholds import Array, Scores
 
 
 class TimescaleSettings(SurpriseSettings):
     causal_weight: Literal["predicted", "one"] = "predicted"
-    """What scales an update when decoding: the causal router's estimate of the gate, or 1 as in the paper."""
+    """The factor on an update when decoding: the causal router's estimate of the gate, or 1 as in the paper."""
 
 
 class SttSettings(TimescaleSettings, RouterSettings):
@@ -32,12 +44,12 @@ class DynamicSttSettings(TimescaleSettings):
     gate_threshold: float = Field(default=0.75, gt=0, lt=1)
     """The gate value that a token needs in training."""
     sparsity_loss: PositiveFloat = 0.001
-    """Weight of the mean gate, the only pressure towards skipping."""
+    """Weight of the loss on the mean gate, which is the only pressure towards skipping."""
 
 
 class SttLayer(RoutedLayer):
-    def __init__(self, shape: Shape, settings: TimescaleSettings, number: int) -> None:
-        super().__init__(shape, settings, number)
+    def __init__(self, shape: Shape, settings: TimescaleSettings, index: int) -> None:
+        super().__init__(shape, settings, index)
         self.predicts_weight = settings.causal_weight == "predicted"
         self.transition = Predictor(shape, settings)
         self.gate = SurpriseGate(settings)
@@ -48,43 +60,45 @@ class SttLayer(RoutedLayer):
     def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         (block,) = blocks
         layout, x, past = tokens.layout, tokens.hidden, Past(tokens.layout, ctx)
-        logits = self.causal_router(torch.cat([x, past.previous(x)], dim=-1))
+        logits = self.causal_router(torch.cat([x, past.previous(x)], dim=-1))  # [tokens, (selection, weight)]
         ctx.add_cost("routing_macs", layout, self.macs)
 
-        if not ctx.teacher:  # the router alone: no dense pass, transition network or moving average
+        if not ctx.training:
             weight = logits[:, 1].sigmoid() if self.predicts_weight else None
-            return tokens.run_on(self.choose(logits[:, 0], layout, ctx), lambda some: block(some, ctx), weight)
+            return tokens.run_on(self.select_by_threshold(logits[:, 0], layout, ctx), partial(block, ctx=ctx), weight)
 
-        dense = block(tokens, replace(ctx, keeps_keys=False)).hidden
-        surprise = self.gate(dense - x, self.transition(past.previous(dense)), past)
+        y = block(tokens, replace(ctx, counts_kv=False)).hidden
+        surprise = self.gate(y - x, self.transition(past.previous(y)), past)
         ctx.add_cost("routing_macs", layout, self.transition_macs)
-        chosen = self.teacher_choice(surprise, layout, ctx)
-        self.teach(logits[:, 0], chosen, layout, ctx, self.settings.causal_loss)
-        self._teach_weight(logits, surprise.gate.detach(), chosen, layout, ctx)
-        # A second pass, because chosen tokens must not read keys that decoding will not have.
-        return tokens.run_on(chosen, lambda some: block(some, ctx), surprise.gate)
+        selected = self.select_in_training(surprise, layout, ctx)
+        self.add_causal_loss(logits[:, 0], selected, layout, ctx)
+        self._add_weight_loss(logits, surprise.gate.detach(), selected, layout, ctx)
+        # The block runs again, because selected tokens must not attend to keys that decoding will not have.
+        return tokens.run_on(selected, partial(block, ctx=ctx), weight=surprise.gate)
 
-    def teacher_choice(self, surprise: Surprise, layout: Layout, ctx: ForwardContext) -> Layout:
-        return select_top(surprise.rank, layout, self.settings.capacity)
+    def select_in_training(self, surprise: Surprise, layout: Layout, ctx: ForwardContext) -> Layout:
+        return select_top_k(surprise.score, layout, self.settings.capacity)
 
-    def _teach_weight(self, logits: Tensor, gate: Tensor, chosen: Layout, layout: Layout, ctx: ForwardContext) -> None:
-        """Training scales updates by the gate, which decoding cannot afford: the router learns to estimate it."""
+    def _add_weight_loss(
+        self, logits: Tensor, gate: Tensor, selected: Layout, layout: Layout, ctx: ForwardContext
+    ) -> None:
+        """Trains the router's second output to estimate the gate, which decoding cannot afford to compute."""
         weight = torch.ones_like(gate)
         if self.predicts_weight:
             weight = logits[:, 1].sigmoid()
             loss = F.binary_cross_entropy_with_logits(logits[:, 1], gate, reduction="none")
-            ctx.add_aux_loss("causal_weight", self.settings.causal_loss, layout, loss, layout.membership(chosen))
-        ctx.record(chosen, weight_gap=(weight - gate).abs()[chosen.index])
+            ctx.add_aux_loss("causal_weight", self.settings.causal_loss, layout, loss, layout.mask_of(selected))
+        ctx.record(selected, weight_gap=(weight - gate).abs()[selected.index])
 
 
 class DynamicSttLayer(SttLayer):
-    def teacher_choice(self, surprise: Surprise, layout: Layout, ctx: ForwardContext) -> Layout:
+    def select_in_training(self, surprise: Surprise, layout: Layout, ctx: ForwardContext) -> Layout:
         ctx.add_aux_loss("sparsity", self.settings.sparsity_loss, layout, surprise.gate)
-        return select(surprise.rank >= rank_of(self.settings.gate_threshold), layout)
+        return select(surprise.score >= score_of_gate(self.settings.gate_threshold), layout)
 
 
 class SubjectiveTimescale(RoutedDepth):
-    """Subjective Timescale Transformer: a block runs where its update differs from the previous token's forecast."""
+    """Subjective Timescale Transformer: a token runs a block if its update is surprising, given the token before."""
 
     name = "stt"
     source = "arXiv 2511.21408"
@@ -100,5 +114,6 @@ class DynamicSubjectiveTimescale(RoutedDepth):
     settings_type = DynamicSttSettings
     layer_type = DynamicSttLayer
 
-    def allot(self, budgets: Array, scores: Scores) -> Array:
-        return self.dial.equal_thresholds(budgets, scores)  # keeps the differences that the layers learned
+    def allocate_rates(self, budgets: Array, scores: Scores) -> Array:
+        """A shared threshold keeps the differences in rate that the layers learned."""
+        return self.thresholds.equal_thresholds(budgets, scores)

@@ -1,8 +1,15 @@
-"""The surprise gate that SDT and STT share (arXiv 2511.21408).
+"""The surprise gate of SDT and STT ("Subjective Depth and Timescale Transformers", arXiv 2511.21408).
 
-With states read as Gaussians of one isotropic variance, Bayesian surprise is a squared distance. A token
-deserves a block if its change was expected (a cheap predictor beats "nothing changes") or unexpected
-(larger than recent changes).
+If hidden states are the means of Gaussians with one isotropic variance, Bayesian surprise (a KL divergence) is a
+squared distance. With Δ a block's update to a token, P a cheap prediction of it, and d the width:
+
+    D_st = |Δ|² / d                        the error of the static hypothesis, that nothing changes
+    D_ch = |Δ - P|² / d                    the error of the predictor
+    CE = D_st - D_ch + ln o                expected change: the predictor beats the static hypothesis
+    CU = D_st - m * moving_mean(D_st)      unexpected change: the update is larger than recent ones
+    g = σ(a) + σ(b) - σ(a) σ(b)            a soft OR, with a = β_ce CE and b = β_cu CU
+
+The offset o and the multiplier m are learned. The inverse temperatures β rise during training.
 """
 
 import math
@@ -21,7 +28,7 @@ from tarry.model.depth.routing import RoutedLayerSettings
 
 INITIAL_OFFSET = 1.025  # o
 INITIAL_MULTIPLIER = 1.1  # m
-INITIAL_RAW_BETAS = (-0.3, -0.6)  # expected, unexpected
+INITIAL_RAW_BETAS = (-0.3, -0.6)  # β_ce and β_cu before their softplus, if they are learned
 
 
 class SurpriseSettings(RoutedLayerSettings):
@@ -32,15 +39,15 @@ class SurpriseSettings(RoutedLayerSettings):
     beta_schedule: Literal["cosine", "linear", "learned"] = "cosine"
     """How the gate's inverse temperatures rise."""
     beta_start: NonNegativeFloat = 0.1
-    """Their value during the warm-up."""
+    """The inverse temperatures during the warm-up."""
     beta_end: NonNegativeFloat = 100.0
-    """Their value at the last step."""
+    """The inverse temperatures at the last step."""
     beta_warmup: NonNegativeInt = 100
-    """Steps before they start to rise; in a run no longer than this, they never do."""
+    """Steps before the inverse temperatures start to rise. In a run no longer than this, they never do."""
     prediction_loss: PositiveFloat = 0.05
     """Weight of the predictor's squared error."""
     causal_loss: PositiveFloat = 0.01
-    """Weight of the losses that teach the causal router."""
+    """Weight of the losses that train the causal router."""
     predictor_learning_rate: PositiveFloat | None = None
     """Peak AdamW rate of the prior or transition network: 0.001 on a pretrained model, 0.01 from scratch."""
     gate_learning_rate: PositiveFloat = 1e-2
@@ -76,16 +83,16 @@ class Predictor(Part):
 
 
 class Surprise(NamedTuple):
-    gate: Tensor  # [tokens]: g, in (0, 1)
-    rank: Tensor  # [tokens]: -ln(1 - g), which keeps its order where g rounds to 1
+    gate: Tensor  # [tokens]: g, between 0 and 1
+    score: Tensor  # [tokens]: -ln(1 - g), which ranks tokens as g does, even where g rounds to 1
 
 
-def rank_of(gate: float) -> float:
+def score_of_gate(gate: float) -> float:
     return -math.log1p(-gate)
 
 
 class SurpriseGate(FullPrecision):
-    betas: Tensor  # [2]: expected, unexpected
+    betas: Tensor  # [2]: β_ce and β_cu
 
     def __init__(self, settings: SurpriseSettings) -> None:
         super().__init__()
@@ -97,17 +104,19 @@ class SurpriseGate(FullPrecision):
         else:
             self.register_buffer("betas", torch.full((2,), settings.beta_start))
 
-    def forward(self, change: Tensor, prediction: Tensor, past: Past) -> Surprise:
-        """A block's true update and the prediction of it, both [tokens, width]."""
-        ctx, layout, change, prediction = past.ctx, past.layout, change.float(), prediction.float()
+    def forward(self, update: Tensor, prediction: Tensor, past: Past) -> Surprise:
+        """`update` is Δ and `prediction` is P, both [tokens, width]."""
+        ctx, layout = past.ctx, past.layout
+        update, prediction = update.float(), prediction.float()
         offset, multiplier = F.softplus(self.raw_offset), F.softplus(self.raw_multiplier)
         betas = F.softplus(self.raw_betas) if self.settings.beta_schedule == "learned" else self.betas
 
-        static_error = change.square().mean(-1)
-        prediction_error = ctx.apply_hook(layout, residual=change - prediction)["residual"].square().mean(-1)
+        static_error = update.square().mean(-1)  # D_st
+        residual = ctx.apply_hook(layout, residual=update - prediction)["residual"]
+        prediction_error = residual.square().mean(-1)  # D_ch
         recent_error = past.moving_mean(static_error.detach(), self.settings.surprise_window)
-        expected_change = static_error - prediction_error + (offset + 1e-10).log()
-        unexpected_change = static_error - multiplier * recent_error
+        expected_change = static_error - prediction_error + (offset + 1e-10).log()  # CE
+        unexpected_change = static_error - multiplier * recent_error  # CU
 
         expected_logit, unexpected_logit = betas[0] * expected_change, betas[1] * unexpected_change
         expected, unexpected = expected_logit.sigmoid(), unexpected_logit.sigmoid()
@@ -115,10 +124,10 @@ class SurpriseGate(FullPrecision):
 
         ctx.record(layout, expected_change=expected_change, unexpected_change=unexpected_change)
         ctx.record(layout, expected_gate=expected, unexpected_gate=unexpected, gate=gate)
-        if ctx.teacher:
-            error = (prediction - change.detach()).square().mean(-1)
+        if ctx.training:
+            error = (prediction - update.detach()).square().mean(-1)
             ctx.add_aux_loss("prediction", self.settings.prediction_loss, layout, error)
-        return Surprise(gate, F.softplus(expected_logit) + F.softplus(unexpected_logit))
+        return Surprise(gate, score=F.softplus(expected_logit) + F.softplus(unexpected_logit))
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("gate", list(self.parameters()), self.settings.gate_learning_rate)]
@@ -130,7 +139,7 @@ class SurpriseGate(FullPrecision):
         progress = min(1.0, (done - settings.beta_warmup) / (total - 1 - settings.beta_warmup))
         if settings.beta_schedule == "cosine":
             progress = (1 - math.cos(math.pi * progress)) / 2
-        # Never down: fine-tuning goes on from the sharp gate that the weights were trained with.
+        # β never falls, so fine-tuning continues with the sharp gate that the weights were trained with.
         self.betas.clamp_(min=settings.beta_start + (settings.beta_end - settings.beta_start) * progress)
 
 

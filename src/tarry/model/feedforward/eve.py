@@ -1,6 +1,13 @@
-"""EVE, variational neurons: each unit's activation is a sample from a Gaussian that its input sets.
+"""EVE, a feed-forward network of variational neurons (Ruffenach, arXiv 2603.28219).
 
-This is a causal form for one token at a time, and much of it is our reading of the sources.
+Each unit's activation is a sample from a Gaussian. With h = GELU(W x + b):
+
+    μ = affine(h),  log σ = clamp(affine(h), -6, 2),  z = μ + σ ε      with ε ~ Normal(0, 1)
+    loss = cross-entropy + Σ_i β_i KL(Normal(μ_i, σ_i²) || prior) + band_loss * (the distance of mean μ² from a band)
+
+Two options are off by default. The memory adds g m to μ, where m is an exponential moving average of earlier μ with
+decay ρ. The learned prior is Normal(b + c m, τ²). eve_control.py has the controllers of β and of the band.
+The paper predicts from a fixed window. This causal, per-token form is ours, as is the form of the memory and prior.
 """
 
 import math
@@ -21,8 +28,8 @@ from tarry.model.core.trace import linear_macs
 from tarry.model.feedforward.eve_control import Controllers, ControlSettings
 
 LOG_SIGMA_RANGE = (-6.0, 2.0)
-PUBLISHED_UNITS = 3 * 1024  # in all blocks; the published β weighs a sum over this many
-INITIAL_KEEP = 0.9
+PUBLISHED_UNITS = 3 * 1024  # The published β weighs a sum over this many units, in all blocks.
+INITIAL_DECAY = 0.9
 
 
 class EveSettings(ControlSettings):
@@ -32,10 +39,10 @@ class EveSettings(ControlSettings):
     """μ is an affine map of a GELU layer, or SwiGLU's own neuron with one σ each, as on a pretrained model."""
     units: PositiveInt | None = None
     """Units in a block, and the width of the GELU layer; by default they cost what SwiGLU would."""
-    initial_sigma: float = Field(default=0.8, ge=0.003, le=7)  # within LOG_SIGMA_RANGE, beyond which it cannot learn
+    initial_sigma: float = Field(default=0.8, ge=0.003, le=7)  # Outside LOG_SIGMA_RANGE it gets no gradient.
     """Where σ starts. On a pretrained model it is 0.01, as a share of the neuron's root mean square."""
     memory: bool = False
-    """Whether a unit's μ also reads a fading mean of its earlier inputs."""
+    """Whether a unit's μ also reads an exponential moving average of its earlier values."""
     learned_prior: bool = False
     """Whether each unit learns its prior's mean and spread; with memory, the mean reads that too."""
     band_loss: NonNegativeFloat = 0.004
@@ -50,20 +57,20 @@ class EveSettings(ControlSettings):
         return self
 
 
-class Memory(FullPrecision):
+class UnitMemory(FullPrecision):
     def __init__(self, units: int) -> None:
         super().__init__()
-        self.keep_logit = nn.Parameter(torch.full((units,), math.log(INITIAL_KEEP / (1 - INITIAL_KEEP))))  # of rho
+        self.keep_logit = nn.Parameter(torch.full((units,), math.log(INITIAL_DECAY / (1 - INITIAL_DECAY))))  # of ρ
         self.gain = nn.Parameter(torch.zeros(units))  # g
 
-    def forward(self, drive: Tensor, layout: Layout, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
-        """μ, and the memory that it read. The memory is free of noise, and linear."""
-        remembered = ema(drive, self.keep_logit.sigmoid(), layout, ctx.cache, (ctx.site, "unit memory"))
-        return torch.addcmul(drive, self.gain, remembered), remembered
+    def forward(self, mean: Tensor, layout: Layout, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
+        """Returns μ with the memory added, and the memory m."""
+        average = ema(mean, self.keep_logit.sigmoid(), layout, ctx.cache, (ctx.site, "unit memory"))
+        return torch.addcmul(mean, self.gain, average), average
 
 
 class Prior(FullPrecision):
-    """It never sees the current token, or it would copy the posterior and the divergence would vanish."""
+    """The prior never sees the current token, or it would copy the posterior and the divergence would vanish."""
 
     def __init__(self, units: int, reads_memory: bool) -> None:
         super().__init__()
@@ -71,16 +78,16 @@ class Prior(FullPrecision):
         self.log_spread = nn.Parameter(torch.zeros(units))  # of τ
         self.memory_gain = nn.Parameter(torch.zeros(units)) if reads_memory else None  # c
 
-    def forward(self, mean: Tensor, log_sigma: Tensor, remembered: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(self, mean: Tensor, log_sigma: Tensor, average: Tensor | None) -> tuple[Tensor, Tensor]:
         """The posterior's mean and log σ, in units in which this prior is the standard normal."""
         expected: Tensor = self.mean
-        if self.memory_gain is not None and remembered is not None:
-            expected = expected + self.memory_gain * remembered
+        if self.memory_gain is not None and average is not None:
+            expected = expected + self.memory_gain * average
         return (mean - expected) * (-self.log_spread).exp(), log_sigma - self.log_spread
 
 
 class NeuronScale(FullPrecision):
-    """Gives each SwiGLU neuron units in which its activations have mean 0 and spread 1, so the prior fits them."""
+    """Standardises each SwiGLU neuron's activations, so that a standard normal prior fits them."""
 
     centre: Tensor
     spread: Tensor
@@ -91,7 +98,7 @@ class NeuronScale(FullPrecision):
         self.register_buffer("spread", torch.ones(units))
 
     def fit(self, neurons: Tensor) -> Tensor:
-        """To a sample [tokens, units]. Returns each root mean square, in the new units."""
+        """Fits a sample [tokens, units]. Returns each neuron's root mean square over its standard deviation."""
         variance, mean = torch.var_mean(neurons, 0, correction=0)
         size = (variance + mean.square()).sqrt().clamp(min=1e-12)
         self.centre.copy_(mean)
@@ -99,7 +106,7 @@ class NeuronScale(FullPrecision):
         return size / self.spread
 
 
-def divergence_from_standard(mean: Tensor, log_sigma: Tensor) -> Tensor:
+def kl_from_standard_normal(mean: Tensor, log_sigma: Tensor) -> Tensor:
     """KL(Normal(μ, σ²) || Normal(0, 1))."""
     return 0.5 * (mean.square() + (2 * log_sigma).exp() - 1) - log_sigma
 
@@ -136,39 +143,39 @@ class Eve(FeedForward):
             self.mean = Linear(units, units, bias=True)
             self.log_sigma = Linear(units, units, bias=True) if stochastic else None
         self.output = Linear(units, shape.width, shape.ffn_bias)
-        self.memory = Memory(units) if settings.memory else None
+        self.memory = UnitMemory(units) if settings.memory else None
         self.prior = Prior(units, settings.memory) if settings.learned_prior and stochastic else None
         self.controllers = Controllers(settings, units) if stochastic else None
         self.macs, self.needs_data_init = linear_macs(self), self.scale is not None
 
     def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
-        layout, (mean, log_sigma), remembered = tokens.layout, self._posterior(normed, ctx), None
+        layout, (mean, log_sigma), average = tokens.layout, self._posterior(normed, ctx), None
         if self.memory is not None:
-            mean, remembered = self.memory(mean, layout, ctx)
+            mean, average = self.memory(mean, layout, ctx)
         latent = mean
         if log_sigma is not None:
             log_sigma = (log_sigma + math.log(self.settings.initial_sigma)).clamp(*LOG_SIGMA_RANGE)
-            drawn = {"latent_mean": mean, "latent_sigma": log_sigma.exp(), "noise": ctx.normal(layout, self.units)}
-            if ctx.teacher or ctx.tap:
-                relative = (mean, log_sigma) if self.prior is None else self.prior(mean, log_sigma, remembered)
-                divergence = divergence_from_standard(*relative)
-                drawn = ctx.apply_hook(layout, **drawn, latent_divergence=divergence)
-                if ctx.teacher:
+            latents = {"latent_mean": mean, "latent_sigma": log_sigma.exp(), "noise": ctx.normal(layout, self.units)}
+            if ctx.training or ctx.hook:
+                relative = (mean, log_sigma) if self.prior is None else self.prior(mean, log_sigma, average)
+                divergence = kl_from_standard_normal(*relative)
+                latents = ctx.apply_hook(layout, **latents, latent_divergence=divergence)
+                if ctx.training:
                     self._regularise(mean.square(), divergence, layout, ctx)
-            latent = torch.addcmul(drawn["latent_mean"], drawn["latent_sigma"], drawn["noise"])
+            latent = torch.addcmul(latents["latent_mean"], latents["latent_sigma"], latents["noise"])
         if self.scale is not None:
             latent = torch.addcmul(self.scale.centre, self.scale.spread, latent)
         return self.output(latent.to(normed.dtype))
 
     def _posterior(self, normed: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor | None]:
-        """μ before any memory, and log σ less its starting value."""
+        """Returns μ without the memory, and log σ minus its initial value."""
         if self.mean is not None:
-            summary = F.gelu(self.up(normed))
-            return self.mean(summary).float(), None if self.log_sigma is None else self.log_sigma(summary).float()
+            hidden = F.gelu(self.up(normed))
+            return self.mean(hidden).float(), None if self.log_sigma is None else self.log_sigma(hidden).float()
         assert self.gate is not None
         assert self.scale is not None
         neurons = (F.silu(self.gate(normed)) * self.up(normed)).float()
-        if ctx.fitting and self.needs_data_init and ctx.site.repeat == 0:
+        if ctx.data_init and self.needs_data_init and ctx.site.repeat == 0:
             sizes = self.scale.fit(neurons)
             if self.unit_log_sigma is not None:
                 self.unit_log_sigma.copy_(sizes.log())
@@ -178,9 +185,9 @@ class Eve(FeedForward):
         assert self.controllers is not None
         ctx.add_aux_loss("kl", PUBLISHED_UNITS, layout, (self.controllers.kl_weights * divergence).mean(-1))
         if self.settings.band_loss:
-            ctx.pool("band", self.settings.band_loss, layout, energy, None, self.settings.band_penalty)
+            ctx.add_pooled_loss("band", self.settings.band_loss, layout, energy, None, self.settings.band_penalty)
         ctx.record(layout, latent_divergence=divergence.mean(-1), latent_energy=energy.mean(-1))
-        ctx.measure(self, layout, **self.controllers.readings(energy, divergence))
+        ctx.measure(self, layout, **self.controllers.statistics(energy, divergence))
 
     def observe(self, done: int, means: dict[str, Tensor]) -> None:
         assert self.controllers is not None
@@ -189,8 +196,11 @@ class Eve(FeedForward):
             self.mean.bias.mul_(factor)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        own = [self.unit_log_sigma, *(w for part in (self.memory, self.prior) if part for w in part.parameters())]
-        return [ParameterGroup("units", [weight for weight in own if weight is not None], None)]
+        parameters = [
+            self.unit_log_sigma,
+            *(w for part in (self.memory, self.prior) if part for w in part.parameters()),
+        ]
+        return [ParameterGroup("units", [weight for weight in parameters if weight is not None], None)]
 
 
 def _units_at_equal_cost(shape: Shape) -> int:

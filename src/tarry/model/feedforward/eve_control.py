@@ -1,4 +1,10 @@
-"""EVE's two controllers. They run without gradient, after an optimiser step, and their state is saved."""
+"""EVE's two controllers (Ruffenach, arXiv 2603.28219). They run after an optimiser step, without gradients.
+
+    thermostat:  log β_i += 0.2 * (how far unit i's mean KL is outside kl_targets)
+    homeostat:   unit i's weights for μ are multiplied by (the nearest point of the band / its mean μ²)^0.11
+
+The names are the paper's, and the rules follow the author's code. A unit's mean μ² is called its energy.
+"""
 
 from typing import Self
 
@@ -10,8 +16,8 @@ from torch import Tensor
 from tarry.model.core.block import FullPrecision
 from tarry.settings import Settings
 
-ACTIVE_DIVERGENCE = 1e-4  # a unit with less is indistinguishable from its prior
-FEWEST_ACTIVE = 0.05  # of the tokens
+ACTIVE_DIVERGENCE = 1e-4  # A unit with a smaller KL is indistinguishable from its prior.
+MIN_ACTIVE_SHARE = 0.05  # A unit that is active for a smaller share of the tokens has collapsed.
 KL_WEIGHT_RANGE = (1e-6, 0.1)
 KL_WEIGHT_SPREAD = 4.0  # how far one unit's β may be from its block's mean, as a factor
 DIVERGENCE_RATE, ENERGY_RATE = 0.1, 0.05  # of the moving averages
@@ -52,7 +58,8 @@ class ControlSettings(Settings):
 
 class Controllers(FullPrecision):
     kl_weights: Tensor  # β of each unit
-    divergence: Tensor  # K, E and the active share: moving averages, which are negative until they first have a value
+    # These three are moving averages, which are negative until they first have a value.
+    divergence: Tensor
     energy: Tensor
     active: Tensor
 
@@ -63,18 +70,18 @@ class Controllers(FullPrecision):
         for name in ("divergence", "energy", "active"):
             self.register_buffer(name, torch.full((units,), -1.0))
 
-    def readings(self, energy: Tensor, divergence: Tensor) -> dict[str, Tensor]:
-        """What `step` needs the means of, from μ² and the KL divergence [tokens, units]."""
-        readings = {"energy": energy} if self.settings.homeostat else {}
+    def statistics(self, energy: Tensor, divergence: Tensor) -> dict[str, Tensor]:
+        """The values whose means `step` needs, from μ² and the KL divergence [tokens, units]."""
+        statistics = {"energy": energy} if self.settings.homeostat else {}
         if self.settings.thermostat:
-            readings |= {"divergence": divergence, "active": divergence > ACTIVE_DIVERGENCE}
-        return readings
+            statistics |= {"divergence": divergence, "active": divergence > ACTIVE_DIVERGENCE}
+        return statistics
 
     def step(self, done: int, means: dict[str, Tensor]) -> Tensor | None:
         """Returns the factor [units] by which to rescale μ, if it is time to."""
         settings = self.settings
         if settings.homeostat:
-            _follow(self.energy, means["energy"], ENERGY_RATE)
+            _update_average(self.energy, means["energy"], ENERGY_RATE)
         if done < settings.control_warmup or done % settings.control_every:
             return None
         if settings.thermostat:
@@ -82,19 +89,21 @@ class Controllers(FullPrecision):
         return self.rescaling(HOMEOSTAT_GAIN, LARGEST_RESCALING) if settings.homeostat else None
 
     def _steer_kl_weights(self, divergence: Tensor, active: Tensor) -> None:
-        _follow(self.divergence, divergence.clamp(min=0), DIVERGENCE_RATE)
-        _follow(self.active, active, DIVERGENCE_RATE)
+        _update_average(self.divergence, divergence.clamp(min=0), DIVERGENCE_RATE)
+        _update_average(self.active, active, DIVERGENCE_RATE)
         error = self.divergence - self.divergence.clamp(*self.settings.kl_targets)
-        error = torch.where(self.active < FEWEST_ACTIVE, error - error.abs() - 0.5, error)  # free a collapsed unit
+        error = torch.where(
+            self.active < MIN_ACTIVE_SHARE, error - error.abs() - 0.5, error
+        )  # A collapsed unit's β falls.
         weights = (self.kl_weights * (THERMOSTAT_GAIN * error.clamp(max=1)).exp()).clamp(*KL_WEIGHT_RANGE)
         self.kl_weights.copy_(weights.clamp(weights.mean() / KL_WEIGHT_SPREAD, weights.mean() * KL_WEIGHT_SPREAD))
 
     def rescaling(self, gain: float, largest: float) -> Tensor:
         energy = self.energy.clamp(min=1e-12)
         factor = (energy.clamp(*self.settings.band) / energy).pow(gain / 2).clamp(1 / largest, largest)
-        self.energy.mul_(factor.square())  # or the same excess would be corrected again
+        self.energy.mul_(factor.square())  # Otherwise the same excess would be corrected again.
         return factor
 
 
-def _follow(average: Tensor, value: Tensor, rate: float) -> None:
+def _update_average(average: Tensor, value: Tensor, rate: float) -> None:
     average.copy_(torch.where(average < 0, value, average.lerp(value, rate)))

@@ -1,4 +1,12 @@
-"""The feed-forward experts of the Sparse Universal Transformer."""
+"""Mixture of experts, from the Sparse Universal Transformer (Tan et al., arXiv 2310.07096).
+
+    p = softmax(W2 tanh(W1 x + b))
+    g = the top-k of p, rescaled to sum to 1
+    out = Σ_e g_e FFN_e(x)
+
+The auxiliary loss is the negative mutual information between tokens and experts, mean(H(p)) - H(mean(p)). We take
+its means over each row, and not over the batch, so that splitting a batch does not change the gradient.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,17 +27,17 @@ from tarry.model.core.tokens import Tokens, select
 from tarry.model.core.trace import linear_macs
 from tarry.settings import Settings
 
-Expert = Callable[[int, Tensor, Tokens], Tensor]  # its number, its tokens' inputs [chosen, width], and those tokens
+Expert = Callable[[int, Tensor, Tokens], Tensor]  # It gets its index, its inputs [selected, width] and their tokens.
 
 
 @primitive
 def ranks(values: Tensor) -> Tensor:
-    """[tokens, n] -> the place of each among its token's values, from 0.0 for the largest. Ties go to the earlier."""
+    """[tokens, n] -> the rank of each among its token's values, from 0.0 for the largest. Ties go to the earlier."""
     return values.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1).float()
 
 
 def negative_mutual_information(sums: Tensor) -> Tensor:
-    """From [rows, experts + 1], each row's weighted means of the probabilities and of their entropy."""
+    """`sums` is [rows, experts + 1]: each row's means of the probabilities, and of their entropy."""
     return sums[:, -1] - _entropy(sums[:, :-1])
 
 
@@ -47,20 +55,20 @@ class ExpertRouter(Part):
     def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext, expert: Expert) -> Tensor:
         """The gated sum [tokens, width] of each token's chosen experts. No token is dropped."""
         probabilities = self.scores(self.hidden(normed).tanh()).float().softmax(-1)
-        chosen = ranks(probabilities) < self.active
-        gates = probabilities * chosen.float()
+        is_chosen = ranks(probabilities) < self.active
+        gates = probabilities * is_chosen.float()
         gates = gates / gates.sum(-1, keepdim=True)
-        if ctx.teacher:
+        if ctx.training:
             summary = torch.cat([probabilities, _entropy(probabilities)[:, None]], dim=1)
-            mass = tokens.state.get("mass")  # in a loop that halts, how much of a token is still going
-            ctx.pool(self.loss, self.loss_weight, tokens.layout, summary, mass, negative_mutual_information)
+            mass = tokens.state.get("mass")  # In SUT, this is the probability that a token has not halted.
+            ctx.add_pooled_loss(self.loss, self.loss_weight, tokens.layout, summary, mass, negative_mutual_information)
 
-        def add(number: int, some: Tokens) -> Tokens:
-            return some.with_hidden(some.hidden + expert(number, some.state["input"], some))
+        def add(index: int, selected: Tokens) -> Tokens:
+            return selected.with_hidden(selected.hidden + expert(index, selected.state["input"], selected))
 
         total = Tokens(normed * 0, tokens.layout, {"input": normed, "rotation": tokens.state["rotation"]})
-        for number in range(self.experts):
-            total = total.run_on(select(chosen[:, number], tokens.layout), partial(add, number), gates[:, number])
+        for index in range(self.experts):
+            total = total.run_on(select(is_chosen[:, index], tokens.layout), partial(add, index), gates[:, index])
         return total.hidden
 
 
@@ -72,7 +80,7 @@ class MoeSettings(Settings):
     expert_width: PositiveInt | None = None
     """Hidden size of each; by default, the active ones together cost what the dense network would."""
     balance_loss: NonNegativeFloat = 0.01
-    """Weight of the mutual-information loss, which spreads tokens over experts and makes each choice sharp."""
+    """Weight of the mutual-information loss, which balances the experts and makes each choice confident."""
 
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:
@@ -101,10 +109,10 @@ class MixtureOfExperts(FeedForward):
     def __init__(self, shape: Shape, settings: MoeSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)
         active = settings.active_experts
-        hidden = settings.expert_width or max(1, 3 * shape.ffn_width // (2 * active))  # SwiGLU has three matrices
+        hidden = settings.expert_width or max(1, 3 * shape.ffn_width // (2 * active))  # SwiGLU has 3 matrices.
         self.router = ExpertRouter(shape.width, settings.experts, active, "balance", settings.balance_loss)
         self.experts = nn.ModuleList(GeluExpert(shape, hidden) for _ in range(settings.experts))
         self.macs = linear_macs(self.router) + active * linear_macs(self.experts[0])
 
     def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
-        return self.router(normed, tokens, ctx, lambda number, inputs, _: self.experts[number](inputs))
+        return self.router(normed, tokens, ctx, lambda index, inputs, _: self.experts[index](inputs))

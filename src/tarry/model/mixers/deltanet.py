@@ -1,6 +1,13 @@
-"""Gated DeltaNet: each head keeps one matrix, which fades, and which each token corrects at its key.
+"""Gated DeltaNet (Yang et al., "Gated Delta Networks", arXiv 2412.06464).
 
-S <- exp(g) S;    e = b (v - Sᵀ k);    S <- S + k eᵀ;    o = Sᵀ q
+Each head keeps a matrix S in place of a KV cache. For each token, with log decay g and write strength β:
+
+    S = exp(g) S
+    e = β (v - Sᵀ k)      the correction: what S gets wrong about this key
+    S = S + k eᵀ
+    o = Sᵀ q
+
+The output is W_o (RMSNorm(o) * SiLU(W_g x)). Queries and keys have length 1, after a short convolution and a SiLU.
 """
 
 import math
@@ -13,24 +20,25 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from tarry.model.core.block import FullPrecision, ParameterGroup
-from tarry.model.core.cache import Cache, SlotKey
+from tarry.model.core.cache import Cache, SlotKey, read_states, write_states
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.dispatch import primitive
-from tarry.model.core.history import HistorySlot
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
+from tarry.model.core.slots import StateSlot
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.mixers.sequential import (
     LayerSettings,
     SequentialMixer,
     ShortConvolution,
-    among,
-    faint_to_zero,
+    at_least_float32,
+    exp_or_zero,
     from_blocks,
     in_full_precision,
+    l2_normalised_heads,
+    read_for_subset,
     to_blocks,
-    unit_heads,
 )
 
 BLOCK = 32
@@ -40,81 +48,100 @@ class DeltaSettings(LayerSettings):
     convolution: int = Field(default=4, ge=1)
     """Taps of the causal convolutions on queries, keys and values; 1 is none."""
     negative_eigenvalues: bool = False
-    """Let b reach 2, so that a token can reflect the state. Parity and permutations need this."""
+    """Let β reach 2, so that a token can reflect the state. Parity and permutations need this."""
     readout_bias: bool = False
     """Biases on the output gate and the output map, as in a distilled model."""
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaMemory:
-    layout: Layout  # of the new tokens
-    states: Tensor  # [rows, heads, blocks, head_size, head_size]: on entering each block; in a step, after it
-    keys: Tensor | None = None  # [rows, heads, blocks, size, ...]; None in a step
-    corrections: Tensor | None = None  # E
-    faded: Tensor | None = None  # exp(c): how much of the entering state is left at each token
-    decays: Tensor | None = None  # G
+class StateView:
+    """What the new tokens' queries read. Tensors are [rows, heads, blocks, ...], and a decoding step has only S."""
+
+    layout: Layout
+    states: Tensor  # S on entering each block, or after the token in a decoding step
+    keys: Tensor | None = None
+    corrections: Tensor | None = None  # e
+    state_decays: Tensor | None = None  # how much of the block's entering state is left at each token
+    pair_decays: Tensor | None = None  # how much of each token's write is left at each later token of its block
+
+
+class DeltaSlot(StateSlot):
+    """The state is S [heads, head_size, head_size]. A token's entry in the log is its k, v, β and g."""
+
+    def __init__(self, like: Tensor, heads: int) -> None:
+        """`like` is an example of the keys [tokens, kv_heads, head_size]."""
+        kv_heads, self.head_size = like.shape[1:]
+        self.widths = [kv_heads * self.head_size] * 2 + [heads] * 2
+        super().__init__(like.new_zeros(heads * self.head_size**2), sum(self.widths))
+
+    def replay(self, state: Tensor, log: Tensor) -> Tensor:
+        keys, values, betas, log_decays = log.split(self.widths, 1)
+        keys, values = (x.unflatten(1, (-1, self.head_size)) for x in (keys, values))
+        return _delta_rule(keys, values, betas, log_decays, state, Layout.of(log[None, :, 0]))[1]
 
 
 @primitive
-@in_full_precision
 def write_state(
-    keys: Tensor,
-    values: Tensor,
-    strengths: Tensor,
-    log_decays: Tensor,
-    layout: Layout,
-    cache: Cache | None,
-    key: SlotKey,
-) -> DeltaMemory:
-    """k and v are [tokens, kv_heads, head_size]; b and g are [tokens, heads]."""
-    heads, width = strengths.shape[1], keys.shape[2]
-    make = partial(HistorySlot, length=1, like=keys.new_empty(0, heads * width * width))
-    slot, size = make(layout.rows) if cache is None else cache.slot(key, make), min(BLOCK, layout.longest)
+    keys: Tensor, values: Tensor, betas: Tensor, log_decays: Tensor, layout: Layout, cache: Cache | None, key: SlotKey
+) -> StateView:
+    """Keys and values are [tokens, kv_heads, head_size], and β and g are [tokens, heads]."""
+    heads, head_size = betas.shape[1], keys.shape[2]
+    if cache is None:
+        empty = keys.new_zeros(layout.rows, heads, head_size, head_size)
+        return _delta_rule(keys, values, betas, log_decays, empty, layout)[0]
+    slots = cache.slots_for(key, partial(DeltaSlot, at_least_float32(keys), heads))
+    view, states = _delta_rule(keys, values, betas, log_decays, read_states(slots), layout)
+    write_states(slots, states, torch.cat([keys.flatten(1), values.flatten(1), betas, log_decays], 1), layout)
+    return view
+
+
+@in_full_precision
+def _delta_rule(
+    keys: Tensor, values: Tensor, betas: Tensor, log_decays: Tensor, state: Tensor, layout: Layout
+) -> tuple[StateView, Tensor]:
+    """Returns what the queries read, and each row's final state."""
+    heads, head_size, size = betas.shape[1], keys.shape[2], min(BLOCK, layout.longest)
     k, v = (to_blocks(x.repeat_interleave(heads // x.shape[1], 1), layout, size) for x in (keys, values))
-    b, g = (to_blocks(x.unsqueeze(-1), layout, size) for x in (strengths, log_decays))  # padding has 0 of both
-    state = slot.recent.view(layout.rows, heads, width, width)
-    if layout.longest == 1:
-        state = g.exp() * state.unsqueeze(2)
-        state = state + k.mT * (b * (v - k @ state))
-        memory = DeltaMemory(layout, state)
-    else:
-        memory, state = _write_blocks(k, v, b, g.cumsum(3), state, layout)
-    slot.recent = state.detach().reshape(slot.recent.shape).contiguous()
-    return memory
+    b, g = (to_blocks(x.unsqueeze(-1), layout, size) for x in (betas, log_decays))  # Zeros make padding a no-op.
+    state = state.view(layout.rows, heads, head_size, head_size)
+    if layout.longest > 1:
+        return _blockwise_delta_rule(k, v, b, g.cumsum(3), state, layout)
+    state = g.exp() * state.unsqueeze(2)
+    state = state + k.mT * (b * (v - k @ state))
+    return StateView(layout, state), state
 
 
-def _write_blocks(
+def _blockwise_delta_rule(
     k: Tensor, v: Tensor, b: Tensor, c: Tensor, state: Tensor, layout: Layout
-) -> tuple[DeltaMemory, Tensor]:
-    later = torch.ones(k.shape[3], k.shape[3], dtype=torch.bool, device=k.device).triu(1)
-    decays, faded = faint_to_zero((c - c.mT).masked_fill(later, -torch.inf)), faint_to_zero(c)
-    # E is linear in the entering state, so one solve serves all blocks: E = from_values - from_state S.
-    overlaps, known = (b * k) @ k.mT * decays, b * torch.cat([v, faded * k], -1)
-    from_values, from_state = torch.linalg.solve_triangular(overlaps, known, upper=False, unitriangular=True).chunk(
-        2, -1
-    )
-    parts = from_values, from_state, (faint_to_zero(c[..., -1:, :] - c) * k).mT, faded[..., -1:, :]
+) -> tuple[StateView, Tensor]:
+    """`c` is the cumulative sum of g within each block."""
+    future = torch.ones(k.shape[3], k.shape[3], dtype=torch.bool, device=k.device).triu(1)
+    pair_decays, state_decays = exp_or_zero((c - c.mT).masked_fill(future, -torch.inf)), exp_or_zero(c)
+    # Corrections are linear in the entering state, so one solve serves all blocks: e = from_values - from_state S.
+    overlaps, right_side = (b * k) @ k.mT * pair_decays, b * torch.cat([v, state_decays * k], -1)
+    solution = torch.linalg.solve_triangular(overlaps, right_side, upper=False, unitriangular=True)
+    by_block = *solution.chunk(2, -1), (exp_or_zero(c[..., -1:, :] - c) * k).mT, state_decays[..., -1:, :]
     states, corrections = [], []
-    for own_values, own_state, keys_at_end, left in zip(*(x.unbind(2) for x in parts), strict=True):
+    for from_values, from_state, decayed_keys, decay in zip(*(x.unbind(2) for x in by_block), strict=True):
         states.append(state)
-        corrections.append(own_values - own_state @ state)
-        state = left * state + keys_at_end @ corrections[-1]
-    return DeltaMemory(layout, torch.stack(states, 2), k, torch.stack(corrections, 2), faded, decays), state
+        corrections.append(from_values - from_state @ state)
+        state = decay * state + decayed_keys @ corrections[-1]
+    return StateView(layout, torch.stack(states, 2), k, torch.stack(corrections, 2), state_decays, pair_decays), state
 
 
 @primitive
 @in_full_precision
-def read_state(queries: Tensor, layout: Layout, memory: DeltaMemory) -> Tensor:
-    """Queries [tokens, heads, head_size] read the state as it stood just after their own token."""
+def read_state(queries: Tensor, layout: Layout, view: StateView) -> Tensor:
+    """Each query [tokens, heads, head_size] reads the state as it was just after its own token's write."""
 
     def read(queries: Tensor) -> Tensor:
-        q = to_blocks(queries, memory.layout, min(BLOCK, memory.layout.longest))
-        mixed = q @ memory.states
-        if memory.keys is not None:
-            mixed = memory.faded * mixed + (q @ memory.keys.mT * memory.decays) @ memory.corrections  # type: ignore[operator]
-        return from_blocks(mixed, memory.layout)
+        q = to_blocks(queries, view.layout, min(BLOCK, view.layout.longest))
+        output = q @ view.states
+        if view.keys is not None:
+            output = view.state_decays * output + (q @ view.keys.mT * view.pair_decays) @ view.corrections  # type: ignore[operator]
+        return from_blocks(output, view.layout)
 
-    return among(memory.layout, layout, read, queries)
+    return read_for_subset(read, queries, layout, view.layout)
 
 
 class Decay(FullPrecision):
@@ -125,7 +152,7 @@ class Decay(FullPrecision):
         self.step_bias = nn.Parameter(step.expm1().log())
 
     def forward(self, logits: Tensor) -> Tensor:
-        """g [tokens, heads]."""
+        """The log decay g [tokens, heads]."""
         return -self.log_rate.exp() * F.softplus(logits.float() + self.step_bias)
 
 
@@ -135,47 +162,45 @@ class GatedDeltaNet(SequentialMixer):
     name = "deltanet"
     source = "arXiv 2412.06464"
     settings_type = DeltaSettings
-    learning_rate: float | None = None  # of AdamW, while it is being distilled; it is not saved
+    learning_rate: float | None = None  # Distillation sets this AdamW rate, which is not saved.
 
     def __init__(self, shape: Shape, settings: DeltaSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)
         self.settings, self.head_size = settings, shape.head_size
-        asking, shared = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        self.query = Linear(shape.width, asking, shape.qkv_bias)
-        self.key = Linear(shape.width, shared, shape.qkv_bias)
-        self.value = Linear(shape.width, shared, shape.qkv_bias)
-        self.output = Linear(asking, shape.width, shape.output_bias or settings.readout_bias)
-        self.gate = Linear(shape.width, asking, settings.readout_bias)
+        query_width, kv_width = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        self.query = Linear(shape.width, query_width, shape.qkv_bias)
+        self.key = Linear(shape.width, kv_width, shape.qkv_bias)
+        self.value = Linear(shape.width, kv_width, shape.qkv_bias)
+        self.output = Linear(query_width, shape.width, shape.output_bias or settings.readout_bias)
+        self.gate = Linear(shape.width, query_width, settings.readout_bias)
         self.strength, self.step = Linear(shape.width, shape.heads), Linear(shape.width, shape.heads)
         self.decay, self.head_norm = Decay(shape.heads), nn.RMSNorm(shape.head_size, 1e-5)
-        channels = {"q": asking, "k": shared, "v": shared} if settings.convolution > 1 else {}
+        channels = {"q": query_width, "k": kv_width, "v": kv_width} if settings.convolution > 1 else {}
         self.convolutions = nn.ModuleDict(
             {name: ShortConvolution(name, count, settings.convolution) for name, count in channels.items()}
         )
         self.kv_macs = linear_macs(self.key, self.value, self.strength, self.step)
         self.mix_macs = linear_macs(self.query, self.gate, self.output)
-        self.state_size = asking * shape.head_size
+        self.state_size = query_width * shape.head_size
 
     def values(self, normed: Tensor) -> Tensor:
         return self.value(normed).unflatten(-1, (-1, self.head_size))
 
-    def write_kv(self, normed: Tensor, values: Tensor, tokens: Tokens, ctx: ForwardContext) -> DeltaMemory:
+    def write_kv(self, normed: Tensor, values: Tensor, tokens: Tokens, ctx: ForwardContext) -> StateView:
         layout = tokens.layout
-        keys = unit_heads(self._features("k", self.key(normed), layout, ctx), self.head_size)
+        keys = l2_normalised_heads(self._features("k", self.key(normed), layout, ctx), self.head_size)
         values = self._features("v", values.flatten(1), layout, ctx).unflatten(-1, (-1, self.head_size))
-        strengths = self.strength(normed).float().sigmoid() * (1 + self.settings.negative_eigenvalues)
+        betas = self.strength(normed).float().sigmoid() * (1 + self.settings.negative_eigenvalues)
         ctx.add_cost("attention_macs", layout, 2 * self.state_size)
-        return write_state(
-            keys, values, strengths, self.decay(self.step(normed)), layout, ctx.cache, (ctx.site, "state")
-        )
+        return write_state(keys, values, betas, self.decay(self.step(normed)), layout, ctx.cache, (ctx.site, "state"))
 
-    def forward(self, normed: Tensor, tokens: Tokens, memory: DeltaMemory, ctx: ForwardContext) -> Tensor:
-        return self.output(self.readout(normed, tokens, memory, ctx))
+    def forward(self, normed: Tensor, tokens: Tokens, kv: StateView, ctx: ForwardContext) -> Tensor:
+        return self.output(self.readout(normed, tokens, kv, ctx))
 
-    def readout(self, normed: Tensor, tokens: Tokens, memory: DeltaMemory, ctx: ForwardContext) -> Tensor:
-        """[tokens, heads * head_size]: all but the output map."""
-        queries = unit_heads(self._features("q", self.query(normed), tokens.layout, ctx), self.head_size)
-        mixed = read_state(queries * self.head_size**-0.5, tokens.layout, memory).to(self.head_norm.weight.dtype)
+    def readout(self, normed: Tensor, tokens: Tokens, kv: StateView, ctx: ForwardContext) -> Tensor:
+        """[tokens, heads * head_size]: the result before the output projection."""
+        queries = l2_normalised_heads(self._features("q", self.query(normed), tokens.layout, ctx), self.head_size)
+        mixed = read_state(queries * self.head_size**-0.5, tokens.layout, kv).to(self.head_norm.weight.dtype)
         ctx.add_cost("attention_macs", tokens.layout, self.state_size)
         return self.head_norm(mixed).flatten(1) * F.silu(self.gate(normed))
 

@@ -1,4 +1,9 @@
-"""The Sparse Universal Transformer's mixture of attention heads."""
+"""Mixture of attention heads, from the Sparse Universal Transformer (Tan et al., arXiv 2310.07096).
+
+    out = Σ_e g_e O_e(Attention(Q_e x, K, V))      over the token's top-k experts, with gates g as in moe.py
+
+Each expert has its own query and output projections. All share the keys and values, so the cache does not grow.
+"""
 
 from typing import Self
 
@@ -23,7 +28,7 @@ class MoaSettings(Settings):
     active_attention_experts: PositiveInt = 2
     """How many of them a token runs. With 1, only the balance loss trains the router."""
     attention_balance_loss: NonNegativeFloat = 0.01
-    """Weight of the mutual-information loss, which spreads tokens over experts and makes each choice sharp."""
+    """Weight of the mutual-information loss, which balances the experts and makes each choice confident."""
 
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:
@@ -54,9 +59,9 @@ class MixtureOfAttention(KeyValueMixer):
         self.experts = nn.ModuleList(AttentionExpert(shape) for _ in range(count))
         self.mix_macs = linear_macs(self.router) + active * linear_macs(self.experts[0])
 
-    def forward(self, normed: Tensor, tokens: Tokens, memory: KVViews, ctx: ForwardContext) -> Tensor:
-        def expert(number: int, inputs: Tensor, some: Tokens) -> Tensor:
-            own = self.experts[number]
-            return own.output(self.attend(own.query(inputs), some, memory, ctx))  # type: ignore[operator]
+    def forward(self, normed: Tensor, tokens: Tokens, kv: KVViews, ctx: ForwardContext) -> Tensor:
+        def expert(index: int, inputs: Tensor, selected: Tokens) -> Tensor:
+            projections = self.experts[index]
+            return projections.output(self.attend(projections.query(inputs), selected, kv, ctx))  # type: ignore[operator]
 
         return self.router(normed, tokens, ctx, expert)

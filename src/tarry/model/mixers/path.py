@@ -1,6 +1,13 @@
-"""PaTH attention: softmax attention in which each token reflects the keys before it, in place of rotary positions.
+"""PaTH attention (Yang et al., arXiv 2505.16381): Householder transformations in place of rotary positions.
 
-logit[t, j] = k[j] · H[j + 1] ... H[t] q[t] / sqrt(head_size),    H[t] = I - b[t] w[t] w[t]ᵀ
+    H_t = I - β_t w_t w_tᵀ                                      with |w_t| = 1 and β_t in (0, 2), both made from x_t
+    logit[t, j] = k_j · H_{j+1} ... H_t q_t / sqrt(head_size)
+
+In decoding, each token multiplies all cached keys by its H_t. For a block of tokens with rows Q, K, W and B = diag(β):
+
+    U = (I + tril(B W Wᵀ, -1))⁻¹ B      so that H_last ... H_first = I - Wᵀ U W
+    X = tril(Q Wᵀ),  Y = U tril(W Kᵀ, -1)
+    logits within the block = Q Kᵀ - X Y
 """
 
 from collections import deque
@@ -12,23 +19,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tarry.model.core.attention import NEVER, KVSlot
+from tarry.model.core.attention import PAD_POSITION, KVView
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.dispatch import primitive
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
+from tarry.model.core.slots import StateSlot, TokenBuffer
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.mixers.sequential import (
     LayerSettings,
     SequentialMixer,
     ShortConvolution,
-    among,
     from_blocks,
     in_full_precision,
+    l2_normalised_heads,
+    read_for_subset,
     to_blocks,
-    unit_heads,
 )
 from tarry.model.mixers.softmax import SoftmaxAttention
 
@@ -38,21 +46,21 @@ RANK, TAPS = 32, 3
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """New tokens as [rows, kv_heads, blocks, size, ...], with each block's reflections multiplied out."""
+    """New tokens as [rows, kv_heads, blocks, size, ...], with the product of each block's transformations."""
 
     keys: Tensor  # K
     directions: Tensor  # W
-    product: Tensor  # U W, where H[last] ... H[first] = I - Wᵀ U W
+    product: Tensor  # U W
     key_changes: Tensor  # Y
 
     @staticmethod
-    def of(keys: Tensor, directions: Tensor, strengths: Tensor) -> "Blocks":
-        overlaps, wanted = strengths * (directions @ directions.mT), torch.diag_embed(strengths.squeeze(-1))
+    def of(keys: Tensor, directions: Tensor, betas: Tensor) -> "Blocks":
+        overlaps, wanted = betas * (directions @ directions.mT), torch.diag_embed(betas.squeeze(-1))
         solved = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)  # U
         return Blocks(keys, directions, solved @ directions, solved @ (directions @ keys.mT).tril(-1))
 
-    def carry(self, earlier: Tensor) -> Iterator[Tensor]:
-        """All keys so far [rows, kv_heads, entries, head_size], as they stand before each block and after the last."""
+    def reflect_keys(self, earlier: Tensor) -> Iterator[Tensor]:
+        """Yields all keys so far [rows, kv_heads, entries, head_size], before each block and after the last."""
         identity = torch.eye(self.keys.shape[-1], dtype=earlier.dtype, device=earlier.device)
         whole, at_end = identity - self.product.mT @ self.directions, self.keys - self.key_changes.mT @ self.directions
         yield earlier
@@ -61,76 +69,116 @@ class Blocks:
 
 
 @dataclass(frozen=True, eq=False)
-class PathMemory:
-    layout: Layout  # of the new tokens
+class PathView:
+    """What the new tokens' queries attend to."""
+
+    layout: Layout
     blocks: Blocks | None  # None in a decoding step
-    keys: Tensor  # [rows, kv_heads, entries, head_size]: before the first block; in a step, after it
+    keys: Tensor  # [rows, kv_heads, entries, head_size]: before the first block, or after a decoding step
     values: Tensor  # [rows, kv_heads, entries, head_size]: the earlier ones, then the new
-    absent: Tensor  # [rows, earlier entries]: padding
+    padding: Tensor  # [rows, earlier entries]
+
+
+class PathSlot(StateSlot):
+    """A KV cache whose keys are the state, since each token changes them all. The log holds each k, w and β."""
+
+    kv: TokenBuffer
+
+    def __init__(self, like: Tensor) -> None:
+        """`like` is an example of the keys [tokens, kv_heads, head_size]."""
+        self.kv, self.key_shape = TokenBuffer(like, like), like.shape[1:]
+        self.widths = [self.key_shape.numel()] * 2 + [self.key_shape[0]]
+        super().__init__(like.new_empty(0), sum(self.widths))
+
+    @property
+    def state(self) -> Tensor:
+        return self.kv.tensors[0][: len(self.kv)].flatten()
+
+    def write(self, state: Tensor) -> None:
+        keys = state.detach().reshape(-1, *self.key_shape)
+        self.kv.tensors[0][: len(keys)], self.kv.length[0] = keys, len(keys)
+
+    def replay(self, state: Tensor, log: Tensor) -> Tensor:
+        layout, earlier = Layout.of(log[None, :, 0]), state.view(1, -1, *self.key_shape).transpose(1, 2)
+        inputs = (x.unflatten(1, (self.key_shape[0], -1)) for x in log.split(self.widths, 1))
+        blocks = Blocks.of(*(to_blocks(x, layout, min(BLOCK, len(log))) for x in inputs))
+        return deque(blocks.reflect_keys(earlier), maxlen=1)[0][0, :, : earlier.shape[2] + len(log)].transpose(0, 1)
 
 
 @primitive
 @in_full_precision
-def reflect_and_remember(
-    keys: Tensor,
-    values: Tensor,
-    directions: Tensor,
-    strengths: Tensor,
-    layout: Layout,
-    cache: Cache | None,
-    key: SlotKey,
-) -> PathMemory:
-    """The first three are [tokens, kv_heads, head_size], and b is [tokens, kv_heads]. Cached keys are rewritten."""
-    slot = KVSlot(layout.rows, keys) if cache is None else cache.slot(key, lambda rows: KVSlot(rows, keys))
-    old, size = slot.read(), min(BLOCK, layout.longest)
-    earlier = old.keys.transpose(1, 2)
-    new, new_values, w, b = (to_blocks(x, layout, size) for x in (keys, values, directions, strengths.unsqueeze(-1)))
-    blocks = None if layout.longest == 1 else Blocks.of(new, w, b)
-    if blocks is None:
-        new, w, b = new[:, :, 0], w[:, :, 0], b[:, :, 0]
-        earlier = torch.cat([earlier - b * (earlier @ w.mT) * w, new], 2)
-    if cache is not None:
-        latest = earlier if blocks is None else deque(blocks.carry(earlier), maxlen=1)[0]
-        rewritten, added = latest.tensor_split([old.keys.shape[1]], 2)
-        slot.rewrite_keys(rewritten.transpose(1, 2))
-        slot.append(from_blocks(added.unsqueeze(2), layout), values, layout)
-    all_values = torch.cat([old.values.transpose(1, 2), new_values.flatten(2, 3)], 2)
-    return PathMemory(layout, blocks, earlier, all_values, old.positions == NEVER)
+def reflect_and_write_kv(
+    keys: Tensor, values: Tensor, directions: Tensor, betas: Tensor, layout: Layout, cache: Cache | None, key: SlotKey
+) -> PathView:
+    """Keys, values and w are [tokens, kv_heads, head_size], and β is [tokens, kv_heads]."""
+    slots = None if cache is None else cache.slots_for(key, partial(PathSlot, keys))
+    empty = keys.new_empty(layout.rows, 0, *keys.shape[1:])
+    old = KVView(empty, empty, empty[..., 0, 0].int()) if slots is None else KVView.of([slot.kv for slot in slots])
+    earlier, size = old.keys.transpose(1, 2), min(BLOCK, layout.longest)
+    k, v, w, b = (to_blocks(x, layout, size) for x in (keys, values, directions, betas.unsqueeze(-1)))
+    if layout.longest == 1:
+        k, w, b = k[:, :, 0], w[:, :, 0], b[:, :, 0]
+        blocks, earlier = None, torch.cat([earlier - b * (earlier @ w.mT) * w, k], 2)
+    else:
+        blocks = Blocks.of(k, w, b)
+    all_values = torch.cat([old.values.transpose(1, 2), v.flatten(2, 3)], 2)
+    if slots is not None:
+        latest = earlier if blocks is None else deque(blocks.reflect_keys(earlier), maxlen=1)[0]
+        if blocks is not None:  # These may be a view of the cache, which is about to be overwritten.
+            earlier = earlier.clone()
+        log = torch.cat([keys.flatten(1), directions.flatten(1), betas], 1)
+        old_keys, new_keys = latest.transpose(1, 2).tensor_split([old.keys.shape[1]], 1)
+        _store(slots, old_keys, new_keys, values, log, layout)
+    return PathView(layout, blocks, earlier, all_values, old.positions == PAD_POSITION)
+
+
+def _store(
+    slots: list[PathSlot], old_keys: Tensor, new_keys: Tensor, values: Tensor, log: Tensor, layout: Layout
+) -> None:
+    """Both sets of keys are [rows, entries, kv_heads, head_size], after the transformations of all the new tokens."""
+    for row, tokens in layout.row_slices():
+        slot, positions = slots[row], layout.position[tokens]
+        slot.write(old_keys[row, : len(slot.kv)])
+        slot.kv.append(positions, new_keys[row, : len(positions)], values[tokens])
+        if slot.log is not None:
+            slot.log.append(positions, log[tokens])
 
 
 @primitive
 @in_full_precision
-def attend_along_path(queries: Tensor, layout: Layout, memory: PathMemory) -> tuple[Tensor, Tensor]:
-    """Queries [tokens, heads, head_size] -> what they read, and how many entries each saw."""
-    writers, read = memory.layout, partial(_step if memory.blocks is None else _blockwise, memory)
-    seen = (~memory.absent).sum(1)[writers.row] + writers.column + 1
-    mixed = among(writers, layout, read, queries * queries.shape[-1] ** -0.5)
-    return mixed, seen[torch.searchsorted(writers.origin, layout.origin)]
+def attend_along_path(queries: Tensor, layout: Layout, kv: PathView) -> tuple[Tensor, Tensor]:
+    """Queries [tokens, heads, head_size] -> the result, and the number of keys that each attended to."""
+    writing, read = kv.layout, partial(_step if kv.blocks is None else _blockwise, kv)
+    key_counts = (~kv.padding).sum(1)[writing.row] + writing.column + 1
+    mixed = read_for_subset(read, queries * queries.shape[-1] ** -0.5, layout, writing)
+    return mixed, key_counts[torch.searchsorted(writing.origin, layout.origin)]
 
 
-def _step(memory: PathMemory, queries: Tensor) -> Tensor:
-    keys, layout = memory.keys, memory.layout
+def _step(kv: PathView, queries: Tensor) -> Tensor:
+    keys, layout = kv.keys, kv.layout
     logits = layout.to_rows(queries).view(layout.rows, keys.shape[1], -1, keys.shape[-1]) @ keys.mT
-    weights = logits.masked_fill(F.pad(memory.absent, (0, 1))[:, None, None], -torch.inf).softmax(-1)
-    return layout.from_rows((weights @ memory.values).flatten(1, 2).unsqueeze(1))
+    weights = logits.masked_fill(F.pad(kv.padding, (0, 1))[:, None, None], -torch.inf).softmax(-1)
+    return layout.from_rows((weights @ kv.values).flatten(1, 2).unsqueeze(1))
 
 
-def _blockwise(memory: PathMemory, queries: Tensor) -> Tensor:
-    blocks, layout = memory.blocks, memory.layout
+def _blockwise(kv: PathView, queries: Tensor) -> Tensor:
+    blocks, layout = kv.blocks, kv.layout
     assert blocks is not None
     kv_heads, size = blocks.keys.shape[1], blocks.keys.shape[3]
-    group = queries.shape[1] // kv_heads  # the queries of one key/value head follow each other within a block
-    asking = to_blocks(queries, layout, size).unflatten(1, (kv_heads, group)).transpose(2, 3).flatten(3, 4)
-    later = torch.ones(size, size, dtype=torch.bool, device=queries.device).triu(1).repeat(group, 1)
+    group = queries.shape[1] // kv_heads  # Within a block, the queries of one KV head follow each other.
+    grouped = to_blocks(queries, layout, size).unflatten(1, (kv_heads, group)).transpose(2, 3).flatten(3, 4)
+    future = torch.ones(size, size, dtype=torch.bool, device=queries.device).triu(1).repeat(group, 1)
 
-    along = (asking @ blocks.directions.mT).masked_fill(later, 0)  # X
-    inside = (asking @ blocks.keys.mT - along @ blocks.key_changes).masked_fill(later, -torch.inf)
-    at_start, mixed = asking - along @ blocks.product, []
-    for own, keys, near in zip(at_start.unbind(2), blocks.carry(memory.keys), inside.unbind(2), strict=False):
-        logits = torch.cat([own @ keys.mT, near], -1)
-        if earlier := memory.absent.shape[1]:
-            logits[..., :earlier].masked_fill_(memory.absent[:, None, None], -torch.inf)
-        mixed.append(logits.softmax(-1) @ memory.values[:, :, : logits.shape[-1]])
+    x = (grouped @ blocks.directions.mT).masked_fill(future, 0)
+    inside = (grouped @ blocks.keys.mT - x @ blocks.key_changes).masked_fill(future, -torch.inf)
+    at_start, mixed = grouped - x @ blocks.product, []
+    for block_queries, keys, block_logits in zip(
+        at_start.unbind(2), blocks.reflect_keys(kv.keys), inside.unbind(2), strict=False
+    ):
+        logits = torch.cat([block_queries @ keys.mT, block_logits], -1)
+        if earlier := kv.padding.shape[1]:
+            logits[..., :earlier].masked_fill_(kv.padding[:, None, None], -torch.inf)
+        mixed.append(logits.softmax(-1) @ kv.values[:, :, : logits.shape[-1]])
     return from_blocks(torch.stack(mixed, 2).unflatten(3, (group, size)).transpose(2, 3).flatten(1, 2), layout)
 
 
@@ -149,16 +197,20 @@ class PathAttention(SequentialMixer, SoftmaxAttention):
         self.strength = Linear(shape.width, shape.kv_heads, bias=True)
         self.kv_macs += linear_macs(self.direction_in, self.direction_out, self.strength)
 
-    def write_kv(self, normed: Tensor, values: Tensor, tokens: Tokens, ctx: ForwardContext) -> PathMemory:  # type: ignore[override]
-        layout, keys = tokens.layout, self.heads_of(self.key(normed), self.key_norm, tokens)
+    def write_kv(self, normed: Tensor, values: Tensor, tokens: Tokens, ctx: ForwardContext) -> PathView:  # type: ignore[override]
+        layout, keys = tokens.layout, self.split_heads(self.key(normed), self.key_norm, tokens)
         mapped = self.direction_out(self.direction_in(normed))
-        directions = unit_heads(F.silu(self.convolution(mapped, layout, ctx)), self.head_size)
-        strengths = 2 * self.strength(normed).float().sigmoid()
-        ctx.add_cost("kv_bytes", layout, 2 * self.key.out_features * 4)  # float32, as rounding would add up
-        return reflect_and_remember(keys, values, directions, strengths, layout, ctx.cache, (ctx.site, "path"))
+        directions = l2_normalised_heads(F.silu(self.convolution(mapped, layout, ctx)), self.head_size)
+        betas = 2 * self.strength(normed).float().sigmoid()
+        ctx.add_cost(
+            "kv_bytes", layout, 2 * self.key.out_features * 4
+        )  # Keys stay float32, since rounding would add up.
+        return reflect_and_write_kv(keys, values, directions, betas, layout, ctx.cache, (ctx.site, "path"))
 
-    def forward(self, normed: Tensor, tokens: Tokens, memory: PathMemory, ctx: ForwardContext) -> Tensor:  # type: ignore[override]
-        queries = self.heads_of(self.query(normed), self.query_norm, tokens)
-        mixed, seen = attend_along_path(queries, tokens.layout, memory)
-        ctx.add_cost("attention_macs", tokens.layout, 2 * (self.query.out_features + self.key.out_features), times=seen)
+    def forward(self, normed: Tensor, tokens: Tokens, kv: PathView, ctx: ForwardContext) -> Tensor:  # type: ignore[override]
+        queries = self.split_heads(self.query(normed), self.query_norm, tokens)
+        mixed, key_counts = attend_along_path(queries, tokens.layout, kv)
+        ctx.add_cost(
+            "attention_macs", tokens.layout, 2 * (self.query.out_features + self.key.out_features), times=key_counts
+        )
         return self.output(mixed.flatten(1).to(normed.dtype))

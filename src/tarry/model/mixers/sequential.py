@@ -1,4 +1,8 @@
-"""What the mixers with a blockwise form share."""
+"""What stick-breaking attention, PaTH and Gated DeltaNet share.
+
+They have no position embedding: their result depends on the order in which tokens reach them. Each is a recurrence
+when decoding, and has an equivalent form on blocks of tokens for training and prefill.
+"""
 
 from collections.abc import Callable
 from functools import wraps
@@ -18,7 +22,7 @@ from tarry.model.core.tokens import Layout
 from tarry.model.depth.base import Depth
 from tarry.settings import Settings
 
-NEGLIGIBLE = -40.0  # the exponent below which a weight is taken as 0; denormal numbers would slow a CPU down
+MIN_EXPONENT = -40.0  # Below this, exp is taken as 0, because denormal numbers slow a CPU down.
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,8 +34,6 @@ class LayerSettings(Settings):
 
 
 class SequentialMixer(Mixer):
-    """Takes its sense of position from the order of the tokens that reach it, and can be chosen for each layer."""
-
     @classmethod
     def layers(cls, shape: Shape, settings: Any) -> list[int]:
         return list(range(shape.layers)) if settings.mixer_layers is None else sorted(set(settings.mixer_layers))
@@ -46,17 +48,17 @@ class SequentialMixer(Mixer):
     @classmethod
     def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
         if issubclass(other, Depth) and other.attends_to_earlier_passes:
-            return f"{cls.name} needs its tokens in one order, and {other.name} reads several passes side by side"
+            return f"{cls.name} needs its tokens in one order, and {other.name} attends to several passes at once"
         return None
 
 
 class ShortConvolution(Part):
-    """Causal, with a few taps for each channel."""
+    """A causal depthwise convolution."""
 
     def __init__(self, name: str, channels: int, taps: int) -> None:
         super().__init__()
         self.name = name
-        self.taps = nn.Parameter(torch.empty(taps, channels).uniform_(-1, 1) / taps**0.5)  # the oldest first
+        self.taps = nn.Parameter(torch.empty(taps, channels).uniform_(-1, 1) / taps**0.5)  # The oldest comes first.
 
     def forward(self, x: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
         return short_convolution(x, self.taps, layout, ctx.cache, (ctx.site, self.name))
@@ -68,44 +70,43 @@ class ShortConvolution(Part):
         return [ParameterGroup("convolution", [self.taps], None)]
 
 
-def unit_heads(x: Tensor, head_size: int) -> Tensor:
-    """[tokens, heads * head_size] -> [tokens, heads, head_size], each of length 1."""
+def l2_normalised_heads(x: Tensor, head_size: int) -> Tensor:
+    """[tokens, heads * head_size] -> [tokens, heads, head_size], each head of length 1."""
     return F.rms_norm(x.float().unflatten(-1, (-1, head_size)), (head_size,), eps=1e-12) * head_size**-0.5
 
 
 def in_full_precision(function: Callable[P, R]) -> Callable[P, R]:
-    """Long products and triangular solves need float32 at least."""
+    """Runs `function` without autocast, because long products and triangular solves need at least float32."""
 
     @wraps(function)
-    def widened(*args: Any, **kwargs: Any) -> R:
+    def upcast(*args: Any, **kwargs: Any) -> R:
         with torch.autocast(args[0].device.type, enabled=False):
             return function(*(at_least_float32(x) if isinstance(x, Tensor) else x for x in args), **kwargs)  # type: ignore[arg-type]
 
-    return widened
+    return upcast
 
 
 def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def faint_to_zero(exponent: Tensor) -> Tensor:
-    """exp, but 0 below NEGLIGIBLE."""
-    return F.threshold(exponent, NEGLIGIBLE, -torch.inf).exp()
+def exp_or_zero(exponent: Tensor) -> Tensor:
+    return F.threshold(exponent, MIN_EXPONENT, -torch.inf).exp()
 
 
 def to_blocks(packed: Tensor, layout: Layout, size: int) -> Tensor:
     """[tokens, heads, channels] -> [rows, heads, blocks, size, channels], with zeros after each row's end."""
-    grid = F.pad(layout.to_rows(packed), (0, 0, 0, 0, 0, -layout.longest % size))
-    return grid.transpose(1, 2).unflatten(2, (-1, size)).contiguous()
+    padded = F.pad(layout.to_rows(packed), (0, 0, 0, 0, 0, -layout.longest % size))
+    return padded.transpose(1, 2).unflatten(2, (-1, size)).contiguous()
 
 
 def from_blocks(blocks: Tensor, layout: Layout) -> Tensor:
     return layout.from_rows(blocks.flatten(2, 3)[:, :, : layout.longest].transpose(1, 2))
 
 
-def among(writers: Layout, askers: Layout, read: Callable[[Tensor], Tensor], queries: Tensor) -> Tensor:
-    """`read` takes one query for each token that wrote. Under routing, only some of those ask."""
-    if askers.size == writers.size:
+def read_for_subset(read: Callable[[Tensor], Tensor], queries: Tensor, querying: Layout, writing: Layout) -> Tensor:
+    """`read` needs a query for every token that wrote. Under routing only some query, so the others get zeros."""
+    if querying.size == writing.size:
         return read(queries)
-    index = torch.searchsorted(writers.origin, askers.origin)
-    return read(queries.new_zeros(writers.size, *queries.shape[1:]).index_copy(0, index, queries))[index]
+    index = torch.searchsorted(writing.origin, querying.origin)
+    return read(queries.new_zeros(writing.size, *queries.shape[1:]).index_copy(0, index, queries))[index]

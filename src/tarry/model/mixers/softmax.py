@@ -1,11 +1,11 @@
-"""Softmax attention with grouped queries and rotary positions."""
+"""Softmax attention with grouped queries and rotary positions, as in Llama."""
 
 from collections.abc import Sequence
 from itertools import chain
 
 from torch import Tensor, nn
 
-from tarry.model.core.attention import KVViews, attend, rotate, shares_of, write_kv
+from tarry.model.core.attention import KVViews, attend, attention_shares, rotate, write_kv
 from tarry.model.core.block import Mixer
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
@@ -16,7 +16,7 @@ from tarry.settings import Settings
 
 
 class KeyValueMixer(Mixer):
-    """All of softmax attention but the maps that make its queries and its output."""
+    """Softmax attention without its query and output projections, which subclasses add."""
 
     rotates = True
 
@@ -26,7 +26,7 @@ class KeyValueMixer(Mixer):
         self.window = shape.windows[layer] if shape.windows else 0
 
     def add_keys_and_values(self, shape: Shape) -> None:
-        """A step of its own, because the order in which maps are added is the order in which a seed fills them."""
+        """This is not in `__init__`, because the order in which layers are added decides what a seed draws."""
         self.key = Linear(shape.width, shape.kv_heads * shape.head_size, shape.qkv_bias)
         self.value = Linear(shape.width, shape.kv_heads * shape.head_size, shape.qkv_bias)
         self.query_norm = nn.RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else None
@@ -37,23 +37,23 @@ class KeyValueMixer(Mixer):
         return self.value(normed).unflatten(-1, (-1, self.head_size))
 
     def write_kv(self, normed: Tensor, values: Tensor, tokens: Tokens, ctx: ForwardContext) -> KVViews:
-        keys = self.heads_of(self.key(normed), self.key_norm, tokens)
+        keys = self.split_heads(self.key(normed), self.key_norm, tokens)
         ctx.add_cost("kv_bytes", tokens.layout, 2 * self.key.out_features * values.element_size())
         return (write_kv(keys, values, tokens.layout, ctx.cache, (ctx.site, "keys and values")),)
 
-    def join(self, memories: Sequence[KVViews]) -> KVViews:
-        return tuple(chain.from_iterable(memories))
+    def join_kv(self, passes: Sequence[KVViews]) -> KVViews:
+        return tuple(chain.from_iterable(passes))
 
-    def attend(self, projected: Tensor, tokens: Tokens, memory: KVViews, ctx: ForwardContext) -> Tensor:
-        """Queries [tokens, heads * head_size], before their norm and rotation -> what they read, in the same shape."""
-        queries = self.heads_of(projected, self.query_norm, tokens)
-        mixed, entries_seen = attend(queries, tokens.layout, memory, self.window)
-        ctx.add_cost("attention_macs", tokens.layout, 2 * projected.shape[1], times=entries_seen)
-        if ctx.tap and len(memory) > 1:  # it costs a second attention, so only for an analysis
-            ctx.record(tokens.layout, attention_to_pass=shares_of(memory, queries, tokens.layout, self.window))
+    def attend(self, projected: Tensor, tokens: Tokens, kv: KVViews, ctx: ForwardContext) -> Tensor:
+        """Queries [tokens, heads * head_size], before their norm and rotation -> the result, of the same shape."""
+        queries = self.split_heads(projected, self.query_norm, tokens)
+        mixed, key_counts = attend(queries, tokens.layout, kv, self.window)
+        ctx.add_cost("attention_macs", tokens.layout, 2 * projected.shape[1], times=key_counts)
+        if ctx.hook and len(kv) > 1:  # It costs a second attention, so it runs only for an analysis.
+            ctx.record(tokens.layout, attention_to_pass=attention_shares(kv, queries, tokens.layout, self.window))
         return mixed.flatten(1)
 
-    def heads_of(self, projected: Tensor, norm: nn.RMSNorm | None, tokens: Tokens) -> Tensor:
+    def split_heads(self, projected: Tensor, norm: nn.RMSNorm | None, tokens: Tokens) -> Tensor:
         heads = projected.unflatten(-1, (-1, self.head_size))
         if norm is not None:
             heads = norm(heads.to(norm.weight.dtype))
@@ -68,5 +68,5 @@ class SoftmaxAttention(KeyValueMixer):
         self.output = Linear(shape.heads * shape.head_size, shape.width, shape.output_bias)
         self.mix_macs = linear_macs(self.query, self.output)
 
-    def forward(self, normed: Tensor, tokens: Tokens, memory: KVViews, ctx: ForwardContext) -> Tensor:
-        return self.output(self.attend(self.query(normed), tokens, memory, ctx))
+    def forward(self, normed: Tensor, tokens: Tokens, kv: KVViews, ctx: ForwardContext) -> Tensor:
+        return self.output(self.attend(self.query(normed), tokens, kv, ctx))

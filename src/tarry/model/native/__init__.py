@@ -1,5 +1,5 @@
-"""Decoding without Python in the loop.
+"""Runs the decoder with no Python in the loop.
 
-The decoder's own PyTorch code runs once under a recorder, which writes each operation down as an
-instruction for the native executor. So no method has a second implementation, but for the ordered mixers' steps.
+As in `torch.jit.trace`, the decoder's own PyTorch code runs once on an example, and a recorder turns each operation
+into an instruction for the executor in `tarry.kernels`. So a method needs no second implementation.
 """

@@ -1,4 +1,4 @@
-"""Gives a tape's registers their addresses."""
+"""Allocates a tape's registers, and builds the executor's table of instructions."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tarry.kernels.instructions import CHUNK, INSTRUCTION, Op
+from tarry.kernels.instructions import CHUNK, INSTRUCTION, KINDS, Op
 from tarry.model.native.tape import Instruction, Register
 
 CACHE_LINE = 16  # floats
@@ -15,9 +15,9 @@ CACHE_LINE = 16  # floats
 def assemble(
     instructions: Sequence[Instruction], pinned: Sequence[Register]
 ) -> tuple[NDArray[np.void], NDArray[np.float32]]:
-    """The executor's table, and its scratch memory [tokens, floats], which opens with the pinned registers."""
+    """Returns the table, and the scratch memory [tokens, floats], which starts with the pinned registers."""
     offsets, floats = _allocate(instructions, pinned)
-    floats |= CACHE_LINE  # an odd number of lines, or tokens would compete for the same cache sets
+    floats |= CACHE_LINE  # With an even number of lines, tokens would compete for the same cache sets.
     storage = np.zeros(CHUNK * floats + CACHE_LINE, np.float32)
     start = -storage.ctypes.data // 4 % CACHE_LINE
     scratch = storage[start : start + CHUNK * floats].reshape(CHUNK, floats)
@@ -25,6 +25,7 @@ def assemble(
     table = np.zeros(len(instructions), INSTRUCTION)
     for step, instruction in zip(table, instructions, strict=True):
         step["op"], step["group"], step["width"] = instruction.op, instruction.group, instruction.width
+        step["kind"] = KINDS[instruction.op]
         for name, option in instruction.options.items():
             step[name] = option
         for name, value in instruction.operands.items():
@@ -37,7 +38,7 @@ def assemble(
 
 
 def _allocate(instructions: Sequence[Instruction], pinned: Sequence[Register]) -> tuple[dict[Register, int], int]:
-    """A register's place is used again after its last use, so the scratch stays in the processor's cache."""
+    """A register's memory is reused after its last use, so the scratch stays in the processor's cache."""
     offsets, end = {}, 0
     for register in pinned:
         offsets[register], end = end, end + register.width
@@ -46,12 +47,14 @@ def _allocate(instructions: Sequence[Instruction], pinned: Sequence[Register]) -
     used = [
         dict.fromkeys(v.register for v in step.operands.values() if v.register.shared is None) for step in instructions
     ]
-    last_use = {register: at for at, own in enumerate(used) for register in own if register not in offsets}
+    last_use = {
+        register: index for index, registers in enumerate(used) for register in registers if register not in offsets
+    }
     free: defaultdict[int, list[int]] = defaultdict(list)  # by width
-    for at, registers in enumerate(used):
-        if _is_whole_copy(instructions[at]):  # of a value that is not needed again, which can stay where it is
-            out, source = (instructions[at].operands[name].register for name in ("out", "a"))
-            if out not in offsets and last_use.get(source) == at:
+    for index, registers in enumerate(used):
+        if _is_whole_copy(instructions[index]):  # If the source is not needed again, the copy can take its place.
+            out, source = (instructions[index].operands[name].register for name in ("out", "a"))
+            if out not in offsets and last_use.get(source) == index:
                 offsets[out], last_use[source] = offsets[source], -1
         for register in registers:
             if register in offsets:
@@ -61,7 +64,7 @@ def _allocate(instructions: Sequence[Instruction], pinned: Sequence[Register]) -
             else:
                 offsets[register], end = end, end + _whole_lines(register.width)
         for register in registers:
-            if last_use.get(register) == at:
+            if last_use.get(register) == index:
                 free[register.width].append(offsets[register])
     return offsets, end
 

@@ -1,55 +1,61 @@
-"""A cache's slots as the executor sees them: a table of addresses."""
+"""Gives the executor the addresses of a cache's slots. Each row has its own table, which moves with the row."""
 
 from collections.abc import Callable, Mapping
-from typing import cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from tarry.kernels.instructions import SLOT
-from tarry.model.core.attention import KVSlot
-from tarry.model.core.cache import Cache, Slot, SlotKey
-from tarry.model.core.history import HistorySlot
+from tarry.model.core.cache import Cache, Row, SlotKey
+from tarry.model.core.slots import Slot, StateSlot, TokenBuffer
 
-Makers = Mapping[SlotKey, Callable[[int], Slot]]
+SlotMakers = Mapping[SlotKey, Callable[[], Slot]]  # the slots of a program, in the order of their numbers
+
+
+class RowBinding:
+    def __init__(self, row: Row, makers: SlotMakers) -> None:
+        self.makers = makers
+        self.slots = [row.slot(key, make) for key, make in makers.items()]
+        self.table = np.array([_describe(slot) for slot in self.slots], SLOT)
+        self.address: int = self.table.ctypes.data
+        stored = [slot.state for slot in self.slots if isinstance(slot, StateSlot)]
+        stored += [slot.kv.tensors[0] for slot in self.slots if slot.kv is not None]
+        self.is_readable = all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in stored)
 
 
 class Binding:
-    def __init__(self, makers: Makers, slots: list[Slot]) -> None:
-        self.makers, self._slots, self._table = makers, slots, np.zeros(len(slots), SLOT)
-        self.address: int = self._table.ctypes.data
-        for entry, slot in zip(self._table, slots, strict=True):
-            if isinstance(slot, KVSlot):
-                _describe_key_values(entry, slot)
-            else:
-                _describe_history(entry, cast(HistorySlot, slot))
+    def __init__(self, rows: list[RowBinding], makers: SlotMakers) -> None:
+        self.makers, self._rows = makers, rows
+        self._addresses = np.array([row.address for row in rows], np.int64)
+        self.address: int = self._addresses.ctypes.data
 
-    def make_room(self, number: int, rows: NDArray[np.int64]) -> None:
-        """In one key/value slot, for tokens of these rows."""
-        slot = cast(KVSlot, self._slots[number])
-        slot.reserve(len(rows), int(np.bincount(rows).max()))
-        _describe_key_values(self._table[number], slot)
+    def make_room(self, slot: int, rows: NDArray[np.int64]) -> None:
+        """Grows one slot for new tokens. `rows` has the row of each token."""
+        for row, count in zip(self._rows, np.bincount(rows).tolist(), strict=False):
+            if count and row.slots[slot].reserve(count):
+                row.table[slot] = _describe(row.slots[slot])
 
 
-def bind(cache: Cache, makers: Makers) -> Binding | None:
-    """None if the executor cannot read the cache."""
+def bind(cache: Cache, makers: SlotMakers) -> Binding | None:
+    """Returns None if the executor cannot read the cache."""
     if cache.binding is None or cache.binding.makers is not makers:
-        slots = [cache.slot(key, make) for key, make in makers.items()]
-        stored = (slot.keys if isinstance(slot, KVSlot) else cast(HistorySlot, slot).recent for slot in slots)
-        if not all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in stored):
-            return None
-        cache.binding = Binding(makers, slots)
+        cache.binding = None
+        for row in cache.row_list:
+            if row.binding is None or row.binding.makers is not makers:
+                row.binding = RowBinding(row, makers)
+            if not row.binding.is_readable:
+                return None
+        cache.binding = Binding([row.binding for row in cache.row_list], makers)
     return cache.binding
 
 
-def _describe_key_values(entry: np.void, slot: KVSlot) -> None:
-    entry["keys"], entry["values"] = slot.keys.data_ptr(), slot.values.data_ptr()
-    entry["positions"], entry["lengths"] = slot.positions.data_ptr(), slot.lengths.ctypes.data
-    entry["entries"], entry["columns"] = slot.entries.data_ptr(), slot.entries.shape[1]
-    entry["stored"], entry["capacity"], entry["width"] = slot.stored, len(slot.keys), slot.keys.shape[1:].numel()
+def _describe(slot: Slot) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    return slot.state.data_ptr() if isinstance(slot, StateSlot) else 0, _addresses(slot.kv), _addresses(slot.log)
 
 
-def _describe_history(entry: np.void, slot: HistorySlot) -> None:
-    entry["values"], entry["columns"] = slot.recent.data_ptr(), slot.recent.shape[1]
-    entry["lengths"] = slot.started.data_ptr()
+def _addresses(buffer: TokenBuffer | None) -> tuple[int, ...]:
+    if buffer is None:
+        return 0, 0, 0, 0, 0
+    keys, values = buffer.tensors[0], buffer.tensors[-1]
+    return keys.data_ptr(), values.data_ptr(), buffer.positions.data_ptr(), buffer.length.ctypes.data, buffer.capacity

@@ -1,7 +1,7 @@
-"""The instructions that stand for each PyTorch operation within a token.
+"""The instructions for each PyTorch operation that works within one token.
 
-A rule gets the tape, the operation's real result on the example, and the operation's arguments. It returns
-the result's value on the tape, or one for each of several results.
+A rule gets the tape, the operation's real result on the example, and the operation's arguments. It returns the
+result's Value on the tape, or one for each of several results.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,15 +44,15 @@ def _swapped(op: Op, tape: Tape, result: Tensor, x: Operand, y: Operand) -> Valu
 
 def _broadcast(tape: Tape, operand: Operand, shape: torch.Size, per_token: bool) -> Value:
     value = tape.value(operand)
-    own = tuple(operand.shape) if isinstance(operand, Tensor) else ()
-    require(value.group == ONCE or len(own) == len(shape), "broadcasting across tokens")
-    own = (1,) * (len(shape) - len(own)) + own
+    dims = tuple(operand.shape) if isinstance(operand, Tensor) else ()
+    require(value.group == ONCE or len(dims) == len(shape), "broadcasting across tokens")
+    dims = (1,) * (len(shape) - len(dims)) + dims
     if per_token:
-        require(value.group != ONCE or own[0] == 1, "a weight with one entry per token")
-        own, shape = own[1:], shape[1:]
-    while own and own[-1] == 1:
-        own = own[:-1]
-    require(own == shape[: len(own)], "broadcasting along an inner dimension")
+        require(value.group != ONCE or dims[0] == 1, "a weight with one entry per token")
+        dims, shape = dims[1:], shape[1:]
+    while dims and dims[-1] == 1:
+        dims = dims[:-1]
+    require(dims == shape[: len(dims)], "broadcasting along an inner dimension")
     size = shape.numel() // value.width
     return value if size == 1 else tape.compute(Op.REPEAT, shape.numel(), value, size=size)
 
@@ -112,8 +112,8 @@ def _square(tape: Tape, result: Tensor, x: Tensor, exponent: float = 2) -> Value
 
 @lowers("lerp")
 def _lerp(tape: Tape, result: Tensor, start: Tensor, end: Tensor, weight: Operand) -> Value:
-    a, b, share = (_broadcast(tape, x, result.shape, per_token=True) for x in (start, end, weight))
-    change = tape.compute(Op.MULTIPLY, a.width, tape.compute(Op.SUBTRACT, a.width, b, a), share)
+    a, b, factor = (_broadcast(tape, x, result.shape, per_token=True) for x in (start, end, weight))
+    change = tape.compute(Op.MULTIPLY, a.width, tape.compute(Op.SUBTRACT, a.width, b, a), factor)
     return tape.compute(Op.ADD, a.width, a, change)
 
 
@@ -145,7 +145,7 @@ def _zeros(tape: Tape, result: Tensor, x: Tensor, *size: Any) -> Value:
 def _pieces(tape: Tape, results: Sequence[Tensor], x: Tensor, *args: Any, dim: int = 0) -> list[Value]:
     value, widths = tape.value(x), [piece.shape[1:].numel() for piece in results]
     require(value.group != ONCE and (dim == 1 or args[-1:] == (1,)) and sum(widths) == value.width, "an uneven split")
-    return [value.part(sum(widths[:at]), width) for at, width in enumerate(widths)]
+    return [value.part(sum(widths[:index]), width) for index, width in enumerate(widths)]
 
 
 @lowers("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach", "contiguous", "float", "to")
@@ -225,11 +225,11 @@ def lower_linear(
     tape: Tape, result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, scales: Tensor | None = None
 ) -> Value:
     per_token = tape.value(x).group != ONCE and tape.value(weight).group == ONCE
-    require(per_token and x.ndim >= weight.ndim == 2, "a linear map that is not of whole tokens")
+    require(per_token and x.ndim >= weight.ndim == 2, "a linear layer that is not applied to whole tokens")
     (outputs, inputs), value = weight.shape, tape.value(x)
     out = tape.new(result.shape[1:].numel(), value.group)
-    for run in range(value.width // inputs):
-        operands = {"out": out.part(run * outputs, outputs), "a": value.part(run * inputs, inputs)}
+    for segment in range(value.width // inputs):
+        operands = {"out": out.part(segment * outputs, outputs), "a": value.part(segment * inputs, inputs)}
         operands |= {"b": tape.value(weight)} | ({} if scales is None else {"c": tape.value(scales)})
         tape.emit(Op.LINEAR, out.group, outputs, operands, size=inputs)
     if bias is None:
@@ -239,7 +239,7 @@ def lower_linear(
 
 @lowers("embedding")
 def _embed(tape: Tape, result: Tensor, ids: Tensor, weight: Tensor, **options: Any) -> Value:
-    group = tape.meaning(ids)
+    group = tape.lookup(ids)
     require(isinstance(group, int), "an embedding of something other than the token")
     out = tape.new(weight.shape[1], group)
     tape.emit(Op.EMBED, group, out.width, {"out": out, "b": tape.value(weight)})

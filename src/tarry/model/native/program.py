@@ -1,11 +1,9 @@
 """A recorded forward pass, ready to run on any tokens."""
 
-from __future__ import annotations
-
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,110 +11,140 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, Op
-from tarry.kernels.launch import LOCK, Launcher
 from tarry.model.core.cache import Cache
-from tarry.model.core.context import ForwardContext, Policy
+from tarry.model.core.context import ForwardContext, Seed
 from tarry.model.core.dispatch import use_kernels
+from tarry.model.core.policy import Policy
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
 from tarry.model.native.assembler import assemble
 from tarry.model.native.binding import bind
 from tarry.model.native.recorder import Recorder
-from tarry.model.native.replay import Observer, ReplayedTrace
-from tarry.model.native.runner import Stepper
+from tarry.model.native.replay import ReplayedTrace, TraceColumns
 from tarry.model.native.tape import Tape, UnsupportedError, require
 
-if TYPE_CHECKING:
-    from tarry.model.decoder import Decoder
+NativeStep = Callable[[list[int]], tuple[NDArray[np.float32], Trace]]  # one token for each row -> logits and a trace
 
-EXAMPLE_TOKENS = 2  # with one, an operation across tokens would look like one within a token
+EXAMPLE_TOKENS = 2  # With one token, an operation across tokens would look like one within a token.
+
+
+class Recordable(Protocol):
+    """What the native path needs from a decoder."""
+
+    config: Any
+    embedding: Any
+    norm: Any
+    head: Any
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+
+    def buffers(self) -> Iterator[Tensor]: ...
+
+    def modules(self) -> Iterator[nn.Module]: ...
+
+    def run_packed(self, ids: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor: ...
+
+    def new_cache(self) -> Cache: ...
 
 
 class Program:
-    def __init__(self, decoder: Decoder, policy: Policy) -> None:
-        """Record for every policy of this type. Raises UnsupportedError if the decoder does not fit."""
-        tape = self._tape = Tape()  # it also keeps alive the storage that the table points to
-        policy = replace(policy, values=policy.values.detach().float().clone())
-        self._policy_values = policy.values.numpy()
+    def __init__(self, decoder: Recordable, policy: Policy) -> None:
+        """It serves every policy with this one's flags. Raises UnsupportedError if an operation has no kernel."""
+        tape = self._tape = Tape()  # The tape keeps alive the constants that the instructions point to.
         weights = [*chain(decoder.parameters(), decoder.buffers())]
         require(all(type(weight) in (Tensor, nn.Parameter) for weight in weights), "a subclass of Tensor")
         self._storages = [weight.untyped_storage() for weight in weights]
-        for tensor in (*weights, policy.values):
-            tape.share(tensor)
+        for weight in weights:
+            tape.share(weight)
 
         ids = torch.zeros(EXAMPLE_TOKENS, dtype=torch.long)
         layout, position = Layout.of(ids[None]), tape.new(1, EVERY_TOKEN)
         tape.define(ids, EVERY_TOKEN)
-        tape.define_group(layout, EVERY_TOKEN, tape.compute(Op.COPY, 1, position))  # a trace may pin the copy
+        # The program gets a copy of the positions, because the trace may need to keep that register.
+        tape.define_group(layout, EVERY_TOKEN, tape.compute(Op.COPY, 1, position))
         ctx = ForwardContext(Trace((1, EXAMPLE_TOKENS)), policy)
         with use_kernels(False), Recorder(tape):
             hidden = decoder.run_packed(ids, layout, ctx)
 
-        self._observer = Observer(tape, ctx.trace)
+        self._columns = TraceColumns(tape, ctx.trace)
         result = tape.compute(Op.COPY, hidden.shape[1], tape.value(hidden))
-        self._body, self._vocab_size = len(tape.instructions), _record_head(tape, decoder.head, hidden)
-        table, scratch = assemble(tape.instructions, [result.register, position.register, *self._observer.registers])
-        self._launcher = Launcher(table, tape.groups)
+        self._length_without_head, self._vocab_size = len(tape.instructions), _record_head(tape, decoder.head, hidden)
+        table, scratch = assemble(tape.instructions, [result.register, position.register, *self._columns.registers])
         self._hidden, self._position = scratch[:, : result.width], scratch[:, result.width]
-        self._observed = scratch[:, result.width + 1 :][:, : self._observer.width]
+        self._observed = scratch[:, result.width + 1 :][:, : self._columns.width]
+
+        from tarry.kernels.launch import LOCK, Launcher  # Importing Numba is slow, so it waits until now.
+
+        self._launcher, self._lock = Launcher(table, tape.groups), LOCK
 
     def run(
-        self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache, seed: int
+        self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache, seed: Seed
     ) -> tuple[Tensor, Trace] | None:
-        """In NumPy, which takes a fraction of PyTorch's time for each small operation."""
+        """Returns the final hidden states [tokens, width] and the trace, or None if it cannot read the cache."""
         if (binding := bind(cache, self._tape.slots)) is None:
             return None
+        # This is NumPy, because it has much less overhead than PyTorch on small arrays.
         (rows, time), ids = input_ids.shape, input_ids.numpy().ravel()
         if mask is None:
-            origin, counts = np.arange(rows * time), time
+            origin, counts = np.arange(rows * time), [time] * rows
             row, column = np.divmod(origin, time)
         else:
-            origin, counts = np.flatnonzero(mask.numpy()), mask.numpy().sum(1)
+            origin, counts = np.flatnonzero(mask.numpy()), mask.numpy().sum(1).tolist()
             ids, row, column = ids[origin], origin // time, mask.numpy().cumsum(1).ravel()[origin] - 1
-        position, launcher = cache.lengths[row] + column, self._launcher
+        position, launcher, row_arrays = cache.lengths[row] + column, self._launcher, _row_arrays(policy, seed)
         hidden = np.empty((len(ids), self._hidden.shape[1]), np.float32)
-        observed = np.empty((len(ids), self._observer.width), np.float32)
-        for start in range(0, len(ids), CHUNK):  # each chunk finds the earlier ones in the cache
-            at, size = slice(start, start + CHUNK), min(CHUNK, len(ids) - start)
-            with LOCK:
-                self._policy_values[...] = policy.values.numpy()
+        observed = np.empty((len(ids), self._columns.width), np.float32)
+        for start in range(0, len(ids), CHUNK):  # Each chunk finds the earlier ones in the cache.
+            chunk, size = slice(start, start + CHUNK), min(CHUNK, len(ids) - start)
+            with self._lock:
                 self._observed[:size] = 0
-                launcher.ids[:size], launcher.row[:size] = ids[at], row[at]
-                launcher.position[:size] = self._position[:size] = position[at]
-                launcher.run(size, self._body, binding.address, seed, binding.make_room)
-                hidden[at], observed[at] = self._hidden[:size], self._observed[:size]
-        cache.lengths += counts
-        return torch.from_numpy(hidden), ReplayedTrace((rows, time), self._observer, observed, origin)
+                launcher.ids[:size], launcher.row[:size] = ids[chunk], row[chunk]
+                launcher.position[:size] = self._position[:size] = position[chunk]
+                launcher.set_rows(binding.address, *row_arrays)
+                launcher.run(size, self._length_without_head, binding.make_room)
+                hidden[chunk], observed[chunk] = self._hidden[:size], self._observed[:size]
+        cache.advance(counts)
+        return torch.from_numpy(hidden), ReplayedTrace((rows, time), self._columns, observed, origin)
 
-    def stepper(self, policy: Policy, cache: Cache, seed: int) -> Stepper | None:
-        """Between two steps the weights flush every cache, and each line of Python then takes ten times as long."""
-        binding, rows, launcher = bind(cache, self._tape.slots), cache.rows, self._launcher
-        if binding is None or not self._vocab_size or rows > CHUNK:
+    def step_function(self, policy: Policy, cache: Cache, seed: Seed) -> NativeStep | None:
+        """A decoding step for the cache's present rows, head included, with as little Python as possible.
+
+        Reading the weights evicts everything from the processor's caches, so Python is ten times slower between steps.
+        """
+        rows, launcher, makers = cache.rows, self._launcher, self._tape.slots
+        if not self._vocab_size or rows > CHUNK:
             return None
-        origin, values, head = np.arange(rows), policy.values.numpy(), launcher.program[-1]
+        origin, ones, head, row_arrays = np.arange(rows), [1] * rows, launcher.program[-1], _row_arrays(policy, seed)
         observed, position = self._observed[:rows], self._position[:rows]
 
         def step(ids: list[int]) -> tuple[NDArray[np.float32], Trace]:
-            logits = np.empty((rows, self._vocab_size), np.float32)
-            with LOCK:
-                self._policy_values[...], observed[...] = values, 0
+            binding, logits = bind(cache, makers), np.empty((rows, self._vocab_size), np.float32)
+            assert binding is not None
+            with self._lock:
+                observed[...] = 0
                 launcher.ids[:rows], launcher.row[:rows] = ids, origin
                 launcher.position[:rows] = position[...] = cache.lengths
                 head["out"], head["out_stride"] = logits.__array_interface__["data"][0], 4 * self._vocab_size
-                launcher.run(rows, len(launcher.program), binding.address, seed, binding.make_room)
-                trace = ReplayedTrace((rows, 1), self._observer, observed.copy(), origin)
-            cache.lengths += 1
+                launcher.set_rows(binding.address, *row_arrays)
+                launcher.run(rows, len(launcher.program), binding.make_room)
+                trace = ReplayedTrace((rows, 1), self._columns, observed.copy(), origin)
+            cache.advance(ones)
             return logits, trace
 
         return step
 
 
+def _row_arrays(policy: Policy, seed: Seed) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    seeds = seed.numpy() if isinstance(seed, Tensor) else np.array([seed], np.int64)
+    return np.ascontiguousarray(policy.values.numpy(), np.float32), seeds
+
+
 def _record_head(tape: Tape, head: nn.Module, hidden: Tensor) -> int:
-    """As one last instruction, whose output each step places. Returns its width, or 0 if it is not that simple."""
-    body = len(tape.instructions)
+    """Appends the head if it is a single instruction, whose output address each step sets. Returns its width, or 0."""
+    length = len(tape.instructions)
     with suppress(UnsupportedError), use_kernels(False), Recorder(tape):
         logits = tape.value(head(hidden))
-        if len(tape.instructions) == body + 1 and tape.instructions[-1].operands.pop("out") == logits:
+        if len(tape.instructions) == length + 1 and tape.instructions[-1].operands.pop("out") == logits:
             return logits.width
-    del tape.instructions[body:]
+    del tape.instructions[length:]
     return 0

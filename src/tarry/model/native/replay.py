@@ -12,34 +12,34 @@ from tarry.model.core.trace import KINDS, CostEntry, Kind, Signal, Trace
 from tarry.model.native.tape import Register, Tape, Value
 
 
-class Observer:
-    """Names the registers that a trace is rebuilt from: each group's members, multipliers and signals."""
+class TraceColumns:
+    """The registers that a trace is rebuilt from: each group's members, the costs' multipliers, and the signals."""
 
     def __init__(self, tape: Tape, recorded: Trace) -> None:
         self.recorded = recorded
-        self.registers: dict[Register, int] = {}  # with the column at which each starts, side by side
+        self.registers: dict[Register, int] = {}  # They lie side by side, and this is each one's first column.
         self.width = 0
         self._tape = tape
-        everyone = tape.new(1, EVERY_TOKEN)
-        tape.copy(tape.value(1.0), everyone)
-        self._members = {group: self._keep(x) for group, x in {EVERY_TOKEN: everyone, **tape.memberships}.items()}
-        self.costs = [(self._group(c.origin), self._keep_tensor(c.times)) for c in recorded.costs]
-        self.signals = [(self._group(s.origin), self._keep_tensor(s.values)) for s in recorded.signals]
+        ones = tape.new(1, EVERY_TOKEN)
+        tape.copy(tape.value(1.0), ones)
+        self._members = {group: self._keep(x) for group, x in {EVERY_TOKEN: ones, **tape.memberships}.items()}
+        self.costs = [(self._group(entry.origin), self._keep_tensor(entry.times)) for entry in recorded.costs]
+        self.signals = [(self._group(signal.origin), self._keep_tensor(signal.values)) for signal in recorded.signals]
         rates = np.zeros((self.width, len(KINDS)), np.int64)
-        for charge, (members, times) in zip(recorded.costs, self.costs, strict=True):
-            rates[(times or members).start, KINDS.index(charge.kind)] += charge.amount
-        self.charged = np.flatnonzero(rates.any(1))
-        self.rates = rates[self.charged]  # what a unit in each of those columns costs
+        for entry, (members, times) in zip(recorded.costs, self.costs, strict=True):
+            rates[(times or members).start, KINDS.index(entry.kind)] += entry.amount
+        self.cost_columns = np.flatnonzero(rates.any(1))
+        self.rates = rates[self.cost_columns]  # what a unit in each of those columns costs
 
     def _group(self, origin: Tensor) -> slice:
-        return self._members[self._tape.meaning(origin)]
+        return self._members[self._tape.lookup(origin)]
 
     def _keep_tensor(self, tensor: Tensor | None) -> slice | None:
         if tensor is None:
             return None
         value = self._tape.value(tensor)
         if value.register.width > value.width or value.group != value.register.group:
-            value = self._tape.compute(Op.COPY, value.width, value)  # so that it is zero for all other tokens
+            value = self._tape.compute(Op.COPY, value.width, value)  # The copy is zero for all other tokens.
         return self._keep(value)
 
     def _keep(self, value: Value) -> slice:
@@ -50,33 +50,40 @@ class Observer:
 
 
 class ReplayedTrace(Trace):
-    """Totals are immediate. The entries are built only if asked for, which a decoding loop never does."""
+    """The totals are quick. The entries are built only when they are read, which a decoding loop never does."""
 
     def __init__(
-        self, shape: tuple[int, int], observer: Observer, observed: NDArray[np.float32], origin: NDArray[np.int64]
+        self, shape: tuple[int, int], layout: TraceColumns, observed: NDArray[np.float32], origin: NDArray[np.int64]
     ) -> None:
-        self.shape, self.aux_losses, self.pools, self.measures = shape, [], [], []
-        self._observer, self._observed, self._origin = observer, observed, origin
+        self.shape, self.aux_losses, self.pooled_losses, self.measures = shape, [], [], []
+        self._layout, self._observed, self._origin = layout, observed, origin
 
     def totals(self, layer: int | None = None) -> dict[Kind, int]:
         if layer is not None:
             return super().totals(layer)
-        sums = self._observed[:, self._observer.charged].sum(0, dtype=np.int64)
-        return dict(zip(KINDS, (sums @ self._observer.rates).tolist(), strict=True))
+        sums = self._observed[:, self._layout.cost_columns].sum(0, dtype=np.int64)
+        return dict(zip(KINDS, (sums @ self._layout.rates).tolist(), strict=True))
+
+    def row_totals(self) -> list[dict[Kind, int]]:
+        rows, time = self.shape
+        sums = np.zeros((rows, len(KINDS)), np.int64)
+        by_token = self._observed[:, self._layout.cost_columns].astype(np.int64) @ self._layout.rates
+        np.add.at(sums, self._origin // time, by_token)
+        return [dict(zip(KINDS, row, strict=True)) for row in sums.tolist()]
 
     @cached_property
     def costs(self) -> list[CostEntry]:  # type: ignore[override]
         costs = []
-        for charge, (members, times) in zip(self._observer.recorded.costs, self._observer.costs, strict=True):
+        for entry, (members, times) in zip(self._layout.recorded.costs, self._layout.costs, strict=True):
             origin, values = self._read(members, times or members)
             if len(origin):
-                costs.append(charge._replace(origin=origin, times=values[:, 0].long() if times else None))
+                costs.append(entry._replace(origin=origin, times=values[:, 0].long() if times else None))
         return costs
 
     @cached_property
     def signals(self) -> list[Signal]:  # type: ignore[override]
         signals = []
-        for signal, (members, columns) in zip(self._observer.recorded.signals, self._observer.signals, strict=True):
+        for signal, (members, columns) in zip(self._layout.recorded.signals, self._layout.signals, strict=True):
             origin, values = self._read(members, columns or members)
             if len(origin):
                 values = values.reshape(-1, *signal.values.shape[1:]).to(signal.values.dtype)

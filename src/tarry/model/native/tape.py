@@ -1,18 +1,22 @@
-"""What a recording writes: instructions over registers that have no addresses yet."""
+"""The result of a recording: instructions on virtual registers, which have no addresses yet."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
-from tarry.model.core.cache import Slot, SlotKey
-from tarry.model.core.dispatch import WEIGHT_TYPES, is_plain
+from tarry.model.core.cache import SlotKey
+from tarry.model.core.dispatch import is_plain
+from tarry.model.core.slots import Slot
 from tarry.model.core.tokens import Layout
+from tarry.model.core.weights import FORMATS_BY_DTYPE
+
+T = TypeVar("T")
 
 
 class UnsupportedError(Exception):
@@ -26,6 +30,8 @@ def require(condition: object, what: str) -> None:
 
 @dataclass(eq=False)
 class Register:
+    """A group is a set of tokens that is known only at run time, such as those that a router selects."""
+
     width: int
     group: int  # the tokens that it is made for
     shared: Tensor | None = None  # storage that all tokens read; otherwise each token has its own scratch
@@ -37,7 +43,7 @@ class Register:
 
 @dataclass(frozen=True)
 class Value:
-    """A stretch of a register, which holds something for the tokens of one group."""
+    """A slice of a register, which is valid for the tokens of one group."""
 
     register: Register
     offset: int
@@ -64,21 +70,23 @@ class Instruction:
 @dataclass
 class Tape:
     instructions: list[Instruction] = field(default_factory=list)
-    slots: dict[SlotKey, Callable[[int], Slot]] = field(default_factory=dict)
-    memberships: dict[int, Value] = field(default_factory=dict)  # of each selected group: 1 for its tokens
-    # By id, with the object kept alive so that its id is not given out again.
-    _meanings: dict[int, tuple[object, Any]] = field(default_factory=dict)
+    slots: dict[SlotKey, Callable[[], Slot]] = field(default_factory=dict)
+    memberships: dict[int, Value] = field(default_factory=dict)  # for each selected group, 1 for its tokens
+    # The keys are ids. Each object is kept alive here, so that its id is not reused.
+    _definitions: dict[int, tuple[object, Any]] = field(default_factory=dict)
 
-    def define(self, thing: object, meaning: Any) -> None:
-        self._meanings[id(thing)] = (thing, meaning)
+    def define(self, key: T, definition: Any) -> T:
+        """Says what an object of the example run stands for: a Value, a group or a slot. Returns the object."""
+        self._definitions[id(key)] = (key, definition)
+        return key
 
-    def meaning(self, thing: object) -> Any:
-        require(id(thing) in self._meanings, "a tensor that is neither a parameter nor a buffer")
-        return self._meanings[id(thing)][1]
+    def lookup(self, key: object) -> Any:
+        require(id(key) in self._definitions, "a tensor that is neither a parameter nor a buffer")
+        return self._definitions[id(key)][1]
 
     def share(self, tensor: Tensor) -> None:
-        """Let the program read a weight where it lies."""
-        if is_plain(tensor, WEIGHT_TYPES) and tensor.is_contiguous():
+        """Lets the program read a weight in place."""
+        if is_plain(tensor, FORMATS_BY_DTYPE) and tensor.is_contiguous():
             self.define(tensor, Value(Register(tensor.numel(), ONCE, tensor), 0, tensor.numel(), ONCE))
 
     def define_group(self, layout: Layout, group: int, position: Value) -> None:
@@ -88,7 +96,7 @@ class Tape:
 
     def value(self, operand: Tensor | float) -> Value:
         if isinstance(operand, Tensor):
-            value = self.meaning(operand)
+            value = self.lookup(operand)
             require(isinstance(value, Value), "a token's index in its batch")
             return value
         return self.constant([operand])
@@ -104,13 +112,13 @@ class Tape:
     def groups(self) -> int:
         return EVERY_TOKEN + 1 + len(self.memberships)
 
-    def new_group(self, mask: Value, among: int) -> int:
+    def new_group(self, mask: Value, parent: int) -> int:
         group = self.groups
-        self.memberships[group] = self.new(1, among)
-        self.emit(Op.SELECT, among, 1, {"out": self.memberships[group], "a": mask}, target=group)
+        self.memberships[group] = self.new(1, parent)
+        self.emit(Op.SELECT, parent, 1, {"out": self.memberships[group], "a": mask}, target=group)
         return group
 
-    def new_slot(self, key: SlotKey, make: Callable[[int], Slot]) -> int:
+    def new_slot(self, key: SlotKey, make: Callable[[], Slot]) -> int:
         require(key not in self.slots, "two uses of one cache slot")
         self.slots[key] = make
         return len(self.slots) - 1
@@ -118,12 +126,14 @@ class Tape:
     def emit(self, op: Op, group: int, width: int, operands: dict[str, Value], **options: float) -> None:
         narrow = {name for name, value in operands.items() if value.register.element_size != 4}
         if op in (Op.LINEAR, Op.EMBED):
-            narrow, options["storage"] = narrow - {"b"}, operands["b"].register.element_size
-        require(not narrow, "arithmetic on a rounded weight")
+            weight = operands["b"].register.shared
+            assert weight is not None
+            narrow, options["storage"] = narrow - {"b"}, FORMATS_BY_DTYPE[weight.dtype].kernel or 0
+        require(not narrow, "arithmetic on a quantized weight")
         self.instructions.append(Instruction(op, group, width, operands, options))
 
     def compute(self, op: Op, width: int, a: Value, b: Value | None = None, **options: float) -> Value:
-        """Emit an instruction that fills a new register."""
+        """Emits an instruction that fills a new register."""
         operands = {"a": a} if b is None else {"a": a, "b": b}
         out = self.new(width, common_group(*operands.values()))
         self.emit(op, out.group, width, {"out": out, **operands}, **options)

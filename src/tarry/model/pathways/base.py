@@ -1,4 +1,4 @@
-"""The frame of pathways in which a block reads a mix of the outputs of all earlier blocks."""
+"""What pathways share: reading the first block's values, reading all earlier outputs, and mixing states."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,37 +19,39 @@ from tarry.settings import Settings
 
 @primitive
 def weighted_sums(weights: Tensor, states: Sequence[Tensor]) -> Tensor:
-    """weights [tokens, inputs, outputs] -> [tokens, outputs, width]. The inputs come in runs, [tokens, some, width]."""
+    """weights [tokens, inputs, outputs] -> [tokens, outputs, width]. Each of `states` is [tokens, n, width]."""
     inputs = states[0] if len(states) == 1 else torch.cat(list(states), 1)
-    with torch.autocast(inputs.device.type, enabled=False):  # the residual keeps its precision
+    with torch.autocast(inputs.device.type, enabled=False):  # The residual keeps its precision.
         return weights.to(inputs.dtype).mT @ inputs
 
 
 class ValueSettings(Settings):
     reading_layers: PositiveInt | None = None
-    """How many of the last blocks read the first one's values; by default all that run after it."""
+    """How many of the last blocks read the first block's values; by default all later blocks."""
 
     def readers(self, stack: Stack) -> range:
-        """A first block that is repeated reads, in its later passes, what it made in its first."""
-        able = range(0 if stack.first_repeats else 1, stack.layers)
-        if self.reading_layers is not None and self.reading_layers > len(able):
-            raise TarryError(f"reading_layers {self.reading_layers} is more than the {len(able)} that could; lower it")
-        return able[-(self.reading_layers or len(able)) :]
+        """The layers that read the first values. If the first block repeats, its later passes read them too."""
+        possible = range(0 if stack.first_repeats else 1, stack.layers)
+        if self.reading_layers is not None and self.reading_layers > len(possible):
+            raise TarryError(
+                f"reading_layers {self.reading_layers} is more than the {len(possible)} that could; lower it"
+            )
+        return possible[-(self.reading_layers or len(possible)) :]
 
 
 class ValuePathway(Pathway):
-    """The mixed values are what the cache stores, so it has its usual size."""
+    """Mixes the first block's values into those of later blocks, before they are cached."""
 
     def __init__(self, shape: Shape, settings: Any, layer: int, stack: Stack) -> None:
         super().__init__(shape, settings, layer, stack)
         self.heads = (shape.kv_heads, shape.head_size)
         self.reads = layer in settings.readers(stack)
 
-    def enter(self, tokens: Tokens) -> Tokens:
-        """A token that skips the first block has nothing to offer."""
+    def init_state(self, tokens: Tokens) -> Tokens:
+        """A token that skips the first block keeps these zeros as its first values."""
         return tokens.with_state(first_values=tokens.hidden.new_zeros(len(tokens.hidden), *self.heads))
 
-    def values(self, tokens: Tokens, normed: Tensor, values: Tensor, ctx: ForwardContext) -> tuple[Tokens, Tensor]:
+    def mix_values(self, tokens: Tokens, normed: Tensor, values: Tensor, ctx: ForwardContext) -> tuple[Tokens, Tensor]:
         if self.layer == ctx.site.repeat == 0:
             return tokens.with_state(first_values=values), values
         if not self.reads:
@@ -57,13 +59,13 @@ class ValuePathway(Pathway):
         first = tokens.state["first_values"].to(values.dtype)
         return tokens, self.combine(values, first, normed, tokens, ctx)
 
-    def combine(self, own: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
+    def combine(self, values: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
         """Both sets of values are [tokens, kv_heads, head_size]."""
         raise NotImplementedError
 
 
 class HistoryPathway(Pathway):
-    """Output 0 is the embedding. Mixing stays within a token, so the cache has its usual size."""
+    """Lets a block read the same token's outputs from all earlier blocks. Output 0 is the embedding."""
 
     @classmethod
     def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
@@ -72,9 +74,9 @@ class HistoryPathway(Pathway):
         return None
 
     @staticmethod
-    def keep(tokens: Tokens, number: int, output: Tensor) -> Tokens:
-        return tokens.with_state(**{f"output {number}": output})
+    def save_output(tokens: Tokens, index: int, output: Tensor) -> Tokens:
+        return tokens.with_state(**{f"output {index}": output})
 
     @staticmethod
-    def outputs(tokens: Tokens, numbers: range) -> list[Tensor]:
-        return [tokens.state[f"output {number}"] for number in numbers]
+    def outputs(tokens: Tokens, indices: range) -> list[Tensor]:
+        return [tokens.state[f"output {index}"] for index in indices]

@@ -1,4 +1,10 @@
-"""DenseFormer: after a block, a learned weighted average of the outputs of all blocks so far."""
+"""DenseFormer (Pagliardini et al., arXiv 2402.02622).
+
+    X_l = Block_l(Y_{l-1})           with Y_0 = X_0, the embedding
+    Y_l = Σ_{j <= l} a[l, j] X_j     the weights start as the identity
+
+With dilation k, the sum takes every k-th output. With period p, only every p-th block is followed by one.
+"""
 
 import torch
 from pydantic import PositiveInt
@@ -14,9 +20,9 @@ from tarry.settings import Settings
 
 class DenseFormerSettings(Settings):
     dilation: PositiveInt = 1
-    """An average takes every so many outputs, counting back from the newest."""
+    """An average takes every n-th output, counting back from the newest."""
     period: PositiveInt = 1
-    """An average follows every so many blocks."""
+    """An average follows every n-th block."""
 
 
 class DenseFormer(HistoryPathway):
@@ -28,17 +34,17 @@ class DenseFormer(HistoryPathway):
 
     def __init__(self, shape: Shape, settings: DenseFormerSettings, layer: int, stack: Stack) -> None:
         super().__init__(shape, settings, layer, stack)
-        self.averaged = range(layer + 1, -1, -settings.dilation)  # the newest first
+        self.averaged = range(layer + 1, -1, -settings.dilation)  # The newest comes first.
         self.weights = nn.Parameter(torch.eye(len(self.averaged))[0]) if (layer + 1) % settings.period == 0 else None
 
-    def enter(self, tokens: Tokens) -> Tokens:
-        return self.keep(tokens, 0, tokens.hidden)
+    def init_state(self, tokens: Tokens) -> Tokens:
+        return self.save_output(tokens, 0, tokens.hidden)
 
     def write(self, tokens: Tokens, step: Step, update: Tensor, ctx: ForwardContext) -> Tokens:
         tokens = super().write(tokens, step, update, ctx)
         if step == "mix":
             return tokens
-        tokens = self.keep(tokens, self.layer + 1, tokens.hidden)
+        tokens = self.save_output(tokens, self.layer + 1, tokens.hidden)
         if self.weights is None:
             return tokens
         newest, *earlier = self.outputs(tokens, self.averaged)

@@ -1,4 +1,12 @@
-"""MUDDFormer: each token mixes all earlier outputs in four ways, for queries, keys, values and the residual."""
+"""MUDDFormer (Xiao et al., arXiv 2502.12170).
+
+A block has four inputs c: for its queries, keys, values and residual. Each is a per-token mix of all earlier outputs X.
+
+    w_l = GELU(RMSNorm(X_l) W1) W2 + a_l                          [outputs, inputs] for each token
+    input c of block l + 1 = Σ_{j <= l} w_l[j, c] X_j
+
+In the normalised form, the default, it is X_l + RMSNorm(Σ_j w_l[j, c] RMSNorm(X_j)).
+"""
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +21,7 @@ from tarry.model.core.trace import linear_macs
 from tarry.model.pathways.base import HistoryPathway, weighted_sums
 from tarry.settings import Settings
 
-WAYS = ("residual", "for queries", "for keys", "for values")
+INPUTS = ("residual", "for queries", "for keys", "for values")
 POST_GAIN, POST_EPS = 1e-3, 1e-6
 
 
@@ -34,34 +42,36 @@ class MuddFormer(HistoryPathway):
     def __init__(self, shape: Shape, settings: MuddSettings, layer: int, stack: Stack) -> None:
         super().__init__(shape, settings, layer, stack)
         self.normalised = settings.normalised_mix
-        self.ways = WAYS[:1] if layer == stack.layers - 1 else WAYS  # the head needs only one
-        size = (layer + 2) * len(self.ways)
+        self.inputs = INPUTS[:1] if layer == stack.layers - 1 else INPUTS  # The head reads only the residual.
+        size = (layer + 2) * len(self.inputs)
         self.norm = nn.RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
         self.hidden = Linear(shape.width, size, std=shape.width**-0.5)
         self.dynamic = Linear(size, size, std=0)
-        self.static = nn.Parameter(torch.zeros(size))  # [outputs, ways], flat so that it is not decayed
+        self.static = nn.Parameter(torch.zeros(size))  # a_l is flat so that it gets no weight decay.
         self.macs = linear_macs(self)
 
         def gains(count: int, start: float) -> nn.ParameterList:
             return nn.ParameterList(torch.full((shape.width,), start) for _ in range(count))
 
-        # Relative to the block's own norm, so that a pretrained one needs no copying.
+        # These multiply the block's own norm, so a pretrained norm does not have to be copied.
         self.key_and_value_gains = gains(2 * (layer > 0), 1.0)
-        self.pre_gains = gains((2 if layer == 0 else 1) * self.normalised, 1.0)  # its output's, then the embedding's
-        self.post_gains = gains(len(self.ways) * self.normalised, POST_GAIN)
+        self.pre_gains = gains((2 if layer == 0 else 1) * self.normalised, 1.0)  # Block 0 also has the embedding's.
+        self.post_gains = gains(len(self.inputs) * self.normalised, POST_GAIN)
         if not self.normalised:
-            self.static.data[-len(self.ways) :] = 1
+            self.static.data[-len(self.inputs) :] = 1
         if settings.reallocate and stack.layers > 1:
             unit = 128 if shape.ffn_width >= 1024 else 4
             self.ffn_width = unit * max(1, round(shape.ffn_width * (0.5 + layer / (stack.layers - 1)) / unit))
 
-    def enter(self, tokens: Tokens) -> Tokens:
-        return self.keep(tokens, 0, self.norm(tokens.hidden) * self.pre_gains[1] if self.normalised else tokens.hidden)
+    def init_state(self, tokens: Tokens) -> Tokens:
+        return self.save_output(
+            tokens, 0, self.norm(tokens.hidden) * self.pre_gains[1] if self.normalised else tokens.hidden
+        )
 
     def read(self, tokens: Tokens, step: Step) -> Tensor:
         return tokens.state["for queries"] if step == "mix" and self.layer else tokens.hidden
 
-    def sources(self, tokens: Tokens, normed: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    def kv_inputs(self, tokens: Tokens, normed: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         if not self.layer:
             return normed, normed
         key_gain, value_gain = self.key_and_value_gains
@@ -72,18 +82,18 @@ class MuddFormer(HistoryPathway):
         if step == "mix":
             return tokens
         output, normed = tokens.hidden, self.norm(tokens.hidden)
-        tokens = self.keep(tokens, self.layer + 1, normed * self.pre_gains[0] if self.normalised else output)
-        weights = (self.dynamic(F.gelu(self.hidden(normed))) + self.static).unflatten(1, (-1, len(self.ways)))
+        tokens = self.save_output(tokens, self.layer + 1, normed * self.pre_gains[0] if self.normalised else output)
+        weights = (self.dynamic(F.gelu(self.hidden(normed))) + self.static).unflatten(1, (-1, len(self.inputs)))
         ctx.add_cost("block_macs", tokens.layout, self.macs)
-        mixes = weighted_sums(weights, [own.unsqueeze(1) for own in self.outputs(tokens, range(self.layer + 2))])
+        mixes = weighted_sums(weights, [x.unsqueeze(1) for x in self.outputs(tokens, range(self.layer + 2))])
         if self.normalised:
             mixes = F.rms_norm(mixes, mixes.shape[-1:], eps=POST_EPS)
-            inputs = [
+            next_inputs = [
                 torch.addcmul(output, mix, gain) for mix, gain in zip(mixes.unbind(1), self.post_gains, strict=True)
             ]
         else:
-            inputs = list(mixes.unbind(1))
-        return tokens.with_hidden(inputs[0]).with_state(**dict(zip(self.ways[1:], inputs[1:], strict=True)))
+            next_inputs = list(mixes.unbind(1))
+        return tokens.with_hidden(next_inputs[0]).with_state(**dict(zip(self.inputs[1:], next_inputs[1:], strict=True)))
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("pathway", [self.static, *self.dynamic.parameters(), *self.post_gains], None)]

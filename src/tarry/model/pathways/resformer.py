@@ -1,4 +1,9 @@
-"""ResFormer: each later block mixes the first block's values with its own, by two scalars."""
+"""ResFormer (Zhou et al., "Value Residual Learning", arXiv 2410.17897).
+
+    V'_l = λ1_l V_1 + λ2_l V_l      in each block l after the first; attention uses V' in place of V
+
+The two scalars are shared by all tokens and heads. By default λ1 is a learned total times a softmax over the blocks.
+"""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -29,10 +34,10 @@ class ResSettings(ValueSettings):
 
 
 class ValueWeights(Part):
-    """Those of all blocks, because the softmax ranges over them."""
+    """The λ of all blocks are in one module, because the softmax ranges over the blocks."""
 
-    first: Tensor
-    own: Tensor
+    first: Tensor  # λ1, or its total under the softmax
+    own: Tensor  # λ2
 
     def __init__(self, settings: ResSettings, readers: int) -> None:
         super().__init__()
@@ -76,6 +81,6 @@ class ResFormer(ValuePathway):
             pathways[layer].weights, pathways[layer].reader = weights, reader
         return pathways
 
-    def combine(self, own: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
+    def combine(self, values: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
         first_weight, own_weight = self.weights.of(self.reader)
-        return torch.addcmul(own_weight * own, first_weight, first)
+        return torch.addcmul(own_weight * values, first_weight, first)

@@ -1,4 +1,12 @@
-"""SATFormer: each token and head decides how much of the first block's values to add to its own."""
+"""SATFormer (arXiv 2605.03953).
+
+In each block l after the first, for token t and key/value head j, with x the block's normalised input:
+
+    α[t, j] = ReLU(x_t · W_l[:, j])
+    V'[t, j] = V_l[t, j] + α[t, j] V_1[t, j]      attention uses V' in place of V
+
+On a pretrained model we multiply α by a learned scale that starts at 0, so that the output starts unchanged.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
@@ -14,8 +22,8 @@ from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.pathways.base import ValuePathway, ValueSettings
 
-GATE_RATE = 1e-3
-GATE_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {  # of logits [tokens, kv_heads]
+GATE_LEARNING_RATE = 1e-3
+GATE_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {  # Each takes logits [tokens, kv_heads].
     "relu": torch.relu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
@@ -31,7 +39,7 @@ class SatSettings(ValueSettings):
     gate_bias: bool = False
     """Whether the logits have a bias."""
     start_shut: bool = False
-    """Scale each head's gate by a learned opening that starts at 0; the default on a pretrained model."""
+    """Multiply each head's gate by a learned scale that starts at 0; the default on a pretrained model."""
 
 
 class SatFormer(ValuePathway):
@@ -51,21 +59,23 @@ class SatFormer(ValuePathway):
         self.macs = self.value_macs = linear_macs(self.gate)
         self.first_pass_savings = self.macs if layer == 0 else 0
 
-    def combine(self, own: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
+    def combine(self, values: Tensor, first: Tensor, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
         assert self.gate is not None
         gate = GATE_FUNCTIONS[self.function](self.gate(normed))
         if self.opening is not None:
             gate = gate * self.opening
-        gate = ctx.apply_hook(tokens.layout, value_gate=gate, own_values=own, first_values=first)["value_gate"]
+        gate = ctx.apply_hook(tokens.layout, value_gate=gate, own_values=values, first_values=first)["value_gate"]
         ctx.add_cost("block_macs", tokens.layout, self.macs)
         ctx.record(tokens.layout, value_gate=gate)
-        return torch.addcmul(own, gate.unsqueeze(-1).to(own.dtype), first)
+        return torch.addcmul(values, gate.unsqueeze(-1).to(values.dtype), first)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        # Muon moves so thin a matrix fast enough to shut many heads for good.
-        gate = [] if self.gate is None else [ParameterGroup("pathway", list(self.gate.parameters()), GATE_RATE)]
+        # Under Muon, so thin a matrix moves fast enough to leave many heads' ReLUs dead.
+        gate = (
+            [] if self.gate is None else [ParameterGroup("pathway", list(self.gate.parameters()), GATE_LEARNING_RATE)]
+        )
         return gate if self.opening is None else [*gate, ParameterGroup("pathway", [self.opening], None)]
 
     def after_step(self, done: int, total: int) -> None:
-        if self.opening is not None:  # here and not in the forward pass, where it would cut the gradient off
+        if self.opening is not None:  # A clamp in the forward pass would cut the gradient off.
             self.opening.clamp_(min=0)

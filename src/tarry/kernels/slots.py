@@ -1,0 +1,69 @@
+"""Finds a row's cache slots, and appends to their buffers."""
+
+from typing import Any
+
+from tarry.kernels.instructions import SLOT
+from tarry.kernels.jit import kernel
+from tarry.kernels.memory import buffer_at, floats, int32s, int64s
+
+SLOT_BYTES = SLOT.itemsize
+STATE_OFFSET, KV_OFFSET, LOG_OFFSET = (dict(SLOT.fields or {})[name][1] for name in ("state", "kv", "log"))
+
+
+@kernel(inline=True)
+def state_of(slots: int, row: int, slot: int) -> int:
+    return int64s(int64s(slots)[row] + SLOT_BYTES * slot + STATE_OFFSET)[0]
+
+
+@kernel(inline=True)
+def kv_of(slots: int, row: int, slot: int) -> Any:
+    return buffer_at(int64s(slots)[row] + SLOT_BYTES * slot + KV_OFFSET)
+
+
+@kernel(inline=True)
+def log_of(slots: int, row: int, slot: int) -> Any:
+    return buffer_at(int64s(slots)[row] + SLOT_BYTES * slot + LOG_OFFSET)
+
+
+@kernel()
+def has_room(slots: int, slot: int, in_log: bool, tokens: Any, count: int, row: Any) -> bool:
+    """Whether each row's buffer has room for its tokens. A row that keeps no log always has room."""
+    in_row = 0
+    for nth in range(count):
+        current = row[tokens[nth]]
+        in_row = in_row + 1 if nth and current == row[tokens[nth - 1]] else 1
+        buffer = log_of(slots, current, slot) if in_log else kv_of(slots, current, slot)
+        if buffer.length and int64s(buffer.length)[0] + in_row > buffer.capacity:
+            return False
+    return True
+
+
+@kernel()
+def append(buffer: Any, position: int, keys: int, values: int, width: int) -> None:
+    """Appends one token, if the buffer exists. `values` is 0 for a log."""
+    if not buffer.length:
+        return
+    entry = int64s(buffer.length)[0]
+    source, target = floats(keys), floats(buffer.keys + 4 * entry * width)
+    for i in range(width):
+        target[i] = source[i]
+    source, target = floats(values), floats(buffer.values + 4 * entry * width)
+    for i in range(width if values else 0):
+        target[i] = source[i]
+    int32s(buffer.positions)[entry] = position
+    int64s(buffer.length)[0] = entry + 1
+
+
+@kernel()
+def count_up_to(buffer: Any, position: int) -> int:
+    """The number of entries at or before `position`."""
+    positions, low, high = int32s(buffer.positions), 0, int64s(buffer.length)[0]
+    if high and positions[high - 1] <= position:  # This is the case in every decoding step.
+        return high
+    while low < high:
+        middle = (low + high) // 2
+        if positions[middle] <= position:
+            low = middle + 1
+        else:
+            high = middle
+    return low
