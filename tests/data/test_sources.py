@@ -1,10 +1,13 @@
 import gzip
 import json
 import os
+import re
 
 import pyarrow
 import pytest
 from helpers import SMALL_RUN, contents
+from hypothesis import example, given
+from hypothesis import strategies as st
 from pyarrow import parquet
 
 import tarry
@@ -63,9 +66,48 @@ def test_windows_1252_that_is_by_chance_partly_utf8(tmp_path, text):
 
 
 @pytest.mark.parametrize(("text", "encoding"), [("Привет, это проверка", "cp1251"), ("这是一个测试文件", "gbk")])
-def test_another_legacy_encoding_is_not_taken_for_windows_1252(tmp_path, text, encoding):
+def test_another_legacy_encoding_is_not_read_in_silence(tmp_path, caplog, text, encoding):
     (tmp_path / "a.txt").write_text(f"title\n{text}", encoding)
-    with pytest.raises(tarry.TarryError, match=r"line 2: .*save the file as UTF-8"):
+    read(tmp_path / "a.txt")
+    assert re.search(r"a.txt is not UTF-8, so it is read as Windows-1252; .*save the file as UTF-8", caplog.text)
+
+
+def test_damaged_utf8_that_is_valid_windows_1252_is_not_read_in_silence(tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_bytes(LINES.encode() + b'{"text": "caf\xe9"}')
+    read(tmp_path / "a.jsonl")
+    assert re.search(r"a.jsonl is not UTF-8.*if it is damaged", caplog.text)
+
+
+@pytest.mark.parametrize("lines_above", [1, 2, 5000, 5001])
+def test_other_damaged_utf8_is_refused_and_not_taken_for_utf16(tmp_path, lines_above):
+    (tmp_path / "a.txt").write_bytes("“quote”\n".encode() * lines_above + b"caf\xe9 and more")
+    with pytest.raises(tarry.TarryError, match=f"line {lines_above + 1}: not valid utf-8; save the file as UTF-8"):
+        read(tmp_path / "a.txt")
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), st.sampled_from([1, 2, 5000]))
+@example("\x1b(B\x1b[m é", 1)
+@example("\x1b(B\x1b[m é", 5000)
+@example("\x01\x02é", 1)
+@example("%PDF-é", 1)
+@example("+/v8 ~{<:Ky~}", 1)
+@example('<meta charset="windows-1252">é', 5000)
+def test_valid_utf8_is_never_misread(tmp_path_factory, text, repeats):
+    (path := tmp_path_factory.mktemp("utf8") / "a.txt").write_bytes(text.encode() * repeats)
+    assert read(path) == [text * repeats]
+
+
+@pytest.mark.parametrize("text", ["plain words\n" * 300_000 + TEXT, "1;12,5 €;3°\n"], ids=["late accent", "no letters"])
+def test_windows_1252_with_little_evidence_is_read_with_a_notice(tmp_path, caplog, text):
+    (tmp_path / "a.txt").write_text(text, "cp1252")
+    assert read(tmp_path / "a.txt") == [text]
+    assert "read as Windows-1252" in caplog.text
+
+
+def test_a_large_file_needs_a_temporary_folder(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("words " * 400_000)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+    with pytest.raises(tarry.TarryError, match=r"temporary copy of .*a.txt.*TMPDIR"):
         read(tmp_path / "a.txt")
 
 
@@ -135,7 +177,7 @@ def test_a_folder_reads_its_tables_of_text_and_passes_over_the_others(tmp_path, 
 def test_a_data_set_is_streamed(corpus, tmp_path):
     (folder := tmp_path / "set").mkdir()
     lines = corpus.read_text("utf-8").splitlines()
-    (folder / "train.jsonl").write_text("".join(json.dumps({"content": own}) + "\n" for own in lines))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"content": line}) + "\n" for line in lines))
     (folder / "test.jsonl").write_text('{"content": "held back"}\n')
     assert read(f"dataset:{folder},split=test") == ["held back"]
     assert read(f"dataset:{folder},records=3") == lines[:3]
@@ -156,7 +198,7 @@ def test_a_data_set_is_streamed(corpus, tmp_path):
         (b'{"text": "a", "text": "b"}', "it has the field 'text' twice"),
         (b"[1]", "not a JSON object"),
         (b'{"text": "\\ud800"}', "the text has half of a surrogate"),
-        (b'{"text": "caf\xe9"}', "not valid utf-8"),
+        (b'{"text": "caf\x81"}', "not valid utf-8"),
     ],
 )
 def test_a_broken_line_is_named(tmp_path, line, cause):
@@ -166,7 +208,7 @@ def test_a_broken_line_is_named(tmp_path, line, cause):
 
 
 def test_a_folder_is_read_in_order_and_says_what_it_passes_over(tmp_path, caplog):
-    files = {"b.md": "b", "a/z.py": "a", ".git/x": "hidden", "run/.tarry-lock": "", "run/x": "ours", "c.png": "\0\0"}
+    files = {"b.md": "b", "a/z.py": "a", ".git/x": "hidden", "run/.tarry-lock": "", "run/x": "log", "c.png": "\0\0"}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)

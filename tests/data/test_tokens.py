@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tarry
-from tarry.data import encodings, tokenizing
+from tarry.data import text_file, tokenizing
 from tarry.data.sources import TextSource
 from tarry.data.token_file import read_token_file, write_token_file
 from tarry.data.tokenizing import TRAINERS, byte_tokenizer, token_blocks
@@ -31,7 +31,7 @@ def tokenizer(request, source):
 
 
 def test_streaming_gives_the_ids_of_the_whole_text(tokenizer, source, monkeypatch):
-    monkeypatch.setattr(encodings, "BLOCK", 777)
+    monkeypatch.setattr(text_file, "BLOCK", 777)
     monkeypatch.setattr(tokenizing, "PIECE", 300)
     monkeypatch.setattr(tokenizing, "BATCH", 2000)
     blocks = list(token_blocks(source, tokenizer))

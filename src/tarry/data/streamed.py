@@ -6,12 +6,12 @@ from itertools import chain, islice
 
 from pydantic import PositiveInt
 
-from tarry.data import fields
+from tarry.data.records import SAMPLE_RECORDS, Record, RecordReader
 from tarry.errors import TarryError, first_line, require
 from tarry.settings import Settings, distribute, name_and_values
 
 PREFIX = "dataset:"
-IDENTIFYING_RECORDS = 1000
+IDENTITY_RECORDS = 1000
 
 
 class StreamSettings(Settings):
@@ -21,36 +21,34 @@ class StreamSettings(Settings):
     records: PositiveInt | None = None
 
 
-class Streamed:
-    def __init__(self, given: str, field: str) -> None:
-        self._name, values = name_and_values(given.removeprefix(PREFIX))
-        self._settings = own = StreamSettings.parse(distribute(values, {"dataset": StreamSettings})["dataset"])
-        datasets = require("datasets", "datasets", f"to read {given}")
-        with self._explaining():
-            self._records = datasets.load_dataset(
-                self._name, own.config, split=own.split, revision=own.revision, streaming=True
+class DatasetReader(RecordReader):
+    unit = "record"
+
+    def __init__(self, source: str, field: str) -> None:
+        name, values = name_and_values(source.removeprefix(PREFIX))
+        super().__init__(name, field, may_guess=True)
+        self._settings = settings = StreamSettings.parse(distribute(values, {"dataset": StreamSettings})["dataset"])
+        datasets = require("datasets", "datasets", f"to read {source}")
+        with self._explain_errors():
+            self._dataset = datasets.load_dataset(
+                name, settings.config, split=settings.split, revision=settings.revision, streaming=True
             )
-            self._field = fields.choose(list(islice(self._records, fields.SAMPLE)), field, self._name)
+            # The sample is fetched whatever the field, so that an unreadable data set is refused at once.
+            self.choose_field(list(islice(self._dataset, SAMPLE_RECORDS)))
 
-    def __iter__(self) -> Iterator[str]:
-        with self._explaining():
-            for number, record in enumerate(islice(self._records, self._settings.records), 1):
-                try:
-                    yield fields.text_of(record, self._field)
-                except TarryError as error:
-                    raise TarryError(f"{self._name}, record {number}: {error}") from None
+    def records(self) -> Iterator[tuple[int, Record]]:
+        with self._explain_errors():
+            yield from enumerate(islice(self._dataset, self._settings.records), 1)
 
-    def identifying(self) -> Iterator[str]:
-        """What a run knows it by, since all of it would be a second download."""
-        return chain([self._settings.model_dump_json()], islice(self, IDENTIFYING_RECORDS))
+    def identity(self) -> Iterator[str]:
+        """Returns the settings and the first texts. A fingerprint of all the text would need a second download."""
+        return chain([self._settings.model_dump_json()], islice(self, IDENTITY_RECORDS))
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
-        except TarryError:
-            raise
-        except Exception as error:  # each loader and file system has its own
+        except Exception as error:  # each loader and file system raises different types
             raise TarryError(
-                f"cannot stream {self._name} ({first_line(error)}); check its name, config and split, and the network"
+                f"cannot stream {self.source} ({first_line(error)}); check its name, config and split, and the network"
             ) from error

@@ -1,105 +1,155 @@
-"""Reading CSV and TSV, as spreadsheets and scripts write them."""
+"""Reading CSV and TSV. The name of the text's column decides the header and the delimiter.
+
+Dialect sniffers do not know that name, so they split a single column of prose at its commas.
+"""
 
 import csv
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
 from tarry import limits
-from tarry.data import fields
-from tarry.data.compression import format_of
-from tarry.data.encodings import NotTextError, TextFile
-from tarry.data.headers import NO_DELIMITER, NUMBER, Reading, possible_headers
+from tarry.data.records import DEFAULT_FIELD, SAMPLE_RECORDS, Record, RecordReader, common_names, matching_names
+from tarry.data.text_file import NotTextError, TextFile
 from tarry.errors import TarryError
 
 logger = logging.getLogger(__name__)
 
-LINES_ABOVE = 20  # the header may be this far down
+MAX_TITLE_LINES = 20
+NO_DELIMITER = "\udfff"  # No text has this character. It serves tables of one column, where a comma is text.
+DELIMITERS = NO_DELIMITER + ",;\t|"
+NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d\s*")
 ESCAPED_QUOTE = re.compile(r'(?:^|\t)"[^"\t]*""')
 
 
-class Table:
-    def __init__(self, file: TextFile, field: str, may_guess: bool) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
-        self._file, self._quoting = file, True
-        opening = [line[:100_000] for line in islice(file.lines(), LINES_ABOVE + 2)]
-        header, name = self._find_header(possible_headers(opening, field), field, may_guess)
-        self._header, self._column = header, header.names.index(name)
-        if not fields.named([name], field):
-            fields.announce(file.path, name.strip())
-        if any(line.strip() for line in opening[: header.line - 1]):
-            logger.warning("%s has its header at line %d; what is above it is not read", file.path, header.line)
-        is_tsv = header.delimiter == "\t" or (header.delimiter, format_of(file.path)) == (NO_DELIMITER, ".tsv")
-        if is_tsv and self._has_bare_quotes():
-            logger.warning("%s does not quote as spreadsheets do, so its quotation marks are read as text", file.path)
-            self._quoting = False
+class Row(NamedTuple):
+    """One of the first rows of a file, which may be its header."""
 
-    def __iter__(self) -> Iterator[str]:
-        names = [name.strip().lower() for name in self._header.names]
-        width = 1 + max(at for at, name in enumerate(names) if name)
-        for line, row in self._rows(self._header):
+    line: int
+    last_line: int
+    delimiter: str
+    cells: list[str]
+    text_columns: list[str]  # the cells that would name the text's column
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def has_number(self) -> bool:
+        return any(map(NUMBER.fullmatch, self.cells))
+
+    @property
+    def is_single_words(self) -> bool:
+        return not self.has_number and all(len(cell.split()) < 2 for cell in self.cells)
+
+
+class TableReader(RecordReader):
+    def __init__(self, file: TextFile, field: str, may_guess: bool, is_tsv: bool) -> None:
+        super().__init__(file.path, field, may_guess)
+        csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
+        self._file, self._has_quoting = file, True
+        first_lines = [line[:100_000] for line in islice(file.lines(), MAX_TITLE_LINES + 2)]
+        if not (candidates := _header_candidates(first_lines, field)):
+            raise NotTextError(f"there is no text in {file.path}; give a file that has some")
+        self._header = next((row for row in candidates if row.text_columns), max(candidates, key=lambda row: row.width))
+        self._choose_column()
+        if any(line.strip() for line in first_lines[: self._header.line - 1]):
+            logger.warning("%s has its header at line %d; the lines above are skipped", file.path, self._header.line)
+        delimiter = self._header.delimiter
+        if (delimiter == "\t" or (delimiter == NO_DELIMITER and is_tsv)) and self._is_unquoted():
+            logger.warning("%s does not quote as spreadsheets do, so its quotation marks are read as text", file.path)
+            self._has_quoting = False
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        names = [name.strip().lower() for name in self._header.cells]
+        width = 1 + max(index for index, name in enumerate(names) if name)
+        for line, row in self._rows():
             if len(row) < width or any(cell.strip() for cell in row[width:]):
                 remedy = "complete or remove it" if len(row) < width else "put its text in double quotes"
-                raise self._file.fault(line, f"the row has {len(row)} cells and the header {width}; {remedy}")
-            # Joined files repeat their header.
+                raise self.error(line, f"the row has {len(row)} cells and the header {width}; {remedy}")
+            # Concatenated files repeat their header.
             cells = [cell.strip().lower() for cell in row] if width > 1 and row[0].strip().lower() in names else []
             if sorted(cells) != sorted(names):
-                yield row[self._column]
+                yield line, dict(zip(self._header.cells, row, strict=False))
             elif cells != names:
-                raise self._file.fault(line, "the header comes again in another order; give the two tables apart")
+                raise self.error(line, "the header comes again in another order; save each table in its own file")
 
-    def _rows(self, header: Reading) -> Iterator[tuple[int, list[str]]]:
-        """Those that are not blank, each with the line that it starts on."""
-        dialect: dict[str, Any] = {
-            "delimiter": header.delimiter,
-            "quoting": csv.QUOTE_MINIMAL if self._quoting else csv.QUOTE_NONE,
-            "skipinitialspace": len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:]),
-        }
-        line = header.last_line
-        reader = csv.reader(islice(self._file.lines(), line, None), strict=True, **dialect)
+    def _choose_column(self) -> None:
+        header, location = self._header, f"{self.source}, line {self._header.line}"
+        if len(header.text_columns) > 1:
+            remedy = "set text_field to one of them, and make its name unique"
+            raise NotTextError(f"{location}: the columns {header.text_columns} could each be the text; {remedy}")
+        if header.text_columns:
+            self.choose_field([dict.fromkeys(header.cells)])
+        elif self.may_guess and self.field == DEFAULT_FIELD and not header.has_number:
+            # Without a known name, only a column of numbers shows that the row above it is a header.
+            rows = [row for _, row in islice(self._rows(), SAMPLE_RECORDS)]
+            if any(all(map(NUMBER.fullmatch, column)) for column in zip(*rows, strict=False)):
+                self.choose_field(dict(zip(header.cells, row, strict=False)) for row in rows)
+        if len(matching_names(header.cells, self.field)) != 1:
+            raise NotTextError(f"{location}: {self.missing_field(header.cells)}, or add a header")
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Yields each row below the header that is not blank, with the line that it starts on."""
+        header, line = self._header, self._header.last_line
+        reader = csv.reader(
+            islice(self._file.lines(), line, None),
+            delimiter=header.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self._has_quoting else csv.QUOTE_NONE,
+            skipinitialspace=len(header.cells) > 1 and all(name.startswith(" ") for name in header.cells[1:]),
+            strict=True,
+        )
         try:
             for row in reader:
                 if any(cell.strip() for cell in row):
                     yield line + 1, row
                 line = header.last_line + reader.line_num
         except csv.Error as error:
-            quotes = 'its quotation marks do not pair up; quote the whole cell, and write each " within it twice'
-            raise self._file.fault(line + 1, limits.TOO_LONG if "limit" in str(error) else quotes) from error
+            unpaired = 'its quotation marks do not pair up; quote the whole cell, and write each " within it twice'
+            raise self.error(line + 1, limits.TOO_LONG if "limit" in str(error) else unpaired) from error
 
-    def _has_bare_quotes(self) -> bool:
-        """Scripts write TSV with no quoting. Then each line is a row, even if a cell opens a quotation."""
-        tabs = len(self._header.names) - 1
+    def _is_unquoted(self) -> bool:
+        """Scripts often write TSV without quoting. Every line is then a whole row, even if it opens a quotation."""
+        tabs = len(self._header.cells) - 1
         for line in islice(self._file.lines(), self._header.last_line, None):
             if (line.strip() and line.count("\t") != tabs) or ESCAPED_QUOTE.search(line):
                 return False
         try:
-            return any(tabs and "\n" in cell for _, row in self._rows(self._header) for cell in row)
+            return any(tabs and "\n" in cell for _, row in self._rows() for cell in row)
         except TarryError:
             return True
 
-    def _find_header(self, possible: list[Reading], field: str, may_guess: bool) -> tuple[Reading, str]:
-        path = self._file.path
-        if not possible:
-            raise NotTextError(f"there is no text in {path}; give a file that has some")
-        for header in possible:
-            if len(names := header.offers(field)) > 1:
-                raise NotTextError(
-                    f"{path}, line {header.line}: the columns {names} could each be the text; "
-                    "set text_field to one, with a name of its own"
-                )
-            if names:
-                return header, names[0]
-        widest = max(possible, key=lambda own: own.filled)
-        if may_guess and field == fields.DEFAULT and widest.has_no_number and (name := self._guess(widest)):
-            return widest, name
-        raise NotTextError(f"{path}, line {widest.line}: {fields.missing(field, widest.names)}, or add a header")
 
-    def _guess(self, header: Reading) -> str | None:
-        """Only where a column of numbers shows that the line above it is a header."""
-        rows = [row for _, row in islice(self._rows(header), fields.SAMPLE)]
-        if not any(all(map(NUMBER.fullmatch, column)) for column in zip(*rows, strict=False)):
-            return None
-        name = fields.guessed([dict(zip(header.names, row, strict=False)) for row in rows])
-        return name if name is not None and header.names.count(name) == 1 else None
+def _header_candidates(lines: Sequence[str], field: str) -> list[Row]:
+    """Returns the first row and the later ones that stand out, so that data with the cell "text" is no header."""
+    rows, start = [], 0
+    while start < len(lines):
+        splits = (_split_row(lines, start, delimiter, field) for delimiter in DELIMITERS)
+        row = max(splits, key=lambda split: (bool(split.text_columns), len(split.cells)))
+        if row.width:
+            rows.append(row)
+        start = row.last_line
+
+    # A first row of one cell is a title if a clear header follows it.
+    has_wide_second_row = len(rows) > 2 and rows[0].width == 1 < rows[1].width
+    if has_wide_second_row and rows[1].is_single_words and (rows[1].text_columns or rows[2].has_number):
+        del rows[0]
+
+    candidates = rows[:1]
+    for index, row in enumerate(rows[1:], 1):
+        is_wider = row.width > max(above.width for above in rows[:index])
+        follows_blank_line = row.line > rows[index - 1].last_line + 1
+        is_above_numbers = not row.has_number and index + 1 < len(rows) and rows[index + 1].has_number
+        if is_wider or (follows_blank_line and row.is_single_words) or (is_above_numbers and index < 3):
+            candidates.append(row)
+    return candidates
+
+
+def _split_row(lines: Sequence[str], start: int, delimiter: str, field: str) -> Row:
+    reader = csv.reader(lines[start:], delimiter=delimiter)
+    cells = [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in next(reader, [])]  # csv keeps quotes after a space
+    text_columns = matching_names(cells, field) or (common_names(cells) if field == DEFAULT_FIELD else [])
+    return Row(start + 1, start + reader.line_num, delimiter, cells, text_columns)
