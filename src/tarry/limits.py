@@ -1,14 +1,14 @@
-"""Sizes far beyond real use, past which input is refused before it can exhaust the machine."""
+"""Limits on input. They lie far beyond real use, and stop a bad file before it exhausts the machine."""
 
 from typing import Any
 
-RECORD_CHARACTERS = 100_000_000  # a line of JSON, a row of a table; a plain text file is streamed, and has no limit
+RECORD_CHARACTERS = 100_000_000  # a line of JSON or a row of a table; plain text is streamed, so it has no limit
 SETTINGS_BYTES = 1_000_000  # a TOML file
 JSON_BYTES = 256_000_000  # a model's config, its index of shards or its tokenizer
 NESTING = 100
 LAYERS = 1024
 EXPERTS = 1024
-# Text shrinks about fivefold. A file may unpack to this much, and beyond that to this multiple of its own size.
+# Text compresses about fivefold. A file may unpack to UNPACKED_BYTES plus UNPACKED_RATIO times its size.
 UNPACKED_BYTES, UNPACKED_RATIO = 200_000_000, 200
 
 TOO_DEEP = f"it nests more than {NESTING} levels deep; flatten it"
@@ -18,8 +18,10 @@ TOO_LONG = f"a record has more than {RECORD_CHARACTERS:,} characters; split it, 
 def nests_too_deeply(value: Any) -> bool:
     level = [value]
     for _ in range(NESTING + 1):
-        containers = [own for own in level if isinstance(own, dict | list)]
+        containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return False
-        level = [inner for own in containers for inner in (own.values() if isinstance(own, dict) else own)]
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
     return True

@@ -56,7 +56,7 @@ def test_following_the_rules_answers_every_question_and_no_answer_was_shown(seed
 
 def test_frequency_gives_far_less_away_among_plausible_options():
     task = find_task(TASK)
-    plain, plausible = (np.array([own.frequencies for own in task.questions("test", hard)]) for hard in (False, True))
+    plain, plausible = (np.array([q.frequencies for q in task.questions("test", hard)]) for hard in (False, True))
     assert np.mean(plausible[:, 0] > plausible[:, 1:].max(1)) < 0.6 * np.mean(plain[:, 0] > plain[:, 1:].max(1))
 
 
@@ -95,8 +95,8 @@ def test_options_after_a_cached_prompt_score_as_whole_texts_do(method, monkeypat
     model, task = tarry.build(method, tokenizer=byte_tokenizer(), layers=2).eval(), find_task(TASK)
     questions = task.questions("test")
     losses = option_losses(model, TaskRows(task, model.tokenizer), questions)
-    for at in (0, 7, 39):
-        for option, loss in zip(questions[at].options, losses[at], strict=True):
+    for index in (0, 7, 39):
+        for option, loss in zip(questions[index].options, losses[index], strict=True):
             ids, last = torch.tensor(list(f"{option.prompt}{option.answer}".encode())), len(option.answer)
             whole = F.cross_entropy(model(ids[None, :-1]).logits[0, -last:], ids[-last:], reduction="sum")
             assert loss.item() == pytest.approx(whole.item(), abs=1e-3)
@@ -105,7 +105,8 @@ def test_options_after_a_cached_prompt_score_as_whole_texts_do(method, monkeypat
 def test_a_model_with_no_preference_scores_chance_among_answers_of_one_length():
     model = tarry.build(tokenizer=byte_tokenizer(), layers=1).eval()
     model.head.weight.data.zero_()
-    lengths = np.array([[len(x.answer) for x in own.options] for own in find_task(TASK).questions("test")])
+    questions = find_task(TASK).questions("test")
+    lengths = np.array([[len(option.answer) for option in question.options] for question in questions])
     shortest = lengths == lengths.min(1, keepdims=True)
     score = tarry.evaluate(model, TASK)
     assert score.accuracy == pytest.approx((shortest[:, 0] / shortest.sum(1)).mean())
@@ -117,7 +118,7 @@ def test_the_sweep_names_the_smallest_sufficient_size(cli, tmp_path):
     command = ["sizes", "--data", TASK, "--out", tmp_path, "--size", "32x1", "--size", "2x1", "--steps", 120, *settings]
     result = json.loads(cli(*command, "--json")[1])
     small, large = result["sizes"]
-    logged = [own["validation_loss"] for own in RunFolder(tmp_path / "32x1").metrics() if "validation_loss" in own]
+    logged = [row["validation_loss"] for row in RunFolder(tmp_path / "32x1").metrics() if "validation_loss" in row]
     assert (result["smallest_sufficient"], len(logged), large["validation_loss"]) == ("32x1", 3, min(logged))
     assert large["parameters"] == 10 * 32**2 + 4 * 32
     assert large["accuracy"] > max(0.2, small["accuracy"])

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tarry
-from tarry.checkpoint.greedtok import cut_word
+from tarry.checkpoint.greedtok import encode_word
 from tarry.data import greedtok
 from tarry.data.greedtok import count_words, ranked_tokens
 from tarry.data.sources import TextSource
@@ -27,7 +27,7 @@ def tokenizers(tmp_path_factory):
 
 
 def merged(pieces, token):
-    """The method told another way: join each run of whole pieces that spells the token, from the left."""
+    """An independent reference, which joins each run of whole pieces that spells the token, from the left."""
     for start in range(len(pieces)):
         for end in range(start + 2, len(pieces) + 1):
             if b"".join(pieces[start:end]) == token:
@@ -61,7 +61,7 @@ def test_lazy_training_equals_scoring_everything_and_encoding_equals_training(co
         names = ["a", "b", "c", *(token.decode() for token, _ in chosen)]
         ids = {name: rank for rank, name in enumerate(names)}
         for word, pieces in words.items():
-            assert [names[own].encode() for own in cut_word(word.decode(), ids)] == pieces
+            assert [names[token].encode() for token in encode_word(word.decode(), ids)] == pieces
     assert lazy == chosen
 
 
@@ -83,7 +83,7 @@ def test_bytes_that_are_text_get_the_texts_ids(tokenizers):
 def test_it_packs_its_text_tighter_than_bpe_and_the_shortest_encoding_tighter_still(tokenizers):
     lengths = [len(tokenizers[name].encode(TEXT)) for name in ("greedtok-shortest", "greedtok", "bpe")]
     assert lengths[0] < lengths[1] < lengths[2]
-    assert {own.vocab_size for own in tokenizers.values()} == {600}
+    assert {tokenizer.vocab_size for tokenizer in tokenizers.values()} == {600}
 
 
 def test_a_long_word_is_counted_in_parts():
@@ -91,8 +91,8 @@ def test_a_long_word_is_counted_in_parts():
 
 
 def test_memory_is_bounded_by_leaving_out_the_rarest_words(monkeypatch):
-    monkeypatch.setattr(greedtok, "MOST_CHARACTERS", 100)
-    monkeypatch.setattr(greedtok, "MOST_MATCHES", 5)
+    monkeypatch.setattr(greedtok, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(greedtok, "MAX_MATCHES", 5)
     counts = count_words(["the", "the", f"rare{number}"] for number in range(1000))
     assert (counts["the"], len(counts) < 20) == (2000, True)
     assert list(ranked_tokens({b"the": 9, b"rare": 8})) == [(b"the", 18)]
@@ -107,8 +107,8 @@ def test_it_is_saved_with_the_model(tokenizers, tmp_path, name):
     ids = model.tokenizer.encode(text)
     assert (ids, ids.count(599), model.tokenizer.end_id) == (tokenizers[name].encode(text), 1, 599)
     assert tarry.generate(model, ["The object"], max_new_tokens=4, temperature=0)[0]
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "copy")
-    assert (theirs.decode(ids), theirs.encode(text)) == (text, tokenizers["greedtok-shortest"].encode(text))
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "copy")
+    assert (reference.decode(ids), reference.encode(text)) == (text, tokenizers["greedtok-shortest"].encode(text))
 
 
 def test_an_encoding_of_a_later_release_is_refused(tokenizers, tmp_path):

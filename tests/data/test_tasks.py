@@ -33,11 +33,11 @@ def solve_addition(prompt):
 
 
 def solve_permutations(prompt):
-    matrices = [own for order in permutations(range(5)) if np.linalg.det(own := np.eye(5)[:, order]) > 0]
+    matrices = [matrix for order in permutations(range(5)) if np.linalg.det(matrix := np.eye(5)[:, order]) > 0]
     names, total = ascii_letters + digits, np.eye(5)
     for name in prompt:
         total = matrices[names.index(name)] @ total
-    return next(name for name, own in zip(names, matrices, strict=False) if (own == total).all()), len(prompt)
+    return next(name for name, matrix in zip(names, matrices, strict=False) if (matrix == total).all()), len(prompt)
 
 
 def solve_logic(prompt):
@@ -70,8 +70,8 @@ def test_the_solvers_agree_with_worked_examples():
 @pytest.mark.parametrize("name", SOLVERS)
 def test_answers_and_levels_are_the_solvers_also_in_the_longer_test(name):
     task, lengths = find_task(f"task:{name}"), []
-    for own in (task, task.longer()):
-        examples = [(level, example) for level in own.levels for example in own.held_out(level, "test", 25)]
+    for variant in (task, task.longer()):
+        examples = [(level, example) for level in variant.levels for example in variant.held_out(level, "test", 25)]
         for level, example in examples:
             assert SOLVERS[name](example.prompt) == (example.answer, level)
         assert len({example.answer for _, example in examples}) > 2
@@ -81,13 +81,13 @@ def test_answers_and_levels_are_the_solvers_also_in_the_longer_test(name):
 
 def solve_recall(text):
     return "".join(
-        text[earlier + 1] if symbol in KEYS and (earlier := text.rfind(symbol, 0, at)) >= 0 else " "
-        for at, symbol in enumerate(text)
+        text[earlier + 1] if symbol in KEYS and (earlier := text.rfind(symbol, 0, index)) >= 0 else " "
+        for index, symbol in enumerate(text)
     )
 
 
 def solve_flip_flop(text):
-    return "".join(text[text.rindex("w", 0, at) + 1] if symbol == "r" else " " for at, symbol in enumerate(text))
+    return "".join(text[text.rindex("w", 0, index) + 1] if symbol == "r" else " " for index, symbol in enumerate(text))
 
 
 @pytest.mark.parametrize(
@@ -107,16 +107,18 @@ def test_every_target_is_the_solvers_also_in_the_longer_test(name, solve, tokens
             assert (example.targets, len(example.text)) == (solve(example.text), tokens_per_level * level)
             assert example.tested == example.targets
             if solve is solve_flip_flop:
-                assert all(example.text[at + 1] == bit for at, bit in enumerate(example.targets) if bit != " ")
+                assert all(example.text[index + 1] == bit for index, bit in enumerate(example.targets) if bit != " ")
             elif not task.repeated:
                 assert len(set(example.answer)) == len(example.answer) == level
         assert TaskRows(task, byte_tokenizer()).of(examples)[..., 0].min() >= 0
 
 
 def test_flip_flop_ignores_as_often_as_asked_and_recall_asks_soon():
-    letters = "".join(own.text[2:-2] for own in find_task("task:flip-flop,ignore=0.3").held_out(32, "test", 100))
-    assert [letters.count(own) / 3000 for own in "iwr"] == pytest.approx([0.3, 0.35, 0.35], abs=0.03)
-    asked = np.array([list(own.targets[8::2]) for own in find_task("task:recall,spacing=9").held_out(4, "test", 300)])
+    examples = find_task("task:flip-flop,ignore=0.3").held_out(32, "test", 100)
+    letters = "".join(example.text[2:-2] for example in examples)
+    assert [letters.count(letter) / 3000 for letter in "iwr"] == pytest.approx([0.3, 0.35, 0.35], abs=0.03)
+    examples = find_task("task:recall,spacing=9").held_out(4, "test", 300)
+    asked = np.array([list(example.targets[8::2]) for example in examples])
     assert (asked[:, :4] != " ").sum() > 5 * (asked[:, -4:] != " ").sum()
 
 
@@ -161,7 +163,8 @@ def test_a_task_is_learned_and_scored_on_its_answers_by_level(cli, tmp_path):
     for row in score["levels"]:
         examples = find_task(task).held_out(row["level"], "test", 40)
         said = tarry.generate(model, [example.prompt for example in examples], temperature=0, max_new_tokens=1)
-        assert row["accuracy"] == np.mean([own == example.answer for own, example in zip(said, examples, strict=True)])
+        is_correct = [answer == example.answer for answer, example in zip(said, examples, strict=True)]
+        assert row["accuracy"] == np.mean(is_correct)
     assert "longer: 10" in cli("eval", tmp_path, "--data", task)[1]
 
 

@@ -1,7 +1,8 @@
-"""How GreedTok (arXiv 2501.06246) cuts a word: tokens are laid on it in order of rank.
+"""GreedTok's encoder (arXiv 2501.06246). The trainer is in data/greedtok.py.
 
-A word keeps a flag for each gap, which is set while the word is still cut there. A token fits where both its ends are
-cuts, and clears the flags inside it. So it may swallow whole earlier tokens, but never splits one.
+A word of m bytes has the flags boundaries[0..m], all set at first, and its pieces run between set flags. Tokens are
+applied in order of rank. A match word[i:j] is valid if boundaries[i] and boundaries[j] are set, and applying it clears
+the flags between them. A token may therefore absorb whole earlier tokens, but never splits one.
 """
 
 import re
@@ -11,47 +12,53 @@ from itertools import pairwise
 
 import tokenizers
 
-MARK, RULE = "tarry_encoding", "greedtok"  # an entry of tokenizer_config.json
-LONGEST_TOKEN = 16
-LONGEST_REMEMBERED = 64
+MARK, RULE = "tarry_encoding", "greedtok"  # the key and value in tokenizer_config.json that select this encoder
+MAX_TOKEN_LENGTH = 16
+MAX_CACHED_WORD_LENGTH = 64
 
 
-def all_cut(length: int) -> bytearray:
+def initial_boundaries(length: int) -> bytearray:
     return bytearray(b"\1" * (length + 1))
 
 
-def lay(cut: bytearray, start: int, end: int) -> None:
-    if cut[start] and cut[end]:
-        cut[start + 1 : end] = bytes(end - start - 1)
+def merge_if_valid(boundaries: bytearray, start: int, end: int) -> None:
+    if boundaries[start] and boundaries[end]:
+        boundaries[start + 1 : end] = bytes(end - start - 1)
 
 
-def cut_word(word: str, ids: Mapping[str, int]) -> tuple[int, ...]:
-    """One character is one byte, and a lower id is an earlier rank."""
-    cut, length = all_cut(len(word)), len(word)
-    spans = ((i, j) for i in range(length) for j in range(i + 2, min(length, i + LONGEST_TOKEN) + 1))
-    for _, start, end in sorted((rank, i, j) for i, j in spans if (rank := ids.get(word[i:j])) is not None):
-        lay(cut, start, end)
-    return tuple(ids[word[i:j]] for i, j in pairwise(at for at, flag in enumerate(cut) if flag))
+def encode_word(word: str, vocab: Mapping[str, int]) -> tuple[int, ...]:
+    """Each character of `word` stands for one byte. A lower id means an earlier rank."""
+    matches = []
+    for start in range(len(word)):
+        for end in range(start + 2, min(len(word), start + MAX_TOKEN_LENGTH) + 1):
+            if (rank := vocab.get(word[start:end])) is not None:
+                matches.append((rank, start, end))
+    boundaries = initial_boundaries(len(word))
+    for _, start, end in sorted(matches):
+        merge_if_valid(boundaries, start, end)
+    positions = (position for position, is_set in enumerate(boundaries) if is_set)
+    return tuple(vocab[word[start:end]] for start, end in pairwise(positions))
 
 
 class GreedTokEncoder:
-    """The tokenizers library has no such model. It holds the vocabulary, splits words and decodes."""
+    """The tokenizers library has no GreedTok model, so `backend` supplies only the vocabulary and the word split."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend, self._ids = backend, backend.get_vocab()
-        self._special = [token.content for token in backend.get_added_tokens_decoder().values()]
-        self._around_special = re.compile(f"({'|'.join(map(re.escape, self._special)) or '(?!)'})")
-        self._remembered = lru_cache(1 << 16)(lambda word: cut_word(word, self._ids))
+        self._backend, self._vocab = backend, backend.get_vocab()
+        self._special_tokens = [token.content for token in backend.get_added_tokens_decoder().values()]
+        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, self._special_tokens)) or '(?!)'})")
+        self._encode_cached = lru_cache(1 << 16)(lambda word: encode_word(word, self._vocab))
 
     def __reduce__(self) -> tuple[type, tuple[tokenizers.Tokenizer]]:
         return type(self), (self._backend,)
 
     def __call__(self, text: str) -> list[int]:
         ids: list[int] = []
-        for part in self._around_special.split(text):
-            if part in self._special:
-                ids.append(self._ids[part])
+        for part in self._special_pattern.split(text):
+            if part in self._special_tokens:
+                ids.append(self._vocab[part])
                 continue
             for word, _ in self._backend.pre_tokenizer.pre_tokenize_str(part):
-                ids += self._remembered(word) if len(word) <= LONGEST_REMEMBERED else cut_word(word, self._ids)
+                is_short = len(word) <= MAX_CACHED_WORD_LENGTH
+                ids += self._encode_cached(word) if is_short else encode_word(word, self._vocab)
         return ids

@@ -1,1 +1,1 @@
-"""From files to windows of token ids."""
+"""Reading text and generating tasks, and turning both into rows of token ids."""

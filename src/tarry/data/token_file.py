@@ -1,4 +1,4 @@
-"""A corpus as one flat file of ids, mapped into memory."""
+"""Storing a corpus as one flat, memory-mapped file of token ids."""
 
 import hashlib
 from pathlib import Path
@@ -14,7 +14,7 @@ from tarry.files import replacing
 from tarry.progress import progress_bar
 
 
-def _id_type(tokenizer: Tokenizer) -> str:
+def _id_dtype(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
 
 
@@ -26,15 +26,15 @@ def write_token_file(path: Path, source: TextSource, tokenizer: Tokenizer, progr
         progress_bar("tokenising", None, show=progress) as advance,
     ):
         for block in token_blocks(source, tokenizer):
-            file.write(block.astype(_id_type(tokenizer)).tobytes())
+            file.write(block.astype(_id_dtype(tokenizer)).tobytes())
             count += len(block)
             advance(count, "tokens")
 
 
 def read_token_file(path: Path, tokenizer: Tokenizer) -> NDArray[Any]:
-    if path.stat().st_size == 0:  # cannot be mapped
-        return np.zeros(0, _id_type(tokenizer))
-    return np.memmap(path, _id_type(tokenizer), mode="r")
+    if path.stat().st_size == 0:  # an empty file cannot be mapped
+        return np.zeros(0, _id_dtype(tokenizer))
+    return np.memmap(path, _id_dtype(tokenizer), mode="r")
 
 
 def checksum(path: Path) -> str | None:

@@ -14,40 +14,41 @@ from torch import Tensor
 
 from tarry.errors import TarryError
 
-Numbers = NDArray[np.int64]
+Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Windows:
-    """Rows of `length` ids, each opening with the tokenizer's start ids. Nothing is stored for each row."""
+    """Rows of `length` ids, each beginning with the tokenizer's start ids. A row is sliced only when requested."""
 
     ids: NDArray[Any]
     count: int
-    offsets: Callable[[Numbers], Numbers]  # where these rows begin
+    offsets: Callable[[Indices], Indices]  # maps row indices to positions in `ids`
     length: int
     start_ids: Sequence[int]
 
     def __len__(self) -> int:
         return self.count
 
-    def rows(self, chosen: Numbers) -> Tensor:
-        """[chosen, length]."""
-        text = self.ids[self.offsets(chosen)[:, None] + np.arange(self.length - len(self.start_ids))]
-        opening = np.tile(np.array(self.start_ids, np.int64), (len(chosen), 1))
-        return torch.from_numpy(np.concatenate([opening, text.astype(np.int64)], axis=1))
+    def rows(self, indices: Indices) -> Tensor:
+        """Returns the rows as [len(indices), length]."""
+        text = self.ids[self.offsets(indices)[:, None] + np.arange(self.length - len(self.start_ids))]
+        prefix = np.tile(np.array(self.start_ids, np.int64), (len(indices), 1))
+        return torch.from_numpy(np.concatenate([prefix, text.astype(np.int64)], axis=1))
 
     def batch(self, step: int, size: int, seed: int) -> Tensor:
-        """A function of its arguments alone, so a resumed run needs no state. Each epoch is a fresh shuffle."""
-        places = (divmod(step * size + row, len(self)) for row in range(size))
-        return self.rows(np.array([_shuffle(len(self), seed, epoch)[index] for epoch, index in places], np.int64))
+        """A batch depends only on the arguments, so a resumed run needs no state. Each epoch is shuffled anew."""
+        positions = (divmod(step * size + row, len(self)) for row in range(size))
+        indices = [_shuffle(len(self), seed, epoch)[index] for epoch, index in positions]
+        return self.rows(np.array(indices, np.int64))
 
     def spread(self, tokens: int) -> Tensor:
-        """Rows of about this many tokens in all, evenly spaced through the text."""
+        """Returns evenly spaced rows that hold about this many tokens in all."""
         count = min(len(self), max(1, tokens // (self.length - 1)))
         return self.rows(np.arange(count) * len(self) // count)
 
     def halves(self) -> tuple[Windows, Windows]:
-        """Alternate rows. A single row serves as both halves."""
+        """Returns the even rows and the odd rows. A single row serves as both halves."""
         even = replace(self, count=(self.count + 1) // 2, offsets=lambda rows: self.offsets(2 * rows))
         odd = replace(self, count=self.count // 2, offsets=lambda rows: self.offsets(2 * rows + 1))
         return even, odd if odd.count else even
@@ -63,7 +64,7 @@ def _shuffle(count: int, seed: int, epoch: int) -> NDArray[Any]:
 def split(
     ids: NDArray[Any], inputs: int, start_ids: Sequence[int], held_out: float, stretches: int
 ) -> tuple[Windows, Windows]:
-    """Training and held-out rows of `inputs` + 1 ids. The end of each equal stretch of the text is held out."""
+    """Returns training and held-out rows of `inputs` + 1 ids. The end of each of the equal stretches is held out."""
     stride = max(1, inputs - len(start_ids))
     count = (len(ids) - 1) // stride
     if count < 2:
@@ -71,26 +72,27 @@ def split(
             f"the corpus is too short: it has {len(ids)} tokens, and one row to train on and one to hold out "
             f"need {2 * stride + 1}; give more text, or set a smaller sequence_length"
         )
-    held = min(count - 1, max(1, round(count * held_out)))
-    marks = np.arange(min(stretches, held) + 1)
-    edges = count * marks // marks[-1]
-    cuts = np.maximum(edges[:-1], edges[1:] - np.diff(held * marks // marks[-1]))
+    held_out_rows = min(count - 1, max(1, round(count * held_out)))
+    stretches = min(stretches, held_out_rows)
+    edges = count * np.arange(stretches + 1) // stretches
+    held_out_per_stretch = np.diff(held_out_rows * np.arange(stretches + 1) // stretches)
+    cuts = np.maximum(edges[:-1], edges[1:] - held_out_per_stretch)
 
-    def between(starts: Numbers, ends: Numbers) -> Windows:
+    def rows_between(starts: Indices, ends: Indices) -> Windows:
         totals = np.cumsum(ends - starts)
 
-        def offsets(rows: Numbers) -> Numbers:
+        def offsets(rows: Indices) -> Indices:
             return (rows + (ends - totals)[totals.searchsorted(rows, side="right")]) * stride
 
         return Windows(ids, int(totals[-1]), offsets, inputs + 1, start_ids)
 
-    return between(edges[:-1], cuts), between(cuts, edges[1:])
+    return rows_between(edges[:-1], cuts), rows_between(cuts, edges[1:])
 
 
 def consecutive_rows(
     blocks: Iterable[NDArray[np.int64]], length: int, start_ids: Sequence[int], limit: int | None
 ) -> Iterator[Tensor]:
-    """The first `limit` ids as rows of `length` that do not overlap. The last may be shorter."""
+    """Yields the first `limit` ids as rows of `length` that do not overlap. The last may be shorter."""
     stride, rest, taken = length - len(start_ids), np.zeros(0, np.int64), 0
     for block in blocks:
         block = block if limit is None else block[: limit - taken]

@@ -21,13 +21,13 @@ TASKS: dict[str, type[Task]] = {
 
 
 def find_task(data: Paths) -> Task | None:
-    """None if the data is files."""
-    given = [str(path) for path in ([data] if isinstance(data, str | Path) else data)]
-    if not any(name.startswith(PREFIX) for name in given):
+    """Returns None if the data is files."""
+    sources = [str(path) for path in ([data] if isinstance(data, str | Path) else data)]
+    if not any(name.startswith(PREFIX) for name in sources):
         return None
-    if len(given) > 1:
+    if len(sources) > 1:
         raise TarryError("a task cannot be mixed with other data; give it alone")
-    name, values = name_and_values(given[0].removeprefix(PREFIX))
+    name, values = name_and_values(sources[0].removeprefix(PREFIX))
     if name not in TASKS:
         raise TarryError(f"there is no task {name!r}; the nearest is {nearest(name, TASKS)!r}, of {', '.join(TASKS)}")
     return TASKS[name].parse(distribute(values, {name: TASKS[name]})[name])

@@ -1,4 +1,4 @@
-"""Adding many numbers with no steps in between (Saunshi et al., arXiv 2502.17416). The level is their count.
+"""Adding many numbers without intermediate steps (Saunshi et al., arXiv 2502.17416). The level is their count.
 
 `007+512+090=` has the answer `609.`
 """
@@ -16,7 +16,7 @@ class Addition(Task):
 
     levels: Levels = (2, 4, 8)
     digits: int = Field(default=3, ge=1, le=100)
-    """Of each number, padded with zeros."""
+    """The digits of each number, which is padded with zeros."""
 
     def attempt(self, random: Random, level: int) -> Example:
         numbers = [random.randrange(10**self.digits) for _ in range(level)]

@@ -17,14 +17,14 @@ class FlipFlop(Task):
 
     levels: Levels = (32,)
     ignore: float = Field(default=0.8, ge=0, le=1)
-    """The chance of that instruction; writing and reading share the rest."""
+    """The probability of an ignore instruction. Write and read share the rest equally."""
 
     def attempt(self, random: Random, level: int) -> Example | None:
         if level < 2:
             return None
-        other = (1 - self.ignore) / 2
+        write = read = (1 - self.ignore) / 2
         text = targets = written = ""
-        for letter in ["w", *random.choices("iwr", (self.ignore, other, other), k=level - 2), "r"]:
+        for letter in ["w", *random.choices("iwr", (self.ignore, write, read), k=level - 2), "r"]:
             bit = written if letter == "r" else random.choice("01")
             written = bit if letter == "w" else written
             text, targets = text + letter + bit, targets + (bit if letter == "r" else UNSCORED) + UNSCORED

@@ -23,7 +23,7 @@ class Hops(Task):
     """Letters in an example; the longer test has twice as many."""
 
     @model_validator(mode="after")
-    def _hops_fit(self) -> Self:
+    def _check_hops_fit(self) -> Self:
         if max(self.levels) > min(len(ascii_uppercase), self.length // 4):
             raise ValueError(f"{max(self.levels)} hops are too many: at most 26, and a quarter of the length")
         return self
@@ -32,11 +32,12 @@ class Hops(Task):
         indices = [random.randrange(len(LETTERS))]
         for step in random.choices(range(1, len(LETTERS)), k=self.length - 1):  # equal neighbours would end a chain
             indices.append((indices[-1] + step) % len(LETTERS))
-        letters, at = "".join(LETTERS[index] for index in indices), self.length - 1
+        letters, position = "".join(LETTERS[index] for index in indices), self.length - 1
         for _ in range(level):
-            if (at := letters.rfind(letters[at], 0, at) + 1) == 0:
+            position = letters.rfind(letters[position], 0, position) + 1
+            if position == 0:
                 return None
-        return Example.of(letters + ascii_uppercase[level - 1], letters[at])
+        return Example.of(letters + ascii_uppercase[level - 1], letters[position])
 
     def longer(self) -> Self:
         return self.model_copy(update={"length": 2 * self.length})

@@ -12,7 +12,9 @@ from pydantic import model_validator
 from tarry.data.tasks.task import Example, Levels, Task
 
 VARIABLES = "abcdef"
-USED_AT_ONCE, BUDGET, HIGHEST_LEVEL = 4, 12, 12
+VARIABLES_PER_EXAMPLE = 4
+SIZE_BUDGET = 12  # each binary operator halves it for its operands
+HIGHEST_LEVEL = 12
 ASSIGNMENTS = 2 ** len(VARIABLES)
 ALWAYS = 2**ASSIGNMENTS - 1
 TRUTH = {name: sum(1 << row for row in range(ASSIGNMENTS) if row >> bit & 1) for bit, name in enumerate(VARIABLES)}
@@ -24,23 +26,27 @@ class Formula(NamedTuple):
     operators: int
 
 
-def _formula(random: Random, variables: list[str], budget: int) -> Formula:
+def _draw_formula(random: Random, variables: list[str], budget: int) -> Formula:
     if budget >= 2 and random.random() < 4 / 9:
-        left, right, sign = *(_formula(random, variables, budget // 2) for _ in range(2)), random.choice("&|")
+        left, right = (_draw_formula(random, variables, budget // 2) for _ in range(2))
+        sign = random.choice("&|")
         truth = left.truth & right.truth if sign == "&" else left.truth | right.truth
-        own = Formula(f"({left.text}({sign}{right.text}))", truth, left.operators + right.operators + 1)
+        formula = Formula(f"({left.text}({sign}{right.text}))", truth, left.operators + right.operators + 1)
     else:
-        own = Formula(name := random.choice(variables), TRUTH[name], 0)
-    return Formula(f"(~{own.text})", ALWAYS ^ own.truth, own.operators + 1) if random.random() < 1 / 3 else own
+        name = random.choice(variables)
+        formula = Formula(name, TRUTH[name], 0)
+    if random.random() < 1 / 3:
+        return Formula(f"(~{formula.text})", ALWAYS ^ formula.truth, formula.operators + 1)
+    return formula
 
 
 def _relation(x: int, y: int) -> str:
     if x & y in (x, y):
         return "=" if x == y else "<" if x & y == x else ">"
-    covering = x | y == ALWAYS
+    is_exhaustive = x | y == ALWAYS
     if x & y == 0:
-        return "^" if covering else "|"
-    return "v" if covering else "#"
+        return "^" if is_exhaustive else "|"
+    return "v" if is_exhaustive else "#"
 
 
 class Logic(Task):
@@ -49,14 +55,14 @@ class Logic(Task):
     levels: Levels = (1, 2, 3, 4, 5, 6)
 
     @model_validator(mode="after")
-    def _leaves_a_longer_test(self) -> Self:
+    def _check_longer_test_exists(self) -> Self:
         if max(self.levels) >= HIGHEST_LEVEL:
             raise ValueError(f"levels must stay below {HIGHEST_LEVEL}, where the longer test ends")
         return self
 
     def attempt(self, random: Random, level: int) -> Example | None:
-        variables = random.sample(VARIABLES, USED_AT_ONCE)
-        x, y = (_formula(random, variables, BUDGET) for _ in range(2))
+        variables = random.sample(VARIABLES, VARIABLES_PER_EXAMPLE)
+        x, y = (_draw_formula(random, variables, SIZE_BUDGET) for _ in range(2))
         if min(HIGHEST_LEVEL, max(x.operators, y.operators)) != level or {x.truth, y.truth} & {0, ALWAYS}:
             return None
         return Example.of(f"{x.text},{y.text}?", _relation(x.truth, y.truth))

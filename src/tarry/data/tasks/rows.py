@@ -1,4 +1,4 @@
-"""A task's examples as tensors [batch, time, (input, target)], in which ABSENT is padding or an unscored place."""
+"""Encoding a task's examples as tensors [batch, time, (input, target)]. ABSENT marks padding and unscored targets."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -18,29 +18,29 @@ ABSENT = -1
 class TaskRows:
     def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
         self.task, self._tokenizer = task, tokenizer
-        self._id_of = lru_cache(maxsize=None)(self._encode)
+        self._token_id = lru_cache(maxsize=None)(self._encode)
 
     def of(self, examples: Sequence[Example], answer_alone: bool = False) -> Tensor:
         rows = []
         for example in examples:
             targets = example.tested if answer_alone else example.targets
-            opening = [(token, ABSENT) for token in self._tokenizer.start_ids]
-            pairs = zip(map(self._id_of, example.text), map(self._id_of, targets), strict=True)
-            rows.append(torch.tensor([*opening, *pairs]))
+            prefix = [(token, ABSENT) for token in self._tokenizer.start_ids]
+            pairs = zip(map(self._token_id, example.text), map(self._token_id, targets), strict=True)
+            rows.append(torch.tensor([*prefix, *pairs]))
         return pad_sequence(rows, batch_first=True, padding_value=ABSENT)
 
     def batch(self, step: int, size: int, seed: int) -> Tensor:
-        """Fresh examples: a function of the arguments alone, so a resumed run needs no state."""
+        """Draws new examples that depend only on the arguments, so a resumed run needs no state."""
         random = Random(f"{seed} {step}")
         return self.of([self.task.draw(random, random.choice(self.task.levels), "training") for _ in range(size)])
 
     def held_out(self, tokens: int) -> tuple[Tensor, Tensor]:
-        """Rows to calibrate on and rows to validate on, each of about this many tokens, from every level."""
+        """Returns calibration rows and validation rows from every level, each set of about this many tokens."""
         levels = self.task.levels
-        for level in levels:  # refuse now what could not be tested later
+        for level in levels:  # a level without test examples fails here, before training
             self.task.held_out(level, "test", 1)
-        one_of_each = sum(len(self.task.held_out(level, "validation", 1)[0].text) for level in levels)
-        count = max(1, tokens // one_of_each)
+        one_example_per_level = sum(len(self.task.held_out(level, "validation", 1)[0].text) for level in levels)
+        count = max(1, tokens // one_example_per_level)
         examples = [example for level in levels for example in self.task.held_out(level, "validation", 2 * count)]
         return self.of(examples[::2]), self.of(examples[1::2], answer_alone=True)
 
@@ -55,5 +55,5 @@ class TaskRows:
 
 
 def inputs_of(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The ids and their mask."""
+    """Returns the input ids and their mask."""
     return rows[..., 0], rows[..., 0] != ABSENT

@@ -1,4 +1,4 @@
-"""What every generated task has: levels of difficulty, held-out examples, and a test at a greater length."""
+"""The base class of generated tasks, with levels of difficulty, held-out examples and a test on longer inputs."""
 
 import re
 import zlib
@@ -11,20 +11,20 @@ from tarry.errors import TarryError
 from tarry.settings import Settings
 
 Split = Literal["training", "validation", "test"]
-Marking = Literal["whole", "each", "choice"]  # an answer counts as one, by its targets, or among options
+Marking = Literal["whole", "each", "choice"]  # Accuracy counts whole answers, each target, or multiple choices.
 
 UNSCORED = " "
 SPLITS: tuple[Split, ...] = ("test", "validation", *["training"] * 6)  # type: ignore[arg-type]
-ATTEMPTS = 100_000
+MAX_ATTEMPTS = 100_000
 MAX_LEVEL = 4096
 
 
 def split_of(prompt: str) -> Split:
-    """By its hash, so that no test example is ever trained on, whatever the seeds."""
+    """A prompt's hash decides its split, so that no test example is ever trained on, whatever the seeds."""
     return SPLITS[zlib.crc32(prompt.encode()) % len(SPLITS)]
 
 
-def _levels(value: Any) -> Any:
+def _parse_levels(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if not re.fullmatch(r"\d{1,4}(-\d{1,4}|(\+\d{1,4})*)", value):
@@ -33,14 +33,16 @@ def _levels(value: Any) -> Any:
     return list(range(int(first), int(last) + 1)) if last else sorted({int(level) for level in value.split("+")})
 
 
-Levels = Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_LEVEL)], ...], BeforeValidator(_levels), Field(min_length=1)]
+Levels = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=MAX_LEVEL)], ...], BeforeValidator(_parse_levels), Field(min_length=1)
+]
 
 
 class Example(NamedTuple):
     """One character is one token."""
 
     text: str  # what the model reads
-    targets: str  # for each character, what the model should say there, or UNSCORED
+    targets: str  # for each character, what the model should predict there, or UNSCORED
     answer_length: int | None = 1  # a test scores this many last targets, or with None all of them
 
     @staticmethod
@@ -71,15 +73,15 @@ class Task(Settings):
     """Held-out examples for each level in a test."""
 
     def attempt(self, random: Random, level: int) -> Example | None:
-        """None where the draw has to be rejected."""
+        """Draws one example, or returns None if the draw is rejected."""
         raise NotImplementedError
 
     def longer(self) -> Self:
-        """The same task on longer inputs than training saw."""
+        """Returns the same task on longer inputs than training saw."""
         return self.model_copy(update={"levels": (2 * max(self.levels),)})
 
     def draw(self, random: Random, level: int, split: Split) -> Example:
-        for _ in range(ATTEMPTS):
+        for _ in range(MAX_ATTEMPTS):
             example = self.attempt(random, level)
             if example and split_of(example.prompt) == split:
                 return example
