@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-_HOMES = {
+_DEFINED_IN = {
     "Model": "checkpoint.model",
     "Past": "model.core.context",
     "Router": "model.depth.router",
@@ -23,7 +23,7 @@ _HOMES = {
     "describe": "model.registry",
     "diagnose": "study.diagnosis",
     "dry_run": "training.dry_run",
-    "evaluate": "evaluation.report",
+    "evaluate": "evaluation.evaluate",
     "export": "checkpoint.export",
     "gate_intervention": "evaluation.gates",
     "gate_usage": "evaluation.gates",
@@ -33,7 +33,7 @@ _HOMES = {
     "methods": "model.registry",
     "register": "model.registry",
     "retrofit": "retrofitting.run",
-    "save_inspection": "study.pictures",
+    "save_inspection": "study.inspection_report",
     "stream": "generation.text",
     "sweep_sizes": "study.sizes",
     "train": "training.run",
@@ -79,8 +79,8 @@ if TYPE_CHECKING:
     from tarry.checkpoint.tokenizer import Tokenizer
     from tarry.errors import TarryError
     from tarry.evaluation.bench import bench
+    from tarry.evaluation.evaluate import evaluate
     from tarry.evaluation.gates import gate_intervention, gate_usage
-    from tarry.evaluation.report import evaluate
     from tarry.generation.text import generate, stream
     from tarry.model.core.context import Past
     from tarry.model.core.dispatch import use_kernels
@@ -92,16 +92,16 @@ if TYPE_CHECKING:
     from tarry.study.comparison import compare
     from tarry.study.diagnosis import diagnose
     from tarry.study.inspection import inspect
-    from tarry.study.pictures import save_inspection
+    from tarry.study.inspection_report import save_inspection
     from tarry.study.sizes import sweep_sizes
     from tarry.training.dry_run import dry_run
     from tarry.training.run import train
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module 'tarry' has no attribute {name!r}")
-    return getattr(import_module(f"tarry.{_HOMES[name]}"), name)
+    return getattr(import_module(f"tarry.{_DEFINED_IN[name]}"), name)
 
 
 def __dir__() -> list[str]:

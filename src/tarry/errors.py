@@ -1,4 +1,4 @@
-"""The exception that stands for a mistake the user can mend, and help with its messages."""
+"""The exception for mistakes that a user can fix, and helpers for writing its messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,22 +7,22 @@ from typing import Any
 
 
 class TarryError(ValueError):
-    """Bad input. The message is one line that names the cause and the remedy."""
+    """Raised for bad input. The message is one line that names the cause and the remedy."""
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    """The valid name that `name` most resembles."""
+    """Returns the valid name that `name` most resembles."""
     return difflib.get_close_matches(name, list(valid), n=1, cutoff=0)[0]
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut down to fit in a one-line message."""
+    """Returns the first line of another library's error, to quote in a one-line message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
-    """A module that comes with one of the package's extras."""
+    """Imports an optional dependency, or raises an error that names the extra to install."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Reading small files, and writing any so that a kill leaves the old content or the new, never a mixture."""
+"""Reads small files, and writes files atomically, so that a crash leaves either the old content or the new."""
 
 import json
 import os
@@ -15,7 +15,7 @@ PARTIAL = ".partial"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if the block succeeds."""
+    """Yields a temporary path to write to, which atomically replaces `path` if the block succeeds."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         yield partial
@@ -39,17 +39,21 @@ def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
-        partial.write_bytes(json_bytes(value))
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, json_bytes(value))
 
 
 def read_whole(path: Path) -> bytes:
-    """A file that describes a model."""
+    """Reads a config or tokenizer file, and refuses one that is too large to be genuine."""
     try:
         with path.open("rb") as file:
             if (size := os.fstat(file.fileno()).st_size) > limits.JSON_BYTES:
-                raise TarryError(f"{path} has over {limits.JSON_BYTES:,} bytes, far more than a real one; restore it")
+                raise TarryError(f"{path} has over {limits.JSON_BYTES:,} bytes, too many for such a file; restore it")
             return file.read(size)
     except OSError as error:
         raise TarryError(f"cannot read {path}: {error.strerror}") from error

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar in a terminal, and a line now and then in a log."""
+"""Shows progress on standard error: as a bar in a terminal, and otherwise as an occasional line."""
 
 import sys
 import time
@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-Advance = Callable[[int, str], None]  # how much is done, and a note
+Advance = Callable[[int, str], None]  # takes the amount done so far, and a note to show beside it
 
 SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
 def progress_bar(title: str, total: int | None, *, show: bool, start: int = 0) -> Iterator[Advance]:
+    """Yields a function that reports progress. `start` is the amount that was done before a resume."""
     if not show:
         yield lambda done, note: None
     elif sys.stderr.isatty():
@@ -31,18 +32,18 @@ def progress_bar(title: str, total: int | None, *, show: bool, start: int = 0) -
             task = bar.add_task("", total=total, completed=start)
             yield lambda done, note: bar.update(task, completed=done, description=note)
     else:
-        began = last_line = time.monotonic()
+        start_time = last_print_time = time.monotonic()
 
         def print_line(done: int, note: str) -> None:
-            nonlocal last_line
+            nonlocal last_print_time
             now = time.monotonic()
-            if now - last_line < SECONDS_BETWEEN_LINES and done != total:
+            if now - last_print_time < SECONDS_BETWEEN_LINES and done != total:
                 return
-            last_line, status = now, str(done)
+            last_print_time, status = now, str(done)
             if total and done > start:
-                left = timedelta(seconds=round((now - began) * (total - done) / (done - start)))
+                time_left = timedelta(seconds=round((now - start_time) * (total - done) / (done - start)))
                 filled = 20 * done // total
-                status = f"[{'#' * filled:.<20}] {done}/{total}, {left} left"
+                status = f"[{'#' * filled:.<20}] {done}/{total}, {time_left} left"
             print(f"{title} {status}  {note}".rstrip(), file=sys.stderr, flush=True)
 
         yield print_line

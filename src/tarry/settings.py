@@ -1,4 +1,4 @@
-"""Typed, strict settings, and the routing of loose `key=value` pairs to the section that owns them."""
+"""The base class for typed settings, and helpers that sort `key=value` pairs into sections."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -9,19 +9,20 @@ from tarry.errors import TarryError, nearest
 
 
 class Settings(BaseModel):
-    """Base of every group of settings. A field's docstring is its help text."""
+    """The base class of every section of settings. A field's docstring is its help text."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_bool_for_other_types(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("it is not a switch")
+            raise ValueError("this setting does not take true or false")
         return value
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validates `values`, and raises the first problem as a one-line TarryError."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -32,18 +33,18 @@ class Settings(BaseModel):
             name = problem["loc"][0]
             if problem["type"] == "missing":
                 raise TarryError(f"the setting {name} is missing; give it a value") from None
-            given = values.get(str(name))
-            raise TarryError(f"{name} cannot be {given!r}: {reason[0].lower()}{reason[1:]}") from None
+            value = values.get(str(name))
+            raise TarryError(f"{name} cannot be {value!r}: {reason[0].lower()}{reason[1:]}") from None
 
     def refuse_changed(self, *names: str, because: str) -> None:
-        """For validators: a setting that would change nothing must stay at its default."""
+        """Raises if one of these settings is not at its default. Validators call it for settings with no effect."""
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"{name} has no effect {because}; leave it out")
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested tables as dotted keys."""
+    """Yields the items of nested mappings, with dotted keys."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
@@ -52,9 +53,9 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def distribute(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]) -> dict[str, dict[str, Any]]:
-    """Sort values into sections. A key is `section.name`, or a bare name that one section alone has."""
+    """Sorts values into sections. A key is `section.name`, or a bare name that only one section has."""
     full_names = [f"{section}.{name}" for section, kind in sections.items() for name in kind.model_fields]
-    sorted_values: dict[str, dict[str, Any]] = {section: {} for section in sections}
+    by_section: dict[str, dict[str, Any]] = {section: {} for section in sections}
     for key, value in flatten(values):
         matches = [full for full in full_names if key in (full, full.partition(".")[2])]
         if not matches:
@@ -65,19 +66,24 @@ def distribute(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]
         if len(matches) > 1:
             raise TarryError(f"the setting {key!r} is ambiguous; write {' or '.join(matches)}")
         section, _, name = matches[0].partition(".")
-        sorted_values[section][name] = value
-    return sorted_values
+        by_section[section][name] = value
+    return by_section
 
 
 def last_value(values: Mapping[str, Any], full_name: str, default: str) -> str:
-    """A setting that is needed before the sections are known, under its full or its bare name."""
-    found = [x for key, x in flatten(values) if key in (full_name, full_name.partition(".")[2]) and x is not None]
+    """Returns the last value given under a setting's full or bare name, for use before the sections are known."""
+    names = (full_name, full_name.partition(".")[2])
+    found = [value for key, value in flatten(values) if key in names and value is not None]
     return str(found[-1]) if found else default
 
 
 def name_and_values(text: str) -> tuple[str, dict[str, str]]:
-    """From `name,key=value,key=value`."""
+    """Parses `name,key=value,key=value`."""
     name, *assignments = (part.strip() for part in text.split(","))
-    if bare := [own for own in assignments if "=" not in own]:
-        raise TarryError(f"{bare[0]!r} in {text} is not key=value; write several values as 2-6 or 2+4+8")
-    return name, {key.strip(): value.strip() for key, _, value in (own.partition("=") for own in assignments)}
+    values = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise TarryError(f"{assignment!r} in {text} is not key=value; write several values as 2-6 or 2+4+8")
+        values[key.strip()] = value.strip()
+    return name, values

@@ -1,6 +1,6 @@
-"""Showing text that is not ours."""
+"""Makes untrusted text safe to display."""
 
 
 def visible(text: str) -> str:
-    """With escapes for whatever would move a cursor, recolour a terminal or turn the writing around."""
+    """Escapes unprintable characters, which could move the cursor, recolour a terminal or reverse the text."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

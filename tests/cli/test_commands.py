@@ -48,9 +48,9 @@ def test_eval(cli, run, trained, corpus):
 def test_generate(cli, run, trained):
     options = ["--max-new-tokens", 20, "--seed", 4, "--budget", 0.7, "--top-k", 5, "--device", "cpu"]
     expected = tarry.generate(trained, ["The", "A dog"], max_new_tokens=20, seed=4, budget=0.7, top_k=5)
-    status, printed, remarks = cli("generate", run, "The", *options)
+    status, printed, error = cli("generate", run, "The", *options)
     assert (status, printed) == (0, expected[0] + "\n")
-    assert "(0.7 requested)" in remarks
+    assert "(0.7 requested)" in error
     batch = json.loads(cli("generate", run, "The", "A dog", *options, "--json")[1])
     assert [row["text"] for row in batch["continuations"]] == expected
 
@@ -120,10 +120,10 @@ def test_a_mistake_gets_one_line_and_status_2_and_leaves_nothing(
 
 
 def test_running_out_of_memory_is_one_line(cli, monkeypatch):
-    monkeypatch.setattr(tarry, "load", lambda *given, **options: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(tarry, "load", lambda *arguments, **options: torch.empty(2**60, dtype=torch.uint8))
     assert cli("generate", "any", "text")[::2] == (
         2,
-        "tarry: error: out of memory; use shorter rows, more accumulation or a smaller model\n",
+        "tarry: error: out of memory; use shorter sequences, more gradient accumulation or a smaller model\n",
     )
 
 
@@ -134,12 +134,12 @@ def test_a_terminal_that_knows_only_ascii_still_gets_its_result(monkeypatch):
 
 
 def test_the_shell_completes_commands_and_options():
-    def offered(line):
+    def completions(line):
         shell = {"_TARRY_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
         return subprocess.check_output([sys.executable, "-m", "tarry"], env=os.environ | shell, text=True).split()
 
-    assert offered("tarry ret") == ["retrofit"]
-    assert offered("tarry train --ten") == ["--tensorboard"]
+    assert completions("tarry ret") == ["retrofit"]
+    assert completions("tarry train --ten") == ["--tensorboard"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

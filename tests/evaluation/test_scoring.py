@@ -36,12 +36,12 @@ def test_a_tokenizer_that_wants_bos_gets_it_in_every_window(tmp_path):
     assert result.bits_per_byte == pytest.approx(6 * math.log2(268) / len(" the the the é".encode()))
 
 
-def test_scoring_is_causal_even_in_training_mode_and_the_teacher_is_labelled(trained, corpus):
+def test_scoring_is_causal_even_in_training_mode_and_top_k_routing_is_labelled(trained, corpus):
     causal = tarry.evaluate(trained, corpus, max_tokens=640)
     assert tarry.evaluate(trained.train(), corpus, max_tokens=640) == causal
-    teacher = tarry.evaluate(trained, corpus, max_tokens=640, routing="teacher")
-    assert (teacher.routing, teacher.budget_requested) == ("teacher", None)
-    assert teacher.layers[0]["rate"] == pytest.approx(31 / 63)
+    top_k = tarry.evaluate(trained, corpus, max_tokens=640, routing="teacher")
+    assert (top_k.routing, top_k.budget_requested) == ("teacher", None)
+    assert top_k.layers[0]["rate"] == pytest.approx(31 / 63)
 
 
 @pytest.mark.parametrize(("foreseen", "precision", "recall"), [([0, 0, 0, 0], None, 0), ([1, 1, 0, 0], 0.5, 1)])

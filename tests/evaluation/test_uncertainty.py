@@ -26,49 +26,49 @@ def eve(folder):
     return tarry.load(folder, device="cpu")
 
 
-def plainly(p, targets):
-    """From probabilities [passes, tokens, vocabulary], by the definitions."""
-    mean, at = p.mean(0), np.arange(len(targets))
-    nll, right, confidence = -np.log(mean[at, targets]), mean.argmax(1) == targets, mean.max(1)
+def reference_metrics(p, targets):
+    """Computes each metric by its definition, from probabilities [passes, tokens, vocabulary]."""
+    mean, positions = p.mean(0), np.arange(len(targets))
+    nll, right, confidence = -np.log(mean[positions, targets]), mean.argmax(1) == targets, mean.max(1)
     bins = [(low / 15 < confidence) & (confidence <= (low + 1) / 15) for low in range(15)]
     return {
-        "cross_entropy": -np.log(p[:, at, targets]).mean(),
+        "cross_entropy": -np.log(p[:, positions, targets]).mean(),
         "monte_carlo_nll": nll.mean(),
         "accuracy": right.mean(),
-        "ece": sum(own.mean() * abs(right[own].mean() - confidence[own].mean()) for own in bins if own.any()),
+        "ece": sum(mask.mean() * abs(right[mask].mean() - confidence[mask].mean()) for mask in bins if mask.any()),
         "cvar_nll": np.sort(nll)[-math.ceil(0.05 * len(nll)) :].mean(),
         "mutual_information": (p * np.log(p / mean)).sum(-1).mean(),
         "conditional_variance": p.var(0).sum(-1).mean(),
-        "target_variance": p.var(0)[at, targets].mean(),
+        "target_variance": p.var(0)[positions, targets].mean(),
         "flip_rate": (p.argmax(-1) != mean.argmax(-1)).mean(),
     }
 
 
-@pytest.mark.parametrize("states_at_once", [100, 10_000])
-def test_the_metrics_equal_their_definitions_however_the_text_is_batched(eve, corpus, monkeypatch, states_at_once):
-    monkeypatch.setattr(uncertainty, "STATES_AT_ONCE", states_at_once)
+@pytest.mark.parametrize("max_hidden_states", [100, 10_000])
+def test_the_metrics_equal_their_definitions_however_the_text_is_batched(eve, corpus, monkeypatch, max_hidden_states):
+    monkeypatch.setattr(uncertainty, "MAX_HIDDEN_STATES", max_hidden_states)
     rows = torch.stack(list(text_rows(eve, corpus, max_tokens=640)))
     with torch.no_grad():
         logits = torch.stack([eve(rows[:, :-1], seed=seed).logits.flatten(0, 1) for seed in sample_seeds(7, 5)])
-    expected = plainly(logits.double().softmax(-1).numpy(), rows[:, 1:].flatten().numpy())
-    found = tarry.evaluate(eve, corpus, max_tokens=640, samples=5, seed=7).uncertainty
-    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3)
+    expected = reference_metrics(logits.double().softmax(-1).numpy(), rows[:, 1:].flatten().numpy())
+    metrics = tarry.evaluate(eve, corpus, max_tokens=640, samples=5, seed=7).uncertainty
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-3)
     assert min(expected.values()) > 0
 
 
 def test_two_passes_that_contradict_each_other_have_a_closed_form():
     passes = torch.tensor([[[0.0, -200.0]], [[-200.0, 0.0]]])
-    found = {name: float(value) for name, value in uncertainty.token_measures(passes, torch.tensor([0])).items()}
-    assert [found[name] for name in ("mutual_information", "monte_carlo_nll")] == pytest.approx([math.log(2)] * 2)
-    assert (found["cross_entropy"], found["conditional_variance"], found["flip_rate"]) == (100, 0.5, 0.5)
+    metrics = {name: float(value) for name, value in uncertainty.metrics_from_logits(passes, torch.tensor([0])).items()}
+    assert [metrics[name] for name in ("mutual_information", "monte_carlo_nll")] == pytest.approx([math.log(2)] * 2)
+    assert (metrics["cross_entropy"], metrics["conditional_variance"], metrics["flip_rate"]) == (100, 0.5, 0.5)
 
 
 def test_a_deterministic_model_and_a_single_pass_show_no_disagreement(trained, eve, corpus):
     for model, samples in ((trained, 3), (eve, 1)):
         result = tarry.evaluate(model, corpus, max_tokens=300, samples=samples)
-        own = result.uncertainty
-        assert own["mutual_information"] == own["conditional_variance"] == own["flip_rate"] == 0
-        assert [own["cross_entropy"], own["monte_carlo_nll"]] == pytest.approx([result.loss] * 2, rel=1e-5)
+        metrics = result.uncertainty
+        assert metrics["mutual_information"] == metrics["conditional_variance"] == metrics["flip_rate"] == 0
+        assert [metrics["cross_entropy"], metrics["monte_carlo_nll"]] == pytest.approx([result.loss] * 2, rel=1e-5)
         assert (result.latents is None) == (model is trained)
 
 
@@ -78,7 +78,7 @@ def test_a_block_whose_latents_go_unread_is_not_useful(eve, corpus):
     eve.blocks[1].ffn.mean.bias.data.fill_(0.3)
     eve.blocks[1].ffn.log_sigma.requires_grad_(False).weight.zero_()
     eve.blocks[1].ffn.log_sigma.bias.zero_()
-    # Attention alone solves this text, so drown it in the first block's latents and let the head read those.
+    # Attention alone solves this text, so the first block's latents are scaled up and the head is trained on them.
     eve.blocks[0].ffn.output.weight.data.normal_(std=30, generator=torch.Generator().manual_seed(0))
     rows = torch.tensor(list(corpus.read_bytes()[:4096])).view(-1, 32)
     hidden, optimizer = eve(rows[:, :-1]).hidden.detach(), torch.optim.Adam(eve.head.parameters(), 0.05)
@@ -119,19 +119,19 @@ def test_generation_reports_what_whole_passes_over_its_text_give(eve):
     prompts = ["The cat sees", "A"]
     generation = tarry.stream(eve, prompts, samples=3, seed=4, temperature=0, max_new_tokens=10, stop="ea")
     list(generation)
-    for prompt, made, reported in zip(prompts, generation.token_ids, generation.uncertainty, strict=True):
-        ids = torch.tensor([eve.tokenizer.encode(prompt) + made[:-1]])
+    for prompt, new_ids, reported in zip(prompts, generation.token_ids, generation.uncertainty, strict=True):
+        ids = torch.tensor([eve.tokenizer.encode(prompt) + new_ids[:-1]])
         with torch.no_grad():
-            passes = [eve(ids, seed=seed).logits[0, -len(made) :] for seed in sample_seeds(4, 3)]
-        expected = uncertainty.token_measures(passes, torch.tensor(made))
+            passes = [eve(ids, seed=seed).logits[0, -len(new_ids) :] for seed in sample_seeds(4, 3)]
+        expected = uncertainty.metrics_from_logits(passes, torch.tensor(new_ids))
         assert expected["accuracy"].all()
         for name in ("entropy", "mutual_information", "conditional_variance", "flip_rate"):
-            assert [getattr(own, name) for own in reported] == pytest.approx(expected[name].tolist(), abs=1e-4)
+            assert [getattr(token, name) for token in reported] == pytest.approx(expected[name].tolist(), abs=1e-4)
 
 
 def test_the_generate_command_gives_each_tokens_uncertainty(folder, cli):
     command = ["generate", folder, "The", "--max-new-tokens", 5]
     plain, one = (json.loads(cli(*command, *more, "--json")[1])["continuations"][0] for more in ([], ["--samples", 1]))
-    assert [own["mutual_information"] for own in one.pop("uncertainty")] == [0] * 5
+    assert [token["mutual_information"] for token in one.pop("uncertainty")] == [0] * 5
     assert one == plain
     assert "mutual information" in cli(*command, "--samples", 4)[1]

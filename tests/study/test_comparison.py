@@ -31,24 +31,26 @@ def rows_of(path):
 
 @pytest.fixture
 def trainings(monkeypatch):
-    seen, train = [], comparison.train
-    monkeypatch.setattr(comparison, "train", lambda method, **more: seen.append(method) or train(method, **more))
-    return seen
+    methods, train = [], comparison.train
+    monkeypatch.setattr(
+        comparison, "train", lambda method, **options: methods.append(method) or train(method, **options)
+    )
+    return methods
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, corpus):
-    """The result, and each step's first row."""
+    """Returns a comparison's result, the first row of each training batch, and the folder."""
     out, batches, step = tmp_path_factory.mktemp("compare"), [], Trainer._step
 
-    def watched(self, done):
+    def recording(self, done):
         batches.append(tuple(self.lesson.batch(done, 1, self.settings.seed)[0].tolist()))
         return step(self, done)
 
     named = {HOSTILE: {"method": "dense", "layers": 1}}
     settings = SMALL | {"tokenizer": "bpe", "vocab_size": 280, "sweep": {"capacity": [0.25, 0.75]}, "entrants": named}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "_step", watched)
+        patch.setattr(Trainer, "_step", recording)
         return (
             tarry.compare("dense,sdt", data=corpus, test=corpus, test_tokens=660, out=out, seeds=2, **settings),
             batches,
@@ -56,7 +58,7 @@ def finished(tmp_path_factory, corpus):
         )
 
 
-def test_every_entrant_reads_the_same_tokens_in_the_same_order(finished):
+def test_every_candidate_reads_the_same_tokens_in_the_same_order(finished):
     result, batches, _ = finished
     labels = ["dense", "sdt, capacity=0.25", "sdt, capacity=0.75", HOSTILE]
     assert [(row["entrant"], row["seeds"]) for row in result["entrants"]] == [(label, 2) for label in labels]
@@ -69,16 +71,16 @@ def test_the_numbers_are_those_of_the_saved_models(finished, corpus):
     row, runs = result["entrants"][1], result["runs"][2:4]
     models = [tarry.load(out / run["folder"], device="cpu") for run in runs]
     for model in models:
-        model.config = model.config.parse("sdt", model.config.values(), {"context": 33})  # as a row has its target
-    causal, teacher = (
+        model.config = model.config.parse(
+            "sdt", model.config.values(), {"context": 33}
+        )  # a row also holds its last target
+    causal, top_k = (
         [tarry.evaluate(model, corpus, max_tokens=660, routing=routing).loss for model in models]
         for routing in ("causal", "teacher")
     )
-    assert (row["loss"], row["flattery"]) == pytest.approx(
-        (sum(causal) / 2, (sum(causal) - sum(teacher)) / 2), abs=1e-5
-    )
+    assert (row["loss"], row["flattery"]) == pytest.approx((sum(causal) / 2, (sum(causal) - sum(top_k)) / 2), abs=1e-5)
     assert row["difference"] == pytest.approx(row["loss"] - result["entrants"][0]["loss"])
-    assert (row["against"], row["parameters"]) == ("dense", sum(x.numel() for x in models[0].parameters()))
+    assert (row["against"], row["parameters"]) == ("dense", sum(weight.numel() for weight in models[0].parameters()))
     dense, _, _, shallow = result["entrants"]
     assert dense["training_flops"] == pytest.approx(3 * 5 * 8 * 32 * dense["flops_per_token"], rel=0.01)
     assert dense["training_bytes"] > shallow["training_bytes"] > 12 * shallow["parameters"]
@@ -90,7 +92,7 @@ def test_the_report_is_self_contained_and_its_files_agree(finished):
     assert json.loads((out / "report.json").read_text("utf-8")) | {"folder": str(out)} == result
     assert [float(row["loss"]) for row in table] == [row["loss"] for row in result["entrants"]]
     assert all(f"{row['loss']:.3f}" in page for row in result["entrants"])
-    assert (len(rows_of(out / "runs.csv")), len({x["curve"] for x in rows_of(out / "curves.csv")})) == (8, 3)
+    assert (len(rows_of(out / "runs.csv")), len({row["curve"] for row in rows_of(out / "curves.csv")})) == (8, 3)
     assert [source[:5] for source in re.findall('(?:src|href)="(.*?)"', page)] == ["data:"] * 5
     assert ("<script" in page, "=&lt;script&gt;$_$" in page, table[3]["entrant"]) == (False, True, f"'{HOSTILE}")
     assert not list(out.glob("unfinished-*"))
@@ -132,7 +134,7 @@ def test_the_rate_is_chosen_on_validation_and_a_task_is_scored_on_its_test(tmp_p
 
 
 @pytest.mark.parametrize(("match", "key"), [("parameters", "parameters"), ("training-flops", "training_flops")])
-def test_entrants_are_matched_at_each_point_of_a_sweep(corpus, tmp_path, match, key):
+def test_candidates_are_matched_at_each_point_of_a_sweep(corpus, tmp_path, match, key):
     settings = SMALL | {"sweep": {"layers": [2, 4]}, "match": match, "estimate_only": True}
     plan = tarry.compare("dense,stt,cotformer,moe", data=corpus, out=tmp_path / "x", **settings)
     costs = [row[key] for row in plan["entrants"]]
@@ -158,19 +160,19 @@ def test_different_tokenizers_are_compared_in_bits_per_byte(cli, corpus, tmp_pat
 
 
 def test_different_tokenizers_are_tested_on_the_same_bytes_even_after_an_estimate(corpus, tmp_path, monkeypatch):
-    spelt, scores = [], comparison.measuring.scores
+    test_bytes, score_on_test = [], comparison.measurements.score_on_test
 
-    def watched(model, material):
-        spelt.append(b"".join(material.tokenizer.token_bytes(x) for row in material.scored for x in row.tolist()))
-        return scores(model, material)
+    def recording(model, data):
+        test_bytes.append(b"".join(data.tokenizer.token_bytes(token) for row in data.test for token in row.tolist()))
+        return score_on_test(model, data)
 
-    monkeypatch.setattr(comparison.measuring, "scores", watched)
+    monkeypatch.setattr(comparison.measurements, "score_on_test", recording)
     arguments = {"data": corpus, "test": corpus, "out": tmp_path, "sweep": {"tokenizer": ["bytes", "bpe"]}, **SMALL}
     for estimate_only in (True, False):
         result = tarry.compare("dense", test_tokens=500, seeds=1, estimate_only=estimate_only, **arguments)
     assert result["entrants"][1]["verdict"] == "noise unknown"
-    assert spelt[0].startswith(spelt[1])
-    assert len(spelt[0]) - 15 < len(spelt[1])
+    assert test_bytes[0].startswith(test_bytes[1])
+    assert len(test_bytes[0]) - 15 < len(test_bytes[1])
 
 
 def test_a_tokenizer_that_changes_under_its_name_makes_another_run(corpus, tmp_path, trainings):
@@ -180,9 +182,9 @@ def test_a_tokenizer_that_changes_under_its_name_makes_another_run(corpus, tmp_p
     assert len(trainings) == 2
 
 
-def test_a_setting_applies_to_the_entrants_that_have_it():
+def test_a_setting_applies_to_the_candidates_that_have_it():
     named = {"fixed": {"method": "mod", "capacity": 0.9}}
-    entrants = read_plan(
+    candidates = read_plan(
         {
             "methods": "dense,mod",
             "repeats": 2,
@@ -190,8 +192,14 @@ def test_a_setting_applies_to_the_entrants_that_have_it():
             "entrants": named | {"loop": {"method": "pause"}},
         }
     )[1]
-    assert [own.label for own in entrants] == ["dense", "mod, capacity=0.1", "mod, capacity=0.2", "fixed", "loop"]
-    assert (entrants[3].config.settings["mod"].capacity, entrants[4].config.settings["pause"].repeats) == (0.9, 2)
+    assert [candidate.label for candidate in candidates] == [
+        "dense",
+        "mod, capacity=0.1",
+        "mod, capacity=0.2",
+        "fixed",
+        "loop",
+    ]
+    assert (candidates[3].config.settings["mod"].capacity, candidates[4].config.settings["pause"].repeats) == (0.9, 2)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
-from tarry.study.diagnosis import Scatter, rank_correlation
+from tarry.study.diagnosis import RunningCovariance, rank_correlation
 
 TEXT = "Zoë sees 日本.\nThe cat likes tea"
 HOSTILE = "=1+1 <img src=x onerror=alert(1)> [red]\x1b[2J\u202e :smile: $_$"
@@ -109,15 +109,15 @@ def test_mistakes_are_named(cli, run, arguments, message):
 
 
 def test_isotropy_of_known_clouds():
-    noise, found = torch.randn(400, 40, generator=torch.Generator().manual_seed(0)), []
+    noise, results = torch.randn(400, 40, generator=torch.Generator().manual_seed(0)), []
     for cloud in (noise + 9, noise * (torch.arange(40) < 4), noise * 0 + 1):
-        scatter = Scatter()
+        covariance = RunningCovariance()
         for part in cloud.split(77):
-            scatter.add(part)
-        found.append(scatter.isotropy())
-    assert found[0]["used_share"] == pytest.approx(found[0]["if_isotropic"], abs=0.015)
-    assert (found[1]["used_share"], found[1]["top_direction"]) == pytest.approx((4 / 40, 1 / 4), rel=0.2)
-    assert found[2]["used_share"] is None
+            covariance.add(part)
+        results.append(covariance.isotropy())
+    assert results[0]["used_share"] == pytest.approx(results[0]["if_isotropic"], abs=0.015)
+    assert (results[1]["used_share"], results[1]["top_direction"]) == pytest.approx((4 / 40, 1 / 4), rel=0.2)
+    assert results[2]["used_share"] is None
 
 
 def test_rank_correlation_with_ties():
@@ -137,7 +137,7 @@ def test_the_diagnosis_equals_one_made_from_hooks(trained, corpus):
     updates = changes[0].view(20, 63, -1)[:, 1:].flatten(0, 1)
     variances, sizes = torch.linalg.eigvalsh(updates.T.cov()), updates.square().mean(-1)
     assert result["isotropy"][0]["top_direction"] == pytest.approx(float(variances[-1] / variances.sum()), abs=1e-4)
-    expected = [rank_correlation(sizes, own.flatten()) for own in (losses[:, 1:], losses[:, :-1])]
+    expected = [rank_correlation(sizes, loss.flatten()) for loss in (losses[:, 1:], losses[:, :-1])]
     assert [result["tracking"][0][name] for name in ("next_loss", "own_loss")] == pytest.approx(expected, abs=1e-3)
 
 

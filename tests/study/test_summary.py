@@ -7,14 +7,14 @@ def runs(*losses):
     return [{"seed": seed, "loss": loss} for seed, loss in enumerate(losses)]
 
 
-@pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
-def test_quantiles_are_those_of_the_tables(freedom, tabled):
-    assert summary.student_t(freedom) == pytest.approx(tabled, abs=1e-3)
+@pytest.mark.parametrize(("degrees_of_freedom", "expected"), [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
+def test_quantiles_are_those_of_the_tables(degrees_of_freedom, expected):
+    assert summary.t_quantile(degrees_of_freedom) == pytest.approx(expected, abs=1e-3)
 
 
 def test_an_interval_needs_two_values():
-    assert summary.interval([1, 2, 3]) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
-    assert (summary.interval([1]), summary.interval([])) == ((1, None), (None, None))
+    assert summary.mean_and_margin([1, 2, 3]) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
+    assert (summary.mean_and_margin([1]), summary.mean_and_margin([])) == ((1, None), (None, None))
 
 
 @pytest.mark.parametrize(
@@ -27,10 +27,10 @@ def test_an_interval_needs_two_values():
     ],
 )
 def test_differences_are_paired_by_seed(losses, verdict):
-    assert summary.difference(runs(*losses), runs(1, 2, 3), "loss")["verdict"] == verdict
+    assert summary.paired_difference(runs(*losses), runs(1, 2, 3), "loss")["verdict"] == verdict
 
 
-def test_a_frontier_has_those_that_nobody_beats():
+def test_a_frontier_has_the_candidates_that_none_dominates():
     points = {"slow": (1.0, 9, 9), "fast": (2.0, 1, 9), "beaten": (2.5, 1, 3), "twin": (1.0, 9, 9)}
     rows = [
         {
@@ -43,7 +43,7 @@ def test_a_frontier_has_those_that_nobody_beats():
         }
         for name, (loss, flops, ms) in points.items()
     ]
-    summary.judge(rows, {name: runs(own[0], own[0]) for name, own in points.items()}, "loss")
-    everywhere = list(summary.COSTS)
+    summary.add_verdicts(rows, {name: runs(point[0], point[0]) for name, point in points.items()}, "loss")
+    everywhere = list(summary.FRONTIER_COSTS)
     assert [row["frontiers"] for row in rows] == [everywhere, ["flops_per_token"], ["decode_ms"], everywhere]
     assert [row["against_best"] for row in rows] == ["best", "worse", "worse", "within noise"]

@@ -1,1 +1,1 @@
-"""Arguments and printing. Each command is a thin call of a public function."""
+"""The command line. Each command parses its arguments, calls one public function and prints the result."""

@@ -1,4 +1,4 @@
-"""The `tarry` command. The library is imported inside each command, so that `--help` is instant."""
+"""The `tarry` command. The library is imported only when a command runs, so that `--help` is instant."""
 
 import io
 import logging
@@ -13,14 +13,16 @@ import typer
 from typer import Argument, Option
 
 import tarry
-from tarry.cli import analyses, ecosystem, options, printing, studies
+from tarry.cli import interop_commands, options, output, study_commands
+from tarry.cli.evaluation_output import print_evaluation
+from tarry.cli.terminal import LogHandler, is_rank_zero, print_error, print_json
 from tarry.errors import TarryError
 
 app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"tarry {tarry.__version__}")
         raise typer.Exit
 
@@ -37,50 +39,60 @@ def _tarry(
 
 @app.command()
 def train(
-    method: Annotated[str | None, Option(help="See `tarry methods`. [default: sdt]", metavar="M")] = None,
+    method: Annotated[str | None, Option(help="The method; see `tarry methods`. [default: sdt]", metavar="M")] = None,
     data: options.DataOrTask = None,
     out: Annotated[Path | None, Option(help="The run's folder. [default: runs/M]", metavar="DIR")] = None,
     steps: options.Steps = None,
     seed: options.Seed = None,
     start_from: Annotated[str | None, Option("--from", help="Fine-tune this model.", metavar="MODEL")] = None,
     tensorboard: options.TensorBoard = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only show the parameters, FLOPs and memory.")] = False,
-    processes: Annotated[int | None, Option(help="That a dry run reckons with. [default: 1]", metavar="N")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the parameters, FLOPs and memory.")] = False,
+    processes: Annotated[
+        int | None, Option(help="The number of processes that --dry-run assumes. [default: 1]", metavar="N")
+    ] = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
     plugin: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
-    """Train or fine-tune, then calibrate. The same command again resumes."""
+    """Train or fine-tune a model, then calibrate its budgets. Repeat the command to resume."""
     flags = {"method": method, "steps": steps, "seed": seed, "tensorboard": tensorboard or None}
-    settings = options.settings(config, assignments, **flags)
+    settings = options.merge_settings(config, assignments, **flags)
     if dry_run:
         cost = tarry.dry_run(start_from=start_from, processes=1 if processes is None else processes, settings=settings)
-        printing.as_json(cost) if json else printing.dry_run(cost)
+        if json:
+            print_json(cost)
+        else:
+            output.print_dry_run(cost)
         return
     if processes is not None:
         raise TarryError(f"--processes is for --dry-run; to train, run torchrun --nproc-per-node {processes} -m tarry")
     result = tarry.train(data=data or (), out=out, start_from=start_from, progress=True, settings=settings)
-    if printing.speaks():
-        printing.as_json(result) if json else printing.run_result(result)
+    if is_rank_zero():
+        if json:
+            print_json(result)
+        else:
+            output.print_training(result)
 
 
 @app.command()
 def retrofit(
     model: options.Model,
     out: Annotated[Path, Option(help="The run's folder.", metavar="DIR")],
-    method: Annotated[str | None, Option(help="A method, prune or hybrid. [default: predictive]", metavar="M")] = None,
+    method: Annotated[
+        str | None, Option(help="The method to add, or prune, or hybrid. [default: predictive]", metavar="M")
+    ] = None,
     data: options.Data = None,
     steps: options.Steps = None,
     seed: options.Seed = None,
     budget: Annotated[
-        float | None, Option(help="The default budget; for prune, the share to keep.", metavar="B")
+        float | None, Option(help="The default budget; for prune, the share of layers to keep.", metavar="B")
     ] = None,
     max_loss: Annotated[
-        str | None, Option(help="Default to the lowest budget within this loss of perplexity.", metavar="5%")
+        str | None, Option(help="Default to the lowest budget that raises perplexity by at most this.", metavar="5%")
     ] = None,
     keep: Annotated[
-        int | None, Option(help="For hybrid: layers that keep softmax attention. [default: a quarter]", metavar="K")
+        int | None, Option(help="For hybrid: how many layers keep softmax attention. [default: a quarter]", metavar="K")
     ] = None,
     tensorboard: options.TensorBoard = False,
     config: options.Config = None,
@@ -88,56 +100,65 @@ def retrofit(
     plugin: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
-    """Make a pretrained model cheaper. The same command again resumes."""
+    """Make a pretrained model cheaper to run. Repeat the command to resume."""
     flags = {"method": method, "steps": steps, "seed": seed, "budget": budget, "max_loss": max_loss, "keep": keep}
-    settings = options.settings(config, assignments, **flags, tensorboard=tensorboard or None)
+    settings = options.merge_settings(config, assignments, **flags, tensorboard=tensorboard or None)
     result = tarry.retrofit(model, out=out, data=data or (), progress=True, settings=settings)
-    if printing.speaks():
-        printing.as_json(result) if json else printing.retrofit_result(result)
+    if is_rank_zero():
+        if json:
+            print_json(result)
+        else:
+            output.print_retrofit(result)
 
 
 @app.command("eval")
 def evaluate(
     model: options.Model,
-    data: Annotated[list[Path], Option(help=f"{options.TEXT}; or task:NAME.", metavar="PATH")],
+    data: Annotated[list[Path], Option(help=f"{options.DATA_HELP}, repeatable; or task:NAME.", metavar="PATH")],
     budget: options.Budget = None,
     hold: options.Hold = False,
     context: options.Context = None,
     max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
     teacher: Annotated[
-        bool, Option("--teacher", help="A diagnostic: select as in training, seeing the future.")
+        bool,
+        Option("--teacher", help="Use top-k routing, as in training. It sees future tokens, so it is a diagnostic."),
     ] = False,
     samples: Annotated[
-        int | None, Option(help="Also measure uncertainty, over this many passes with their own noise.", metavar="S")
+        int | None, Option(help="Also measure uncertainty, over this many Monte-Carlo samples.", metavar="S")
     ] = None,
-    seed: Annotated[int, Option(help="Of the model's noise, if it has any.", metavar="N")] = 0,
-    gates: Annotated[bool, Option("--gates", help="Also analyse value gates, and shut or flatten them.")] = False,
-    gate_layer: Annotated[int | None, Option(help="Intervene on this layer's gates only.", metavar="N")] = None,
-    gate_head: Annotated[int | None, Option(help="Intervene on this head's gates only.", metavar="N")] = None,
+    seed: Annotated[int, Option(help="Seeds the model's noise, if it has any.", metavar="N")] = 0,
+    gates: Annotated[
+        bool, Option("--gates", help="Also analyse SATFormer's value gates, and ablate them to zero and to their mean.")
+    ] = False,
+    gate_layer: Annotated[int | None, Option(help="Ablate only this layer's gates.", metavar="N")] = None,
+    gate_head: Annotated[int | None, Option(help="Ablate only this head's gates.", metavar="N")] = None,
     text_field: options.TextField = "text",
-    changes: options.Changes = None,
+    overrides: options.Overrides = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
     plugin: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
-    """Measure quality and cost on text."""
-    loaded = tarry.load(model, weights=weights, device=device, settings=options.settings(None, changes))
-    reading: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "text_field": text_field}
-    reading |= {"budget": budget, "seed": seed}
-    analysed = {}
+    """Measure a model's quality and cost on text or on a task."""
+    loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
+    shared: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "text_field": text_field}
+    shared |= {"budget": budget, "seed": seed}
+    gate_analysis = {}
     if gates or gate_layer is not None or gate_head is not None:
         if hold or teacher:
             raise TarryError("gates are analysed under plain causal routing; leave --hold and --teacher out")
         interventions = [
-            tarry.gate_intervention(loaded, data, kind, layer=gate_layer, head=gate_head, **reading)
+            tarry.gate_intervention(loaded, data, kind, layer=gate_layer, head=gate_head, **shared)
             for kind in ("zero", "mean")
         ]
-        analysed["gates"] = tarry.gate_usage(loaded, data, **reading) | {"interventions": interventions}
+        gate_analysis["gates"] = tarry.gate_usage(loaded, data, **shared) | {"interventions": interventions}
     routing: Any = "teacher" if teacher else "causal"
-    scored = tarry.evaluate(loaded, data, hold=hold, routing=routing, samples=samples, progress=True, **reading)
-    result = asdict(scored) | analysed
-    printing.as_json(result) if json else analyses.evaluation(result)
+    evaluation = tarry.evaluate(loaded, data, hold=hold, routing=routing, samples=samples, progress=True, **shared)
+    result = asdict(evaluation) | gate_analysis
+    if json:
+        print_json(result)
+    else:
+        print_evaluation(result)
 
 
 @app.command()
@@ -150,23 +171,26 @@ def generate(
     hold: options.Hold = False,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a message, in the model's chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message for --chat.")] = None,
-    max_new_tokens: Annotated[int, Option(help="For each prompt.", metavar="N")] = 128,
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens.")] = None,
-    top_p: Annotated[float, Option(help="Sample among the likeliest tokens with this much probability.")] = 1.0,
-    seed: Annotated[int, Option(help="Of the sampling, and of the model's noise.", metavar="N")] = 0,
-    stop: Annotated[list[str] | None, Option(help="End at this text; repeatable.")] = None,
+    max_new_tokens: Annotated[int, Option(help="The most tokens to generate per prompt.", metavar="N")] = 128,
+    temperature: Annotated[float, Option(help="The sampling temperature; 0 is greedy decoding.")] = 0.8,
+    top_k: Annotated[int | None, Option(help="Sample only from this many of the most likely tokens.")] = None,
+    top_p: Annotated[
+        float, Option(help="Sample only from the most likely tokens that add up to this probability.")
+    ] = 1.0,
+    seed: Annotated[int, Option(help="Seeds the sampling and the model's noise.", metavar="N")] = 0,
+    stop: Annotated[list[str] | None, Option(help="Stop generating at this text; repeatable.")] = None,
     samples: Annotated[
-        int | None, Option(help="Average this many noisy passes, and report each token's uncertainty.", metavar="S")
+        int | None,
+        Option(help="Average this many Monte-Carlo samples, and report each token's uncertainty.", metavar="S"),
     ] = None,
-    changes: options.Changes = None,
+    overrides: options.Overrides = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
     plugin: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Continue a prompt, streaming the text."""
-    loaded = tarry.load(model, weights=weights, device=device, settings=options.settings(None, changes))
+    loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
     generation = tarry.stream(
         loaded,
         prompts,
@@ -183,33 +207,38 @@ def generate(
         samples=samples,
     )
     requested = loaded.default_budget if budget is None else budget
-    printing.generation(generation, prompts, requested, json, loaded.require_tokenizer().token_bytes)
+    output.print_generation(generation, prompts, requested, json, loaded.require_tokenizer().token_bytes)
 
 
 @app.command()
 def bench(
     model: options.Model,
     budget: Annotated[
-        list[float] | None, Option(help="Repeatable. [default: the model's, 0.8 and 0.6]", metavar="B")
+        list[float] | None,
+        Option(help="A budget to time; repeatable. [default: the model's, 0.8 and 0.6]", metavar="B"),
     ] = None,
-    batch_size: Annotated[list[int] | None, Option(help="Rows at once; repeatable. [default: 1]", metavar="N")] = None,
+    batch_size: Annotated[
+        list[int] | None, Option(help="Rows per batch; repeatable. [default: 1]", metavar="N")
+    ] = None,
     context: Annotated[
         list[int] | None, Option(help="Tokens to prefill in each row; repeatable. [default: 512]", metavar="N")
     ] = None,
-    new_tokens: Annotated[int | None, Option(help="Tokens to decode after them. [default: 64]", metavar="N")] = None,
-    rounds: Annotated[int, Option(help="Timed rounds, each on other text.", metavar="N")] = 5,
-    path: Annotated[str, Option(help="auto; or native or pytorch, for every row alike.")] = "auto",
+    new_tokens: Annotated[
+        int | None, Option(help="Tokens to decode after the prefill. [default: 64]", metavar="N")
+    ] = None,
+    rounds: Annotated[int, Option(help="The number of timed rounds, each on different text.", metavar="N")] = 5,
+    path: Annotated[str, Option(help="The execution path: auto, native (Tarry's kernels) or pytorch.")] = "auto",
     data: options.Data = None,
     text_field: options.TextField = "text",
-    changes: options.Changes = None,
+    overrides: options.Overrides = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
     plugin: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
-    """Measure time and memory, beside the dense model."""
+    """Measure speed and memory against the dense model."""
     result = tarry.bench(
-        tarry.load(model, weights=weights, device=device, settings=options.settings(None, changes)),
+        tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides)),
         budget or (),
         batch_sizes=batch_size or (1,),
         contexts=context or (),
@@ -220,11 +249,14 @@ def bench(
         path=path,
         progress=True,
     )
-    printing.as_json(result) if json else printing.bench(result)
+    if json:
+        print_json(result)
+    else:
+        output.print_bench(result)
 
 
-app.add_typer(studies.app)
-app.add_typer(ecosystem.app)
+app.add_typer(study_commands.app)
+app.add_typer(interop_commands.app)
 
 
 @app.command()
@@ -234,34 +266,37 @@ def methods(
     json: options.Json = False,
 ) -> None:
     """List the methods, with their sources and settings."""
-    described = [tarry.describe(method) for method in ([name] if name else tarry.methods())]
-    printing.as_json(described) if json else printing.methods(described)
+    descriptions = [tarry.describe(method) for method in ([name] if name else tarry.methods())]
+    if json:
+        print_json(descriptions)
+    else:
+        output.print_methods(descriptions)
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Returns the exit status: 2 for a mistake that the user can mend, 130 after Ctrl-C."""
+    """Runs a command and returns its exit status, which is 2 after a mistake by the user and 130 after Ctrl-C."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    logger, handler = logging.getLogger("tarry"), printing.Notices()
+    logger, handler = logging.getLogger("tarry"), LogHandler()
     logger.addHandler(handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character is no reason to lose a result
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a character that the terminal lacks must not cause a crash
         sys.stdout.reconfigure(errors="replace")
     try:
         status = app(arguments or ["--help"], prog_name="tarry", standalone_mode=False) or 0
     except TarryError as error:
-        return printing.mistake(str(error))
+        return print_error(str(error))
     except typer.TyperException as error:
-        return printing.mistake(f"{error.format_message().rstrip('.')} (see --help)")
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return print_error(f"{error.format_message().rstrip('.')} (see --help)")
+    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:
-        return printing.mistake(f"{error.filename or 'the system'}: {error.strerror or error}")
+        return print_error(f"{error.filename or 'the system'}: {error.strerror or error}")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
             raise
-        return printing.mistake("out of memory; use shorter rows, more accumulation or a smaller model")
+        return print_error("out of memory; use shorter sequences, more gradient accumulation or a smaller model")
     finally:
         logger.removeHandler(handler)
     if status == 130:
-        print("tarry: interrupted; the same command resumes a run", file=sys.stderr)
+        print("tarry: interrupted; repeat the command to resume a run", file=sys.stderr)
     return status

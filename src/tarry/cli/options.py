@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options that several commands share, and the parsing of settings from them."""
 
 import re
 import tomllib
@@ -17,30 +17,35 @@ def _load_plugins(paths: list[Path] | None) -> None:
         load_plugin(path)
 
 
-TEXT = "A file, a folder, a quoted pattern or dataset:NAME, repeatable"
+DATA_HELP = "A file, a folder, a quoted glob pattern or dataset:NAME"
 
-Model = Annotated[str, Argument(help="A run folder, a checkpoint folder or a hub name.", metavar="MODEL")]
+Model = Annotated[
+    str, Argument(help="A run folder, a checkpoint folder or a Hugging Face model name.", metavar="MODEL")
+]
 Data = Annotated[
     list[Path] | None,
-    Option(help=f"{TEXT}. [default: text that needs no download]", metavar="PATH"),
+    Option(help=f"{DATA_HELP}; repeatable. [default: text that needs no download]", metavar="PATH"),
 ]
 DataOrTask = Annotated[
     list[Path] | None,
-    Option(help=f"{TEXT}; or task:NAME. [default: the text that ships with Python]", metavar="PATH"),
+    Option(help=f"{DATA_HELP}, repeatable; or task:NAME. [default: the text that ships with Python]", metavar="PATH"),
 ]
-Steps = Annotated[int | None, Option(help="Optimiser steps.", metavar="N")]
-Seed = Annotated[int | None, Option(help="Of the weights and the order of the data.", metavar="N")]
+Steps = Annotated[int | None, Option(help="The number of optimiser steps.", metavar="N")]
+Seed = Annotated[int | None, Option(help="Seeds the initial weights and the order of the data.", metavar="N")]
 Budget = Annotated[
-    float | None, Option(help="The share of the blocks' work to do. [default: the model's]", metavar="B")
+    float | None, Option(help="The share of the blocks' full compute to spend. [default: the model's]", metavar="B")
 ]
-Context = Annotated[int | None, Option(help="Tokens in a window. [default: 512, or the model's]")]
-Weights = Annotated[str | None, Option(help="float32, bfloat16 or int8. [default: by device]", metavar="W")]
+Context = Annotated[int | None, Option(help="Tokens per scored window. [default: 512, or the model's context if less]")]
+Weights = Annotated[
+    str | None,
+    Option(help="Load the weights as float32, bfloat16 or int8. [default: depends on the device]", metavar="W"),
+]
 TextField = Annotated[str, Option(help="The field or column that holds the text.")]
-Hold = Annotated[bool, Option("--hold", help="Steer the thresholds so that any text realises the budget.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, mps, ...")]
-Config = Annotated[Path | None, Option(help="Settings from a TOML file.", metavar="FILE")]
-Assignments = Annotated[list[str] | None, Option("--set", help="One setting; repeatable.", metavar="KEY=VALUE")]
-Changes = Annotated[
+Hold = Annotated[bool, Option("--hold", help="Adapt the routing thresholds to the text, so that it meets the budget.")]
+Device = Annotated[str, Option(help="The PyTorch device: auto, cpu, cuda, mps, ...")]
+Config = Annotated[Path | None, Option(help="Read settings from this TOML file.", metavar="FILE")]
+Assignments = Annotated[list[str] | None, Option("--set", help="Give one setting; repeatable.", metavar="KEY=VALUE")]
+Overrides = Annotated[
     list[str] | None, Option("--set", help="Change one of the saved model's settings; repeatable.", metavar="KEY=VALUE")
 ]
 Plugins = Annotated[
@@ -48,42 +53,43 @@ Plugins = Annotated[
     Option(help="A Python file that registers methods; repeatable.", metavar="FILE", callback=_load_plugins),
 ]
 TensorBoard = Annotated[bool, Option("--tensorboard", help="Also log for TensorBoard, in DIR/tensorboard.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def settings(config: Path | None, assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
-    """As flat keys, in rising order of precedence: the file, `--set`, and flags that were given."""
+def merge_settings(config: Path | None, assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """Merges settings under dotted keys. Flags override `--set`, which overrides the config file."""
     from tarry.cli.config_file import read_config
     from tarry.settings import flatten
 
     pairs = [
         *flatten(read_config(config) if config else {}),
-        *map(_assignment, assignments or ()),
+        *map(_parse_assignment, assignments or ()),
         *((name, value) for name, value in flags.items() if value is not None),
     ]
     merged: dict[str, Any] = {}
     for key, value in pairs:
-        merged.pop(key, None)  # to the end, past any other spelling of the same setting
+        merged.pop(key, None)  # moves the key to the end, so it also overrides other spellings of the setting
         merged[key] = value
     return merged
 
 
-def sweeps(given: list[str] | None) -> dict[str, list[Any]]:
-    """`capacity=0.25,0.5` as a setting. A comma within brackets belongs to one value."""
-    swept = {}
-    for text in given or ():
+def parse_sweeps(sweeps: list[str] | None) -> dict[str, list[Any]]:
+    """Turns each `capacity=0.25,0.5` into a setting, `sweep.capacity`, whose value is a list."""
+    settings = {}
+    for text in sweeps or ():
         key, _, values = text.partition("=")
         if not values:
             raise TarryError(f"--sweep {text} is not KEY=A,B; write it as capacity=0.25,0.5")
-        swept[f"sweep.{key.strip()}"] = [_assignment(f"{key}={own}")[1] for own in re.split(r",(?![^[]*])", values)]
-    return swept
+        items = re.split(r",(?![^[]*])", values)  # a comma within brackets is part of one value
+        settings[f"sweep.{key.strip()}"] = [_parse_assignment(f"{key}={item}")[1] for item in items]
+    return settings
 
 
-def _assignment(text: str) -> tuple[str, Any]:
+def _parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise TarryError(f"--set {text} has no value; write --set {text}=VALUE")
     try:
         return key.strip(), tomllib.loads(f"value = {value}")["value"]
-    except (ValueError, RecursionError):  # a bare word
+    except (ValueError, RecursionError):  # a value that is not valid TOML is taken as a string
         return key.strip(), value.strip()

@@ -1,1 +1,1 @@
-"""Quality and cost on held-out text."""
+"""Measures the quality, cost and speed of a model on held-out data."""

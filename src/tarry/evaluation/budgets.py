@@ -1,4 +1,4 @@
-"""What each budget buys: loss, decoding speed and cache size, side by side."""
+"""Measures loss, decoding speed and cache size at several budgets, for the table that ends a run."""
 
 import statistics
 from collections.abc import Sequence
@@ -13,21 +13,21 @@ from tarry.evaluation.scoring import Scorer, score_rows
 from tarry.evaluation.timing import Contender, race, warm_up
 from tarry.progress import progress_bar
 
-ROUND_BUDGETS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
+TABLE_BUDGETS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 
-Entrant = tuple[Model, float | None]
+ModelAtBudget = tuple[Model, float | None]
 
 
 @dataclass(frozen=True)
 class BudgetRow:
-    budget_requested: float | None  # None for the base
+    budget_requested: float | None  # None for the base model
     budget_realised: float
     loss: float
     perplexity: float
     kv_bytes_per_token: float
-    tokens_per_second: float  # decoding at batch 1
-    path: str
-    accuracy: float | None  # on a task
+    tokens_per_second: float  # when decoding at batch size 1
+    path: str  # the execution path: native or pytorch
+    accuracy: float | None  # only on a task
 
 
 def budget_table(
@@ -39,27 +39,44 @@ def budget_table(
     score: Scorer = score_rows,
     timed_rows: Tensor | None = None,
 ) -> list[BudgetRow]:
-    """At each round budget that the model reaches, on held-out rows [batch, time]; first the base, if given."""
-    contenders: list[Entrant] = [(model, budget) for budget in ROUND_BUDGETS if budget >= model.budget_range[0]]
-    with progress_bar("measuring budgets", len(contenders) + 1, show=progress) as advance:
-        scores = []
-        for _, budget in contenders:
+    """Measures the model on held-out `rows` [batch, time], at each of TABLE_BUDGETS that it can reach.
+
+    `base` is the model that was retrofitted, with its scores. If it is given, it makes the first row of the table.
+    """
+    budgets = [budget for budget in TABLE_BUDGETS if budget >= model.budget_range[0]]
+    cases: list[ModelAtBudget] = [(base[0], None)] if base else []
+    scores = [base[1]] if base else []
+    with progress_bar("measuring budgets", len(budgets) + 1, show=progress) as advance:
+        for done, budget in enumerate(budgets, start=1):
+            cases.append((model, budget))
             scores.append(score(model, rows, budget))
-            advance(len(scores), "")
-        timed = [(base[0], None), *contenders] if base else contenders
-        speeds = _decoding_speeds(timed, rows if timed_rows is None else timed_rows, timed_tokens)
-        advance(len(contenders) + 1, "")
+            advance(done, "")
+        speeds = _decoding_speeds(cases, rows if timed_rows is None else timed_rows, timed_tokens)
+        advance(len(budgets) + 1, "")
     return [
-        BudgetRow(budget, s.budget_realised, s.loss, s.perplexity, s.kv_bytes_per_token, *speed, s.accuracy)
-        for (_, budget), s, speed in zip(timed, [base[1], *scores] if base else scores, speeds, strict=True)
+        BudgetRow(
+            budget_requested=requested,
+            budget_realised=result.budget_realised,
+            loss=result.loss,
+            perplexity=result.perplexity,
+            kv_bytes_per_token=result.kv_bytes_per_token,
+            tokens_per_second=tokens_per_second,
+            path=path,
+            accuracy=result.accuracy,
+        )
+        for (_, requested), result, (tokens_per_second, path) in zip(cases, scores, speeds, strict=True)
     ]
 
 
-def _decoding_speeds(entrants: Sequence[Entrant], rows: Tensor, tokens: int) -> list[tuple[float, str]]:
-    length = min(rows.shape[1] - 1, max(1, tokens // 4), 64)
-    rounds = rows[torch.arange(max(1, tokens // length)) % len(rows), None, : 1 + length]
-    contenders = [Contender(*entrant) for entrant in entrants]
+def _decoding_speeds(cases: Sequence[ModelAtBudget], rows: Tensor, tokens: int) -> list[tuple[float, str]]:
+    """Returns the tokens per second and the execution path of each case, timed over about `tokens` tokens."""
+    tokens_per_round = min(rows.shape[1] - 1, max(1, tokens // 4), 64)
+    row_indices = torch.arange(max(1, tokens // tokens_per_round)) % len(rows)
+    rounds = rows[row_indices, None, : 1 + tokens_per_round]
+    contenders = [Contender(model, budget) for model, budget in cases]
     for contender in contenders:
         warm_up(contender, rows[:1, :2], context=1)
-    times = race(contenders, rounds, context=1)
-    return [(length / statistics.median(t.decode), c.steps[-1].path) for c, t in zip(contenders, times, strict=True)]
+    return [
+        (tokens_per_round / statistics.median(seconds.decode), contender.steps[-1].path)
+        for contender, seconds in zip(contenders, race(contenders, rounds, context=1), strict=True)
+    ]

@@ -1,4 +1,4 @@
-"""What several passes with independent noise say together about the next token."""
+"""Combines the next-token predictions of several forward passes that have independent noise."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -17,45 +17,45 @@ def check_samples(samples: int) -> None:
 
 
 def sample_seeds(seed: int, samples: int) -> list[int]:
-    """The first is the seed itself, so one sample is the ordinary pass."""
-    return [(seed + nth * 0x9E3779B1) % 2**32 for nth in range(samples)]
+    """The first seed is `seed` itself, so a single sample equals an ordinary forward pass."""
+    return [(seed + index * 0x9E3779B1) % 2**32 for index in range(samples)]
 
 
 class Ensemble(NamedTuple):
-    """Each is [tokens] unless noted, and entropies are in nats."""
+    """Each field has the shape [tokens] unless noted. Entropies are in nats."""
 
     probabilities: Tensor  # [tokens, vocabulary]: the mean over the passes
     entropy: Tensor  # of that mean
-    mutual_information: Tensor  # the part of it that comes from the passes' disagreement
+    mutual_information: Tensor  # the part of the entropy that comes from the passes' disagreement
     conditional_variance: Tensor  # of each probability over the passes, summed over the vocabulary
-    flip_rate: Tensor  # the share of passes whose likeliest token is not the mean's
+    flip_rate: Tensor  # the share of passes whose argmax differs from the mean's
     target_log_probabilities: Tensor  # [passes, tokens], if there are targets
 
     @staticmethod
     def of(passes: Iterable[Tensor], targets: Tensor | None = None) -> "Ensemble":
-        """From each pass's logits [tokens, vocabulary], of which one is held at a time.
+        """Takes each pass's logits [tokens, vocabulary], and holds only one of them in memory at a time.
 
-        The means are running ones, so passes that agree give exact zeros.
+        It uses Welford's running mean and variance, so identical passes give a disagreement of exactly zero.
         """
-        mean = own_entropy = squares = torch.zeros(())
-        likeliest, at_targets = [], []
+        mean = mean_entropy = squared_deviations = torch.zeros(())
+        predictions, target_log_probs = [], []
         for count, logits in enumerate(passes, start=1):
             probabilities = logits.float().softmax(-1)
-            change = probabilities - mean
-            mean = mean + change / count
-            squares = squares + (change * (probabilities - mean)).sum(-1)
-            own_entropy = own_entropy + (_entropy(probabilities) - own_entropy) / count
-            likeliest.append(probabilities.argmax(-1))
+            delta = probabilities - mean
+            mean = mean + delta / count
+            squared_deviations = squared_deviations + (delta * (probabilities - mean)).sum(-1)
+            mean_entropy = mean_entropy + (_entropy(probabilities) - mean_entropy) / count
+            predictions.append(probabilities.argmax(-1))
             if targets is not None:
-                at_targets.append(logits.float().log_softmax(-1).gather(1, targets[:, None]).squeeze(1))
-        entropy, flips = _entropy(mean), torch.stack(likeliest) != mean.argmax(-1)
+                target_log_probs.append(logits.float().log_softmax(-1).gather(1, targets[:, None]).squeeze(1))
+        entropy, flips = _entropy(mean), torch.stack(predictions) != mean.argmax(-1)
         return Ensemble(
             probabilities=mean,
             entropy=entropy,
-            mutual_information=(entropy - own_entropy).clamp(min=0),
-            conditional_variance=squares / len(likeliest),
+            mutual_information=(entropy - mean_entropy).clamp(min=0),
+            conditional_variance=squared_deviations / len(predictions),
             flip_rate=flips.float().mean(0),
-            target_log_probabilities=torch.stack(at_targets) if at_targets else torch.zeros(0),
+            target_log_probabilities=torch.stack(target_log_probs) if target_log_probs else torch.zeros(0),
         )
 
 

@@ -1,4 +1,4 @@
-"""The health of a model's latent units, and how many of its blocks' latents matter."""
+"""Diagnostics for EVE's latent units: their posterior statistics, and how much each block's latents affect the loss."""
 
 import logging
 from collections import defaultdict
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry.evaluation.rows import leading, set_aside
-from tarry.evaluation.uncertainty import Passes
+from tarry.checkpoint.model import Model
+from tarry.evaluation.rows import split_off_reference, take_rows
+from tarry.evaluation.uncertainty import MonteCarlo
 from tarry.model.core.cache import Site
 from tarry.model.core.tokens import Layout
 from tarry.model.feedforward.eve_control import ACTIVE_DIVERGENCE, ControlSettings
@@ -18,12 +19,12 @@ from tarry.model.feedforward.eve_control import ACTIVE_DIVERGENCE, ControlSettin
 logger = logging.getLogger(__name__)
 
 ABLATION_TOKENS = 4096
-USEFUL_NATS = 0.01
-LARGEST_ENERGY, LARGEST_SIGMA = 10.0, 5.0  # the prior has 1 of each
+USEFUL_NATS = 0.01  # a block is useful if ablating its latents raises the loss by more than this
+MAX_MU_SQUARED, MAX_SIGMA = 10.0, 5.0  # larger means cause a warning; the prior's second moment and σ are both 1
 
 
-class LatentMeans:
-    """A tap that averages each unit's posterior over tokens."""
+class PosteriorMeans:
+    """A hook that averages each latent unit's μ, μ², σ and KL divergence over tokens."""
 
     def __init__(self) -> None:
         self._sums: defaultdict[Site, dict[str, Tensor]] = defaultdict(dict)
@@ -31,11 +32,16 @@ class LatentMeans:
 
     def __call__(self, site: Site, layout: Layout, values: dict[str, Tensor]) -> dict[str, Tensor]:
         if "latent_mean" in values:
-            mean, sums = values["latent_mean"], self._sums[site]
+            mu, sums = values["latent_mean"], self._sums[site]
             self._tokens[site] += layout.size
-            readings = {"mean": mean, "energy": mean.square(), "sigma": values["latent_sigma"].expand_as(mean)}
-            for name, own in (readings | {"divergence": values["latent_divergence"]}).items():
-                sums[name] = own.sum(0).cpu().double() + sums.get(name, 0)
+            statistics = {
+                "mu": mu,
+                "mu_squared": mu.square(),
+                "sigma": values["latent_sigma"].expand_as(mu),
+                "kl": values["latent_divergence"],
+            }
+            for name, per_token in statistics.items():
+                sums[name] = per_token.sum(0).cpu().double() + sums.get(name, 0)
         return {}
 
     def by_site(self) -> dict[Site, dict[str, Tensor]]:
@@ -46,54 +52,57 @@ class LatentMeans:
 
 
 @torch.no_grad()
-def has_latents(passes: Passes, row: Tensor) -> bool:
-    means = LatentMeans()
-    passes.model(row[None, :1], logits="none", budget=1, tap=means)
-    return bool(means.by_site())
+def has_latents(model: Model, row: Tensor) -> bool:
+    posterior = PosteriorMeans()
+    model(row[None, :1], logits="none", budget=1, tap=posterior)
+    return bool(posterior.by_site())
 
 
-def describe_latents(passes: Passes, means: LatentMeans, rows: Iterator[Tensor]) -> dict[str, Any]:
-    """`means` has watched the whole text. The ablation reads its opening again, from `rows`."""
-    config = passes.model.config
-    low, high = next(own.band for own in config.settings.values() if isinstance(own, ControlSettings))
-    costs, layers, warnings = _ablation_costs(passes, rows), [], []
-    for site, own in means.by_site().items():
-        energy = own["energy"]
-        shares = {
-            "kl": own["divergence"],
-            "mu_squared": energy,
-            "mu_variance": (energy - own["mean"].square()).clamp(min=0),
-            "sigma": own["sigma"],
-            "active_fraction": own["divergence"] > ACTIVE_DIVERGENCE,
-            "below_band": energy < low,
-            "above_band": energy > high,
+def describe_latents(monte_carlo: MonteCarlo, posterior: PosteriorMeans, rows: Iterator[Tensor]) -> dict[str, Any]:
+    """Summarises `posterior`, which has seen the whole text, and ablates each block on the first of `rows`."""
+    all_settings = monte_carlo.model.config.settings.values()
+    band_low, band_high = next(settings.band for settings in all_settings if isinstance(settings, ControlSettings))
+    ablation_costs, layers, warnings = _ablation_costs(monte_carlo, rows), [], []
+    for site, means in posterior.by_site().items():
+        mu_squared = means["mu_squared"]
+        per_unit = {
+            "kl": means["kl"],
+            "mu_squared": mu_squared,
+            "mu_variance": (mu_squared - means["mu"].square()).clamp(min=0),
+            "sigma": means["sigma"],
+            "active_fraction": means["kl"] > ACTIVE_DIVERGENCE,
+            "below_band": mu_squared < band_low,
+            "above_band": mu_squared > band_high,
         }
-        row = {name: float(values.double().mean()) for name, values in shares.items()}
-        layers.append(site.place() | row | {"ablation_cost": costs.get(site.layer)})
-        if not (row["mu_squared"] <= LARGEST_ENERGY and row["sigma"] <= LARGEST_SIGMA):
+        row = {name: float(values.double().mean()) for name, values in per_unit.items()}
+        layers.append(site.place() | row | {"ablation_cost": ablation_costs.get(site.layer)})
+        if not (row["mu_squared"] <= MAX_MU_SQUARED and row["sigma"] <= MAX_SIGMA):  # NaN also warns
             warnings.append(
                 f"the latents of layer {site.layer} are out of control: mean μ² {row['mu_squared']:.3g} and "
                 f"σ {row['sigma']:.3g}, where the prior has 1; train with the controllers on, or a larger kl_weight"
             )
             logger.warning(warnings[-1])
-    useful = sum(cost > USEFUL_NATS for cost in costs.values()) if costs else None
-    return {"layers": layers, "useful_depth": useful, "warnings": warnings}
+    useful_depth = sum(cost > USEFUL_NATS for cost in ablation_costs.values()) if ablation_costs else None
+    return {"layers": layers, "useful_depth": useful_depth, "warnings": warnings}
 
 
-def _ablation_costs(passes: Passes, rows: Iterator[Tensor]) -> dict[int, float]:
-    """How much the Monte-Carlo NLL rises when a block's μ and σ ignore the input. The noise stays the same."""
-    reference, rest = set_aside(rows, ABLATION_TOKENS)
-    if not reference:  # a single window
+def _ablation_costs(monte_carlo: MonteCarlo, rows: Iterator[Tensor]) -> dict[int, float]:
+    """Returns, by layer, how much the Monte-Carlo NLL rises with μ and σ fixed at their means, under the same noise."""
+    reference, rest = split_off_reference(rows, ABLATION_TOKENS)
+    if not reference:  # the text has only one window
         return {}
-    scored, watcher = leading(rest, ABLATION_TOKENS), LatentMeans()
-    passes.measure(reference, watcher)
-    means = watcher.by_site()
+    scored_rows, posterior = take_rows(rest, ABLATION_TOKENS), PosteriorMeans()
+    monte_carlo.mean_metrics(reference, posterior)
+    means = posterior.by_site()
 
-    def flatten(layer: int, site: Site, layout: Layout, values: dict[str, Tensor]) -> dict[str, Tensor]:
+    def ablate(layer: int, site: Site, layout: Layout, values: dict[str, Tensor]) -> dict[str, Tensor]:
         if site.layer != layer or site not in means or "noise" not in values:
             return {}
-        return {f"latent_{name}": means[site][name].to(values["noise"]) for name in ("mean", "sigma")}
+        noise = values["noise"]
+        return {"latent_mean": means[site]["mu"].to(noise), "latent_sigma": means[site]["sigma"].to(noise)}
 
-    intact = passes.measure(scored)["monte_carlo_nll"]
-    layers = sorted({site.layer for site in means})
-    return {layer: passes.measure(scored, partial(flatten, layer))["monte_carlo_nll"] - intact for layer in layers}
+    intact_nll = monte_carlo.mean_metrics(scored_rows)["monte_carlo_nll"]
+    return {
+        layer: monte_carlo.mean_metrics(scored_rows, partial(ablate, layer))["monte_carlo_nll"] - intact_nll
+        for layer in sorted({site.layer for site in means})
+    }

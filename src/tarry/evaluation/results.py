@@ -1,4 +1,4 @@
-"""What an evaluation reports."""
+"""The result of an evaluation, and the running totals from which it is computed."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,59 +13,60 @@ from tarry.model.output import Output
 
 @dataclass(frozen=True)
 class Evaluation:
-    tokens: int  # that were predicted: all but the first of each window, or a task's answers
+    tokens: int  # the scored tokens: all but the first of each window, or a task's answers
     loss: float  # nats per token
     perplexity: float
     bits_per_byte: float | None
-    budget_requested: float | None  # None: the method's own rule, or the teacher's
+    budget_requested: float | None  # None under top-k routing, or if the method routes by its own rule
     budget_realised: float
     kv_bytes_per_token: float
-    flops_per_token: float  # with attention and the head
+    flops_per_token: float  # including attention and the output head
     routing: Routing  # only a causal loss is a likelihood
     context: int
-    bos: bool  # whether each window opened with the tokenizer's BOS token
-    layers: list[dict[str, Any]]
-    accuracy: float | None = None  # on a task: the share of answers that are right
-    levels: list[dict[str, Any]] = field(default_factory=list)  # on a task: by difficulty, the longer test included
-    uncertainty: dict[str, float] | None = None  # over several passes, if they were asked for
-    latents: dict[str, Any] | None = None  # then also these, if the model has any
-    graph: dict[str, float] | None = None  # on the knowledge graph: memorisation, a baseline and its entropy
+    bos: bool  # whether each window started with the tokenizer's BOS token
+    layers: list[dict[str, Any]]  # each layer's routing statistics
+    accuracy: float | None = None  # on a task: the share of answers that are correct
+    levels: list[dict[str, Any]] = field(default_factory=list)  # on a task: a row for each level, and the longer ones
+    uncertainty: dict[str, float] | None = None  # only with `samples`
+    latents: dict[str, Any] | None = None  # only with `samples`, for a model that has latent units
+    graph: dict[str, float] | None = None  # on the knowledge graph: memorisation, baselines and search entropy
 
 
-class Tally:
-    """Sums over the batches of an evaluation."""
+class EvaluationTotals:
+    """Accumulates the loss, the cost and the routing statistics over batches."""
 
     def __init__(self, model: Model, budget: float | None, routing: Routing) -> None:
         self.model, self.budget, self.routing = model, budget, routing
-        self.nats, self.predicted, self.text_bytes, self.context = 0.0, 0, 0, 0
-        self.cost, self.stats = Cost(), RoutingStats()
+        self.loss_sum, self.scored_tokens, self.text_bytes, self.context = 0.0, 0, 0, 0
+        self.cost, self.routing_stats = Cost(), RoutingStats()
 
-    def add(self, output: Output, predicted: int, nats: float) -> None:
-        """A call that made no logits itself, and how many of its tokens were then scored."""
+    def add(self, output: Output, scored_tokens: int, loss_sum: float) -> None:
+        """Adds a forward pass made with `logits="none"`. The cost of the head is added here, for the scored tokens."""
         head = self.model.head
-        self.cost += output.cost + Cost(head_macs=predicted * head.in_features * head.out_features)
-        self.stats.add(output.trace)
-        self.nats, self.predicted = self.nats + nats, self.predicted + predicted
+        self.cost += output.cost + Cost(head_macs=scored_tokens * head.in_features * head.out_features)
+        self.routing_stats.add(output.trace)
+        self.loss_sum += loss_sum
+        self.scored_tokens += scored_tokens
         self.context = max(self.context, output.hidden.shape[1] + 1)
 
     def result(self) -> Evaluation:
-        loss, cost, tokenizer = self.nats / self.predicted, self.cost, self.model.tokenizer
-        by_default = self.budget is None and self.routing == "causal"
+        loss, cost, tokenizer = self.loss_sum / self.scored_tokens, self.cost, self.model.tokenizer
+        uses_default_budget = self.budget is None and self.routing == "causal"
         return Evaluation(
-            tokens=self.predicted,
+            tokens=self.scored_tokens,
             loss=loss,
             perplexity=perplexity(loss),
-            bits_per_byte=self.nats / math.log(2) / self.text_bytes if self.text_bytes else None,
-            budget_requested=self.model.default_budget if by_default else self.budget,
+            bits_per_byte=self.loss_sum / math.log(2) / self.text_bytes if self.text_bytes else None,
+            budget_requested=self.model.default_budget if uses_default_budget else self.budget,
             budget_realised=cost.budget,
             kv_bytes_per_token=cost.kv_bytes / cost.tokens,
             flops_per_token=cost.flops / cost.tokens,
             routing=self.routing,
             context=self.context,
             bos=bool(tokenizer and tokenizer.start_ids),
-            layers=self.stats.by_layer(),
+            layers=self.routing_stats.by_layer(),
         )
 
 
-def perplexity(nats: float) -> float:
-    return math.inf if nats > 700 else math.exp(nats)
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)  # exp overflows a little above 700

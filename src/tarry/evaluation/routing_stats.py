@@ -1,4 +1,4 @@
-"""What the routers did, per layer, over any number of traces."""
+"""Accumulates what each layer's router did, over any number of forward passes."""
 
 from collections import Counter, defaultdict
 from functools import partial
@@ -21,26 +21,26 @@ class RoutingStats:
 
     def add(self, trace: Trace) -> None:
         values = {(signal.site, signal.name): signal.values.float() for signal in trace.signals if len(signal.values)}
-        for (site, name), own in list(values.items()):
-            if name == "foreseen":
-                values[site, "hit"] = own * values[site, "selected"]
-        for (site, name), own in values.items():
-            self._sums[site][name] += float(own.sum())
-            self._counts[site, name] += own.numel()
+        for (site, name), tensor in list(values.items()):
+            if name == "foreseen":  # the tokens that the causal router would have selected
+                values[site, "true_positive"] = tensor * values[site, "selected"]
+        for (site, name), tensor in values.items():
+            self._sums[site][name] += float(tensor.sum())
+            self._counts[site, name] += tensor.numel()
 
     def by_layer(self) -> list[dict[str, Any]]:
-        """The mean of every signal. `rate` is the share of tokens that ran.
+        """Returns the mean of every signal in each layer. `rate` is the share of tokens that ran the layer.
 
-        Where a teacher chose, `precision` and `recall` judge the causal router, and `causal_rate` is the share
-        that it would have run. Accuracy would flatter a router that always skips.
+        Under top-k routing, `precision` and `recall` compare the causal router's choices with the top-k ones, and
+        `causal_rate` is the share that it would have run. Accuracy is left out: always skipping would score well.
         """
         layers = []
         for site, sums in sorted(self._sums.items()):
             means: dict[str, Any] = {name: total / self._counts[site, name] for name, total in sums.items()}
-            if "hit" in means:
-                hits = means.pop("hit")
-                means["precision"] = hits / means["foreseen"] if means["foreseen"] else None
-                means["recall"] = hits / means["selected"] if means["selected"] else None
+            if "true_positive" in means:
+                true_positives = means.pop("true_positive")
+                means["precision"] = true_positives / means["foreseen"] if means["foreseen"] else None
+                means["recall"] = true_positives / means["selected"] if means["selected"] else None
                 means["causal_rate"] = means.pop("foreseen")
             rate = {"rate": means.pop("selected")} if "selected" in means else {}
             layers.append(site.place() | rate | means)

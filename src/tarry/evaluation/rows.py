@@ -1,4 +1,4 @@
-"""A text as the windows in which it is scored."""
+"""Cuts a text into rows of token ids, one for each window that is scored, and batches them."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -14,26 +14,27 @@ from tarry.data.windows import consecutive_rows
 from tarry.errors import TarryError
 
 DEFAULT_CONTEXT = 512
-TOKENS_AT_ONCE = 2048
+TOKENS_PER_BATCH = 2048
 
 
 def text_rows(
     model: Model, data: Paths, context: int | None = None, max_tokens: int | None = None, text_field: str = "text"
 ) -> Iterator[Tensor]:
-    """The first `max_tokens` of some files, in windows of `context` tokens that do not overlap."""
+    """Yields the first `max_tokens` tokens of `data`, in non-overlapping windows of `context` tokens."""
     if find_task(data):
         raise TarryError("this analysis reads text, not a task; give files")
-    tokenizer, longest = model.require_tokenizer(), model.config.shape.context
-    context = min(longest, DEFAULT_CONTEXT) if context is None else context
-    if not 2 <= context <= longest:
-        raise TarryError(f"context cannot be {context}; this model takes 2 to {longest}")
+    tokenizer, max_context = model.require_tokenizer(), model.config.shape.context
+    context = min(max_context, DEFAULT_CONTEXT) if context is None else context
+    if not 2 <= context <= max_context:
+        raise TarryError(f"context cannot be {context}; this model takes 2 to {max_context}")
     if max_tokens is not None and max_tokens < 2:
         raise TarryError(f"max_tokens cannot be {max_tokens}; scoring needs at least 2")
     blocks = token_blocks(TextSource(data, text_field), tokenizer)
     return consecutive_rows(blocks, context, tokenizer.start_ids, max_tokens)
 
 
-def batches(rows: Iterable[Tensor], tokens: int = TOKENS_AT_ONCE) -> Iterator[Tensor]:
+def batches(rows: Iterable[Tensor], tokens: int = TOKENS_PER_BATCH) -> Iterator[Tensor]:
+    """Stacks consecutive rows of equal length into batches of at most `tokens` inputs, or of one longer row."""
     batch: list[Tensor] = []
     for row in rows:
         if batch and (len(row) != len(batch[0]) or (len(batch) + 1) * (len(row) - 1) > tokens):
@@ -45,8 +46,8 @@ def batches(rows: Iterable[Tensor], tokens: int = TOKENS_AT_ONCE) -> Iterator[Te
     yield torch.stack(batch)
 
 
-def leading(rows: Iterator[Tensor], tokens: int) -> list[Tensor]:
-    """Take rows until they have this many tokens."""
+def take_rows(rows: Iterator[Tensor], tokens: int) -> list[Tensor]:
+    """Takes rows from the iterator until they hold at least `tokens` tokens, or it ends."""
     taken = []
     while tokens > 0 and (row := next(rows, None)) is not None:
         taken.append(row)
@@ -54,7 +55,11 @@ def leading(rows: Iterator[Tensor], tokens: int) -> list[Tensor]:
     return taken
 
 
-def set_aside(rows: Iterator[Tensor], tokens: int) -> tuple[list[Tensor], Iterator[Tensor]]:
-    """The first rows, to take means on, and the rest, to score with those means. At most half are set aside."""
-    opening = leading(rows, tokens) + leading(rows, tokens)
-    return opening[: len(opening) // 2], chain(opening[len(opening) // 2 :], rows)
+def split_off_reference(rows: Iterator[Tensor], tokens: int) -> tuple[list[Tensor], Iterator[Tensor]]:
+    """Returns the first rows, on which an ablation takes its means, and the rest, on which it is scored.
+
+    The first part has about `tokens` tokens, and never more than half of the rows.
+    """
+    first_rows = take_rows(rows, tokens) + take_rows(rows, tokens)
+    half = len(first_rows) // 2
+    return first_rows[:half], chain(first_rows[half:], rows)

@@ -1,4 +1,4 @@
-"""Loss and cost on text."""
+"""Computes a model's next-token loss and its cost on rows of text."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.evaluation.results import Evaluation, Tally
+from tarry.evaluation.results import Evaluation, EvaluationTotals
 from tarry.evaluation.rows import batches
 from tarry.model.core.context import Hook
 from tarry.model.core.losses import chunks
 from tarry.model.decoder import Routing
 from tarry.progress import progress_bar
 
-Scorer = Callable[[Model, Tensor, float | None], Evaluation]  # held-out rows, at a budget
+Scorer = Callable[[Model, Tensor, float | None], Evaluation]  # scores a model on held-out rows, at a budget
 
 
 @torch.no_grad()
@@ -29,15 +29,18 @@ def score_rows(
     tap: Hook | None = None,
     progress: bool = False,
 ) -> Evaluation:
-    """Predict each row's ids, after its first, from those before."""
-    tally, tokenizer = Tally(model, budget, routing), model.tokenizer
+    """Scores every token of each row but the first, given the tokens before it."""
+    totals, tokenizer = EvaluationTotals(model, budget, routing), model.tokenizer
     with progress_bar("scoring", None, show=progress) as advance:
         for batch in batches(rows):
             output = model(batch[:, :-1], budget=budget, logits="none", hold=hold, seed=seed, routing=routing, tap=tap)
             hidden, targets = output.hidden.flatten(0, 1), batch[:, 1:].flatten().to(model.device)
-            parts = chunks(len(hidden), model.head.out_features)
-            nats = (F.cross_entropy(model.head(hidden[at]).float(), targets[at], reduction="sum") for at in parts)
-            tally.add(output, len(hidden), sum(map(float, nats)))
-            tally.text_bytes += sum(len(tokenizer.token_bytes(token)) for token in targets.tolist()) if tokenizer else 0
-            advance(tally.predicted, f"tokens, loss {tally.nats / tally.predicted:.3f}")
-    return tally.result()
+            chunk_losses = [  # the logits of a whole batch would take too much memory
+                float(F.cross_entropy(model.head(hidden[chunk]).float(), targets[chunk], reduction="sum"))
+                for chunk in chunks(len(hidden), model.head.out_features)
+            ]
+            totals.add(output, len(hidden), sum(chunk_losses))
+            if tokenizer:
+                totals.text_bytes += sum(len(tokenizer.token_bytes(token)) for token in targets.tolist())
+            advance(totals.scored_tokens, f"tokens, loss {totals.loss_sum / totals.scored_tokens:.3f}")
+    return totals.result()

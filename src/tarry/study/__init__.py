@@ -1,1 +1,1 @@
-"""Experiments of several runs, and looking inside one model."""
+"""Experiments that train several models, and tools that look inside one."""

@@ -1,4 +1,7 @@
-"""`tarry.compare`: several methods, trained alike and reported side by side."""
+"""`tarry.compare` trains several methods under the same conditions and reports them side by side.
+
+Setting names and JSON keys call a candidate an `entrant`.
+"""
 
 import logging
 import math
@@ -17,18 +20,18 @@ from tarry.devices import choose_device
 from tarry.errors import TarryError, first_line
 from tarry.evaluation.machine import describe_device
 from tarry.files import read_json, write_json
-from tarry.study import measuring, summary
-from tarry.study.footprint import MEASURES, Footprint, footprint, matched
-from tarry.study.material import Materials
-from tarry.study.plan import VALIDATIONS, CompareSettings, Entrant, digest, read_plan, reference_of
-from tarry.study.report import write_report
+from tarry.study import measurements, summary
+from tarry.study.comparison_report import write_report
+from tarry.study.costs import COST_FUNCTIONS, TrainingCost, measure_training_cost, resize_to_match, training_tokens
+from tarry.study.plan import VALIDATIONS_PER_RUN, Candidate, CompareSettings, baseline_of, digest, read_plan
+from tarry.study.prepared_data import DataCache
 from tarry.study.summary import Record
 from tarry.training.folder import RunFolder
 from tarry.training.run import train
 
 logger = logging.getLogger(__name__)
 
-SECONDS_TO_SET_UP = 3  # of each run
+SETUP_SECONDS_PER_RUN = 3
 
 
 def compare(
@@ -42,26 +45,26 @@ def compare(
     settings: Mapping[str, Any] | None = None,
     **more_settings: Any,
 ) -> dict[str, Any]:
-    """Train each method on the same tokens, over several seeds, and write a report at the top of `out`.
+    """Trains each method on the same tokens with several seeds, and writes a report into `out`.
 
-    Beside those of `train`, the settings are `seeds`, `match`, `learning_rates`, `sweep={key: values}` and
-    `entrants={name: settings}`. A finished run is never repeated, and a failed one is reported.
-    Returns the report's numbers, with its `folder`.
+    It takes the settings of `train`, and also `seeds`, `match`, `learning_rates`, `sweep={key: values}` and, for named
+    candidates, `entrants={name: settings}`. A finished run is never repeated, and a failed one is listed in the report.
+    Returns the contents of report.json, plus `folder`.
     """
-    listed = {} if methods is None else {"methods": methods}
-    plan, entrants = read_plan({**(settings or {}), **more_settings, **listed})
+    method_setting = {} if methods is None else {"methods": methods}
+    plan, candidates = read_plan({**(settings or {}), **more_settings, **method_setting})
     with RunFolder.claim(Path(out), {"method": "compare"}) as folder:
         try:
-            contest = Contest(plan, folder, Materials(folder, data, test, plan.test_tokens, progress), progress)
-            entrants = contest.prepare(entrants)
-            estimate = contest.estimate(entrants)
+            comparison = Comparison(plan, folder, DataCache(folder, data, test, plan.test_tokens, progress), progress)
+            candidates = comparison.prepare(candidates)
+            estimate = comparison.estimate(candidates)
             if progress and estimate["runs_left"]:
-                message = "%d of %d runs are left, which takes about %d min here; if it is stopped, it resumes"
+                message = "%d of %d runs are left, which takes about %d min here; if stopped, the same command resumes"
                 logger.warning(message, estimate["runs_left"], estimate["runs"], math.ceil(estimate["minutes"]))
             if estimate_only:
                 return estimate
             folder.note()
-            result = contest.carry_out(entrants, is_tested=bool(test))
+            result = comparison.run(candidates)
             write_report(folder.path, result)
             return {"folder": str(folder.path)} | result
         finally:
@@ -69,150 +72,197 @@ def compare(
 
 
 @dataclass
-class Contest:
+class Comparison:
     plan: CompareSettings
     folder: RunFolder
-    materials: Materials
+    data_cache: DataCache
     progress: bool
-    footprints: dict[str, Footprint] = field(default_factory=dict)
+    costs: dict[str, TrainingCost] = field(default_factory=dict)  # keyed by the candidate's label
     failures: list[Record] = field(default_factory=list)
 
-    def prepare(self, entrants: list[Entrant]) -> list[Entrant]:
-        """Matched, and without those that cannot take one step."""
+    def prepare(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Matches each candidate to its baseline, and drops those that fail on a trial step."""
         ready, match = [], self.plan.match
-        for entrant in entrants:
-            material, reference = self.materials.of(entrant), reference_of(entrant, entrants)
-            if match != "shape" and reference is not entrant:
-                entrant = matched(entrant, match, MEASURES[match](reference, self.materials.of(reference)), material)
+        for candidate in candidates:
+            data, baseline = self.data_cache.get(candidate), baseline_of(candidate, candidates)
+            if match != "shape" and baseline is not candidate:
+                target = COST_FUNCTIONS[match](baseline, self.data_cache.get(baseline))
+                candidate = resize_to_match(candidate, match, target, data)
             try:
-                self.footprints[entrant.label] = footprint(entrant, material)
-                ready.append(entrant)
+                self.costs[candidate.label] = measure_training_cost(candidate, data)
+                ready.append(candidate)
             except Exception as error:
-                self._fail(entrant, error)
-        self.materials.score_the_same_text()
+                self._record_failure(candidate, error)
+        self.data_cache.trim_tests_to_same_bytes()
         return ready
 
-    def estimate(self, entrants: Sequence[Entrant]) -> Record:
-        each, left, seconds = self.plan.seeds + max(0, len(self.plan.learning_rates) - 1), 0, 0.0
-        for entrant in entrants:
-            run, material = entrant.run, self.materials.of(entrant)
-            done = sum(self._measurement(x).exists() for tried in self._trials(entrant) for x in self._seeds(tried))
-            own = max(0, each - done)
-            scored = run.validation_tokens * 8 if isinstance(material.scored, Task) else sum(map(len, material.scored))
-            # Validating, calibrating and scoring, at a third of a step's work for each token.
-            forward = ((VALIDATIONS + 10) * run.validation_tokens + 2 * scored) / 3
-            steps = run.steps + forward / (run.batch_size * material.lesson.row_length)
-            left += own
-            seconds += own * (steps * self.footprints[entrant.label].step_seconds + SECONDS_TO_SET_UP)
-        described = [self._describe(entrant) for entrant in entrants]
-        return {"entrants": described, "runs": each * len(entrants), "runs_left": left, "minutes": seconds / 60}
-
-    def carry_out(self, entrants: list[Entrant], is_tested: bool) -> Record:
-        runs, search = {}, []
-        for entrant in entrants:
-            tried = [(run, own) for own in self._trials(entrant) if (run := self._run(own))]
-            search += [run for run, _ in tried if self.plan.learning_rates]
-            unsearched = None, self._trials(entrant)[0]  # the other seeds may still finish
-            first, chosen = min(tried, key=lambda pair: pair[0]["validation_loss"]) if tried else unsearched
-            if finished_runs := list(filter(None, [first, *map(self._run, self._seeds(chosen)[1:])])):
-                runs[entrant.label] = finished_runs
-        if not runs:
-            raise TarryError(
-                f"every run failed; the first was {self.failures[0]['entrant']}: {self.failures[0]['error']}"
-            )
-
-        finished = [entrant for entrant in entrants if entrant.label in runs]
-        materials = [self.materials.of(entrant) for entrant in finished]
-        models = [_load(self.folder.path / runs[x.label][0]["folder"], x) for x in finished]
-        rows = []
-        for entrant, speed in zip(finished, measuring.speeds(models, materials), strict=True):
-            reference, own = reference_of(entrant, entrants), runs[entrant.label]
-            against = reference if reference is not entrant else entrants[0]
-            row = self._describe(entrant) | {"learning_rate": own[0]["learning_rate"]} | summary.averages(own) | speed
-            rows.append(row | {"against": None if against is entrant else against.label})
-        is_task = isinstance(materials[0].scored, Task)
-        one_tokenizer = is_task or len({own.tokenizer_setting for own in materials}) == 1
-        texts = {
-            x.label: None if is_tested else own.scoring_identity for x, own in zip(finished, materials, strict=True)
-        }
-        summary.judge(rows, runs, metric := "loss" if one_tokenizer else "bits_per_byte", texts)
+    def estimate(self, candidates: Sequence[Candidate]) -> Record:
+        """Counts the runs that are left, and estimates their time."""
+        runs_per_candidate = self.plan.seeds + max(0, len(self.plan.learning_rates) - 1)
+        runs_left, seconds = 0, 0.0
+        for candidate in candidates:
+            variants = [variant for trial in self._per_learning_rate(candidate) for variant in self._per_seed(trial)]
+            finished = sum(self._measurements_path(variant).exists() for variant in variants)
+            remaining = max(0, runs_per_candidate - finished)
+            runs_left += remaining
+            seconds += remaining * self._seconds_per_run(candidate)
         return {
-            "data": materials[0].source.name,
-            "scored_on": "test" if is_tested or is_task else "validation",
+            "entrants": [self._describe(candidate) for candidate in candidates],
+            "runs": runs_per_candidate * len(candidates),
+            "runs_left": runs_left,
+            "minutes": seconds / 60,
+        }
+
+    def run(self, candidates: list[Candidate]) -> Record:
+        """Trains and measures whatever is not finished yet, and returns the contents of report.json."""
+        runs: dict[str, list[Record]] = {}
+        search: list[Record] = []
+        for candidate in candidates:
+            seed_runs, trial_runs = self._run_candidate(candidate)
+            if seed_runs:
+                runs[candidate.label] = seed_runs
+            if self.plan.learning_rates:
+                search += trial_runs
+        if not runs:
+            first = self.failures[0]
+            raise TarryError(f"every run failed; the first was {first['entrant']}: {first['error']}")
+        return self._summarise(candidates, runs, search)
+
+    def _run_candidate(self, candidate: Candidate) -> tuple[list[Record], list[Record]]:
+        """Returns the finished runs at the best learning rate, one per seed, and the first seed's run at each rate."""
+        trials = self._per_learning_rate(candidate)
+        finished_trials = [(run, trial) for trial in trials if (run := self._train_and_measure(trial))]
+        seed_runs, best_trial = [], trials[0]  # if the first seed failed at every rate, the others may still finish
+        if finished_trials:
+            best_run, best_trial = min(finished_trials, key=lambda pair: pair[0]["validation_loss"])
+            seed_runs.append(best_run)
+        for variant in self._per_seed(best_trial)[1:]:
+            if run := self._train_and_measure(variant):
+                seed_runs.append(run)
+        return seed_runs, [run for run, _ in finished_trials]
+
+    def _train_and_measure(self, candidate: Candidate) -> Record | None:
+        """Returns the measurements of one run, from disk if it has finished before, or None if it fails."""
+        path = self._run_path(candidate)
+        run_id = _run_id(candidate) | {"folder": path.relative_to(self.folder.path).as_posix()}
+        with suppress(TarryError):  # missing or damaged measurements are taken again
+            if RunFolder(path).is_finished():
+                return run_id | read_json(self._measurements_path(candidate))
+        if self.progress:
+            logger.warning("%s, seed %d, in %s", candidate.label, candidate.train_settings.seed, path)
+        data, paths = self.data_cache.get(candidate), self.data_cache.training_paths
+        # The run gets the shared tokenizer, which fixes the size of the vocabulary.
+        settings = {key: value for key, value in candidate.settings.items() if key != "model.vocab_size"}
+        settings["data.tokenizer"] = data.tokenizer_setting
+        try:
+            if not RunFolder(path).is_finished():
+                train(candidate.method, data=paths, out=path, progress=self.progress, settings=settings)
+            result = RunFolder(path).record["result"]
+            measured = measurements.score_on_test(_load_model(path, candidate), data)
+            if not math.isfinite(measured["loss"]):
+                raise TarryError("its loss is not finite")
+            measured["validation_loss"] = result["validation"]["loss"]
+            measured |= measurements.read_training_log(path, result["tokens"])
+            write_json(self._measurements_path(candidate), measured)
+        except Exception as error:
+            self._record_failure(candidate, error)
+            return None
+        return run_id | measured
+
+    def _summarise(self, candidates: list[Candidate], runs: dict[str, list[Record]], search: list[Record]) -> Record:
+        finished = [candidate for candidate in candidates if candidate.label in runs]
+        datasets = [self.data_cache.get(candidate) for candidate in finished]
+        models = [
+            _load_model(self.folder.path / runs[candidate.label][0]["folder"], candidate) for candidate in finished
+        ]
+        rows = []
+        for candidate, speed in zip(finished, measurements.measure_speeds(models, datasets), strict=True):
+            baseline, seed_runs = baseline_of(candidate, candidates), runs[candidate.label]
+            if baseline is candidate:  # the first method is compared with itself at the sweep's first point
+                baseline = candidates[0]
+            row = self._describe(candidate) | {"learning_rate": seed_runs[0]["learning_rate"]}
+            row |= summary.mean_over_seeds(seed_runs) | speed
+            row["against"] = None if baseline is candidate else baseline.label
+            rows.append(row)
+
+        has_test, is_task = bool(self.data_cache.test_paths), isinstance(datasets[0].test, Task)
+        shares_tokenizer = len({data.tokenizer_setting for data in datasets}) == 1
+        metric = "loss" if is_task or shares_tokenizer else "bits_per_byte"
+        # A test text is the same for all candidates, but validation text depends on their data settings.
+        held_out_identities = {
+            candidate.label: None if has_test else data.test_identity
+            for candidate, data in zip(finished, datasets, strict=True)
+        }
+        summary.add_verdicts(rows, runs, metric, held_out_identities)
+        all_runs = [run for seed_runs in runs.values() for run in seed_runs]
+        return {
+            "data": datasets[0].source.name,
+            "scored_on": "test" if has_test or is_task else "validation",
             "metric": metric,
             "match": self.plan.match,
-            "device": describe_device(choose_device(finished[0].run.device)),
+            "device": describe_device(choose_device(finished[0].train_settings.device)),
             "entrants": rows,
-            "curves": {label: summary.mean_curves(own) for label, own in runs.items()},
-            "runs": [{name: x for name, x in run.items() if name != "curves"} for own in runs.values() for run in own],
-            "search": [{name: run[name] for name in ("entrant", "learning_rate", "validation_loss")} for run in search],
+            "curves": {label: summary.mean_curves(seed_runs) for label, seed_runs in runs.items()},
+            "runs": [{key: value for key, value in run.items() if key != "curves"} for run in all_runs],
+            "search": [{key: run[key] for key in ("entrant", "learning_rate", "validation_loss")} for run in search],
             "failures": self.failures,
         }
 
-    def _describe(self, entrant: Entrant) -> Record:
-        shape, run, cost = entrant.config.shape, entrant.run, self.footprints[entrant.label]
+    def _seconds_per_run(self, candidate: Candidate) -> float:
+        settings, data = candidate.train_settings, self.data_cache.get(candidate)
+        test_tokens = 8 * settings.validation_tokens if isinstance(data.test, Task) else sum(map(len, data.test))
+        # Validation, calibration and testing only run forward, which costs a third of a training step per token.
+        forward_tokens = (VALIDATIONS_PER_RUN + 10) * settings.validation_tokens + 2 * test_tokens
+        steps = settings.steps + forward_tokens / 3 / (settings.batch_size * data.training.row_length)
+        return steps * self.costs[candidate.label].step_seconds + SETUP_SECONDS_PER_RUN
+
+    def _describe(self, candidate: Candidate) -> Record:
+        shape, cost = candidate.config.shape, self.costs[candidate.label]
         return {
-            "entrant": entrant.label,
-            "method": entrant.method,
-            **{name: getattr(shape, name) for name in ("layers", "width", "ffn_width")},
-            "training_tokens": run.steps * run.batch_size * self.materials.of(entrant).lesson.row_length,
-            **{name: getattr(cost, name) for name in ("parameters", "training_flops", "training_bytes")},
+            "entrant": candidate.label,
+            "method": candidate.method,
+            "layers": shape.layers,
+            "width": shape.width,
+            "ffn_width": shape.ffn_width,
+            "training_tokens": training_tokens(candidate, self.data_cache.get(candidate)),
+            "parameters": cost.parameters,
+            "training_flops": cost.training_flops,
+            "training_bytes": cost.training_bytes,
         }
 
-    def _trials(self, entrant: Entrant) -> list[Entrant]:
-        return [entrant.changed({"train.learning_rate": rate}) for rate in self.plan.learning_rates] or [entrant]
+    def _per_learning_rate(self, candidate: Candidate) -> list[Candidate]:
+        trials = [candidate.with_settings({"train.learning_rate": rate}) for rate in self.plan.learning_rates]
+        return trials or [candidate]
 
-    def _seeds(self, entrant: Entrant) -> list[Entrant]:
-        return [entrant.changed({"train.seed": entrant.run.seed + nth}) for nth in range(self.plan.seeds)]
+    def _per_seed(self, candidate: Candidate) -> list[Candidate]:
+        first_seed = candidate.train_settings.seed
+        return [candidate.with_settings({"train.seed": first_seed + offset}) for offset in range(self.plan.seeds)]
 
-    def _path(self, entrant: Entrant) -> Path:
-        """Named by all that it depends on, so that other comparisons in this folder can share it."""
-        material = self.materials.of(entrant)
-        identity = digest(entrant.identity(), material.text_identity)
-        method = re.sub(r"\s", "", entrant.method)
-        path = self.folder.path / "runs" / f"{method}-seed{entrant.run.seed}-{identity}"
-        with suppress(OSError):  # the settings name a tokenizer, which may since have changed under that name
-            if (path / "tokenizer.json").read_bytes() != (current := material.tokenizer.files["tokenizer.json"]):
+    def _run_path(self, candidate: Candidate) -> Path:
+        """The folder's name hashes everything the run depends on, so later comparisons can reuse the run."""
+        data = self.data_cache.get(candidate)
+        identity = digest(candidate.identity(), data.training_identity)
+        method = re.sub(r"\s", "", candidate.method)
+        path = self.folder.path / "runs" / f"{method}-seed{candidate.train_settings.seed}-{identity}"
+        # The settings hold only the tokenizer's name, and its content may have changed since the run.
+        with suppress(OSError):
+            if (path / "tokenizer.json").read_bytes() != (current := data.tokenizer.files["tokenizer.json"]):
                 return path.with_name(f"{path.name}-{digest(current.hex())}")
         return path
 
-    def _measurement(self, entrant: Entrant) -> Path:
-        return self._path(entrant) / f"measured-{self.materials.of(entrant).scoring_identity}.json"
+    def _measurements_path(self, candidate: Candidate) -> Path:
+        return self._run_path(candidate) / f"measured-{self.data_cache.get(candidate).test_identity}.json"
 
-    def _run(self, entrant: Entrant) -> Record | None:
-        """None if it failed."""
-        path, place = self._path(entrant), self._place(entrant)
-        place["folder"] = path.relative_to(self.folder.path).as_posix()
-        with suppress(TarryError):  # missing or damaged
-            if RunFolder(path).is_finished():
-                return place | read_json(self._measurement(entrant))
-        if self.progress:
-            logger.warning("%s, seed %d, in %s", entrant.label, entrant.run.seed, path)
-        material = self.materials.of(entrant)
-        settings = {key: x for key, x in entrant.settings.items() if key != "model.vocab_size"}
-        try:
-            if not RunFolder(path).is_finished():
-                settings["data.tokenizer"] = material.tokenizer_setting
-                train(entrant.method, data=self.materials.data, out=path, progress=self.progress, settings=settings)
-            result, measured = RunFolder(path).record["result"], measuring.scores(_load(path, entrant), material)
-            if not math.isfinite(measured["loss"]):
-                raise TarryError("its loss is not finite")
-            measured |= {"validation_loss": result["validation"]["loss"], **measuring.history(path, result["tokens"])}
-            write_json(self._measurement(entrant), measured)
-        except Exception as error:
-            self._fail(entrant, error)
-            return None
-        return place | measured
-
-    @staticmethod
-    def _place(entrant: Entrant) -> Record:
-        return {"entrant": entrant.label, "seed": entrant.run.seed, "learning_rate": entrant.run.learning_rate}
-
-    def _fail(self, entrant: Entrant, error: Exception) -> None:
+    def _record_failure(self, candidate: Candidate, error: Exception) -> None:
         cause = first_line(error) if isinstance(error, TarryError) else f"{type(error).__name__}: {first_line(error)}"
-        logger.warning("%s, seed %d, failed: %s", entrant.label, entrant.run.seed, cause)
-        self.failures.append(self._place(entrant) | {"error": cause})
+        logger.warning("%s, seed %d, failed: %s", candidate.label, candidate.train_settings.seed, cause)
+        self.failures.append(_run_id(candidate) | {"error": cause})
 
 
-def _load(path: Path, entrant: Entrant) -> Model:
-    return load(path, weights="float32", device=entrant.run.device)
+def _run_id(candidate: Candidate) -> Record:
+    settings = candidate.train_settings
+    return {"entrant": candidate.label, "seed": settings.seed, "learning_rate": settings.learning_rate}
+
+
+def _load_model(path: Path, candidate: Candidate) -> Model:
+    return load(path, weights="float32", device=candidate.train_settings.device)

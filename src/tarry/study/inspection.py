@@ -1,4 +1,4 @@
-"""`tarry.inspect`: where each token's compute went, and whatever else the trace holds."""
+"""`tarry.inspect` shows the compute that each token received, and every other signal that the model records."""
 
 import codecs
 import math
@@ -12,71 +12,88 @@ from tarry.checkpoint.model import Model
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.errors import TarryError
 from tarry.evaluation.ensemble import check_samples
-from tarry.evaluation.uncertainty import Passes
+from tarry.evaluation.uncertainty import MonteCarlo
 from tarry.model.core.cache import Site
-from tarry.study.readings import Grids, grids, multiply_adds, site_name
+from tarry.study.per_token import TokenSignals, macs_per_token, signals_per_token
 from tarry.visible import visible
 
-MOST_TOKENS = 1024
-TITLES = {  # a signal that is not here is shown under its own name
-    "compute": "Compute, as a share of the token's full work",
+MAX_TOKENS = 1024
+TITLES = {  # in the order in which maps are shown; any other signal follows, titled by its name
+    "compute": "Compute, as a share of a token's cost with nothing skipped",
     "passes": "Passes through the repeated blocks",
-    "score": "The router's score",
-    "expected_change": "Expected change: how far the predictor beats no change",
-    "unexpected_change": "Unexpected change: how far the update exceeds recent ones",
-    "expected_gate": "The gate's half for expected change",
-    "unexpected_gate": "The gate's half for unexpected change",
-    "gate": "The surprise gate",
-    "weight": "The weight of the update",
-    "value_gate": "Value gates on the first layer's values",
-    "attention_to_pass": "Attention across passes, as a mean over heads",
-    "latent_divergence": "The units' KL divergence from their prior",
-    "latent_energy": "The units' mean μ²",
-    "loss": "The loss on the next token",
-    "entropy": "The entropy of the prediction",
-    "mutual_information": "Uncertainty: the mutual information between noisy passes",
+    "score": "Router score",
+    "expected_change": "Expected change: predictor's gain over no change",
+    "unexpected_change": "Unexpected change: excess over recent updates",
+    "expected_gate": "Surprise gate, expected-change term",
+    "unexpected_gate": "Surprise gate, unexpected-change term",
+    "gate": "Surprise gate",
+    "weight": "Weight on the block's update",
+    "value_gate": "Gates on the first layer's values",
+    "attention_to_pass": "Attention to each pass, averaged over heads",
+    "latent_divergence": "KL divergence of the latent units from their prior",
+    "latent_energy": "Mean μ² of the latent units",
+    "loss": "Loss on the next token",
+    "entropy": "Entropy of the prediction",
+    "mutual_information": "Uncertainty: mutual information over Monte-Carlo samples",
 }
-COLUMNS = {"value_gate": (", head {}", 0), "attention_to_pass": (" → {}", 1)}  # a label, and what it counts from
-NOT_SHOWN = {"selected", "foreseen", "weight_gap"}  # the compute shows the first, and the others judge training
+# A signal with several columns gets a row for each. These are the label's suffix and the first column's number.
+COLUMN_LABELS = {"value_gate": (", head {}", 0), "attention_to_pass": (" → {}", 1)}
+# The map of compute already shows `selected`, and the other two only measure how well a causal router has trained.
+HIDDEN_SIGNALS = {"selected", "foreseen", "weight_gap"}
 
 
 @torch.no_grad()
 def inspect(
     model: Model, text: str, *, budget: float | None = None, hold: bool = False, samples: int = 8, seed: int = 0
 ) -> dict[str, Any]:
-    """`tokens`, each with its compute, and `maps`, each with rows of one value for each token.
+    """Runs the model on `text`, and returns its `tokens`, each with its compute, and `maps` of per-token signals.
 
-    A model with noise gets its uncertainty from `samples` passes.
+    A map has labelled `rows`, usually one per layer, with one value for each token. For a stochastic model, `samples`
+    forward passes give a map of uncertainty too.
     """
-    ids, longest = model.require_tokenizer().encode(text), min(MOST_TOKENS, model.config.shape.context)
-    if not text or len(ids) > longest:
-        raise TarryError(f"the text has {len(ids) if text else 0} tokens; give from 1 to {longest}")
+    tokenizer = model.require_tokenizer()
+    ids, limit = tokenizer.encode(text), min(MAX_TOKENS, model.config.shape.context)
+    if not text or len(ids) > limit:
+        raise TarryError(f"the text has {len(ids) if text else 0} tokens; give from 1 to {limit}")
     check_samples(samples)
-    row, options = torch.tensor([ids]), {"logits": "none", "tap": lambda site, layout, values: {}}
-    output = model(row, budget=budget, hold=hold, seed=seed, routing="causal", **options)
-    taught = model(row, seed=seed, routing="teacher", **options).trace
-    spent = {site: own / model.depth.full_macs for site, own in multiply_adds(output.trace).items()}
-    spent = {site: spent[site] if site in spent else torch.zeros(len(ids)) for site in multiply_adds(taught) | spent}
-    causal = grids(output.trace.signals, output.trace)
-    signals: Grids = {"compute": {site: own[:, None] for site, own in spent.items()}} | causal
-    signals |= {name: own for name, own in grids(taught.signals, taught).items() if name not in signals}
+    batch = torch.tensor([ids])
+    options = {"logits": "none", "tap": lambda site, layout, values: {}}  # some signals are recorded only under a hook
+    output = model(batch, budget=budget, hold=hold, seed=seed, routing="causal", **options)
+    top_k_trace = model(batch, seed=seed, routing="teacher", **options).trace
 
-    is_looped = any(site.repeat for own in signals.values() for site in own)
-    by_name = {name: _rows(name, own, is_looped) for name, own in signals.items() if name not in NOT_SHOWN}
+    # The top-k pass supplies the layers that every token skipped, and the signals that decoding does not compute.
+    compute = {site: torch.zeros(len(ids)) for site in macs_per_token(top_k_trace)}
+    compute |= {site: macs / model.depth.full_macs for site, macs in macs_per_token(output.trace).items()}
+    signals: TokenSignals = {"compute": {site: share[:, None] for site, share in compute.items()}}
+    signals |= signals_per_token(output.trace.signals, output.trace)
+    selected = signals.get("selected", {})
+    top_k_signals = signals_per_token(top_k_trace.signals, top_k_trace)
+    non_causal = {name: by_site for name, by_site in top_k_signals.items() if name not in signals}
+    signals |= non_causal
+
+    is_looped = any(site.repeat for by_site in signals.values() for site in by_site)
+    rows = {
+        name: _labelled_rows(name, by_site, is_looped)
+        for name, by_site in signals.items()
+        if name not in HIDDEN_SIGNALS
+    }
     if is_looped:
-        by_name["passes"] = {"passes": _passes(spent, causal.get("selected", {}))}
-    again = model(row, budget=budget, hold=hold, seed=seed + 1, routing="causal", **options)
-    by_name |= _predictions(Passes(model, 1 if again.hidden.equal(output.hidden) else samples, seed, budget, hold), ids)
+        rows["passes"] = {"passes": _count_passes(compute, selected)}
+    reseeded = model(batch, budget=budget, hold=hold, seed=seed + 1, routing="causal", **options)
+    is_deterministic = reseeded.hidden.equal(output.hidden)
+    rows |= _prediction_rows(MonteCarlo(model, 1 if is_deterministic else samples, seed, budget, hold), ids)
+
     maps = {
         name: {
             "title": TITLES.get(name, name.replace("_", " ").capitalize()),
-            "sees_future": name in signals and name not in (*causal, "compute"),
-            "rows": {site: _listed(own) for site, own in by_name[name].items()},
+            "sees_future": name in non_causal,
+            "rows": {label: _finite_or_none(values) for label, values in rows[name].items()},
         }
-        for name in sorted(by_name, key=[*TITLES, *by_name].index)
+        for name in sorted(rows, key=[*TITLES, *rows].index)
     }
-    compute = torch.stack(list(spent.values())).sum(0).tolist()
-    tokens = [own | {"compute": x} for own, x in zip(_spelt(ids, model.require_tokenizer()), compute, strict=True)]
+    tokens = _describe_tokens(ids, tokenizer)
+    for token, total in zip(tokens, torch.stack(list(compute.values())).sum(0).tolist(), strict=True):
+        token["compute"] = total
     return {
         "method": model.config.method,
         "budget_requested": model.default_budget if budget is None else budget,
@@ -86,43 +103,50 @@ def inspect(
     }
 
 
-def _rows(name: str, by_site: Mapping[Site, Tensor], is_looped: bool) -> dict[str, Tensor]:
-    label, first = COLUMNS.get(name, (", {}", 0))
-    # The compute is already in the order in which the layers ran.
-    sites = by_site if name == "compute" else sorted(by_site, key=lambda at: (at.repeat, at.layer, at.step != "mix"))
-    return {
-        site_name(site, is_looped) + label.format(first + number) * (by_site[site].shape[1] > 1): column
-        for site in sites
-        for number, column in enumerate(by_site[site].T)
-    }
+def _labelled_rows(name: str, by_site: Mapping[Site, Tensor], is_looped: bool) -> dict[str, Tensor]:
+    """Returns a row [tokens] for each site and column of a signal, in the order in which the layers ran."""
+    suffix, first_number = COLUMN_LABELS.get(name, (", {}", 0))
+    sites = list(by_site)
+    if name != "compute":  # the compute is in that order already
+        sites.sort(key=lambda site: (site.repeat, site.layer, site.step != "mix"))
+    rows = {}
+    for site in sites:
+        label = f"layer {site.layer} {site.step.replace('_', '-')}".strip()
+        if is_looped:
+            label += f", pass {site.repeat + 1}"
+        columns = by_site[site].T
+        for number, column in enumerate(columns, start=first_number):
+            rows[label + suffix.format(number) if len(columns) > 1 else label] = column
+    return rows
 
 
-def _listed(values: Tensor) -> list[float | None]:
+def _finite_or_none(values: Tensor) -> list[float | None]:
     return [value if math.isfinite(value) else None for value in values.tolist()]
 
 
-def _passes(spent: Mapping[Site, Tensor], selected: Mapping[Site, Tensor]) -> Tensor:
-    """A token that a router stops before a pass makes no later one, though it may still leave keys there."""
-    passes = torch.full_like(next(iter(spent.values())), 1 + max(site.repeat for site in spent))
-    for site, goes_on in selected.items():
-        passes = torch.where(goes_on[:, 0] == 0, passes.clamp(max=site.repeat), passes)
+def _count_passes(compute: Mapping[Site, Tensor], selected: Mapping[Site, Tensor]) -> Tensor:
+    """Counts each token's passes until a router halts it. Its compute cannot tell: a halted token may write keys."""
+    passes = torch.full_like(next(iter(compute.values())), 1 + max(site.repeat for site in compute))
+    for site, continues in selected.items():
+        passes = torch.where(continues[:, 0] == 0, passes.clamp(max=site.repeat), passes)
     return passes
 
 
-def _predictions(passes: Passes, ids: list[int]) -> dict[str, dict[str, Tensor]]:
-    parts = list(passes.by_token([torch.tensor([*ids, 0])]))
-    names = {"loss": "monte_carlo_nll", "entropy": "entropy"}
-    names |= {"mutual_information": "mutual_information"} if passes.samples > 1 else {}
-    measures = {name: torch.cat([part[measure] for part in parts]) for name, measure in names.items()}
-    measures["loss"][-1] = math.nan  # no token follows the last
-    return {name: {"nats": values} for name, values in measures.items()}
+def _prediction_rows(monte_carlo: MonteCarlo, ids: list[int]) -> dict[str, dict[str, Tensor]]:
+    chunks = list(monte_carlo.token_metrics([torch.tensor([*ids, 0])]))  # the 0 is a dummy target for the last token
+    metric_names = {"loss": "monte_carlo_nll", "entropy": "entropy"}
+    if monte_carlo.samples > 1:
+        metric_names["mutual_information"] = "mutual_information"
+    metrics = {name: torch.cat([chunk[metric] for chunk in chunks]) for name, metric in metric_names.items()}
+    metrics["loss"][-1] = math.nan
+    return {name: {"nats": values} for name, values in metrics.items()}
 
 
-def _spelt(ids: list[int], tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """A character is in the `text` of the token that completes it. `label` names the token by itself."""
+def _describe_tokens(ids: list[int], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """A token's `text` has the characters that it completes, and its `label` shows its own bytes."""
     decoder, tokens = codecs.getincrementaldecoder("utf-8")("replace"), []
     for token in ids:
-        own = tokenizer.token_bytes(token) or (tokenizer.backend.id_to_token(token) or "").encode()
-        label = visible(own.decode(errors="backslashreplace"))
-        tokens.append({"id": token, "text": decoder.decode(own), "label": label})
+        token_bytes = tokenizer.token_bytes(token) or (tokenizer.backend.id_to_token(token) or "").encode()
+        label = visible(token_bytes.decode(errors="backslashreplace"))
+        tokens.append({"id": token, "text": decoder.decode(token_bytes), "label": label})
     return tokens

@@ -1,11 +1,14 @@
-"""From a comparison's settings to its entrants: one for each method and each point of the sweep."""
+"""Expands a comparison's settings into candidates: one for each method and each point of the sweep.
+
+Setting names and JSON keys call a candidate an `entrant`.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any, Literal
@@ -18,145 +21,175 @@ from tarry.settings import Settings, distribute, flatten
 from tarry.training.settings import DataSettings, TrainSettings
 from tarry.training.setup import from_scratch_config, sections_of
 
-METHODS = ("dense", "mod", "sdt", "stt", "cotformer", "satformer", "eve")
+DEFAULT_METHODS = ("dense", "mod", "sdt", "stt", "cotformer", "satformer", "eve")
 DEFAULTS = {"model.context": 128, "train.steps": 150, "train.validation_tokens": 8192, "train.parallel": "none"}
-VALIDATIONS = 5  # in a run, for its learning curve
-MOST_ENTRANTS = 200
+VALIDATIONS_PER_RUN = 5
+MAX_CANDIDATES = 200
 
 Match = Literal["shape", "parameters", "training-flops", "inference-flops"]
 
 
 class CompareSettings(Settings):
     methods: tuple[str, ...] = ()
-    """Methods, or names of entrants. The first is what the others are matched to and compared with."""
+    """The methods or named candidates to compare. The first is the baseline, to which the others are matched."""
     seeds: PositiveInt = 3
-    """Runs of each entrant."""
+    """The number of seeds with which each candidate is trained."""
     match: Match = "shape"
-    """What is made equal, by changing the width."""
+    """The quantity that is made equal to the baseline's, by changing each candidate's width."""
     learning_rates: tuple[PositiveFloat, ...] = ()
-    """Each entrant tries these with its first seed, and keeps that with the lowest validation loss."""
+    """Each candidate tries these with its first seed, and keeps the one with the lowest validation loss."""
     test_tokens: PositiveInt = 65_536
-    """How much of the test text is scored."""
+    """The number of tokens of the test text that are scored."""
 
     @field_validator("methods", "learning_rates", mode="before")
     @classmethod
-    def _listed(cls, value: Any) -> Any:
-        return [own.strip() for own in str(value).split(",")] if isinstance(value, str | float) else value
+    def _split_at_commas(cls, value: Any) -> Any:
+        return [item.strip() for item in str(value).split(",")] if isinstance(value, str | float) else value
 
 
 @dataclass(frozen=True)
-class Entrant:
-    name: str  # before the sweep
+class Candidate:
+    """A method together with the settings under which it is trained."""
+
+    name: str  # shared by all points of the sweep
     method: str
-    settings: Mapping[str, Any]  # by full name
-    point: Mapping[str, Any]  # the swept settings that it has
+    settings: Mapping[str, Any]  # keyed by `section.name`
+    sweep_point: Mapping[str, Any]  # the values of the swept settings that apply to this method
 
     @property
     def label(self) -> str:
-        return ", ".join([self.name, *(f"{key}={value}" for key, value in self.point.items())])
+        return ", ".join([self.name, *(f"{key}={value}" for key, value in self.sweep_point.items())])
 
     @cached_property
-    def _given(self) -> dict[str, dict[str, Any]]:
+    def _by_section(self) -> dict[str, dict[str, Any]]:
         return distribute(self.settings, sections_of(self.method))
 
     @cached_property
-    def run(self) -> TrainSettings:
-        return TrainSettings.parse(self._given["train"])
+    def train_settings(self) -> TrainSettings:
+        return TrainSettings.parse(self._by_section["train"])
 
     @cached_property
-    def text(self) -> DataSettings:
-        return DataSettings.parse(self._given["data"])
+    def data_settings(self) -> DataSettings:
+        return DataSettings.parse(self._by_section["data"])
 
     @cached_property
     def config(self) -> ModelConfig:
-        given = {section: own for section, own in self._given.items() if section not in ("train", "data")}
-        return from_scratch_config(self.method, given, self.run, self.text)
+        model_sections = {name: values for name, values in self._by_section.items() if name not in ("train", "data")}
+        return from_scratch_config(self.method, model_sections, self.train_settings, self.data_settings)
 
     @property
-    def length(self) -> int:
-        return self.run.row_length(self.config.shape.context, self.config.shape.context)
+    def sequence_length(self) -> int:
+        return self.train_settings.row_length(self.config.shape.context, self.config.shape.context)
 
-    def check(self) -> None:
+    def validate(self) -> None:
         try:
-            self.length  # noqa: B018 - which parses every section
+            self.sequence_length  # noqa: B018 - reading it parses every section
         except TarryError as error:
             raise TarryError(f"{self.label}: {error}") from error
 
-    def changed(self, settings: Mapping[str, Any]) -> Entrant:
+    def with_settings(self, settings: Mapping[str, Any]) -> Candidate:
         return replace(self, settings={**self.settings, **settings})
 
     def identity(self) -> list[Any]:
-        """All that decides what a run learns, but its text."""
-        return [self.run.identity("size"), self.text.model_dump(), self.config.values()]
+        """Returns everything that determines what a run learns, apart from its training text."""
+        return [self.train_settings.identity("size"), self.data_settings.model_dump(), self.config.values()]
 
 
 def digest(*values: Any) -> str:
+    """Returns a short hash of JSON values. Folder names contain it, so it must stay the same between releases."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def reference_of(entrant: Entrant, entrants: list[Entrant]) -> Entrant:
-    """The first method's entrant at the same point of the sweep."""
-    return next(own for own in entrants if all(entrant.point.get(key, x) == x for key, x in own.point.items()))
+def baseline_of(candidate: Candidate, candidates: list[Candidate]) -> Candidate:
+    """Returns the first method's candidate at the same point of the sweep."""
+
+    def is_at_same_point(other: Candidate) -> bool:
+        return all(candidate.sweep_point.get(key, value) == value for key, value in other.sweep_point.items())
+
+    return next(filter(is_at_same_point, candidates))
 
 
-def read_plan(settings: Mapping[str, Any]) -> tuple[CompareSettings, list[Entrant]]:
-    """A shared or swept setting applies to the entrants that have it. Every mistake is refused here."""
-    own, shared, sweep, named = _sort(settings)
-    plan = CompareSettings.parse(distribute(own, {"compare": CompareSettings})["compare"])
-    names = list(dict.fromkeys([*plan.methods, *named])) or list(METHODS)
-    methods = {name: str(named.get(name, {}).pop("method", name)) for name in names}
-    sections = {section: kind for method in methods.values() for section, kind in sections_of(method).items()}
-    for key in (*shared, *sweep):
-        if not _has(sections, key):
-            distribute({key: None}, sections | {"compare": CompareSettings})  # refuses it, naming the nearest
+def read_plan(settings: Mapping[str, Any]) -> tuple[CompareSettings, list[Candidate]]:
+    """Returns the comparison's settings and its candidates, all validated before anything is trained.
 
-    entrants: list[Entrant] = []
+    A shared or swept setting applies only to the candidates whose method has it.
+    """
+    groups = _group_settings(settings)
+    plan = CompareSettings.parse(distribute(groups.compare, {"compare": CompareSettings})["compare"])
+    names = list(dict.fromkeys([*plan.methods, *groups.named])) or list(DEFAULT_METHODS)
+    methods = {name: str(groups.named.get(name, {}).pop("method", name)) for name in names}
+
+    all_sections: dict[str, type[Settings]] = {}
+    for method in methods.values():
+        all_sections |= sections_of(method)
+    for key in (*groups.shared, *groups.sweep):
+        if not _has_setting(all_sections, key):
+            distribute({key: None}, all_sections | {"compare": CompareSettings})  # raises, and names the nearest
+
+    candidates: list[Candidate] = []
     for name, method in methods.items():
-        sections, particular = sections_of(method), _in_full(named.get(name, {}), method)
-        common = DEFAULTS | _in_full({key: x for key, x in shared.items() if _has(sections, key)}, method)
-        swept = [key for key in sweep if _has(sections, key) and not _in_full({key: 0}, method).keys() & particular]
-        for values in product(*(sweep[key] for key in swept)):
-            point = dict(zip(swept, values, strict=True))
-            entrants.append(_checked(Entrant(name, method, common | _in_full(point, method) | particular, point), plan))
-            if len(entrants) > MOST_ENTRANTS:
-                raise TarryError(f"this makes over {MOST_ENTRANTS} entrants; sweep fewer values")
-    return plan, entrants
+        sections = sections_of(method)
+        overrides = _with_full_names(groups.named.get(name, {}), method)
+        shared = {key: value for key, value in groups.shared.items() if _has_setting(sections, key)}
+        base = DEFAULTS | _with_full_names(shared, method)
+        # A setting that a named candidate fixes is not swept for that candidate.
+        swept_keys = [
+            key
+            for key in groups.sweep
+            if _has_setting(sections, key) and overrides.keys().isdisjoint(_with_full_names({key: 0}, method))
+        ]
+        for values in product(*(groups.sweep[key] for key in swept_keys)):
+            point = dict(zip(swept_keys, values, strict=True))
+            candidate = Candidate(name, method, base | _with_full_names(point, method) | overrides, point)
+            _check_comparable(candidate, plan)
+            validate_every = {"train.validate_every": candidate.train_settings.steps // VALIDATIONS_PER_RUN}
+            candidates.append(replace(candidate, settings={**validate_every, **candidate.settings}))
+            if len(candidates) > MAX_CANDIDATES:
+                raise TarryError(f"the comparison would have over {MAX_CANDIDATES} candidates; sweep fewer values")
+    return plan, candidates
 
 
-def _sort(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, list[Any]], dict[str, Any]]:
-    own, shared, sweep, named = {}, {}, {}, dict[str, dict[str, Any]]()
+@dataclass
+class _SettingGroups:
+    compare: dict[str, Any] = field(default_factory=dict)  # the fields of CompareSettings
+    shared: dict[str, Any] = field(default_factory=dict)  # for every candidate
+    sweep: dict[str, list[Any]] = field(default_factory=dict)  # from `sweep.KEY`
+    named: dict[str, dict[str, Any]] = field(default_factory=dict)  # from `entrants.NAME.KEY`
+
+
+def _group_settings(settings: Mapping[str, Any]) -> _SettingGroups:
+    groups = _SettingGroups()
     for key, value in flatten(settings):
         section, _, rest = key.partition(".")
         if section == "sweep":
             if not isinstance(value, list | tuple) or not value or len(set(map(str, value))) < len(value):
                 raise TarryError(f"the sweep of {rest or 'a setting'} cannot be {value!r}; list some different values")
-            sweep[rest] = list(value)
+            groups.sweep[rest] = list(value)
         elif section == "entrants":
             name, _, setting = rest.partition(".")
             if not setting or not name.isprintable():
-                raise TarryError(f"{key!r} is no entrant's setting; write entrants.NAME.KEY, with no dot in the name")
-            named.setdefault(name, {})[setting] = value
-        elif _has({"compare": CompareSettings}, key):
-            own[key] = value
+                raise TarryError(f"{key!r} is not a candidate's setting; write entrants.NAME.KEY, with no dot in NAME")
+            groups.named.setdefault(name, {})[setting] = value
+        elif _has_setting({"compare": CompareSettings}, key):
+            groups.compare[key] = value
         else:
-            shared[key] = value
-    return own, shared, sweep, named
+            groups.shared[key] = value
+    return groups
 
 
-def _has(sections: Mapping[str, type[Settings]], key: str) -> bool:
+def _has_setting(sections: Mapping[str, type[Settings]], key: str) -> bool:
     return any(key in (name, f"{section}.{name}") for section, kind in sections.items() for name in kind.model_fields)
 
 
-def _in_full(settings: Mapping[str, Any], method: str) -> dict[str, Any]:
+def _with_full_names(settings: Mapping[str, Any], method: str) -> dict[str, Any]:
     return dict(flatten(distribute(settings, sections_of(method))))
 
 
-def _checked(entrant: Entrant, plan: CompareSettings) -> Entrant:
-    if "train.method" in entrant.settings:
-        raise TarryError("a comparison takes methods, not method; list them there")
-    if "train.start_from" in entrant.settings:
+def _check_comparable(candidate: Candidate, plan: CompareSettings) -> None:
+    if "train.method" in candidate.settings:
+        raise TarryError("a comparison takes methods, not method; list the method under methods")
+    if "train.start_from" in candidate.settings:
         raise TarryError("a comparison trains from scratch; leave start_from out")
-    if plan.learning_rates and "train.learning_rate" in entrant.settings:
-        raise TarryError("learning_rates searches for the learning_rate; give one of the two")
-    entrant.check()
-    return replace(entrant, settings={"train.validate_every": entrant.run.steps // VALIDATIONS, **entrant.settings})
+    if plan.learning_rates and "train.learning_rate" in candidate.settings:
+        raise TarryError("learning_rates chooses the learning_rate; give only one of the two")
+    candidate.validate()

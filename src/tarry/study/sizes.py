@@ -1,4 +1,4 @@
-"""`tarry.sweep_sizes`: the smallest model that is as good as any larger (arXiv 2504.03635)."""
+"""`tarry.sweep_sizes` finds the smallest model that is as good as any larger one (arXiv 2504.03635)."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,15 +9,15 @@ from tarry.checkpoint.loading import load
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
 from tarry.errors import TarryError
-from tarry.evaluation.report import evaluate
+from tarry.evaluation.evaluate import evaluate
 from tarry.settings import flatten, last_value
-from tarry.study.plan import Entrant
+from tarry.study.plan import Candidate
 from tarry.training.folder import RunFolder
 from tarry.training.run import train
 
-SIZES = ("16x2", "32x2", "64x2", "128x2")
+DEFAULT_SIZES = ("16x2", "32x2", "64x2", "128x2")
 HEAD_SIZE = 64
-SWEPT = {"size", "width", "layers", "heads", "kv_heads", "ffn_width"}
+SHAPE_SETTINGS = {"size", "width", "layers", "heads", "kv_heads", "ffn_width"}
 
 
 def sweep_sizes(
@@ -31,34 +31,34 @@ def sweep_sizes(
     settings: Mapping[str, Any] | None = None,
     **more_settings: Any,
 ) -> dict[str, Any]:
-    """Train each size, written WIDTHxLAYERS, in a folder of its own under `out`. The same call again resumes.
+    """Trains each size, written WIDTHxLAYERS, in its own folder under `out`. Repeating the call resumes it.
 
-    A size is sufficient if its best validation loss, at any step, is within `tolerance` of the best of all.
+    A size is sufficient if its best validation loss, at any step, is within `tolerance` of the best of all sizes.
     On a task, each finished model is also tested.
     """
     settings = {"train.parallel": "none", **(settings or {}), **more_settings}
-    if swept := SWEPT & {key.rpartition(".")[2] for key, _ in flatten(settings)}:
-        raise TarryError(f"{min(swept)} is set by the sizes; leave it out")
+    if conflicts := SHAPE_SETTINGS & {key.rpartition(".")[2] for key, _ in flatten(settings)}:
+        raise TarryError(f"{min(conflicts)} is set by the sizes; leave it out")
     if not tolerance >= 0:
         raise TarryError(f"tolerance cannot be {tolerance}; give 0 or more")
-    shapes, rows = {size: _shape(size) for size in sizes or SIZES}, []
+    shapes = {size: _parse_size(size) for size in sizes or DEFAULT_SIZES}
     method = method or last_value(settings, "train.method", "dense")
+    for size, shape in shapes.items():  # every size is validated before any is trained
+        Candidate(size, method, settings | shape, {}).validate()
+
+    rows = []
     for size, shape in shapes.items():
-        Entrant(size, method, settings | shape, {}).check()
-    for size, shape in shapes.items():
-        folder = Path(
-            train(method, data=data, out=Path(out) / size, progress=progress, settings=settings | shape)["folder"]
-        )
+        result = train(method, data=data, out=Path(out) / size, progress=progress, settings=settings | shape)
+        folder = Path(result["folder"])
         model = load(folder, weights="float32", device=last_value(settings, "train.device", "auto"))
-        logged = (line for line in RunFolder(folder).metrics() if "validation_loss" in line)
-        best = min(logged, key=lambda line: line["validation_loss"])
+        validations = [line for line in RunFolder(folder).metrics() if "validation_loss" in line]
+        best = min(validations, key=lambda line: line["validation_loss"])
         test = evaluate(model, data) if find_task(data) else None
+        non_embedding_weights = [*model.blocks.parameters(), *model.depth.parameters()]
         rows.append(
             {
                 "size": size,
-                "parameters": sum(
-                    weight.numel() for part in (model.blocks, model.depth) for weight in part.parameters()
-                ),
+                "parameters": sum(weight.numel() for weight in non_embedding_weights),
                 "validation_loss": best["validation_loss"],
                 "best_step": best["step"],
                 "test_loss": test and test.loss,
@@ -72,11 +72,11 @@ def sweep_sizes(
     return {"method": method, "sizes": rows, "tolerance": tolerance, "smallest_sufficient": smallest}
 
 
-def _shape(size: str) -> dict[str, int]:
+def _parse_size(size: str) -> dict[str, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", size)):
         raise TarryError(f"the size {size!r} is not WIDTHxLAYERS; write it as 64x2")
     width, layers = map(int, match.groups())
     if width % (HEAD_SIZE if width > HEAD_SIZE else 2):
-        raise TarryError(f"the size {size} needs an even width of at most {HEAD_SIZE}, or a multiple of that")
+        raise TarryError(f"the size {size} needs a width that is even and at most {HEAD_SIZE}, or a multiple of that")
     heads = max(1, width // HEAD_SIZE)
     return {"width": width, "layers": layers, "heads": heads, "kv_heads": heads, "ffn_width": 2 * width}

@@ -1,4 +1,4 @@
-"""From runs to what can be said of entrants: means, intervals, differences and frontiers."""
+"""Statistics over a comparison's seeds: means, confidence intervals, paired differences and Pareto frontiers."""
 
 import math
 import statistics
@@ -10,73 +10,91 @@ import numpy as np
 Record = dict[str, Any]
 
 CONFIDENCE = 0.95
-AVERAGED = ("budget_realised", "flops_per_token", "kv_bytes_per_token", "training_seconds")
-WITH_INTERVALS = ("loss", "bits_per_byte", "accuracy")
-COSTS = ("flops_per_token", "decode_ms", "kv_bytes_per_token")
-BETTER, WORSE, NOISE, UNKNOWN = "better", "worse", "within noise", "noise unknown"
-APART = "held-out texts differ"
+QUALITY_METRICS = ("loss", "bits_per_byte", "accuracy")  # reported with confidence intervals
+AVERAGED_COSTS = ("budget_realised", "flops_per_token", "kv_bytes_per_token", "training_seconds")
+FRONTIER_COSTS = ("flops_per_token", "decode_ms", "kv_bytes_per_token")
 
 
-def student_t(freedom: int) -> float:
-    """The two-sided quantile. With t = √freedom tan θ, the density of θ is a power of its cosine."""
+def t_quantile(degrees_of_freedom: int) -> float:
+    """Returns the two-sided critical value of Student's t distribution at CONFIDENCE.
+
+    With n degrees of freedom and t = √n tan θ, the density of θ is proportional to cos(θ)^(n - 1), which is summed.
+    """
     angles = np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, angles[1:]))
+    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees_of_freedom - 1))
+    return math.sqrt(degrees_of_freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, angles[1:]))
 
 
-def interval(values: Sequence[float]) -> tuple[float | None, float | None]:
-    """The mean, and how far the true mean may be from it. One value gives no such margin."""
+def mean_and_margin(values: Sequence[float]) -> tuple[float | None, float | None]:
+    """Returns the mean and the half-width of its confidence interval, or None where there are too few values."""
     if len(values) < 2:
         return next(iter(values), None), None
-    return statistics.mean(values), student_t(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
+    return statistics.mean(values), t_quantile(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
 
 
-def difference(runs: Sequence[Record], others: Sequence[Record], metric: str) -> Record:
-    """Paired by seed, which fixes the order of the data."""
-    theirs = {run["seed"]: run[metric] for run in others}
-    mean, margin = interval([run[metric] - theirs[run["seed"]] for run in runs if run["seed"] in theirs])
-    verdict = UNKNOWN if mean is None or margin is None else NOISE if abs(mean) <= margin else (WORSE, BETTER)[mean < 0]
+def paired_difference(runs: Sequence[Record], baseline_runs: Sequence[Record], metric: str) -> Record:
+    """Pairs runs by seed, because the seed fixes the order of the data. A lower `metric` is better."""
+    baseline = {run["seed"]: run[metric] for run in baseline_runs}
+    mean, margin = mean_and_margin([run[metric] - baseline[run["seed"]] for run in runs if run["seed"] in baseline])
+    if mean is None or margin is None:
+        verdict = "noise unknown"
+    elif abs(mean) <= margin:
+        verdict = "within noise"
+    else:
+        verdict = "better" if mean < 0 else "worse"
     return {"difference": mean, "difference_margin": margin, "verdict": verdict}
 
 
-def averages(runs: Sequence[Record]) -> Record:
+def mean_over_seeds(runs: Sequence[Record]) -> Record:
     row: Record = {"seeds": len(runs)}
-    for name in WITH_INTERVALS:
-        row[name], row[f"{name}_margin"] = interval([run[name] for run in runs if run[name] is not None])
-    flattery = [run["loss"] - run["teacher_loss"] for run in runs if run["teacher_loss"] is not None]
-    row["flattery"], row["flattery_margin"] = interval(flattery)
-    return row | {name: statistics.mean(run[name] for run in runs) for name in AVERAGED}
+    for name in QUALITY_METRICS:
+        row[name], row[f"{name}_margin"] = mean_and_margin([run[name] for run in runs if run[name] is not None])
+    # The non-causal gain is how much lower the loss is under top-k routing. Its JSON key is `flattery`.
+    non_causal_gains = [run["loss"] - run["teacher_loss"] for run in runs if run["teacher_loss"] is not None]
+    row["flattery"], row["flattery_margin"] = mean_and_margin(non_causal_gains)
+    return row | {name: statistics.mean(run[name] for run in runs) for name in AVERAGED_COSTS}
 
 
 def mean_curves(runs: Sequence[Record]) -> dict[str, list[list[float | None]]]:
-    """For each curve: step, mean and margin."""
-    by_name: dict[str, dict[int, list[float]]] = {}
+    """Returns each curve as a list of [step, mean, margin]."""
+    curves: dict[str, dict[int, list[float]]] = {}
     for run in runs:
         for name, points in run["curves"].items():
             for step, value in points:
-                by_name.setdefault(name, {}).setdefault(step, []).append(value)
-    return {name: [[step, *interval(own[step])] for step in sorted(own)] for name, own in by_name.items()}
+                curves.setdefault(name, {}).setdefault(step, []).append(value)
+    return {
+        name: [[step, *mean_and_margin(values)] for step, values in sorted(by_step.items())]
+        for name, by_step in curves.items()
+    }
 
 
-def judge(
-    rows: Sequence[Record], runs: Mapping[str, Sequence[Record]], metric: str, texts: Mapping[str, Any] | None = None
+def add_verdicts(
+    rows: Sequence[Record],
+    runs: Mapping[str, Sequence[Record]],
+    metric: str,
+    held_out_identities: Mapping[str, Any] | None = None,
 ) -> None:
-    """Add to each row its difference from the one that it stands `against`, and its places on the frontiers.
+    """Adds to each row how it compares with its baseline (`against`) and the best row, and which frontiers it is on.
 
-    `texts` tells apart the texts that entrants were scored on.
+    Two candidates whose `held_out_identities` differ were scored on different text, so neither is called better.
     """
-    best, texts = min(rows, key=lambda row: row[metric]), texts or {}
+    best, identities = min(rows, key=lambda row: row[metric]), held_out_identities or {}
 
-    def compared(entrant: str, other: str) -> Record:
-        found = difference(runs[entrant], runs.get(other, ()), metric)
-        return found if texts.get(entrant) == texts.get(other) else found | {"verdict": APART}
+    def compare_pair(label: str, other_label: str) -> Record:
+        difference = paired_difference(runs[label], runs.get(other_label, ()), metric)
+        if identities.get(label) != identities.get(other_label):
+            difference["verdict"] = "held-out texts differ"
+        return difference
 
     for row in rows:
-        row |= compared(row["entrant"], row["against"])
-        row["verdict"] = row["verdict"] if row["against"] in runs else None
-        row["against_best"] = "best" if row is best else compared(row["entrant"], best["entrant"])["verdict"]
-        row["frontiers"] = [cost for cost in COSTS if not any(_beats(other, row, metric, cost) for other in rows)]
+        row |= compare_pair(row["entrant"], row["against"])
+        if row["against"] not in runs:
+            row["verdict"] = None
+        row["against_best"] = "best" if row is best else compare_pair(row["entrant"], best["entrant"])["verdict"]
+        row["frontiers"] = [
+            cost for cost in FRONTIER_COSTS if not any(_dominates(other, row, metric, cost) for other in rows)
+        ]
 
 
-def _beats(one: Record, other: Record, *names: str) -> bool:
-    return all(one[name] <= other[name] for name in names) and any(one[name] < other[name] for name in names)
+def _dominates(row: Record, other: Record, *keys: str) -> bool:
+    return all(row[key] <= other[key] for key in keys) and any(row[key] < other[key] for key in keys)

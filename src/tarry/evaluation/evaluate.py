@@ -1,4 +1,4 @@
-"""`tarry.evaluate`."""
+"""`tarry.evaluate` scores a model on text or on a generated task."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,11 +12,11 @@ from tarry.errors import TarryError
 from tarry.evaluation.answers import score_task
 from tarry.evaluation.choices import score_graph
 from tarry.evaluation.ensemble import check_samples
-from tarry.evaluation.latents import LatentMeans, describe_latents, has_latents
+from tarry.evaluation.latents import PosteriorMeans, describe_latents, has_latents
 from tarry.evaluation.results import Evaluation
 from tarry.evaluation.rows import text_rows
 from tarry.evaluation.scoring import score_rows
-from tarry.evaluation.uncertainty import Passes
+from tarry.evaluation.uncertainty import MonteCarlo
 from tarry.model.decoder import Routing
 
 
@@ -34,11 +34,11 @@ def evaluate(
     seed: int = 0,
     progress: bool = False,
 ) -> Evaluation:
-    """Score the first `max_tokens` of some files in windows of `context` tokens that do not overlap.
+    """Scores the first `max_tokens` tokens of `data`, in non-overlapping windows of `context` tokens.
 
-    `routing="teacher"` selects as training does. It sees the future, so its loss is only a diagnostic.
-    A task, such as `task:addition`, is scored on its answers, by difficulty.
-    `samples` adds the `uncertainty` of that many passes with independent noise, and any `latents`.
+    `routing="teacher"` is the top-k routing of training. It sees future tokens, so its loss is only a diagnostic.
+    A task, such as `task:addition`, is scored on its answers, at each level of difficulty.
+    `samples` runs that many forward passes with independent noise, which fills in `uncertainty` and any `latents`.
     """
     if task := find_task(data):
         if (context, max_tokens, text_field) != (None, None, "text"):
@@ -49,15 +49,18 @@ def evaluate(
     if samples is not None:
         check_samples(samples)
     if samples is not None and routing != "causal":
-        raise TarryError("samples are always routed causally; leave the teacher out")
-    rows = partial(text_rows, model, data, context, max_tokens, text_field)
-    result = score_rows(model, rows(), budget, routing, hold=hold, seed=seed, progress=progress)
+        raise TarryError('samples are always routed causally; leave out --teacher, or routing="teacher"')
+    read_rows = partial(text_rows, model, data, context, max_tokens, text_field)
+    result = score_rows(model, read_rows(), budget, routing, hold=hold, seed=seed, progress=progress)
     if samples is None:
         return result
-    passes = Passes(model, samples, seed, budget, hold)
-    means = LatentMeans() if has_latents(passes, next(rows())) else None  # a tap takes the kernels away
-    result = replace(result, uncertainty=passes.measure(rows(), means, progress))
-    return result if means is None else replace(result, latents=describe_latents(passes, means, rows()))
+
+    monte_carlo = MonteCarlo(model, samples, seed, budget, hold)
+    # A hook disables the native kernels, so one is attached only if the model has latents to record.
+    posterior = PosteriorMeans() if has_latents(model, next(read_rows())) else None
+    uncertainty = monte_carlo.mean_metrics(read_rows(), posterior, progress)
+    latents = None if posterior is None else describe_latents(monte_carlo, posterior, read_rows())
+    return replace(result, uncertainty=uncertainty, latents=latents)
 
 
 def evaluate_task(
@@ -71,5 +74,7 @@ def evaluate_task(
     if not isinstance(task, KnowledgeGraph):
         return score_task(model, task, budget, routing, hold, progress)
     if routing != "causal":
-        raise TarryError("options are scored with a cache, and so causally; leave the teacher out")
+        raise TarryError(
+            'multiple-choice options are always scored causally; leave out --teacher, or routing="teacher"'
+        )
     return score_graph(model, task, budget, hold)

@@ -1,4 +1,4 @@
-"""The commands that hand a model to other libraries."""
+"""The commands that hand a model to other libraries: `export` and `harness`."""
 
 import sys
 from importlib import import_module
@@ -10,7 +10,8 @@ import typer
 from typer import Option
 
 import tarry
-from tarry.cli import options, printing
+from tarry.cli import options
+from tarry.cli.terminal import print_json
 from tarry.errors import TarryError, first_line
 from tarry.visible import visible
 
@@ -21,12 +22,15 @@ app = typer.Typer()
 def export(
     model: options.Model,
     out: Annotated[Path, Option(help="A new or empty folder.", metavar="DIR")],
-    weights: Annotated[str, Option(help="float32 or bfloat16.", metavar="W")] = "float32",
+    weights: Annotated[str, Option(help="Write the weights as float32 or bfloat16.", metavar="W")] = "float32",
     json: options.Json = False,
 ) -> None:
     """Write a dense or pruned model as a plain transformers checkpoint."""
     family = tarry.export(tarry.load(model, weights=weights, device="cpu"), out)
-    printing.as_json({"folder": str(out), "model_type": family}) if json else print(visible(f"{out}: a {family} model"))
+    if json:
+        print_json({"folder": str(out), "model_type": family})
+    else:
+        print(visible(f"{out}: a {family} model"))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -43,12 +47,12 @@ def harness(
     import_module("tarry.harness")
     from lm_eval.__main__ import cli_evaluate
 
-    chosen = dumps({"pretrained": model, "budget": budget, "hold": hold, "weights": weights})
-    ours = sys.argv
-    sys.argv = ["lm-eval", "run", "--model", "tarry", "--model_args", chosen, "--device", device, *context.args]
+    model_args = dumps({"pretrained": model, "budget": budget, "hold": hold, "weights": weights})
+    original_argv = sys.argv
+    sys.argv = ["lm-eval", "run", "--model", "tarry", "--model_args", model_args, "--device", device, *context.args]
     try:
         cli_evaluate()
-    except ValueError as error:  # how the harness refuses a task or an option
+    except ValueError as error:  # the harness raises this for a bad task or option
         raise TarryError(first_line(error)) from error
     finally:
-        sys.argv = ours
+        sys.argv = original_argv

@@ -1,0 +1,157 @@
+"""Prints the results of `train`, `retrofit`, `bench`, `generate` and `methods`."""
+
+from __future__ import annotations
+
+import json
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tarry.cli.terminal import Record, describe_budget, print_json, print_table
+
+if TYPE_CHECKING:
+    from tarry.generation.text import Generation
+
+
+def print_training(result: Record) -> None:
+    validation = result["validation"]
+    print(f"{result['folder']}: {result['method']}, {result['parameters']:,} parameters")
+    accuracy = "" if validation.get("accuracy") is None else f" and accuracy {validation['accuracy']:.1%}"
+    print(f"Held-out loss {validation['loss']:.3f}{accuracy} at the default budget {describe_budget(validation)}.\n")
+    _print_budget_table(result["budgets"])
+
+
+def print_dry_run(cost: Record) -> None:
+    gigabytes = {name: f"{size / 1e9:,.2f}" for name, size in cost["memory"].items()}
+    total = gigabytes.pop("total")
+    breakdown = ", ".join(f"{name} {size}" for name, size in gigabytes.items())
+    print(f"method      {cost['method']}")
+    print(f"parameters  {cost['parameters']:,}")
+    print(f"tokens      {cost['tokens']:,}, in {cost['steps']:,} steps")
+    print(f"FLOPs       {cost['training_flops']:.2e} in total; {cost['forward_flops_per_token']:.2e} per token forward")
+    print(f"memory      about {total} GB per process: {breakdown}")
+    print(f"processes   {cost['processes']}, each with a micro-batch of {cost['rows_in_a_pass']} rows")
+
+
+def print_retrofit(result: Record) -> None:
+    default_budget, softmax_layers = result["default_budget"], result.get("kept_layers")
+    if result["share_of_layers"] < 1:
+        kind = f"a dense model with {result['share_of_layers']:.0%} of its layers"
+    elif softmax_layers is not None:
+        kind = "deltanet, with softmax attention in " + (f"layers {softmax_layers}" if softmax_layers else "no layer")
+    elif default_budget is None:
+        kind = f"{result['method']}, routing by its own rule by default"
+    else:
+        kind = f"{result['method']}, at budget {default_budget:.3g} by default"
+    text = "text that the model generated" if result["own_text"] else "the data"
+    print(f"{result['folder']}: {result['base']} as {kind}")
+    print(f"On {result['held_out_tokens']:,} held-out tokens of {text}:\n")
+    _print_budget_table(result["budgets"])
+
+
+def _print_budget_table(rows: Sequence[Record]) -> None:
+    metric, spec = ("perplexity", ".2f") if rows[0].get("accuracy") is None else ("accuracy", ".1%")
+    print_table(
+        ["budget", "realised", "loss", metric, f"tokens/s ({rows[-1]['path']})", "cache bytes/token"],
+        (
+            [
+                "base" if row["budget_requested"] is None else f"{row['budget_requested']:.2f}",
+                f"{row['budget_realised']:.3f}",
+                f"{row['loss']:.3f}",
+                format(row[metric], spec),
+                f"{row['tokens_per_second']:,.0f}",
+                f"{row['kv_bytes_per_token']:,.0f}",
+            ]
+            for row in rows
+        ),
+    )
+
+
+def print_bench(result: Record) -> None:
+    prefill_rows, decode_rows = [], []
+    for row in result["rows"]:
+        first_token = {"first token": f"{row['prefill']['seconds_to_first_token']['median']:.3f} s"}
+        prefill_rows.append(_bench_cells(row, row["prefill"]) | first_token)
+        memory = {
+            "bandwidth": f"{row['decode']['bandwidth_share']:.0%}",
+            "cache MB": f"{row['cache_bytes'] / 1e6:,.1f}",
+            "peak MB": f"{row['peak_bytes'] / 1e6:,.0f}" if row["peak_bytes"] else "-",
+        }
+        decode_rows.append(_bench_cells(row, row["decode"]) | memory)
+
+    print(f"{result['device']}, memory bandwidth {result['bandwidth'] / 1e9:.0f} GB/s; {result['weights']} weights")
+    print(f"Medians of {result['rounds']} rounds on {result['text']}, with their ranges.")
+    for title, rows in (("Prefill", prefill_rows), (f"Decoding {result['new_tokens']} more tokens", decode_rows)):
+        print(f"\n{title}")
+        print_table(list(rows[0]), (list(cells.values()) for cells in rows))
+    print("\nrealised/ideal: the share of time saved, divided by the share of FLOPs saved; 1 is the ideal speed-up")
+
+
+def _bench_cells(row: Record, phase: Record) -> dict[str, str]:
+    """Returns the cells that the prefill and decoding tables have in common, keyed by their column titles."""
+    if row["method"] == "dense":
+        budget = "dense"
+    else:
+        budget = "own rule" if row["budget_requested"] is None else f"{row['budget_requested']:.2f}"
+    share_of_ideal = phase["time_saved_per_flop_saved"]
+    return {
+        "rows": f"{row['batch_size']}x{row['context']}",
+        "budget": budget,
+        "realised": f"{phase['budget_realised']:.3f}",
+        "MFLOP/token": f"{phase['flops_per_token'] / 1e6:,.1f}",
+        "path": phase["path"],
+        "tokens/s": "{median:,.0f} ({low:,.0f}-{high:,.0f})".format(**phase["tokens_per_second"]),
+        "speed-up": f"{phase['speed_up']['median']:.2f}",
+        "realised/ideal": f"{share_of_ideal['median']:.2f}" if share_of_ideal else "-",
+    }
+
+
+def print_generation(
+    generation: Generation,
+    prompts: Sequence[str],
+    requested_budget: float | None,
+    as_json: bool,
+    token_bytes: Callable[[int], bytes],
+) -> None:
+    """Runs the generation to its end. A single prompt's text is printed as it arrives."""
+    streaming = not as_json and len(prompts) == 1
+    for piece in generation:
+        if streaming:
+            print(piece.text, end="", flush=True)
+    budgets = {"budget_requested": requested_budget, "budget_realised": generation.cost.budget}
+    if as_json:
+        print_json({"continuations": _continuations(generation, prompts)} | budgets)
+        return
+
+    print("" if streaming else "\n---\n".join(generation.texts), flush=True)
+    for ids, uncertainty in zip(generation.token_ids, generation.uncertainty, strict=True):
+        if uncertainty:
+            rows = [
+                [ascii(token_bytes(token).decode(errors="replace")), *(f"{value:.3f}" for value in metrics)]
+                for token, metrics in zip(ids, uncertainty, strict=True)
+            ]
+            print()
+            print_table(["token", "probability", "entropy", "mutual information", "variance", "flip rate"], rows)
+    print(f"tarry: {sum(map(len, generation.token_ids))} tokens at budget {describe_budget(budgets)}", file=sys.stderr)
+
+
+def _continuations(generation: Generation, prompts: Sequence[str]) -> list[dict[str, Any]]:
+    continuations = []
+    rows = zip(prompts, generation.texts, generation.token_ids, generation.endings, generation.uncertainty, strict=True)
+    for prompt, text, ids, ending, uncertainty in rows:
+        continuation: dict[str, Any] = {"prompt": prompt, "text": text, "token_ids": ids, "ending": ending}
+        if uncertainty:
+            continuation["uncertainty"] = [metrics._asdict() for metrics in uncertainty]
+        continuations.append(continuation)
+    return continuations
+
+
+def print_methods(methods: Iterable[Record]) -> None:
+    for method in methods:
+        print(f"{method['name']} ({method['axis']}; {method['source'] or 'no source given'})\n  {method['summary']}")
+        for setting in method["settings"]:
+            assignment = f"{setting['name']} = {json.dumps(setting['default'])}"
+            line = f"{assignment:34} {setting['help']}"
+            print(textwrap.fill(line, 110, initial_indent=" " * 4, subsequent_indent=" " * 39))
+        print()

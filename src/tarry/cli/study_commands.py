@@ -1,0 +1,150 @@
+"""The commands that run experiments or look inside a model: `compare`, `inspect`, `diagnose` and `sizes`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import tarry
+from tarry.cli import options, study_output
+from tarry.cli.terminal import print_json
+
+app = typer.Typer()
+
+
+@app.command()
+def compare(
+    methods: Annotated[
+        str | None,
+        Option(help="The methods; the first is the baseline. [default: dense and six others]", metavar="A,B,C"),
+    ] = None,
+    data: options.DataOrTask = None,
+    test: Annotated[
+        list[Path] | None, Option(help="The test data; repeatable. [default: the validation split]", metavar="PATH")
+    ] = None,
+    out: Annotated[Path, Option(help="The folder for the report and the runs.", metavar="DIR")] = Path("runs/compare"),
+    steps: options.Steps = None,
+    seeds: Annotated[
+        int | None, Option(help="The number of seeds for each candidate. [default: 3]", metavar="N")
+    ] = None,
+    match: Annotated[
+        str | None,
+        Option(
+            help="Make the candidates equal in shape, parameters, training-flops or inference-flops. [default: shape]"
+        ),
+    ] = None,
+    sweep: Annotated[
+        list[str] | None, Option(help="Make a candidate for each value of a setting; repeatable.", metavar="KEY=A,B")
+    ] = None,
+    learning_rates: Annotated[
+        str | None, Option(help="Try these for each candidate, and keep the best by validation loss.", metavar="A,B")
+    ] = None,
+    estimate: Annotated[bool, Option("--estimate", help="Only list the candidates and estimate the time.")] = False,
+    config: options.Config = None,
+    assignments: options.Assignments = None,
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Train several methods on the same data, and compare them. Repeat the command to resume."""
+    flags = {"methods": methods, "steps": steps, "seeds": seeds, "match": match, "learning_rates": learning_rates}
+    settings = options.merge_settings(config, assignments, **flags, **options.parse_sweeps(sweep))
+    result = tarry.compare(
+        data=data or (), test=test or (), out=out, estimate_only=estimate, progress=True, settings=settings
+    )
+    if json:
+        print_json(result)
+    elif estimate:
+        study_output.print_estimate(result)
+    else:
+        study_output.print_comparison(result)
+
+
+@app.command()
+def inspect(
+    model: options.Model,
+    text: Annotated[str, Argument(help="The text to run the model on.", metavar="TEXT")],
+    budget: options.Budget = None,
+    hold: options.Hold = False,
+    out: Annotated[
+        list[Path] | None,
+        Option(help="Also write a .html, .svg, .png, .csv or .json file; repeatable.", metavar="FILE"),
+    ] = None,
+    show: Annotated[
+        list[str] | None,
+        Option(help="The name of a heat map to print, or all; repeatable. [default: compute]", metavar="NAME"),
+    ] = None,
+    samples: Annotated[int, Option(help="Monte-Carlo samples for a stochastic model's uncertainty.", metavar="S")] = 8,
+    seed: Annotated[int, Option(help="Seeds the model's noise, if it has any.", metavar="N")] = 0,
+    overrides: options.Overrides = None,
+    weights: options.Weights = None,
+    device: options.Device = "auto",
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Show how much compute each token received in each layer."""
+    from tarry.cli.inspection_output import print_inspection
+    from tarry.study.inspection_report import check_suffix
+
+    for path in out or ():
+        check_suffix(path)
+    loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
+    result = tarry.inspect(loaded, text, budget=budget, hold=hold, samples=samples, seed=seed)
+    for path in out or ():
+        tarry.save_inspection(result, path)
+    if json:
+        print_json(result)
+    else:
+        print_inspection(result, show or ["compute"])
+
+
+@app.command()
+def diagnose(
+    model: options.Model,
+    data: Annotated[list[Path], Option(help=f"{options.DATA_HELP}; repeatable.", metavar="PATH")],
+    budget: options.Budget = None,
+    context: options.Context = None,
+    max_tokens: Annotated[int, Option(help="Read only this many tokens.")] = 16_384,
+    text_field: options.TextField = "text",
+    weights: options.Weights = None,
+    device: options.Device = "auto",
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Test the assumptions behind routing by surprise. Are updates isotropic, and does surprise track the loss?"""
+    loaded = tarry.load(model, weights=weights, device=device)
+    result = tarry.diagnose(
+        loaded, data, budget=budget, context=context, max_tokens=max_tokens, text_field=text_field, progress=True
+    )
+    if json:
+        print_json(result)
+    else:
+        study_output.print_diagnosis(result)
+
+
+@app.command()
+def sizes(
+    data: Annotated[list[Path], Option(help="Text to train on, repeatable; or task:NAME.", metavar="PATH")],
+    out: Annotated[Path, Option(help="The folder that holds a run for each size.", metavar="DIR")],
+    size: Annotated[
+        list[str] | None,
+        Option(help="A size to train; repeatable. [default: 16x2, 32x2, 64x2, 128x2]", metavar="WIDTHxLAYERS"),
+    ] = None,
+    tolerance: Annotated[
+        float, Option(help="A size is sufficient within this distance of the best validation loss.")
+    ] = 0.01,
+    method: Annotated[str | None, Option(help="The method; see `tarry methods`. [default: dense]", metavar="M")] = None,
+    steps: options.Steps = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    assignments: options.Assignments = None,
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Train several sizes, and find the smallest that is sufficient. Repeat the command to resume."""
+    settings = options.merge_settings(config, assignments, method=method, steps=steps, seed=seed)
+    result = tarry.sweep_sizes(data, out=out, sizes=size, tolerance=tolerance, progress=True, settings=settings)
+    if json:
+        print_json(result)
+    else:
+        study_output.print_size_sweep(result)

@@ -1,0 +1,58 @@
+"""Helpers for printing. Results go to standard output, and everything else goes to standard error."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tarry.visible import visible
+
+Record = Mapping[str, Any]
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_rank_zero():
+            print(f"tarry: {visible(record.getMessage())}", file=sys.stderr)
+
+
+def is_rank_zero() -> bool:
+    """When several processes share a run, only rank zero prints."""
+    group = sys.modules.get("tarry.training.process_group")  # importing it here would also import PyTorch
+    return group is None or not group.has_followed
+
+
+def print_error(message: str) -> int:
+    """Prints the message on one line, and returns the exit status for a user's mistake."""
+    print(f"tarry: error: {visible(' '.join(message.splitlines()))}", file=sys.stderr)
+    return 2
+
+
+def print_json(value: Any) -> None:
+    # JSON has no NaN or Infinity, so those become null.
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [list(map(visible, line)) for line in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+
+
+def format_or_dash(value: Any, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def layer_label(row: Record) -> str:
+    """Names a row's layer, with its step and pass if it has them."""
+    repeat = f", pass {row['repeat'] + 1}" if "repeat" in row else ""
+    return f"{row['layer']} {row.get('step', '')}".strip() + repeat
+
+
+def describe_budget(result: Record) -> str:
+    """Returns the realised budget, with the requested one beside it."""
+    requested = result["budget_requested"]
+    request = "by the method's own rule" if requested is None else f"{requested:.3g} requested"
+    return f"{result['budget_realised']:.3f} ({request})"

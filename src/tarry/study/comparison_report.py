@@ -1,0 +1,53 @@
+"""Writes a comparison's report: an HTML page, its figures, and the same numbers as JSON and CSV."""
+
+from pathlib import Path
+
+from tarry.files import write_bytes, write_json
+from tarry.study import plots
+from tarry.study.rendering import render_csv, render_html
+from tarry.study.summary import FRONTIER_COSTS, Record
+
+GATE_LINE_STYLES = {"expected_gate": "-", "unexpected_gate": ":"}
+
+
+def write_report(folder: Path, result: Record) -> None:
+    rows, metric, curves = result["entrants"], result["metric"], result["curves"]
+    write_json(folder / "report.json", result)
+    write_bytes(folder / "report.csv", render_csv(rows))
+    write_bytes(folder / "runs.csv", render_csv(map(_flatten_levels, [*result["runs"], *result["failures"]])))
+    curve_points = (
+        {"entrant": label, "curve": name, "step": step, "mean": mean, "margin": margin}
+        for label, by_name in curves.items()
+        for name, points in by_name.items()
+        for step, mean, margin in points
+    )
+    write_bytes(folder / "curves.csv", render_csv(curve_points))
+
+    write_bytes(folder / "frontier.svg", plots.plot_frontier(rows, metric, "flops_per_token", legend=True))
+    (folder / "gates.svg").unlink(missing_ok=True)  # it may be left from an earlier comparison in this folder
+    if gates := plots.plot_curves(curves, GATE_LINE_STYLES, "mean gate", legend=True):
+        write_bytes(folder / "gates.svg", gates)
+
+    figures = {
+        "frontiers": {plots.COST_AXES[cost].title: plots.plot_frontier(rows, metric, cost) for cost in FRONTIER_COSTS},
+        "learning": plots.plot_curves(curves, {"validation_loss": "o-"}, "validation loss (nats)"),
+        "gates": plots.plot_curves(curves, GATE_LINE_STYLES, "mean gate"),
+    }
+    page = render_html(
+        "comparison.html",
+        **result,
+        figures=figures,
+        metric_title=plots.METRIC_TITLES[metric],
+        candidate_colour=plots.candidate_colour,
+        cost_axes=plots.COST_AXES,
+    )
+    write_bytes(folder / "report.html", page)
+
+
+def _flatten_levels(run: Record) -> Record:
+    """Replaces a run's list of task levels with one accuracy column for each level."""
+    row = {key: value for key, value in run.items() if key != "levels"}
+    for level in run.get("levels", ()):
+        prefix = "longer " if level["longer"] else ""
+        row[f"{prefix}level {level['level']}"] = level["accuracy"]
+    return row

@@ -1,0 +1,138 @@
+"""Measures a candidate's costs on an untrained model, and finds the width at which a cost equals the baseline's."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tarry.checkpoint.model import Model, untrained
+from tarry.devices import choose_device
+from tarry.errors import TarryError
+from tarry.model.config import ModelConfig
+from tarry.model.decoder import Routing, calibrate
+from tarry.study.plan import Candidate, Match
+from tarry.study.prepared_data import PreparedData
+from tarry.training.costs import PASSES_IN_A_STEP, kept_tensors
+from tarry.training.optimizer import Optimizer
+from tarry.training.trainer import accumulate_gradients
+
+SAMPLE_TOKENS = 512  # FLOPs are counted on about this many tokens
+MATCH_TOLERANCE = 0.03
+
+
+class TrainingCost(NamedTuple):
+    parameters: int
+    training_flops: float  # of a whole run
+    training_bytes: int  # weights, gradients, optimiser state, and the activations saved for the backward pass
+    step_seconds: float
+
+
+def measure_training_cost(candidate: Candidate, data: PreparedData) -> TrainingCost:
+    """Takes two optimiser steps: the first counts the memory, and the second is timed."""
+    model, settings = _untrained_model(candidate, data), candidate.train_settings
+    optimizer = Optimizer(model, settings, pretrained=False)
+    batch, objective = data.training.batch(0, settings.batch_size, 0), data.training.objective
+    model.activation_checkpointing = settings.activation_checkpointing
+
+    with kept_tensors() as bytes_by_address:
+        micro_batch = batch.tensor_split(settings.accumulation)[0]
+        accumulate_gradients(model, micro_batch, objective, settings.model_copy(update={"accumulation": 1}))
+    optimizer.step(0)
+    weights = list(model.parameters())
+    bytes_by_address |= {weight.data_ptr(): weight.nbytes for weight in weights}  # most were saved for backward too
+    gradient_bytes = sum(weight.nbytes for weight in weights)
+    optimizer_bytes = sum(tensor.nbytes for tensor in optimizer.state().values())
+
+    start = time.perf_counter()
+    accumulate_gradients(model, batch, objective, settings)
+    optimizer.step(0)
+    step_seconds = time.perf_counter() - start
+    return TrainingCost(
+        parameters=sum(weight.numel() for weight in weights),
+        training_flops=_training_flops(candidate, data),
+        training_bytes=sum(bytes_by_address.values()) + gradient_bytes + optimizer_bytes,
+        step_seconds=step_seconds,
+    )
+
+
+def resize_to_match(candidate: Candidate, match: Match, target: float, data: PreparedData) -> Candidate:
+    """Returns the candidate at the size where its cost is `target`, with the same numbers of layers and heads.
+
+    The width is chosen first, in coarse steps, and the feed-forward width makes up the rest.
+    """
+    shape, cost_of = candidate.config.shape, COST_FUNCTIONS[match]
+    width_step = 2 * shape.heads  # the head size must be even
+
+    def resized(width: int, ffn_width: int) -> Candidate:
+        head_size = 2 * max(1, round(shape.head_size * width / shape.width / 2))
+        sizes = {"model.width": width, "model.ffn_width": ffn_width, "model.head_size": head_size}
+        return candidate.with_settings(sizes)
+
+    width, ffn_width, cost = shape.width, shape.ffn_width, cost_of(candidate, data)
+    if cost == target:
+        return candidate
+    for _ in range(6):  # cost grows at most with the square of the width, so this converges from one side
+        next_width = width_step * max(1, round(width * (target / cost) ** 0.5 / width_step))
+        if next_width == width:
+            break
+        width, ffn_width = next_width, max(1, round(shape.ffn_width * next_width / shape.width))
+        cost = cost_of(resized(width, ffn_width), data)
+
+    slope = (cost_of(resized(width, 2 * ffn_width), data) - cost) / ffn_width
+    if slope > 0:
+        ffn_width = max(1, ffn_width + round((target - cost) / slope))
+    result = resized(width, ffn_width)
+    ratio = cost_of(result, data) / target
+    if abs(ratio - 1) > MATCH_TOLERANCE:
+        raise TarryError(
+            f"{candidate.label} cannot be matched: at best it has {ratio:.0%} of the baseline's {match}; "
+            "use a wider model"
+        )
+    return result
+
+
+def training_tokens(candidate: Candidate, data: PreparedData) -> int:
+    return candidate.train_settings.steps * candidate.train_settings.batch_size * data.training.row_length
+
+
+def _untrained_model(candidate: Candidate, data: PreparedData) -> Model:
+    config = ModelConfig.parse(candidate.method, candidate.config.values(), {"vocab_size": data.tokenizer.vocab_size})
+    return untrained(config, data.tokenizer, seed=0).to(choose_device(candidate.train_settings.device))
+
+
+def _sample_batch(data: PreparedData) -> tuple[Tensor, Tensor | None]:
+    ids, mask = data.training.calibration
+    stride = max(1, ids.numel() // SAMPLE_TOKENS)
+    return ids[::stride], None if mask is None else mask[::stride]
+
+
+def _flops_per_token(model: Model, data: PreparedData, routing: Routing) -> float:
+    with torch.no_grad():
+        output = model.eval()(*_sample_batch(data), logits="none", routing=routing)
+    head_flops = 2 * model.head.weight.numel()
+    return output.cost.flops / output.cost.tokens + head_flops
+
+
+def _parameter_count(candidate: Candidate, data: PreparedData) -> int:
+    return sum(weight.numel() for weight in _untrained_model(candidate, data).parameters())
+
+
+def _training_flops(candidate: Candidate, data: PreparedData) -> float:
+    forward_flops = _flops_per_token(_untrained_model(candidate, data), data, routing="teacher")
+    return PASSES_IN_A_STEP * training_tokens(candidate, data) * forward_flops
+
+
+def _inference_flops(candidate: Candidate, data: PreparedData) -> float:
+    """Counts at the default budget. If the method has none and routes by its own rule, training changes the count."""
+    model = _untrained_model(candidate, data)
+    calibrate(model, *_sample_batch(data))
+    return _flops_per_token(model, data, routing="causal")
+
+
+COST_FUNCTIONS: dict[str, Callable[[Candidate, PreparedData], float]] = {
+    "parameters": _parameter_count,
+    "training-flops": _training_flops,
+    "inference-flops": _inference_flops,
+}

@@ -1,0 +1,90 @@
+"""`tarry.save_inspection` writes an inspection as an HTML page, an image, CSV or JSON."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tarry.errors import TarryError
+from tarry.files import json_bytes, make_folder, write_bytes
+from tarry.study import plots
+from tarry.study.rendering import render_csv, render_html
+from tarry.visible import visible
+
+SUFFIXES = (".html", ".svg", ".png", ".csv", ".json")
+
+
+class HeatMap(NamedTuple):
+    """Rows of values, coloured on one common scale from `low` to `high`."""
+
+    low: float
+    high: float
+    normalised: list[list[float]]  # from 0 to 1, or NaN where there is no value
+    colours: list[list[tuple[str, str]]]  # the background colour and the text colour of each cell
+
+    @staticmethod
+    def from_rows(rows: Iterable[Sequence[float | None]], from_zero: bool = False) -> "HeatMap":
+        values = np.array(list(rows), float)
+        finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
+        low, high = 0.0 if from_zero else float(finite.min()), float(finite.max())
+        if high - low <= 1e-6 * abs(high):  # such a narrow scale would make rounding errors look like a pattern
+            low = min(0.0, low)
+        normalised = ((values - low) / ((high - low) or 1)).tolist()
+        return HeatMap(low, high, normalised, [plots.heat_colours(row) for row in normalised])
+
+
+def display_text(text: str) -> str:
+    """Escapes control characters, but keeps each line break and marks it with ↵."""
+    return "↵\n".join(map(visible, text.split("\n")))
+
+
+def check_suffix(path: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise TarryError(f"cannot tell which format to write to {path}; end its name with one of {', '.join(SUFFIXES)}")
+
+
+def save_inspection(inspection: dict[str, Any], path: str | Path) -> None:
+    """Writes the result of `inspect` in the format that the suffix of `path` names.
+
+    `.html` is a page with every map, `.svg` and `.png` show the map of compute, and `.csv` and `.json` hold the values.
+    """
+    path = Path(path).expanduser()
+    check_suffix(path)
+    file_format = path.suffix.lower()[1:]
+    if file_format == "html":
+        content = _as_html(inspection)
+    elif file_format == "csv":
+        content = _as_csv(inspection)
+    elif file_format == "json":
+        content = json_bytes(inspection)
+    else:
+        compute, labels = inspection["maps"]["compute"], [token["label"] for token in inspection["tokens"]]
+        content = plots.plot_heat_map(compute["rows"], labels, compute["title"], file_format)
+    make_folder(path.parent)
+    write_bytes(path, content)
+
+
+def _as_html(inspection: dict[str, Any]) -> bytes:
+    heat_maps = {
+        name: HeatMap.from_rows(token_map["rows"].values(), from_zero=name == "compute")
+        for name, token_map in inspection["maps"].items()
+    }
+    return render_html(
+        "inspection.html",
+        **inspection,
+        heat_maps=heat_maps,
+        total_compute=HeatMap.from_rows([[token["compute"] for token in inspection["tokens"]]]),
+        gradient=[background for background, _ in plots.heat_colours([0, 0.25, 0.5, 0.75, 1])],
+        display_text=display_text,
+    )
+
+
+def _as_csv(inspection: dict[str, Any]) -> bytes:
+    """The table has a line for each token, and a column for each row of each map."""
+    lines = [dict(token) for token in inspection["tokens"]]
+    for name, token_map in inspection["maps"].items():
+        for row_label, values in token_map["rows"].items():
+            for position, line in enumerate(lines):
+                line[f"{name}: {row_label}"] = values[position]
+    return render_csv(lines)

@@ -1,0 +1,78 @@
+"""Measures a comparison's finished runs: their test scores, learning curves and speed."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tarry.checkpoint.model import Model
+from tarry.data.tasks.task import Task
+from tarry.evaluation.evaluate import evaluate_task
+from tarry.evaluation.scoring import score_rows
+from tarry.evaluation.timing import Contender, race, warm_up
+from tarry.study.prepared_data import PreparedData
+from tarry.training.folder import RunFolder
+
+TIMING_ROUNDS, MAX_DECODED_TOKENS = 9, 32
+GATE_CURVES = ("expected_gate", "unexpected_gate")
+
+
+def score_on_test(model: Model, data: PreparedData) -> dict[str, Any]:
+    """Scores the model at its default budget. `teacher_loss` is the loss under top-k routing, as in training."""
+    if isinstance(data.test, Task):
+        causal, top_k_loss = evaluate_task(model, data.test), None
+    else:
+        causal = score_rows(model, data.test)
+        top_k_loss = score_rows(model, data.test, routing="teacher").loss if causal.layers else causal.loss
+    names = ("loss", "bits_per_byte", "accuracy", "budget_realised", "flops_per_token", "kv_bytes_per_token", "levels")
+    return {name: getattr(causal, name) for name in names} | {"teacher_loss": top_k_loss}
+
+
+def read_training_log(folder: Path, tokens: int) -> dict[str, Any]:
+    """Returns the run's training time, and its curves as lists of [step, value]."""
+    log = RunFolder(folder).metrics()
+    steps = [line for line in log if "tokens_per_second" in line]
+    curves = {"validation_loss": [[line["step"], line["validation_loss"]] for line in log if "validation_loss" in line]}
+    for name in GATE_CURVES:
+        for line in steps:
+            gates = [layer[name] for layer in line["layers"] if name in layer]
+            if gates:
+                curves.setdefault(name, []).append([line["step"], statistics.mean(gates)])
+    tokens_per_second = statistics.median(line["tokens_per_second"] for line in steps)
+    return {"training_seconds": tokens / max(1, tokens_per_second), "curves": curves}
+
+
+class _PositionContender(Contender):
+    """A timed model that is fed positions and looks up its own token ids, because tokenizers may differ."""
+
+    def __init__(self, model: Model, ids: Tensor) -> None:
+        super().__init__(model)
+        self._ids = ids.flatten()
+
+    def prefill(self, positions: Tensor) -> Any:
+        return super().prefill(self._ids[positions % len(self._ids)])
+
+    def decode(self, positions: Tensor) -> Any:
+        return super().decode(self._ids[positions % len(self._ids)])
+
+
+def measure_speeds(models: Sequence[Model], datasets: Sequence[PreparedData]) -> list[dict[str, Any]]:
+    """Returns each model's milliseconds per token at batch size 1. The models are timed in turns."""
+    length = max(2, min(data.training.row_length for data in datasets))
+    decoded = min(MAX_DECODED_TOKENS, length // 2)
+    context = length - decoded
+    positions = torch.arange(TIMING_ROUNDS * length).view(TIMING_ROUNDS, 1, length)
+    contenders = [_PositionContender(model, data.training.timed) for model, data in zip(models, datasets, strict=True)]
+    for contender in contenders:
+        warm_up(contender, positions[0], context)
+    return [
+        {
+            "decode_ms": 1000 * statistics.median(seconds.decode) / decoded,
+            "prefill_ms": 1000 * statistics.median(seconds.prefill) / context,
+            "path": contender.steps[-1].path,
+        }
+        for contender, seconds in zip(contenders, race(contenders, positions, context), strict=True)
+    ]

@@ -1,0 +1,45 @@
+"""Rearranges a forward pass's trace into tensors with one row per input token.
+
+A `Site` says where a value was recorded: the layer, the pass through it, and the step within the block.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from tarry.model.core.cache import Site
+from tarry.model.core.trace import Signal, Trace
+
+# Keyed by the signal's name and then by site. A tensor is [tokens, columns], with NaN where a token skipped the site.
+TokenSignals = dict[str, dict[Site, Tensor]]
+
+
+def signals_per_token(signals: Iterable[Signal], trace: Trace) -> TokenSignals:
+    """Where a site saw a token more than once, as a mixture of experts does, the values are averaged."""
+    sums: TokenSignals = {}  # the last column counts the values that were added
+    for site, name, positions, values in signals:
+        if len(positions):
+            columns = values.reshape(len(positions), -1).float().cpu()
+            with_count = torch.cat([columns, columns.new_ones(len(positions), 1)], 1)
+            zeros = with_count.new_zeros(math.prod(trace.shape), with_count.shape[1])
+            sums.setdefault(name, {}).setdefault(site, zeros).index_add_(0, positions.cpu(), with_count)
+    # With pause tokens, an input token takes several positions, and the last of them makes its prediction.
+    last = slice(trace.positions_per_token - 1, None, trace.positions_per_token)
+    return {
+        name: {site: total[last, :-1] / total[last, -1:] for site, total in sorted(by_site.items())}
+        for name, by_site in sums.items()
+    }
+
+
+def macs_per_token(trace: Trace) -> dict[Site, Tensor]:
+    """Returns the multiply-adds that count towards the budget, as [tokens] for each layer and pass."""
+    tokens = math.prod(trace.shape) // trace.positions_per_token
+    macs: dict[Site, Tensor] = {}
+    for site, kind, positions, amount, times in trace.costs:
+        if kind in ("block_macs", "routing_macs"):
+            layer_macs = macs.setdefault(site._replace(step=""), torch.zeros(tokens).double())
+            counts = torch.ones(len(positions)) if times is None else times.cpu()
+            layer_macs.index_add_(0, positions.cpu() // trace.positions_per_token, amount * counts.double())
+    return macs
