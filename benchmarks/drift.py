@@ -1,8 +1,8 @@
-"""How far the realised budget drifts from the request on other kinds of text, and what holding it costs.
+"""Measures how far the realised budget drifts from the request on other kinds of text, and what --hold costs.
 
     python benchmarks/drift.py runs/smol --prose wikitext2-test.txt
 
-The code is Python's standard library.
+The code sample comes from Python's standard library.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 import tarry
 
 CODE = [Path(sysconfig.get_path("stdlib")) / name for name in ("shutil.py", "argparse.py")]
-OPENINGS = [
+PROMPTS = [
     "Once upon a time",
     "The history of",
     "In recent years,",
@@ -33,18 +33,18 @@ def main():
     arguments = parser.parse_args()
     model, budget = tarry.load(arguments.model), arguments.budget
 
-    print("| text | realised | realised, held | perplexity | perplexity, held |\n" + "| --- " * 5 + "|")
+    print("| text | realised | realised, with hold | perplexity | perplexity, with hold |\n" + "| --- " * 5 + "|")
     for name, data in (("prose", arguments.prose), ("code", CODE)):
-        free, held = (
+        plain, held = (
             tarry.evaluate(model, data, budget=budget, hold=hold, max_tokens=arguments.tokens) for hold in (False, True)
         )
-        realised = f"{free.budget_realised:.3f} | {held.budget_realised:.3f}"
-        print(f"| {name} | {realised} | {free.perplexity:.2f} | {held.perplexity:.2f} |", flush=True)
-    for name, temperature in (("own output, sampled", 0.8), ("own output, greedy", 0)):
+        realised = f"{plain.budget_realised:.3f} | {held.budget_realised:.3f}"
+        print(f"| {name} | {realised} | {plain.perplexity:.2f} | {held.perplexity:.2f} |", flush=True)
+    for name, temperature in (("generated text, sampled", 0.8), ("generated text, greedy", 0)):
         realised = []
         for hold in (False, True):
             generation = tarry.stream(
-                model, OPENINGS, budget=budget, hold=hold, temperature=temperature, max_new_tokens=256
+                model, PROMPTS, budget=budget, hold=hold, temperature=temperature, max_new_tokens=256
             )
             list(generation)
             realised.append(f"{generation.cost.budget:.3f}")

@@ -1,10 +1,11 @@
-"""The comparisons in benchmarks/comparisons, as the tables of docs/findings.md.
+"""Runs the comparisons in benchmarks/comparisons, and prints the tables of docs/findings.md.
 
     python benchmarks/findings.py routing capacity surprise papers recall best \\
         --train prose.jsonl --test wikitext2-test.txt --out runs/findings
     python benchmarks/findings.py parts --train prose.jsonl --test wikitext2-valid.txt --out runs/findings
 
-They share their runs. Each one's report and pictures are copied to a folder of its name.
+The comparisons share their runs. Each one's report and figures are copied to a folder named after it.
+In a report, the key `entrant` is a candidate and `flattery` is the non-causal gain.
 """
 
 import shutil
@@ -13,133 +14,153 @@ import tomllib
 from collections import defaultdict
 from pathlib import Path
 
-from common import header, row, run_experiments
+from common import print_header, print_row, run_experiments
 
 import tarry
-from tarry.study.summary import difference, interval
+from tarry.study.summary import mean_and_margin, paired_difference
 
 DEFINITIONS = Path(__file__).parent / "comparisons"
 SIZES = {"64": {"width": 64, "ffn_width": 192}, "128": {}}
-RECALL = {"8 pairs": ("task:recall,levels=4+8,symbols=32", 400), "16 pairs": ("task:recall", 200)}
+RECALL = {"8 pairs": ("task:recall,levels=4+8,symbols=32", 400), "16 pairs": ("task:recall", 200)}  # task and steps
+GATE_STEPS = (10, 100, 150, 200, 300, 400)
+CORRELATIONS = {  # a signal of `tarry.diagnose`, and the loss that it is correlated with
+    "expected, next-token loss": ("expected_change", "next_loss"),
+    "unexpected, next-token loss": ("unexpected_change", "next_loss"),
+    "unexpected, current-token loss": ("unexpected_change", "own_loss"),
+}
 
 
-def compared(arguments, name, task=None, title=None, **settings):
+def run_comparison(arguments, name, task=None, title=None, **settings):
     definition = tomllib.loads((DEFINITIONS / f"{name}.toml").read_text())
     definition["compare"].setdefault("seeds", arguments.seeds)
     data = {"data": task} if task else {"data": arguments.train, "test": arguments.test}
     report = tarry.compare(**data, out=arguments.out, progress=True, settings=definition | settings)
-    (kept := arguments.out / (title or name)).mkdir(exist_ok=True)
+    report_folder = arguments.out / (title or name)
+    report_folder.mkdir(exist_ok=True)
     for path in (*arguments.out.glob("report.*"), *arguments.out.glob("*.svg")):
-        shutil.copy(path, kept)
+        shutil.copy(path, report_folder)
     return report
 
 
-def runs_of(report, entrant):
-    return [run for run in report["runs"] if run["entrant"] == entrant]
+def runs_of(report, candidate):
+    return [run for run in report["runs"] if run["entrant"] == candidate]
 
 
-def spread(mean, margin, form=".3f"):
-    return "" if mean is None else format(mean, form) + ("" if margin is None else f" ± {margin:{form.lstrip('+')}}")
+def with_margin(mean, margin, spec=".3f"):
+    if mean is None:
+        return ""
+    return format(mean, spec) if margin is None else f"{mean:{spec}} ± {margin:{spec.lstrip('+')}}"
 
 
-def against(report, entrant, other, metric="loss"):
-    """In bold if it is beyond the noise."""
-    found = difference(runs_of(report, entrant), runs_of(report, other), metric)
-    text = "" if entrant == other else spread(found["difference"], found["difference_margin"], "+.3f")
-    return f"**{text}**" if found["verdict"] in ("better", "worse") else text
+def format_difference(report, candidate, baseline, metric="loss"):
+    """The difference is in bold if it is beyond the noise between seeds."""
+    result = paired_difference(runs_of(report, candidate), runs_of(report, baseline), metric)
+    text = "" if candidate == baseline else with_margin(result["difference"], result["difference_margin"], "+.3f")
+    return f"**{text}**" if result["verdict"] in ("better", "worse") else text
 
 
-def table(report, *others):
-    header("entrant", "MFLOP", "parameters", "rate", "loss", *(f"less `{other}`" for other in others))
-    for own in report["entrants"]:
-        costs = f"{own['flops_per_token'] / 1e6:.2f}", f"{own['parameters'] / 1e6:.2f}M", str(own["learning_rate"])
-        differences = (against(report, own["entrant"], other) for other in others)
-        row(f"`{own['entrant']}`", *costs, spread(own["loss"], own["loss_margin"]), *differences)
+def format_non_causal_gain(row):
+    return with_margin(row["flattery"] or None, row["flattery_margin"], "+.3f")
+
+
+def print_losses(report, *baselines):
+    differences = [f"minus `{baseline}`" for baseline in baselines]
+    print_header("candidate", "MFLOP", "parameters", "learning rate", "loss", *differences)
+    for row in report["entrants"]:
+        print_row(
+            f"`{row['entrant']}`",
+            f"{row['flops_per_token'] / 1e6:.2f}",
+            f"{row['parameters'] / 1e6:.2f}M",
+            str(row["learning_rate"]),
+            with_margin(row["loss"], row["loss_margin"]),
+            *(format_difference(report, row["entrant"], baseline) for baseline in baselines),
+        )
 
 
 def routing(arguments):
-    table(compared(arguments, "routing"), "dense-3-layers", "mod")
+    print_losses(run_comparison(arguments, "routing"), "dense-3-layers", "mod")
 
 
 def capacity(arguments):
-    """For each size: the realised budget, the loss less that of `dense` (whose own is in brackets), and flattery."""
-    reports = [compared(arguments, "capacity", title=f"capacity-{name}", **size) for name, size in SIZES.items()]
-    header("entrant", *(f"{name}: {column}" for name in SIZES for column in ("budget", "less `dense`", "flattery")))
+    """Prints three columns for each width. The row of `dense` shows its loss, in brackets, in place of a difference."""
+    reports = [run_comparison(arguments, "capacity", title=f"capacity-{name}", **size) for name, size in SIZES.items()]
+    columns = ("budget", "minus `dense`", "non-causal gain")
+    print_header("candidate", *(f"{name}: {column}" for name in SIZES for column in columns))
     for rows in zip(*(report["entrants"] for report in reports), strict=True):
-        cells = [
-            (
-                f"{own['budget_realised']:.2f}",
-                against(report, own["entrant"], "dense") or f"({own['loss']:.3f})",
-                spread(own["flattery"] or None, own["flattery_margin"], "+.3f"),
-            )
-            for own, report in zip(rows, reports, strict=True)
-        ]
-        row(short(rows[0]["entrant"]), *(cell for own in cells for cell in own))
+        cells = []
+        for row, report in zip(rows, reports, strict=True):
+            difference = format_difference(report, row["entrant"], "dense") or f"({row['loss']:.3f})"
+            cells += [f"{row['budget_realised']:.2f}", difference, format_non_causal_gain(row)]
+        print_row(without_setting_names(rows[0]["entrant"]), *cells)
 
 
-def short(entrant):
-    method, *values = (part.rpartition("=")[2] for part in entrant.split(", "))
+def without_setting_names(label):
+    method, *values = (part.rpartition("=")[2] for part in label.split(", "))
     return ", ".join([f"`{method}`", *values])
 
 
 def surprise(arguments):
-    """Means over the seeds and the routed layers."""
-    report = compared(arguments, "routing")
-    gated = [name for name, curves in report["curves"].items() if "expected_gate" in curves]
-    header("entrant", "flattery", "expected less unexpected gate, by step")
-    for own in report["entrants"]:
-        curves = report["curves"][own["entrant"]]
+    """Prints the surprise gates and their diagnosis, as means over the seeds and the routed layers."""
+    report = run_comparison(arguments, "routing")
+    print_header("candidate", "non-causal gain", "expected minus unexpected gate, by step")
+    for row in report["entrants"]:
+        curves = report["curves"][row["entrant"]]
         pairs = zip(curves.get("expected_gate", ()), curves.get("unexpected_gate", ()), strict=True)
-        gaps = [f"{x[0]}: {x[1] - y[1]:+.2f}" for x, y in pairs if x[0] in (10, 100, 150, 200, 300, 400)]
-        if own["flattery"]:
-            row(f"`{own['entrant']}`", spread(own["flattery"], own["flattery_margin"], "+.3f"), "; ".join(gaps))
+        gaps = [
+            f"{step}: {expected - unexpected:+.2f}"
+            for (step, expected, _), (_, unexpected, _) in pairs
+            if step in GATE_STEPS
+        ]
+        if row["flattery"]:
+            print_row(f"`{row['entrant']}`", format_non_causal_gain(row), "; ".join(gaps))
 
-    header("entrant", "used share of the residual", "if isotropic", "top direction", *CORRELATIONS)
-    for name in gated:
-        models = (tarry.load(arguments.out / run["folder"], device="cpu") for run in runs_of(report, name))
-        diagnoses = [measures(tarry.diagnose(model, arguments.test, context=128)) for model in models]
-        row(f"`{name}`", *(spread(*interval(values), ".2f") for values in zip(*diagnoses, strict=True)))
+    print_header("candidate", "used share of the residual", "if isotropic", "top direction", *CORRELATIONS)
+    for candidate, curves in report["curves"].items():
+        if "expected_gate" in curves:
+            models = (tarry.load(arguments.out / run["folder"], device="cpu") for run in runs_of(report, candidate))
+            by_seed = [mean_over_layers(tarry.diagnose(model, arguments.test, context=128)) for model in models]
+            cells = [with_margin(*mean_and_margin(values), ".2f") for values in zip(*by_seed, strict=True)]
+            print_row(f"`{candidate}`", *cells)
 
 
-CORRELATIONS = {
-    "expected, next loss": ("expected_change", "next_loss"),
-    "unexpected, next loss": ("unexpected_change", "next_loss"),
-    "unexpected, own loss": ("unexpected_change", "own_loss"),
-}
-
-
-def measures(diagnosis):
-    residuals = [own for own in diagnosis["isotropy"] if own["of"] == "residual"]
-    isotropy = [[own[name] for own in residuals] for name in ("used_share", "if_isotropic", "top_direction")]
-    tracking = [[x[loss] for x in diagnosis["tracking"] if x["signal"] == name] for name, loss in CORRELATIONS.values()]
-    return [statistics.mean(values) for values in isotropy + tracking]
+def mean_over_layers(diagnosis):
+    residuals = [row for row in diagnosis["isotropy"] if row["of"] == "residual"]
+    columns = [[row[name] for row in residuals] for name in ("used_share", "if_isotropic", "top_direction")]
+    for signal, loss in CORRELATIONS.values():
+        columns.append([row[loss] for row in diagnosis["tracking"] if row["signal"] == signal])
+    return [statistics.mean(values) for values in columns]
 
 
 def papers(arguments):
-    table(compared(arguments, "papers"), "dense", "eve-twin")
+    print_losses(run_comparison(arguments, "papers"), "dense", "eve-twin")
 
 
 def recall(arguments):
     cells = defaultdict(list)
     for name, (task, steps) in RECALL.items():
-        report = compared(arguments, "recall", task, f"recall-{name.split()[0]}", steps=steps)
-        for own in report["entrants"]:
-            runs = runs_of(report, own["entrant"])
-            for shares in ([run["accuracy"] for run in runs], [run["levels"][-1]["accuracy"] for run in runs]):
-                cells[own["entrant"]].append(spread(*interval([100 * share for share in shares]), ".1f"))
-            curve = report["curves"][own["entrant"]]["validation_loss"]
-            cells[own["entrant"]].append(str(next((step for step, loss, _ in curve if loss < 0.1), "")))
-    header("entrant", *(title for name in RECALL for title in (f"up to {name}", "twice as many", "learned by step")))
-    for entrant, own in cells.items():
-        row(f"`{entrant}`", *own)
+        report = run_comparison(arguments, "recall", task, f"recall-{name.split()[0]}", steps=steps)
+        for candidate, curves in report["curves"].items():
+            runs = runs_of(report, candidate)
+            accuracies = [100 * run["accuracy"] for run in runs]
+            longer_accuracies = [100 * run["levels"][-1]["accuracy"] for run in runs]
+            learned_by = next((step for step, loss, _ in curves["validation_loss"] if loss < 0.1), "")
+            cells[candidate] += [
+                with_margin(*mean_and_margin(accuracies), ".1f"),
+                with_margin(*mean_and_margin(longer_accuracies), ".1f"),
+                str(learned_by),
+            ]
+    titles = [title for name in RECALL for title in (f"up to {name}", "twice as many", "learned by step")]
+    print_header("candidate", *titles)
+    for candidate, row in cells.items():
+        print_row(f"`{candidate}`", *row)
 
 
 def parts(arguments):
-    table(compared(arguments, "parts"), "dense")
+    print_losses(run_comparison(arguments, "parts"), "dense")
 
 
 def best(arguments):
-    table(compared(arguments, "best"), "dense")
+    print_losses(run_comparison(arguments, "best"), "dense")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Start-up time, the memory of the weights, and how time and memory grow with ten times the context or the corpus.
+"""Measures start-up time, the weights' memory, and how time and memory grow with the context and the corpus.
 
     python benchmarks/footprint.py --data tinyshakespeare.txt
 
-Each measurement is of a whole process.
+Each measurement covers a whole process.
 """
 
 import argparse
@@ -14,8 +14,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-RESIDENT = """
+# This script prints the resident memory that loading a model and taking one step add to a process.
+MEMORY_SCRIPT = """
 import re, sys, torch, tarry
 def resident():
     return 1024 * int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -29,22 +31,28 @@ print(resident() - before)
 """
 
 
-def run(*arguments):
-    """Seconds, seconds until the first output, peak bytes, and the output."""
-    began = time.perf_counter()
+class Measurement(NamedTuple):
+    seconds: float
+    seconds_to_first_output: float
+    peak_bytes: int
+    output: str
+
+
+def run_python(*arguments):
+    start = time.perf_counter()
     command = [sys.executable, *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     output = process.stdout.read(1)
-    first = time.perf_counter() - began
+    seconds_to_first_output = time.perf_counter() - start
     output += process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{' '.join(command)} failed")
-    return time.perf_counter() - began, first, 1024 * usage.ru_maxrss, output.decode()
+    return Measurement(time.perf_counter() - start, seconds_to_first_output, 1024 * usage.ru_maxrss, output.decode())
 
 
-def tarry(*arguments):
-    return run("-m", "tarry", *arguments)
+def run_tarry(*arguments):
+    return run_python("-m", "tarry", *arguments)
 
 
 def main():
@@ -54,16 +62,16 @@ def main():
     arguments = parser.parse_args()
     model, data = arguments.model, arguments.data
 
-    print(f"--help: {statistics.median(tarry('--help')[0] for _ in range(5)):.2f} s")
+    print(f"--help: {statistics.median(run_tarry('--help').seconds for _ in range(5)):.2f} s")
     for weights in ("float32", "int8"):
         command = ("generate", model, "Once upon a time", "--max-new-tokens", 4, "--weights", weights)
-        first = statistics.median(tarry(*command)[1] for _ in range(3))
-        held = int(run("-c", RESIDENT, model, weights)[3])
-        print(f"{weights}: first token after {first:.1f} s; loading and a step add {held / 1e6:.0f} MB", flush=True)
+        first = statistics.median(run_tarry(*command).seconds_to_first_output for _ in range(3))
+        added = int(run_python("-c", MEMORY_SCRIPT, model, weights).output)
+        print(f"{weights}: first token after {first:.1f} s; loading and a step add {added / 1e6:.0f} MB", flush=True)
 
     for context in (512, 5120):
         command = ("bench", model, "--weights", "int8", "--context", context, "--rounds", 1, "--data", data, "--json")
-        (row,) = json.loads(tarry(*command)[3])["rows"]
+        (row,) = json.loads(run_tarry(*command).output)["rows"]
         seconds, flops = row["prefill"]["seconds_to_first_token"]["median"], row["prefill"]["flops_per_token"] * context
         memory = f"cache {row['cache_bytes'] / 1e6:.0f} MB, peak {row['peak_bytes'] / 1e6:.0f} MB"
         print(f"prefill {context}: {flops / 1e9:.0f} GFLOP in {seconds:.2f} s; {memory}", flush=True)
@@ -73,8 +81,10 @@ def main():
             corpus = Path(folder, "corpus.txt")
             corpus.write_bytes(data.read_bytes() * copies)
             size = corpus.stat().st_size / 1e6
-            seconds, _, peak, _ = tarry("train", "--data", corpus, "--out", Path(folder, "run"), "--steps", 10)
-        print(f"ten training steps on {size:.0f} MB: {seconds:.1f} s, peak {peak / 1e6:.0f} MB", flush=True)
+            run = run_tarry("train", "--data", corpus, "--out", Path(folder, "run"), "--steps", 10)
+        print(
+            f"10 training steps on {size:.0f} MB: {run.seconds:.1f} s, peak {run.peak_bytes / 1e6:.0f} MB", flush=True
+        )
 
 
 if __name__ == "__main__":

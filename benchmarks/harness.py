@@ -1,32 +1,32 @@
-"""lm-evaluation-harness's scores through Tarry's back end and through its own, on the same pretrained model.
+"""Scores one pretrained model with lm-evaluation-harness, through Tarry's back end and through the `hf` one.
 
 python benchmarks/harness.py --lambada lambada-test.jsonl --piqa piqa-valid.jsonl
 """
 
 import argparse
 
-from common import header, row
+from common import print_header, print_row
 from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
 import tarry.harness  # noqa: F401
 
 
-def task(name, path, **own):
+def local_task(name, path, **config):
     local = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": path}}, "test_split": "test"}
-    return {"task": name, **local, **own}
+    return {"task": name, **local, **config}
 
 
 def tasks(arguments):
     return [
-        task(
+        local_task(
             "lambada",
             arguments.lambada,
             output_type="loglikelihood",
             doc_to_text="{{text.rsplit(' ', 1)[0]}}",
             doc_to_target="{{' ' + text.rsplit(' ', 1)[1]}}",
         ),
-        task(
+        local_task(
             "piqa",
             arguments.piqa,
             output_type="multiple_choice",
@@ -37,9 +37,10 @@ def tasks(arguments):
     ]
 
 
-def likelihoods(results):
-    answers = [own[0] for samples in results["samples"].values() for sample in samples for own in sample["resps"]]
-    return [likelihood for likelihood, _ in answers]
+def log_likelihoods(results):
+    samples = [sample for task_samples in results["samples"].values() for sample in task_samples]
+    responses = [repeats[0] for sample in samples for repeats in sample["resps"]]
+    return [log_likelihood for log_likelihood, _ in responses]
 
 
 if __name__ == "__main__":
@@ -48,12 +49,14 @@ if __name__ == "__main__":
     parser.add_argument("--piqa", required=True)
     parser.add_argument("--pretrained", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--limit", type=int, default=100)
-    arguments, found = parser.parse_args(), []
-    header("back end", "LAMBADA accuracy", "LAMBADA perplexity", "PIQA accuracy", "PIQA accuracy, by length")
-    for name, own in (("hf", {"dtype": "float32"}), ("tarry", {"weights": "float32"})):
+    arguments, by_back_end = parser.parse_args(), []
+    print_header(
+        "back end", "LAMBADA accuracy", "LAMBADA perplexity", "PIQA accuracy", "PIQA accuracy, length-normalised"
+    )
+    for name, model_args in (("hf", {"dtype": "float32"}), ("tarry", {"weights": "float32"})):
         results = simple_evaluate(
             name,
-            {"pretrained": arguments.pretrained, **own},
+            {"pretrained": arguments.pretrained, **model_args},
             tasks(arguments),
             limit=arguments.limit,
             device="cpu",
@@ -62,7 +65,7 @@ if __name__ == "__main__":
         )
         lambada, piqa = (results["results"][key] for key in ("lambada", "piqa"))
         accuracies = f"{piqa['acc,none']:.0%}", f"{piqa['acc_norm,none']:.0%}"
-        row(f"`{name}`", f"{lambada['acc,none']:.0%}", f"{lambada['perplexity,none']:.3f}", *accuracies)
-        found.append(likelihoods(results))
-    gaps = [abs(theirs - ours) for theirs, ours in zip(*found, strict=True)]
+        print_row(f"`{name}`", f"{lambada['acc,none']:.0%}", f"{lambada['perplexity,none']:.3f}", *accuracies)
+        by_back_end.append(log_likelihoods(results))
+    gaps = [abs(from_hf - from_tarry) for from_hf, from_tarry in zip(*by_back_end, strict=True)]
     print(f"\nThe largest of {len(gaps)} differences in log-likelihood is {max(gaps):.1e}.")

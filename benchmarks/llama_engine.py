@@ -1,4 +1,4 @@
-"""A dense Tarry model of the Llama family, run by llama.cpp."""
+"""Runs a dense Tarry model of the Llama family in llama.cpp, for peers.py."""
 
 import ctypes
 
@@ -25,7 +25,7 @@ llama_cpp.llama_backend_init()
 
 
 def write_gguf(model, folder, kind):
-    """Without a vocabulary, since it is given ids."""
+    """Writes the model as a GGUF file of type `kind`. It has no vocabulary, because the engine is given token ids."""
     shape, path = model.config.shape, folder / f"{kind}.gguf"
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
@@ -43,14 +43,15 @@ def write_gguf(model, folder, kind):
     tensors = {"token_embd": model.embedding.weight, "output_norm": model.norm.weight}
     tensors |= {} if shape.tied else {"output": model.head.weight}
     for layer, block in enumerate(model.blocks):
-        for ours, theirs in BLOCK_NAMES.items():
-            weight = block.get_submodule(ours).weight
-            if theirs in ("attn_q", "attn_k"):  # it turns neighbouring channels together, and not a head's two halves
+        for module_name, gguf_name in BLOCK_NAMES.items():
+            weight = block.get_submodule(module_name).weight
+            # RoPE in llama.cpp pairs adjacent channels, whereas Tarry pairs the two halves of a head.
+            if gguf_name in ("attn_q", "attn_k"):
                 weight = weight.unflatten(0, (-1, 2, shape.head_size // 2)).transpose(1, 2).flatten(0, 2)
-            tensors[f"blk.{layer}.{theirs}"] = weight
+            tensors[f"blk.{layer}.{gguf_name}"] = weight
     for name, weight in tensors.items():
-        stored = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
-        writer.add_tensor(f"{name}.weight", gguf.quantize(weight.detach().numpy(), stored), raw_dtype=stored)
+        ggml_type = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
+        writer.add_tensor(f"{name}.weight", gguf.quantize(weight.detach().numpy(), ggml_type), raw_dtype=ggml_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,18 +1,19 @@
-"""The cross-layer pathways: what each costs, and what SATFormer's gates do.
+"""Measures what each cross-layer pathway costs, and analyses SATFormer's gates.
 
     python benchmarks/pathways.py training decoding gates --train prose.jsonl --test wikitext2-test.txt \\
         --out runs/x
 
-The first two need an idle machine.
+`training` and `decoding` need an idle machine.
 """
 
 import statistics
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from operator import truediv
 
 import torch
-from common import header, row, run_experiments, trained
+from common import print_header, print_row, run_experiments, train_and_load
 from training import step_times
 
 import tarry
@@ -29,7 +30,7 @@ SIZE, BATCH = "small", 4
 
 
 def peak_of_training(method):
-    """Bytes above those of a process that has only imported PyTorch."""
+    """Returns the peak bytes of training, beyond those of a process that has only imported PyTorch."""
     before, settings = machine.peak_memory(torch.device("cpu")), StepSettings(batch_size=BATCH)
     model = tarry.build(method, size=SIZE, vocab_size=257)
     optimizer, rows = Optimizer(model, settings, pretrained=False), torch.randint(257, (BATCH, 513))
@@ -40,54 +41,60 @@ def peak_of_training(method):
 
 
 def training(arguments):
-    """From scratch, with the methods taking turns."""
+    """Times training steps from scratch, with the methods taking turns."""
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         peaks = list(pool.map(peak_of_training, METHODS))
     seconds = step_times(torch.tensor(list(arguments.test.read_bytes())), SIZE, METHODS, rounds=15, batch_size=BATCH)
-    header("pathway", "training tokens/s", "÷ dense", "peak MB")
+    print_header("pathway", "training tokens/s", "÷ dense", "peak MB")
     for method, peak in zip(METHODS, peaks, strict=True):
-        share = statistics.median(dense / own for dense, own in zip(seconds["dense"], seconds[method], strict=True))
-        row(
+        relative_speed = statistics.median(map(truediv, seconds["dense"], seconds[method]))
+        print_row(
             f"`{method}`",
             f"{BATCH * 512 / statistics.median(seconds[method]):,.0f}",
-            f"{share:.2f}",
+            f"{relative_speed:.2f}",
             f"{peak / 1e6:,.0f}",
         )
 
 
 def decoding(arguments):
-    """At batch 1, with each pathway added to a pretrained model in int8, and the methods taking turns."""
+    """Adds each pathway to a pretrained int8 model, and times the models' decoding in turns, at batch size 1."""
     base = tarry.load(arguments.pretrained, weights="int8", device="cpu")
     text = torch.tensor(base.tokenizer.encode(arguments.test.read_text(encoding="utf-8")[:100_000]))
-    contenders, rounds = [Contender(tarry.convert(base, x)) for x in METHODS], spread_rows(text, 11, 128)[:, None]
+    contenders = [Contender(tarry.convert(base, method)) for method in METHODS]
+    rounds = spread_rows(text, 11, 128)[:, None]
     for contender in contenders:
         warm_up(contender, rounds[0, :, :68], 64)
-    times = [own.decode for own in race(contenders, rounds, 64)]
-    header("pathway", "decoding tokens/s", "÷ dense", "path")
+    times = [seconds.decode for seconds in race(contenders, rounds, 64)]
+    print_header("pathway", "decoding tokens/s", "÷ dense", "path")
     for method, contender, seconds in zip(METHODS, contenders, times, strict=True):
-        share = statistics.median(dense / own for dense, own in zip(times[0], seconds, strict=True))
-        row(f"`{method}`", f"{64 / statistics.median(seconds):.0f}", f"{share:.2f}", contender.steps[-1].path)
+        relative_speed = statistics.median(map(truediv, times[0], seconds))
+        print_row(
+            f"`{method}`", f"{64 / statistics.median(seconds):.0f}", f"{relative_speed:.2f}", contender.steps[-1].path
+        )
 
 
 def gates(arguments):
     shape = {"layers": 6, "kv_heads": 4, "context": 128, "tokenizer": "bpe", "vocab_size": 2048}
-    model = trained(arguments, "gates", "satformer", arguments.train, steps=600, batch_size=16, **shape)
+    model = train_and_load(arguments, "gates", "satformer", arguments.train, steps=600, batch_size=16, **shape)
     reading = {"max_tokens": 65_536}
     usage, by_category = tarry.gate_usage(model, arguments.test, **reading), defaultdict(list)
-    for own in usage["categories"]:
-        by_category[own["layer"], own["category"]].append(own["mean_gate"])
+    for row in usage["categories"]:
+        by_category[row["layer"], row["category"]].append(row["mean_gate"])
     categories = ("structural", "functional", "numeric", "semantic")
-    header("layer", "gate is zero", "added ÷ own", *categories, "loss at zero", "at the mean")
+    print_header("layer", "gate is zero", "value ratio", *categories, "loss at zero", "at the mean")
     for layer in (*range(1, 6), None):
         layers = range(1, 6) if layer is None else [layer]
-        heads = [own for own in usage["heads"] if own["layer"] in layers]
-        changes = (tarry.gate_intervention(model, arguments.test, x, layer=layer, **reading) for x in ("zero", "mean"))
-        row(
+        heads = [head for head in usage["heads"] if head["layer"] in layers]
+        category_gates = [[gate for index in layers for gate in by_category[index, name]] for name in categories]
+        ablations = [
+            tarry.gate_intervention(model, arguments.test, kind, layer=layer, **reading) for kind in ("zero", "mean")
+        ]
+        print_row(
             "all" if layer is None else str(layer),
-            f"{statistics.mean(own['zero_share'] for own in heads):.0%}",
-            f"{statistics.mean(own['value_ratio'] for own in heads):.2f}",
-            *(f"{statistics.mean(x for at in layers for x in by_category[at, name]):.2f}" for name in categories),
-            *(f"{own['loss_change']:+.3f}" for own in changes),
+            f"{statistics.mean(head['zero_share'] for head in heads):.0%}",
+            f"{statistics.mean(head['value_ratio'] for head in heads):.2f}",
+            *(f"{statistics.mean(values):.2f}" for values in category_gates),
+            *(f"{ablation['loss_change']:+.3f}" for ablation in ablations),
         )
     print(f"\nDead heads: {usage['dead_share']:.0%}")
 

@@ -1,4 +1,4 @@
-"""Train each routing method on the same text, and measure what separates training from decoding.
+"""Trains each routing method on the same text, and measures the gap between top-k and causal routing.
 
     python benchmarks/routing.py --train TEXT --test OTHER_TEXT --out runs/routing
 
@@ -31,14 +31,17 @@ RUNS = {
 
 
 def use_decoding_weight(route, hooks):
-    """Keep the teacher's selection but scale updates as decoding does, which isolates the weight's effect."""
-    seen = {}
+    """Keeps the top-k selection but scales updates as decoding does, which isolates the effect of the weight."""
+    captured = {}
+
+    def capture_logits(module, inputs, logits):
+        captured["logits"] = logits
 
     def replace_gate(module, inputs, surprise):
-        logits = seen["logits"]
+        logits = captured["logits"]
         return surprise._replace(gate=logits[:, 1].sigmoid() if route.predicts_weight else torch.ones(len(logits)))
 
-    hooks.enter_context(route.causal_router.register_forward_hook(lambda *call: seen.update(logits=call[-1])))
+    hooks.enter_context(route.causal_router.register_forward_hook(capture_logits))
     hooks.enter_context(route.gate.register_forward_hook(replace_gate))
 
 
@@ -51,21 +54,21 @@ def main():
     parser.add_argument("--test-tokens", type=int, default=65_536)
     arguments = parser.parse_args()
 
-    print("| run | realised budget | causal loss | teacher loss | teacher loss, decoding's weight | weight gap |")
+    print("| run | realised budget | causal loss | top-k loss | top-k loss, decoding's weight | weight gap |")
     print("| --- | --- | --- | --- | --- | --- |")
     for name, (method, settings) in RUNS.items():
         tarry.train(method, data=arguments.train, out=arguments.out / name, steps=arguments.steps, **settings)
         model = tarry.load(arguments.out / name)
         score = partial(tarry.evaluate, model, arguments.test, max_tokens=arguments.test_tokens)
-        causal, teacher = score(), score(routing="teacher")
-        reweighted, gap = teacher, 0.0
+        causal, top_k = score(), score(routing="teacher")
+        reweighted, gap = top_k, 0.0
         if method.startswith("stt"):
-            gap = statistics.mean(layer["weight_gap"] for layer in teacher.layers if "weight_gap" in layer)
+            gap = statistics.mean(layer["weight_gap"] for layer in top_k.layers if "weight_gap" in layer)
             with ExitStack() as hooks:
                 for route in model.depth.routes.values():
                     use_decoding_weight(route, hooks)
                 reweighted = score(routing="teacher")
-        cells = [f"{causal.budget_realised:.3f}", *(f"{x.loss:.4f}" for x in (causal, teacher, reweighted))]
+        cells = [f"{causal.budget_realised:.3f}", *(f"{result.loss:.4f}" for result in (causal, top_k, reweighted))]
         print(f"| `{name}` | {' | '.join(cells)} | {gap:.3f} |", flush=True)
 
 

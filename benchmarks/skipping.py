@@ -1,9 +1,9 @@
-"""How much of the counted saving shows on the clock, in int8, against the dense model on the same weights.
+"""Measures how much of the saving in FLOPs becomes a saving in time, in int8, against the same weights run densely.
 
     python benchmarks/skipping.py runs/x/predictive --data wikitext2-test.txt
 
-SDT and STT are put on the same backbone, untrained, and calibrated to capacity 0.5: time depends on how many tokens
-run, and not on whether they are the right ones.
+SDT and STT are added to the same backbone and calibrated to capacity 0.5. They are not trained, because time depends
+only on how many tokens run.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from tarry.evaluation.bench import spread_rows
 SHORT_CONTEXT = 32
 
 
-def untrained(base, method, text):
+def with_untrained_routers(base, method, text):
     model = with_method(base, method, {}, seed=0).eval()
     tarry.calibrate(model, spread_rows(text, 8, 128))
     with tempfile.TemporaryDirectory() as folder:
@@ -33,12 +33,16 @@ def report(model, budgets, arguments):
         return [row[phase] for row in rows[1:]]
 
     rounds = arguments.rounds
-    columns = [measure("prefill", contexts=[512], new_tokens=1, rounds=7 * rounds)]  # its turns are long, and so noisy
+    # A prefill cannot be timed in short turns, so it is noisier and needs more rounds.
+    columns = [measure("prefill", contexts=[512], new_tokens=1, rounds=7 * rounds)]
     for batch_size, new_tokens in ((1, 128), (8, 48), (32, 16)):
         shape = {"batch_sizes": [batch_size], "contexts": [SHORT_CONTEXT], "new_tokens": new_tokens}
         columns.append(measure("decode", **shape, rounds=rounds if batch_size > 1 else 3 * rounds))
     for budget, results in zip(budgets, zip(*columns, strict=True), strict=True):
-        cells = [f"{x['time_saved_per_flop_saved']['median']:.2f} ({x['speed_up']['median']:.2f}×)" for x in results]
+        cells = [
+            f"{result['time_saved_per_flop_saved']['median']:.2f} ({result['speed_up']['median']:.2f}×)"
+            for result in results
+        ]
         print(f"| `{model.config.method}` | {budget:.2f} | {' | '.join(cells)} |", flush=True)
 
 
@@ -55,7 +59,7 @@ def main():
     base = tarry.load(arguments.retrofit, weights="float32", device="cpu")
     text = torch.tensor(base.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
     for method in ("sdt", "stt"):
-        model = untrained(base, method, text)
+        model = with_untrained_routers(base, method, text)
         report(model, [model.default_budget], arguments)
 
 

@@ -1,10 +1,11 @@
-"""Speed against perplexity, for each way to make one model cheaper.
+"""Measures speed against perplexity, for each way of making one model cheaper.
 
 python benchmarks/tradeoffs.py runs/x/predictive runs/x/prune-0.8-tuned --data wikitext2-test.txt
 """
 
 import argparse
 import statistics
+from operator import truediv
 from pathlib import Path
 
 import torch
@@ -27,12 +28,15 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
-    ways = {"float32": (arguments.base, "float32", 1), "bfloat16": (arguments.base, "bfloat16", 1)}
-    ways["int8"] = (arguments.base, "int8", 1)
+    variants = {"float32": (arguments.base, "float32", 1), "bfloat16": (arguments.base, "bfloat16", 1)}
+    variants["int8"] = (arguments.base, "int8", 1)
     for weights in ("float32", "int8"):
-        ways[f"{weights}, budget 0.8"] = (arguments.retrofit, weights, 0.8)
-        ways[f"{weights}, layers removed"] = (arguments.pruned, weights, 1)
-    contenders = [Contender(tarry.load(source, weights=w, device="cpu"), budget) for source, w, budget in ways.values()]
+        variants[f"{weights}, budget 0.8"] = (arguments.retrofit, weights, 0.8)
+        variants[f"{weights}, layers removed"] = (arguments.pruned, weights, 1)
+    contenders = [
+        Contender(tarry.load(source, weights=weights, device="cpu"), budget)
+        for source, weights, budget in variants.values()
+    ]
 
     text = torch.tensor(contenders[0].model.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
     rows = spread_rows(text, arguments.rounds, CONTEXT + NEW_TOKENS)[:, None]
@@ -44,13 +48,11 @@ def main():
 
     print("| | perplexity ÷ float32's | decoding | prefill | weights, MB |\n" + "| --- " * 5 + "|")
     reference = None
-    for name, contender, own in zip(ways, contenders, times, strict=True):
+    for name, contender, seconds in zip(variants, contenders, times, strict=True):
         perplexity = score_rows(contender.model, windows, contender.budget).perplexity
         reference = reference or perplexity
-        decode, prefill = (
-            statistics.median(a / b for a, b in zip(getattr(times[0], phase), getattr(own, phase), strict=True))
-            for phase in ("decode", "prefill")
-        )
+        decode = statistics.median(map(truediv, times[0].decode, seconds.decode))
+        prefill = statistics.median(map(truediv, times[0].prefill, seconds.prefill))
         size = sum(tensor.nbytes for tensor in distinct_state(contender.model).values()) / 1e6
         print(f"| {name} | {perplexity / reference:.3f} | {decode:.2f}× | {prefill:.2f}× | {size:.0f} |", flush=True)
 

@@ -1,9 +1,9 @@
-"""Training speed: the time to a given loss on Tiny Shakespeare, and the time of one step under routing.
+"""Measures the time to train to a target loss on Tiny Shakespeare, and the time of one step with routing.
 
     python benchmarks/training.py --data tinyshakespeare.txt
 
-The peer is a GPT-2 block under nanoGPT's recipe for a CPU. Only its steps are on the clock. For Tarry the whole call
-is: reading the text, training, validating, saving, and timing the result.
+The baseline is a GPT-2 model trained with nanoGPT's CPU recipe, and only its training steps are timed. For Tarry, the
+whole call is timed: reading the text, training, validating, saving, and measuring the model's speed.
 """
 
 import argparse
@@ -24,9 +24,9 @@ from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients
 
-TARGET = 1.92
+TARGET_LOSS = 1.92
 CONTEXT, LAYERS, WIDTH, HEADS = 64, 4, 128, 4
-PEER_STEPS, PEER_BATCH = 2000, 12
+GPT2_STEPS, GPT2_BATCH = 2000, 12
 RECIPE = {"steps": 110, "batch_size": 24, "learning_rate": 0.035, "kv_heads": 2, "ffn_width": 256}
 
 
@@ -34,12 +34,12 @@ class Gpt2Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.norms = nn.ModuleList(nn.LayerNorm(WIDTH, bias=False) for _ in range(2))
-        self.qkv, self.mixed = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
+        self.qkv, self.attention_out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH, bias=False), nn.Linear(4 * WIDTH, WIDTH, bias=False)
 
     def forward(self, x):
         heads = self.qkv(self.norms[0](x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.mixed(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        x = x + self.attention_out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.norms[1](x))))
 
 
@@ -50,7 +50,8 @@ class Gpt2(nn.Module):
         self.body = nn.Sequential(*(Gpt2Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH, bias=False))
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
-                nn.init.normal_(weight, std=0.02 / (math.sqrt(2 * LAYERS) if "mixed" in name or "down" in name else 1))
+                is_residual_projection = "attention_out" in name or "down" in name
+                nn.init.normal_(weight, std=0.02 / (math.sqrt(2 * LAYERS) if is_residual_projection else 1))
 
     def forward(self, ids):
         return F.linear(self.body(self.tokens(ids) + self.positions.weight), self.tokens.weight)
@@ -66,52 +67,57 @@ def validation_loss(logits_of, ids):
     return sum(float(loss_on(logits_of, rows)) * len(rows) for rows in batches) / sum(map(len, batches))
 
 
-def train_peer(text, seed):
-    """Seconds and loss at the first check that meets the target, or at the end of its schedule."""
+def train_gpt2(text, seed):
+    """Returns the seconds and the loss at the first check that meets the target, or at the end of the schedule."""
     torch.manual_seed(seed)
     alphabet, ids = text.unique(return_inverse=True)
     model, windows, seconds = Gpt2(len(alphabet)), ids[: len(ids) * 9 // 10].unfold(0, CONTEXT + 1, 1), 0.0
-    groups = [{"params": [w for w in model.parameters() if w.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
+    groups = [
+        {"params": [weight for weight in model.parameters() if weight.ndim == 1], "weight_decay": 0.0},
+        {"params": [weight for weight in model.parameters() if weight.ndim == 2], "weight_decay": 0.1},
+    ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-    for step in range(1, PEER_STEPS + 1):
-        began, falling = time.perf_counter(), (1 + math.cos(math.pi * (step - 100) / (PEER_STEPS - 100))) / 2
+    for step in range(1, GPT2_STEPS + 1):
+        start = time.perf_counter()
+        cosine_decay = (1 + math.cos(math.pi * (step - 100) / (GPT2_STEPS - 100))) / 2
         for group in optimizer.param_groups:
-            group["lr"] = 1e-3 * (step / 100 if step < 100 else 0.1 + 0.9 * falling)
-        loss_on(model, windows[torch.randint(len(windows), (PEER_BATCH,))]).backward()
+            group["lr"] = 1e-3 * (step / 100 if step < 100 else 0.1 + 0.9 * cosine_decay)
+        loss_on(model, windows[torch.randint(len(windows), (GPT2_BATCH,))]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        seconds += time.perf_counter() - began
-        if step > 0.7 * PEER_STEPS and step % 50 == 0 and (loss := validation_loss(model, ids)) <= TARGET:
+        seconds += time.perf_counter() - start
+        if step > 0.7 * GPT2_STEPS and step % 50 == 0 and (loss := validation_loss(model, ids)) <= TARGET_LOSS:
             break
     return seconds, loss
 
 
-def train_ours(path, text, seed):
+def train_tarry(path, text, seed):
     shape = {"context": CONTEXT, "layers": LAYERS, "width": WIDTH, "heads": HEADS}
     split = {"held_out": 0.1, "held_out_stretches": 1, "validation_tokens": 2048, "validate_every": 0}
     with tempfile.TemporaryDirectory() as folder:
-        began = time.perf_counter()
+        start = time.perf_counter()
         tarry.train("dense", data=path, out=folder, device="cpu", seed=seed, **shape, **split, **RECIPE)
-        seconds, model = time.perf_counter() - began, tarry.load(folder, device="cpu")
+        seconds, model = time.perf_counter() - start, tarry.load(folder, device="cpu")
     return seconds, validation_loss(lambda ids: model(ids).logits, text)
 
 
 def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12, batch_size=8, **shape):
-    """The seconds of each method's step in each round, at capacity 0.5. The methods take turns."""
+    """Returns the seconds of each method's training step in each round, at capacity 0.5. The methods take turns."""
     settings = StepSettings(batch_size=batch_size)
     models = [tarry.build(method, size=size, vocab_size=257, **shape) for method in methods]
     optimizers, seconds = [Optimizer(model, settings, pretrained=False) for model in models], []
     windows = text.unfold(0, models[0].config.shape.context + 1, 1)
     for step in range(1 + rounds):
-        rows, marks = windows[torch.randint(len(windows), (settings.batch_size,))], [time.perf_counter()]
+        rows, timestamps = windows[torch.randint(len(windows), (settings.batch_size,))], [time.perf_counter()]
         for model, optimizer in zip(models, optimizers, strict=True):
             accumulate_gradients(model, rows, next_token_loss, settings)
             optimizer.clip()
             optimizer.step(step)
-            marks.append(time.perf_counter())
-        seconds.append(torch.tensor(marks, dtype=torch.float64).diff().tolist())
-    return {name: [own[i] for own in seconds[1:]] for i, name in enumerate(methods)}
+            timestamps.append(time.perf_counter())
+        seconds.append(torch.tensor(timestamps, dtype=torch.float64).diff().tolist())
+    timed_rounds = seconds[1:]  # the first round is a warm-up
+    return {name: [times[index] for times in timed_rounds] for index, name in enumerate(methods)}
 
 
 def main():
@@ -125,12 +131,18 @@ def main():
         tarry.build(vocab_size=2).eval()(torch.zeros(1, 1, dtype=torch.long))
     for size in ("tiny", "small"):
         seconds = step_times(text, size)
-        shares = {name: statistics.median(map(truediv, own, seconds["dense"])) for name, own in seconds.items()}
-        print(f"one step at size {size}: " + ", ".join(f"{name} {x:.2f}" for name, x in shares.items()), flush=True)
+        ratios = {name: statistics.median(map(truediv, times, seconds["dense"])) for name, times in seconds.items()}
+        cells = [f"{name} {ratio:.2f}" for name, ratio in ratios.items()]
+        print(f"one step at size {size}, relative to dense: {', '.join(cells)}", flush=True)
     for seed in arguments.seeds:
-        (ours, our_loss), (peer, peer_loss) = train_ours(arguments.data, text, seed), train_peer(text, seed)
-        verdict = f"{peer / ours:.1f} times sooner" if our_loss <= TARGET else "the target was missed"
-        print(f"seed {seed}: Tarry {our_loss:.3f} in {ours:.1f} s, GPT-2 {peer_loss:.3f} in {peer:.1f} s: {verdict}")
+        tarry_seconds, tarry_loss = train_tarry(arguments.data, text, seed)
+        gpt2_seconds, gpt2_loss = train_gpt2(text, seed)
+        met_target = tarry_loss <= TARGET_LOSS
+        verdict = f"{gpt2_seconds / tarry_seconds:.1f} times sooner" if met_target else "the target was missed"
+        print(
+            f"seed {seed}: Tarry {tarry_loss:.3f} in {tarry_seconds:.1f} s, "
+            f"GPT-2 {gpt2_loss:.3f} in {gpt2_seconds:.1f} s: {verdict}"
+        )
 
 
 if __name__ == "__main__":

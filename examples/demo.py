@@ -1,4 +1,4 @@
-"""Train a small SDT on the text that ships with Python, then show a sample and what each budget buys."""
+"""Trains a small SDT on the text that ships with Python, then prints its loss and speed by budget, and a sample."""
 
 from pathlib import Path
 

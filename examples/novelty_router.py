@@ -1,4 +1,7 @@
-"""A routing method of your own, in one file: tarry train --plugin examples/novelty_router.py --method novelty"""
+"""An example of adding a routing method in one file.
+
+tarry train --plugin examples/novelty_router.py --method novelty
+"""
 
 from pydantic import PositiveInt
 from torch import nn
@@ -8,12 +11,12 @@ import tarry
 
 class NoveltySettings(tarry.RouterSettings):
     features: PositiveInt = 16
-    """Size of the space in which tokens are compared."""
+    """The dimension of the projection in which tokens are compared."""
 
 
 @tarry.register
 class Novelty(tarry.Router):
-    """A token runs the block if it differs from the token before by more than tokens lately have."""
+    """Scores a token by its distance from the previous token, minus the recent average of that distance."""
 
     name = "novelty"
     settings_type = NoveltySettings
