@@ -104,10 +104,24 @@ def test_windows_1252_with_little_evidence_is_read_with_a_notice(tmp_path, caplo
     assert "read as Windows-1252" in caplog.text
 
 
-def test_a_large_file_needs_a_temporary_folder(tmp_path, monkeypatch):
-    (tmp_path / "a.txt").write_text("words " * 400_000)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_large_file_is_not_copied_wherever_its_characters_fall(tmp_path, monkeypatch, encoding, shift):
+    text = "x" * shift + "日本語 🙂 and words\n" * 100_000
+    (tmp_path / "a.txt").write_text(text, encoding)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
-    with pytest.raises(tarry.TarryError, match=r"temporary copy of .*a.txt.*TMPDIR"):
+    assert read(tmp_path / "a.txt") == [text]
+
+
+def test_a_stray_byte_in_a_long_utf8_file_is_refused_with_its_line(tmp_path):
+    (tmp_path / "a.txt").write_bytes("one more café\n".encode() * 9000 + b"caf\xe9\n")
+    with pytest.raises(tarry.TarryError, match="line 9001: not valid utf-8"):
+        read(tmp_path / "a.txt")
+
+
+def test_a_long_utf16_file_that_is_cut_inside_a_character_is_refused(tmp_path):
+    (tmp_path / "a.txt").write_bytes(("a café\n" * 9000).encode("utf-16")[:-1])
+    with pytest.raises(tarry.TarryError, match="save the file as UTF-8"):
         read(tmp_path / "a.txt")
 
 

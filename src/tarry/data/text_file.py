@@ -18,6 +18,7 @@ from tarry.errors import TarryError, first_line
 logger = logging.getLogger(__name__)
 
 BLOCK = 1 << 20
+SAMPLE_BLOCK = 1 << 12
 ENCODINGS = ["utf_8", "cp1252", "utf_8_sig", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]  # in order of preference
 MAY_BE_GARBLED = "if it is damaged or in another encoding, that garbles its text: save the file as UTF-8"
 GZIP_MAGIC = b"\x1f\x8b"
@@ -34,12 +35,7 @@ class TextFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            detected = bytesense.detect_stream(self._bytes(), cp_isolation=ENCODINGS, encoding_hint="utf_8")
-        except OSError as error:  # bytesense spools the stream to disk
-            raise TarryError(
-                f"cannot make a temporary copy of {path}: {error.strerror}; set TMPDIR to a folder with room"
-            ) from error
+        detected = bytesense.detect_stream(self._sample(), cp_isolation=ENCODINGS, encoding_hint="utf_8")
         # Almost any bytes are valid UTF-16, so a weak guess at it is ignored. What is not recognised must be UTF-8.
         is_recognised = detected.encoding == "cp1252" or detected.confidence >= 0.8
         self._encoding = detected.encoding if is_recognised else "utf_8"
@@ -49,9 +45,8 @@ class TextFile:
             logger.warning("%s is not UTF-8, so it is read as %s; %s", path, name, MAY_BE_GARBLED)
 
     def blocks(self) -> Iterator[str]:
-        with self._open() as (_, stream), io.TextIOWrapper(stream, self._encoding, "surrogateescape") as text:
-            while block := text.read(BLOCK):
-                yield block
+        with self._open() as (file, stream), io.TextIOWrapper(stream, self._encoding, "surrogateescape") as text:
+            yield from self._read(file, text, BLOCK)
 
     def lines(self) -> Iterator[str]:
         with self._open() as (_, stream), io.TextIOWrapper(stream, self._encoding) as text:
@@ -68,16 +63,27 @@ class TextFile:
                 raise NotTextError(f"{self.path} is not a text file: line {line} has a NUL byte; save it as UTF-8 text")
             if undecoded := UNDECODED_BYTE.search(block):
                 line = block_start_line + block.count("\n", 0, undecoded.start())
-                raise TarryError(f"{self.path}, line {line}: not valid utf-8; save the file as UTF-8")
+                raise TarryError(
+                    f"{self.path}, line {line}: not valid {self._encoding.replace('_', '-')}; save the file as UTF-8"
+                )
             block_start_line += block.count("\n")
 
-    def _bytes(self) -> Iterator[bytes]:
+    def _sample(self) -> Iterator[bytes]:
+        """Yields the first block and a few that are not ASCII, since bytesense copies a long stream to disk."""
         with self._open() as (file, stream):
-            size = 0
-            while block := stream.read(BLOCK):
-                size += len(block)
-                check_unpacked_size(self.path, file.tell(), size)
+            blocks = self._read(file, stream, SAMPLE_BLOCK)
+            yield next(blocks, b"")
+            for count, block in enumerate(block for block in blocks if not block.isascii()):
                 yield block
+                if count >= 3 and block[-2:].isascii():  # The sample must not end inside a character.
+                    return
+
+    def _read(self, file: io.BufferedReader, stream: Any, size: int) -> Iterator[Any]:
+        total = 0
+        while block := stream.read(size):
+            total += len(block)
+            check_unpacked_size(self.path, file.tell(), total)
+            yield block
 
     @contextmanager
     def _open(self) -> Iterator[tuple[io.BufferedReader, Any]]:
@@ -94,6 +100,8 @@ class TextFile:
                     yield file, pyarrow.CompressedInputStream(file, "zstd")
                 else:
                     yield file, gzip.GzipFile(fileobj=file) if file.peek(4).startswith(GZIP_MAGIC) else file
+        except UnicodeError as error:
+            raise TarryError(f"{self.path} is damaged ({first_line(error)}); save the file as UTF-8") from error
         except (OSError, EOFError, zlib.error) as error:
             raise TarryError(
                 f"{self.path} is cut off or damaged ({first_line(error)}); restore it or download it again"
