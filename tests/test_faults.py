@@ -1,4 +1,4 @@
-"""Faults made for real, in other processes or on a server of our own. training/test_runs.py has those of resuming."""
+"""Real faults, caused in subprocesses or by a local server. training/test_runs.py covers resuming after a crash."""
 
 import hashlib
 import json
@@ -26,42 +26,42 @@ def python(code, *arguments, **environment):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
 
 
-def assert_one_line(done, cause):
+def assert_one_line_error(done, cause):
     errors = [line for line in done.stderr.splitlines() if line.startswith("tarry: error")]
     assert (done.returncode, len(errors), "Traceback" in done.stderr) == (2, 1, False), done.stderr
     assert cause in errors[0]
 
 
 # From the third step on, the system lets no file grow past 50 kB: it fails the write, or kills the writer.
-LIMITED = """
+WITH_FILE_SIZE_LIMIT = """
 import resource, signal, sys
 from tarry.cli.main import main
 from tarry.training.trainer import Trainer
 
-def step(self, done, real=Trainer._step):
-    if done == 3:
+def limited_step(self, step, real=Trainer._step):
+    if step == 3:
         signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[1]))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-    return real(self, done)
+    return real(self, step)
 
-Trainer._step = step
+Trainer._step = limited_step
 sys.exit(main(sys.argv[2:]))
 """
 
 
 @pytest.mark.parametrize("handler", ["SIG_IGN", "SIG_DFL"], ids=["the disk fills", "killed while writing"])
 def test_a_checkpoint_that_is_cut_short_leaves_the_last_one(corpus, tmp_path, handler, caplog):
-    done = python(LIMITED, handler, "train", "--data", corpus, "--out", tmp_path / "run", *as_flags(RUN))
+    done = python(WITH_FILE_SIZE_LIMIT, handler, "train", "--data", corpus, "--out", tmp_path / "run", *as_flags(RUN))
     if handler == "SIG_IGN":
-        assert_one_line(done, "checkpoint.safetensors")
+        assert_one_line_error(done, "checkpoint.safetensors")
     else:
         assert done.returncode < 0
-    for name in ("run", "unbroken"):
+    for name in ("run", "uninterrupted"):
         tarry.train(data=corpus, out=tmp_path / name, **RUN)
     assert "at step 2" in caplog.text
-    assert contents(tmp_path / "run").keys() == contents(tmp_path / "unbroken").keys()
-    torch.testing.assert_close(*(tarry.load(tmp_path / name).state_dict() for name in ("run", "unbroken")))
+    assert contents(tmp_path / "run").keys() == contents(tmp_path / "uninterrupted").keys()
+    torch.testing.assert_close(*(tarry.load(tmp_path / name).state_dict() for name in ("run", "uninterrupted")))
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no device that is always full")
@@ -74,13 +74,13 @@ def test_a_full_disk_leaves_the_saved_model_whole(trained, tmp_path):
     assert contents(tmp_path) == before
 
 
-KILLED_AT_A_MOVE = """
+KILLED_AT_A_RENAME = """
 import os, signal, sys, tarry
 
 model, real = tarry.build("mod", vocab_size=9, width=16, capacity=0.25, seed=1), os.replace
-for moves, folder in enumerate(sys.argv[1:]):
+for renames, folder in enumerate(sys.argv[1:]):
     if os.fork() == 0:
-        left = iter(range(moves))
+        left = iter(range(renames))
         os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL) if next(left, None) is None else real(*paths)
         model.save(folder)
         os._exit(0)
@@ -93,19 +93,19 @@ def test_a_kill_while_one_model_replaces_another_never_mixes_them(tmp_path):
     before, between, after = folders = [tmp_path / name for name in ("before", "between", "after")]
     for folder in folders:
         old.save(folder)
-    assert python(KILLED_AT_A_MOVE, *folders).returncode == 0
+    assert python(KILLED_AT_A_RENAME, *folders).returncode == 0
     with pytest.raises(tarry.TarryError, match=r"was cut off; to finish it, take \.partial off"):
         tarry.load(between)
     (between / "config.json.partial").replace(between / "config.json")
-    assert [tarry.load(own).fingerprint() for own in (before, between, after)] == [
-        own.fingerprint() for own in (old, new, new)
+    assert [tarry.load(folder).fingerprint() for folder in (before, between, after)] == [
+        model.fingerprint() for model in (old, new, new)
     ]
 
 
 def test_a_second_process_is_kept_out_of_a_running_folder(corpus, tmp_path):
     with RunFolder.claim(tmp_path, {}):
         arguments = "train", "--data", corpus, "--out", tmp_path, *as_flags(RUN)
-        assert_one_line(python("import tarry.__main__", *arguments), "another run is using")
+        assert_one_line_error(python("import tarry.__main__", *arguments), "another run is using")
 
 
 @pytest.mark.parametrize("name", ["../model.safetensors", "/etc/hostname", "inner/../../a", "..", "..\\a", ""])
@@ -119,19 +119,22 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path, name):
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves one model, and hangs up half-way through its weights while the server's `is_cutting`."""
+    """Serves one model. While `server.truncates` is true, it closes the connection part-way through the weights."""
 
     def do_GET(self):
         files, name = self.server.files, self.path.partition("?")[0].rpartition("/")[2]
-        listing = [{"type": "file", "path": own, "size": len(files[own]), "oid": tag(files[own])} for own in files]
-        model = {"id": "owner/model", "sha": "a" * 40, "siblings": [{"rfilename": own} for own in files]}
+        listing = [
+            {"type": "file", "path": path, "size": len(content), "oid": git_hash(content)}
+            for path, content in files.items()
+        ]
+        model = {"id": "owner/model", "sha": "a" * 40, "siblings": [{"rfilename": path} for path in files]}
         body = files.get(name) or json.dumps(listing if "/tree/" in self.path else model).encode()
         self.send_response(200)
-        for key, value in {"Content-Length": len(body), "ETag": tag(body), "X-Repo-Commit": model["sha"]}.items():
+        for key, value in {"Content-Length": len(body), "ETag": git_hash(body), "X-Repo-Commit": model["sha"]}.items():
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[:1000] if self.server.is_cutting and name == "model.safetensors" else body)
+            self.wfile.write(body[:1000] if self.server.truncates and name == "model.safetensors" else body)
 
     do_HEAD = do_GET
 
@@ -139,19 +142,19 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def tag(content):
+def git_hash(content):
     return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
 
 
 def test_a_cut_off_download_says_so_and_the_next_try_is_whole(run, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.is_cutting = contents(run), True
+        server.files, server.truncates = contents(run), True
         threading.Thread(target=server.serve_forever, daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path)}
         hub |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
         command = "import tarry.__main__", "generate", "owner/model", "The", "--max-new-tokens", 5, "--temperature", 0
-        assert_one_line(python(*command, **hub), "owner/model")
-        server.is_cutting = False
+        assert_one_line_error(python(*command, **hub), "owner/model")
+        server.truncates = False
         done = python(*command, **hub)
         server.shutdown()
     assert done.stdout == tarry.generate(tarry.load(run), "The", max_new_tokens=5, temperature=0) + "\n"
@@ -168,7 +171,7 @@ def double(x):
 
 @pytest.mark.parametrize("fault", ["nowhere to write", "a damaged cache", "a full disk"])
 def test_kernels_run_whatever_is_wrong_with_their_cache(tmp_path, fault):
-    """A file stands where each folder would be made, which stops even the superuser."""
+    """To make a cache folder unwritable, a file is put in its place, which works even for the superuser."""
     shutil.copytree(ROOT / "src" / "tarry", tmp_path / "tarry", ignore=shutil.ignore_patterns("__pycache__"))
     (tmp_path / "tarry" / "kernels" / "small.py").write_text(SMALL_KERNEL)
     (tmp_path / "tarry" / "kernels" / "__pycache__").touch()

@@ -1,4 +1,4 @@
-"""Importing this lets transformers load, generate with and train Tarry's models."""
+"""Importing this module lets transformers load, generate with and train Tarry's models."""
 
 from tarry.errors import require
 
@@ -15,7 +15,8 @@ __all__ = ["TarryConfig", "TarryForCausalLM"]
 
 AutoConfig.register(TarryConfig.model_type, TarryConfig, exist_ok=True)
 AutoModelForCausalLM.register(TarryConfig, TarryForCausalLM, exist_ok=True)
-# Trainer's label smoothing shifts the labels only of the classes that are named here.
+# With label smoothing, Trainer shifts the labels only for the model classes in this table.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[TarryConfig.model_type] = TarryForCausalLM.__name__
-# Left to the user, it would be forgotten, and β would silently stay where it began. It ignores other models.
+# The callback is a default, because without it schedules such as β's would silently stand still.
+# It does nothing for other models.
 trainer.DEFAULT_CALLBACKS.append(TarryCallback)

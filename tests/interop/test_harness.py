@@ -1,4 +1,4 @@
-"""The real lm-evaluation-harness, on task files of our own."""
+"""These tests run the real lm-evaluation-harness on small local tasks."""
 
 import json
 from functools import partialmethod
@@ -30,8 +30,8 @@ def tasks(tmp_path_factory):
     (folder / "data.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
     data = {"data_files": {"test": str(folder / "data.jsonl")}, "cache_dir": str(folder / "cache")}
     common = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "target_delimiter": ""}
-    for name, own in TASKS.items():
-        task = {"task": name, "doc_to_text": "question", "doc_to_target": "answer"} | common | own
+    for name, definition in TASKS.items():
+        task = {"task": name, "doc_to_text": "question", "doc_to_target": "answer"} | common | definition
         (folder / f"{name}.yaml").write_text(json.dumps(task))
     return folder
 
@@ -39,22 +39,23 @@ def tasks(tmp_path_factory):
 def evaluated(tasks, model, **options):
     manager = TaskManager(include_path=str(tasks), include_defaults=False)
     results = simple_evaluate(model, tasks=list(TASKS), task_manager=manager, bootstrap_iters=0, **options)
-    return results, {name: [own["filtered_resps"] for own in samples] for name, samples in results["samples"].items()}
+    answers = {name: [sample["filtered_resps"] for sample in samples] for name, samples in results["samples"].items()}
+    return results, answers
 
 
 def likelihoods(answers):
-    return [own for sample in answers["choose"] for own, _ in sample] + [own for (own,) in answers["roll"]]
+    return [score for sample in answers["choose"] for score, _ in sample] + [score for (score,) in answers["roll"]]
 
 
-def test_scores_equal_those_of_the_harnesss_own_back_end(tasks, tmp_path, monkeypatch):
-    monkeypatch.setattr(HFLM, "get_model_info", lambda self: {})  # which would ask the hub about a local folder
+def test_scores_equal_those_of_the_hf_back_end(tasks, tmp_path, monkeypatch):
+    monkeypatch.setattr(HFLM, "get_model_info", lambda self: {})  # It would ask the hub about a local folder.
     tiny_transformers_model("llama").save_pretrained(tmp_path)
     for name, content in sentencepiece_like().files.items():
         (tmp_path / name).write_bytes(content)
     options = {"model_args": {"pretrained": str(tmp_path)}, "batch_size": 2, "device": "cpu"}
-    (_, ours), (_, theirs) = (evaluated(tasks, name, **options) for name in ("tarry", "hf"))
-    assert likelihoods(ours) == pytest.approx(likelihoods(theirs), abs=1e-4)
-    assert ours["write"] == theirs["write"]
+    (_, answers), (_, hf_answers) = (evaluated(tasks, name, **options) for name in ("tarry", "hf"))
+    assert likelihoods(answers) == pytest.approx(likelihoods(hf_answers), abs=1e-4)
+    assert answers["write"] == hf_answers["write"]
 
 
 def test_a_model_in_memory_is_scored_at_its_budget(tasks, trained):
@@ -68,7 +69,7 @@ def test_a_model_in_memory_is_scored_at_its_budget(tasks, trained):
 
 
 def test_the_command(cli, tasks, run, tmp_path, monkeypatch):
-    quick = partialmethod(TaskManager.__init__, include_defaults=False)  # its own thousands take half a minute to list
+    quick = partialmethod(TaskManager.__init__, include_defaults=False)  # Listing the built-in tasks is slow.
     monkeypatch.setattr(TaskManager, "__init__", quick)
     arguments = "--tasks", tasks / "choose.yaml", "--output_path", tmp_path
     status, out, errors = cli("harness", run, "--budget", 0.8, *arguments)
@@ -80,7 +81,7 @@ def test_the_command(cli, tasks, run, tmp_path, monkeypatch):
     assert (status, "out of reach" in errors) == (2, True)
 
 
-def test_greedtok_keeps_its_own_rule(corpus, tmp_path):
+def test_greedtok_text_is_encoded_by_tarrys_tokenizer(corpus, tmp_path):
     tarry.train(data=corpus, out=tmp_path, tokenizer="greedtok", vocab_size=270, **SMALL_RUN)
     back_end, text = TarryLM(tmp_path), corpus.read_text("utf-8")[:300]
     ids = tarry.Tokenizer.load(tmp_path).encode(text)
@@ -100,6 +101,6 @@ def test_padding_and_the_search_for_a_batch_size_are_not_counted(trained):
         for pair in (("The cat sees the", " moon"), ("A\0", "\0 d"), ("Z\0", "\0"))
     ]
     back_ends = [TarryLM(trained, budget=0.75, batch_size=size, max_batch_size=4) for size in (1, 3, "auto")]
-    alone, *batched = ([score for score, _ in own.loglikelihood(requests)] for own in back_ends)
+    alone, *batched = ([score for score, _ in back_end.loglikelihood(requests)] for back_end in back_ends)
     assert batched == [pytest.approx(alone, abs=1e-4)] * 2
-    assert len({own.get_model_info()["budget_realised"] for own in back_ends}) == 1
+    assert len({back_end.get_model_info()["budget_realised"] for back_end in back_ends}) == 1

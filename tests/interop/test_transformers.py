@@ -65,10 +65,10 @@ def test_the_budget_of_a_call_overrides_that_of_the_config(model, tokenizer):
         model.generate(ids, budget=0.1, max_new_tokens=1)
 
 
-def test_sampling_beams_a_streamer_and_going_on_from_a_cache(model, tokenizer):
+def test_sampling_beams_a_streamer_and_continuing_from_a_cache(model, tokenizer):
     ids = tokenizer("The ", return_tensors="pt").input_ids
 
-    def both(**options):
+    def with_and_without_cache(**options):
         results = []
         for use_cache in (True, False):
             torch.manual_seed(0)
@@ -76,8 +76,8 @@ def test_sampling_beams_a_streamer_and_going_on_from_a_cache(model, tokenizer):
         assert results[0] == results[1]
         return results[0]
 
-    assert len(set(map(tuple, both(do_sample=True, top_p=0.95, num_return_sequences=4)))) > 1
-    assert len(both(num_beams=3, num_return_sequences=3)) == 3
+    assert len(set(map(tuple, with_and_without_cache(do_sample=True, top_p=0.95, num_return_sequences=4)))) > 1
+    assert len(with_and_without_cache(num_beams=3, num_return_sequences=3)) == 3
     streamer = transformers.TextIteratorStreamer(tokenizer)
     first = model.generate(ids, streamer=streamer, return_dict_in_generate=True, **GREEDY)
     assert "".join(streamer) == tokenizer.decode(first.sequences[0])
@@ -86,13 +86,13 @@ def test_sampling_beams_a_streamer_and_going_on_from_a_cache(model, tokenizer):
 
 
 def test_the_loss_is_that_of_transformers(tmp_path):
-    theirs = tiny_transformers_model("llama")
-    theirs.save_pretrained(tmp_path)
+    reference = tiny_transformers_model("llama")
+    reference.save_pretrained(tmp_path)
     ids, mask = torch.randint(300, (2, 9)), (torch.arange(9) < torch.tensor([[9], [5]])).long()
     inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
-    ours = tarry.hf.TarryForCausalLM.from_pretrained(tmp_path)
+    model = tarry.hf.TarryForCausalLM.from_pretrained(tmp_path)
     for more in ({}, {"num_items_in_batch": torch.tensor(40)}):
-        assert_close(ours(**inputs, **more).loss, theirs(**inputs, **more).loss)
+        assert_close(model(**inputs, **more).loss, reference(**inputs, **more).loss)
 
 
 def trainer_for(model, tokenizer, corpus, folder, **options):
@@ -132,7 +132,7 @@ def test_trainer_learns_advances_schedules_calibrates_and_resumes(trained, token
     assert whole["depth.dial.calibrated"]
     assert whole["depth.routes.1.gate.betas"].min() == 100
     assert whole["blocks.0.ffn.controllers.energy"].min() > 0
-    router = "depth.routes.1.causal_router.output.bias"  # which only its own loss moves
+    router = "depth.routes.1.causal_router.output.bias"  # Only an auxiliary loss trains this.
     assert not whole[router].equal(start[router])
 
 
@@ -155,8 +155,9 @@ def test_other_models_still_train(tokenizer, corpus, tmp_path):
 @pytest.mark.parametrize("tokenizer_first", [False, True])
 def test_saving_keeps_the_budget_and_the_tokenizer(run, tokenizer, tmp_path, tokenizer_first):
     model = copy.deepcopy(AutoModelForCausalLM.from_pretrained(run, budget=0.9, dtype=torch.bfloat16))
-    for own in (tokenizer, model)[:: 1 if tokenizer_first else -1] * 2:
-        own.save_pretrained(tmp_path)
+    order = [tokenizer, model] if tokenizer_first else [model, tokenizer]
+    for component in order * 2:
+        component.save_pretrained(tmp_path)
     assert tarry.load(tmp_path).default_budget == 0.9 != model.tarry.default_budget
     assert model.config.eos_token_id == 256
     assert AutoTokenizer.from_pretrained(tmp_path).pad_token == "<|endoftext|>"

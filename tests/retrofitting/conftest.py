@@ -8,7 +8,7 @@ import tarry
 
 @pytest.fixture(scope="session")
 def prose(tmp_path_factory):
-    """Real text: a model is so sure of the small grammar that no small error harms it."""
+    """Real text. On the small grammar a model is so confident that small errors do not change its predictions."""
     path = tmp_path_factory.mktemp("prose") / "prose.txt"
     path.write_text(" ".join(topics["specialnames"].split()), "utf-8")
     return path

@@ -5,8 +5,8 @@ import torch
 from helpers import SMALL_RUN, CrashError, as_flags, tiny_transformers_model
 
 import tarry
-from tarry.retrofitting import hybrid, layer_scores, linearising
-from tarry.retrofitting.distillation import Referee
+from tarry.retrofitting import hybrid
+from tarry.retrofitting.distillation import KLScorer
 from tarry.retrofitting.stepping import embedded
 from tarry.training.trainer import Trainer
 
@@ -23,19 +23,19 @@ def rows(prose):
     return torch.tensor(list(prose.read_bytes()[:1024])).view(16, 64)
 
 
-def transferred(teacher, rows, layers=None, taps=1):
-    linear = linearising.with_linear_layers(teacher, layers or range(len(teacher.blocks)), taps, 1e-3, 0)
-    linearising.transfer(teacher, linear, rows)
+def transferred(teacher, rows, layers=None, kernel_size=1):
+    linear = hybrid.with_linear_layers(teacher, layers or range(len(teacher.blocks)), kernel_size, 1e-3, 0)
+    hybrid.transfer_weights(teacher, linear, rows)
     return linear
 
 
 def test_each_stage_brings_the_model_nearer_to_the_base(retrofit, teacher, rows):
     stages = [(0, 0, 0), (0, 60, 0), (2, 60, 0), (2, 60, 40)]
-    models = [
-        retrofit("hybrid", str(own), **QUICK | dict(zip(("keep", "align_steps", "steps"), own, strict=True)))[0]
-        for own in stages
-    ]
-    divergences = [float(Referee(teacher, rows)(model.block_list())) for model in models]
+    models = []
+    for keep, align_steps, steps in stages:
+        name = f"{keep}-{align_steps}-{steps}"
+        models.append(retrofit("hybrid", name, keep=keep, align_steps=align_steps, steps=steps, **QUICK)[0])
+    divergences = [float(KLScorer(teacher, rows)(model.block_list())) for model in models]
     assert divergences == sorted(set(divergences), reverse=True)
 
 
@@ -57,29 +57,27 @@ def test_the_command_keeps_the_chosen_layers_and_the_backbone_as_they_were(cli, 
 @pytest.mark.parametrize("backbone", ["lora", "full"])
 def test_the_backbone_can_be_tuned_too(retrofit, teacher, backbone):
     model = retrofit("hybrid", backbone=backbone, steps=2, align_steps=1, **QUICK)[0]
-    assert not any(
-        own.ffn.up.weight.equal(x.ffn.up.weight) for own, x in zip(model.blocks, teacher.blocks, strict=True)
-    )
+    for block, teacher_block in zip(model.blocks, teacher.blocks, strict=True):
+        assert not block.ffn.up.weight.equal(teacher_block.ffn.up.weight)
 
 
 def test_the_rate_of_distillation_covers_each_new_mixer_and_is_not_inherited(retrofit, teacher, prose, tmp_path):
-    def moved(model, before):
+    def largest_change(model, before):
         return max((x - before.state_dict()[name]).abs().max() for name, x in model.state_dict().items())
 
     same = QUICK | {"align_steps": 0, "convolution": 2}
-    start, slow = (
-        retrofit("hybrid", steps=0, **same)[0],
-        retrofit("hybrid", "slow", steps=2, distil_rate=1e-6, **same)[0],
-    )
-    assert 0 < moved(slow, start) < 1e-5
+    start = retrofit("hybrid", steps=0, **same)[0]
+    slow = retrofit("hybrid", "slow", steps=2, distil_rate=1e-6, **same)[0]
+    assert 0 < largest_change(slow, start) < 1e-5
     tarry.train(data=prose, start_from=tmp_path / "run", out=tmp_path / "tuned", steps=2, learning_rate=1e-8)
     tuned = tarry.load(tmp_path / "tuned", device="cpu")
-    assert max(moved(own.mixer.query, x.mixer.query) for own, x in zip(tuned.blocks, start.blocks, strict=True)) < 1e-6
+    for after, before in zip(tuned.blocks, start.blocks, strict=True):
+        assert largest_change(after.mixer.query, before.mixer.query) < 1e-6
 
 
 def test_no_gradient_of_the_alignment_crosses_layers(teacher, rows):
     linear = transferred(teacher, rows)
-    list(linearising.alignment_errors(teacher, linear, *embedded(teacher, rows, 1024)))[2].square().sum().backward()
+    list(hybrid.alignment_errors(teacher, linear, *embedded(teacher, rows, 1024)))[2].square().sum().backward()
     reached = {name for name, weight in linear.named_parameters() if weight.grad is not None}
     assert reached == {f"blocks.2.mixer.{name}" for name, _ in linear.blocks[2].mixer.named_parameters()} | {
         "blocks.2.mixer_norm.weight"
@@ -88,10 +86,10 @@ def test_no_gradient_of_the_alignment_crosses_layers(teacher, rows):
 
 @torch.no_grad()
 def test_convolutions_start_by_changing_nothing(teacher, rows):
-    plain, convolving = (transferred(teacher, rows, taps=taps) for taps in (1, 4))
-    for own, other in zip(convolving.blocks, plain.blocks, strict=True):
-        own.mixer.decay.load_state_dict(other.mixer.decay.state_dict())
-        own.mixer.output.load_state_dict(other.mixer.output.state_dict())
+    plain, convolving = (transferred(teacher, rows, kernel_size=kernel_size) for kernel_size in (1, 4))
+    for block, plain_block in zip(convolving.blocks, plain.blocks, strict=True):
+        block.mixer.decay.load_state_dict(plain_block.mixer.decay.state_dict())
+        block.mixer.output.load_state_dict(plain_block.mixer.output.state_dict())
     torch.testing.assert_close(convolving(rows).logits, plain(rows).logits, atol=1e-4, rtol=0)
 
 
@@ -101,12 +99,12 @@ def test_both_scores_find_the_only_layer_whose_attention_matters(teacher, rows):
         teacher.blocks[layer].mixer.output.weight.zero_()
     linear = transferred(teacher, rows)
     before = linear.fingerprint()
-    swaps = layer_scores.by_untrained_swap(Referee(teacher, rows), linear, lambda *_: None)
+    swaps = hybrid.untrained_swap_scores(KLScorer(teacher, rows), linear, lambda *_: None)
     assert swaps[2] == pytest.approx(0, abs=1e-6)
-    assert swaps[[0, 1, 3]].tolist() == pytest.approx([-Referee(teacher, rows)(linear.block_list()).item()] * 3)
-    harm = layer_scores.by_sensitivity(teacher, linear, rows, 0)
-    assert harm[[0, 1, 3]].max() < 1e-9
-    assert -swaps[0] / 3 < harm[2] < -swaps[0] * 3
+    assert swaps[[0, 1, 3]].tolist() == pytest.approx([-KLScorer(teacher, rows)(linear.block_list()).item()] * 3)
+    estimates = hybrid.sensitivity_scores(teacher, linear, rows, 0)
+    assert estimates[[0, 1, 3]].max() < 1e-9
+    assert -swaps[0] / 3 < estimates[2] < -swaps[0] * 3
     assert linear.fingerprint() == before
 
 
@@ -123,23 +121,20 @@ def test_only_kept_layers_keep_their_windows_and_biases_carry_over(tmp_path):
 @pytest.mark.parametrize("crash_at", [3, 7, 13])
 def test_it_resumes_within_and_between_stages(retrofit, monkeypatch, crash_at):
     """Alignment has steps 1 to 4, the four swaps 5 to 12, and distillation 13 and 14."""
-    settings, step, taken = (
-        QUICK | {"align_steps": 4, "swap_steps": 2, "steps": 2, "checkpoint_every": 1},
-        Trainer._step,
-        [],
-    )
+    settings = QUICK | {"align_steps": 4, "swap_steps": 2, "steps": 2, "checkpoint_every": 1}
+    real_step, taken = Trainer._step, []
 
-    def crashing(self, done):
-        taken.append(done)
+    def crashing(self, step):
+        taken.append(step)
         if len(taken) == crash_at:
             raise CrashError
-        return step(self, done)
+        return real_step(self, step)
 
-    whole = retrofit("hybrid", "whole", **settings)[0]
+    uninterrupted = retrofit("hybrid", "uninterrupted", **settings)[0]
     monkeypatch.setattr(Trainer, "_step", crashing)
     with pytest.raises(CrashError):
         retrofit("hybrid", **settings)
-    assert retrofit("hybrid", **settings)[0].fingerprint() == whole.fingerprint()
+    assert retrofit("hybrid", **settings)[0].fingerprint() == uninterrupted.fingerprint()
     assert len(taken) == 14 + 1
     with pytest.raises(tarry.TarryError, match=r"its hybrid\.keep is 1, not 2"):
         retrofit("hybrid", keep=2, **settings)
@@ -150,13 +145,13 @@ def test_one_alignment_serves_any_number_of_kept_layers(retrofit, tmp_path, monk
         "hybrid", "direct", keep=2, activation_checkpointing=True, align_steps=3, steps=2, convolution=2, **QUICK
     )[0]
     retrofit("hybrid", "linear", keep=0, align_steps=3, steps=0, convolution=2, **QUICK)
-    monkeypatch.delattr(hybrid, "transfer")
+    monkeypatch.delattr(hybrid, "transfer_weights")
     reused = retrofit("hybrid", keep=2, aligned=str(tmp_path / "linear"), steps=2, **QUICK)[0]
     assert reused.fingerprint() == direct.fingerprint()
     with pytest.raises(tarry.TarryError, match="is not all linear"):
         retrofit("hybrid", "refused", aligned=str(tmp_path / "direct"))
     other = tarry.train("dense", data=prose, out=tmp_path / "other", **SMALL_RUN)["folder"]
-    with pytest.raises(tarry.TarryError, match="has another embedding"):
+    with pytest.raises(tarry.TarryError, match="has a different embedding"):
         tarry.retrofit(other, "hybrid", out=tmp_path / "refused", aligned=str(tmp_path / "linear"))
 
 

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 import tarry
 from tarry.model.core.cache import Site
-from tarry.retrofitting import fitting
-from tarry.retrofitting.distillation import divergence
+from tarry.retrofitting import predictive
+from tarry.retrofitting.distillation import mean_kl
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
 from tarry.testing import Subject
@@ -17,11 +17,11 @@ def ids(prose):
 
 
 @torch.no_grad()
-def harm(base, model, ids, budget):
+def kl_from_base(base, model, ids, budget):
     """KL(base || model)."""
     base = tarry.load(base, device="cpu")
     states = [m(ids, budget=b).hidden.flatten(0, 1) for m, b in ((base, 1), (model, budget))]
-    return float(divergence(base.head, states[0], model.head, states[1]))
+    return float(mean_kl(base.head, states[0], model.head, states[1]))
 
 
 @pytest.mark.parametrize("keys", ["write", "drop"])
@@ -37,17 +37,19 @@ def test_one_checkpoint_serves_every_budget_and_is_the_base_at_one(retrofit, bas
         assert cost.budget == pytest.approx(budget, abs=0.02)
         assert cost.kv_bytes == dense.cost.kv_bytes if keys == "write" else cost.kv_bytes < budget * dense.cost.kv_bytes
     assert [row["budget_requested"] for row in result["budgets"]] == [None, 1, 0.9, 0.8, 0.7, 0.6, 0.5]
-    assert 0 < harm(base, model, ids, 0.8) < harm(base, model, ids, 0.5)
+    assert 0 < kl_from_base(base, model, ids, 0.8) < kl_from_base(base, model, ids, 0.5)
 
 
-def test_the_probe_beats_chance_which_beats_removing_a_layer(retrofit, base, ids):
-    probe, chance = (harm(base, retrofit(method, method)[0], ids, 0.75) for method in ("predictive", "random"))
-    assert 1.5 * probe < chance < harm(base, retrofit("prune", budget=0.75)[0], ids, 1)
+def test_the_probe_beats_random_routing_which_beats_removing_a_layer(retrofit, base, ids):
+    probe_kl, random_kl = (
+        kl_from_base(base, retrofit(method, method)[0], ids, 0.75) for method in ("predictive", "random")
+    )
+    assert 1.5 * probe_kl < random_kl < kl_from_base(base, retrofit("prune", budget=0.75)[0], ids, 1)
 
 
 def test_distillation_brings_the_model_nearer_and_leaves_the_base_alone(retrofit, base, ids):
     fitted, distilled = (retrofit(name=str(steps), steps=steps, keys="drop")[0] for steps in (0, 100))
-    assert harm(base, distilled, ids, 0.6) < 0.9 * harm(base, fitted, ids, 0.6)
+    assert kl_from_base(base, distilled, ids, 0.6) < 0.9 * kl_from_base(base, fitted, ids, 0.6)
     assert distilled(ids).logits.equal(tarry.load(base, device="cpu")(ids).logits)
     assert distilled(ids, budget=0.7).cost.budget == pytest.approx(0.7, abs=0.02)
 
@@ -79,9 +81,9 @@ def test_sensitivity_predicts_the_divergence_that_a_small_error_causes():
     for layer in (0, 3):
         errors = 0.02 * torch.randn(rows.numel(), 40, generator=subject.random)
         with model.blocks[layer].ffn.register_forward_hook(lambda module, inputs, update, e=errors: update + e):
-            actual = divergence(model.head, clean, model.head, model(rows).hidden.flatten(0, 1))
-        sensitivity = Sensitivity(*(measured[name][2 * layer + 1] for name in Sensitivity._fields))
-        predicted = sensitivity.harm(errors, torch.ones(len(errors), dtype=torch.bool)).mean()
+            actual = mean_kl(model.head, clean, model.head, model(rows).hidden.flatten(0, 1))
+        sensitivity = Sensitivity.of_step(measured, 2 * layer + 1, model.device)
+        predicted = sensitivity.kl_increase(errors, torch.ones(len(errors), dtype=torch.bool)).mean()
         assert float(predicted) == pytest.approx(float(actual), rel=0.15)
 
 
@@ -95,8 +97,8 @@ def test_ridge_solves_its_weighted_problem():
     assert max(weight.grad.abs().max(), bias.grad.abs().max()) < 1e-5
 
 
-def test_the_probe_predicts_the_mean_harm_and_not_the_typical_one():
+def test_the_probe_predicts_the_mean_and_not_the_geometric_mean():
     group = (torch.arange(4000) % 2).float()[:, None]
     uneven = torch.where(torch.arange(4000) % 4 == 1, 1.9, 0.1)  # in the odd group: mean 1, geometric mean 0.44
-    _, _, predicted = fitting._fit_log_mean(Ridge(group), group, torch.where(group[:, 0] > 0, uneven, 0.7))
+    _, _, predicted = predictive._fit_log_mean(Ridge(group), group, torch.where(group[:, 0] > 0, uneven, 0.7))
     assert predicted[:2].exp().tolist() == pytest.approx([0.7, 1.0], rel=0.05)

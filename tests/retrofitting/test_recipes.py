@@ -8,7 +8,7 @@ import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.evaluation.scoring import score_rows
 from tarry.model import registry
-from tarry.retrofitting import distillation, fitting, lora, max_loss, prune, sensitivity
+from tarry.retrofitting import job, lora, predictive, prune, sensitivity
 from tarry.training.trainer import Trainer
 
 
@@ -43,24 +43,22 @@ def test_the_papers_recipe(retrofit, base, tmp_path, method, backbone, objective
 
 @pytest.mark.parametrize(("backbone", "shared"), [("frozen", True), ("lora", True), ("full", False)])
 def test_there_is_one_copy_of_a_frozen_base_and_checkpoints_leave_it_out(retrofit, monkeypatch, backbone, shared):
-    loops = []
+    trainers = []
     monkeypatch.setattr(
-        Trainer, "run", lambda self, progress: loops.append((self, self.lesson.objective.base.state_dict()))
+        Trainer, "run", lambda self, progress: trainers.append((self, self.lesson.objective.base.state_dict()))
     )
     model = retrofit("sdt", backbone=backbone, steps=1)[0]
-    ((loop, teacher),) = loops
-    addresses = {weight.data_ptr() for weight in loop.model.parameters()}
+    ((trainer, teacher),) = trainers
+    addresses = {weight.data_ptr() for weight in trainer.model.parameters()}
     assert all((weight.data_ptr() in addresses) == shared for weight in teacher.values())
-    assert ("embedding.weight" in loop.changing()) != shared
+    assert ("embedding.weight" in trainer.checkpoint_state()) != shared
     assert model.head.weight is model.embedding.weight
 
 
 @pytest.mark.parametrize("settings", [{}, {"steps": 3}, {"decide_by": "confidence", "exits": [1]}])
 def test_early_exit_is_fitted_to_a_frozen_model(retrofit, base, prose, settings):
-    (model, result), rows = (
-        retrofit("early-exit", **settings),
-        torch.tensor(list(prose.read_bytes()[:4096])).view(64, 64),
-    )
+    model, result = retrofit("early-exit", **settings)
+    rows = torch.tensor(list(prose.read_bytes()[:4096])).view(64, 64)
     unfitted = with_method(tarry.load(base, device="cpu"), "early-exit", model.config.values(), seed=0)
     tarry.calibrate(unfitted.eval(), rows)
     assert not changed_backbone(base, model)
@@ -84,13 +82,13 @@ def test_a_method_that_would_lose_weights_or_add_work_is_refused(retrofit, metho
 
 
 @torch.no_grad()
-def test_adapters_start_neutral_and_merge_exactly():
+def test_adapters_start_as_no_change_and_merge_exactly():
     model, ids = tarry.build(vocab_size=9).eval().requires_grad_(False), torch.arange(8)[None]
     before, names = model(ids).logits, list(model.state_dict())
-    with lora.adapted(model, rank=2, alpha=6, rate=None, seed=0):
+    with lora.lora_adapters(model, rank=2, alpha=6, learning_rate=None, seed=0):
         torch.testing.assert_close(model(ids).logits, before)
         for module in model.modules():
-            if isinstance(module, lora.Adapted):
+            if isinstance(module, lora.LoRALinear):
                 module.up.normal_(std=0.05)
         adapted = model(ids).logits
     assert not torch.allclose(adapted, before, atol=1e-2)
@@ -107,8 +105,8 @@ def test_pruning_finds_the_layers_that_do_nothing(tmp_path):
         model.blocks[layer].mixer.output.weight.zero_()
         model.blocks[layer].ffn.output.weight.zero_()
     steps = []
-    removed = prune.least_missed_layers(model, rows, 2, lambda done, note: steps.append(done)).tolist()
-    assert (sorted(removed), steps[-1]) == ([1, 3], prune.measurements(5, 2))
+    removed = prune.layers_to_remove(model, rows, 2, lambda done, note: steps.append(done)).tolist()
+    assert (sorted(removed), steps[-1]) == ([1, 3], prune.count_evaluations(5, 2))
     torch.testing.assert_close(prune.without_layers(model, removed)(rows).logits, model(rows).logits)
 
 
@@ -118,15 +116,15 @@ def test_a_pruned_model_is_dense_and_tuning_helps_it(retrofit):
     assert tuned["budgets"][1]["loss"] < plain["budgets"][1]["loss"]
 
 
-def test_a_users_score_function_is_tried_the_same_way(retrofit, monkeypatch):
+def test_a_plugins_router_is_trained_in_place_of_the_probe(retrofit, monkeypatch):
     monkeypatch.setattr(registry, "_registered", dict(registry._registered))
     registry.load_plugin(ROOT / "examples" / "novelty_router.py")
     model, result = retrofit("novelty", features=3, fit_tokens=1024)
-    monkeypatch.setattr(fitting, "ROUTER_STEPS", 0)
+    monkeypatch.setattr(predictive, "ROUTER_STEPS", 0)
     untrained = retrofit("novelty", "untrained", features=3, fit_tokens=1024)[0]
-    ours, start = (each.depth.skippable_steps()[0].router.project.weight for each in (model, untrained))
-    assert ours.shape == (3, 32)
-    assert not ours.equal(start)
+    trained, initial = (each.depth.skippable_steps()[0].router.project.weight for each in (model, untrained))
+    assert trained.shape == (3, 32)
+    assert not trained.equal(initial)
     assert (result["budgets"][3]["budget_realised"], result["budgets"][3]["path"]) == (
         pytest.approx(0.8, abs=0.03),
         "native",
@@ -136,8 +134,8 @@ def test_a_users_score_function_is_tried_the_same_way(retrofit, monkeypatch):
 def test_max_loss_makes_the_lowest_budget_within_it_the_default_without_a_new_fit(retrofit, monkeypatch):
     assert retrofit(keys="drop")[0].default_budget == 1
     seen = []
-    monkeypatch.delattr(fitting, "_fit_detour")
-    monkeypatch.setattr(max_loss, "score_rows", lambda *given: seen.append(given[1]) or score_rows(*given))
+    monkeypatch.delattr(predictive, "_fit_step")
+    monkeypatch.setattr(job, "score_rows", lambda *args: seen.append(args[1]) or score_rows(*args))
     model, result = retrofit(max_loss="5%", keys="drop")
     default, limit = model.default_budget, 1.05 * result["budgets"][0]["perplexity"]
     assert 0.3 < default == result["default_budget"] < 1
@@ -150,14 +148,14 @@ def test_beta_reaches_its_end_in_a_short_run(retrofit):
 
 
 def test_a_step_in_which_no_token_skips_trains_nothing(retrofit, monkeypatch):
-    monkeypatch.setattr(distillation, "BUDGETS_TO_DISTIL", (1, 1))
+    monkeypatch.setattr(predictive, "DISTILLATION_BUDGETS", (1, 1))
     fitted, tuned = (retrofit(name=str(steps), steps=steps)[0].depth.detours for steps in (0, 2))
     torch.testing.assert_close(tuned.state_dict(), fitted.state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("method", ["predictive", "random"])
 def test_a_base_in_bfloat16_and_rows_that_need_recomputing(retrofit, monkeypatch, method):
-    monkeypatch.setattr(sensitivity, "TOKENS_AT_ONCE", 32)
+    monkeypatch.setattr(sensitivity, "TOKENS_PER_BACKWARD_PASS", 32)
     result = retrofit(method, weights="bfloat16", fit_tokens=1024, steps=1)[1]
     assert result["budgets"][3]["budget_realised"] == pytest.approx(0.8, abs=0.03)
 
@@ -165,7 +163,7 @@ def test_a_base_in_bfloat16_and_rows_that_need_recomputing(retrofit, monkeypatch
 @pytest.mark.parametrize(
     ("method", "settings", "site"),
     [
-        ("predictive", {"steps": 4}, (fitting, "_fit_detour")),
+        ("predictive", {"steps": 4}, (predictive, "_fit_step")),
         ("predictive", {"steps": 4, "checkpoint_every": 2}, (Trainer, "_step")),
         ("sdt", {"steps": 4, "checkpoint_every": 2, "weights": "bfloat16"}, (Trainer, "_step")),
         ("prune", {"steps": 4, "checkpoint_every": 2, "budget": 0.75, "backbone": "full"}, (Trainer, "_step")),
@@ -182,7 +180,7 @@ def test_an_interrupted_retrofit_ends_the_same(retrofit, tmp_path, monkeypatch, 
 
     monkeypatch.setattr(*site, counted)
     crash_at = None
-    retrofit(method, "unbroken", **settings)
+    retrofit(method, "uninterrupted", **settings)
     needed = len(calls)
     crash_at = needed + 3
     with pytest.raises(CrashError):
@@ -190,10 +188,10 @@ def test_an_interrupted_retrofit_ends_the_same(retrofit, tmp_path, monkeypatch, 
     with pytest.raises(tarry.TarryError, match="repeat its command"):
         tarry.load(tmp_path / "run")
     retrofit(method, **settings)
-    assert len(calls) == 2 * needed + 1  # only the interrupted call is repeated
-    resumed, unbroken = contents(tmp_path / "run"), contents(tmp_path / "unbroken")
-    assert resumed["model.safetensors"] == unbroken["model.safetensors"]
-    assert sorted(resumed) == sorted(unbroken)
+    assert len(calls) == 2 * needed + 1  # Only the interrupted call is repeated.
+    resumed, uninterrupted = contents(tmp_path / "run"), contents(tmp_path / "uninterrupted")
+    assert resumed["model.safetensors"] == uninterrupted["model.safetensors"]
+    assert sorted(resumed) == sorted(uninterrupted)
 
 
 def test_the_command_needs_no_data_and_prints_its_table(cli, tmp_path):

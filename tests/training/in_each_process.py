@@ -1,4 +1,4 @@
-"""Run under torchrun by test_processes.py. Each process takes steps alone and in the team, and notes any difference."""
+"""test_processes.py runs this under torchrun. Each process trains alone and in the group, and records differences."""
 
 import copy
 import json
@@ -15,10 +15,10 @@ from tarry.model.depth import mod
 from tarry.testing import Subject
 from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
-from tarry.training.parallel import parallelism_for
-from tarry.training.process_group import SINGLE_PROCESS, joined
+from tarry.training.parallel import parallelise
+from tarry.training.process_group import SINGLE_PROCESS, join_process_group
 from tarry.training.settings import StepSettings
-from tarry.training.shards import whole
+from tarry.training.shards import full_tensor
 from tarry.training.trainer import accumulate_gradients
 
 METHODS = {
@@ -29,47 +29,49 @@ METHODS = {
     "early-exit": {},
     "eve": {"control_warmup": 0, "control_every": 1},
 }
-STARVED = ("no token in one process", "no gradient in one process")
-CASES = [*METHODS, *STARVED]
+SKIPPING_CASES = ("no token in one process", "no gradient in one process")
+CASES = [*METHODS, *SKIPPING_CASES]
 
 
-def starving(model, rows, seed):
-    """Only rows that open with 0 reach the first three layers, and none reaches the last."""
+def loss_with_forced_skips(model, rows, seed):
+    """Only rows that start with id 0 run the first three layers, and no row runs the last."""
     admitted = iter([*[rows[:, 0] == 0] * 3, rows[:, 0] < 0])
     with patch.object(mod, "select_top", lambda _, layout, __: select(next(admitted)[layout.row], layout)):
         return next_token_loss(model, rows, seed)
 
 
 def two_steps(model, rows, objective, group, settings):
-    """The losses, the first step's gradients, and the state at the end."""
+    """Returns the losses, the first step's gradients, and the final state dict."""
     results = {}
-    with closing(parallelism_for(group, model, settings.parallel)) as spread:
-        optimizer = Optimizer(model, settings, False, spread.shards)
-        assert bool(spread.shards) == (settings.parallel == "fsdp")
+    with closing(parallelise(group, model, settings.parallel)) as parallelism:
+        optimizer = Optimizer(model, settings, False, parallelism.shards)
+        assert bool(parallelism.shards) == (settings.parallel == "fsdp")
         for step in range(2):
             measures = []
-            losses = accumulate_gradients(model, rows, objective, settings, step, None, measures, spread)
-            gradients = {name: spread.shards.get(id(own), own).grad for name, own in model.named_parameters()}
-            gradients = {name: whole(own).clone() for name, own in gradients.items() if own is not None}
+            losses = accumulate_gradients(model, rows, objective, settings, step, None, measures, parallelism)
+            gradients = {name: parallelism.shards.get(id(p), p).grad for name, p in model.named_parameters()}
+            gradients = {name: full_tensor(grad).clone() for name, grad in gradients.items() if grad is not None}
             results.setdefault("gradients", gradients)
             results[f"step {step}"] = losses | {"norm": optimizer.clip()}
             optimizer.step(step)
-            with spread.changing():
+            with parallelism.full_weights():
                 model.after_step(step + 1, 2, measures)
     return results, model.state_dict()
 
 
-def check(case, parallel, group):
-    subject = Subject("mod+moe", experts=3, routed_layers="all") if case in STARVED else Subject(case, **METHODS[case])
+def assert_group_matches_one_process(case, parallel, group):
+    if case in SKIPPING_CASES:
+        subject, objective = Subject("mod+moe", experts=3, routed_layers="all"), loss_with_forced_skips
+    else:
+        subject, objective = Subject(case, **METHODS[case]), next_token_loss
     model, rows = subject.model.train(), subject.random_ids(5, 12).clamp(min=1)
     rows[0, 0] = 0
-    if case == STARVED[1]:
+    if case == "no gradient in one process":
         model.requires_grad_(False).blocks[1].requires_grad_(True)
-    objective, twin = starving if case in STARVED else next_token_loss, copy.deepcopy(model)
-    alone = two_steps(twin, rows, objective, SINGLE_PROCESS, StepSettings(steps=2, learning_rate=0.003))
+    alone = two_steps(copy.deepcopy(model), rows, objective, SINGLE_PROCESS, StepSettings(steps=2, learning_rate=0.003))
     settings = StepSettings(steps=2, learning_rate=0.003, accumulation=2, parallel=parallel)
     together = two_steps(model, rows, objective, group, settings)
-    if case in STARVED:
+    if case in SKIPPING_CASES:
         assert "blocks.1.mixer.query.weight" in alone[0]["gradients"]
         assert "blocks.3.mixer.query.weight" not in alone[0]["gradients"]
     assert_close(together[0].pop("gradients"), alone[0].pop("gradients"), atol=2e-6, rtol=1e-4)
@@ -79,11 +81,11 @@ def check(case, parallel, group):
 if __name__ == "__main__":
     torch.manual_seed(0)
     outcomes, folder = {}, Path(sys.argv[1])
-    with joined("ddp", folder) as group:
+    with join_process_group("ddp", folder) as group:
         for case in CASES:
             for parallel in ("ddp", "fsdp"):
                 try:
-                    check(case, parallel, group)
+                    assert_group_matches_one_process(case, parallel, group)
                     outcomes[f"{case}, {parallel}"] = "equal"
                 except AssertionError as error:
                     outcomes[f"{case}, {parallel}"] = str(error) or "failed"

@@ -30,23 +30,23 @@ def test_a_recipe_has_its_papers_size_and_fits_eight_large_gpus(cli, recipe):
 
 
 @pytest.mark.parametrize("method", ["dense", "stt", "cotformer+satformer", "mod+moe"])
-def test_a_dry_run_foresees_a_real_pass(method):
+def test_a_dry_run_predicts_a_real_pass(method):
     cost = tarry.dry_run(method, batch_size=2, steps=10)
     model, ids = tarry.build(method, vocab_size=257), torch.randint(257, (2, 256))
-    with kept_tensors() as kept:
+    with kept_tensors() as saved_bytes:
         output = model(ids)
     weights = {weight.data_ptr(): weight.nbytes for weight in model.parameters()}
     assert cost["memory"]["weights"] == 4 * cost["parameters"] == sum(weights.values())
     assert cost["training_flops"] == pytest.approx(3 * 10 * output.cost.flops, rel=0.01)
-    assert cost["memory"]["activations"] == pytest.approx(sum(kept[at] for at in kept.keys() - weights), rel=0.2)
+    activation_bytes = sum(size for address, size in saved_bytes.items() if address not in weights)
+    assert cost["memory"]["activations"] == pytest.approx(activation_bytes, rel=0.2)
 
 
 def test_sharding_and_accumulation_lower_the_memory():
-    whole, sharded = (
-        tarry.dry_run(processes=4, **own)["memory"] for own in ({}, {"parallel": "fsdp", "accumulation": 2})
-    )
-    assert sharded["optimizer"] * 4 == whole["optimizer"]
-    assert sharded["activations"] < 0.6 * whole["activations"]
+    replicated = tarry.dry_run(processes=4)["memory"]
+    sharded = tarry.dry_run(processes=4, parallel="fsdp", accumulation=2)["memory"]
+    assert sharded["optimizer"] * 4 == replicated["optimizer"]
+    assert sharded["activations"] < 0.6 * replicated["activations"]
 
 
 def test_a_dry_run_writes_nothing_and_knows_a_model_to_start_from(cli, run, tmp_path):
@@ -58,6 +58,7 @@ def test_a_dry_run_writes_nothing_and_knows_a_model_to_start_from(cli, run, tmp_
 
 def test_a_dry_run_adds_a_method_as_training_would(run, trained):
     added = tarry.convert(trained, "sdt+eve", torch.arange(64)[None])
-    assert tarry.dry_run("sdt+eve", start_from=run)["parameters"] == sum(own.numel() for own in added.parameters())
+    parameters = sum(weight.numel() for weight in added.parameters())
+    assert tarry.dry_run("sdt+eve", start_from=run)["parameters"] == parameters
     with pytest.raises(tarry.TarryError, match="would drop this model's sdt"):
         tarry.dry_run("satformer", start_from=run)

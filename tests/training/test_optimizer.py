@@ -9,18 +9,18 @@ from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients
 
 
-def test_muon_follows_pytorchs_own():
+def test_muon_matches_pytorchs():
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in ((24, 8), (8, 24), (24, 8))]
-    ours, theirs = ([weight.clone().requires_grad_() for weight in start] for _ in range(2))
-    optimizers = Muon([{"params": ours, "lr": 0.1, "weight_decay": 0.1}]), torch.optim.Muon(theirs, 0.1, 0.1)
+    weights, references = ([weight.clone().requires_grad_() for weight in start] for _ in range(2))
+    optimizers = Muon([{"params": weights, "lr": 0.1, "weight_decay": 0.1}]), torch.optim.Muon(references, 0.1, 0.1)
     for _ in range(3):
-        for mine, other in zip(ours, theirs, strict=True):
-            mine.grad = torch.randn_like(mine)
-            other.grad = mine.grad.clone()
+        for weight, reference in zip(weights, references, strict=True):
+            weight.grad = torch.randn_like(weight)
+            reference.grad = weight.grad.clone()
         for optimizer in optimizers:
             optimizer.step()
-    torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=0)  # theirs iterates in bfloat16
+    torch.testing.assert_close(weights, references, atol=5e-3, rtol=0)  # PyTorch's iterates in bfloat16.
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def test_the_causal_router_never_changes_the_language_model_even_through_clippin
 
 
 @pytest.mark.parametrize(("saved", "resumed"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
-def test_a_run_resumes_with_its_weights_in_another_type(saved, resumed):
+def test_a_run_resumes_with_its_weights_in_another_dtype(saved, resumed):
     settings = StepSettings(learning_rate=1e-6)
-    before, after = (tarry.build(vocab_size=9, seed=seed).to(kind) for seed, kind in ((1, saved), (2, resumed)))
+    before, after = (tarry.build(vocab_size=9, seed=seed).to(dtype) for seed, dtype in ((1, saved), (2, resumed)))
     first, second = (Optimizer(model, settings, pretrained=True) for model in (before, after))
     after.load_state_dict(before.state_dict())
     second.restore(first.state().items())

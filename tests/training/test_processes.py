@@ -16,21 +16,21 @@ import tarry
 from tarry.training.folder import RunFolder
 from tarry.training.process_group import ProcessGroup
 from tarry.training.settings import StepSettings
-from tarry.training.trainer import check_can_step
+from tarry.training.trainer import check_can_train
 
-# No hard choice of tokens, and a low rate, so that differences in rounding do not grow over the run.
+# The method has no discrete routing and the learning rate is low, so rounding differences do not grow over the run.
 RUN = SMALL_RUN | {"method": "satformer+eve", "steps": 60, "layers": 2, "learning_rate": 0.002, "batch_size": 5}
 RUN |= {"checkpoint_every": 4, "log_every": 1, "validate_every": 10, "control_warmup": 5, "tied": True}
 
 
-def finish(processes, *arguments):
+def run_to_completion(processes, *arguments):
     done = subprocess.run(**torchrun(processes, *arguments), capture_output=True, timeout=600, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
     return done
 
 
 def assert_same_model(folder, reference):
-    assert_close(*(load_file(own / "model.safetensors") for own in (folder, reference)), atol=2e-3, rtol=1e-2)
+    assert_close(*(load_file(path / "model.safetensors") for path in (folder, reference)), atol=2e-3, rtol=1e-2)
 
 
 def losses(folder):
@@ -38,7 +38,7 @@ def losses(folder):
 
 
 def test_gradients_and_steps_equal_those_of_one_process(tmp_path):
-    finish(2, Path(__file__).with_name("in_each_process.py"), tmp_path)
+    run_to_completion(2, Path(__file__).with_name("in_each_process.py"), tmp_path)
     for rank in range(2):
         outcomes = json.loads((tmp_path / f"{rank}-of-2.json").read_text())
         assert len(outcomes) == 16
@@ -51,7 +51,7 @@ def stop_after(steps, launch, folder, stop):
         while launcher.poll() is None and not (log.exists() and log.read_text().count('"loss"') >= steps):
             time.sleep(0.002)
         assert launcher.poll() is None, launcher.communicate()[1][-4000:]
-        stop({int(own.environ()["RANK"]): own for own in psutil.Process(launcher.pid).children()})
+        stop({int(child.environ()["RANK"]): child for child in psutil.Process(launcher.pid).children()})
         errors = launcher.communicate(timeout=120)[1]
     assert launcher.returncode != 0
     return errors
@@ -63,7 +63,7 @@ def test_a_run_resumes_after_a_kill_and_with_other_numbers_of_processes(corpus, 
     tarry.train(data=corpus, out=tmp_path / "alone", **RUN)
 
     errors = stop_after(10, torchrun(2, *command, "--set", "parallel=fsdp"), folder, lambda ranks: ranks[1].kill())
-    assert "[rank0]: Traceback" not in errors  # it says one line, unless torchrun stops it first
+    assert "[rank0]: Traceback" not in errors  # Rank 0 prints a one-line error, unless torchrun stops it first.
     assert {path.name for path in folder.glob("unfinished-shards-*-2/*.safetensors")} == {
         "0.safetensors",
         "1.safetensors",
@@ -75,7 +75,7 @@ def test_a_run_resumes_after_a_kill_and_with_other_numbers_of_processes(corpus, 
     assert errors.count("resuming") == 1
     assert len(list(folder.glob("unfinished-shards-*/*"))) == 3
 
-    done = finish(2, *command)
+    done = run_to_completion(2, *command)
     assert json.loads(done.stdout)["steps"] == RUN["steps"]
     assert_same_model(folder, tmp_path / "alone")
     assert_close(losses(folder), losses(tmp_path / "alone"), atol=2e-3, rtol=0)
@@ -93,19 +93,19 @@ def test_retrofits_distil_as_one_process_does(corpus, tmp_path):
     }
     script = f"""
 import tarry
-for name, own in {recipes}.items():
-    tarry.retrofit({str(tmp_path / "base")!r}, name, out={str(tmp_path)!r} + "/" + name, **{common}, **own)
+for name, settings in {recipes}.items():
+    tarry.retrofit({str(tmp_path / "base")!r}, name, out={str(tmp_path)!r} + "/" + name, **{common}, **settings)
 """
     (tmp_path / "script.py").write_text(script)
-    finish(2, tmp_path / "script.py")
-    for name, own in recipes.items():
-        tarry.retrofit(tmp_path / "base", name, out=tmp_path / "alone" / name, **common, **own)
+    run_to_completion(2, tmp_path / "script.py")
+    for name, settings in recipes.items():
+        tarry.retrofit(tmp_path / "base", name, out=tmp_path / "alone" / name, **common, **settings)
         assert_close(losses(tmp_path / name), losses(tmp_path / "alone" / name), atol=1e-4, rtol=1e-2)
-        ours, theirs = (tarry.load(tmp_path / part / name, device="cpu") for part in ("", "alone"))
-        scores = (tarry.evaluate(model, corpus, budget=1, max_tokens=512).loss for model in (ours, theirs))
+        models = (tarry.load(tmp_path / part / name, device="cpu") for part in ("", "alone"))
+        scores = (tarry.evaluate(model, corpus, budget=1, max_tokens=512).loss for model in models)
         assert_close(*scores, atol=2e-3, rtol=0)
 
 
 def test_more_processes_than_rows_are_refused():
-    with pytest.raises(tarry.TarryError, match="batch_size of 2 cannot feed 3 processes"):
-        check_can_step(StepSettings(batch_size=2), ProcessGroup(0, 3))
+    with pytest.raises(tarry.TarryError, match="batch_size of 2 cannot be split among 3 processes"):
+        check_can_train(StepSettings(batch_size=2), ProcessGroup(0, 3))

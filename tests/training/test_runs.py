@@ -16,7 +16,7 @@ import tarry
 from tarry.training import folder as run_folder
 from tarry.training.trainer import Trainer
 
-# β moves, batches are split, and the data wraps around, so that every kind of state has to survive.
+# β changes, gradients are accumulated and the data wraps around, so that resuming must restore every kind of state.
 RESUMABLE = SMALL_RUN | {"steps": 12, "accumulation": 2, "beta_warmup": 2, "checkpoint_every": 4, "log_every": 1}
 
 
@@ -32,10 +32,10 @@ def assert_same_run(folder, reference):
 
 
 def crash_at_step(monkeypatch, step, *arguments, **settings):
-    def crashing(self, done, real=Trainer._step):
-        if done == step:
+    def crashing(self, current_step, real=Trainer._step):
+        if current_step == step:
             raise CrashError
-        return real(self, done)
+        return real(self, current_step)
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "_step", crashing)
@@ -69,14 +69,14 @@ def test_a_crash_at_any_write_resumes_to_the_same_run(corpus, tmp_path, monkeypa
 
     monkeypatch.setattr(os, "replace", rename)
     crash_at = None
-    train("unbroken")
+    train("uninterrupted")
     for point in range(1, len(renames) + 1, 1 if optimizer == "muon" else 4):
         crash_at = point
         with pytest.raises(CrashError):
             train(str(point))
         crash_at = None
         train(str(point))
-        assert_same_run(tmp_path / str(point), tmp_path / "unbroken")
+        assert_same_run(tmp_path / str(point), tmp_path / "uninterrupted")
 
 
 def test_real_signals_then_the_same_command(corpus, tmp_path):
@@ -85,26 +85,26 @@ def test_real_signals_then_the_same_command(corpus, tmp_path):
         return [sys.executable, "-m", "tarry", "train", "--data", corpus, "--out", tmp_path / name, *flags]
 
     options = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, "text": True}
-    subprocess.run(command("unbroken"), check=True, capture_output=True, **options)
-    log = tmp_path / "broken" / "metrics.jsonl"
+    subprocess.run(command("uninterrupted"), check=True, capture_output=True, **options)
+    log = tmp_path / "interrupted" / "metrics.jsonl"
     for number, after, status in ((signal.SIGINT, 10, 130), (signal.SIGKILL, 30, -9), (signal.SIGTERM, 50, 130)):
-        with subprocess.Popen(command("broken"), stderr=subprocess.PIPE, **options) as process:
+        with subprocess.Popen(command("interrupted"), stderr=subprocess.PIPE, **options) as process:
             while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= after):
                 time.sleep(0.005)
             process.send_signal(number)
             assert "Traceback" not in process.communicate()[1]
         assert process.returncode == status
-    assert "resuming" in subprocess.run(command("broken"), check=True, capture_output=True, **options).stderr
-    assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+    assert "resuming" in subprocess.run(command("interrupted"), check=True, capture_output=True, **options).stderr
+    assert_same_run(tmp_path / "interrupted", tmp_path / "uninterrupted")
 
 
 def test_a_damaged_token_file_is_made_again(corpus, tmp_path, monkeypatch):
-    tarry.train(data=corpus, out=tmp_path / "unbroken", **RESUMABLE)
+    tarry.train(data=corpus, out=tmp_path / "uninterrupted", **RESUMABLE)
     crash_at_step(monkeypatch, 6, data=corpus, out=tmp_path / "run", **RESUMABLE)
     tokens = tmp_path / "run" / run_folder.TOKENS
     tokens.write_bytes(tokens.read_bytes()[::-1])
     tarry.train(data=corpus, out=tmp_path / "run", **RESUMABLE)
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert_same_run(tmp_path / "run", tmp_path / "uninterrupted")
 
 
 def test_a_cut_off_checkpoint_is_refused_and_left_alone(corpus, tmp_path, monkeypatch):
@@ -206,8 +206,9 @@ def test_tensorboard_shows_each_step_once_even_if_it_is_turned_on_later(corpus, 
     crash_at_step(monkeypatch, 7, data=corpus, out=tmp_path, **RESUMABLE)
     assert cli("train", "--data", corpus, "--out", tmp_path, "--tensorboard", *as_flags(RESUMABLE))[0] == 0
     events, lines = EventAccumulator(str(tmp_path / "tensorboard")).Reload(), metrics(tmp_path)
-    assert [own.step for own in events.Scalars("training/loss")] == list(range(1, 13))
-    assert [own.value for own in events.Scalars("training/loss")] == pytest.approx([x["loss"] for x in lines[:-1]])
+    logged = events.Scalars("training/loss")
+    assert [event.step for event in logged] == list(range(1, 13))
+    assert [event.value for event in logged] == pytest.approx([line["loss"] for line in lines[:-1]])
     assert events.Scalars("validation/loss")[-1].value == pytest.approx(lines[-1]["validation_loss"])
     assert events.Scalars("training rate/layer 3")[0].value == 0.5
 

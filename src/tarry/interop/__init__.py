@@ -1,1 +1,1 @@
-"""Adapters for other libraries, each of which needs an extra."""
+"""Adapters for transformers and lm-evaluation-harness. Each needs an optional dependency."""

@@ -1,4 +1,4 @@
-"""Our cache, as `generate` handles one."""
+"""Tarry's cache behind the interface that transformers' `generate` expects."""
 
 from typing import Any, NoReturn
 
@@ -16,7 +16,7 @@ class TarryCache(transformers.Cache):
     def __init__(self, slots: Cache) -> None:
         super().__init__(layers=[])
         self.slots = slots
-        self.columns = 0  # of the input so far, padding included
+        self.columns = 0  # the length of the input so far, including padding
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.columns
@@ -32,7 +32,7 @@ class TarryCache(transformers.Cache):
     def reset(self) -> None:
         self.slots, self.columns = Cache(self.slots.owner), 0
 
-    def crop(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TarryError("Tarry's cache cannot take tokens back, as assisted decoding needs; generate without that")
+    def crop(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TarryError("a Tarry model does not support assisted decoding; generate without it")
 
     activate_past_recording = crop

@@ -1,4 +1,4 @@
-"""Our config.json, as transformers sees it."""
+"""Tarry's config.json as a transformers config."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from tarry.checkpoint import format
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 
-THEIR_NAMES = {
+# These settings of the model are mirrored under the names that transformers reads.
+TRANSFORMERS_NAMES = {
     "vocab_size": "vocab_size",
     "width": "hidden_size",
     "layers": "num_hidden_layers",
@@ -19,7 +20,7 @@ THEIR_NAMES = {
 
 
 class TarryConfig(PreTrainedConfig):
-    """`budget` and `hold` apply to every call that does not give its own."""
+    """`budget` and `hold` are the defaults of every forward pass and of `generate`."""
 
     model_type = format.MODEL_TYPE
     keys_to_ignore_at_inference = ["cache", "cost"]  # noqa: RUF012
@@ -34,13 +35,16 @@ class TarryConfig(PreTrainedConfig):
     eos_token_id: int | None = None
     pad_token_id: int | None = None
 
-    def __post_init__(self, **more: Any) -> None:
+    def __post_init__(self, **kwargs: Any) -> None:
         shape = (self.settings or {}).get("model", {})
-        super().__post_init__(**more | {theirs: shape[ours] for ours, theirs in THEIR_NAMES.items() if ours in shape})
+        mirrored = {alias: shape[name] for name, alias in TRANSFORMERS_NAMES.items() if name in shape}
+        super().__post_init__(**kwargs | mirrored)
 
     def parsed(self) -> ModelConfig:
+        """Returns Tarry's validated config. It refuses a mirrored attribute that differs from its setting."""
         config = format.parse_config(self.to_dict(), Path(self.name_or_path, format.CONFIG))
-        for ours, theirs in THEIR_NAMES.items():
-            if getattr(self, theirs, value := getattr(config.shape, ours)) != value:
-                raise TarryError(f"{theirs} only mirrors config.settings['model'][{ours!r}]; change both or neither")
+        for name, alias in TRANSFORMERS_NAMES.items():
+            value = getattr(config.shape, name)
+            if getattr(self, alias, value) != value:
+                raise TarryError(f"{alias} only mirrors config.settings['model'][{name!r}]; change both or neither")
         return config

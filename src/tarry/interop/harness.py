@@ -1,11 +1,11 @@
-"""A back end for lm-evaluation-harness. All but the model is the harness's own, so scores are comparable."""
+"""A back end for lm-evaluation-harness. It extends the harness's `hf` back end, so that scores are comparable."""
 
 import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import lm_eval.models  # noqa: F401 - the harness lists its own back ends only while it knows no other
+import lm_eval.models  # noqa: F401 - The harness lists its built-in back ends only if none is registered yet.
 import numpy as np
 import torch
 from lm_eval.api.registry import register_model
@@ -18,12 +18,13 @@ from tarry.checkpoint.greedtok import MARK
 from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError, nearest
-from tarry.hf import TarryForCausalLM
+from tarry.interop.causal_lm import TarryForCausalLM
 from tarry.model.core.trace import Cost
 
 logger = logging.getLogger(__name__)
 
-OPTIONS = (
+# These options are passed on to HFLM.
+HFLM_OPTIONS = (
     *("batch_size", "max_batch_size", "max_length", "truncation", "logits_cache", "softmax_dtype", "add_bos_token"),
     *("prefix_token_id", "think_end_token", "enable_thinking", "chat_template_args", "trust_remote_code"),
 )
@@ -40,66 +41,72 @@ class TarryLM(HFLM):
         device: str = "auto",
         **options: Any,
     ) -> None:
-        for name in options.keys() - set(OPTIONS):
-            valid = (*OPTIONS, "budget", "hold", "weights", "device")
+        for name in options.keys() - set(HFLM_OPTIONS):
+            valid = (*HFLM_OPTIONS, "budget", "hold", "weights", "device")
             raise TarryError(f"the tarry back end has no option {name!r}; the nearest is {nearest(name, valid)!r}")
-        if device.startswith("cuda") and not torch.cuda.is_available():  # the harness's command asks for it unbidden
+        if device.startswith("cuda") and not torch.cuda.is_available():  # The harness's command defaults to cuda.
             device = "auto"
         model = pretrained if isinstance(pretrained, Model) else load(pretrained, weights=weights, device=device)
-        self._tokenizer, self._cost, self._lengths = model.require_tokenizer(), Cost(), dict[int, int]()
+        self._tokenizer = model.require_tokenizer()
+        self._total_cost = Cost()
+        self._unpadded_lengths: dict[int, int] = {}  # by `_hash_without_padding` of an input
         with TemporaryDirectory() as folder:
             for name, content in self._tokenizer.files.items():
                 Path(folder, name).write_bytes(content)
             tokenizer = AutoTokenizer.from_pretrained(folder)
         wrapped = TarryForCausalLM.wrap(model, budget=budget, hold=hold)
-        wrapped.register_forward_hook(self._count)
+        wrapped.register_forward_hook(self._add_cost)
         super().__init__(wrapped, backend="causal", tokenizer=tokenizer, **options)
 
     def get_model_info(self) -> dict[str, Any]:
-        """It goes into the results' `config`."""
+        """The harness adds these entries to the `config` of its results."""
         model, budget = self.model.tarry, self.config.budget
-        logger.warning("the harness's inputs realised budget %.3f", self._cost.budget)
+        logger.warning("the harness's inputs realised budget %.3f", self._total_cost.budget)
         return {
             "model_num_parameters": self.model.num_parameters(),
             "model_dtype": model.weights,
             "method": model.config.method,
             "budget_requested": model.default_budget if budget is None else budget,
-            "budget_realised": self._cost.budget,
+            "budget_realised": self._total_cost.budget,
         }
 
-    def tok_encode(self, string: str, *arguments: Any, left_truncate_len: int | None = None, **options: Any) -> Any:
+    def tok_encode(self, string: str, *args: Any, left_truncate_len: int | None = None, **kwargs: Any) -> Any:
         if MARK not in self._tokenizer.config:
-            return super().tok_encode(string, *arguments, left_truncate_len=left_truncate_len, **options)
-        return self._tokenizer.encode(string)[-(left_truncate_len or 0) :]  # GreedTok, which transformers lacks
+            return super().tok_encode(string, *args, left_truncate_len=left_truncate_len, **kwargs)
+        return self._tokenizer.encode(string)[-(left_truncate_len or 0) :]  # transformers cannot encode GreedTok.
 
     def tok_batch_encode(
-        self, strings: list[str], padding_side: str = "left", left_truncate_len: int | None = None, **options: Any
+        self, strings: list[str], padding_side: str = "left", left_truncate_len: int | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if MARK not in self._tokenizer.config:
-            return super().tok_batch_encode(strings, padding_side, left_truncate_len, **options)
-        rows = [torch.tensor(self.tok_encode(own, left_truncate_len=left_truncate_len)) for own in strings]
+            return super().tok_batch_encode(strings, padding_side, left_truncate_len, **kwargs)
+        rows = [torch.tensor(self.tok_encode(string, left_truncate_len=left_truncate_len)) for string in strings]
         padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=padding_side)
         return padded.clamp(min=0), (padded >= 0).long()
 
-    def _loglikelihood_tokens(self, requests: list[Any], *arguments: Any, **options: Any) -> Any:
-        """The harness pads with zeros and gives no mask, so the real lengths are noted here."""
-        inputs = ((context + rest)[-self.max_length - 1 : -1] for _, context, rest in requests)
-        self._lengths = {_unpadded(ids): len(ids) for ids in sorted(inputs, key=len)}
-        return super()._loglikelihood_tokens(requests, *arguments, **options)
+    def _loglikelihood_tokens(self, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
+        """The harness pads with zeros and passes no mask, so this records the real lengths for `_model_call`."""
+        inputs = ((context + continuation)[-self.max_length - 1 : -1] for _, context, continuation in requests)
+        # Inputs that differ only in trailing zeros have one hash. The longest wins, so no real token is masked.
+        self._unpadded_lengths = {_hash_without_padding(ids): len(ids) for ids in sorted(inputs, key=len)}
+        return super()._loglikelihood_tokens(requests, *args, **kwargs)
 
     @torch.no_grad()
     def _model_call(self, inps: Tensor) -> Tensor:
-        lengths = inps.new_tensor([self._lengths.get(_unpadded(ids), len(ids)) for ids in inps.tolist()])
-        return self.model(inps, torch.arange(inps.shape[1], device=inps.device) < lengths[:, None]).logits
+        lengths = [self._unpadded_lengths.get(_hash_without_padding(ids), len(ids)) for ids in inps.tolist()]
+        mask = torch.arange(inps.shape[1], device=inps.device) < inps.new_tensor(lengths)[:, None]
+        return self.model(inps, mask).logits
 
-    def _detect_batch_size(self, *arguments: Any, **options: Any) -> int:
-        before, size = self._cost, super()._detect_batch_size(*arguments, **options)
-        self._cost = before
-        return size
+    def _detect_batch_size(self, *args: Any, **kwargs: Any) -> int:
+        """The trial passes that find a batch size do not count towards the realised budget."""
+        cost_before = self._total_cost
+        batch_size = super()._detect_batch_size(*args, **kwargs)
+        self._total_cost = cost_before
+        return batch_size
 
-    def _count(self, module: Any, inputs: Any, output: Any) -> None:
-        self._cost += output.cost
+    def _add_cost(self, module: Any, inputs: Any, output: Any) -> None:
+        self._total_cost += output.cost
 
 
-def _unpadded(ids: list[int]) -> int:
+def _hash_without_padding(ids: list[int]) -> int:
     return hash(np.trim_zeros(np.array(ids), "b").tobytes())

@@ -1,9 +1,8 @@
-"""Measuring and tuning a model against the base that it came from."""
+"""The KL divergence from a base model, as a score for changes to it and as a training loss."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,53 +11,47 @@ from tarry.model.core.block import Block
 from tarry.model.core.losses import cross_entropy, kl_divergences, mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.output import Output
-from tarry.retrofitting.stepping import embedded, through
+from tarry.retrofitting.stepping import embedded, run_blocks
 
-BUDGETS_TO_DISTIL = (0.6, 0.95)
-
-Forward = Callable[[Model, Tensor, int], Output]  # the model, ids [batch, time] and the step's seed
+Forward = Callable[[Model, Tensor, int], Output]  # (model, ids [batch, time], the step's seed) -> output
 
 
-def divergence(base_head: nn.Linear, base_hidden: Tensor, head: nn.Linear, hidden: Tensor) -> Tensor:
-    """The mean KL(base || model), from the final states [tokens, width] of both."""
+def mean_kl(base_head: nn.Linear, base_hidden: Tensor, head: nn.Linear, hidden: Tensor) -> Tensor:
+    """The mean KL(base || model) of the next-token distributions, from both final hidden states [tokens, width]."""
 
-    def summed(logits: Tensor, at: slice) -> Tensor:
+    def summed_kl(logits: Tensor, chunk: slice) -> Tensor:
         with torch.no_grad():
-            wanted = base_head(base_hidden[at])
-        return kl_divergences(logits, wanted).sum()
+            base_logits = base_head(base_hidden[chunk])
+        return kl_divergences(logits, base_logits).sum()
 
-    return mean_head_loss(head, hidden, summed)
+    return mean_head_loss(head, hidden, summed_kl)
 
 
-class Referee:
-    """KL(base || other blocks), always on the same rows [batch, time]."""
+class KLScorer:
+    """Scores any sequence of blocks by its KL divergence from the base, always on the same rows [batch, time]."""
 
     def __init__(self, base: Model, rows: Tensor) -> None:
-        self.base, (self.start,) = base, embedded(base, rows, rows.numel())
+        self.base = base
+        (self.embedded_rows,) = embedded(base, rows, rows.numel())
         with torch.no_grad():
-            self._wanted = base.norm(through(base.block_list(), self.start).hidden)
+            self._base_hidden = base.norm(run_blocks(base.block_list(), self.embedded_rows).hidden)
 
     @torch.no_grad()
-    def __call__(self, blocks: Sequence[Block], tokens: Tokens | None = None) -> Tensor:
-        """`tokens` are the rows as they enter the first of these blocks, if that is not the model's first."""
-        hidden = self.base.norm(through(blocks, self.start if tokens is None else tokens).hidden)
-        return divergence(self.base.head, self._wanted, self.base.head, hidden)
+    def __call__(self, blocks: Sequence[Block], inputs: Tokens | None = None) -> Tensor:
+        """To start in the middle of a model, pass the `inputs` of the first of `blocks`."""
+        inputs = self.embedded_rows if inputs is None else inputs
+        hidden = self.base.norm(run_blocks(blocks, inputs).hidden)
+        return mean_kl(self.base.head, self._base_hidden, self.base.head, hidden)
 
 
-def as_in_training(model: Model, ids: Tensor, seed: int) -> Output:
+def training_forward(model: Model, ids: Tensor, seed: int) -> Output:
+    """The forward pass of `tarry.train`: routing may be non-causal, such as top-k, and auxiliary losses are added."""
     return model(ids, logits="none", routing="teacher", seed=seed)
 
 
-def at_a_random_budget(model: Model, ids: Tensor, seed: int) -> Output:
-    """So that one set of stand-ins serves the whole dial."""
-    low, high = (max(model.budget_range[0], end) for end in BUDGETS_TO_DISTIL)
-    budget = np.random.default_rng(seed).uniform(low, high)
-    return model(ids, budget=budget, logits="none", seed=seed)
-
-
 @dataclass(frozen=True)
-class Tuning:
-    """An objective for the training loop: distillation from `base`, or without one the language-model loss."""
+class TuningLoss:
+    """A training objective: distillation from `base`, or the language-model loss if `base` is None."""
 
     forward: Forward
     base: Model | None
@@ -70,4 +63,4 @@ class Tuning:
             return cross_entropy(model.head, hidden, rows[:, 1:].flatten()), output
         with torch.no_grad():
             base_hidden = self.base(rows[:, :-1], logits="none", routing="causal").hidden.flatten(0, 1)
-        return divergence(self.base.head, base_hidden, model.head, hidden), output
+        return mean_kl(self.base.head, base_hidden, model.head, hidden), output

@@ -1,15 +1,17 @@
-"""The stages that all retrofits share: text, fit, tuning, calibration and the closing table."""
+"""The stages that all recipes share: preparing text, fitting, tuning, calibrating, and choosing the default budget."""
 
 import logging
 import math
 import time
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from tarry.checkpoint import format
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state
 from tarry.data.sources import TextSource
@@ -17,10 +19,10 @@ from tarry.evaluation.budgets import budget_table
 from tarry.evaluation.results import Evaluation
 from tarry.evaluation.scoring import score_rows
 from tarry.model.decoder import calibrate
-from tarry.retrofitting.distillation import Tuning
-from tarry.retrofitting.lora import adapted
+from tarry.retrofitting.distillation import TuningLoss
+from tarry.retrofitting.lora import lora_adapters
 from tarry.retrofitting.recipe import Recipe
-from tarry.retrofitting.sample_text import write_sample
+from tarry.retrofitting.sample_text import generate_sample
 from tarry.retrofitting.settings import RetrofitSettings
 from tarry.training.corpus import Corpus, prepare_corpus
 from tarry.training.data import TrainingData
@@ -30,61 +32,110 @@ from tarry.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-TIMED_TOKENS = 64
-# Every fourth row or so: held-out rows then come from as many documents as possible.
-HELD_OUT = DataSettings(held_out=0.25, held_out_stretches=1024)
+TIMED_TOKENS = 64  # tokens decoded to measure the speed at each budget
+# About every fourth row is held out, so that the held-out rows come from as many documents as possible.
+DATA_SPLIT = DataSettings(held_out=0.25, held_out_stretches=1024)
 
 
 @dataclass(frozen=True)
-class Job:
+class RetrofitJob:
     recipe: Recipe
     base: Model
-    run: RetrofitSettings
-    length: int  # of a row
+    settings: RetrofitSettings
+    sequence_length: int
     folder: RunFolder
     progress: bool
 
-    def announce(self, model: Model, writes_text: bool) -> None:
-        """Estimate the time from that of one pass, with each stage's work as a rough multiple of a pass."""
+    def log_time_estimate(self, model: Model, generates_text: bool) -> None:
+        """Time one forward pass, and count each stage's work as a rough multiple of it."""
         if not self.progress:
             return
-        run, rows = self.run, torch.zeros(max(1, 512 // self.length), self.length + 1, dtype=torch.long)
-        score_rows(self.base, rows)  # the first pass is slow
-        began = time.monotonic()
+        settings, length = self.settings, self.sequence_length
+        rows = torch.zeros(max(1, 512 // length), length + 1, dtype=torch.long)
+        score_rows(self.base, rows)  # The first pass is slow, so it is not timed.
+        start_time = time.monotonic()
         tokens = score_rows(self.base, rows).tokens
-        seconds_per_token = (time.monotonic() - began) / tokens
-        tuning = run.steps * run.batch_size * self.length * (3.3 if run.objective == "distil" else 2.3)
-        others = 2.5 * run.sample_tokens * writes_text + 3 * run.calibration_tokens + 7 * run.validation_tokens
-        minutes = math.ceil((self.recipe.passes(model, run) + tuning + others) * seconds_per_token / 60)
+        seconds_per_token = (time.monotonic() - start_time) / tokens
+
+        generating = 2.5 * settings.sample_tokens if generates_text else 0
+        fitting = self.recipe.fit_cost(model, settings)
+        tuning = settings.steps * settings.batch_size * length * (3.3 if settings.objective == "distil" else 2.3)
+        measuring = 3 * settings.calibration_tokens + 7 * settings.validation_tokens
+        minutes = math.ceil((generating + fitting + tuning + measuring) * seconds_per_token / 60)
         logger.warning("this takes about %d min here; if it is stopped, the same command resumes", minutes)
 
-    def corpus(self, source: TextSource | None) -> Corpus:
+    def prepare_corpus(self, source: TextSource | None) -> Corpus:
+        """Tokenise and split the text. Without a source, the base model generates the text."""
         corpus = prepare_corpus(
             self.folder,
-            source or self._own_text(),
+            source or self._generated_text(),
             self.base.require_tokenizer(),
-            HELD_OUT,
-            length=self.length,
-            calibration_tokens=self.run.calibration_tokens,
-            validation_tokens=self.run.validation_tokens,
+            DATA_SPLIT,
+            length=self.sequence_length,
+            calibration_tokens=self.settings.calibration_tokens,
+            validation_tokens=self.settings.validation_tokens,
             progress=self.progress,
         )
-        if (tokens := len(corpus.training) * self.length) < self.run.fit_tokens / 4:
-            logger.warning("only %d tokens to fit on; give more text for a better and surer result", tokens)
+        training_tokens = len(corpus.training) * self.sequence_length
+        if training_tokens < self.settings.fit_tokens / 4:
+            logger.warning("only %d tokens to fit on; give more text for a more reliable result", training_tokens)
         return corpus
 
-    def carry_out(self, model: Model, corpus: Corpus) -> tuple[Model, dict[str, Any]]:
-        """The finished model, and what there is to report."""
-        base_score = score_rows(self.base, corpus.validation)  # now, since tuning may change the weights it shares
-        for frozen in (self.base, model.embedding, model.blocks, model.norm, model.head):
-            frozen.requires_grad_(False)
-        model = self.recipe.fit(model.eval(), corpus, self.run, self.folder, self.progress)
-        if self.run.steps:
+    def fit_and_evaluate(self, model: Model, corpus: Corpus) -> tuple[Model, dict[str, Any]]:
+        """Returns the fitted, tuned and calibrated model, and the run's result."""
+        base_score = score_rows(self.base, corpus.validation)  # This comes first, as tuning may change shared weights.
+        for module in (self.base, model.embedding, model.blocks, model.norm, model.head):
+            module.requires_grad_(False)
+        model = self.recipe.fit(model.eval(), corpus, self.settings, self.folder, self.progress)
+        if self.settings.steps:
             self._tune(model, corpus)
-        return model, self.folder.group.on_rank_zero(lambda: self._measure(model, corpus, base_score))
+        return model, self.folder.group.on_rank_zero(lambda: self._calibrate_and_evaluate(model, corpus, base_score))
 
-    def _measure(self, model: Model, corpus: Corpus, base_score: Evaluation) -> dict[str, Any]:
-        model.default_budget = None
+    def finish(self, model: Model, corpus: Corpus, result: dict[str, Any]) -> dict[str, Any]:
+        """Choose the model's default budget, save the model, and return the result with that budget added."""
+        max_loss = self.settings.max_loss
+        if max_loss is not None:
+            model.default_budget = lowest_budget_within(max_loss, model, corpus.validation, result["budgets"])
+        elif model.budget_range[0] < 1:
+            model.default_budget = self.settings.budget or result["method_default"]
+        format.save(self.folder.path, model, model.tokenizer)
+        result = result | {"default_budget": model.default_budget}
+        self.folder.finish(result)
+        return result
+
+    def _generated_text(self) -> TextSource:
+        path, settings = self.folder.path / SAMPLE, self.settings
+
+        def generate_unless_stored() -> None:
+            if not path.exists():
+                length = self.sequence_length
+                generate_sample(path, self.base, settings.sample_tokens, length, settings.seed, self.progress)
+
+        self.folder.group.on_rank_zero(generate_unless_stored)
+        source = TextSource(path)
+        source.name = "the model's own text"
+        return source
+
+    def _tune(self, model: Model, corpus: Corpus) -> None:
+        settings = self.settings
+        objective = TuningLoss(self.recipe.tuning_forward, self.base if settings.objective == "distil" else None)
+        model.requires_grad_(settings.backbone == "full")
+        self.recipe.added_modules(model).requires_grad_(True)
+        with ExitStack() as stack:
+            if settings.backbone == "lora":
+                stack.enter_context(
+                    lora_adapters(model, settings.lora_rank, settings.lora_alpha, settings.learning_rate, settings.seed)
+                )
+            frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+
+            def unfrozen_state() -> dict[str, Tensor]:
+                return {name: tensor for name, tensor in distinct_state(model).items() if name not in frozen}
+
+            data = TrainingData.from_corpus(corpus, objective)
+            Trainer(model, unfrozen_state, settings, data, self.folder).run(self.progress)
+
+    def _calibrate_and_evaluate(self, model: Model, corpus: Corpus, base_score: Evaluation) -> dict[str, Any]:
+        model.default_budget = None  # This restores the method's default, which tuning may have replaced.
         calibrate(model, corpus.calibration[:, :-1], progress=self.progress)
         table = budget_table(model, corpus.validation, TIMED_TOKENS, self.progress, base=(self.base, base_score))
         return {
@@ -94,25 +145,28 @@ class Job:
             "share_of_layers": model.config.shape.layers / self.base.config.shape.layers,
             "held_out_tokens": base_score.tokens,
             "budgets": [asdict(row) for row in table],
-            **self.recipe.findings,
+            **self.recipe.extra_results,
         }
 
-    def _own_text(self) -> TextSource:
-        path = self.folder.path / SAMPLE
-        write = partial(write_sample, path, self.base, self.run.sample_tokens, self.length, self.run.seed)
-        self.folder.group.on_rank_zero(lambda: None if path.exists() else write(self.progress))
-        source = TextSource(path)
-        source.name = "the model's own text"
-        return source
 
-    def _tune(self, model: Model, corpus: Corpus) -> None:
-        run, lora = self.run, self.run.backbone == "lora"
-        objective = Tuning(self.recipe.forward, self.base if run.objective == "distil" else None)
-        self.recipe.new_parts(model.requires_grad_(run.backbone == "full")).requires_grad_(True)
-        with adapted(model, run.lora_rank, run.lora_alpha, run.learning_rate, run.seed) if lora else nullcontext():
-            frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+def lowest_budget_within(max_loss: float, model: Model, rows: Tensor, table: Sequence[Mapping[str, Any]]) -> float:
+    """Find the lowest budget, in hundredths, whose perplexity is at most a fraction `max_loss` above the base's.
 
-            def changing() -> dict[str, torch.Tensor]:
-                return {name: tensor for name, tensor in distinct_state(model).items() if name not in frozen}
-
-            Trainer(model, changing, run, TrainingData.of_text(corpus, objective), self.folder).run(self.progress)
+    `table` is the budget table, with the base first. The search bisects between the two budgets around the limit.
+    """
+    base_row, *budget_rows = table
+    limit = base_row["perplexity"] * (1 + max_loss + 1e-6)
+    perplexity_by_percent = {round(100 * row["budget_requested"]): row["perplexity"] for row in budget_rows}
+    if min(perplexity_by_percent.values()) > limit:
+        logger.warning("no budget is within %.3g%% of the base's perplexity; the default is 1", 100 * max_loss)
+        return 1.0
+    passing = min(percent for percent, perplexity in perplexity_by_percent.items() if perplexity <= limit)
+    out_of_reach = math.ceil(100 * model.budget_range[0]) - 1
+    failing = max((percent for percent in perplexity_by_percent if percent < passing), default=out_of_reach)
+    while passing - failing > 1:
+        middle = (passing + failing) // 2
+        if score_rows(model, rows, middle / 100).perplexity <= limit:
+            passing = middle
+        else:
+            failing = middle
+    return passing / 100

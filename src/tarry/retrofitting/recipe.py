@@ -1,4 +1,4 @@
-"""What a way to make a cheaper model must say. Tuning, calibration and the report are common to all."""
+"""The interface of a retrofit recipe. A recipe builds and fits a model; `job.py` tunes, calibrates and measures it."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -13,71 +13,79 @@ from tarry.model.core.block import Mixer
 from tarry.model.depth.base import Depth
 from tarry.model.depth.surprise import SurpriseSettings
 from tarry.model.registry import find
-from tarry.retrofitting.distillation import Forward, as_in_training
-from tarry.retrofitting.settings import TUNING, RetrofitSettings
+from tarry.retrofitting.distillation import Forward, training_forward
+from tarry.retrofitting.settings import TUNING_SETTINGS, RetrofitSettings
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
 
-Given = Mapping[str, Mapping[str, Any]]  # the user's settings, by section
+MethodSettings = Mapping[str, Mapping[str, Any]]  # the user's values for a recipe's sections, by section name
 
 
 class Recipe:
-    """The papers' recipe: add a method's untrained parts, and tune."""
+    """This base class is the recipe of SDT, STT and MoD: add the method's untrained modules, and tune."""
 
-    defaults: ClassVar[dict[str, Any]] = {"steps": 40, "backbone": "lora"}
-    unused: ClassVar[tuple[str, ...]] = ("fit_tokens",)
-    needs_steps: ClassVar[frozenset[str]] = frozenset(TUNING)
-    forward: Forward = staticmethod(as_in_training)
+    defaults: ClassVar[dict[str, Any]] = {"steps": 40, "backbone": "lora"}  # These override RetrofitSettings' defaults.
+    unused_settings: ClassVar[tuple[str, ...]] = ("fit_tokens",)  # These are refused, as they would have no effect.
+    tuning_settings: ClassVar[frozenset[str]] = TUNING_SETTINGS  # These are refused if steps is 0.
+    tuning_forward: Forward = staticmethod(training_forward)
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.findings: dict[str, Any] = {}  # of `fit`, for the run's result
+        self.extra_results: dict[str, Any] = {}  # `fit` may put entries here for the run's result.
 
     def sections(self) -> dict[str, type[Settings]]:
-        return {name: kind for name, kind in ModelConfig.sections(self.name).items() if name != "model"}
+        """Returns the sections of settings that the recipe accepts, other than `retrofit`."""
+        return {name: section for name, section in ModelConfig.sections(self.name).items() if name != "model"}
 
-    def start(self, base: Model, given: Given, run: RetrofitSettings) -> Model:
-        """Refuse what cannot work, before anything is written. Returns the model as far as it is made by then."""
-        if not run.steps:
-            raise TarryError(f"{self.name} starts untrained, so steps cannot be 0; give some")
-        # The papers hold β still for 100 steps, about a tenth of their runs, which would be the whole of a short one.
-        for name, kind in self.sections().items():
-            if issubclass(kind, SurpriseSettings) and given[name].get("beta_schedule") != "learned":
-                given = {**given, name: {"beta_warmup": min(100, run.steps // 10), **given[name]}}
-        return self._with_method(base, self.name, given, run)
+    def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:
+        """Check the settings, and return the model that `fit` starts from. It runs before anything is written."""
+        if not settings.steps:
+            raise TarryError(f"{self.name} starts untrained, so steps cannot be 0; give a positive number")
+        # The papers hold β constant for 100 steps. That is a tenth of their runs, but could be all of a short one.
+        for name, section in self.sections().items():
+            if issubclass(section, SurpriseSettings) and method_settings[name].get("beta_schedule") != "learned":
+                with_warmup = {"beta_warmup": min(100, settings.steps // 10), **method_settings[name]}
+                method_settings = {**method_settings, name: with_warmup}
+        return self._add_method(base, self.name, method_settings, settings)
 
     def identity(self) -> dict[str, Any]:
-        """After `start`: settings that decide the result, and that the model does not hold."""
+        """Returns the settings that decide the result and are not in the model's config. Call it after `build`."""
         return {}
 
-    def passes(self, model: Model, run: RetrofitSettings) -> float:
-        """The work of `fit`, roughly, in tokens passed forward through the base."""
+    def fit_cost(self, model: Model, settings: RetrofitSettings) -> float:
+        """Estimate the work of `fit`, in forward passes of one token through the base."""
         return 0
 
-    def fit(self, model: Model, corpus: Corpus, run: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
+    def fit(self, model: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
+        """Do the work that comes before tuning, and return the model to tune."""
         return model
 
-    def new_parts(self, model: Model) -> nn.Module:
-        """What tuning trains, whatever it does to the backbone."""
+    def added_modules(self, model: Model) -> nn.Module:
+        """Returns the modules that tuning trains even if the backbone is frozen."""
         return model.depth
 
-    def _with_method(self, base: Model, method: str, given: Given, run: RetrofitSettings) -> Model:
+    def _add_method(
+        self, base: Model, method: str, method_settings: MethodSettings, settings: RetrofitSettings
+    ) -> Model:
+        """Give the base a depth method, and refuse one that would not make it cheaper."""
         for name in map(str.strip, method.split("+")):
             if not issubclass(find(name), Depth):
                 remedy = "--method hybrid" if issubclass(find(name), Mixer) else "train --from, afterwards"
                 raise TarryError(f"a retrofit would leave {name} untrained; use {remedy}")
-        model = converted(base, method, given, run.seed)
+        model = converted(base, method, method_settings, settings.seed)
         if model.depth.full_macs > base.depth.full_macs:
             raise TarryError(f"{self.name} would add work to this model; to do that, use train --from")
-        if model.budget_range[0] == 1:
+        lowest_budget = model.budget_range[0]
+        if lowest_budget == 1:
             raise TarryError(
-                f"{self.name} would skip no work in this model; choose a method that routes, prune or hybrid"
+                f"{self.name} would skip no work in this model; choose a routing method, or prune or hybrid"
             )
-        if run.budget is not None and run.budget < model.budget_range[0]:
-            model.depth.policy(run.budget)  # refuses it, naming the range
+        if settings.budget is not None and settings.budget < lowest_budget:
+            model.depth.policy(settings.budget)  # This raises an error that names the valid range.
         return model
 
 
-def fit_sample(corpus: Corpus, run: RetrofitSettings) -> Tensor:
-    return corpus.training.spread(run.fit_tokens)[:, :-1]
+def rows_to_fit_on(corpus: Corpus, settings: RetrofitSettings) -> Tensor:
+    """Returns about `fit_tokens` input ids [batch, time], in rows spaced evenly through the training text."""
+    return corpus.training.spread(settings.fit_tokens)[:, :-1]

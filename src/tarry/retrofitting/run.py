@@ -1,4 +1,4 @@
-"""`tarry.retrofit`: from a pretrained model to one with a budget, in a folder."""
+"""`tarry.retrofit`: make a pretrained dense model cheaper, and save it in a run folder."""
 
 import copy
 from collections.abc import Mapping
@@ -6,25 +6,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tarry.checkpoint import format
 from tarry.checkpoint.loading import default_weights, load
 from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths, TextSource
 from tarry.devices import choose_device
 from tarry.errors import TarryError
-from tarry.retrofitting.catalogue import find_recipe
-from tarry.retrofitting.job import Job
-from tarry.retrofitting.max_loss import lowest_budget_within
+from tarry.model.depth.router import RouterDepth
+from tarry.model.registry import find
+from tarry.retrofitting.early_exit import EarlyExitRecipe
+from tarry.retrofitting.hybrid import HybridRecipe
+from tarry.retrofitting.job import RetrofitJob
+from tarry.retrofitting.predictive import CustomRouterRecipe, PredictiveRecipe
+from tarry.retrofitting.prune import PruneRecipe
 from tarry.retrofitting.recipe import Recipe
-from tarry.retrofitting.sample_text import check_can_write
-from tarry.retrofitting.settings import ROW_LENGTH, RetrofitSettings
+from tarry.retrofitting.sample_text import check_can_generate
+from tarry.retrofitting.settings import DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
 from tarry.settings import distribute, last_value
-from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
-from tarry.training.process_group import joined
-from tarry.training.trainer import check_can_step
+from tarry.training.process_group import join_process_group
+from tarry.training.trainer import check_can_train
 
-DEFAULT_BUDGET = {"budget", "max_loss"}  # the settings that choose it
+RECIPES: dict[str, type[Recipe]] = {
+    "predictive": PredictiveRecipe,
+    "early-exit": EarlyExitRecipe,
+    "hybrid": HybridRecipe,
+    "prune": PruneRecipe,
+}
+BUDGET_SETTINGS = {"budget", "max_loss"}  # These choose the model's default budget.
 
 
 def retrofit(
@@ -37,81 +45,86 @@ def retrofit(
     settings: Mapping[str, Any] | None = None,
     **more_settings: Any,
 ) -> dict[str, Any]:
-    """Make a pretrained dense model cheaper, and save it in `out`. The same call again resumes.
+    """Make a pretrained dense model cheaper, and save it in `out`. Repeat the call to resume.
 
-    With no data, the model writes its own. Returns the run's result, with its `folder`.
+    Without `data`, the model generates text to fit on. Returns the run's result, which includes its `folder`.
     """
     settings = {**(settings or {}), **more_settings}
-    recipe = find_recipe(method or last_value(settings, "retrofit.method", "predictive"))
-    if "keep" in settings and not any("keep" in kind.model_fields for kind in recipe.sections().values()):
+    recipe = _find_recipe(method or last_value(settings, "retrofit.method", "predictive"))
+    if "keep" in settings and not any("keep" in section.model_fields for section in recipe.sections().values()):
         raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")
-    given = distribute(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
-    run = _parse_run(given.pop("retrofit"), recipe, has_data=bool(data))
-    with joined(run.parallel, out := Path(out), run.device) as group:
-        check_can_step(run, group)
-        source = TextSource(data, run.text_field) if data else None
-        base = _load_base(model, run)
-        length = run.row_length(base.config.shape.context, ROW_LENGTH)
-        if source is None:
-            check_can_write(base, run.sample_tokens, length)
-        # Tuning in full changes the shared weights, so a base to distil from then needs its own.
-        keeps_base = run.steps and run.backbone == "full" and run.objective == "distil"
-        student = recipe.start(copy.deepcopy(base) if keeps_base else base, given, run)
+    method_settings = distribute(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
+    run_settings = _parse_settings(method_settings.pop("retrofit"), recipe, has_data=bool(data))
+    out = Path(out)
 
-        has_dial = student.budget_range[0] < 1  # then a new default budget needs no new fit
+    with join_process_group(run_settings.parallel, out, run_settings.device) as group:
+        check_can_train(run_settings, group)
+        source = TextSource(data, run_settings.text_field) if data else None
+        base = _load_base(model, run_settings)
+        length = run_settings.row_length(base.config.shape.context, DEFAULT_SEQUENCE_LENGTH)
+        if source is None:
+            check_can_generate(base, run_settings.sample_tokens, length)
+        # The student shares the base's weights. Full tuning changes them, so distillation then needs a second copy.
+        needs_copy = run_settings.steps and run_settings.backbone == "full" and run_settings.objective == "distil"
+        student = recipe.build(copy.deepcopy(base) if needs_copy else base, method_settings, run_settings)
+
+        # A model that serves many budgets can get a new default without a new fit, so that is still the same run.
+        has_budget_range = student.budget_range[0] < 1
         identity = {
             "method": recipe.name,
-            "text": source and group.on_rank_zero(lambda: source.fingerprint(RunFolder.text_of(out))),
+            "text": source and group.on_rank_zero(lambda: source.fingerprint(RunFolder.recorded_text_identity(out))),
             "base": base.fingerprint(),
-            "retrofit": run.identity("method", *(DEFAULT_BUDGET if has_dial else ())),
+            "retrofit": run_settings.identity("method", *(BUDGET_SETTINGS if has_budget_range else ())),
             **student.config.values(),
             **recipe.identity(),
         }
         with RunFolder.claim(out, identity, group) as folder:
-            result, asked = folder.result(), run.model_dump(include=DEFAULT_BUDGET)
-            if result is not None and result["asked"] == asked:
+            result = folder.result()
+            requested_budget = run_settings.model_dump(include=BUDGET_SETTINGS)
+            if result is not None and result["asked"] == requested_budget:
                 return {"folder": str(folder.path)} | result
-            job = Job(recipe, base, run, length, folder, progress and group.is_rank_zero)
+            job = RetrofitJob(recipe, base, run_settings, length, folder, progress and group.is_rank_zero)
             if result is None:
-                job.announce(student, writes_text=source is None)
-                corpus = job.corpus(source)
-                student, result = job.carry_out(student, corpus)
-            else:
-                corpus, student = job.corpus(source), _load_for_fitting(folder.path, result["weights"], run.device)
-            result |= {"base": str(model), "own_text": not data, "asked": asked}
-            return {"folder": str(folder.path)} | group.on_rank_zero(partial(_finish, job, student, corpus, result))
+                job.log_time_estimate(student, generates_text=source is None)
+                corpus = job.prepare_corpus(source)
+                student, result = job.fit_and_evaluate(student, corpus)
+            else:  # The run has finished, and only its default budget changes.
+                corpus = job.prepare_corpus(source)
+                student = _load_in_one_dtype(folder.path, result["weights"], run_settings.device)
+            result |= {"base": str(model), "own_text": not data, "asked": requested_budget}
+            return {"folder": str(folder.path)} | group.on_rank_zero(partial(job.finish, student, corpus, result))
 
 
-def _finish(job: Job, student: Model, corpus: Corpus, result: dict[str, Any]) -> dict[str, Any]:
-    if job.run.max_loss is not None:
-        student.default_budget = lowest_budget_within(job.run.max_loss, student, corpus.validation, result["budgets"])
-    elif student.budget_range[0] < 1:
-        student.default_budget = job.run.budget or result["method_default"]
-    format.save(job.folder.path, student, student.tokenizer)
-    job.folder.finish(result := result | {"default_budget": student.default_budget})
-    return result
+def _find_recipe(name: str) -> Recipe:
+    if name in RECIPES:
+        return RECIPES[name](name)
+    if "+" not in name and issubclass(find(name), RouterDepth):
+        return CustomRouterRecipe(name)
+    return Recipe(name)
 
 
-def _parse_run(given: Mapping[str, Any], recipe: Recipe, has_data: bool) -> RetrofitSettings:
-    values = recipe.defaults | dict(given)
-    idle = dict.fromkeys(recipe.unused, f"on {recipe.name}")
-    idle |= {"sample_tokens": "with data"} if has_data else {"text_field": "without data"}
-    idle |= dict.fromkeys(() if values.get("steps") else recipe.needs_steps, "without tuning steps")
-    for name in given:
-        if name in idle:
-            raise TarryError(f"{name} has no effect {idle[name]}; leave it out")
+def _parse_settings(user_values: Mapping[str, Any], recipe: Recipe, has_data: bool) -> RetrofitSettings:
+    """Apply the recipe's defaults, and refuse any setting that would have no effect."""
+    values = recipe.defaults | dict(user_values)
+    why_unused = dict.fromkeys(recipe.unused_settings, f"on {recipe.name}")
+    why_unused |= {"sample_tokens": "with data"} if has_data else {"text_field": "without data"}
+    if not values.get("steps"):
+        why_unused |= dict.fromkeys(recipe.tuning_settings, "without tuning steps")
+    for name in user_values:
+        if name in why_unused:
+            raise TarryError(f"{name} has no effect {why_unused[name]}; leave it out")
     return RetrofitSettings.parse(values)
 
 
-def _load_for_fitting(source: str | Path, weights: str | None, device: str) -> Model:
-    """In one floating-point type throughout, which is what gradients and merging adapters need."""
-    model = load(source, weights=weights or default_weights(choose_device(device)), device=device)
-    return model.to(model.embedding.weight.dtype)
-
-
-def _load_base(source: str | Path, run: RetrofitSettings) -> Model:
-    base = _load_for_fitting(source, run.weights, run.device)
+def _load_base(source: str | Path, settings: RetrofitSettings) -> Model:
+    base = _load_in_one_dtype(source, settings.weights, settings.device)
     if base.config.method != "dense":
         raise TarryError(f"{source} already has the method {base.config.method}; retrofit the dense model instead")
     base.require_tokenizer()
     return base
+
+
+def _load_in_one_dtype(source: str | Path, weights: str | None, device: str) -> Model:
+    """Computing gradients and merging LoRA adapters both need one floating-point dtype throughout the model."""
+    model = load(source, weights=weights or default_weights(choose_device(device)), device=device)
+    return model.to(model.embedding.weight.dtype)

@@ -1,6 +1,7 @@
-"""Text that a model writes itself, so that a retrofit needs no data."""
+"""Generate text from the base model, so that a retrofit needs no data."""
 
 import json
+import math
 from pathlib import Path
 
 from tarry.checkpoint.model import Model
@@ -9,34 +10,34 @@ from tarry.files import replacing
 from tarry.generation.text import stream
 from tarry.progress import progress_bar
 
-ROWS_AT_ONCE = 48
-TEMPERATURE = 0.85  # thresholds set on hotter text underspend on people's, and on cooler text they overspend
+MAX_BATCH_SIZE = 48
+# Thresholds that are calibrated at a higher temperature fall below the budget on human text, and at a lower exceed it.
+TEMPERATURE = 0.85
 
 
-def check_can_write(model: Model, tokens: int, length: int) -> None:
+def check_can_generate(model: Model, total_tokens: int, length: int) -> None:
     tokenizer = model.require_tokenizer()
     if not tokenizer.start_ids and tokenizer.end_id is None:
-        raise TarryError("the tokenizer has no BOS or EOS token for the model's own text to start from; give --data")
-    if tokens < 4 * length:
-        raise TarryError(f"sample_tokens must be at least {4 * length}, which is four rows; raise it")
+        raise TarryError("the tokenizer has no BOS or EOS token for generated text to start from; give --data")
+    if total_tokens < 4 * length:
+        raise TarryError(f"sample_tokens must be at least {4 * length}, which is four sequences; raise it")
 
 
-def write_sample(path: Path, model: Model, tokens: int, length: int, seed: int, progress: bool) -> None:
-    """Documents of up to `length` tokens, each from nothing: a draw of what the model learned."""
+def generate_sample(path: Path, model: Model, total_tokens: int, length: int, seed: int, progress: bool) -> None:
+    """Sample documents of up to `length` tokens from an empty prompt, and write them to a JSON Lines file."""
     texts: list[str] = []
-    done = 0
-    with progress_bar("writing sample text", tokens, show=progress) as advance:
-        while done < tokens:
-            rows = min(ROWS_AT_ONCE, max(4, -(-(tokens - done) // length)))
-            generation = stream(
-                model, [""] * rows, temperature=TEMPERATURE, max_new_tokens=length, seed=seed + len(texts)
-            )
+    tokens_done = 0
+    with progress_bar("writing sample text", total_tokens, show=progress) as advance:
+        while tokens_done < total_tokens:
+            documents_left = math.ceil((total_tokens - tokens_done) / length)
+            prompts = [""] * min(MAX_BATCH_SIZE, max(4, documents_left))
+            generation = stream(model, prompts, temperature=TEMPERATURE, max_new_tokens=length, seed=seed + len(texts))
             for _ in generation:
-                advance(min(tokens - 1, done + sum(map(len, generation.token_ids))), "")
+                advance(min(total_tokens - 1, tokens_done + sum(map(len, generation.token_ids))), "")
             if not any(generation.texts):
-                raise TarryError("the model writes no text of its own; give it some with --data")
+                raise TarryError("the model generates only empty text; give text to fit on with --data")
             texts += generation.texts
-            done += sum(map(len, generation.token_ids))
-        advance(tokens, "")
-    with replacing(path) as partial:
-        partial.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+            tokens_done += sum(map(len, generation.token_ids))
+        advance(total_tokens, "")
+    with replacing(path) as temporary:
+        temporary.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))

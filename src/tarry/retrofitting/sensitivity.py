@@ -1,10 +1,20 @@
-"""How much an error in each step's update would change the model's predictions, token by token.
+"""Estimate how much an error in a hidden state would change the model's predictions, token by token.
 
-To second order, an error e costs a KL divergence of (g · e)² / 2 on average, where g is the gradient of the
-log-likelihood of tokens drawn from the model itself. One backward pass gives g at every step at once.
+Let g be the gradient, at that hidden state, of the log-likelihood of tokens sampled from the model itself. E[g gᵀ] is
+the Fisher information, so to second order an error e increases the KL divergence by
+
+    KL ≈ E[(g · e)²] / 2
+
+One backward pass gives g at every layer. A token's own direction u = g / ‖g‖ is mostly sampling noise, so the estimate
+keeps each token's ‖g‖² and averages the directions over all tokens:
+
+    KL ≈ c ‖g‖² eᵀ M e / 2,    M = mean(u uᵀ),    c = mean((u · e)² / eᵀ M e) over a sample of tokens
+
+The correction c matters near the head, where an error aligns with its own token's gradient several times more than
+with an average one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -19,14 +29,15 @@ from tarry.model.core.losses import mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.decoder import Decoder
 from tarry.progress import Advance
-from tarry.retrofitting.stepping import embedded, plain_context, through
+from tarry.retrofitting.stepping import embedded, plain_context, run_blocks
 
-TOKENS_AT_ONCE = 512  # the backward pass keeps their activations
-WITNESSES = 1024
+TOKENS_PER_BACKWARD_PASS = 512  # This is small, because the pass keeps the activations of every layer.
+SAMPLED_DIRECTIONS = 1024  # the number of tokens from which c is estimated
+STORED_NAMES = ("strength", "directions", "witnesses")  # the fields of Sensitivity, as a run folder stores them
 
 
 class BlockStep(Protocol):
-    """A step of a block, or all of it. The sites that are measured must cover their blocks, in order."""
+    """A block's mixer, its feed-forward network, or the whole block. Sensitivity is measured at its output."""
 
     @property
     def layer(self) -> int: ...
@@ -35,56 +46,75 @@ class BlockStep(Protocol):
 
 
 class Sensitivity(NamedTuple):
-    """A gradient's length is kept for each token, but its direction only on average: a token's own is mostly noise."""
+    """The gradient statistics at one step's output."""
 
-    strength: Tensor  # [tokens]: |g|²
-    directions: Tensor  # [width, width]: the mean of g gᵀ / |g|²
-    witnesses: Tensor  # [few, width]: g / |g| of evenly spaced tokens
+    squared_norms: Tensor  # [tokens]: ‖g‖²
+    direction_moment: Tensor  # [width, width]: M
+    sampled_directions: Tensor  # [sampled tokens, width]: u of evenly spaced tokens
 
-    def harm(self, errors: Tensor, among: Tensor) -> Tensor:
-        """The expected KL divergence of errors [chosen, width], made at the tokens where `among` [tokens] is true."""
-        aligned = ((errors @ self.directions) * errors).sum(-1).clamp(min=1e-30)
-        # Near the head, a token's error lines up with its own gradient several times more than with an average one.
-        witnessed = _is_witness(torch.arange(len(among), device=among.device), len(among))
-        own = (errors[witnessed[among]] * self.witnesses[among[witnessed]]).sum(-1).square()
-        return aligned * (own / aligned[witnessed[among]]).mean().nan_to_num(1.0) * self.strength[among] / 2
+    @staticmethod
+    def of_step(measured: Mapping[str, Tensor], index: int, device: torch.device) -> "Sensitivity":
+        """Select one step from the result of `measure_sensitivities`."""
+        return Sensitivity(*(measured[name][index].to(device) for name in STORED_NAMES))
+
+    def kl_increase(self, errors: Tensor, mask: Tensor) -> Tensor:
+        """Returns the expected KL increase of errors [selected, width], made where `mask` [tokens] is true."""
+        mean_alignment = ((errors @ self.direction_moment) * errors).sum(-1).clamp(min=1e-30)  # eᵀ M e
+        sampled = _is_sampled(torch.arange(len(mask), device=mask.device), len(mask))
+        sampled_errors, directions = errors[sampled[mask]], self.sampled_directions[mask[sampled]]
+        exact_alignment = (sampled_errors * directions).sum(-1).square()  # (u · e)²
+        correction = (exact_alignment / mean_alignment[sampled[mask]]).mean().nan_to_num(1.0)
+        return mean_alignment * correction * self.squared_norms[mask] / 2
 
 
-def _is_witness(index: Tensor, tokens: int) -> Tensor:
-    return index * WITNESSES % tokens < WITNESSES
+def _is_sampled(indices: Tensor, total_tokens: int) -> Tensor:
+    """This is true for SAMPLED_DIRECTIONS evenly spaced tokens, or for all if there are fewer."""
+    return indices * SAMPLED_DIRECTIONS % total_tokens < SAMPLED_DIRECTIONS
 
 
 def measure_sensitivities(
-    model: Decoder, sites: Sequence[BlockStep], rows: Tensor, seed: int, advance: Advance
+    model: Decoder, steps: Sequence[BlockStep], rows: Tensor, seed: int, advance: Advance
 ) -> dict[str, Tensor]:
-    """The fields of Sensitivity on rows [batch, time], each with a first dimension for the sites."""
-    random = torch.Generator(model.device).manual_seed(seed)
-    width, blocks, strengths, witnesses, seen = model.config.shape.width, model.block_list(), [], [], 0
-    directions = torch.zeros(len(sites), width, width, device=model.device)
+    """Measure every step's Sensitivity on rows [batch, time]. Returns the fields, each stacked over the steps.
 
-    def own_sample_loss(logits: Tensor, at: slice) -> Tensor:
+    The steps must be in order, and the steps of a block must add up to the whole block.
+    """
+    generator = torch.Generator(model.device).manual_seed(seed)
+
+    def sampled_token_loss(logits: Tensor, chunk: slice) -> Tensor:
         cumulative = logits.detach().softmax(-1).cumsum(-1)
-        drawn = torch.rand(len(logits), 1, generator=random, device=logits.device) * cumulative[:, -1:]
-        return F.cross_entropy(logits, torch.searchsorted(cumulative, drawn).squeeze(1), reduction="sum")
+        draws = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
+        sampled_ids = torch.searchsorted(cumulative, draws).squeeze(1)
+        return F.cross_entropy(logits, sampled_ids, reduction="sum")
 
-    for tokens in embedded(model, rows, TOKENS_AT_ONCE):
-        results, done = [], 0
+    width = model.config.shape.width
+    squared_norms, sampled_directions = [], []
+    moment_sum = torch.zeros(len(steps), width, width, device=model.device)
+    tokens_done = 0
+    for tokens in embedded(model, rows, TOKENS_PER_BACKWARD_PASS):
         with torch.enable_grad():
-            for site in sites:
-                tokens = through(blocks[done : site.layer], tokens)
-                ctx = replace(plain_context(tokens), recompute=tokens.layout.size > TOKENS_AT_ONCE)  # one long row
-                tokens, done = ctx.run(partial(site.run_full, block=blocks[site.layer]), tokens), site.layer + 1
-                results.append(tokens.hidden.requires_grad_())
-            hidden = model.norm(through(blocks[done:], tokens).hidden)
-            gradients = torch.autograd.grad(mean_head_loss(model.head, hidden, own_sample_loss) * len(hidden), results)
-        stacked = torch.stack(gradients).float()
-        unit = F.normalize(stacked, dim=-1, eps=1e-20)
-        strengths.append(stacked.square().sum(-1))
-        directions.baddbmm_(unit.mT, unit)
-        witnesses.append(unit[:, _is_witness(seen + torch.arange(len(hidden), device=unit.device), rows.numel())])
-        advance(seen := seen + len(hidden), "")
-    return {
-        "strength": torch.cat(strengths, dim=1),
-        "directions": directions.div_(seen),
-        "witnesses": torch.cat(witnesses, dim=1),
-    }
+            step_outputs, hidden = _forward(model, steps, tokens)
+            loss = mean_head_loss(model.head, hidden, sampled_token_loss) * len(hidden)
+            gradients = torch.stack(torch.autograd.grad(loss, step_outputs)).float()  # [steps, tokens, width]
+        directions = F.normalize(gradients, dim=-1, eps=1e-20)
+        squared_norms.append(gradients.square().sum(-1))
+        moment_sum.baddbmm_(directions.mT, directions)
+        indices = tokens_done + torch.arange(len(hidden), device=directions.device)
+        sampled_directions.append(directions[:, _is_sampled(indices, rows.numel())])
+        tokens_done += len(hidden)
+        advance(tokens_done, "")
+    fields = torch.cat(squared_norms, dim=1), moment_sum.div_(tokens_done), torch.cat(sampled_directions, dim=1)
+    return dict(zip(STORED_NAMES, fields, strict=True))
+
+
+def _forward(model: Decoder, steps: Sequence[BlockStep], tokens: Tokens) -> tuple[list[Tensor], Tensor]:
+    """Returns each step's output, set to require gradients, and the final hidden states."""
+    blocks, next_layer, step_outputs = model.block_list(), 0, []
+    recompute = tokens.layout.size > TOKENS_PER_BACKWARD_PASS  # A single row can exceed the limit.
+    for step in steps:
+        tokens = run_blocks(blocks[next_layer : step.layer], tokens)
+        ctx = replace(plain_context(tokens), recompute=recompute)
+        tokens = ctx.run(partial(step.run_full, block=blocks[step.layer]), tokens)
+        step_outputs.append(tokens.hidden.requires_grad_())
+        next_layer = step.layer + 1
+    return step_outputs, model.norm(run_blocks(blocks[next_layer:], tokens).hidden)

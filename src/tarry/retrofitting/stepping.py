@@ -1,4 +1,4 @@
-"""Walking a frozen model's blocks one step at a time."""
+"""Run a model's blocks one at a time and without routing, so that a fit can read the hidden states between them."""
 
 from collections.abc import Sequence
 
@@ -10,20 +10,21 @@ from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import Decoder
 
-TOKENS_AT_ONCE = 2048  # in a pass without gradients
+TOKENS_PER_BATCH = 2048  # for a pass without gradients
 
 
-def embedded(model: Decoder, rows: Tensor, tokens_at_once: int) -> list[Tokens]:
-    """Rows [batch, time] as they enter the first block, in batches."""
-    batches = rows.to(model.device).split(max(1, tokens_at_once // rows.shape[1]))
+def embedded(model: Decoder, rows: Tensor, tokens_per_batch: int) -> list[Tokens]:
+    """Split rows [batch, time] into batches, and return each as the input of the first block."""
+    batches = rows.to(model.device).split(max(1, tokens_per_batch // rows.shape[1]))
     return [model.embed(batch.flatten(), Layout.of(batch)) for batch in batches]
 
 
 def plain_context(tokens: Tokens) -> ForwardContext:
+    """Returns a context that skips nothing and has no cache."""
     return ForwardContext(Trace((tokens.layout.rows, tokens.layout.longest)), SKIP_NOTHING)
 
 
-def through(blocks: Sequence[Block], tokens: Tokens) -> Tokens:
+def run_blocks(blocks: Sequence[Block], tokens: Tokens) -> Tokens:
     for block in blocks:
         tokens = block(tokens, plain_context(tokens))
     return tokens

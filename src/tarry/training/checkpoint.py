@@ -1,4 +1,7 @@
-"""The checkpoint of an unfinished run: one file, or one that names the processes' shards and is written after them."""
+"""The checkpoint of an unfinished run: its weights, optimiser state and step.
+
+It is one file. Under FSDP each process first writes a shard, and the main file, which points to them, is written last.
+"""
 
 import os
 import shutil
@@ -22,37 +25,48 @@ OPTIMIZER_PREFIX = "optimizer/"
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    metrics: Path  # the log, whose length it records
+    metrics_path: Path  # A checkpoint records this log's length, so that resuming can drop later lines.
     group: ProcessGroup
 
-    def save(self, step: int, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], spread: Parallelism) -> None:
-        """One move makes it the current one, so weights, optimiser and step can never be of different moments."""
-        tensors = {format.CHECKPOINT_PREFIX + name: x for name, x in weights.items()}
-        tensors |= {OPTIMIZER_PREFIX + name: x for name, x in state.items()}
-        shards = []
-        if (pieces := spread.pieces(tensors)) is not None:
-            shards = shard_paths(self.path, step, self.group.size)
-            self.group.each(partial(_write, shards[self.group.rank], pieces))
-            tensors = {name: x for name, x in tensors.items() if name not in pieces}
-        self.group.on_rank_zero(partial(self._commit, step, tensors, shards))
+    def save(
+        self, step: int, weights: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor], parallelism: Parallelism
+    ) -> None:
+        """Replace the checkpoint by one atomic rename, so that weights and optimiser state are always of one step."""
+        tensors = {format.CHECKPOINT_PREFIX + name: tensor for name, tensor in weights.items()}
+        tensors |= {OPTIMIZER_PREFIX + name: tensor for name, tensor in optimizer_state.items()}
+        shard_files = []
+        local_shard = parallelism.checkpoint_shard(tensors)
+        if local_shard is not None:
+            shard_files = shard_paths(self.path, step, self.group.size)
+            self.group.on_every_rank(partial(_write_atomically, shard_files[self.group.rank], local_shard))
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in local_shard}
+        self.group.on_rank_zero(partial(self._commit, step, tensors, shard_files))
 
-    def _commit(self, step: int, tensors: Mapping[str, Tensor], shards: list[Path]) -> None:
-        with self.metrics.open("ab") as log:
+    def _commit(self, step: int, tensors: Mapping[str, Tensor], shard_files: list[Path]) -> None:
+        """Write the main file, and then delete the shards of earlier checkpoints."""
+        with self.metrics_path.open("ab") as log:
             os.fsync(log.fileno())
-            counted = {"shards": str(len(shards))} if shards else {}
-            _write(self.path, tensors, step=str(step), metrics_bytes=str(log.tell()), **counted)
-        for older in set(self.path.parent.glob(f"{SHARDS}*")) - {own.parent for own in shards}:
-            shutil.rmtree(older)
+            metadata = {"step": str(step), "metrics_bytes": str(log.tell())}
+            if shard_files:
+                metadata["shards"] = str(len(shard_files))
+            _write_atomically(self.path, tensors, **metadata)
+        current_folders = {file.parent for file in shard_files}
+        for stale_folder in set(self.path.parent.glob(f"{SHARDS}*")) - current_folders:
+            shutil.rmtree(stale_folder)
 
     def restore(self, weights: Mapping[str, Tensor]) -> int:
-        """Returns the steps done. Metrics of later steps are dropped: they come again."""
-        step, logged = self.group.each(partial(self._read, weights))[0]
-        if self.group.is_rank_zero:
-            with self.metrics.open("ab") as log:
-                log.truncate(min(logged, log.tell()))
-        return step
+        """Load the weights in place, and return the number of steps done, which is 0 without a checkpoint.
 
-    def _read(self, weights: Mapping[str, Tensor]) -> tuple[int, int]:
+        The metrics of later steps are dropped, because those steps will run again.
+        """
+        steps_done, metrics_bytes = self.group.on_every_rank(partial(self._load_weights, weights))[0]
+        if self.group.is_rank_zero:
+            with self.metrics_path.open("ab") as log:
+                log.truncate(min(metrics_bytes, log.tell()))
+        return steps_done
+
+    def _load_weights(self, weights: Mapping[str, Tensor]) -> tuple[int, int]:
+        """Returns the checkpoint's step, and the length of the metrics log at that step."""
         if not self.path.exists():
             return 0, 0
         try:
@@ -64,7 +78,7 @@ class Checkpoint:
             return int(file.metadata()["step"]), int(file.metadata()["metrics_bytes"])
 
     def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
-        """One at a time, since a process may keep only a part of each."""
+        """Yield the tensors one at a time, since a process may have room only for its shard of each."""
         if self.path.exists():
             with open_tensors(self.path) as file:
                 for name in file.keys():  # noqa: SIM118
@@ -72,7 +86,7 @@ class Checkpoint:
                         yield name.removeprefix(OPTIMIZER_PREFIX), file.get_tensor(name)
 
 
-def _write(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+def _write_atomically(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     make_folder(path.parent)
-    with replacing(path) as unfinished:
-        write_tensors(unfinished, tensors, **metadata)
+    with replacing(path) as temporary:
+        write_tensors(temporary, tensors, **metadata)

@@ -1,4 +1,4 @@
-"""A run's text, tokenised once into its folder and split three ways."""
+"""A run's text, tokenised once into its folder and split into training, calibration and validation rows."""
 
 from functools import partial
 from typing import NamedTuple
@@ -15,9 +15,11 @@ from tarry.training.settings import DataSettings
 
 
 class Corpus(NamedTuple):
+    """A row holds one more id than the model reads, because the targets are the inputs shifted by one."""
+
     training: Windows
-    calibration: Tensor  # rows, held out
-    validation: Tensor  # other rows, held out
+    calibration: Tensor  # held-out rows [batch, time + 1] that set the routers' thresholds
+    validation: Tensor  # held-out rows [batch, time + 1] that score the model
 
 
 def prepare_corpus(
@@ -31,20 +33,23 @@ def prepare_corpus(
     validation_tokens: int,
     progress: bool,
 ) -> Corpus:
-    expected = folder.group.on_rank_zero(partial(_tokenise, folder, source, tokenizer, progress))
-    ids = read_token_file(folder.tokens, tokenizer)
+    tokens_checksum = folder.group.on_rank_zero(partial(_ensure_token_file, folder, source, tokenizer, progress))
+    ids = read_token_file(folder.tokens_path, tokenizer)
     training, held_out = split(ids, length, tokenizer.start_ids, settings.held_out, settings.held_out_stretches)
-    folder.note(data=source.name, tokens=len(ids), tokens_checksum=expected)
+    folder.note(data=source.name, tokens=len(ids), tokens_checksum=tokens_checksum)
     calibration, validation = held_out.halves()
     return Corpus(training, calibration.spread(calibration_tokens), validation.spread(validation_tokens))
 
 
-def _tokenise(folder: RunFolder, source: TextSource, tokenizer: Tokenizer, progress: bool) -> str | None:
-    """Unless the token file is there and whole. Returns its checksum."""
-    expected = folder.record.get("tokens_checksum")
-    if expected is not None and checksum(folder.tokens) == expected:
-        return expected
-    write_token_file(folder.tokens, source, tokenizer, progress)
-    if expected not in (None, found := checksum(folder.tokens)):
-        raise TarryError(f"the text gives other ids than when {folder.path} began; choose another folder")
-    return found
+def _ensure_token_file(folder: RunFolder, source: TextSource, tokenizer: Tokenizer, progress: bool) -> str | None:
+    """Write the token file, unless an intact one is there already, and return its checksum."""
+    recorded_checksum = folder.record.get("tokens_checksum")
+    if recorded_checksum is not None and checksum(folder.tokens_path) == recorded_checksum:
+        return recorded_checksum
+    write_token_file(folder.tokens_path, source, tokenizer, progress)
+    new_checksum = checksum(folder.tokens_path)
+    if recorded_checksum not in (None, new_checksum):
+        raise TarryError(
+            f"the text gives different token ids than when the run in {folder.path} began; choose another folder"
+        )
+    return new_checksum

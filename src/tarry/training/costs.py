@@ -1,4 +1,4 @@
-"""What a step of training costs in work and memory."""
+"""The compute and memory that a training step needs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,25 +10,29 @@ from tarry.checkpoint.model import Model
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
 
-PASSES_IN_A_STEP = 3  # the backward pass costs about two forward ones
+PASSES_IN_A_STEP = 3  # A step costs about three forward passes, because the backward pass costs two.
 
 
 @contextmanager
 def kept_tensors() -> Iterator[dict[int, int]]:
-    """The bytes that are kept for a backward pass, by address."""
-    kept: dict[int, int] = {}
+    """Record the tensors that autograd saves for the backward pass, as a map from storage address to bytes."""
+    bytes_by_address: dict[int, int] = {}
 
-    def keep(tensor: Tensor) -> Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+    def record(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        bytes_by_address[storage.data_ptr()] = storage.nbytes()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        yield kept
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        yield bytes_by_address
 
 
-def weight_memory(model: Model, run: StepSettings, pretrained: bool, processes: int) -> dict[str, int]:
-    """Bytes in each process. Under FSDP a process holds whole weights and gradients, and also its shard of them."""
-    weights, state = sum(own.nbytes for own in model.parameters()), Optimizer(model, run, pretrained).state_bytes()
-    if run.parallel == "fsdp" and processes > 1:
-        weights, state = weights + weights // processes, state // processes
-    return {"weights": weights, "gradients": weights, "optimizer": state}
+def weight_memory(model: Model, settings: StepSettings, pretrained: bool, processes: int) -> dict[str, int]:
+    """Returns the bytes of weights, gradients and optimiser state that each process holds."""
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    optimizer_bytes = Optimizer(model, settings, pretrained).state_bytes()
+    if settings.parallel == "fsdp" and processes > 1:
+        # During a step, a process holds the full weights and gradients as well as its shard of them.
+        weight_bytes += weight_bytes // processes
+        optimizer_bytes //= processes
+    return {"weights": weight_bytes, "gradients": weight_bytes, "optimizer": optimizer_bytes}

@@ -1,4 +1,4 @@
-"""What a run learns from and is judged on: text, or a generated task."""
+"""The batches, loss and held-out rows of a run, which come from text or from a generated task."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from tarry.model.core.losses import cross_entropy, mean_head_loss
 from tarry.model.output import Output
 from tarry.training.corpus import Corpus
 
-# The model, a batch and the step's seed -> the mean loss, and the pass that gave it.
+# An objective takes the model, a batch and the step's seed. It returns the mean loss and the model's output.
 Objective = Callable[[Model, Tensor, int], tuple[Tensor, Output]]
 
 
@@ -25,36 +25,52 @@ def next_token_loss(model: Model, rows: Tensor, seed: int) -> tuple[Tensor, Outp
 
 
 def answer_loss(model: Model, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
-    """Every example counts the same, however many targets it has."""
-    output, scored = model(*inputs_of(rows), logits="none", routing="teacher", seed=seed), rows[..., 1] != ABSENT
-    targets, weights = rows[..., 1][scored], (scored / scored.sum(1, keepdim=True))[scored] * scored.sum() / len(rows)
+    """The cross-entropy of a task's targets. Every example counts equally, however many targets it has."""
+    output = model(*inputs_of(rows), logits="none", routing="teacher", seed=seed)
+    has_target = rows[..., 1] != ABSENT
+    targets = rows[..., 1][has_target]
+    share_of_example = (has_target / has_target.sum(1, keepdim=True))[has_target]
+    weights = share_of_example * has_target.sum() / len(rows)  # These have a mean of 1.
 
-    def weighted(logits: Tensor, at: slice) -> Tensor:
-        return (F.cross_entropy(logits, targets[at], reduction="none") * weights[at]).sum()
+    def weighted_loss(logits: Tensor, chunk: slice) -> Tensor:
+        return (F.cross_entropy(logits, targets[chunk], reduction="none") * weights[chunk]).sum()
 
-    return mean_head_loss(model.head, output.hidden[scored], weighted), output
+    return mean_head_loss(model.head, output.hidden[has_target], weighted_loss), output
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    batch: Callable[[int, int, int], Tensor]  # the step, the number of rows and the seed
-    row_length: int  # inputs in a row; for a task, on average
+    batch: Callable[[int, int, int], Tensor]  # (step, batch size, seed) -> rows
+    row_length: int  # input tokens in a row; for a task, their mean
     objective: Objective
-    validation: Tensor
+    validation: Tensor  # held-out rows, in the form that `score` takes
     score: Scorer
-    calibration: tuple[Tensor, Tensor | None]  # ids and their mask
-    timed: Tensor  # ids [rows, time] to measure speed on
+    calibration: tuple[Tensor, Tensor | None]  # held-out input ids and their attention mask
+    timed: Tensor  # ids [batch, time] on which decoding speed is measured
 
     @staticmethod
-    def of_text(corpus: Corpus, objective: Objective = next_token_loss) -> "TrainingData":
-        training, calibration, validation = corpus
-        inputs = calibration[:, :-1], None
-        return TrainingData(training.batch, training.length - 1, objective, validation, score_rows, inputs, validation)
+    def from_corpus(corpus: Corpus, objective: Objective = next_token_loss) -> "TrainingData":
+        return TrainingData(
+            batch=corpus.training.batch,
+            row_length=corpus.training.length - 1,
+            objective=objective,
+            validation=corpus.validation,
+            score=score_rows,
+            calibration=(corpus.calibration[:, :-1], None),
+            timed=corpus.validation,
+        )
 
     @staticmethod
-    def of_task(rows: TaskRows, held_out_tokens: int) -> "TrainingData":
+    def from_task(rows: TaskRows, held_out_tokens: int) -> "TrainingData":
         calibration, validation = rows.held_out(held_out_tokens)
         ids, mask = inputs_of(calibration)
-        length, timed = round(int(mask.sum()) / len(ids)), ids[mask].repeat(2)[None, : max(2, ids.shape[1])]
-        score = partial(score_answers, marking=rows.task.marking)
-        return TrainingData(rows.batch, length, answer_loss, validation, score, (ids, mask), timed)
+        unpadded_ids = ids[mask].repeat(2)  # Timing needs at least two tokens.
+        return TrainingData(
+            batch=rows.batch,
+            row_length=round(int(mask.sum()) / len(ids)),
+            objective=answer_loss,
+            validation=validation,
+            score=partial(score_answers, marking=rows.task.marking),
+            calibration=(ids, mask),
+            timed=unpadded_ids[None, : max(2, ids.shape[1])],
+        )

@@ -1,11 +1,14 @@
-"""`tarry.dry_run`: a run's cost, from two short passes of a model whose matrices share one piece of memory."""
+"""`tarry.dry_run`: estimate the FLOPs and memory of a training run without starting it.
+
+Two short forward passes are measured, and extrapolated to the run's sequence length. The model's matrices all share one
+buffer, so that a large model can be measured on a small machine.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from tarry.checkpoint import format
 from tarry.checkpoint.conversion import config_with_method, defaults_when_added
@@ -24,15 +27,22 @@ from tarry.model.core.weights import matrices
 from tarry.settings import flatten, last_value
 from tarry.training.costs import PASSES_IN_A_STEP, kept_tensors, weight_memory
 from tarry.training.settings import StepSettings
-from tarry.training.setup import DEFAULT_METHOD, FINE_TUNING_LENGTH, base_of, from_scratch_config, parse_settings
+from tarry.training.setup import (
+    DEFAULT_METHOD,
+    FINE_TUNING_LENGTH,
+    base_model_path,
+    from_scratch_config,
+    parse_settings,
+)
 
-SHORT, LONG, IDS = 16, 32, 256
-POOL = 1 << 20
+SHORT_LENGTH, LONG_LENGTH = 16, 32  # the lengths of the two measured passes
+USED_IDS = 256  # The passes use only this many token ids, so the rest of the embedding is never touched.
+RANDOM_VALUES = 1 << 20  # The shared buffer repeats this many random values.
 
 
-class Sample(NamedTuple):
+class PassCost(NamedTuple):
     flops_per_token: float
-    kept_bytes: int  # for the backward pass
+    saved_bytes: int  # tensors that autograd saves for the backward pass
 
 
 def dry_run(
@@ -43,26 +53,34 @@ def dry_run(
     settings: Mapping[str, Any] | None = None,
     **more_settings: Any,
 ) -> dict[str, Any]:
-    """The parameters, FLOPs and memory for each process of `train` with these settings. It reads no data or weights."""
+    """Estimate the parameters, FLOPs and memory per process of `train` with these settings.
+
+    It reads no data and no weights.
+    """
     settings = {**(settings or {}), **more_settings}
-    start_from = base_of(start_from, settings)
-    base = None if start_from is None else _described(start_from, settings)
+    start_from = base_model_path(start_from, settings)
+    base = None if start_from is None else _base_config(start_from, settings)
     method = method or last_value(settings, "train.method", base.method if base else DEFAULT_METHOD)
-    given, run, text = parse_settings(method, settings, fine_tunes=base is not None)
-    if not 1 <= processes <= run.batch_size:
-        raise TarryError(f"processes cannot be {processes}; give from 1 to the batch_size, {run.batch_size}")
+    model_settings, train_settings, data_settings = parse_settings(method, settings, fine_tuning=base is not None)
+    batch_size = train_settings.batch_size
+    if not 1 <= processes <= batch_size:
+        raise TarryError(f"processes cannot be {processes}; give a number from 1 to batch_size, which is {batch_size}")
     if base is not None:
-        config = config_with_method(base, method, defaults_when_added(base, method), given)
+        config = config_with_method(base, method, defaults_when_added(base, method), model_settings)
     else:
-        config = from_scratch_config(method, given, run, text)
-    if base is None and text.tokenizer not in ("bytes", *TRAINERS):
-        config = ModelConfig.parse(method, config.values(), {"vocab_size": Tokenizer.load(text.tokenizer).vocab_size})
-    length = run.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
-    return _rehearse(config, run, length, base is not None, processes)
+        config = from_scratch_config(method, model_settings, train_settings, data_settings)
+        if data_settings.tokenizer not in ("bytes", *TRAINERS):
+            vocab_size = Tokenizer.load(data_settings.tokenizer).vocab_size
+            config = ModelConfig.parse(method, config.values(), {"vocab_size": vocab_size})
+    length = train_settings.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
+    return _estimate(config, train_settings, length, pretrained=base is not None, processes=processes)
 
 
-def _described(source: str | Path, settings: Mapping[str, Any]) -> ModelConfig:
-    """Settings that state the whole shape of a hub model spare the download; `train` holds the model to them."""
+def _base_config(source: str | Path, settings: Mapping[str, Any]) -> ModelConfig:
+    """Read the config of the model to fine-tune.
+
+    If the settings state a hub model's whole shape, nothing is downloaded. `train` checks them against the real model.
+    """
     stated = {key.removeprefix("model."): value for key, value in flatten(settings)}
     required = {name for name, field in Shape.model_fields.items() if field.is_required()}
     if not Path(source).exists() and required <= stated.keys():
@@ -70,45 +88,60 @@ def _described(source: str | Path, settings: Mapping[str, Any]) -> ModelConfig:
     return read_config(locate(source, [format.CONFIG]))[0]
 
 
-def _rehearse(config: ModelConfig, run: StepSettings, length: int, pretrained: bool, processes: int) -> dict[str, Any]:
+def _estimate(
+    config: ModelConfig, settings: StepSettings, length: int, pretrained: bool, processes: int
+) -> dict[str, Any]:
     with torch.random.fork_rng(devices=[]), use_kernels(False):
-        model = _hollow(config)
-        model.activation_checkpointing = run.activation_checkpointing
-        short, long = (_probe(model, tokens) for tokens in (SHORT, LONG))
-    # A token's attention grows in proportion to the row, and what is kept of it does not grow.
-    flops = short.flops_per_token + max(0, long.flops_per_token - short.flops_per_token) * (length - SHORT) / SHORT
-    flops += 2 * model.head.weight.numel()
-    rows, tokens = -(-run.batch_size // (processes * run.accumulation)), run.steps * run.batch_size * length
-    activations = rows * length * (long.kept_bytes - short.kept_bytes) // (LONG - SHORT)
-    logits = 3 * 4 * min(LOGITS_AT_ONCE, rows * length * config.shape.vocab_size) + model.head.weight.nbytes
-    memory = weight_memory(model, run, pretrained, processes) | {"activations": activations + logits}
+        model = _model_with_shared_buffer(config)
+        model.activation_checkpointing = settings.activation_checkpointing
+        short, long = _measure_pass(model, SHORT_LENGTH), _measure_pass(model, LONG_LENGTH)
+
+    # Because of attention, FLOPs per token grow linearly with the length. Saved bytes per token do not grow.
+    growth = max(0, long.flops_per_token - short.flops_per_token)
+    flops_per_token = short.flops_per_token + growth * (length - SHORT_LENGTH) / (LONG_LENGTH - SHORT_LENGTH)
+    flops_per_token += 2 * model.head.weight.numel()
+    total_tokens = settings.steps * settings.batch_size * length
+
+    micro_batch_size = -(-settings.batch_size // (processes * settings.accumulation))  # rounded up
+    pass_tokens = micro_batch_size * length
+    activation_bytes = pass_tokens * (long.saved_bytes - short.saved_bytes) // (LONG_LENGTH - SHORT_LENGTH)
+    # The loss holds three float32 tensors as large as one chunk of logits, and a gradient for the head.
+    loss_bytes = 3 * 4 * min(LOGITS_AT_ONCE, pass_tokens * config.shape.vocab_size) + model.head.weight.nbytes
+    memory = weight_memory(model, settings, pretrained, processes) | {"activations": activation_bytes + loss_bytes}
     return {
         "method": config.method,
         "parameters": sum(weight.numel() for weight in model.parameters()),
-        "steps": run.steps,
-        "tokens": tokens,
-        "forward_flops_per_token": flops,
-        "training_flops": PASSES_IN_A_STEP * flops * tokens,
+        "steps": settings.steps,
+        "tokens": total_tokens,
+        "forward_flops_per_token": flops_per_token,
+        "training_flops": PASSES_IN_A_STEP * flops_per_token * total_tokens,
         "processes": processes,
-        "rows_in_a_pass": rows,
+        "rows_in_a_pass": micro_batch_size,
         "memory": memory | {"total": sum(memory.values())},
     }
 
 
 @torch.no_grad()
-def _hollow(config: ModelConfig) -> Model:
-    model = Model(config)
-    shared = [own.weight for _, own in matrices(model) if own not in (model.embedding, model.head)]
-    pool = (INIT_STD * torch.randn(POOL)).repeat(-(-max(map(Tensor.numel, shared)) // POOL))
-    for weight in shared:
-        weight.data = pool[: weight.numel()].view_as(weight)
+def _model_with_shared_buffer(config: ModelConfig) -> Model:
+    """Build a model whose matrices, other than the embedding and the head, are all views of one random buffer."""
+    model = Model(config)  # Its weights are allocated but not initialised.
+    shared_weights = [module.weight for _, module in matrices(model) if module not in (model.embedding, model.head)]
+    largest_size = max(weight.numel() for weight in shared_weights)
+    buffer = (INIT_STD * torch.randn(RANDOM_VALUES)).repeat(-(-largest_size // RANDOM_VALUES))
+    for weight in shared_weights:
+        weight.data = buffer[: weight.numel()].view_as(weight)
     for weight in model.parameters():
-        if weight.data_ptr() != pool.data_ptr():
-            weight[:IDS].normal_(std=INIT_STD) if weight.ndim > 1 else weight.nan_to_num_().clamp_(-10, 10)
+        if weight.data_ptr() == buffer.data_ptr():
+            continue
+        if weight.ndim > 1:
+            weight[:USED_IDS].normal_(std=INIT_STD)
+        else:
+            weight.nan_to_num_().clamp_(-10, 10)  # Uninitialised memory may hold anything.
     return model.train()
 
 
-def _probe(model: Model, tokens: int) -> Sample:
-    with kept_tensors() as kept:
-        output = model(torch.randint(min(IDS, len(model.embedding.weight)), (1, tokens)), logits="none")
-    return Sample(output.cost.flops / tokens, sum(kept.values()))
+def _measure_pass(model: Model, length: int) -> PassCost:
+    ids = torch.randint(min(USED_IDS, len(model.embedding.weight)), (1, length))
+    with kept_tensors() as saved_bytes:
+        output = model(ids, logits="none")
+    return PassCost(output.cost.flops / length, sum(saved_bytes.values()))

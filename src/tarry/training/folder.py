@@ -1,4 +1,8 @@
-"""A run's folder: whose it is, its checkpoint, its metrics and its result."""
+"""A run's folder, with its lock, record (run.json), checkpoint, metrics and result.
+
+The record holds the run's identity: the settings, and the fingerprints of the data and the base model, that decide what
+it learns. A run with the same identity resumes in the folder, and any other is refused.
+"""
 
 from __future__ import annotations
 
@@ -28,47 +32,50 @@ from tarry.training.tensorboard import TensorBoardLogger
 logger = logging.getLogger(__name__)
 
 TOKENS = "tokens.bin"
-SAMPLE = "sample.jsonl"  # text that a model wrote for its own retrofit
+SAMPLE = "sample.jsonl"  # the text that a model generates when a retrofit is given no data
 METRICS = "metrics.jsonl"
-BOARD = "tensorboard"
+TENSORBOARD = "tensorboard"
+SAFETENSORS_TEMPORARY = ".tmp??????"  # safetensors leaves such a file behind if it is killed while writing.
 
 
 class RunFolder:
-    """In a team, every process reads the folder, and the leader writes it."""
+    """Every process of a run reads the folder, and rank 0 writes it."""
 
     def __init__(self, path: Path, group: ProcessGroup = SINGLE_PROCESS) -> None:
         self.path, self.group = path, group
-        self.tokens = path / TOKENS
+        self.tokens_path = path / TOKENS
         self.checkpoint = Checkpoint(path / format.CHECKPOINT, path / METRICS, group)
         self.record: dict[str, Any] = read_json(path / RUN) if (path / RUN).exists() else {}
-        self._claim: ExitStack | None = None
-        self._board: TensorBoardLogger | None = None
+        self._exit_stack: ExitStack | None = None  # `claim` sets it, and closes it when the run ends.
+        self._tensorboard: TensorBoardLogger | None = None
 
     @staticmethod
-    def text_of(path: Path) -> Any:
-        """What identifies the text of the run that is in this folder, if one is."""
+    def recorded_text_identity(path: Path) -> Any:
+        """Returns the fingerprint of the text that the folder's run trains on, or None if the folder has no run."""
         identity = RunFolder(path.expanduser()).record.get("identity")
         return identity.get("text") if isinstance(identity, dict) else None
 
     @staticmethod
     @contextmanager
     def claim(path: Path, identity: Mapping[str, Any], group: ProcessGroup = SINGLE_PROCESS) -> Iterator[RunFolder]:
-        """Lock a folder that is new, or that holds the run with this identity."""
+        """Lock a folder for a run. It must be new or empty, or hold a run with the same identity."""
         path = path.expanduser()
         with ExitStack() as stack:
-            group.on_rank_zero(lambda: stack.enter_context(RunFolder._locked(path, identity)))
+            group.on_rank_zero(lambda: stack.enter_context(RunFolder._lock(path, identity)))
             if not all(group.gather((path / RUN_MARK).exists())):
                 raise TarryError(f"not every process sees {path}; choose a folder that all the machines share")
             folder = RunFolder(path, group)
-            folder.record["identity"], folder._claim = identity, stack
+            folder.record["identity"] = identity
+            folder._exit_stack = stack
             yield folder
 
     @staticmethod
     @contextmanager
-    def _locked(path: Path, identity: Mapping[str, Any]) -> Iterator[None]:
-        made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    def _lock(path: Path, identity: Mapping[str, Any]) -> Iterator[None]:
+        new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
         make_folder(path)
-        RunFolder(path)._check_owner(identity)  # before the lock file, which would litter a stranger's folder
+        # This check comes before the lock, so that no lock file is left in a folder that belongs to something else.
+        RunFolder(path)._check_identity(identity)
         lock = FileLock(path / RUN_MARK, blocking=False)
         try:
             lock.acquire()
@@ -77,73 +84,77 @@ class RunFolder:
         except OSError as error:
             raise TarryError(f"cannot write in {path}: {error.strerror}; choose another folder") from error
         try:
-            RunFolder(path)._check_owner(identity)
-            if not (path / RUN).exists():  # of a run that was killed before it said which it was
+            RunFolder(path)._check_identity(identity)  # Another run may have written here before we had the lock.
+            if not (path / RUN).exists():  # Without a record, nothing says which model generated this text.
                 (path / SAMPLE).unlink(missing_ok=True)
             yield
         finally:
-            if not (path / RUN).exists():  # refused before it began
+            if not (path / RUN).exists():  # A run that fails before it writes its record leaves nothing behind.
                 for name in (TOKENS, SAMPLE, RUN_MARK):
                     (path / name).unlink(missing_ok=True)
             lock.release()
-            for new in made:
-                with suppress(OSError):  # unless something is in it
-                    new.rmdir()
+            for folder in new_folders:
+                with suppress(OSError):  # Only empty folders are removed.
+                    folder.rmdir()
 
-    def _check_owner(self, identity: Mapping[str, Any]) -> None:
+    def _check_identity(self, identity: Mapping[str, Any]) -> None:
+        """Refuse a folder that holds another run, or files that no run wrote."""
         if not self.record:
-            # What a run leaves if it is killed before it has written its record.
+            # A run that is killed before it writes its record leaves the lock file, and at most these others.
             names = {entry.name.removesuffix(PARTIAL) for entry in self.path.iterdir()}
             if names and (RUN_MARK not in names or names - {RUN_MARK, TOKENS, SAMPLE, RUN}):
                 raise TarryError(f"{self.path} holds other files; choose a new or empty folder")
             return
-        theirs, ours = (dict(flatten(json.loads(json.dumps(x)))) for x in (self.record.get("identity", {}), identity))
-        for key in ours | theirs:
-            if theirs.get(key) != ours.get(key):
+        recorded, requested = _as_flat_json(self.record.get("identity", {})), _as_flat_json(identity)
+        for key in requested | recorded:
+            if recorded.get(key) != requested.get(key):
                 raise TarryError(
-                    f"{self.path} holds another run: its {key} is {theirs.get(key)!r}, not {ours.get(key)!r}; "
+                    f"{self.path} holds another run: its {key} is {recorded.get(key)!r}, not {requested.get(key)!r}; "
                     "repeat its command to resume it, or choose another folder"
                 )
 
     def note(self, **entries: Any) -> None:
+        """Add entries to the record, and write it."""
         self.record |= entries
         if self.group.is_rank_zero:
             write_json(self.path / RUN, self.record)
 
     def scratch(self, name: str) -> Path:
-        """A file that is removed when the run finishes."""
+        """Returns the path of a temporary file or folder, which is removed when the run finishes."""
         return self.path / (SCRATCH + name)
 
     def inner(self, name: str) -> RunFolder:
-        """For the checkpoints of a loop within the stage of this name. It goes when that stage is done."""
-        make_folder(path := self.scratch(name))
+        """Make a temporary run folder for the training within a stage. It is removed when that stage is done."""
+        path = self.scratch(name)
+        make_folder(path)
         return RunFolder(path, self.group)
 
-    def stage(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        """The result of a long computation, which a resumed run reads instead of repeating."""
+    def cached_stage(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """Run a long computation and store its result, so that a resumed run loads it instead."""
         path = self.scratch(f"{name}.safetensors")
 
-        def stored() -> dict[str, Tensor] | None:
-            with suppress(TarryError), open_tensors(path) as file:  # missing or damaged
+        def load() -> dict[str, Tensor] | None:
+            with suppress(TarryError), open_tensors(path) as file:  # A missing or damaged file is computed again.
                 return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
             return None
 
         def store(computed: Mapping[str, Tensor]) -> dict[str, Tensor]:
             tensors = {key: tensor.cpu() for key, tensor in computed.items()}
-            with replacing(path) as unfinished:
-                write_tensors(unfinished, tensors)
+            with replacing(path) as temporary:
+                write_tensors(temporary, tensors)
             shutil.rmtree(self.scratch(name), ignore_errors=True)
             return tensors
 
-        # Every process computes, since that may hold a loop that they share, and all go on with the leader's result.
-        found = self.group.on_rank_zero(stored)
-        return self.group.on_rank_zero(partial(store, compute())) if found is None else found
+        if (stored := self.group.on_rank_zero(load)) is not None:
+            return stored
+        # Every process computes, because the stage may train across all of them. All continue with rank 0's result.
+        return self.group.on_rank_zero(partial(store, compute()))
 
     def log(self, **metrics: Any) -> None:
         if not self.group.is_rank_zero:
             return
-        if self._board is not None:
-            self._board.add(metrics)
+        if self._tensorboard is not None:
+            self._tensorboard.log(metrics)
         try:
             with (self.path / METRICS).open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
@@ -156,24 +167,24 @@ class RunFolder:
         except (OSError, ValueError) as error:
             raise TarryError(f"{self.path / METRICS} is missing or damaged; restore it, or delete the run") from error
 
-    def mirror_metrics(self) -> None:
-        """For TensorBoard: those so far, and those to come."""
-        if self.group.is_rank_zero and self._claim is not None:
-            self._board = self._claim.enter_context(closing(TensorBoardLogger(self.path / BOARD)))
+    def start_tensorboard(self) -> None:
+        """Copy the metrics so far to TensorBoard, and log later ones there too. Inner folders do not log there."""
+        if self.group.is_rank_zero and self._exit_stack is not None:
+            self._tensorboard = self._exit_stack.enter_context(closing(TensorBoardLogger(self.path / TENSORBOARD)))
             for line in self.metrics():
-                self._board.add(line)
+                self._tensorboard.log(line)
 
     def is_finished(self) -> bool:
         return "result" in self.record and (self.path / format.WEIGHTS).exists()
 
     def result(self) -> dict[str, Any] | None:
-        """What the run reported, if it has finished and its model is still whole."""
-        return self.group.on_rank_zero(self._result)
+        """Returns the run's result, or None if it has not finished. It raises if the saved weights are damaged."""
+        return self.group.on_rank_zero(self._checked_result)
 
-    def _result(self) -> dict[str, Any] | None:
+    def _checked_result(self) -> dict[str, Any] | None:
         if "result" not in self.record:
             return None
-        with open_tensors(self.path / format.WEIGHTS):
+        with open_tensors(self.path / format.WEIGHTS):  # The checkpoint is deleted only if the weights are intact.
             self.tidy()
         logger.warning("%s has already finished", self.path)
         return self.record["result"]
@@ -183,7 +194,15 @@ class RunFolder:
         self.tidy()
 
     def tidy(self) -> None:
-        # The last is safetensors' own temporary file, which a kill leaves behind.
-        for pattern in (format.CHECKPOINT, TOKENS, f"{SCRATCH}*", f"*{PARTIAL}", ".tmp??????"):
+        """Delete the files that only an unfinished run needs."""
+        for pattern in (format.CHECKPOINT, TOKENS, f"{SCRATCH}*", f"*{PARTIAL}", SAFETENSORS_TEMPORARY):
             for path in self.path.glob(pattern):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+
+
+def _as_flat_json(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """A round trip through JSON makes an identity comparable with a stored one: tuples become lists, for example."""
+    return dict(flatten(json.loads(json.dumps(identity))))

@@ -1,6 +1,13 @@
-"""Muon: momentum, orthogonalised by a Newton-Schulz iteration (Jordan et al., 2024).
+"""Muon: An optimizer for hidden layers in neural networks (Jordan et al., 2024).
 
-PyTorch's own always iterates in bfloat16, one matrix at a time, which is several times slower on most CPUs.
+For a weight W [rows, columns] with gradient G, momentum μ, learning rate η and weight decay λ:
+
+    V ← μ V + (1 - μ) G                     momentum
+    X = (1 - μ) G + μ V,  X ← X / ‖X‖       Nesterov update, scaled to a Frobenius norm of 1
+    X ← a X + (b A + c A²) X,  A = X Xᵀ     five Newton-Schulz iterations
+    W ← (1 - η λ) W - η √max(1, rows / columns) X
+
+`torch.optim.Muon` always iterates in bfloat16, one matrix at a time, which is several times slower on most CPUs.
 """
 
 from collections import defaultdict
@@ -11,23 +18,24 @@ import torch
 from torch import Tensor
 
 from tarry.devices import bfloat16_pays
-from tarry.training.shards import split_like, whole
+from tarry.training.shards import full_tensor, shard_like
 
-COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-ITERATIONS = 5
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_ITERATIONS = 5
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """[count, rows, columns], with every singular value brought near 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
+    """Bring every singular value of matrices [count, rows, columns] near 1."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices  # A wide matrix has the smaller X Xᵀ.
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     x = x.bfloat16() if bfloat16_pays(x.device) else x
-    a, b, c = COEFFICIENTS
-    for _ in range(ITERATIONS):
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    for _ in range(NEWTON_SCHULZ_ITERATIONS):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x.mT if is_tall else x
 
 
 class Muon(torch.optim.Optimizer):
@@ -37,18 +45,21 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_shape = defaultdict(list)
+            weights_by_shape = defaultdict(list)  # Matrices of one shape are orthogonalised as one batch.
             for weight in group["params"]:
                 if weight.grad is not None:
-                    by_shape[weight.shape].append(weight)
-            for (rows, columns), weights in by_shape.items():
-                updates = orthogonalise(torch.stack([whole(self._nesterov(w, group["momentum"])) for w in weights]))
+                    weights_by_shape[weight.shape].append(weight)
+            for (rows, columns), weights in weights_by_shape.items():
+                updates = torch.stack([full_tensor(self._nesterov(weight, group["momentum"])) for weight in weights])
+                updates = orthogonalise(updates)
                 for weight, update in zip(weights, updates, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(split_like(weight, update), alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+                    weight.sub_(shard_like(weight, update), alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
     def _nesterov(self, weight: Any, momentum: float) -> Tensor:
+        """Advance the weight's momentum, and return its Nesterov update."""
         state = self.state[weight]
         if not state:
             state["velocity"] = torch.zeros_like(weight)
-        return weight.grad.lerp(state["velocity"].lerp_(weight.grad, 1 - momentum), momentum)
+        state["velocity"].lerp_(weight.grad, 1 - momentum)
+        return weight.grad.lerp(state["velocity"], momentum)

@@ -1,127 +1,164 @@
-"""Which parameters move how fast."""
+"""The optimiser of a run: parameter groups, learning rates and their schedule, and gradient clipping."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tarry.model.core.block import ParameterGroup
 from tarry.model.decoder import Decoder
 from tarry.training.muon import Muon
 from tarry.training.settings import StepSettings
-from tarry.training.shards import is_sharded, split_like, whole
+from tarry.training.shards import full_tensor, is_sharded, shard_like
+
+MASTER_WEIGHT_KEY = "float32"  # A checkpoint stores a master weight under this key, beside the optimiser's own state.
 
 
 def rate_factor(step: int, settings: StepSettings) -> float:
-    """The share of the peak learning rate at a step, which counts from 0."""
-    warmup = round(settings.warmup * settings.steps)
-    if step < warmup:
-        return (step + 1) / warmup
-    progress = (step - warmup) / (settings.steps - warmup)
-    left = min(1.0, 2 * (1 - progress)) if settings.schedule == "trapezoid" else (1 + math.cos(math.pi * progress)) / 2
-    return settings.final_rate + (1 - settings.final_rate) * left
+    """Returns the learning rate at a step, as a fraction of its peak. Steps count from 0."""
+    warmup_steps = round(settings.warmup * settings.steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    progress = (step - warmup_steps) / (settings.steps - warmup_steps)
+    decay = min(1.0, 2 * (1 - progress)) if settings.schedule == "trapezoid" else (1 + math.cos(math.pi * progress)) / 2
+    return settings.final_rate + (1 - settings.final_rate) * decay
+
+
+def _algorithm_and_peak_rate(
+    weight: nn.Parameter, group: ParameterGroup | None, model: Decoder, settings: StepSettings, pretrained: bool
+) -> tuple[str, float]:
+    """`group` is the parameter group that a method declares for this weight, or None for the backbone."""
+    if group is not None:  # From scratch the backbone changes fast, and a router needs a high rate to keep up.
+        return "adamw", group.learning_rate or (1e-3 if pretrained else 1e-2)
+    uses_muon = (settings.optimizer or ("adamw" if pretrained else "muon")) == "muon"
+    width = model.config.shape.width
+    rate = settings.learning_rate or (0.02 if uses_muon else 0.4 / width) * (0.1 if pretrained else 1)
+    if not uses_muon:
+        return "adamw", rate
+    # Muon's rate is on a different scale from AdamW's, so it is rescaled for the weights that stay with AdamW.
+    if weight is model.head.weight:
+        return "adamw", rate * 32 / width
+    if weight is model.embedding.weight:
+        return "adamw", rate * 3
+    return ("muon", rate) if weight.ndim == 2 else ("adamw", rate / 4)
 
 
 class Optimizer:
-    """Muon or AdamW for the blocks' matrices, and AdamW for the rest and for the parts' own groups."""
+    """Muon or AdamW for the blocks' matrices, and AdamW for everything else."""
 
     def __init__(
         self, model: Decoder, settings: StepSettings, pretrained: bool, shards: Mapping[int, nn.Parameter] | None = None
     ) -> None:
-        """`shards` are moved in place of the weights with those ids."""
+        """Under FSDP, `shards` maps the id of a weight to this process's shard, which is updated in its place."""
         self.settings = settings
-        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        held = {name: (shards or {}).get(id(weight), weight) for name, weight in trained.items()}
-        # Small updates round away in bfloat16, so such a weight is stepped through a float32 copy.
-        self._named = {name: w if w.dtype == torch.float32 else w.detach().float() for name, w in held.items()}
-        self._copies = {name: (w, self._named[name]) for name, w in held.items() if w is not self._named[name]}
-        parts = reversed(list(model.parts()))  # so that a part has the last word on those within it
-        offered = {id(w): group for part in parts for group in part.parameter_groups() for w in group.parameters}
-        muon = (settings.optimizer or ("adamw" if pretrained else "muon")) == "muon"
-        width = model.config.shape.width
-        rate = settings.learning_rate or (0.02 if muon else 0.4 / width) * (0.1 if pretrained else 1)
+        # A submodule's group gives way to that of a module that contains it, which is why the order is reversed.
+        declared_groups: dict[int, ParameterGroup] = {}
+        for part in reversed(list(model.parts())):
+            for declared in part.parameter_groups():
+                declared_groups |= {id(weight): declared for weight in declared.parameters}
 
-        self.groups: dict[str, list[nn.Parameter]] = defaultdict(list)  # each is clipped on its own
-        members = defaultdict(list)
-        for name, weight in trained.items():
-            group, decay = offered.get(id(weight)), settings.weight_decay if weight.ndim >= 2 else 0.0
-            self.groups[group.name if group else "backbone"].append(held[name])
-            if group:  # from scratch, a router has a fast-moving backbone to keep up with
-                kind, peak = "adamw", group.learning_rate or (1e-3 if pretrained else 1e-2)
-            elif not muon:
-                kind, peak = "adamw", rate
-            elif weight is model.head.weight:  # beside Muon, whose rate is on another scale, these want their own
-                kind, peak = "adamw", rate * 32 / width
-            elif weight is model.embedding.weight:
-                kind, peak = "adamw", rate * 3
+        # Small updates would round away in bfloat16, so such a weight is updated through a float32 master copy.
+        self._master_weights: dict[str, Tensor] = {}  # A float32 weight is its own master.
+        self._low_precision_weights: dict[str, Tensor] = {}
+        self._clip_groups: dict[str, list[nn.Parameter]] = defaultdict(list)
+        masters_by_hyperparameters = defaultdict(list)
+        for name, weight in model.named_parameters():
+            if not weight.requires_grad:
+                continue
+            local_weight = (shards or {}).get(id(weight), weight)
+            if local_weight.dtype == torch.float32:
+                self._master_weights[name] = local_weight
             else:
-                kind, peak = ("muon", rate) if weight.ndim == 2 else ("adamw", rate / 4)
-            members[kind, peak, decay, is_sharded(held[name])].append(self._named[name])
+                self._master_weights[name] = local_weight.detach().float()
+                self._low_precision_weights[name] = local_weight
+            group = declared_groups.get(id(weight))
+            self._clip_groups[group.name if group else "backbone"].append(local_weight)
+            algorithm, peak_rate = _algorithm_and_peak_rate(weight, group, model, settings, pretrained)
+            decay = settings.weight_decay if weight.ndim >= 2 else 0.0
+            # Fused AdamW cannot mix sharded and ordinary tensors in one group.
+            hyperparameters = algorithm, peak_rate, decay, is_sharded(local_weight)
+            masters_by_hyperparameters[hyperparameters].append(self._master_weights[name])
 
-        by_kind: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        for (kind, peak, decay, _), weights in members.items():
-            by_kind[kind].append({"params": weights, "lr": peak, "peak": peak, "weight_decay": decay})
+        param_groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for (algorithm, peak_rate, decay, _), masters in masters_by_hyperparameters.items():
+            param_groups[algorithm].append(
+                {"params": masters, "lr": peak_rate, "peak_lr": peak_rate, "weight_decay": decay}
+            )
         self._optimizers: list[torch.optim.Optimizer] = [
-            Muon(groups) if kind == "muon" else torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
-            for kind, groups in by_kind.items()
+            Muon(groups) if algorithm == "muon" else torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+            for algorithm, groups in param_groups.items()
         ]
 
     def clip(self) -> float:
-        """Returns the norm of the whole gradient. Clipping apart keeps a causal router from slowing the backbone."""
-        norms = []
-        for weights in self.groups.values():
-            kinds = [[w for w in weights if is_sharded(w) == kind] for kind in (False, True)]
-            parts = [
-                whole(nn.utils.get_total_norm([w.grad for w in own if w.grad is not None])).float().cpu()
-                for own in kinds
-            ]
-            norms.append(torch.hypot(*parts))
-            for own in kinds:
-                nn.utils.clip_grads_with_norm_(own, self.settings.clip, norms[-1])
-        return float(torch.stack(norms).norm())
+        """Clip each parameter group's gradient, and return the norm of the whole gradient before clipping.
 
-    def state_bytes(self) -> int:
-        """Once it has stepped."""
-        return sum(
-            weight.nbytes * (1 if isinstance(own, Muon) else 2)
-            for own in self._optimizers
-            for group in own.param_groups
-            for weight in group["params"]
-        )
+        Groups are clipped separately, so that a large gradient in a router does not shrink the backbone's update.
+        """
+        norms = []
+        for weights in self._clip_groups.values():
+            replicated = [weight for weight in weights if not is_sharded(weight)]
+            sharded = [weight for weight in weights if is_sharded(weight)]
+            norm = torch.hypot(_gradient_norm(replicated), _gradient_norm(sharded))
+            nn.utils.clip_grads_with_norm_(replicated, self.settings.clip, norm)
+            nn.utils.clip_grads_with_norm_(sharded, self.settings.clip, norm)
+            norms.append(norm)
+        return float(torch.stack(norms).norm())
 
     @torch.no_grad()
     def step(self, step: int) -> None:
-        for weight, copy in self._copies.values():
-            copy.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
+        """Update the weights at this step's learning rate, and clear their gradients. Steps count from 0."""
+        for name, weight in self._low_precision_weights.items():
+            self._master_weights[name].grad = None if weight.grad is None else weight.grad.float()
+            weight.grad = None
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * rate_factor(step, self.settings)
+                group["lr"] = group["peak_lr"] * rate_factor(step, self.settings)
             optimizer.step()
             optimizer.zero_grad()
-        for weight, copy in self._copies.values():
-            weight.copy_(copy)
+        for name, weight in self._low_precision_weights.items():
+            weight.copy_(self._master_weights[name])
+
+    def state_bytes(self) -> int:
+        """Returns the size that the state will have after a step: one tensor per weight for Muon, two for AdamW."""
+        return sum(
+            master.nbytes * (1 if isinstance(optimizer, Muon) else 2) for optimizer, master in self._owned_weights()
+        )
 
     def state(self) -> dict[str, Tensor]:
-        return {f"{name}/float32": copy for name, (_, copy) in self._copies.items()} | {
-            f"{name}/{key}": value
-            for name, weight in self._named.items()
-            for optimizer in self._optimizers
-            for key, value in optimizer.state.get(weight, {}).items()
-        }
+        """Returns the tensors that a checkpoint must hold, each named `<weight's name>/<key>`."""
+        state = {f"{name}/{MASTER_WEIGHT_KEY}": self._master_weights[name] for name in self._low_precision_weights}
+        for name, master in self._master_weights.items():
+            for optimizer in self._optimizers:
+                state |= {f"{name}/{key}": tensor for key, tensor in optimizer.state.get(master, {}).items()}
+        return state
 
     @torch.no_grad()
     def restore(self, state: Iterable[tuple[str, Tensor]]) -> None:
-        """After the weights. A run may resume on a device that holds them in another type."""
-        for rounded, copy in self._copies.values():
-            copy.copy_(rounded)
-        owners = {id(w): own for own in self._optimizers for group in own.param_groups for w in group["params"]}
-        for stored, value in state:
-            name, _, key = stored.rpartition("/")
-            weight = self._named[name]
-            own = split_like(weight, value.to(weight.device)).clone()
-            if key == "float32":
-                weight.copy_(own)
+        """Load what `state` returned. Call it after the model's weights are restored."""
+        # A checkpoint of a float32 run has no master copies, and may be resumed in bfloat16.
+        for name, weight in self._low_precision_weights.items():
+            self._master_weights[name].copy_(weight)
+        optimizer_of = {id(master): optimizer for optimizer, master in self._owned_weights()}
+        for stored_name, tensor in state:
+            name, _, key = stored_name.rpartition("/")
+            master = self._master_weights[name]
+            local_tensor = shard_like(master, tensor.to(master.device)).clone()
+            if key == MASTER_WEIGHT_KEY:
+                master.copy_(local_tensor)
             else:
-                owners[id(weight)].state[weight][key] = own
+                optimizer_of[id(master)].state[master][key] = local_tensor
+
+    def _owned_weights(self) -> Iterator[tuple[torch.optim.Optimizer, Tensor]]:
+        """Yield each master weight with the optimiser that updates it."""
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                for master in group["params"]:
+                    yield optimizer, master
+
+
+def _gradient_norm(weights: Iterable[nn.Parameter]) -> Tensor:
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    return full_tensor(nn.utils.get_total_norm(gradients)).float().cpu()

@@ -1,4 +1,4 @@
-"""Sharing out a step between processes, with DDP or FSDP2. The model never knows."""
+"""Data parallelism with DDP or FSDP2. The loss is wrapped and not the model, so a method needs no code for it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -11,131 +11,165 @@ from torch import Tensor, nn
 
 from tarry.checkpoint.tensors import distinct_state
 from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
-from tarry.training.shards import own_rows, split_like
+from tarry.training.shards import local_rows, shard_like
 
-Loss = Callable[[], Tensor]  # of some rows, weighted by their share of the whole batch
+# This runs the forward pass of a micro-batch, and returns its loss weighted by its share of the whole batch.
+LossFunction = Callable[[], Tensor]
 
 
 class Parallelism:
-    """This one is for a process that is alone."""
+    """How a step is divided among processes. This base class serves a single process."""
 
     def __init__(self, group: ProcessGroup = SINGLE_PROCESS) -> None:
         self.group = group
-        self.shards: dict[int, nn.Parameter] = {}  # what the optimiser moves in place of a weight, by the weight's id
+        self.shards: dict[int, nn.Parameter] = {}  # id of a weight -> the shard that the optimiser updates instead
 
-    def parts(self, rows: Tensor, accumulation: int) -> tuple[Tensor, ...]:
-        """This process's rows, for each of its passes. All make the same number of passes."""
-        own = rows.tensor_split(self.group.size)[self.group.rank]
-        return own.tensor_split(min(accumulation, len(rows) // self.group.size))
+    def micro_batches(self, rows: Tensor, accumulation: int) -> tuple[Tensor, ...]:
+        """Split this process's share of a batch. Every process gets the same number of micro-batches."""
+        local_batch = rows.tensor_split(self.group.size)[self.group.rank]
+        return local_batch.tensor_split(min(accumulation, len(rows) // self.group.size))
 
-    def backward(self, loss: Loss, is_last: bool) -> None:
-        """After the last pass, gradients are those of the whole batch: None where no process used a weight."""
-        if (total := loss()).requires_grad:  # not if no token met a part that trains
-            total.backward()
+    def forward_backward(self, compute_loss: LossFunction, is_last: bool) -> None:
+        """Accumulate the gradients of one micro-batch.
+
+        After the last, they are those of the whole batch. A weight that no process used has a gradient of None.
+        """
+        loss = compute_loss()
+        if loss.requires_grad:  # It does not if every token skipped the trainable modules.
+            loss.backward()
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
-        """After the optimiser's step, the weights are whole again, and may be changed in place."""
+    def full_weights(self) -> Iterator[None]:
+        """Within this context the model holds its full, current weights, and changes made in place are kept."""
         yield
 
-    def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-        """This process's rows of the tensors that a checkpoint splits. None if it splits none."""
+    def checkpoint_shard(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+        """Returns the rows that this process writes to a checkpoint, or None if checkpoints are not sharded."""
         return None
 
     def close(self) -> None:
-        """Leave the model as an ordinary one."""
+        """Remove the hooks that were put on the model's weights."""
 
 
-class _Step(nn.Module):
-    """What PyTorch wraps: the whole objective, since losses read the head outside the model's `forward`."""
+class _LossModule(nn.Module):
+    """The module that DDP or FSDP wraps. It runs the whole loss, which reads the head outside the model's `forward`."""
 
     def __init__(self, weights: list[nn.Parameter], group: ProcessGroup) -> None:
         super().__init__()
-        self.weights, self.processes = nn.ParameterList(weights), group.size
-        # With this, a process in which no token met a part that trains still takes its turn in the backward pass.
-        self.anchor = nn.Parameter(torch.zeros(1, device=weights[0].device))
+        self.weights, self.world_size = nn.ParameterList(weights), group.size
+        # The loss always depends on this, so a process joins the backward pass even if it used no trainable weight.
+        self.dummy = nn.Parameter(torch.zeros(1, device=weights[0].device))
 
-    def forward(self, loss: Loss) -> Tensor:
-        return loss() * self.processes + 0 * self.anchor.sum()  # PyTorch averages over processes
+    def forward(self, compute_loss: LossFunction) -> Tensor:
+        # PyTorch averages gradients over processes, and the factor turns that average into a sum.
+        return compute_loss() * self.world_size + 0 * self.dummy.sum()
 
 
-class Replicated(Parallelism):
-    def __init__(self, group: ProcessGroup, trained: list[nn.Parameter]) -> None:
+class DDPParallelism(Parallelism):
+    def __init__(self, group: ProcessGroup, trainable: list[nn.Parameter]) -> None:
         super().__init__(group)
-        self._step = nn.parallel.DistributedDataParallel(_Step(trained, group), find_unused_parameters=True)
+        self._ddp = nn.parallel.DistributedDataParallel(_LossModule(trainable, group), find_unused_parameters=True)
 
-    def backward(self, loss: Loss, is_last: bool) -> None:
-        with nullcontext() if is_last else self._step.no_sync():
-            self._step(loss).backward()
+    def forward_backward(self, compute_loss: LossFunction, is_last: bool) -> None:
+        with nullcontext() if is_last else self._ddp.no_sync():
+            self._ddp(compute_loss).backward()
 
     def close(self) -> None:
-        del self._step  # and with it, its hooks on the weights
+        del self._ddp  # Deleting the wrapper removes its hooks.
 
 
-class Sharded(Parallelism):
-    """All matrices are one unit. A unit for each block would wait for ever on a process whose tokens all skip it."""
+class FSDPParallelism(Parallelism):
+    """Shards the matrices and replicates the other weights.
+
+    All matrices form one FSDP unit. With a unit for each block, a process whose tokens all skipped a block would never
+    join that block's all-gather, and the others would wait for ever.
+    """
 
     def __init__(self, group: ProcessGroup, model: nn.Module, matrices: list[nn.Parameter]) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         super().__init__(group)
-        step, mesh = _Step(matrices, group), init_device_mesh(matrices[0].device.type, (group.size,))
-        self._step: Any = fully_shard(step, mesh=mesh, reshard_after_forward=False, ignored_params={step.anchor})
-        self._step.set_force_sum_reduction_for_comms(True)  # Gloo cannot average
-        shards = list(step.weights)
-        self._step.unshard()
-        gathered = {id(old): new for old, new in zip(matrices, step.weights, strict=True)}
+        unit = _LossModule(matrices, group)
+        mesh = init_device_mesh(matrices[0].device.type, (group.size,))
+        self._fsdp: Any = fully_shard(unit, mesh=mesh, reshard_after_forward=False, ignored_params={unit.dummy})
+        self._fsdp.set_force_sum_reduction_for_comms(True)  # Gloo has no averaging reduction.
+
+        # `unit.weights` now lists the shards. After `unshard` it lists the full weights, which the model must use.
+        shards = list(unit.weights)
+        self._fsdp.unshard()
+        replacements = {id(original): full for original, full in zip(matrices, unit.weights, strict=True)}
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
-                setattr(module, name, gathered.get(id(weight), weight))
-        self.shards = {id(weight): shard for weight, shard in zip(step.weights, shards, strict=True)}
-        self._trained, self._used = [own for own in model.parameters() if own.requires_grad], set[int]()
-        self._hooks = [own.register_hook(partial(self._note, at)) for at, own in enumerate(self._trained)]
+                setattr(module, name, replacements.get(id(weight), weight))
+        self.shards = {id(full): shard for full, shard in zip(unit.weights, shards, strict=True)}
 
-    def _note(self, number: int, gradient: Tensor) -> None:
-        self._used.add(number)
+        self._trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        self._used: set[int] = set()  # indices into `_trainable` of the weights that got a gradient in this step
+        self._hooks = [
+            weight.register_hook(partial(self._mark_used, index)) for index, weight in enumerate(self._trainable)
+        ]
 
-    def backward(self, loss: Loss, is_last: bool) -> None:
-        for weight in self._trained:  # FSDP needs every process to bring the same gradients
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        self._step.set_requires_gradient_sync(is_last)
-        self._step.set_reshard_after_backward(is_last)
-        self._step(loss).backward()
-        if not is_last:
-            return
-        used, self._used = set[int]().union(*self.group.gather(self._used)), set()
-        for number, weight in enumerate(self._trained):
-            if number not in used:
+    def _mark_used(self, index: int, gradient: Tensor) -> None:
+        self._used.add(index)
+
+    def forward_backward(self, compute_loss: LossFunction, is_last: bool) -> None:
+        for weight in self._trainable:  # FSDP needs gradients for the same weights from every process.
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        self._fsdp.set_requires_gradient_sync(is_last)
+        self._fsdp.set_reshard_after_backward(is_last)
+        self._fsdp(compute_loss).backward()
+        if is_last:
+            self._drop_unused_gradients()
+            self._average_replicated_gradients()
+
+    def _drop_unused_gradients(self) -> None:
+        """The optimiser must skip a weight that no process used, as it would in a single process."""
+        used_anywhere = set[int]().union(*self.group.gather(self._used))
+        self._used = set()
+        for index, weight in enumerate(self._trainable):
+            if index not in used_anywhere:
                 self.shards.get(id(weight), weight).grad = None
-        if small := [own.grad for own in self._trained if own.grad is not None]:
-            dist.all_reduce(sums := torch.cat([own.flatten().float() for own in small]))
-            for gradient, total in zip(small, sums.split([own.numel() for own in small]), strict=True):
-                gradient.copy_(total.view_as(gradient) / self.group.size)
+
+    def _average_replicated_gradients(self) -> None:
+        """FSDP has moved the matrices' gradients to their shards, so those that remain are of replicated weights."""
+        gradients = [weight.grad for weight in self._trainable if weight.grad is not None]
+        if not gradients:
+            return
+        flat = torch.cat([gradient.flatten().float() for gradient in gradients])
+        dist.all_reduce(flat)
+        totals = flat.split([gradient.numel() for gradient in gradients])
+        for gradient, total in zip(gradients, totals, strict=True):
+            gradient.copy_(total.view_as(gradient) / self.group.size)
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
-        self._step.unshard()
+    def full_weights(self) -> Iterator[None]:
+        self._fsdp.unshard()
         yield
         with torch.no_grad():
-            for weight in self._trained:
+            for weight in self._trainable:
                 if (shard := self.shards.get(id(weight))) is not None:
-                    shard.copy_(split_like(shard, weight.detach()))
+                    shard.copy_(shard_like(shard, weight.detach()))
 
-    def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: own_rows(x, self.group.rank, self.group.size) for name, x in tensors.items() if x.ndim > 1}
+    def checkpoint_shard(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        rank, world_size = self.group.rank, self.group.size
+        return {name: local_rows(tensor, rank, world_size) for name, tensor in tensors.items() if tensor.ndim > 1}
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
 
-def parallelism_for(group: ProcessGroup, model: nn.Module, parallel: str) -> Parallelism:
+def parallelise(group: ProcessGroup, model: nn.Module, strategy: str) -> Parallelism:
+    """Prepare the model for training across the group. `strategy` is the setting `parallel`."""
     if group.size == 1:
         return Parallelism()
-    for tensor in distinct_state(model).values():  # a fit may differ between devices in its last digits
+    for tensor in distinct_state(model).values():  # Weights that were fitted to data may round differently by device.
         dist.broadcast(tensor, 0)
-    trained = [own for own in model.parameters() if own.requires_grad]
-    kind = max(trained, key=Tensor.numel).dtype  # a unit has one type
-    matrices = [own for own in trained if own.ndim > 1 and own.dtype == kind]
-    return Sharded(group, model, matrices) if parallel == "fsdp" and matrices else Replicated(group, trained)
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    dtype = max(trainable, key=Tensor.numel).dtype  # The weights of an FSDP unit must have one dtype.
+    matrices = [weight for weight in trainable if weight.ndim > 1 and weight.dtype == dtype]
+    if strategy == "fsdp" and matrices:
+        return FSDPParallelism(group, model, matrices)
+    return DDPParallelism(group, trainable)

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started for one run. A process that is alone is a team of one."""
+"""The processes that `torchrun` started for one run. Without `torchrun`, the group has a single process."""
 
 import atexit
 import logging
@@ -22,73 +22,78 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(days=7)  # the others wait while the leader tokenises; one that dies is noticed at once
-LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
+# The other ranks may wait a long time while rank 0 tokenises. A process that dies is noticed at once all the same.
+TIMEOUT = timedelta(days=7)
+PEER_LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """Collectives on Python objects. Every process must call the same methods in the same order."""
+
     rank: int = 0
     size: int = 1
-    channel: Any = None  # for Python values
+    torch_group: Any = None  # the `torch.distributed` group that carries the objects; None is the default group
 
     @property
     def is_rank_zero(self) -> bool:
-        """The leader alone writes what there is one of."""
+        """Rank 0 alone prints, and writes every file but the shards of a checkpoint."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, by rank."""
+        """Returns every process's value, in the order of their ranks."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.channel)
+            dist.all_gather_object(values, value, self.torch_group)
         return values
 
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Every process's result. A mistake in one is raised in all."""
+    def on_every_rank(self, function: Callable[[], T]) -> list[T]:
+        """Call a function in every process and gather the results. A TarryError or OSError in one is raised in all."""
         if self.size == 1:
-            return [work()]
-        outcome: Any
+            return [function()]
+        local_outcome: Any
         try:
-            outcome = work()
+            local_outcome = function()
         except (TarryError, OSError) as error:
-            outcome = error
-        outcomes = self.gather(outcome)
-        for own in (outcome, *outcomes):
-            if isinstance(own, Exception):
-                raise own
+            local_outcome = error
+        outcomes = self.gather(local_outcome)
+        for outcome in (local_outcome, *outcomes):  # The local error comes first, because it still has its traceback.
+            if isinstance(outcome, Exception):
+                raise outcome
         return outcomes
 
-    def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """The leader does it, and the others wait for the result."""
-        result: Any = self.each(lambda: work() if self.is_rank_zero else None)[0]
+    def on_rank_zero(self, function: Callable[[], T]) -> T:
+        """Call a function on rank 0 only, and return its result in every process."""
+        result: Any = self.on_every_rank(lambda: function() if self.is_rank_zero else None)[0]
         return result
 
 
 SINGLE_PROCESS = ProcessGroup()
-has_followed = False  # whether another process led this one's last run, and so has told of it
+# This is true if the process was not rank 0 in its latest run. The command reads it, so that only rank 0 prints.
+has_followed = False
 
 
 @contextmanager
-def joined(parallel: str, out: Path, device: str = "auto") -> Iterator[ProcessGroup]:
-    """Processes that were given different folders each train alone."""
+def join_process_group(parallel: str, out: Path, device: str = "auto") -> Iterator[ProcessGroup]:
+    """Join the other processes under `torchrun`. If they were given different folders, each trains alone."""
     global has_followed
     has_followed = False
-    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
-    if is_launched and torch.cuda.is_available():
+    under_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    if under_torchrun and torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    if parallel == "none" or not is_launched:
+    if parallel == "none" or not under_torchrun:
         yield SINGLE_PROCESS
         return
     if os.environ.get("RANK") == "0":
         logger.warning("joining %s processes; for each to train alone, set parallel=none", os.environ["WORLD_SIZE"])
     try:
-        group = _everyone() if len(set(_everyone().gather(str(out)))) == 1 else SINGLE_PROCESS
+        folders = set(_world_group().gather(str(out)))
+        group = _world_group() if len(folders) == 1 else SINGLE_PROCESS
         has_followed = not group.is_rank_zero
         _check_devices(group, choose_device(device))
         yield group
     except RuntimeError as error:
-        if not LOST.search(str(error)):
+        if not PEER_LOST.search(str(error)):
             raise
         raise TarryError(f"another process of this run has stopped; the same command resumes {out}") from error
 
@@ -97,14 +102,15 @@ def _check_devices(group: ProcessGroup, device: torch.device) -> None:
     if group.size == 1 or device.type == "cpu":
         return
     if device.type != "cuda":
-        raise TarryError(f"processes cannot share a run on {device.type}; set device=cpu, or start only one")
-    if len(set(group.gather(str(torch.cuda.get_device_properties(device).uuid)))) < group.size:
-        raise TarryError("two processes would share a GPU; start one for each, and leave the device at auto")
+        raise TarryError(f"several processes cannot train together on {device.type}; set device=cpu, or start only one")
+    gpus = set(group.gather(str(torch.cuda.get_device_properties(device).uuid)))
+    if len(gpus) < group.size:
+        raise TarryError("two processes would share a GPU; start one process per GPU, and leave device at auto")
 
 
 @cache
-def _everyone() -> ProcessGroup:
+def _world_group() -> ProcessGroup:
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return ProcessGroup(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+    return ProcessGroup(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=TIMEOUT))

@@ -1,4 +1,4 @@
-"""`tarry.train`: from settings and text to a calibrated model in a folder."""
+"""`tarry.train`: train a model, calibrate its routers, and save it in a run folder."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -23,13 +23,13 @@ from tarry.settings import last_value
 from tarry.training.costs import weight_memory
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
-from tarry.training.process_group import joined
-from tarry.training.settings import DataSettings, StepSettings, TrainSettings
+from tarry.training.process_group import join_process_group
+from tarry.training.settings import DataSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,
     FINE_TUNING_LENGTH,
     Source,
-    base_of,
+    base_model_path,
     from_scratch_config,
     identity_of,
     parse_settings,
@@ -37,7 +37,7 @@ from tarry.training.setup import (
     tokenizer_for,
     training_data_for,
 )
-from tarry.training.trainer import Trainer, check_can_step
+from tarry.training.trainer import Trainer, check_can_train
 
 
 def train(
@@ -50,88 +50,98 @@ def train(
     settings: Mapping[str, Any] | None = None,
     **more_settings: Any,
 ) -> dict[str, Any]:
-    """Train, or fine-tune the model `start_from`; then calibrate and save. The same call again resumes.
+    """Train a model, or fine-tune the model `start_from`; then calibrate and save it. Repeat the call to resume.
 
-    Data is files, or a task such as `task:addition`; with none it reads the text that ships with Python.
+    `data` is files, or a task such as `task:addition`. By default it is the text that ships with Python.
     Settings come as a mapping, as keywords, or both. Under `torchrun`, every process makes the same call.
-    Returns the run's result, with its `folder`.
+    Returns the run's result, which includes its `folder`.
     """
     settings = {**(settings or {}), **more_settings}
-    start_from = base_of(start_from, settings)
+    start_from = base_model_path(start_from, settings)
     base = None if start_from is None else load(start_from, weights="float32", device="cpu")
+    pretrained = base is not None
     method = method or last_value(settings, "train.method", base.config.method if base else DEFAULT_METHOD)
-    given, run, text = parse_settings(method, settings, fine_tunes=base is not None)
-    model = None if base is None else converted(base, method, given, run.seed)
-    config = model.config if model else from_scratch_config(method, given, run, text)
-    length = run.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
+    model_settings, train_settings, data_settings = parse_settings(method, settings, fine_tuning=pretrained)
+    # A model that trains from scratch is built later, when its tokenizer is known.
+    model = None if base is None else converted(base, method, model_settings, train_settings.seed)
+    config = model.config if model else from_scratch_config(method, model_settings, train_settings, data_settings)
+    length = train_settings.row_length(config.shape.context, FINE_TUNING_LENGTH if pretrained else config.shape.context)
     if base is not None:
         base.require_tokenizer()
+    out = Path(out or f"runs/{config.method}")
 
-    with joined(run.parallel, out := Path(out or f"runs/{config.method}"), run.device) as group:
-        device, progress = choose_device(run.device), progress and group.is_rank_zero
-        check_can_step(run, group)
+    with join_process_group(train_settings.parallel, out, train_settings.device) as group:
+        device = choose_device(train_settings.device)
+        progress = progress and group.is_rank_zero
+        check_can_train(train_settings, group)
         with torch.random.fork_rng(devices=[]):
-            needed = sum(weight_memory(model or Model(config), run, base is not None, group.size).values())
-        check_memory(needed, device, "training this model", "choose a smaller one, or see what --dry-run says")
-        source = source_of(data, run, text)
+            memory = weight_memory(model or Model(config), train_settings, pretrained, group.size)
+        remedy = "choose a smaller one, or see what --dry-run says"
+        check_memory(sum(memory.values()), device, "training this model", remedy)
+        source = source_of(data, train_settings, data_settings)
         identity = {
             "method": config.method,
-            "text": group.on_rank_zero(lambda: identity_of(source, RunFolder.text_of(out))),
+            "text": group.on_rank_zero(lambda: identity_of(source, RunFolder.recorded_text_identity(out))),
             "start_from": base.fingerprint() if base else None,
-            "train": run.identity("method", "size"),
-            "data": text.model_dump(),
+            "train": train_settings.identity("method", "size"),
+            "data": data_settings.model_dump(),
         } | config.values()
+
         with RunFolder.claim(out, identity, group) as folder:
-            if (result := folder.result()) is None:
-                model = model or _untrained(
-                    config, group.on_rank_zero(partial(_tokenizer, folder, text, config, source)), run
-                )
-                tokenizer = model.require_tokenizer()
-                lesson = training_data_for(folder, source, tokenizer, text, length, run.validation_tokens, progress)
-                group.on_rank_zero(partial(format.save, folder.path, model, tokenizer, weights=False))
-                model.to(device)
-                if base is not None:
-                    fit_added_parts(model, base, *lesson.calibration)
-                loop = Trainer(model, partial(distinct_state, model), run, lesson, folder, pretrained=base is not None)
-                loop.run(progress)
-                result = group.on_rank_zero(partial(_finish, loop, progress))
-            return {"folder": str(folder.path)} | result
+            if (result := folder.result()) is not None:
+                return {"folder": str(folder.path)} | result
+            if model is None:
+                tokenizer_files = group.on_rank_zero(partial(_tokenizer_files, folder, data_settings, config, source))
+                model = _new_model(config, Tokenizer(tokenizer_files), train_settings.seed)
+            tokenizer = model.require_tokenizer()
+            training_data = training_data_for(
+                folder, source, tokenizer, data_settings, length, train_settings.validation_tokens, progress
+            )
+            group.on_rank_zero(partial(format.save, folder.path, model, tokenizer, weights=False))
+            model.to(device)
+            if base is not None:
+                fit_added_parts(model, base, *training_data.calibration)
+            trainer = Trainer(model, partial(distinct_state, model), train_settings, training_data, folder, pretrained)
+            trainer.run(progress)
+            return {"folder": str(folder.path)} | group.on_rank_zero(partial(_finish, trainer, training_data, progress))
 
 
-def _tokenizer(folder: RunFolder, text: DataSettings, config: ModelConfig, source: Source) -> dict[str, bytes]:
-    began = (folder.path / format.CONFIG).exists()  # written after the tokenizer's files
-    return (Tokenizer.load(folder.path) if began else tokenizer_for(text, config, source)).files
+def _tokenizer_files(
+    folder: RunFolder, settings: DataSettings, config: ModelConfig, source: Source
+) -> dict[str, bytes]:
+    """A resumed run reads the tokenizer that it saved, which is complete if the config, written after it, exists."""
+    if (folder.path / format.CONFIG).exists():
+        return Tokenizer.load(folder.path).files
+    return tokenizer_for(settings, config, source).files
 
 
 @torch.no_grad()
-def _untrained(config: ModelConfig, tokenizer_files: Mapping[str, bytes], run: TrainSettings) -> Model:
-    tokenizer = Tokenizer(tokenizer_files)
+def _new_model(config: ModelConfig, tokenizer: Tokenizer, seed: int) -> Model:
     config = ModelConfig.parse(config.method, config.values(), {"vocab_size": tokenizer.vocab_size})
-    model = untrained(config, tokenizer, run.seed)
-    for block in model.block_list():  # every block starts as the identity, which trains markedly faster
-        for output in block.output_maps():
-            output.weight.zero_()
+    model = untrained(config, tokenizer, seed)
+    for block in model.block_list():  # Every block starts as the identity, which trains markedly faster.
+        for projection in block.output_maps():
+            projection.weight.zero_()
     return model
 
 
-def _finish(loop: Trainer, progress: bool) -> dict[str, Any]:
-    model, folder = loop.model, loop.folder
-    calibrate(model, *loop.lesson.calibration, progress=progress)
-    loop.validate(loop.settings.steps)
+def _finish(trainer: Trainer, data: TrainingData, progress: bool) -> dict[str, Any]:
+    """Calibrate, save and evaluate the trained model, and return the run's result."""
+    model, folder, settings = trainer.model, trainer.folder, trainer.settings
+    calibrate(model, *data.calibration, progress=progress)
+    trainer.validate(settings.steps)
     format.save(folder.path, model, model.tokenizer)
-    folder.finish(result := _result(model, loop.lesson, loop.settings, progress))
-    return result
 
-
-def _result(model: Model, lesson: TrainingData, run: StepSettings, progress: bool) -> dict[str, Any]:
     parameters = sum(weight.numel() for weight in model.parameters())
-    timed_tokens = max(16, min(512, 4 * run.steps, 10**10 // parameters))  # a sliver of the run's own time
-    table = budget_table(model, lesson.validation, timed_tokens, progress, score=lesson.score, timed_rows=lesson.timed)
-    return {
+    timed_tokens = max(16, min(512, 4 * settings.steps, 10**10 // parameters))  # Timing stays short beside the run.
+    table = budget_table(model, data.validation, timed_tokens, progress, score=data.score, timed_rows=data.timed)
+    result = {
         "method": model.config.method,
         "parameters": parameters,
-        "steps": run.steps,
-        "tokens": run.steps * run.batch_size * lesson.row_length,
-        "validation": asdict(lesson.score(model, lesson.validation, None)),
+        "steps": settings.steps,
+        "tokens": settings.steps * settings.batch_size * data.row_length,
+        "validation": asdict(data.score(model, data.validation, None)),
         "budgets": [asdict(row) for row in table],
     }
+    folder.finish(result)
+    return result

@@ -1,4 +1,7 @@
-"""Tensors that may be split between processes by their rows. `torch.distributed.tensor` is slow to import."""
+"""Helpers that accept both ordinary tensors and the DTensors that FSDP shards by rows.
+
+`torch.distributed.tensor` is slow to import, so a DTensor is recognised by its methods and not by its type.
+"""
 
 from typing import Any
 
@@ -9,18 +12,18 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def own_rows(tensor: Any, rank: int, processes: int) -> Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor.tensor_split(processes)[rank]
+def local_rows(tensor: Any, rank: int, world_size: int) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor.tensor_split(world_size)[rank]
 
 
-def split_like(pattern: Any, tensor: Tensor) -> Tensor:
-    """This process's part of a tensor that every process holds whole."""
-    if not is_sharded(pattern) or tensor.ndim == 0:
+def shard_like(reference: Any, tensor: Tensor) -> Tensor:
+    """Shard a tensor that every process holds in full, in the same way as `reference`. It needs no communication."""
+    if not is_sharded(reference) or tensor.ndim == 0:
         return tensor
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(tensor, pattern.device_mesh, pattern.placements, src_data_rank=None)
+    return distribute_tensor(tensor, reference.device_mesh, reference.placements, src_data_rank=None)

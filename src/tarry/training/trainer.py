@@ -1,14 +1,20 @@
-"""The loop of optimiser steps. Each step is a function of the weights, the optimiser's state and its number."""
+"""The training loop.
+
+A step depends only on the weights, the optimiser's state and the step's number, so a resumed run is bit-identical.
+"""
 
 import logging
 import math
+import signal
+import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,21 +28,132 @@ from tarry.model.core.trace import Measure
 from tarry.progress import progress_bar
 from tarry.training.data import Objective, TrainingData
 from tarry.training.folder import RunFolder
-from tarry.training.interrupts import deferred_interrupt
 from tarry.training.optimizer import Optimizer, rate_factor
-from tarry.training.parallel import Parallelism, parallelism_for
+from tarry.training.parallel import Parallelism, parallelise
 from tarry.training.process_group import ProcessGroup
 from tarry.training.settings import StepSettings
-from tarry.training.tensorboard import writer_type
+from tarry.training.tensorboard import require_summary_writer
 
 logger = logging.getLogger(__name__)
 
 
-def check_can_step(settings: StepSettings, group: ProcessGroup) -> None:
+@dataclass
+class Trainer:
+    model: Model
+    checkpoint_state: Callable[[], Mapping[str, Tensor]]  # It returns the model's tensors that training can change.
+    settings: StepSettings
+    lesson: TrainingData
+    folder: RunFolder
+    pretrained: bool = True  # A pretrained model gets lower default learning rates, and AdamW.
+    title: str = "training"  # the label of the progress bar
+
+    def run(self, progress: bool) -> None:
+        """Train to the last step, starting from the folder's checkpoint if it has one."""
+        settings, group = self.settings, self.folder.group
+        with closing(parallelise(group, self.model, settings.parallel)) as self._parallelism:
+            steps_done = self._start_or_resume()
+            with (
+                _deferred_interrupt() as interrupted,
+                progress_bar(self.title, settings.steps, show=progress, start=steps_done) as advance,
+                torch.random.fork_rng(devices=[]),
+            ):
+                for step in range(steps_done + 1, settings.steps + 1):
+                    loss = self._step(step)
+                    advance(step, f"loss {loss:.3f}")
+                    if settings.validate_every and step % settings.validate_every == 0 and step < settings.steps:
+                        group.on_rank_zero(partial(self.validate, step))
+                    should_stop = any(group.gather(interrupted.is_set()))
+                    if should_stop or step % settings.checkpoint_every == 0 or step == settings.steps:
+                        self._save_checkpoint(step)
+                    if should_stop:
+                        raise KeyboardInterrupt
+        if any(group.gather(interrupted.is_set())):  # The signal came during the last checkpoint.
+            raise KeyboardInterrupt
+        del self._parallelism, self._optimizer
+        self.model.eval()
+
+    def validate(self, step: int) -> None:
+        score = self.lesson.score(self.model, self.lesson.validation, None)
+        quality = {"validation_loss": score.loss}
+        if score.accuracy is not None:
+            quality["accuracy"] = score.accuracy
+        self.folder.log(step=step, **quality, budget_realised=score.budget_realised, layers=score.layers)
+
+    def _start_or_resume(self) -> int:
+        """Build the optimiser, restore any checkpoint, and return the number of steps already done."""
+        with self._parallelism.full_weights():
+            steps_done = self.folder.checkpoint.restore(self.checkpoint_state())
+        self._optimizer = Optimizer(self.model, self.settings, self.pretrained, self._parallelism.shards)
+        self.folder.group.on_every_rank(partial(self._optimizer.restore, self.folder.checkpoint.optimizer_state()))
+        self.model.train()
+        self.model.activation_checkpointing = self.settings.activation_checkpointing
+        if self.settings.tensorboard:
+            self.folder.start_tensorboard()
+        if steps_done:
+            logger.warning("resuming %s at step %d", self.folder.path, steps_done)
+        else:
+            self._save_checkpoint(0)
+        return steps_done
+
+    def _step(self, step: int) -> float:
+        """Take one optimiser step, and return its loss. `step` counts from 1, as in the logs."""
+        settings, data, start_time = self.settings, self.lesson, time.perf_counter()
+        step_index = step - 1
+        should_log = step % settings.log_every == 0 or step in (1, settings.steps)
+        stats = RoutingStats() if should_log else None
+        seed = int(np.random.default_rng([settings.seed, step_index]).integers(2**32))
+        torch.manual_seed(seed)  # A plugin may draw from PyTorch's global generator.
+
+        rows = data.batch(step_index, settings.batch_size, settings.seed)
+        measures: list[Measure] = []
+        losses = accumulate_gradients(
+            self.model, rows, data.objective, settings, seed, stats, measures, self._parallelism
+        )
+        gradient_norm = self._optimizer.clip()
+        if not math.isfinite(sum(losses.values()) + gradient_norm):
+            raise self._divergence_error("the loss or its gradient", step)
+        self._optimizer.step(step_index)
+        with self._parallelism.full_weights():
+            self.model.after_step(step, settings.steps, measures)
+
+        if stats is not None:
+            tokens = len(rows) * data.row_length
+            self.folder.log(
+                step=step,
+                tokens=step * tokens,
+                **losses,
+                gradient_norm=gradient_norm,
+                rate_factor=rate_factor(step_index, settings),
+                tokens_per_second=round(tokens / (time.perf_counter() - start_time)),
+                layers=stats.by_layer(),
+            )
+        return losses["loss"]
+
+    def _save_checkpoint(self, step: int) -> None:
+        if step:
+            # No loss has been computed since the last update, and even finite weights can overflow in a forward pass.
+            row = self.lesson.validation[:1]
+            loss = self.folder.group.on_rank_zero(lambda: self.lesson.score(self.model, row, None).loss)
+            if not math.isfinite(loss):
+                raise self._divergence_error("the loss", step)
+        self.folder.checkpoint.save(step, self.checkpoint_state(), self._optimizer.state(), self._parallelism)
+
+    def _divergence_error(self, quantity: str, step: int) -> TarryError:
+        return TarryError(
+            f"{quantity} is not finite at step {step}, and {self.folder.path} keeps the last good checkpoint; "
+            "try a lower learning rate, in another folder"
+        )
+
+
+def check_can_train(settings: StepSettings, group: ProcessGroup) -> None:
+    """Refuse settings that the loop would fail on, before anything is written."""
     if settings.tensorboard:
-        writer_type()
+        require_summary_writer()
     if settings.batch_size < group.size:
-        raise TarryError(f"a batch_size of {settings.batch_size} cannot feed {group.size} processes; use fewer")
+        raise TarryError(
+            f"a batch_size of {settings.batch_size} cannot be split among {group.size} processes; "
+            "raise it, or start fewer processes"
+        )
 
 
 def accumulate_gradients(
@@ -47,142 +164,72 @@ def accumulate_gradients(
     seed: int = 0,
     stats: RoutingStats | None = None,
     measures: list[Measure] | None = None,
-    spread: Parallelism | None = None,
+    parallelism: Parallelism | None = None,
 ) -> dict[str, float]:
-    """Returns the loss, and each auxiliary loss before its weight. It adds to `stats` and `measures`.
+    """Run a batch forward and backward, in micro-batches. Returns the loss and the unweighted auxiliary losses.
 
-    Every process is given the whole batch, and gets the results of all.
+    It adds the batch's routing statistics to `stats`, and the inputs of `model.after_step` to `measures`.
+    Every process passes the whole batch, computes its share, and receives the results for the whole batch.
     """
-    mixed = settings.precision == "bfloat16" or (settings.precision == "auto" and bfloat16_pays(model.device))
-    losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
-    spread, seen, measured = spread or Parallelism(), RoutingStats(), list[Measure]()
+    parallelism = parallelism or Parallelism()
+    use_bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and bfloat16_pays(model.device))
+    local_losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
+    local_stats = RoutingStats()
+    local_measures: list[Measure] = []
 
-    def weighted_loss(part: Tensor) -> Tensor:
-        share = len(part) / len(rows)
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
-            loss, output = objective(model, part.to(model.device), seed)
-        for name, value in {"loss": loss, **{f"{k}_loss": v for k, v in output.trace.losses().items()}}.items():
-            losses[name] += value.detach() * share
+    def weighted_loss(micro_batch: Tensor) -> Tensor:
+        share = len(micro_batch) / len(rows)
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=use_bfloat16):
+            loss, output = objective(model, micro_batch.to(model.device), seed)
+        local_losses["loss"] += loss.detach() * share
+        for name, aux_loss in output.trace.losses().items():
+            local_losses[f"{name}_loss"] += aux_loss.detach() * share
         if stats is not None:
-            seen.add(output.trace)
-        measured.extend(output.trace.measures)
+            local_stats.add(output.trace)
+        local_measures.extend(output.trace.measures)
         return (loss + output.auxiliary_loss) * share
 
-    for part in (parts := spread.parts(rows, settings.accumulation)):
-        spread.backward(partial(weighted_loss, part), is_last=part is parts[-1])
-    totals = Counter[str]()
-    for own, routing in spread.group.gather(({name: float(value) for name, value in losses.items()}, seen)):
-        totals.update(own)
+    micro_batches = parallelism.micro_batches(rows, settings.accumulation)
+    for micro_batch in micro_batches:
+        parallelism.forward_backward(partial(weighted_loss, micro_batch), is_last=micro_batch is micro_batches[-1])
+
+    total_losses = Counter[str]()
+    local_values = {name: float(loss) for name, loss in local_losses.items()}
+    for rank_losses, rank_stats in parallelism.group.gather((local_values, local_stats)):
+        total_losses.update(rank_losses)
         if stats is not None:
-            stats.merge(routing)
+            stats.merge(rank_stats)
     if measures is not None:
-        measures += gathered_measures(measured, model, spread.group)
-    return dict(totals)
+        measures += gather_measures(local_measures, model, parallelism.group)
+    return dict(total_losses)
 
 
-def gathered_measures(measures: list[Measure], model: Model, group: ProcessGroup) -> list[Measure]:
-    """So that controllers act alike in every process."""
+def gather_measures(measures: list[Measure], model: Model, group: ProcessGroup) -> list[Measure]:
+    """Collect every process's measures, so that `model.after_step` makes the same changes in all of them."""
     if group.size == 1:
         return measures
-    parts: list[nn.Module] = list(model.parts())
-    sent = [(parts.index(own.part), own.name, own.total.cpu(), own.tokens) for own in measures]
+    parts: list[nn.Module] = list(model.parts())  # A module is sent as its index in this list.
+    sent = [(parts.index(measure.part), measure.name, measure.total.cpu(), measure.tokens) for measure in measures]
     received = chain.from_iterable(group.gather(sent))
-    return [Measure(parts[at], name, total.to(model.device), tokens) for at, name, total, tokens in received]
+    return [Measure(parts[index], name, total.to(model.device), tokens) for index, name, total, tokens in received]
 
 
-@dataclass
-class Trainer:
-    model: Model
-    changing: Callable[[], Mapping[str, Tensor]]  # the part of the model's state that a checkpoint must hold
-    settings: StepSettings
-    lesson: TrainingData
-    folder: RunFolder
-    pretrained: bool = True
-    title: str = "training"
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM only sets the event, so that the step can finish. A second interrupts at once."""
+    interrupted = threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # Only the main thread can handle signals.
+        yield interrupted
+        return
 
-    def run(self, progress: bool) -> None:
-        """From the folder's checkpoint, if it has one, to the last step."""
-        settings, group = self.settings, self.folder.group
-        with closing(parallelism_for(group, self.model, settings.parallel)) as self._spread:
-            start = self._start()
-            with (
-                deferred_interrupt() as interrupted,
-                progress_bar(self.title, settings.steps, show=progress, start=start) as advance,
-                torch.random.fork_rng(devices=[]),
-            ):
-                for done in range(start + 1, settings.steps + 1):
-                    advance(done, f"loss {self._step(done):.3f}")
-                    if settings.validate_every and done % settings.validate_every == 0 and done < settings.steps:
-                        group.on_rank_zero(partial(self.validate, done))
-                    stop = any(group.gather(interrupted.is_set()))
-                    if stop or done % settings.checkpoint_every == 0 or done == settings.steps:
-                        self._checkpoint(done)
-                    if stop:
-                        raise KeyboardInterrupt
-        if any(group.gather(interrupted.is_set())):  # during the last checkpoint
+    def handle(signal_number: int, frame: Any) -> None:
+        if interrupted.is_set():
             raise KeyboardInterrupt
-        del self._spread, self._optimizer
-        self.model.eval()
+        interrupted.set()
 
-    def validate(self, done: int) -> None:
-        score = self.lesson.score(self.model, self.lesson.validation, None)
-        quality = {"validation_loss": score.loss} | ({} if score.accuracy is None else {"accuracy": score.accuracy})
-        self.folder.log(step=done, **quality, budget_realised=score.budget_realised, layers=score.layers)
-
-    def _start(self) -> int:
-        """Returns the steps already done."""
-        with self._spread.changing():
-            start = self.folder.checkpoint.restore(self.changing())
-        self._optimizer = Optimizer(self.model, self.settings, self.pretrained, self._spread.shards)
-        self.folder.group.each(partial(self._optimizer.restore, self.folder.checkpoint.optimizer_state()))
-        self.model.train()
-        self.model.activation_checkpointing = self.settings.activation_checkpointing
-        if self.settings.tensorboard:
-            self.folder.mirror_metrics()
-        if start:
-            logger.warning("resuming %s at step %d", self.folder.path, start)
-        else:
-            self._checkpoint(0)
-        return start
-
-    def _step(self, done: int) -> float:
-        settings, step, began = self.settings, done - 1, time.perf_counter()
-        stats = RoutingStats() if done % settings.log_every == 0 or done in (1, settings.steps) else None
-        seed = int(np.random.default_rng([settings.seed, step]).integers(2**32))
-        torch.manual_seed(seed)  # for a user's part that draws from PyTorch's generator
-        rows, objective = self.lesson.batch(step, settings.batch_size, settings.seed), self.lesson.objective
-        measures: list[Measure] = []
-        losses = accumulate_gradients(self.model, rows, objective, settings, seed, stats, measures, self._spread)
-        gradient_norm = self._optimizer.clip()
-        if not math.isfinite(sum(losses.values()) + gradient_norm):
-            raise self._diverged("the loss or its gradient is", done)
-        self._optimizer.step(step)
-        with self._spread.changing():
-            self.model.after_step(done, settings.steps, measures)
-        if stats is not None:
-            tokens = len(rows) * self.lesson.row_length
-            self.folder.log(
-                step=done,
-                tokens=done * tokens,
-                **losses,
-                gradient_norm=gradient_norm,
-                rate_factor=rate_factor(step, settings),
-                tokens_per_second=round(tokens / (time.perf_counter() - began)),
-                layers=stats.by_layer(),
-            )
-        return losses["loss"]
-
-    def _checkpoint(self, done: int) -> None:
-        # The last update is not yet vouched for by a loss, and finite weights can still overflow in use.
-        row = self.lesson.validation[:1]
-        if done and not math.isfinite(
-            self.folder.group.on_rank_zero(lambda: self.lesson.score(self.model, row, None).loss)
-        ):
-            raise self._diverged("the loss is", done)
-        self.folder.checkpoint.save(done, self.changing(), self._optimizer.state(), self._spread)
-
-    def _diverged(self, what: str, done: int) -> TarryError:
-        return TarryError(
-            f"{what} not finite at step {done}, and {self.folder.path} keeps the last good checkpoint; "
-            "try a lower learning rate, in another folder"
-        )
+    previous_handlers = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
