@@ -1,4 +1,4 @@
-"""Runs the comparisons in benchmarks/comparisons, and prints the tables of docs/findings.md.
+"""Runs the comparisons in benchmarks/comparisons, and prints the tables of docs/results.
 
     python benchmarks/findings.py routing capacity surprise papers recall best \\
         --train prose.jsonl --test wikitext2-test.txt --out runs/findings

@@ -19,7 +19,7 @@ from training import step_times
 import tarry
 from tarry.evaluation import machine
 from tarry.evaluation.bench import spread_rows
-from tarry.evaluation.timing import Contender, race, warm_up
+from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
 from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
@@ -60,16 +60,16 @@ def decoding(arguments):
     """Adds each pathway to a pretrained int8 model, and times the models' decoding in turns, at batch size 1."""
     base = tarry.load(arguments.pretrained, weights="int8", device="cpu")
     text = torch.tensor(base.tokenizer.encode(arguments.test.read_text(encoding="utf-8")[:100_000]))
-    contenders = [Contender(tarry.convert(base, method)) for method in METHODS]
+    timed_models = [TimedModel(tarry.convert(base, method)) for method in METHODS]
     rounds = spread_rows(text, 11, 128)[:, None]
-    for contender in contenders:
-        warm_up(contender, rounds[0, :, :68], 64)
-    times = [seconds.decode for seconds in race(contenders, rounds, 64)]
+    for timed in timed_models:
+        warm_up(timed, rounds[0, :, :68], 64)
+    times = [seconds.decode for seconds in time_in_turns(timed_models, rounds, 64)]
     print_header("pathway", "decoding tokens/s", "÷ dense", "path")
-    for method, contender, seconds in zip(METHODS, contenders, times, strict=True):
+    for method, timed, seconds in zip(METHODS, timed_models, times, strict=True):
         relative_speed = statistics.median(map(truediv, times[0], seconds))
         print_row(
-            f"`{method}`", f"{64 / statistics.median(seconds):.0f}", f"{relative_speed:.2f}", contender.steps[-1].path
+            f"`{method}`", f"{64 / statistics.median(seconds):.0f}", f"{relative_speed:.2f}", timed.steps[-1].path
         )
 
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import tarry
 from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.machine import describe_device
-from tarry.evaluation.timing import Contender, Range, race
+from tarry.evaluation.timing import Range, TimedModel, time_in_turns
 
 NEW_TOKENS = 64
 FORMATS = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
@@ -76,7 +76,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         files = {weights: write_gguf(base, Path(folder), kind) for weights, kind in FORMATS.items()}
         for phase, context, storages in CASES:
-            engines = {("tarry", weights): Contender(ours[weights]) for weights in storages}
+            engines = {("tarry", weights): TimedModel(ours[weights]) for weights in storages}
             for weights in storages:
                 for flash in (False, True):
                     engines["llama", weights, flash] = LlamaEngine(files[weights], context + NEW_TOKENS, flash)
@@ -85,7 +85,7 @@ def main():
             rows = spread_rows(text, arguments.rounds, context + NEW_TOKENS)[:, None]
             check_agreement(engines, rows[0], context)
             tokens, rows = (context, rows[..., :context]) if phase == "prefill" else (NEW_TOKENS, rows)
-            times = race(list(engines.values()), rows, context, between=let_threads_sleep)
+            times = time_in_turns(list(engines.values()), rows, context, between=let_threads_sleep)
             speeds = {name: [tokens / x for x in getattr(own, phase)] for name, own in zip(engines, times, strict=True)}
             for weights in storages:
                 llama = max((speeds["llama", weights, flash] for flash in (False, True)), key=Range.of)

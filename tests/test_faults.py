@@ -51,6 +51,7 @@ sys.exit(main(sys.argv[2:]))
 
 
 @pytest.mark.parametrize("handler", ["SIG_IGN", "SIG_DFL"], ids=["the disk fills", "killed while writing"])
+@pytest.mark.slow
 def test_a_checkpoint_that_is_cut_short_leaves_the_last_one(corpus, tmp_path, handler, caplog):
     done = python(WITH_FILE_SIZE_LIMIT, handler, "train", "--data", corpus, "--out", tmp_path / "run", *as_flags(RUN))
     if handler == "SIG_IGN":
@@ -146,6 +147,7 @@ def git_hash(content):
     return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
 
 
+@pytest.mark.slow
 def test_a_cut_off_download_says_so_and_the_next_try_is_whole(run, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.truncates = contents(run), True

@@ -116,6 +116,7 @@ for path in map(Path, sys.argv[1:]):
 
 
 @pytest.mark.parametrize("unit", ["no line breaks ", "nospaceseither_"])
+@pytest.mark.slow
 def test_preparing_ten_times_the_text_takes_no_more_memory(tmp_path, unit):
     paths = [tmp_path / str(size) / "a.txt" for size in (400_000, 4_000_000)]
     for path in paths:

@@ -14,7 +14,7 @@ PARTIAL = ".partial"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, which atomically replaces `path` if the block succeeds."""
     partial = path.with_name(path.name + PARTIAL)
     try:
@@ -40,7 +40,7 @@ def json_bytes(value: Any) -> bytes:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_bytes(content)
 
 
@@ -48,7 +48,7 @@ def write_json(path: Path, value: Any) -> None:
     write_bytes(path, json_bytes(value))
 
 
-def read_whole(path: Path) -> bytes:
+def read_small_file(path: Path) -> bytes:
     """Reads a config or tokenizer file, and refuses one that is too large to be genuine."""
     try:
         with path.open("rb") as file:
@@ -60,7 +60,7 @@ def read_whole(path: Path) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    content = read_whole(path)
+    content = read_small_file(path)
     try:
         value = json.loads(content)
     except (ValueError, RecursionError) as error:

@@ -36,7 +36,7 @@ class Settings(BaseModel):
             value = values.get(str(name))
             raise TarryError(f"{name} cannot be {value!r}: {reason[0].lower()}{reason[1:]}") from None
 
-    def refuse_changed(self, *names: str, because: str) -> None:
+    def require_defaults(self, *names: str, because: str) -> None:
         """Raises if one of these settings is not at its default. Validators call it for settings with no effect."""
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
@@ -52,7 +52,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def distribute(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]) -> dict[str, dict[str, Any]]:
+def split_into_sections(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]) -> dict[str, dict[str, Any]]:
     """Sorts values into sections. A key is `section.name`, or a bare name that only one section has."""
     full_names = [f"{section}.{name}" for section, kind in sections.items() for name in kind.model_fields]
     by_section: dict[str, dict[str, Any]] = {section: {} for section in sections}

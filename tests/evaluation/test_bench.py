@@ -63,7 +63,7 @@ def test_contenders_take_turns_on_the_same_text():
         decode = prefill
 
     a, b = Engine(), Engine()
-    timing.race([a, b], torch.arange(19).view(1, 1, 19), context=3)
+    timing.time_in_turns([a, b], torch.arange(19).view(1, 1, 19), context=3)
     assert [engine for engine, _ in calls] == [a, b, b, a, a, b]
     for engine in (a, b):
         assert [token for own, (ids,) in calls if own is engine for token in ids] == list(range(19))

@@ -17,6 +17,7 @@ def with_template(template):
     return tarry.Tokenizer(files | {"tokenizer_config.json": json.dumps(config).encode()})
 
 
+@pytest.mark.slow
 def test_a_retrofitted_instruct_model_still_chats(from_hub, cli, corpus, tmp_path):
     from_hub(INSTRUCT)
     sizes = {"sequence_length": 64, "fit_tokens": 256, "calibration_tokens": 128, "validation_tokens": 64}

@@ -142,6 +142,7 @@ def test_the_teacher_sees_the_future(method):
 
 
 @pytest.mark.parametrize("method", ["dense", "mod", "sdt", "stt"])
+@pytest.mark.slow
 def test_training_at_fixed_capacity_has_static_shapes(method):
     subject = Subject(method)
     model = subject.model.train()

@@ -29,6 +29,7 @@ def transferred(teacher, rows, layers=None, kernel_size=1):
     return linear
 
 
+@pytest.mark.slow
 def test_each_stage_brings_the_model_nearer_to_the_base(retrofit, teacher, rows):
     stages = [(0, 0, 0), (0, 60, 0), (2, 60, 0), (2, 60, 40)]
     models = []

@@ -154,6 +154,7 @@ def test_a_step_in_which_no_token_skips_trains_nothing(retrofit, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["predictive", "random"])
+@pytest.mark.slow
 def test_a_base_in_bfloat16_and_rows_that_need_recomputing(retrofit, monkeypatch, method):
     monkeypatch.setattr(sensitivity, "TOKENS_PER_BACKWARD_PASS", 32)
     result = retrofit(method, weights="bfloat16", fit_tokens=1024, steps=1)[1]
@@ -169,6 +170,7 @@ def test_a_base_in_bfloat16_and_rows_that_need_recomputing(retrofit, monkeypatch
         ("prune", {"steps": 4, "checkpoint_every": 2, "budget": 0.75, "backbone": "full"}, (Trainer, "_step")),
     ],
 )
+@pytest.mark.slow
 def test_an_interrupted_retrofit_ends_the_same(retrofit, tmp_path, monkeypatch, method, settings, site):
     calls, real = [], getattr(*site)
 

@@ -20,6 +20,7 @@ PUBLISHED = {  # millions of parameters in the backbone
 
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_recipe_has_its_papers_size_and_fits_eight_large_gpus(cli, recipe):
     status, out, _ = cli("train", "--config", recipe, "--dry-run", "--processes", 8, "--json")
     cost = json.loads(out)

@@ -37,6 +37,7 @@ def losses(folder):
     return [(line["step"], line.get("loss", line.get("validation_loss"))) for line in RunFolder(folder).metrics()]
 
 
+@pytest.mark.slow
 def test_gradients_and_steps_equal_those_of_one_process(tmp_path):
     run_to_completion(2, Path(__file__).with_name("in_each_process.py"), tmp_path)
     for rank in range(2):
@@ -57,6 +58,7 @@ def stop_after(steps, launch, folder, stop):
     return errors
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_a_kill_and_with_other_numbers_of_processes(corpus, tmp_path):
     folder = tmp_path / "run"
     command = ["-m", "tarry", "train", "--data", corpus, "--out", folder, "--json", *as_flags(RUN)]
@@ -82,6 +84,7 @@ def test_a_run_resumes_after_a_kill_and_with_other_numbers_of_processes(corpus, 
     assert not list(folder.glob("unfinished*"))
 
 
+@pytest.mark.slow
 def test_retrofits_distil_as_one_process_does(corpus, tmp_path):
     tarry.train("dense", data=corpus, out=tmp_path / "base", **SMALL_RUN | {"steps": 30})
     common = {"steps": 3, "device": "cpu", "validation_tokens": 256, "data": str(corpus)}

@@ -53,6 +53,7 @@ def test_a_run_learns_calibrates_and_logs(run, trained):
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.slow
 def test_a_crash_at_any_write_resumes_to_the_same_run(corpus, tmp_path, monkeypatch, optimizer):
     """Every file reaches its place by a rename, so a crash before each rename covers all states of the folder."""
     renames, real = [], os.replace
@@ -79,6 +80,7 @@ def test_a_crash_at_any_write_resumes_to_the_same_run(corpus, tmp_path, monkeypa
         assert_same_run(tmp_path / str(point), tmp_path / "uninterrupted")
 
 
+@pytest.mark.slow
 def test_real_signals_then_the_same_command(corpus, tmp_path):
     def command(name):
         flags = as_flags(RESUMABLE | {"steps": 90, "tokenizer": "bpe", "vocab_size": 270, "checkpoint_every": 7})

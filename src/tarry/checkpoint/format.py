@@ -10,7 +10,7 @@ from torch import Tensor
 from tarry.checkpoint.tensors import distinct_state, open_tensors, write_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
-from tarry.files import PARTIAL, json_bytes, make_folder, read_json, replacing
+from tarry.files import PARTIAL, atomic_write, json_bytes, make_folder, read_json
 from tarry.model.config import ModelConfig
 from tarry.model.core.weights import storage_name
 from tarry.model.decoder import Decoder
@@ -37,10 +37,10 @@ def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str,
     """Nothing in the folder is replaced until every new file is whole. The config is written and moved last."""
     make_folder(folder)
     with ExitStack() as pending:
-        partials = {name: pending.enter_context(replacing(folder / name)) for name in files}
+        partials = {name: pending.enter_context(atomic_write(folder / name)) for name in files}
         if tensors is not None:
             partials[CONFIG].unlink(missing_ok=True)  # A killed save may have left it.
-            write_tensors(pending.enter_context(replacing(folder / WEIGHTS)), tensors)
+            write_tensors(pending.enter_context(atomic_write(folder / WEIGHTS)), tensors)
         for name in reversed(partials):
             partials[name].write_bytes(files[name])
     for name in set(FILES) - set(files):  # An earlier model's tokenizer would be read as this one's.

@@ -14,7 +14,7 @@ import tokenizers
 from tarry.checkpoint.greedtok import MARK, RULE, GreedTokEncoder
 from tarry.checkpoint.hub import locate
 from tarry.errors import TarryError, first_line
-from tarry.files import read_whole
+from tarry.files import read_small_file
 
 GENERATION_CONFIG = "generation_config.json"
 FILES = (
@@ -56,7 +56,7 @@ class Tokenizer:
     @staticmethod
     def read(folder: Path) -> Tokenizer | None:
         """Returns None if the folder has no tokenizer.json."""
-        files = {name: read_whole(folder / name) for name in FILES if (folder / name).is_file()}
+        files = {name: read_small_file(folder / name) for name in FILES if (folder / name).is_file()}
         if "tokenizer.json" not in files:
             return None
         try:

@@ -13,7 +13,7 @@ import tarry
 from tarry.cli import options
 from tarry.cli.terminal import print_json
 from tarry.errors import TarryError, first_line
-from tarry.visible import visible
+from tarry.escaping import escape_unprintable
 
 app = typer.Typer()
 
@@ -30,7 +30,7 @@ def export(
     if json:
         print_json({"folder": str(out), "model_type": family})
     else:
-        print(visible(f"{out}: a {family} model"))
+        print(escape_unprintable(f"{out}: a {family} model"))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

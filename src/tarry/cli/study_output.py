@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tarry.cli.evaluation_output import describe_frequency_baseline
 from tarry.cli.terminal import Record, format_or_dash, layer_label, print_table
-from tarry.visible import visible
+from tarry.escaping import escape_unprintable
 
 COLUMN_TITLES = {  # any other column is titled by its JSON key
     "entrant": "candidate",
@@ -35,7 +35,7 @@ def print_comparison(result: Record) -> None:
     _print_columns(rows, quality | costs)
     print(f"\nScores are causal, on {result['scored_on']} data, with 95% intervals over seeds. Costs are per token.")
     for run in result["failures"]:
-        print(visible(f"Failed: {run['entrant']}, seed {run['seed']}: {run['error']}"))
+        print(escape_unprintable(f"Failed: {run['entrant']}, seed {run['seed']}: {run['error']}"))
     print(f"Report: {Path(result['folder'], 'report.html')}")
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tarry.visible import visible
+from tarry.escaping import escape_unprintable
 
 Record = Mapping[str, Any]
 
@@ -14,18 +14,18 @@ Record = Mapping[str, Any]
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if is_rank_zero():
-            print(f"tarry: {visible(record.getMessage())}", file=sys.stderr)
+            print(f"tarry: {escape_unprintable(record.getMessage())}", file=sys.stderr)
 
 
 def is_rank_zero() -> bool:
     """When several processes share a run, only rank zero prints."""
     group = sys.modules.get("tarry.training.process_group")  # importing it here would also import PyTorch
-    return group is None or not group.has_followed
+    return group is None or not group.is_nonzero_rank
 
 
 def print_error(message: str) -> int:
     """Prints the message on one line, and returns the exit status for a user's mistake."""
-    print(f"tarry: error: {visible(' '.join(message.splitlines()))}", file=sys.stderr)
+    print(f"tarry: error: {escape_unprintable(' '.join(message.splitlines()))}", file=sys.stderr)
     return 2
 
 
@@ -35,7 +35,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [list(map(visible, line)) for line in (header, *rows)]
+    lines = [list(map(escape_unprintable, line)) for line in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))

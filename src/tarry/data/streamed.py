@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 
 from tarry.data.records import SAMPLE_RECORDS, Record, RecordReader
 from tarry.errors import TarryError, first_line, require
-from tarry.settings import Settings, distribute, name_and_values
+from tarry.settings import Settings, name_and_values, split_into_sections
 
 PREFIX = "dataset:"
 IDENTITY_RECORDS = 1000
@@ -27,7 +27,9 @@ class DatasetReader(RecordReader):
     def __init__(self, source: str, field: str) -> None:
         name, values = name_and_values(source.removeprefix(PREFIX))
         super().__init__(name, field, may_guess=True)
-        self._settings = settings = StreamSettings.parse(distribute(values, {"dataset": StreamSettings})["dataset"])
+        self._settings = settings = StreamSettings.parse(
+            split_into_sections(values, {"dataset": StreamSettings})["dataset"]
+        )
         datasets = require("datasets", "datasets", f"to read {source}")
         with self._explain_errors():
             self._dataset = datasets.load_dataset(

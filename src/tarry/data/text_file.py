@@ -38,7 +38,7 @@ class TextFile:
         detected = bytesense.detect_stream(self._sample(), cp_isolation=ENCODINGS, encoding_hint="utf_8")
         # Almost any bytes are valid UTF-16, so a weak guess at it is ignored. What is not recognised must be UTF-8.
         is_recognised = detected.encoding == "cp1252" or detected.confidence >= 0.8
-        self._encoding = detected.encoding if is_recognised else "utf_8"
+        self._encoding = str(detected.encoding) if is_recognised else "utf_8"
         self._require_text()
         if self._encoding != "utf_8" and not detected.bom_detected:
             name = "Windows-1252" if self._encoding == "cp1252" else "UTF-16"

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import TextSource
 from tarry.data.tokenizing import token_blocks
-from tarry.files import replacing
+from tarry.files import atomic_write
 from tarry.progress import progress_bar
 
 
@@ -21,7 +21,7 @@ def _id_dtype(tokenizer: Tokenizer) -> str:
 def write_token_file(path: Path, source: TextSource, tokenizer: Tokenizer, progress: bool = False) -> None:
     count = 0
     with (
-        replacing(path) as partial,
+        atomic_write(path) as partial,
         partial.open("wb") as file,
         progress_bar("tokenising", None, show=progress) as advance,
     ):

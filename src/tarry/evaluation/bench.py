@@ -14,7 +14,7 @@ from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tokenizing import byte_tokenizer, token_blocks
 from tarry.errors import TarryError
 from tarry.evaluation import machine
-from tarry.evaluation.timing import STEPS_PER_TURN, Contender, Range, Seconds, race, warm_up
+from tarry.evaluation.timing import STEPS_PER_TURN, Range, Seconds, TimedModel, time_in_turns, warm_up
 from tarry.model.core.dispatch import use_path
 from tarry.model.core.layers import convert_matrices
 from tarry.model.core.trace import Cost
@@ -62,15 +62,15 @@ def bench(
         for batch_size, context in shapes:
             ids = spread_rows(text, rounds * batch_size, context + new_tokens).view(rounds, batch_size, -1)
             memory = [
-                _warm_up_and_measure_memory(Contender(*candidate), ids[0], context, path) for candidate in candidates
+                _warm_up_and_measure_memory(TimedModel(*candidate), ids[0], context, path) for candidate in candidates
             ]
-            contenders = [Contender(*candidate) for candidate in candidates]
-            times = race(contenders, ids, context, between=lambda: advance(next(turns), ""))
-            for contender, seconds, used in zip(contenders, times, memory, strict=True):
-                row = {"method": contender.model.config.method, "budget_requested": contender.budget}
+            timed_models = [TimedModel(*candidate) for candidate in candidates]
+            times = time_in_turns(timed_models, ids, context, between=lambda: advance(next(turns), ""))
+            for timed, seconds, used in zip(timed_models, times, memory, strict=True):
+                row = {"method": timed.model.config.method, "budget_requested": timed.budget}
                 row |= {"batch_size": batch_size, "context": context, **used}
-                rows.append(row | _speeds(contender, seconds, contenders[baseline], times[baseline], bandwidth))
-                contender.batch.clear()  # Otherwise its cache would count towards the next shape's peak.
+                rows.append(row | _speeds(timed, seconds, timed_models[baseline], times[baseline], bandwidth))
+                timed.batch.clear()  # Otherwise its cache would count towards the next shape's peak.
     return {
         "device": machine.describe_device(model.device),
         "weights": model.weights,
@@ -127,18 +127,18 @@ def _token_ids(model: Model, source: TextSource, wanted: int) -> Tensor:
     return torch.from_numpy(np.fromiter(islice(ids, max(wanted, TEXT_READ)), np.int64)) % model.config.shape.vocab_size
 
 
-def _warm_up_and_measure_memory(contender: Contender, ids: Tensor, context: int, path: str) -> dict[str, int | None]:
+def _warm_up_and_measure_memory(timed: TimedModel, ids: Tensor, context: int, path: str) -> dict[str, int | None]:
     """Memory is measured in the warm-up, when no other model's cache exists."""
-    device = contender.model.device
-    warm_up(contender, ids[:1, :2], 1)  # Compiling takes memory, so it comes first.
+    device = timed.model.device
+    warm_up(timed, ids[:1, :2], 1)  # Compiling takes memory, so it comes first.
     machine.reset_peak_memory(device)
-    warm_up(contender, ids, context)
-    if path == "native" and _path([*contender.prefills, *contender.steps]) != path:
-        raise TarryError(f"{contender.model.config.method} does not run natively here; use the path pytorch, or auto")
-    return {"cache_bytes": contender.batch.cache.allocated_bytes, "peak_bytes": machine.peak_memory(device)}
+    warm_up(timed, ids, context)
+    if path == "native" and _path([*timed.prefills, *timed.steps]) != path:
+        raise TarryError(f"{timed.model.config.method} does not run natively here; use the path pytorch, or auto")
+    return {"cache_bytes": timed.batch.cache.allocated_bytes, "peak_bytes": machine.peak_memory(device)}
 
 
-def _speeds(measured: Contender, seconds: Seconds, dense: Contender, dense_seconds: Seconds, bandwidth: float) -> Any:
+def _speeds(measured: TimedModel, seconds: Seconds, dense: TimedModel, dense_seconds: Seconds, bandwidth: float) -> Any:
     prefill = _phase(measured.prefills, seconds.prefill, dense.prefills, dense_seconds.prefill)
     decode = _phase(measured.steps, seconds.decode, dense.steps, dense_seconds.decode)
     prefill["seconds_to_first_token"] = Range.of(seconds.prefill)._asdict()
@@ -151,7 +151,7 @@ def _speeds(measured: Contender, seconds: Seconds, dense: Contender, dense_secon
 def _phase(
     calls: list[CallRecord], seconds: list[float], dense_calls: list[CallRecord], dense_seconds: list[float]
 ) -> Any:
-    """Ratios are taken within each round, whose text and machine noise both contenders shared."""
+    """Ratios are taken within each round, whose text and machine noise both models shared."""
     costs, dense_costs = (_by_round(x, len(seconds)) for x in (calls, dense_calls))
     total = sum(costs, Cost())
     saved = [1 - cost.flops / dense.flops for cost, dense in zip(costs, dense_costs, strict=True)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from tarry.checkpoint.model import Model
 from tarry.evaluation.results import Evaluation
 from tarry.evaluation.scoring import Scorer, score_rows
-from tarry.evaluation.timing import Contender, race, warm_up
+from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
 from tarry.progress import progress_bar
 
 TABLE_BUDGETS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
@@ -73,10 +73,10 @@ def _decoding_speeds(cases: Sequence[ModelAtBudget], rows: Tensor, tokens: int) 
     tokens_per_round = min(rows.shape[1] - 1, max(1, tokens // 4), 64)
     row_indices = torch.arange(max(1, tokens // tokens_per_round)) % len(rows)
     rounds = rows[row_indices, None, : 1 + tokens_per_round]
-    contenders = [Contender(model, budget) for model, budget in cases]
-    for contender in contenders:
-        warm_up(contender, rows[:1, :2], context=1)
+    timed_models = [TimedModel(model, budget) for model, budget in cases]
+    for timed in timed_models:
+        warm_up(timed, rows[:1, :2], context=1)
     return [
-        (tokens_per_round / statistics.median(seconds.decode), contender.steps[-1].path)
-        for contender, seconds in zip(contenders, race(contenders, rounds, context=1), strict=True)
+        (tokens_per_round / statistics.median(seconds.decode), timed.steps[-1].path)
+        for timed, seconds in zip(timed_models, time_in_turns(timed_models, rounds, context=1), strict=True)
     ]

@@ -15,7 +15,7 @@ from tarry.data.tasks.task import UNSCORED, Example
 from tarry.evaluation.answers import score_answers
 from tarry.evaluation.results import Evaluation
 
-QUESTIONS_AT_ONCE = 50
+QUESTIONS_PER_BATCH = 50
 
 
 def score_graph(model: Model, task: KnowledgeGraph, budget: float | None, hold: bool) -> Evaluation:
@@ -45,8 +45,8 @@ def option_losses(
 ) -> Tensor:
     """Returns each option's loss in nats, as [questions, OPTIONS]. A question's options share its prompt's cache."""
     losses, bos_length = [], len(model.require_tokenizer().start_ids)
-    for start in range(0, len(questions), QUESTIONS_AT_ONCE):
-        batch, cache = questions[start : start + QUESTIONS_AT_ONCE], model.new_cache()
+    for start in range(0, len(questions), QUESTIONS_PER_BATCH):
+        batch, cache = questions[start : start + QUESTIONS_PER_BATCH], model.new_cache()
         # A prompt's last token is fed with each option, because it predicts the option's first token.
         prefixes = [question.options[0].prompt[:-1] for question in batch]
         prompts = encoder.of([Example(text, UNSCORED * len(text)) for text in prefixes])

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tarry.errors import TarryError
 
-MOST_SAMPLES = 1024
+MAX_SAMPLES = 1024
 
 
 def check_samples(samples: int) -> None:
-    if not 1 <= samples <= MOST_SAMPLES:
-        raise TarryError(f"samples cannot be {samples}; choose from 1 to {MOST_SAMPLES}")
+    if not 1 <= samples <= MAX_SAMPLES:
+        raise TarryError(f"samples cannot be {samples}; choose from 1 to {MAX_SAMPLES}")
 
 
 def sample_seeds(seed: int, samples: int) -> list[int]:

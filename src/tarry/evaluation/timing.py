@@ -24,7 +24,7 @@ class Engine(Protocol):
         """Continues them with ids [batch, time], one position at a time."""
 
 
-class Contender:
+class TimedModel:
     """A model at a budget, run as `generate` runs it. Its calls are kept, to be counted after the clock has stopped."""
 
     def __init__(self, model: Model, budget: float | None = None) -> None:
@@ -63,7 +63,7 @@ class Seconds:
     decode: list[float] = field(default_factory=list)
 
 
-def race(
+def time_in_turns(
     engines: Sequence[Engine], rounds: Tensor, context: int, between: Callable[[], object] = lambda: None
 ) -> list[Seconds]:
     """For each of rounds [round, batch, time], prefills `context` tokens and decodes the rest. Warm up first."""

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from tarry.errors import TarryError
-from tarry.evaluation.ensemble import MOST_SAMPLES
+from tarry.evaluation.ensemble import MAX_SAMPLES
 from tarry.settings import Settings
 
 BLOCK = 512
@@ -24,7 +24,7 @@ class Sampling(Settings):
     hold: bool = False
     chat: bool = False
     system: str | None = None
-    samples: int | None = Field(default=None, ge=1, le=MOST_SAMPLES)
+    samples: int | None = Field(default=None, ge=1, le=MAX_SAMPLES)
 
     @field_validator("stop")
     @classmethod
@@ -36,7 +36,7 @@ class Sampling(Settings):
     @model_validator(mode="after")
     def _system_is_for_chat(self) -> Self:
         if not self.chat:
-            self.refuse_changed("system", because="without chat")
+            self.require_defaults("system", because="without chat")
         return self
 
 

@@ -17,7 +17,7 @@ from tarry.generation.detokenizer import Detokenizer
 from tarry.generation.sampling import Sampling, sample
 from tarry.model.core.trace import Cost
 from tarry.model.decoding import DecodingBatch, Logits, RowOptions
-from tarry.settings import distribute
+from tarry.settings import split_into_sections
 
 logger = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None =
     """
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
-    sampling = Sampling.parse(distribute(options, {"sampling": Sampling})["sampling"])
+    sampling = Sampling.parse(split_into_sections(options, {"sampling": Sampling})["sampling"])
     model.depth.policy(budget, sampling.hold)  # A bad budget is refused now, and not at the first piece.
     prompts = [prompts] if isinstance(prompts, str) else prompts
     return Generation(model, [_prompt_ids(model, prompt, sampling) for prompt in prompts], sampling, budget)

@@ -11,7 +11,7 @@ from tarry.errors import TarryError
 from tarry.model.core.block import MethodPart, Mixer
 from tarry.model.core.shape import Shape
 from tarry.model.registry import axis_of, find
-from tarry.settings import Settings, distribute
+from tarry.settings import Settings, split_into_sections
 
 P = TypeVar("P", bound=MethodPart)
 
@@ -46,7 +46,7 @@ class ModelConfig:
         sections = ModelConfig.sections(method)
         values: dict[str, dict[str, Any]] = {name: {} for name in sections}
         for source in sources:
-            for name, given in distribute(source, sections).items():
+            for name, given in split_into_sections(source, sections).items():
                 values[name] |= given
         shape = Shape.parse(values.pop("model"))
         settings = {name: sections[name].parse(given) for name, given in values.items()}

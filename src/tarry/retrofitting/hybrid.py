@@ -70,11 +70,11 @@ class HybridSettings(Settings):
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
         if self.keep == 0:
-            self.refuse_changed("selection", "swap_steps", because="when no layer is kept")
+            self.require_defaults("selection", "swap_steps", because="when no layer is kept")
         if self.selection != "kl":
-            self.refuse_changed("swap_steps", because="unless selection is kl")
+            self.require_defaults("swap_steps", because="unless selection is kl")
         if self.aligned is not None:
-            self.refuse_changed("align_steps", "align_rate", "convolution", because="when aligned mixers are reused")
+            self.require_defaults("align_steps", "align_rate", "convolution", because="when aligned mixers are reused")
         return self
 
 

@@ -21,7 +21,7 @@ from tarry.retrofitting.prune import PruneRecipe
 from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.sample_text import check_can_generate
 from tarry.retrofitting.settings import DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
-from tarry.settings import distribute, last_value
+from tarry.settings import last_value, split_into_sections
 from tarry.training.folder import RunFolder
 from tarry.training.process_group import join_process_group
 from tarry.training.trainer import check_can_train
@@ -53,7 +53,7 @@ def retrofit(
     recipe = _find_recipe(method or last_value(settings, "retrofit.method", "predictive"))
     if "keep" in settings and not any("keep" in section.model_fields for section in recipe.sections().values()):
         raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")
-    method_settings = distribute(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
+    method_settings = split_into_sections(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
     run_settings = _parse_settings(method_settings.pop("retrofit"), recipe, has_data=bool(data))
     out = Path(out)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
-from tarry.files import replacing
+from tarry.files import atomic_write
 from tarry.generation.text import stream
 from tarry.progress import progress_bar
 
@@ -39,5 +39,5 @@ def generate_sample(path: Path, model: Model, total_tokens: int, length: int, se
             texts += generation.texts
             tokens_done += sum(map(len, generation.token_ids))
         advance(total_tokens, "")
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))

@@ -73,7 +73,7 @@ class RetrofitSettings(StepSettings):
         if self.budget is not None and self.max_loss is not None:
             raise ValueError("budget and max_loss both set the default budget; give one")
         if self.backbone != "lora":
-            self.refuse_changed("lora_rank", "lora_alpha", because="unless backbone is lora")
+            self.require_defaults("lora_rank", "lora_alpha", because="unless backbone is lora")
         if self.backbone == "frozen":
-            self.refuse_changed("learning_rate", "optimizer", because="on a frozen backbone")
+            self.require_defaults("learning_rate", "optimizer", because="on a frozen backbone")
         return self

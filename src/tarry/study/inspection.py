@@ -11,11 +11,11 @@ from torch import Tensor
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.errors import TarryError
+from tarry.escaping import escape_unprintable
 from tarry.evaluation.ensemble import check_samples
 from tarry.evaluation.uncertainty import MonteCarlo
 from tarry.model.core.cache import Site
 from tarry.study.per_token import TokenSignals, macs_per_token, signals_per_token
-from tarry.visible import visible
 
 MAX_TOKENS = 1024
 TITLES = {  # in the order in which maps are shown; any other signal follows, titled by its name
@@ -147,6 +147,6 @@ def _describe_tokens(ids: list[int], tokenizer: Tokenizer) -> list[dict[str, Any
     decoder, tokens = codecs.getincrementaldecoder("utf-8")("replace"), []
     for token in ids:
         token_bytes = tokenizer.token_bytes(token) or (tokenizer.backend.id_to_token(token) or "").encode()
-        label = visible(token_bytes.decode(errors="backslashreplace"))
+        label = escape_unprintable(token_bytes.decode(errors="backslashreplace"))
         tokens.append({"id": token, "text": decoder.decode(token_bytes), "label": label})
     return tokens

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tarry.errors import TarryError
+from tarry.escaping import escape_unprintable
 from tarry.files import json_bytes, make_folder, write_bytes
 from tarry.study import plots
 from tarry.study.rendering import render_csv, render_html
-from tarry.visible import visible
 
 SUFFIXES = (".html", ".svg", ".png", ".csv", ".json")
 
@@ -36,7 +36,7 @@ class HeatMap(NamedTuple):
 
 def display_text(text: str) -> str:
     """Escapes control characters, but keeps each line break and marks it with ↵."""
-    return "↵\n".join(map(visible, text.split("\n")))
+    return "↵\n".join(map(escape_unprintable, text.split("\n")))
 
 
 def check_suffix(path: Path) -> None:

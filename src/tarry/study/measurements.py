@@ -12,7 +12,7 @@ from tarry.checkpoint.model import Model
 from tarry.data.tasks.task import Task
 from tarry.evaluation.evaluate import evaluate_task
 from tarry.evaluation.scoring import score_rows
-from tarry.evaluation.timing import Contender, race, warm_up
+from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
 from tarry.study.prepared_data import PreparedData
 from tarry.training.folder import RunFolder
 
@@ -45,7 +45,7 @@ def read_training_log(folder: Path, tokens: int) -> dict[str, Any]:
     return {"training_seconds": tokens / max(1, tokens_per_second), "curves": curves}
 
 
-class _PositionContender(Contender):
+class _PositionContender(TimedModel):
     """A timed model that is fed positions and looks up its own token ids, because tokenizers may differ."""
 
     def __init__(self, model: Model, ids: Tensor) -> None:
@@ -65,14 +65,16 @@ def measure_speeds(models: Sequence[Model], datasets: Sequence[PreparedData]) ->
     decoded = min(MAX_DECODED_TOKENS, length // 2)
     context = length - decoded
     positions = torch.arange(TIMING_ROUNDS * length).view(TIMING_ROUNDS, 1, length)
-    contenders = [_PositionContender(model, data.training.timed) for model, data in zip(models, datasets, strict=True)]
-    for contender in contenders:
-        warm_up(contender, positions[0], context)
+    timed_models = [
+        _PositionContender(model, data.training.timed) for model, data in zip(models, datasets, strict=True)
+    ]
+    for timed in timed_models:
+        warm_up(timed, positions[0], context)
     return [
         {
             "decode_ms": 1000 * statistics.median(seconds.decode) / decoded,
             "prefill_ms": 1000 * statistics.median(seconds.prefill) / context,
-            "path": contender.steps[-1].path,
+            "path": timed.steps[-1].path,
         }
-        for contender, seconds in zip(contenders, race(contenders, positions, context), strict=True)
+        for timed, seconds in zip(timed_models, time_in_turns(timed_models, positions, context), strict=True)
     ]

@@ -17,7 +17,7 @@ from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
-from tarry.settings import Settings, distribute, flatten
+from tarry.settings import Settings, flatten, split_into_sections
 from tarry.training.settings import DataSettings, TrainSettings
 from tarry.training.setup import from_scratch_config, sections_of
 
@@ -62,7 +62,7 @@ class Candidate:
 
     @cached_property
     def _by_section(self) -> dict[str, dict[str, Any]]:
-        return distribute(self.settings, sections_of(self.method))
+        return split_into_sections(self.settings, sections_of(self.method))
 
     @cached_property
     def train_settings(self) -> TrainSettings:
@@ -115,7 +115,7 @@ def read_plan(settings: Mapping[str, Any]) -> tuple[CompareSettings, list[Candid
     A shared or swept setting applies only to the candidates whose method has it.
     """
     groups = _group_settings(settings)
-    plan = CompareSettings.parse(distribute(groups.compare, {"compare": CompareSettings})["compare"])
+    plan = CompareSettings.parse(split_into_sections(groups.compare, {"compare": CompareSettings})["compare"])
     names = list(dict.fromkeys([*plan.methods, *groups.named])) or list(DEFAULT_METHODS)
     methods = {name: str(groups.named.get(name, {}).pop("method", name)) for name in names}
 
@@ -124,7 +124,9 @@ def read_plan(settings: Mapping[str, Any]) -> tuple[CompareSettings, list[Candid
         all_sections |= sections_of(method)
     for key in (*groups.shared, *groups.sweep):
         if not _has_setting(all_sections, key):
-            distribute({key: None}, all_sections | {"compare": CompareSettings})  # raises, and names the nearest
+            split_into_sections(
+                {key: None}, all_sections | {"compare": CompareSettings}
+            )  # raises, and names the nearest
 
     candidates: list[Candidate] = []
     for name, method in methods.items():
@@ -182,7 +184,7 @@ def _has_setting(sections: Mapping[str, type[Settings]], key: str) -> bool:
 
 
 def _with_full_names(settings: Mapping[str, Any], method: str) -> dict[str, Any]:
-    return dict(flatten(distribute(settings, sections_of(method))))
+    return dict(flatten(split_into_sections(settings, sections_of(method))))
 
 
 def _check_comparable(candidate: Candidate, plan: CompareSettings) -> None:

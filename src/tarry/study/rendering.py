@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tarry.visible import visible
+from tarry.escaping import escape_unprintable
 
 FORMULA_PREFIXES = ("=", "+", "-", "@")
 
@@ -17,7 +17,7 @@ def render_html(template: str, **values: Any) -> bytes:
     environment = Environment(
         loader=PackageLoader("tarry.study"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters["visible"] = visible
+    environment.filters["visible"] = escape_unprintable
     environment.filters["data_url"] = lambda svg: f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     return environment.get_template(template).render(values).encode()
 
@@ -39,5 +39,5 @@ def _escape_cell(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(FORMULA_PREFIXES):
-        return "'" + visible(value)  # the apostrophe stops a spreadsheet from running the cell
-    return visible(value)
+        return "'" + escape_unprintable(value)  # the apostrophe stops a spreadsheet from running the cell
+    return escape_unprintable(value)

@@ -15,7 +15,7 @@ from torch import Tensor
 from tarry.checkpoint import format
 from tarry.checkpoint.tensors import SHARDS, fill, open_tensors, shard_paths, write_tensors
 from tarry.errors import TarryError
-from tarry.files import make_folder, replacing
+from tarry.files import atomic_write, make_folder
 from tarry.training.parallel import Parallelism
 from tarry.training.process_group import ProcessGroup
 
@@ -88,5 +88,5 @@ class Checkpoint:
 
 def _write_atomically(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     make_folder(path.parent)
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         write_tensors(temporary, tensors, **metadata)

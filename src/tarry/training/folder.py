@@ -23,7 +23,7 @@ from tarry.checkpoint.format import RUN
 from tarry.checkpoint.tensors import SCRATCH, open_tensors, write_tensors
 from tarry.data.locating import RUN_MARK
 from tarry.errors import TarryError
-from tarry.files import PARTIAL, make_folder, read_json, replacing, write_json
+from tarry.files import PARTIAL, atomic_write, make_folder, read_json, write_json
 from tarry.settings import flatten
 from tarry.training.checkpoint import Checkpoint
 from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
@@ -140,7 +140,7 @@ class RunFolder:
 
         def store(computed: Mapping[str, Tensor]) -> dict[str, Tensor]:
             tensors = {key: tensor.cpu() for key, tensor in computed.items()}
-            with replacing(path) as temporary:
+            with atomic_write(path) as temporary:
                 write_tensors(temporary, tensors)
             shutil.rmtree(self.scratch(name), ignore_errors=True)
             return tensors

@@ -13,7 +13,7 @@ from tarry.data.tokenizing import TRAINERS, byte_tokenizer
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.shape import size_preset
-from tarry.settings import Settings, distribute, last_value
+from tarry.settings import Settings, last_value, split_into_sections
 from tarry.training.corpus import prepare_corpus
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
@@ -43,7 +43,7 @@ def parse_settings(
     method: str, settings: Mapping[str, Any], fine_tuning: bool
 ) -> tuple[dict[str, dict[str, Any]], TrainSettings, DataSettings]:
     """Returns the model's settings by section, not yet validated, and the validated `train` and `data` sections."""
-    by_section = distribute(settings, sections_of(method))
+    by_section = split_into_sections(settings, sections_of(method))
     train_settings = TrainSettings.parse(by_section.pop("train"))
     data_settings = DataSettings.parse(by_section.pop("data"))
     for name, section in (("size", train_settings), ("tokenizer", data_settings)):

@@ -12,7 +12,7 @@ from tarry.data.tasks.permutations import Permutations
 from tarry.data.tasks.recall import Recall
 from tarry.data.tasks.task import Task
 from tarry.errors import TarryError, nearest
-from tarry.settings import distribute, name_and_values
+from tarry.settings import name_and_values, split_into_sections
 
 PREFIX = "task:"
 TASKS: dict[str, type[Task]] = {
@@ -30,4 +30,4 @@ def find_task(data: Paths) -> Task | None:
     name, values = name_and_values(sources[0].removeprefix(PREFIX))
     if name not in TASKS:
         raise TarryError(f"there is no task {name!r}; the nearest is {nearest(name, TASKS)!r}, of {', '.join(TASKS)}")
-    return TASKS[name].parse(distribute(values, {name: TASKS[name]})[name])
+    return TASKS[name].parse(split_into_sections(values, {name: TASKS[name]})[name])

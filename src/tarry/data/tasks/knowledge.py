@@ -80,7 +80,7 @@ class KnowledgeGraph(Task, GraphSettings):
 
     @model_validator(mode="after")
     def _check_levels_unchanged(self) -> Self:
-        self.refuse_changed("levels", because="on a graph")
+        self.require_defaults("levels", because="on a graph")
         return self
 
     @property

@@ -70,7 +70,7 @@ class Shape(Settings):
         if self.windows and len(self.windows) != self.layers:
             raise ValueError(f"windows has {len(self.windows)} entries; give one for each of {self.layers} layers")
         if self.rope_scaling == "none":
-            self.refuse_changed("rope_factor", "rope_ramp", because="without rope_scaling")
+            self.require_defaults("rope_factor", "rope_ramp", because="without rope_scaling")
         elif self.rope_scaling != "linear" and self.rope_ramp[0] >= self.rope_ramp[1]:
             raise ValueError(f"{self.rope_scaling} scaling needs a rope_ramp of two rising numbers")
         return self

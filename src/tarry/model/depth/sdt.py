@@ -36,7 +36,7 @@ class SdtSettings(SurpriseSettings, RouterSettings):
     @model_validator(mode="after")
     def _router_exists(self) -> Self:
         if self.decide_by == "gate":
-            self.refuse_changed("causal_loss", "router_learning_rate", because="without a causal router")
+            self.require_defaults("causal_loss", "router_learning_rate", because="without a causal router")
         return self
 
 

@@ -56,7 +56,7 @@ class SurpriseSettings(RoutedLayerSettings):
     @model_validator(mode="after")
     def _schedule_applies(self) -> Self:
         if self.beta_schedule == "learned":
-            self.refuse_changed("beta_start", "beta_end", "beta_warmup", because="when beta is learned")
+            self.require_defaults("beta_start", "beta_end", "beta_warmup", because="when beta is learned")
         elif self.beta_end < self.beta_start:
             raise ValueError(f"beta_end {self.beta_end} is below beta_start {self.beta_start}; raise it")
         return self

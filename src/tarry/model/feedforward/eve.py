@@ -51,7 +51,7 @@ class EveSettings(ControlSettings):
     @model_validator(mode="after")
     def _all_apply(self) -> Self:
         if self.unit_mean == "swiglu":
-            self.refuse_changed("units", because="when the units are SwiGLU's neurons")
+            self.require_defaults("units", because="when the units are SwiGLU's neurons")
             if self.homeostat and self.stochastic:
                 raise ValueError("the homeostat rescales an affine μ, which swiglu units lack; set homeostat=false")
         return self

@@ -45,7 +45,7 @@ class AttentionExpert(nn.Module):
 
 
 class MixtureOfAttention(KeyValueMixer):
-    """Mixture of attention heads: experts own queries and outputs, and share one set of keys and values."""
+    """Mixture of attention heads: experts have separate queries and outputs, and share one set of keys and values."""
 
     name = "moa"
     source = "arXiv 2310.07096"
