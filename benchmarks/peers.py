@@ -47,8 +47,8 @@ def check_agreement(engines, ids, context):
         engine.prefill(ids[:, :context])
         predictions[name] = torch.as_tensor(engine.decode(ids[:, context : context + 2])).flatten().log_softmax(-1)
     reference = next(iter(predictions.values()))
-    for name, own in predictions.items():
-        if not (divergence := float(reference.exp() @ (reference - own))) < 0.1:
+    for name, prediction in predictions.items():
+        if not (divergence := float(reference.exp() @ (reference - prediction))) < 0.1:
             raise SystemExit(f"{name} disagrees with the first engine, by a KL divergence of {divergence:.2f}")
 
 
@@ -68,25 +68,28 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
-    ours = {weights: tarry.load(arguments.model, weights=weights, device="cpu") for weights in FORMATS}
-    base, theirs = ours["float32"], TransformersEngine(arguments.model)
+    models = {weights: tarry.load(arguments.model, weights=weights, device="cpu") for weights in FORMATS}
+    base, reference_engine = models["float32"], TransformersEngine(arguments.model)
     text = torch.tensor(base.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
     print(f"{describe_device(base.device)}: tokens per second, as the median of {arguments.rounds} and the range\n")
     print("| | weights | Tarry | llama.cpp | transformers | Tarry ÷ the faster peer |\n" + "| --- " * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         files = {weights: write_gguf(base, Path(folder), kind) for weights, kind in FORMATS.items()}
         for phase, context, storages in CASES:
-            engines = {("tarry", weights): TimedModel(ours[weights]) for weights in storages}
+            engines = {("tarry", weights): TimedModel(models[weights]) for weights in storages}
             for weights in storages:
                 for flash in (False, True):
                     engines["llama", weights, flash] = LlamaEngine(files[weights], context + NEW_TOKENS, flash)
             if "float32" in storages:
-                engines["transformers"] = theirs
+                engines["transformers"] = reference_engine
             rows = spread_rows(text, arguments.rounds, context + NEW_TOKENS)[:, None]
             check_agreement(engines, rows[0], context)
             tokens, rows = (context, rows[..., :context]) if phase == "prefill" else (NEW_TOKENS, rows)
             times = time_in_turns(list(engines.values()), rows, context, between=let_threads_sleep)
-            speeds = {name: [tokens / x for x in getattr(own, phase)] for name, own in zip(engines, times, strict=True)}
+            speeds = {
+                name: [tokens / x for x in getattr(seconds, phase)]
+                for name, seconds in zip(engines, times, strict=True)
+            }
             for weights in storages:
                 llama = max((speeds["llama", weights, flash] for flash in (False, True)), key=Range.of)
                 peers = [llama, speeds["transformers"]] if weights == "float32" or phase == "prefill" else [llama]

@@ -16,10 +16,10 @@ IDS = torch.randint(61, (2, 90), generator=torch.Generator().manual_seed(0))
 
 @torch.no_grad()
 def assert_transformers_agrees(model, folder):
-    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert type(theirs).__module__.startswith("transformers.models")
+    reference, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert type(reference).__module__.startswith("transformers.models")
     assert not any(report.values())
-    assert_close(theirs(IDS).logits, model(IDS).logits, atol=1e-4, rtol=1e-4)
+    assert_close(reference(IDS).logits, model(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

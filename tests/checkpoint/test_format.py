@@ -19,9 +19,9 @@ def test_tied_embeddings_survive(tmp_path):
 
 
 def test_transformers_reads_our_tokenizer(run, trained):
-    theirs, text = transformers.AutoTokenizer.from_pretrained(run), "Zoë likes 日本.\n"
-    assert theirs(text).input_ids == trained.tokenizer.encode(text) == list(text.encode())
-    assert theirs.eos_token_id == trained.tokenizer.end_id == 256
+    reference, text = transformers.AutoTokenizer.from_pretrained(run), "Zoë likes 日本.\n"
+    assert reference(text).input_ids == trained.tokenizer.encode(text) == list(text.encode())
+    assert reference.eos_token_id == trained.tokenizer.end_id == 256
 
 
 def test_saving_over_a_model_leaves_no_stale_tokenizer(trained, tmp_path):

@@ -41,11 +41,11 @@ CASES = {
 
 
 @torch.no_grad()
-def assert_same_logits(ours, theirs, ids, atol=3e-4):
+def assert_same_logits(model, reference, ids, atol=3e-4):
     """In one pass, and with the last tokens decoded natively."""
-    expected, cache = theirs(ids).logits, ours.new_cache()
-    parts = [ours(part, cache=cache).logits for part in (ids[:, :-3], *ids[:, -3:].split(1, dim=1))]
-    torch.testing.assert_close(ours(ids).logits, expected, atol=atol, rtol=0)
+    expected, cache = reference(ids).logits, model.new_cache()
+    parts = [model(part, cache=cache).logits for part in (ids[:, :-3], *ids[:, -3:].split(1, dim=1))]
+    torch.testing.assert_close(model(ids).logits, expected, atol=atol, rtol=0)
     torch.testing.assert_close(torch.cat(parts, dim=1), expected, atol=atol, rtol=0)
 
 
@@ -57,11 +57,11 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match_transformers_far_out(case, tmp_path):
     family, config = CASES[case]
-    theirs = tiny_transformers_model(family, **config)
-    theirs.save_pretrained(tmp_path)
-    ours = tarry.load(tmp_path, device="cpu")
-    assert (ours.config.method, ours.training, ours.tokenizer) == ("dense", False, None)
-    assert_same_logits(ours, theirs, torch.randint(300, (2, 700)))
+    reference = tiny_transformers_model(family, **config)
+    reference.save_pretrained(tmp_path)
+    model = tarry.load(tmp_path, device="cpu")
+    assert (model.config.method, model.training, model.tokenizer) == ("dense", False, None)
+    assert_same_logits(model, reference, torch.randint(300, (2, 700)))
 
 
 def test_shards_in_bfloat16_with_a_config_of_the_older_form(tmp_path):
@@ -71,28 +71,28 @@ def test_shards_in_bfloat16_with_a_config_of_the_older_form(tmp_path):
     edit_config(
         tmp_path, rope_parameters="drop", layer_types="drop", max_window_layers=2, rope_theta=777, rope_scaling=scaling
     )
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert_same_logits(tarry.load(tmp_path, device="cpu"), theirs, torch.randint(300, (1, 600)))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_same_logits(tarry.load(tmp_path, device="cpu"), reference, torch.randint(300, (1, 600)))
 
 
 def test_a_stored_head_that_differs_from_the_embedding_is_used_as_transformers_does(tmp_path):
     tiny_transformers_model("llama").save_pretrained(tmp_path)
     edit_config(tmp_path, tie_word_embeddings=True)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert_same_logits(tarry.load(tmp_path, device="cpu"), theirs, torch.randint(300, (1, 9)))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same_logits(tarry.load(tmp_path, device="cpu"), reference, torch.randint(300, (1, 9)))
 
 
 def test_smollm2_matches_transformers(from_hub):
     name = "HuggingFaceTB/SmolLM2-135M"
-    ours, tokenizer = from_hub(name), transformers.AutoTokenizer.from_pretrained(name)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model, tokenizer = from_hub(name), transformers.AutoTokenizer.from_pretrained(name)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     text = topics["assert"][:400] + " café 日本 <|endoftext|> 12345"
-    assert ours.tokenizer.encode(text) == tokenizer(text).input_ids
-    assert_same_logits(ours, theirs, torch.tensor([ours.tokenizer.encode(text)]), atol=1e-3)
+    assert model.tokenizer.encode(text) == tokenizer(text).input_ids
+    assert_same_logits(model, reference, torch.tensor([model.tokenizer.encode(text)]), atol=1e-3)
 
     prompt = tokenizer("Once upon", return_tensors="pt")
-    expected = tokenizer.decode(theirs.generate(**prompt, max_new_tokens=12, do_sample=False)[0, 2:])
-    assert tarry.generate(ours, ["Once upon"], max_new_tokens=12, temperature=0) == [expected]
+    expected = tokenizer.decode(reference.generate(**prompt, max_new_tokens=12, do_sample=False)[0, 2:])
+    assert tarry.generate(model, ["Once upon"], max_new_tokens=12, temperature=0) == [expected]
 
 
 @pytest.fixture
@@ -149,9 +149,9 @@ def test_a_bad_shard_index_is_refused(checkpoint, shard, cause):
 
 
 def test_a_tied_pair_may_be_stored_as_the_head(tmp_path):
-    theirs = tiny_transformers_model("llama", tie_word_embeddings=True)
-    theirs.save_pretrained(tmp_path)
+    reference = tiny_transformers_model("llama", tie_word_embeddings=True)
+    reference.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, tmp_path / "model.safetensors")
-    assert_same_logits(tarry.load(tmp_path, device="cpu"), theirs, torch.randint(300, (1, 9)))
+    assert_same_logits(tarry.load(tmp_path, device="cpu"), reference, torch.randint(300, (1, 9)))

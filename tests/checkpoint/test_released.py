@@ -19,11 +19,11 @@ RUN |= {"steps": 6, "validation_tokens": 64, "beta_warmup": 1, "device": "cpu"}
 
 def stored(kind):
     folders = sorted(RELEASED.glob(f"*/{kind}/*"))
-    return pytest.mark.parametrize("folder", folders, ids=[f"{own.parts[-3]}/{own.name}" for own in folders])
+    return pytest.mark.parametrize("folder", folders, ids=[f"{path.parts[-3]}/{path.name}" for path in folders])
 
 
 def test_every_method_has_a_sample_of_the_current_format():
-    kept = {own.name for own in (RELEASED / f"format-{FORMAT_VERSION}" / "models").iterdir()}
+    kept = {path.name for path in (RELEASED / f"format-{FORMAT_VERSION}" / "models").iterdir()}
     assert {method.name for method in BUILT_IN} <= kept
 
 

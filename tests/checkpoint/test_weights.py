@@ -27,11 +27,11 @@ def test_rounded_weights_run_natively_and_equal_the_same_values_in_float32(metho
     subject = Subject(method, tied=True, qkv_bias=True)
     model = stored_as(subject, weights, tmp_path / "wide")
     model.save(tmp_path / "narrow")
-    dequantize = tarry.load(tmp_path / "narrow", weights="float32", device="cpu")
+    dequantized = tarry.load(tmp_path / "narrow", weights="float32", device="cpu")
     native = model(subject.ids, budget=subject.budget)
     with tarry.use_kernels(False):
-        twins = [own(subject.ids, budget=subject.budget).logits for own in (model, dequantize)]
-    assert (model.weights, dequantize.weights, native.path) == (weights, "float32", "native")
+        twins = [twin(subject.ids, budget=subject.budget).logits for twin in (model, dequantized)]
+    assert (model.weights, dequantized.weights, native.path) == (weights, "float32", "native")
     torch.testing.assert_close([native.logits] * 2, twins, atol=2e-4, rtol=0)
     assert 1e-4 < (native.logits - subject.logits(subject.ids)).abs().median() < 0.05
 
@@ -68,8 +68,8 @@ def test_a_model_saved_as_int8_stays_int8_and_overwrites_no_wider_one(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda tensors: tensors.pop("head.scales"), "head.weight .* is quantised"),
-        (lambda tensors: tensors.update({"head.scales": torch.ones(3)}), "not one a row"),
+        (lambda tensors: tensors.pop("head.scales"), "head.weight .* is quantized"),
+        (lambda tensors: tensors.update({"head.scales": torch.ones(3)}), "which do not fit it"),
     ],
 )
 def test_int8_without_its_scales_is_refused(tmp_path, damage, message):
@@ -90,9 +90,9 @@ def test_a_weight_that_is_not_finite_is_not_hidden_by_rounding(tmp_path):
 
 @torch.no_grad()
 def test_a_hugging_face_checkpoint_loads_as_int8(tmp_path):
-    theirs, ids = tiny_transformers_model("qwen2", tie_word_embeddings=True), torch.arange(40)[None]
-    theirs.save_pretrained(tmp_path, max_shard_size="20KB")
-    assert (tarry.load(tmp_path, weights="int8", device="cpu")(ids).logits - theirs(ids).logits).abs().mean() < 0.03
+    reference, ids = tiny_transformers_model("qwen2", tie_word_embeddings=True), torch.arange(40)[None]
+    reference.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert (tarry.load(tmp_path, weights="int8", device="cpu")(ids).logits - reference(ids).logits).abs().mean() < 0.03
 
 
 def test_bfloat16_matrices_still_take_gradients(tmp_path):

@@ -91,7 +91,7 @@ def test_search_entropy_equals_its_definition_on_dense_matrices():
 @pytest.mark.parametrize("method", ["dense", "stt+deltanet"])
 @torch.no_grad()
 def test_options_after_a_cached_prompt_score_as_whole_texts_do(method, monkeypatch):
-    monkeypatch.setattr("tarry.evaluation.choices.QUESTIONS_AT_ONCE", 25)
+    monkeypatch.setattr("tarry.evaluation.choices.QUESTIONS_PER_BATCH", 25)
     model, task = tarry.build(method, tokenizer=byte_tokenizer(), layers=2).eval(), find_task(TASK)
     questions = task.questions("test")
     losses = option_losses(model, TaskRows(task, model.tokenizer), questions)

@@ -6,7 +6,7 @@ import torch
 import tarry
 from tarry.evaluation import timing
 from tarry.model import decoding
-from tarry.model.decoding import Entry
+from tarry.model.decoding import CallRecord
 from tarry.testing import Subject
 
 QUICK = {"contexts": [12], "new_tokens": 10, "rounds": 2}
@@ -35,10 +35,10 @@ def test_every_figure_follows_from_the_clock_and_the_counts(monkeypatch):
     tarry.calibrate(model, torch.randint(256, (4, 64), generator=torch.Generator().manual_seed(0)))
 
     def charged(*fields):
-        now[0] += Entry(*fields).cost.flops / 1e9
-        return Entry(*fields)
+        now[0] += CallRecord(*fields).cost.flops / 1e9
+        return CallRecord(*fields)
 
-    monkeypatch.setattr(decoding, "Entry", charged)
+    monkeypatch.setattr(decoding, "CallRecord", charged)
     monkeypatch.setattr(timing, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
     result = tarry.bench(model, [0.7], batch_sizes=[2], **QUICK)
     dense, routed = result["rows"]
@@ -66,7 +66,7 @@ def test_contenders_take_turns_on_the_same_text():
     timing.time_in_turns([a, b], torch.arange(19).view(1, 1, 19), context=3)
     assert [engine for engine, _ in calls] == [a, b, b, a, a, b]
     for engine in (a, b):
-        assert [token for own, (ids,) in calls if own is engine for token in ids] == list(range(19))
+        assert [token for caller, (ids,) in calls if caller is engine for token in ids] == list(range(19))
 
 
 def test_all_rows_can_be_put_on_one_path(trained):
@@ -109,6 +109,6 @@ def test_a_loop_is_measured_against_its_own_full_depth(method, tmp_path):
 
 def test_a_model_with_no_budget_is_compared_with_the_dense_one_and_not_with_itself():
     result = tarry.bench(tarry.build("satformer", vocab_size=9).eval(), contexts=[4], new_tokens=2, rounds=1)
-    dense, own = (row["decode"] for row in result["rows"])
-    ratio = own["tokens_per_second"]["median"] / dense["tokens_per_second"]["median"]
-    assert own["speed_up"]["median"] == pytest.approx(ratio)
+    dense, routed = (row["decode"] for row in result["rows"])
+    ratio = routed["tokens_per_second"]["median"] / dense["tokens_per_second"]["median"]
+    assert routed["speed_up"]["median"] == pytest.approx(ratio)

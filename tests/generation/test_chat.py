@@ -23,10 +23,10 @@ def test_a_retrofitted_instruct_model_still_chats(from_hub, cli, corpus, tmp_pat
     sizes = {"sequence_length": 64, "fit_tokens": 256, "calibration_tokens": 128, "validation_tokens": 64}
     tarry.retrofit(INSTRUCT, data=corpus, out=tmp_path, routed_layers=[13, 14, 15, 16, 17], **sizes)
 
-    question, theirs = "What is the capital of France?", transformers.AutoTokenizer.from_pretrained(tmp_path)
+    question, reference = "What is the capital of France?", transformers.AutoTokenizer.from_pretrained(tmp_path)
     for system in (None, "Be brief."):
         messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": question}]
-        expected = theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        expected = reference.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         assert chat_prompt(tarry.Tokenizer.read(tmp_path), question, system) == expected
     printed = cli("generate", tmp_path, question, "--chat", "--budget", 0.95, "--temperature", 0, "--json")[1]
     (answer,) = json.loads(printed)["continuations"]

@@ -4,10 +4,10 @@ import torch
 from helpers import sentencepiece_like
 from hypothesis import given
 from hypothesis import strategies as st
-from tarry.generation.transcript import Transcript
 
 import tarry
 from tarry.generation import text as generation_module
+from tarry.generation.detokenizer import Detokenizer
 from tarry.generation.sampling import Sampling, sample
 
 PROMPTS = ["The cat sees the moon. A dog", "Z", "", "The café likes "]
@@ -63,20 +63,20 @@ def test_the_end_token_stops_a_row_and_a_leading_space_is_kept(monkeypatch):
 
 
 @given(st.text("ab日é", max_size=12), st.lists(st.text("ab日é", min_size=1, max_size=3), max_size=2))
-def test_a_transcript_releases_whole_characters_up_to_the_first_stop(text, stops):
-    transcript, released = Transcript(stops), ""
+def test_a_detokenizer_releases_whole_characters_up_to_the_first_stop(text, stops):
+    detokenizer, released = Detokenizer(stops), ""
     for byte in text.encode():
-        released += transcript.add(bytes([byte]))
-        if transcript.stopped:
+        released += detokenizer.add(bytes([byte]))
+        if detokenizer.stopped:
             break
     seen = next((text[:end] for end in range(len(text) + 1) if any(stop in text[:end] for stop in stops)), text)
-    assert released + transcript.finish() == seen[: min([seen.index(s) for s in stops if s in seen], default=None)]
+    assert released + detokenizer.flush() == seen[: min([seen.index(s) for s in stops if s in seen], default=None)]
 
 
 def test_bytes_that_form_no_character_are_never_shown():
-    transcript = Transcript(())
-    assert [transcript.add(part) for part in (b"a\xe6", b"\x97", b"\xa5\xffb", b"\xe6")] == ["a", "", "日b", ""]
-    assert transcript.finish() == ""
+    detokenizer = Detokenizer(())
+    assert [detokenizer.add(part) for part in (b"a\xe6", b"\x97", b"\xa5\xffb", b"\xe6")] == ["a", "", "日b", ""]
+    assert detokenizer.flush() == ""
 
 
 @pytest.mark.parametrize(

@@ -185,3 +185,12 @@ def test_saving_keeps_the_budget_and_the_tokenizer(run, tokenizer, tmp_path, tok
 def test_what_cannot_work_is_refused(model, attempt, cause):
     with pytest.raises(tarry.TarryError, match=cause):
         attempt(model, torch.tensor([[1, 2, 3]]))
+
+
+@torch.no_grad()
+def test_a_call_that_fails_in_its_loss_leaves_the_cache(trained):
+    model, ids = tarry.hf.TarryForCausalLM.wrap(trained), torch.arange(10)[None]
+    cache = model(ids[:, :8], use_cache=True).cache
+    with pytest.raises(ValueError, match="batch_size"):
+        model(ids[:, 8:], past_key_values=cache, labels=ids)
+    torch.testing.assert_close(model(ids[:, 8:], past_key_values=cache).logits, model(ids).logits[:, 8:])

@@ -1,4 +1,6 @@
 import copy
+import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -155,6 +157,56 @@ def test_a_deep_copy_shares_nothing(subject):
     twin = copy.deepcopy(cache)
     expected = subject.logits(subject.ids[:, 4:6], cache=twin)
     assert subject.logits(subject.ids[:, 4:6], cache=cache).equal(expected)
+
+
+def test_sending_a_cache_to_another_process_leaves_the_senders_cache_intact(subject):
+    cache = subject.model.new_cache()
+    for ids in subject.ids[:, :9].split(8, 1):
+        subject.run(ids, cache=cache)
+    received = pickle.loads(ForkingPickler.dumps(cache))
+    expected = subject.logits(subject.ids)[:, 9:10]
+    for rows in (cache, received):
+        torch.testing.assert_close(subject.logits(subject.ids[:, 9:10], cache=rows), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_cache_from_inference_mode_rewinds_outside_it_and_under_autocast(stateful, native):
+    cache = stateful.model.new_cache()
+    with torch.inference_mode():
+        stateful.run_on(native, stateful.ids[:, :8], cache=cache, hold=True)
+        cache.mark()
+        stateful.run_on(native, stateful.ids[:, 8:16], cache=cache, hold=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        cache.rewind(3)
+    logits = stateful.run_on(False, stateful.ids[:, 13:], cache=cache, hold=True).logits
+    torch.testing.assert_close(logits, stateful.logits(stateful.ids, hold=True)[:, 13:], atol=1e-4, rtol=0)
+
+
+def test_rows_that_were_filled_in_different_types_can_share_a_batch():
+    subject = Subject("dense")
+    narrow, wide = subject.model.new_cache(), subject.model.new_cache()
+    with torch.autocast("cpu", torch.bfloat16):
+        subject.run(subject.ids[:1, :8], cache=narrow)
+    subject.run(subject.ids[1:, :8], cache=wide)
+    narrow.add_rows(wide)
+    logits = subject.logits(subject.ids[:, 8:], cache=narrow)
+    torch.testing.assert_close(logits[1:], subject.logits(subject.ids)[1:, 8:], atol=1e-4, rtol=0)
+
+
+def test_a_failed_call_leaves_no_slot_behind(subject, monkeypatch):
+    cache = subject.model.new_cache()
+    cache.add_rows(3)
+    monkeypatch.setattr(subject.model.head, "forward", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        subject.run(subject.ids, cache=cache)
+    assert (cache.rows, cache.allocated_bytes) == (3, 0)
+
+
+def test_the_costs_of_rows_do_not_follow_a_mask_that_is_reused(subject):
+    mask = torch.arange(32) < torch.tensor([[4], [32], [9]])
+    output = subject.run(subject.ids, mask)
+    mask.fill_(True)
+    assert [cost.tokens for cost in output.row_costs] == [4, 32, 9]
 
 
 def test_a_cache_refuses_another_model_or_batch_and_stays_usable(subject):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import tarry
 from tarry.devices import choose_device
-from tarry.model.core import head
+from tarry.model.core import losses as head_losses
 from tarry.testing import Subject
 
 IDS = torch.tensor([[1, 2, 3], [4, 5, 6]])
@@ -101,9 +101,12 @@ def test_a_bad_config_is_refused(method, settings, cause):
 
 
 def test_the_chunked_head_loss_equals_the_plain_one(monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 33)
+    monkeypatch.setattr(head_losses, "LOGITS_AT_ONCE", 33)
     linear, hidden = torch.nn.Linear(5, 11, bias=False), torch.randn(10, 5, requires_grad=True)
-    losses = head.cross_entropy(linear, hidden, torch.arange(10)), F.cross_entropy(linear(hidden), torch.arange(10))
+    losses = (
+        head_losses.cross_entropy(linear, hidden, torch.arange(10)),
+        F.cross_entropy(linear(hidden), torch.arange(10)),
+    )
     torch.testing.assert_close(*([x, *torch.autograd.grad(3 * x, [hidden, linear.weight])] for x in losses))
 
 

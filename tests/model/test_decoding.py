@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -99,3 +101,16 @@ def test_a_row_with_a_bad_budget_is_refused_before_it_joins():
     with pytest.raises(tarry.TarryError, match="out of reach"):
         batch.add_rows([RowOptions(0.01)])
     assert batch.cache.rows == len(batch.rows) == 1
+
+
+def test_a_batch_and_its_cache_cannot_disagree_about_their_rows():
+    subject = Subject("dense")
+    batch = decode(subject)[0]
+    twin = copy.deepcopy(batch)
+    twin.decode([1, 2, 3])
+    assert (batch.cache.lengths.tolist(), twin.cache.lengths.tolist()) == ([32] * 3, [33] * 3)
+    twin.remove_rows([False, False, True])
+    assert len(twin.rows) == twin.cache.rows == 2
+    batch.cache.remove_rows([0, 1])
+    with pytest.raises(tarry.TarryError, match="has 3 rows and its cache 1"):
+        batch.decode([1])

@@ -46,7 +46,7 @@ def test_a_leaver_takes_its_exits_prediction_and_leaves_keys_made_from_its_exit_
     for layer in (2, 3):
         block = model.blocks[layer]
         cached_keys, cached_values = cache.row_list[0].slots[Site(layer), "keys and values"].kv.tensors
-        keys, values = (own(block.mixer_norm(x)).view(32, 2, 10) for own in (block.mixer.key, block.mixer.value))
+        keys, values = (linear(block.mixer_norm(x)).view(32, 2, 10) for linear in (block.mixer.key, block.mixer.value))
         assert_close(cached_keys[:32][left], rotate(block.mixer.key_norm(keys), model.rotary(torch.arange(32)))[left])
         assert_close(cached_values[:32][left], values[left])
         assert not torch.allclose(cached_values[:32][~left], values[~left], atol=0.01)

@@ -59,8 +59,8 @@ def test_it_costs_what_swiglu_would():
 def test_a_fresh_memory_and_prior_change_nothing():
     subject = Subject("eve")
     richer = with_method(subject.model, "eve", {"memory": True, "learned_prior": True}, seed=0)
-    own, plain = (model(subject.ids, routing="teacher") for model in (richer, subject.model))
-    assert_close((own.logits, own.auxiliary_loss), (plain.logits, plain.auxiliary_loss))
+    output, plain = (model(subject.ids, routing="teacher") for model in (richer, subject.model))
+    assert_close((output.logits, output.auxiliary_loss), (plain.logits, plain.auxiliary_loss))
 
 
 def test_memory_prior_and_losses_follow_their_equations():

@@ -58,10 +58,10 @@ def written_out(model, ids, sees):
 
     def layer(index, x, repeat=0):
         block, mixer, normed = model.blocks[index], model.blocks[index].mixer, model.blocks[index].mixer_norm(x)
-        q, k, v = (own(normed).view(time, -1, 10) for own in (mixer.query, mixer.key, mixer.value))
+        q, k, v = (linear(normed).view(time, -1, 10) for linear in (mixer.query, mixer.key, mixer.value))
         stored[index, repeat] = rotate(mixer.key_norm(k), rotation), v
         seen = [stored[index, earlier] for earlier in range(repeat + 1) if sees(repeat, earlier)]
-        keys, values = (torch.cat(own).repeat_interleave(2, dim=1) for own in zip(*seen, strict=True))
+        keys, values = (torch.cat(by_pass).repeat_interleave(2, dim=1) for by_pass in zip(*seen, strict=True))
         scores = torch.einsum("qhd,khd->hqk", rotate(mixer.query_norm(q), rotation), keys) / math.sqrt(10)
         weights = scores.where(causal.repeat(1, len(seen)), -math.inf).softmax(-1)
         x = x + mixer.output(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
@@ -86,10 +86,12 @@ def written_out(model, ids, sees):
 def test_a_loop_and_its_gradient_equal_the_equations(method):
     subject = Subject(method)
     model, ids = subject.model, subject.ids[0]
-    ours = model(ids[None]).logits[0]
-    theirs = written_out(model, ids, lambda repeat, earlier: earlier == repeat or method != "universal")
-    assert_close(ours, theirs)
-    assert_close(*(torch.autograd.grad(x.square().mean(), model.blocks[2].mixer.key.weight) for x in (ours, theirs)))
+    logits = model(ids[None]).logits[0]
+    expected = written_out(model, ids, lambda repeat, earlier: earlier == repeat or method != "universal")
+    assert_close(logits, expected)
+    assert_close(
+        *(torch.autograd.grad(x.square().mean(), model.blocks[2].mixer.key.weight) for x in (logits, expected))
+    )
 
 
 def test_costs_grow_with_the_repeats_as_the_papers_say():
@@ -97,10 +99,10 @@ def test_costs_grow_with_the_repeats_as_the_papers_say():
     plain, *looped = (
         tarry.build(method, vocab_size=9).eval()(ids).cost for method in ("dense", "universal", "cotformer", "pause")
     )
-    assert {(own.block_macs / plain.block_macs, own.kv_bytes / plain.kv_bytes, own.budget) for own in looped} == {
+    assert {(cost.block_macs / plain.block_macs, cost.kv_bytes / plain.kv_bytes, cost.budget) for cost in looped} == {
         (3, 3, 1)
     }
-    assert [own.attention_macs / plain.attention_macs for own in looped] == [3, 6, 48 * 49 / (16 * 17)]
+    assert [cost.attention_macs / plain.attention_macs for cost in looped] == [3, 6, 48 * 49 / (16 * 17)]
 
 
 def test_pauses_are_a_plain_decoder_on_a_longer_text_read_at_each_last_pause():
@@ -132,10 +134,10 @@ def test_a_stopped_token_never_returns_costs_nothing_and_leaves_no_keys(adaptive
     cache = adaptive.model.new_cache()
     output = adaptive.run(adaptive.ids, cache=cache)
     decisions = list(output.trace.signal("selected").values())
-    passes = [torch.ones_like(decisions[0]), *(own.nan_to_num() for own in decisions)]
+    passes = [torch.ones_like(decisions[0]), *(mask.nan_to_num() for mask in decisions)]
     assert all(decision.isnan().equal(before == 0) for decision, before in zip(decisions, passes, strict=False))
     lengths = {site.repeat: counts for site, counts in cached_tokens(cache).items() if site.layer == 2}
-    assert [lengths[repeat] for repeat in range(4)] == [own.sum(1).tolist() for own in passes]
+    assert [lengths[repeat] for repeat in range(4)] == [mask.sum(1).tolist() for mask in passes]
     assert all(isinstance(slot, KVSlot) for _, slot in cache.named_slots())
     assert output.cost.block_macs == adaptive.model.blocks[0].macs * (3 * adaptive.ids.numel() + int(sum(passes).sum()))
 
@@ -153,12 +155,12 @@ def test_training_draws_falling_capacities_and_agrees_with_a_threshold_that_pick
     model, ids, counts = adaptive.model, adaptive.ids[:1], set()
     for step in range(12):
         model.after_step(step, 20)
-        taught = model(ids, routing="teacher")
-        chosen, scores = (list(taught.trace.signal(name).values()) for name in ("selected", "score"))
-        counts.add(own := tuple(int(x.nansum()) for x in chosen))
-        assert list(own) == sorted(own, reverse=True)
+        top_k = model(ids, routing="teacher")
+        chosen, scores = (list(top_k.trace.signal(name).values()) for name in ("selected", "score"))
+        counts.add(sizes := tuple(int(x.nansum()) for x in chosen))
+        assert list(sizes) == sorted(sizes, reverse=True)
         cuts = torch.stack([score[x == 1].min() for score, x in zip(scores, chosen, strict=True)])
-        assert_close(model.run_pytorch(ids, None, Policy(cuts[:, None] - 1e-5))[0], taught.hidden[0])
+        assert_close(model.run_pytorch(ids, None, Policy.from_thresholds(cuts - 1e-5))[0], top_k.hidden[0])
     assert len(counts) == 12
 
 
@@ -168,7 +170,7 @@ def test_one_threshold_realises_each_budget(method):
     model, ids = subject.model, subject.random_ids(8, 200)
     tarry.calibrate(model, subject.random_ids(16, 200))
     for budget in torch.linspace(model.budget_range[0], 1, 7)[1:-1].tolist():
-        assert len(model.depth.policy(budget).values[:, 0].unique()) == 1
+        assert len(model.depth.policy(budget).values[0, :, 0].unique()) == 1
         for hold in (False, True):
             assert model(ids, budget=budget, hold=hold).cost.budget == pytest.approx(budget, abs=0.02)
 

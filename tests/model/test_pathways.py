@@ -5,7 +5,7 @@ from helpers import only
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.retrofitting.stepping import embedded, plain_context
+from tarry.retrofitting.layerwise import embedded, plain_context
 from tarry.testing import Subject
 from tarry.testing.contract import assert_close
 from tarry.testing.subject import SHAPE
@@ -53,8 +53,8 @@ def test_added_to_a_trained_model_it_changes_nothing_and_then_learns(method, set
     model, before = tarry.convert(base.model, method, **settings), logits(base.model, base.ids)
     assert_close(logits(model, base.ids), before, atol=1e-5, rtol=1e-5)
 
-    own = {name: weight for name, weight in model.requires_grad_(False).named_parameters() if ".pathway." in name}
-    start = {name: weight.requires_grad_().detach().clone() for name, weight in own.items()}
+    weights = {name: weight for name, weight in model.requires_grad_(False).named_parameters() if ".pathway." in name}
+    start = {name: weight.requires_grad_().detach().clone() for name, weight in weights.items()}
     run = StepSettings(steps=8, weight_decay=0, warmup=0)
     optimizer, losses = Optimizer(model, run, pretrained=True), []
     for step in range(run.steps):
@@ -62,15 +62,15 @@ def test_added_to_a_trained_model_it_changes_nothing_and_then_learns(method, set
         optimizer.step(step)
         model.after_step(step + 1, run.steps)
     assert losses[-1] < losses[0] - 1e-4
-    stuck = {name for name in own if own[name].equal(start[name])}
-    assert len(stuck) <= len(own) // 3  # a gate whose opening would go negative stays shut
-    assert {name.split(".", 3)[3] for name in own.keys() - stuck} == {name.split(".", 3)[3] for name in own}
+    stuck = {name for name in weights if weights[name].equal(start[name])}
+    assert len(stuck) <= len(weights) // 3  # a gate whose opening would go negative stays shut
+    assert {name.split(".", 3)[3] for name in weights.keys() - stuck} == {name.split(".", 3)[3] for name in weights}
 
 
 @pytest.mark.parametrize("method", PATHWAYS)
 def test_a_seed_gives_the_same_backbone(method):
-    own = tarry.build(method, **SHAPE).state_dict()
-    assert all(own[name].equal(tensor) for name, tensor in tarry.build("dense", **SHAPE).state_dict().items())
+    weights = tarry.build(method, **SHAPE).state_dict()
+    assert all(weights[name].equal(tensor) for name, tensor in tarry.build("dense", **SHAPE).state_dict().items())
 
 
 def test_train_from_adds_a_pathway_shut(run, corpus, tmp_path):
@@ -120,14 +120,16 @@ def test_openings_fold_into_the_weights():
     subject.model.after_step(1, 2)
     folded = like(subject, "satformer", start_shut=False)
     expected = logits(subject.model, subject.ids)
-    for own, block in zip(folded.blocks[1:], subject.model.blocks[1:], strict=True):
-        own.pathway.gate.weight.data *= block.pathway.opening[:, None]
+    for twin, block in zip(folded.blocks[1:], subject.model.blocks[1:], strict=True):
+        twin.pathway.gate.weight.data *= block.pathway.opening[:, None]
     assert_close(logits(folded, subject.ids), expected)
 
 
 def test_in_a_loop_every_pass_reads_the_first_passes_values():
     subject, seen = Subject("cotformer+satformer", layers=2, repeats=2), {}
-    subject.run(subject.ids, tap=only("value_gate", lambda site, _, own: seen.update({site[:2]: own["first_values"]})))
+    subject.run(
+        subject.ids, tap=only("value_gate", lambda site, _, tensors: seen.update({site[:2]: tensors["first_values"]}))
+    )
     assert list(seen) == [(1, 0), (0, 1), (1, 1)]
     assert all(values.equal(seen[1, 0]) for values in seen.values())
 
@@ -178,15 +180,15 @@ def test_muddformer_follows_its_equations(normalised):
 
     history, inputs = [unit(x) * subject.model.blocks[0].pathway.pre_gains[1] if normalised else x], [x] * 4
     for block in subject.model.blocks:
-        own, (residual, *ways) = block.pathway, inputs
-        gains = [1, *own.key_and_value_gains] if block.layer else [1] * 3
+        pathway, (residual, *ways) = block.pathway, inputs
+        gains = [1, *pathway.key_and_value_gains] if block.layer else [1] * 3
         x = residual + attention(block, *(block.mixer_norm(way) * gain for way, gain in zip(ways, gains, strict=True)))
         x = x + ffn(block, x)
-        history.append(unit(x) * own.pre_gains[0] if normalised else x)
-        weights = (own.dynamic(F.gelu(own.hidden(unit(x)))) + own.static).view(len(x), len(history), -1)
+        history.append(unit(x) * pathway.pre_gains[0] if normalised else x)
+        weights = (pathway.dynamic(F.gelu(pathway.hidden(unit(x)))) + pathway.static).view(len(x), len(history), -1)
         inputs = list(torch.einsum("tjc,jtd->ctd", weights, torch.stack(history)))
         if normalised:
-            inputs = [x + unit(mix) * gain for mix, gain in zip(inputs, own.post_gains, strict=True)]
+            inputs = [x + unit(mix) * gain for mix, gain in zip(inputs, pathway.post_gains, strict=True)]
     (last,) = inputs
     assert_close(subject.model.norm(last), subject.run(subject.ids).hidden.flatten(0, 1))
 
@@ -201,10 +203,15 @@ def test_hyper_connections_follow_their_equations():
     x, attention, ffn = steps_of(subject.model, subject.ids)
     streams = torch.stack([x] * 3, 1)
     for block in subject.model.blocks:
-        for step, own in block.pathway.steps.items():
-            normed = own.norm(streams)
-            reading = own.reading.static.view(3, 4) + own.reading.scale * own.reading.dynamic(normed).tanh()
-            writing = own.writing.static + own.writing.scale * own.writing.dynamic(normed)[..., 0].tanh()
+        for step, connection in block.pathway.steps.items():
+            normed = connection.norm(streams)
+            reading = (
+                connection.reading.static.view(3, 4)
+                + connection.reading.scale * connection.reading.dynamic(normed).tanh()
+            )
+            writing = (
+                connection.writing.static + connection.writing.scale * connection.writing.dynamic(normed)[..., 0].tanh()
+            )
             x = torch.einsum("ti,tid->td", reading[..., 0], streams)
             update = attention(block, *[block.mixer_norm(x)] * 3) if step == "mix" else ffn(block, x)
             streams = torch.einsum("tij,tid->tjd", reading[..., 1:], streams) + writing[..., None] * update[:, None]
@@ -213,5 +220,9 @@ def test_hyper_connections_follow_their_equations():
 
 def test_each_step_starts_by_reading_another_stream():
     blocks = tarry.build("hyper-connections", streams=3, **SHAPE).blocks
-    read = [own.reading.static.view(3, 4)[:, 0].argmax() for block in blocks for own in block.pathway.steps.values()]
+    read = [
+        connection.reading.static.view(3, 4)[:, 0].argmax()
+        for block in blocks
+        for connection in block.pathway.steps.values()
+    ]
     assert read == [0, 1, 2, 0, 1, 2, 0, 1]

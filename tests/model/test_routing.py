@@ -7,8 +7,9 @@ import torch.nn.functional as F
 import tarry
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.cache import Site
-from tarry.model.core.context import SKIP_NOTHING, ForwardContext
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.losses import cross_entropy
+from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import Trace
 from tarry.testing import Subject

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import tarry
-from tarry.model.core.context import SKIP_NOTHING, ForwardContext
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
 from tarry.model.feedforward.moe import negative_mutual_information

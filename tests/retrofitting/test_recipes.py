@@ -45,7 +45,7 @@ def test_the_papers_recipe(retrofit, base, tmp_path, method, backbone, objective
 def test_there_is_one_copy_of_a_frozen_base_and_checkpoints_leave_it_out(retrofit, monkeypatch, backbone, shared):
     trainers = []
     monkeypatch.setattr(
-        Trainer, "run", lambda self, progress: trainers.append((self, self.lesson.objective.base.state_dict()))
+        Trainer, "run", lambda self, progress: trainers.append((self, self.data.objective.base.state_dict()))
     )
     model = retrofit("sdt", backbone=backbone, steps=1)[0]
     ((trainer, teacher),) = trainers

@@ -44,7 +44,7 @@ def finished(tmp_path_factory, corpus):
     out, batches, step = tmp_path_factory.mktemp("compare"), [], Trainer._step
 
     def recording(self, done):
-        batches.append(tuple(self.lesson.batch(done, 1, self.settings.seed)[0].tolist()))
+        batches.append(tuple(self.data.batch(done, 1, self.settings.seed)[0].tolist()))
         return step(self, done)
 
     named = {HOSTILE: {"method": "dense", "layers": 1}}

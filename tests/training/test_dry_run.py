@@ -5,7 +5,7 @@ import torch
 from helpers import ROOT, SMALL_RUN
 
 import tarry
-from tarry.training.costs import kept_tensors
+from tarry.training.costs import track_saved_tensors
 
 PUBLISHED = {  # millions of parameters in the backbone
     "cotformer-12": 124,
@@ -34,7 +34,7 @@ def test_a_recipe_has_its_papers_size_and_fits_eight_large_gpus(cli, recipe):
 def test_a_dry_run_predicts_a_real_pass(method):
     cost = tarry.dry_run(method, batch_size=2, steps=10)
     model, ids = tarry.build(method, vocab_size=257), torch.randint(257, (2, 256))
-    with kept_tensors() as saved_bytes:
+    with track_saved_tensors() as saved_bytes:
         output = model(ids)
     weights = {weight.data_ptr(): weight.nbytes for weight in model.parameters()}
     assert cost["memory"]["weights"] == 4 * cost["parameters"] == sum(weights.values())

@@ -20,7 +20,7 @@ class LogHandler(logging.Handler):
 def is_rank_zero() -> bool:
     """When several processes share a run, only rank zero prints."""
     group = sys.modules.get("tarry.training.process_group")  # importing it here would also import PyTorch
-    return group is None or not group.is_nonzero_rank
+    return group is None or not group.was_nonzero_rank
 
 
 def print_error(message: str) -> int:

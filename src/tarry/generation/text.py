@@ -35,21 +35,22 @@ class Uncertainty(NamedTuple):
     probability: float  # of the token that was drawn
     entropy: float
     mutual_information: float
-    conditional_variance: float
-    flip_rate: float
+    conditional_variance: float  # the variance of each probability over the samples, summed over the vocabulary
+    flip_rate: float  # the share of the samples whose most likely token is not that of their mean
 
 
 class Generation:
     """Iterating over it yields pieces of text. The attributes have one entry for each prompt, and grow as it runs.
 
-    With `samples=S`, each prompt takes S consecutive rows of the batch. They differ in the seed of the model's noise,
-    and are fed the same tokens.
+    With `samples=S`, a prompt still gives one text, but takes S consecutive rows of the batch. They are fed the same
+    tokens, and differ in the seed of a stochastic model, such as one with variational neurons.
     """
 
     def __init__(self, model: Model, prompts: list[list[int]], sampling: Sampling, budget: float | None) -> None:
         self.texts = ["" for _ in prompts]
         self.token_ids: list[list[int]] = [[] for _ in prompts]
-        self.endings: list[str | None] = [None for _ in prompts]  # "end", "stop", "length" or "context"
+        # An ending is "end" (an end token), "stop" (a stop string), "length" or "context".
+        self.endings: list[str | None] = [None for _ in prompts]
         self.uncertainty: list[list[Uncertainty]] = [[] for _ in prompts]  # for each token, if `samples` was given
 
         self._model, self._prompts, self._sampling = model, prompts, sampling
@@ -83,10 +84,10 @@ class Generation:
         running = list(range(len(self._prompts)))  # the prompts in the batch, in its order
         logits = self._prefill()
         while True:
-            for prompt, prompt_logits in zip(running, logits.reshape(len(running), self._samples, -1), strict=True):
-                text = self._append(prompt, self._sample(prompt, prompt_logits))
+            for index, prompt_logits in zip(running, logits.reshape(len(running), self._samples, -1), strict=True):
+                text = self._append(index, self._sample(index, prompt_logits))
                 if text:
-                    yield Piece(prompt, text)
+                    yield Piece(index, text)
             running = self._remove_ended(running)
             if not running or len(self._batch.calls) >= COST_INTERVAL:
                 self._sum_costs()
@@ -100,50 +101,62 @@ class Generation:
         return self._batch.prefill(padded, mask=padded >= 0)
 
     def _decode(self, running: list[int]) -> Logits:
-        return self._batch.decode([self.token_ids[prompt][-1] for prompt in running for _ in range(self._samples)])
+        return self._batch.decode([self.token_ids[index][-1] for index in running for _ in range(self._samples)])
 
-    def _sample(self, prompt: int, logits: Logits) -> int:
+    def _sample(self, index: int, logits: Logits) -> int:
         """Draws a prompt's next token from logits [samples, vocabulary]."""
         logits = logits[:, : self._tokenizer.vocab_size]  # An embedding often has more rows than there are tokens.
         if self._sampling.samples is None:
-            return sample(logits[0], self._sampling, self._generators[prompt])
-        ensemble = Ensemble.of(torch.from_numpy(logits).split(1))  # It averages probabilities, and not logits.
+            return sample(logits[0], self._sampling, self._generators[index])
+        return self._sample_from_ensemble(index, logits)
+
+    def _sample_from_ensemble(self, index: int, logits: Logits) -> int:
+        """Draws from the mean of the samples' probabilities, and records how much they disagree."""
+        ensemble = Ensemble.of(torch.from_numpy(logits).split(1))
         mean_logits = logits[0] if self._samples == 1 else ensemble.probabilities[0].log().numpy()
-        token = sample(mean_logits, self._sampling, self._generators[prompt])
-        statistics = (float(getattr(ensemble, name)[0]) for name in Uncertainty._fields[1:])
-        self.uncertainty[prompt].append(Uncertainty(float(ensemble.probabilities[0, token]), *statistics))
+        token = sample(mean_logits, self._sampling, self._generators[index])
+        self.uncertainty[index].append(
+            Uncertainty(
+                probability=float(ensemble.probabilities[0, token]),
+                entropy=float(ensemble.entropy),
+                mutual_information=float(ensemble.mutual_information),
+                conditional_variance=float(ensemble.conditional_variance),
+                flip_rate=float(ensemble.flip_rate),
+            )
+        )
         return token
 
-    def _append(self, prompt: int, token: int) -> str:
+    def _append(self, index: int, token: int) -> str:
         """Adds a token, sets the prompt's ending if it is done, and returns the text that has become final."""
-        detokenizer = self._detokenizers[prompt]
-        self.token_ids[prompt].append(token)
+        detokenizer = self._detokenizers[index]
+        self.token_ids[index].append(token)
         text = "" if token in self._stop_ids else detokenizer.add(self._tokenizer.token_bytes(token))
-        self.endings[prompt] = self._ending(prompt, token)
-        if self.endings[prompt]:
+        self.endings[index] = self._ending(index, token)
+        if self.endings[index]:
             text += detokenizer.flush()
-        self.texts[prompt] += text
+        self.texts[index] += text
         return text
 
-    def _ending(self, prompt: int, token: int) -> str | None:
-        new_tokens, context = len(self.token_ids[prompt]), self._model.config.shape.context
+    def _ending(self, index: int, token: int) -> str | None:
+        new_tokens, context = len(self.token_ids[index]), self._model.config.shape.context
         if token in self._stop_ids:
             return "end"
-        if self._detokenizers[prompt].stopped:
+        if self._detokenizers[index].stopped:
             return "stop"
         if new_tokens == self._sampling.max_new_tokens:
             return "length"
-        if len(self._prompts[prompt]) + new_tokens > context:
+        if len(self._prompts[index]) + new_tokens > context:  # The newest token has not been fed yet.
             logger.warning("stopped after %d new tokens, at the end of the model's context of %d", new_tokens, context)
             return "context"
         return None
 
     def _remove_ended(self, running: list[int]) -> list[int]:
         """Frees the rows of the prompts that have ended, and returns the other prompts."""
-        ended = [row for row in range(len(self._batch.rows)) if self.endings[running[row // self._samples]]]
+        prompt_of_row = [index for index in running for _ in range(self._samples)]
+        ended = [row for row, index in enumerate(prompt_of_row) if self.endings[index]]
         if ended:
             self._batch.remove_rows(ended)
-        return [prompt for prompt in running if not self.endings[prompt]]
+        return [index for index in running if not self.endings[index]]
 
     def _sum_costs(self) -> None:
         self._cost = sum((call.cost for call in self._batch.calls), self._cost)
@@ -158,13 +171,17 @@ class Generation:
 def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None = None, **options: Any) -> Generation:
     """Continues prompts of any lengths as one batch, and yields the text in pieces.
 
-    Options: `max_new_tokens` (128), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0), and
-    `stop`, a string or several, which end a text and are left out of it. `hold` keeps each text at the budget.
+    `budget` is the share of the blocks' multiply-adds to spend: 1 skips nothing, and None is the model's default.
+    It is met on average. With `hold`, the thresholds adapt as a text grows, so that each text meets it.
+
+    Other options: `max_new_tokens` (128), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0), and
+    `stop`, a string or several, which end a text and are left out of it.
     `chat` makes each prompt a user's message in the model's chat template, after an optional `system` message.
-    `samples` draws each token from the mean of that many passes with independent noise, and fills `uncertainty`.
+    `samples` draws each token from the mean of that many passes of a stochastic model, and fills `uncertainty`.
     """
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
+    # Splitting the options, even into one section, gives a misspelt one an error that names the nearest.
     sampling = Sampling.parse(split_into_sections(options, {"sampling": Sampling})["sampling"])
     model.depth.policy(budget, sampling.hold)  # A bad budget is refused now, and not at the first piece.
     prompts = [prompts] if isinstance(prompts, str) else prompts

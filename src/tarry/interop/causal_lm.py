@@ -1,6 +1,7 @@
 """A Tarry model as a transformers model. The wrapper shares the model's submodules, so tensors keep their names."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -145,19 +146,22 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
         only_last = isinstance(logits_to_keep, int) and logits_to_keep == 1 and labels is None
         slots = None if cache is None else cache.slots
         routing = "teacher" if is_training_pass else "causal"
-        output = self.tarry(
-            input_ids, mask, budget, slots, "last" if only_last else "all", hold=hold, seed=seed, routing=routing
-        )
+        # The loss and the slicing can fail too, and the cache must then stay as it was.
+        with nullcontext() if slots is None else slots.transaction(self.tarry.config, len(input_ids)):
+            output = self.tarry(
+                input_ids, mask, budget, slots, "last" if only_last else "all", hold=hold, seed=seed, routing=routing
+            )
+            loss = None
+            if labels is not None:
+                loss = _loss(output.logits, labels, mask, output.auxiliary_loss, num_items_in_batch)
+            logits = output.logits[
+                :, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            ]
         if cache is not None:
             cache.columns += input_ids.shape[1]
         if self.measures is not None and is_training_pass:
             self.measures += output.trace.measures
-
-        loss = None
-        if labels is not None:
-            loss = _loss(output.logits, labels, mask, output.auxiliary_loss, num_items_in_batch)
-        kept_positions = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        result = TarryOutput(loss=loss, logits=output.logits[:, kept_positions], cache=cache, cost=output.cost)
+        result = TarryOutput(loss=loss, logits=logits, cache=cache, cost=output.cost)
         return result.to_tuple() if options.get("return_dict") is False else result
 
     def train(self, mode: bool = True) -> Self:

@@ -107,7 +107,8 @@ class Decoder(nn.Module):
                 head_macs=scored * self.head.in_features * self.head.out_features,
                 full_macs=len(packed) * self.depth.full_macs,
             )
-            return Output(scores, hidden, trace, "native" if native else "pytorch", fixed_cost, mask, logits == "last")
+            path, row_tokens = "native" if native else "pytorch", None if mask is None else mask.sum(1)
+            return Output(scores, hidden, trace, path, fixed_cost, row_tokens, last_only=logits == "last")
 
     def run_packed(self, ids: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
         """The model itself: ids [tokens] -> final hidden states [tokens, width]. The native path records this."""
@@ -256,7 +257,7 @@ def calibrate(
     input_ids, mask = checked_inputs(input_ids, attention_mask, len(model.embedding.weight), model.device)
     if mask is not None and not mask.any():
         raise TarryError("the calibration text is all padding; give it some real tokens")
-    passes, done = model.depth.calibration_passes, count(1)
+    passes, done = model.depth.calibration_runs, count(1)
     with progress_bar("calibrating", passes, show=progress and passes > 0) as advance:
 
         def run(policy: Policy) -> None:

@@ -1,7 +1,10 @@
-"""A batch of sequences that are being decoded. Rows can join and leave it, and each has its own budget and seed."""
+"""A batch of sequences that are being decoded. Rows can join and leave it, and each has its own budget and seed.
+
+"Native" means Tarry's compiled CPU kernels, as opposed to eager PyTorch.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,17 +21,17 @@ Logits = NDArray[np.float32]  # [rows, vocabulary], for the token after each row
 
 
 class RowOptions(NamedTuple):
-    budget: float | None = None
-    hold: bool = False
-    seed: int = 0
+    budget: float | None = None  # the share of the blocks' multiply-adds to spend; None is the model's default
+    hold: bool = False  # whether thresholds adapt so that this row meets the budget, and not only text on average
+    seed: int = 0  # of the model's own noise, as in random routing and variational neurons
 
 
 class CallRecord(NamedTuple):
     """What one call cost. Summing a trace takes time, so it is left until `cost` is read."""
 
     trace: Trace
-    path: str
-    fixed_cost: Cost
+    path: str  # "native" or "pytorch"
+    fixed_cost: Cost  # the part of the cost that routing does not change
 
     @property
     def cost(self) -> Cost:
@@ -36,7 +39,7 @@ class CallRecord(NamedTuple):
 
 
 class DecodingBatch:
-    """Use `cache.mark` and `cache.rewind` to take tokens back.
+    """Call `prefill` with the prompts, and then `decode` for each token. `cache.rewind` takes tokens back.
 
     After the first `decode` of a set of rows, native steps bypass `model.forward` and its checks. They do not notice a
     module or a tensor that is replaced in the meantime.
@@ -44,12 +47,17 @@ class DecodingBatch:
 
     def __init__(self, model: Decoder, rows: Sequence[RowOptions] = ()) -> None:
         self.model = model
-        self.cache = model.new_cache()
+        self._cache = model.new_cache()
         self.rows: list[RowOptions] = []
         self.calls: list[CallRecord] = []  # The caller may empty this.
         self._native_step: NativeStep | None = None
         self._step_cost = Cost()
         self.add_rows(rows)
+
+    @property
+    def cache(self) -> Cache:
+        """Mark and rewind it freely, but add and remove rows through the batch, which keeps their options."""
+        return self._cache
 
     def add_rows(self, rows: Sequence[RowOptions], cache: Cache | None = None) -> None:
         """Appends rows, which start empty or continue the rows of `cache`."""
@@ -62,8 +70,9 @@ class DecodingBatch:
 
     def remove_rows(self, rows: Sequence[int]) -> Cache:
         """Returns the cache of the removed rows."""
+        options = dict(zip(self.cache.row_list, self.rows, strict=True))
         removed = self.cache.remove_rows(rows)
-        self.rows, self._native_step = [row for index, row in enumerate(self.rows) if index not in rows], None
+        self.rows, self._native_step = [options[row] for row in self.cache.row_list], None
         return removed
 
     def clear(self) -> None:
@@ -80,18 +89,31 @@ class DecodingBatch:
 
     def decode(self, ids: list[int]) -> Logits:
         """Feeds one token to each row. The ids are not checked, so they must be in the vocabulary."""
+        if not len(ids) == len(self.rows) == self.cache.rows:
+            raise TarryError(
+                f"the batch has {len(self.rows)} rows and its cache {self.cache.rows}, but there are {len(ids)} ids; "
+                "give one id for each row, and add and remove rows through the batch"
+            )
         if self._native_step is not None:
             with self.cache.transaction(self.model.config, len(ids)):
                 logits, trace = self._native_step(ids)
             self.calls.append(CallRecord(trace, "native", self._step_cost))
             return logits
-        model, logits = self.model, self.prefill(torch.tensor(ids)[:, None])
-        if self.calls[-1].path == "native" and model.depth.positions_per_token == 1 and _can_bypass_forward(model):
-            budgets, holds, seeds = zip(*self.rows, strict=True)
-            policy, seed = model.policy_for(len(ids), budgets, holds), model.seed_for(len(ids), seeds)
-            self._step_cost = self.calls[-1].fixed_cost
-            self._native_step = model.native.step_function(policy, self.cache, seed)
+        logits = self.prefill(torch.tensor(ids)[:, None])  # This is an ordinary forward call, of one token.
+        self._prepare_native_step()
         return logits
+
+    def _prepare_native_step(self) -> None:
+        """If the last call ran natively, later steps can run the same kernels with much less Python around them."""
+        model, last_call = self.model, self.calls[-1]
+        if last_call.path == "native" and model.depth.positions_per_token == 1 and _can_bypass_forward(model):
+            budgets, holds, seeds = zip(*self.rows, strict=True)
+            policy, seed = model.policy_for(len(self.rows), budgets, holds), model.seed_for(len(self.rows), seeds)
+            self._step_cost = last_call.fixed_cost
+            self._native_step = model.native.step_function(policy, self.cache, seed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_native_step": None}  # The step is bound to this batch's cache, and not to a copy.
 
 
 def _can_bypass_forward(model: Decoder) -> bool:

@@ -14,7 +14,7 @@ class Output:
     trace: Trace
     path: str  # "native" or "pytorch"
     fixed_cost: Cost  # the part of the cost that routing does not change
-    mask: Tensor | None = None  # [batch, time], if the input had padding
+    row_tokens: Tensor | None = None  # [batch]: the number of tokens in each row, if the input had padding
     last_only: bool = False  # whether the head ran once for each row, and not for each token
 
     @property
@@ -26,7 +26,7 @@ class Output:
     def row_costs(self) -> list[Cost]:
         """The realised cost of each row. They add up to `cost`."""
         (rows, time, _), fixed = self.hidden.shape, self.fixed_cost
-        counts = [time] * rows if self.mask is None else self.mask.sum(1).tolist()
+        counts = [time] * rows if self.row_tokens is None else self.row_tokens.tolist()
         head_macs, full_macs = (total // max(1, fixed.tokens) for total in (fixed.head_macs, fixed.full_macs))
         return [
             Cost(

@@ -11,7 +11,7 @@ from tarry.model.core.block import Block
 from tarry.model.core.losses import cross_entropy, kl_divergences, mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.output import Output
-from tarry.retrofitting.stepping import embedded, run_blocks
+from tarry.retrofitting.layerwise import embedded, run_blocks
 
 Forward = Callable[[Model, Tensor, int], Output]  # (model, ids [batch, time], the step's seed) -> output
 

@@ -35,11 +35,11 @@ from tarry.model.mixers.sequential import ShortConvolution
 from tarry.model.output import Output
 from tarry.progress import Advance, progress_bar
 from tarry.retrofitting.distillation import KLScorer, TuningLoss, training_forward
+from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, plain_context, run_blocks
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
 from tarry.retrofitting.settings import DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
-from tarry.retrofitting.stepping import TOKENS_PER_BATCH, embedded, plain_context, run_blocks
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
 from tarry.training.data import Objective, TrainingData
@@ -138,7 +138,9 @@ class HybridRecipe(Recipe):
         transfer_weights(self._teacher, all_linear, rows_to_fit_on(corpus, settings))
         align_settings = settings.model_copy(update={"steps": self._hybrid.align_steps})
         loss = AlignmentLoss(self._teacher)
-        _train_linear_mixers(all_linear, loss, corpus, align_settings, folder.inner("aligned"), progress, "aligning")
+        _train_linear_mixers(
+            all_linear, loss, corpus, align_settings, folder.stage_folder("aligned"), progress, "aligning"
+        )
         return linear_mixers(all_linear).state_dict()
 
     def _score_layers(
@@ -153,7 +155,7 @@ class HybridRecipe(Recipe):
 
         def trained_swap_score(layer: int) -> dict[str, Tensor]:
             student = self._with_attention_in([layer], all_linear, settings.seed)
-            _train_linear_mixers(student, distillation, corpus, swap_settings, folder.inner(f"swap-{layer}"))
+            _train_linear_mixers(student, distillation, corpus, swap_settings, folder.stage_folder(f"swap-{layer}"))
             return {"score": -scorer(student.block_list())}
 
         with progress_bar("scoring layers", self._layers, show=progress) as advance:

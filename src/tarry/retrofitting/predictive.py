@@ -44,11 +44,11 @@ from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.output import Output
 from tarry.model.registry import find
 from tarry.progress import progress_bar
+from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, plain_context, run_blocks
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
 from tarry.retrofitting.settings import RetrofitSettings
-from tarry.retrofitting.stepping import TOKENS_PER_BATCH, embedded, plain_context, run_blocks
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder

@@ -11,9 +11,9 @@ from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.progress import Advance, progress_bar
 from tarry.retrofitting.distillation import KLScorer
+from tarry.retrofitting.layerwise import run_blocks
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.settings import RetrofitSettings
-from tarry.retrofitting.stepping import run_blocks
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
@@ -49,7 +49,7 @@ class PruneRecipe(Recipe):
         with progress_bar("ranking layers", evaluations, show=progress) as advance:
             stage = folder.cached_stage("layers", lambda: {"removed": layers_to_remove(model, rows, removals, advance)})
         removed = stage["removed"].tolist()
-        folder.note(removed_layers=removed)
+        folder.update_record(removed_layers=removed)
         return without_layers(model, removed)
 
 

@@ -29,7 +29,7 @@ from tarry.model.core.losses import mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.decoder import Decoder
 from tarry.progress import Advance
-from tarry.retrofitting.stepping import embedded, plain_context, run_blocks
+from tarry.retrofitting.layerwise import embedded, plain_context, run_blocks
 
 TOKENS_PER_BACKWARD_PASS = 512  # This is small, because the pass keeps the activations of every layer.
 SAMPLED_DIRECTIONS = 1024  # the number of tokens from which c is estimated

@@ -63,12 +63,12 @@ def compare(
                 logger.warning(message, estimate["runs_left"], estimate["runs"], math.ceil(estimate["minutes"]))
             if estimate_only:
                 return estimate
-            folder.note()
+            folder.update_record()
             result = comparison.run(candidates)
             write_report(folder.path, result)
             return {"folder": str(folder.path)} | result
         finally:
-            folder.tidy()
+            folder.remove_temporary_files()
 
 
 @dataclass

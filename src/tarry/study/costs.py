@@ -14,7 +14,7 @@ from tarry.model.config import ModelConfig
 from tarry.model.decoder import Routing, calibrate
 from tarry.study.plan import Candidate, Match
 from tarry.study.prepared_data import PreparedData
-from tarry.training.costs import PASSES_IN_A_STEP, kept_tensors
+from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors
 from tarry.training.optimizer import Optimizer
 from tarry.training.trainer import accumulate_gradients
 
@@ -36,7 +36,7 @@ def measure_training_cost(candidate: Candidate, data: PreparedData) -> TrainingC
     batch, objective = data.training.batch(0, settings.batch_size, 0), data.training.objective
     model.activation_checkpointing = settings.activation_checkpointing
 
-    with kept_tensors() as bytes_by_address:
+    with track_saved_tensors() as bytes_by_address:
         micro_batch = batch.tensor_split(settings.accumulation)[0]
         accumulate_gradients(model, micro_batch, objective, settings.model_copy(update={"accumulation": 1}))
     optimizer.step(0)
@@ -121,7 +121,7 @@ def _parameter_count(candidate: Candidate, data: PreparedData) -> int:
 
 def _training_flops(candidate: Candidate, data: PreparedData) -> float:
     forward_flops = _flops_per_token(_untrained_model(candidate, data), data, routing="teacher")
-    return PASSES_IN_A_STEP * training_tokens(candidate, data) * forward_flops
+    return FORWARD_PASSES_PER_STEP * training_tokens(candidate, data) * forward_flops
 
 
 def _inference_flops(candidate: Candidate, data: PreparedData) -> float:

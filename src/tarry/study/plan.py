@@ -19,7 +19,7 @@ from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.settings import Settings, flatten, split_into_sections
 from tarry.training.settings import DataSettings, TrainSettings
-from tarry.training.setup import from_scratch_config, sections_of
+from tarry.training.setup import from_scratch_config, settings_sections
 
 DEFAULT_METHODS = ("dense", "mod", "sdt", "stt", "cotformer", "satformer", "eve")
 DEFAULTS = {"model.context": 128, "train.steps": 150, "train.validation_tokens": 8192, "train.parallel": "none"}
@@ -62,7 +62,7 @@ class Candidate:
 
     @cached_property
     def _by_section(self) -> dict[str, dict[str, Any]]:
-        return split_into_sections(self.settings, sections_of(self.method))
+        return split_into_sections(self.settings, settings_sections(self.method))
 
     @cached_property
     def train_settings(self) -> TrainSettings:
@@ -121,7 +121,7 @@ def read_plan(settings: Mapping[str, Any]) -> tuple[CompareSettings, list[Candid
 
     all_sections: dict[str, type[Settings]] = {}
     for method in methods.values():
-        all_sections |= sections_of(method)
+        all_sections |= settings_sections(method)
     for key in (*groups.shared, *groups.sweep):
         if not _has_setting(all_sections, key):
             split_into_sections(
@@ -130,7 +130,7 @@ def read_plan(settings: Mapping[str, Any]) -> tuple[CompareSettings, list[Candid
 
     candidates: list[Candidate] = []
     for name, method in methods.items():
-        sections = sections_of(method)
+        sections = settings_sections(method)
         overrides = _with_full_names(groups.named.get(name, {}), method)
         shared = {key: value for key, value in groups.shared.items() if _has_setting(sections, key)}
         base = DEFAULTS | _with_full_names(shared, method)
@@ -184,7 +184,7 @@ def _has_setting(sections: Mapping[str, type[Settings]], key: str) -> bool:
 
 
 def _with_full_names(settings: Mapping[str, Any], method: str) -> dict[str, Any]:
-    return dict(flatten(split_into_sections(settings, sections_of(method))))
+    return dict(flatten(split_into_sections(settings, settings_sections(method))))
 
 
 def _check_comparable(candidate: Candidate, plan: CompareSettings) -> None:

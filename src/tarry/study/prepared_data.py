@@ -20,7 +20,7 @@ from tarry.files import make_folder, write_json
 from tarry.study.plan import Candidate, digest
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
-from tarry.training.setup import Source, identity_of, source_of, tokenizer_for, training_data_for
+from tarry.training.setup import Source, open_source, source_identity, tokenizer_for, training_data_for
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,19 @@ class DataCache:
 
     def _prepare(self, candidate: Candidate, key: str) -> PreparedData:
         settings = candidate.data_settings
-        source = source_of(self.training_paths, candidate.train_settings, settings)
+        source = open_source(self.training_paths, candidate.train_settings, settings)
         test_task = find_task(self.test_paths)
         if self.test_paths and isinstance(source, Task) != (test_task is not None):
             raise TarryError("the training data and the test data must both be text, or both be tasks")
         test_text = TextSource(self.test_paths, settings.text_field) if self.test_paths and not test_task else None
 
-        identity = identity_of(source)
+        identity = source_identity(source)
         tokenizer, tokenizer_setting = self._tokenizer(candidate, source, identity)
         shutil.rmtree(self._folder.scratch(key), ignore_errors=True)  # it may hold the tokens of another text
         sizes = candidate.sequence_length, candidate.train_settings.validation_tokens
-        training = training_data_for(self._folder.inner(key), source, tokenizer, settings, *sizes, self._progress)
+        training = training_data_for(
+            self._folder.stage_folder(key), source, tokenizer, settings, *sizes, self._progress
+        )
 
         test: list[Tensor] | Task
         if isinstance(source, Task):
@@ -101,7 +103,7 @@ class DataCache:
         folder = self._folder.path / "tokenizers" / f"{name}-{digest(identity, candidate.config.shape.vocab_size)}"
         done_marker = folder / "source.json"
         if not done_marker.exists():
-            self._folder.note()  # a folder that has files but no run record would be refused on resuming
+            self._folder.update_record()  # a folder that has files but no run record would be refused on resuming
             make_folder(folder)
             for file, content in tokenizer_for(candidate.data_settings, candidate.config, source).files.items():
                 (folder / file).write_bytes(content)

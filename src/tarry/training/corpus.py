@@ -36,7 +36,7 @@ def prepare_corpus(
     tokens_checksum = folder.group.on_rank_zero(partial(_ensure_token_file, folder, source, tokenizer, progress))
     ids = read_token_file(folder.tokens_path, tokenizer)
     training, held_out = split(ids, length, tokenizer.start_ids, settings.held_out, settings.held_out_stretches)
-    folder.note(data=source.name, tokens=len(ids), tokens_checksum=tokens_checksum)
+    folder.update_record(data=source.name, tokens=len(ids), tokens_checksum=tokens_checksum)
     calibration, validation = held_out.halves()
     return Corpus(training, calibration.spread(calibration_tokens), validation.spread(validation_tokens))
 

@@ -10,11 +10,11 @@ from tarry.checkpoint.model import Model
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
 
-PASSES_IN_A_STEP = 3  # A step costs about three forward passes, because the backward pass costs two.
+FORWARD_PASSES_PER_STEP = 3  # A step costs about three forward passes, because the backward pass costs two.
 
 
 @contextmanager
-def kept_tensors() -> Iterator[dict[int, int]]:
+def track_saved_tensors() -> Iterator[dict[int, int]]:
     """Record the tensors that autograd saves for the backward pass, as a map from storage address to bytes."""
     bytes_by_address: dict[int, int] = {}
 

@@ -24,7 +24,7 @@ from tarry.model.core.layers import INIT_STD, matrices
 from tarry.model.core.losses import LOGITS_AT_ONCE
 from tarry.model.core.shape import Shape
 from tarry.settings import flatten, last_value
-from tarry.training.costs import PASSES_IN_A_STEP, kept_tensors, weight_memory
+from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors, weight_memory
 from tarry.training.settings import StepSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,
@@ -113,7 +113,7 @@ def _estimate(
         "steps": settings.steps,
         "tokens": total_tokens,
         "forward_flops_per_token": flops_per_token,
-        "training_flops": PASSES_IN_A_STEP * flops_per_token * total_tokens,
+        "training_flops": FORWARD_PASSES_PER_STEP * flops_per_token * total_tokens,
         "processes": processes,
         "rows_in_a_pass": micro_batch_size,
         "memory": memory | {"total": sum(memory.values())},
@@ -141,6 +141,6 @@ def _model_with_shared_buffer(config: ModelConfig) -> Model:
 
 def _measure_pass(model: Model, length: int) -> PassCost:
     ids = torch.randint(min(USED_IDS, len(model.embedding.weight)), (1, length))
-    with kept_tensors() as saved_bytes:
+    with track_saved_tensors() as saved_bytes:
         output = model(ids, logits="none")
     return PassCost(output.cost.flops / length, sum(saved_bytes.values()))

@@ -113,7 +113,7 @@ class RunFolder:
                     "repeat its command to resume it, or choose another folder"
                 )
 
-    def note(self, **entries: Any) -> None:
+    def update_record(self, **entries: Any) -> None:
         """Add entries to the record, and write it."""
         self.record |= entries
         if self.group.is_rank_zero:
@@ -123,7 +123,7 @@ class RunFolder:
         """Returns the path of a temporary file or folder, which is removed when the run finishes."""
         return self.path / (SCRATCH + name)
 
-    def inner(self, name: str) -> RunFolder:
+    def stage_folder(self, name: str) -> RunFolder:
         """Make a temporary run folder for the training within a stage. It is removed when that stage is done."""
         path = self.scratch(name)
         make_folder(path)
@@ -185,15 +185,15 @@ class RunFolder:
         if "result" not in self.record:
             return None
         with open_tensors(self.path / format.WEIGHTS):  # The checkpoint is deleted only if the weights are intact.
-            self.tidy()
+            self.remove_temporary_files()
         logger.warning("%s has already finished", self.path)
         return self.record["result"]
 
     def finish(self, result: dict[str, Any]) -> None:
-        self.note(result=result)
-        self.tidy()
+        self.update_record(result=result)
+        self.remove_temporary_files()
 
-    def tidy(self) -> None:
+    def remove_temporary_files(self) -> None:
         """Delete the files that only an unfinished run needs."""
         for pattern in (format.CHECKPOINT, TOKENS, f"{SCRATCH}*", f"*{PARTIAL}", SAFETENSORS_TEMPORARY):
             for path in self.path.glob(pattern):

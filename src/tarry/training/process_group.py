@@ -70,14 +70,14 @@ class ProcessGroup:
 
 SINGLE_PROCESS = ProcessGroup()
 # This is true if the process was not rank 0 in its latest run. The command reads it, so that only rank 0 prints.
-is_nonzero_rank = False
+was_nonzero_rank = False
 
 
 @contextmanager
 def join_process_group(parallel: str, out: Path, device: str = "auto") -> Iterator[ProcessGroup]:
     """Join the other processes under `torchrun`. If they were given different folders, each trains alone."""
-    global is_nonzero_rank
-    is_nonzero_rank = False
+    global was_nonzero_rank
+    was_nonzero_rank = False
     under_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
     if under_torchrun and torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
@@ -89,7 +89,7 @@ def join_process_group(parallel: str, out: Path, device: str = "auto") -> Iterat
     try:
         folders = set(_world_group().gather(str(out)))
         group = _world_group() if len(folders) == 1 else SINGLE_PROCESS
-        is_nonzero_rank = not group.is_rank_zero
+        was_nonzero_rank = not group.is_rank_zero
         _check_devices(group, choose_device(device))
         yield group
     except RuntimeError as error:

@@ -31,9 +31,9 @@ from tarry.training.setup import (
     Source,
     base_model_path,
     from_scratch_config,
-    identity_of,
+    open_source,
     parse_settings,
-    source_of,
+    source_identity,
     tokenizer_for,
     training_data_for,
 )
@@ -78,10 +78,10 @@ def train(
             memory = weight_memory(model or Model(config), train_settings, pretrained, group.size)
         remedy = "choose a smaller one, or see what --dry-run says"
         check_memory(sum(memory.values()), device, "training this model", remedy)
-        source = source_of(data, train_settings, data_settings)
+        source = open_source(data, train_settings, data_settings)
         identity = {
             "method": config.method,
-            "text": group.on_rank_zero(lambda: identity_of(source, RunFolder.recorded_text_identity(out))),
+            "text": group.on_rank_zero(lambda: source_identity(source, RunFolder.recorded_text_identity(out))),
             "start_from": base.fingerprint() if base else None,
             "train": train_settings.identity("method", "size"),
             "data": data_settings.model_dump(),

@@ -27,7 +27,7 @@ BYTE_VOCAB_SIZE = 257  # every byte, and the end-of-text token
 Source = TextSource | Task
 
 
-def sections_of(method: str) -> dict[str, type[Settings]]:
+def settings_sections(method: str) -> dict[str, type[Settings]]:
     """Returns every section of settings that a run of this method accepts, by name."""
     return {"train": TrainSettings, "data": DataSettings, **ModelConfig.sections(method)}
 
@@ -43,7 +43,7 @@ def parse_settings(
     method: str, settings: Mapping[str, Any], fine_tuning: bool
 ) -> tuple[dict[str, dict[str, Any]], TrainSettings, DataSettings]:
     """Returns the model's settings by section, not yet validated, and the validated `train` and `data` sections."""
-    by_section = split_into_sections(settings, sections_of(method))
+    by_section = split_into_sections(settings, settings_sections(method))
     train_settings = TrainSettings.parse(by_section.pop("train"))
     data_settings = DataSettings.parse(by_section.pop("data"))
     for name, section in (("size", train_settings), ("tokenizer", data_settings)):
@@ -52,7 +52,7 @@ def parse_settings(
     return by_section, train_settings, data_settings
 
 
-def source_of(data: Paths, train_settings: TrainSettings, data_settings: DataSettings) -> Source:
+def open_source(data: Paths, train_settings: TrainSettings, data_settings: DataSettings) -> Source:
     """Returns the text or the task that `data` names. With a task, settings that apply only to text are refused."""
     if (task := find_task(data)) is None:
         return TextSource(data, data_settings.text_field) if data else PythonText()
@@ -65,7 +65,7 @@ def source_of(data: Paths, train_settings: TrainSettings, data_settings: DataSet
     return task
 
 
-def identity_of(source: Source, recorded_identity: object = None) -> Any:
+def source_identity(source: Source, recorded_identity: object = None) -> Any:
     """Returns a task's settings or a text's fingerprint. A resumed run passes the identity that it recorded."""
     if isinstance(source, Task):
         return {source.name: source.model_dump(exclude={"examples"})}
@@ -112,7 +112,7 @@ def training_data_for(
 ) -> TrainingData:
     if isinstance(source, Task):
         data = TrainingData.from_task(TaskRows(source, tokenizer), held_out_tokens)
-        folder.note(data=source.name)
+        folder.update_record(data=source.name)
         return data
     corpus = prepare_corpus(
         folder,

@@ -42,7 +42,7 @@ class Trainer:
     model: Model
     checkpoint_state: Callable[[], Mapping[str, Tensor]]  # It returns the model's tensors that training can change.
     settings: StepSettings
-    lesson: TrainingData
+    data: TrainingData
     folder: RunFolder
     pretrained: bool = True  # A pretrained model gets lower default learning rates, and AdamW.
     title: str = "training"  # the label of the progress bar
@@ -73,7 +73,7 @@ class Trainer:
         self.model.eval()
 
     def validate(self, step: int) -> None:
-        score = self.lesson.score(self.model, self.lesson.validation, None)
+        score = self.data.score(self.model, self.data.validation, None)
         quality = {"validation_loss": score.loss}
         if score.accuracy is not None:
             quality["accuracy"] = score.accuracy
@@ -97,7 +97,7 @@ class Trainer:
 
     def _step(self, step: int) -> float:
         """Take one optimiser step, and return its loss. `step` counts from 1, as in the logs."""
-        settings, data, start_time = self.settings, self.lesson, time.perf_counter()
+        settings, data, start_time = self.settings, self.data, time.perf_counter()
         step_index = step - 1
         should_log = step % settings.log_every == 0 or step in (1, settings.steps)
         stats = RoutingStats() if should_log else None
@@ -132,8 +132,8 @@ class Trainer:
     def _save_checkpoint(self, step: int) -> None:
         if step:
             # No loss has been computed since the last update, and even finite weights can overflow in a forward pass.
-            row = self.lesson.validation[:1]
-            loss = self.folder.group.on_rank_zero(lambda: self.lesson.score(self.model, row, None).loss)
+            row = self.data.validation[:1]
+            loss = self.folder.group.on_rank_zero(lambda: self.data.score(self.model, row, None).loss)
             if not math.isfinite(loss):
                 raise self._divergence_error("the loss", step)
         self.folder.checkpoint.save(step, self.checkpoint_state(), self._optimizer.state(), self._parallelism)

@@ -69,8 +69,9 @@ class KVView:
     layout: Layout | None = None  # This is set when the entries are exactly these tokens, with none from a cache.
 
     @staticmethod
-    def of(buffers: Sequence[TokenBuffer]) -> "KVView":
-        rows = [[tensor[: len(buffer)] for tensor in (*buffer.tensors, buffer.positions)] for buffer in buffers]
+    def of(buffers: Sequence[TokenBuffer], dtype: torch.dtype) -> "KVView":
+        """Rows that were filled under different autocast settings differ in type, so all are read as `dtype`."""
+        rows = [(*(x[: len(kv)].to(dtype) for x in kv.tensors), kv.positions[: len(kv)]) for kv in buffers]
         if len(rows) == 1 and not torch.is_grad_enabled():  # Autograd would object to later writes to the storage.
             keys, values, positions = rows[0]
             return KVView(keys[None], values[None], positions[None])
@@ -94,7 +95,7 @@ def write_kv(keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, 
         for row, tokens in layout.row_slices():
             buffers[row].append(layout.position[tokens], keys[tokens], values[tokens])
         if sum(map(len, buffers)) > layout.size:
-            return KVView.of(buffers)
+            return KVView.of(buffers, values.dtype)
     return KVView(layout.to_rows(keys), layout.to_rows(values), layout.to_rows(layout.position, PAD_POSITION), layout)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from numbers import Integral
 from types import TracebackType
 from typing import Any, NamedTuple, TypeVar, cast
@@ -64,9 +65,6 @@ class Row:
         self.slots[key] = slot
         if isinstance(slot, StateSlot):
             self.state_slots.append(slot)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "binding": None}  # A deep copy has other addresses.
 
 
 class Cache:
@@ -217,8 +215,8 @@ class Cache:
         return cache
 
     def __getstate__(self) -> dict[str, Any]:
-        self._finish()
-        return {**self.__dict__, "binding": None}  # A deep copy has other addresses.
+        """Pickles a clone, because sending a tensor to another process moves its storage from under the executor."""
+        return vars(self.clone())
 
 
 def _rewind_rows(lengths: dict[Row, int]) -> None:
@@ -233,7 +231,7 @@ class Transaction:
 
     def __init__(self, cache: Cache, rows: int) -> None:
         self._cache, self._rows, self._row_list = cache, rows, cache.row_list
-        self._lengths = [row.length for row in cache.row_list]
+        self._sizes = [(row.length, len(row.slots), len(row.state_slots)) for row in cache.row_list]
         self._slots = [slot for row in cache.row_list for slot in row.state_slots]
         self._states = [slot.state for slot in self._slots]
         self._saved = torch.cat(self._states) if self._states else None  # One copy is much quicker than many.
@@ -251,11 +249,9 @@ class Transaction:
         saved = () if self._saved is None else self._saved.split([len(state) for state in self._states])
         for state_slot, state in zip(self._slots, saved, strict=True):
             state_slot.write(state)
-        existed = set(self._slots)
-        for row, length in zip(self._row_list, self._lengths, strict=True):
+        for row, (length, slots, state_slots) in zip(self._row_list, self._sizes, strict=True):
             row.length, row.binding = length, None
-            row.state_slots = [slot for slot in row.state_slots if slot in existed]
-            row.slots = {key: x for key, x in row.slots.items() if x in existed or not isinstance(x, StateSlot)}
+            row.slots, row.state_slots = dict(islice(row.slots.items(), slots)), row.state_slots[:state_slots]
             for slot in row.slots.values():
                 slot.truncate(length)
 

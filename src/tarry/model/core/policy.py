@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.model.core.cache import Cache, Site
@@ -30,6 +31,11 @@ class Policy:
     values: Tensor  # [rows or 1, routers, (threshold, rate of selection, spread of the scores)]
     holds: bool = False  # whether any row steers its thresholds to stay at those rates
     unrouted_rows: Literal["none", "some", "all"] = "none"  # the rows at budget 1, which skip nothing
+
+    @staticmethod
+    def from_thresholds(thresholds: Tensor) -> Policy:
+        """Every row gets these fixed thresholds [routers]."""
+        return Policy(F.pad(thresholds[None, :, None], (0, 2)))
 
     @staticmethod
     def stack(policies: Sequence[Policy]) -> Policy:

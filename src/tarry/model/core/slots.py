@@ -17,13 +17,21 @@ from torch import Tensor
 DECODING_HEADROOM = 64  # A buffer that grows during decoding gets room for at least this many more tokens.
 
 
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    """A tensor that is made under inference mode could not be written outside it, as a rewind may have to."""
+    if not torch.is_inference_mode_enabled():
+        return like.new_empty(shape)
+    with torch.inference_mode(False):
+        return like.new_empty(shape)
+
+
 class TokenBuffer:
     """Growable tensors with one entry for each token, in position order."""
 
     def __init__(self, *like: Tensor) -> None:
         """Each of `like` is an example [tokens, ...] of a tensor to store."""
-        self.tensors = [example.new_empty(0, *example.shape[1:]) for example in like]
-        self.positions = like[0].new_empty(0, dtype=torch.int32)
+        self.tensors = [_empty(example, 0, *example.shape[1:]) for example in like]
+        self.positions = _empty(like[0].new_empty(0, dtype=torch.int32), 0)
         self.length = np.zeros(1, np.int64)  # It is an array so that the native executor can advance it in place.
 
     def __len__(self) -> int:
@@ -70,7 +78,7 @@ class TokenBuffer:
     def _reallocate(self, capacity: int) -> None:
         length, resized = len(self), []
         for tensor in (*self.tensors, self.positions):
-            resized.append(tensor.new_empty(capacity, *tensor.shape[1:]))
+            resized.append(_empty(tensor, capacity, *tensor.shape[1:]))
             if length:
                 resized[-1][:length] = tensor[:length]
         *self.tensors, self.positions = resized
@@ -120,7 +128,7 @@ class StateSlot(Slot):
     """A state that each token overwrites in place. A subclass says how, in `replay`."""
 
     def __init__(self, state: Tensor, log_width: int) -> None:
-        self._state, self.log_width = state, log_width
+        self._state, self.log_width = _empty(state, len(state)).copy_(state), log_width
         self.checkpoint: Tensor | None = None  # the state at the mark
 
     @property
@@ -153,10 +161,11 @@ class StateSlot(Slot):
         assert self.checkpoint is not None
         kept = self.log.count_before(position)
         if kept < len(self.log):
-            self.write(self.replay(self.checkpoint, self.log.tensors[0][:kept]) if kept else self.checkpoint)
+            with torch.autocast(self._state.device.type, enabled=False):
+                self.write(self.replay(self.checkpoint, self.log.tensors[0][:kept]) if kept else self.checkpoint)
             self.truncate(position)
 
     def copy(self) -> Self:
         twin = super().copy()  # The checkpoint is never changed in place, so copies can share it.
-        twin._state = self._state.clone()
+        twin._state = _empty(self._state, len(self._state)).copy_(self._state)
         return twin

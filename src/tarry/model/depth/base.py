@@ -24,7 +24,7 @@ def run_blocks(tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> 
 class Depth(MethodPart):
     """The decoder owns the blocks and passes them to `forward`, so their weights have one name under every method."""
 
-    calibration_passes = 0
+    calibration_runs = 0  # how many times calibration runs its text through the model
     positions_per_token = 1  # If a token takes several positions in the sequence, the last gives its output.
     runs_each_block_once: ClassVar[bool] = False
     attends_to_earlier_passes: ClassVar[bool] = False
@@ -34,7 +34,7 @@ class Depth(MethodPart):
         return Stack(shape.layers, first_repeats=False)
 
     @classmethod
-    def uses_residual(cls, settings: Any) -> bool:
+    def touches_residual_between_blocks(cls, settings: Any) -> bool:
         """Whether the method reads or changes the residual stream between blocks."""
         return not cls.runs_each_block_once
 
@@ -90,7 +90,7 @@ class Dense(Depth):
 class BudgetedDepth(Depth):
     """A depth method that meets a budget by thresholds on its routers' scores. Subclasses call `add_thresholds`."""
 
-    calibration_passes = 9
+    calibration_runs = 9
     halts: ClassVar[bool] = False  # whether a token that one router stops never reaches the later routers
     fallback_budget: ClassVar[float | None] = None  # the default budget until one is set
 
@@ -128,7 +128,7 @@ class BudgetedDepth(Depth):
         return self.thresholds.equal_rates(budgets, scores)
 
     def calibrate(self, run: Run) -> None:
-        table, passes = self.thresholds, self.calibration_passes
+        table, passes = self.thresholds, self.calibration_runs
         if self.halts:
             table.fill(calibrate_halting(run, table.savings, passes, table.budgets))
         else:

@@ -4,14 +4,19 @@ A core of blocks is applied R times with the same weights: x^r = Core(x^{r-1}). 
 
     Block Universal     the query of (position t, pass r) sees the keys of (t', r) with t' <= t
     CoTFormer           it sees the keys of (t', r') with t' <= t and r' <= r, in one softmax
-    LN-CoTFormer        x^r = LayerNorm(Core(x^{r-1} + (R - r) e)), and the first and last layers run only once
+    LN-CoTFormer        x^r = Pass_r(x^{r-1}) = LayerNorm(Core(x^{r-1} + (R - r) e)), with e a learned vector;
+                        two layers before the core and one after it run only once
 
-Adaptive CoTFormer (the paper's Mixture of Repeats) adds a router after each pass of an LN-CoTFormer:
+Adaptive CoTFormer (the paper's Mixture of Repeats) gives an LN-CoTFormer a learned router vector u_r after each pass:
 
-    s_t = σ(u_r · x_t^r)
-    x_t^{r+1} = (1 - s_t) x_t^r + s_t Pass(x^r)_t      if the token continues; otherwise x_t^r is final
+    s_t^r = σ(u_r · x_t^r)
+    x_t^{r+1} = (1 - s_t^r) x_t^r + s_t^r Pass_{r+1}(x^r)_t      if the token continues; otherwise x_t^r is final
 
-In training, the tokens that continue are the top-k of s, at random capacities. Elsewhere, s must reach a threshold.
+In training, the tokens that continue are the top-k of s, at random capacities. Elsewhere, the logit of s must reach a
+threshold that the budget sets. The budget is the share of the multiply-adds to spend; by default it is 1, and no
+token stops.
+
+Hidden states are packed as [tokens, width]. A row is one sequence of the batch, and a Layout is a set of tokens.
 """
 
 import math
@@ -29,7 +34,7 @@ from tarry.errors import TarryError
 from tarry.model.core.block import Block, ParameterGroup, Stack
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import INIT_STD, Linear
-from tarry.model.core.policy import THRESHOLD, Policy
+from tarry.model.core.policy import Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, gather, select, select_top_k
 from tarry.model.depth.base import BudgetedDepth, Depth, run_blocks
@@ -84,10 +89,11 @@ class LoopedDepth(Depth):
 
     @classmethod
     def stack(cls, shape: Shape, settings: LoopSettings) -> Stack:
+        """Pathways that reuse the first block's values need to know whether that block repeats."""
         return Stack(shape.layers, first_repeats=settings.layers_before == 0 and settings.repeats > 1)
 
     @classmethod
-    def uses_residual(cls, settings: LoopSettings) -> bool:
+    def touches_residual_between_blocks(cls, settings: LoopSettings) -> bool:
         return settings.pass_norm or settings.depth_embedding != "none"
 
     def __init__(self, shape: Shape, settings: LoopSettings, blocks: Sequence[Block]) -> None:
@@ -97,9 +103,10 @@ class LoopedDepth(Depth):
         self.pass_macs = sum(block.macs for block in blocks[self.core])
         self.full_macs += (settings.repeats - 1) * self.pass_macs
         self.norm = nn.LayerNorm(shape.width, shape.norm_eps, bias=False) if settings.pass_norm else None
-        vectors = {"none": 0, "linear": min(1, settings.repeats - 1), "table": settings.repeats}
+        # The linear embedding is zero in the last pass, so a model with one pass needs no vector.
+        vector_counts = {"none": 0, "linear": int(settings.repeats > 1), "table": settings.repeats}
         self.depth_vectors = nn.ParameterList(
-            INIT_STD * torch.randn(shape.width) for _ in range(vectors[settings.depth_embedding])
+            INIT_STD * torch.randn(shape.width) for _ in range(vector_counts[settings.depth_embedding])
         )
 
     def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
@@ -110,19 +117,23 @@ class LoopedDepth(Depth):
     def run_passes(self, tokens: Tokens, core: Sequence[Block], ctx: ForwardContext) -> Tokens:
         earlier_kv: KVByLayer = {}
         for repeat in range(self.settings.repeats):
-            tokens = self.one_pass(tokens, core, earlier_kv, ctx.in_pass(repeat))
+            tokens = self.one_pass(tokens, core, repeat, earlier_kv, ctx)
         return tokens
 
-    def one_pass(self, tokens: Tokens, core: Sequence[Block], earlier_kv: KVByLayer, ctx: ForwardContext) -> Tokens:
-        """Runs pass number `ctx.site.repeat`. In CoTFormer, it adds its keys and values to `earlier_kv`."""
-        passes_left = self.settings.repeats - 1 - ctx.site.repeat
-        tokens = tokens.with_hidden(self._add_depth_embedding(tokens.hidden, passes_left))
+    def one_pass(
+        self, tokens: Tokens, core: Sequence[Block], repeat: int, earlier_kv: KVByLayer, ctx: ForwardContext
+    ) -> Tokens:
+        """Runs the pass numbered `repeat`, from 0. In CoTFormer, it adds its keys and values to `earlier_kv`."""
+        ctx = ctx.in_pass(repeat)  # Each pass has its own entries in the KV cache.
+        tokens = tokens.with_hidden(self._add_depth_embedding(tokens.hidden, self.settings.repeats - 1 - repeat))
         for block in core:
             if self.attends_to_earlier_passes:
-                # This is outside `ctx.run`, because activation checkpointing would append a second time.
+                # Activation checkpointing runs the body of `ctx.run` twice, so the append has to stay outside it.
                 tokens, kv = block.write_kv(tokens, ctx)
                 earlier_kv.setdefault(block.layer, []).append(kv)
-                tokens = ctx.run(partial(block, kv=block.mixer.join_kv(earlier_kv[block.layer])), tokens)
+                # Attention gets this layer's keys from passes r' <= r, and its causal mask on positions gives t' <= t.
+                all_kv = block.mixer.join_kv(earlier_kv[block.layer])
+                tokens = ctx.run(partial(block, kv=all_kv), tokens)
             else:
                 tokens = ctx.run(block, tokens)
         return tokens if self.norm is None else tokens.with_hidden(self.norm(tokens.hidden))
@@ -162,14 +173,14 @@ class AdaptiveCoTFormer(BudgetedDepth, LnCoTFormer):
 
     name = "adaptive-cotformer"
     settings_type = AdaptiveSettings
-    halts = True
-    calibration_passes = 7
-    fallback_budget = 1.0
+    halts = True  # A token that stops never reaches a later router.
+    calibration_runs = 7
+    fallback_budget = 1.0  # the default budget, until one is set
     settings: AdaptiveSettings
     steps_done: Tensor
 
     @classmethod
-    def uses_residual(cls, settings: Settings) -> bool:
+    def touches_residual_between_blocks(cls, settings: Settings) -> bool:
         return True
 
     def __init__(self, shape: Shape, settings: AdaptiveSettings, blocks: Sequence[Block]) -> None:
@@ -186,40 +197,45 @@ class AdaptiveCoTFormer(BudgetedDepth, LnCoTFormer):
         earlier_kv: KVByLayer = {}
         capacities = self._random_capacities(int(ctx.seed)) if ctx.training else None
 
-        def continue_after(active: Tokens, passes_done: int) -> Tokens:
-            if passes_done == self.settings.repeats:
+        def later_passes(active: Tokens, repeat: int) -> Tokens:
+            """Runs passes from `repeat` on. Each level gathers the tokens that continue, and scatters them back."""
+            if repeat == self.settings.repeats:
                 return active
-            router, pass_ctx = passes_done - 1, ctx.at(core[0].layer).in_pass(passes_done)
-            logit = self.routers[router](active.hidden).float().squeeze(-1)
-            selected = self._select(router, logit, active.layout, pass_ctx, capacities)
+            logit = self.routers[repeat - 1](active.hidden).float().squeeze(-1)
+            router_ctx = ctx.at(core[0].layer).in_pass(repeat)
+            continuing = self._select(repeat - 1, logit, active.layout, router_ctx, capacities)
 
-            def next_pass(before: Tokens) -> Tokens:
-                after = self.one_pass(before, core, earlier_kv, pass_ctx)
-                score = gather(logit, selected).sigmoid().unsqueeze(-1).to(before.hidden.dtype)
-                blend = torch.lerp(before.hidden, after.hidden, score)
-                return continue_after(after.with_hidden(blend), passes_done + 1)
+            def blend_and_continue(before: Tokens) -> Tokens:
+                after = self.one_pass(before, core, repeat, earlier_kv, ctx)
+                s = gather(logit, continuing).sigmoid().unsqueeze(-1).to(before.hidden.dtype)
+                return later_passes(after.with_hidden(torch.lerp(before.hidden, after.hidden, s)), repeat + 1)
 
-            return active.run_on(selected, next_pass)
+            return active.run_on(continuing, blend_and_continue)
 
-        return continue_after(self.one_pass(tokens, core, earlier_kv, ctx), 1)
+        tokens = self.one_pass(tokens, core, 0, earlier_kv, ctx)  # Every token makes the first pass.
+        return later_passes(tokens, 1)
 
     def _select(
-        self, router: int, logit: Tensor, layout: Layout, ctx: ForwardContext, capacities: list[float] | None
+        self, router_index: int, logit: Tensor, layout: Layout, ctx: ForwardContext, capacities: list[float] | None
     ) -> Layout:
+        """The tokens that continue: the top-k in training, and otherwise those that reach the threshold."""
         ctx.add_cost("routing_macs", layout, self.width)
         if capacities is not None:
-            selected = select_top_k(logit, layout, capacities[router])
+            selected = select_top_k(logit, layout, capacities[router_index])
             ctx.record(layout, score=logit, selected=layout.mask_of(selected))
             return selected
-        continues = ctx.route(router, logit, layout)
+        continues = ctx.route(router_index, logit, layout)
         ctx.record(layout, score=logit, selected=continues)
         return select(continues, layout)
 
     def _random_capacities(self, seed: int) -> list[float]:
         """For each router, the share of the still active tokens that continue in this training step."""
-        draws = 1 - np.random.default_rng([seed, int(self.steps_done)]).random(len(self.routers))
-        shares_of_row = np.sort(np.minimum(1, 1.05 * draws))[::-1]  # The factor is from the authors' code.
-        return (shares_of_row / [1, *shares_of_row[:-1]]).tolist()
+        generator = np.random.default_rng([seed, int(self.steps_done)])
+        draws = 1 - generator.random(len(self.routers))  # These lie in (0, 1], so no capacity is 0.
+        draws = np.minimum(1, 1.05 * draws)  # As in the authors' code, about 5% of the draws become full capacity.
+        shares_of_row = np.sort(draws)[::-1]  # Each pass takes fewer tokens than the one before.
+        shares_of_previous_pass = shares_of_row / [1, *shares_of_row[:-1]]
+        return shares_of_previous_pass.tolist()
 
     @property
     def is_calibrated(self) -> bool:
@@ -230,16 +246,21 @@ class AdaptiveCoTFormer(BudgetedDepth, LnCoTFormer):
             return super().policy(budget, hold)
         if hold:
             raise TarryError("hold has no effect on a fixed prefix of the passes; leave it out")
-        table = self.thresholds
-        table.check(budget := (self.default_budget or 1.0) if budget is None else budget)
-        # The routers' small cost is not counted here, so that half of the passes fit in budget 0.5.
-        affordable = table.lowest + table.savings.cumsum() <= budget + table.ceiling - 1 + 1e-6
-        values = torch.zeros_like(table.table[:1])
-        values[0, :, THRESHOLD] = values.new_tensor(np.where(affordable, -math.inf, math.inf))
-        return Policy(values)
+        if budget is None:
+            budget = self.default_budget or 1.0
+        self.thresholds.check(budget)
+        return self._prefix_policy(budget)
+
+    def _prefix_policy(self, budget: float) -> Policy:
+        """Every token makes the passes that fit in the budget, and no others."""
+        first_pass, later_passes = self.thresholds.lowest, self.thresholds.savings  # as shares of the full cost
+        routers = self.thresholds.ceiling - 1  # Their small cost is allowed on top, so that half the passes fit in 0.5.
+        fits = first_pass + later_passes.cumsum() <= budget + routers + 1e-6
+        thresholds = np.where(fits, -math.inf, math.inf)  # Under -inf all tokens continue, and under inf all stop.
+        return Policy.from_thresholds(self.thresholds.table.new_tensor(thresholds))
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        # A fast router shuts the later passes off before they have learned anything, and then gets no gradient.
+        # At a high learning rate, a router shuts off the later passes before they learn, and then gets no gradient.
         rate = self.settings.router_learning_rate or 0.04 / self.width
         return [ParameterGroup("router", list(self.routers.parameters()), rate)]
 

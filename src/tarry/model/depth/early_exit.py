@@ -107,7 +107,7 @@ class EarlyExit(BudgetedDepth):
     source = "after Tan and Sim, ICASSP 2016"
     settings_type = ExitSettings
     halts = True
-    calibration_passes = 7
+    calibration_runs = 7
     fallback_budget = 1.0
 
     @classmethod

@@ -50,7 +50,7 @@ class ModLayer(RoutedLayer):
         ctx.record(layout, weight=weight)
         if ctx.training:
             selected = select_top_k(score, layout, self.settings.capacity)
-            self.add_causal_loss(causal_score, selected, layout, ctx)
+            self.add_causal_loss(causal_score, selected, layout, ctx, self.settings.causal_loss)
         else:
             selected = self.select_by_threshold(causal_score, layout, ctx)
         return tokens.run_on(selected, partial(block, ctx=ctx), weight)

@@ -190,7 +190,7 @@ class Predictive(BudgetedDepth):
         sites = [(blocks[layer], name) for layer in settings.layers(shape) for name in names]
         steps = [SkippableStep(shape, settings, block, name, index) for index, (block, name) in enumerate(sites)]
         if self.full_macs > LARGE_MODEL_MACS:  # A pass is slow, and fitted stand-ins shift the scores little.
-            self.calibration_passes = 4
+            self.calibration_runs = 4
         # Saved models name these tensors "detours".
         self.detours = nn.ModuleDict({f"{step.layer}-{step.step}": step for step in steps})
         self.add_thresholds([step.saved_macs for step in steps], sum(step.router_macs for step in steps))

@@ -4,7 +4,8 @@
 
 F is the block's update, computed on the selected tokens alone, so a skipped token leaves no keys or values.
 In training, S is the top-k of each row, which looks at the future. Everywhere else, S is the tokens whose causal score
-reaches a threshold, and calibration sets that threshold from the budget.
+reaches a threshold, and calibration sets that threshold from the budget. A budget is the share of the blocks'
+multiply-adds (MACs) that tokens spend on average, so budget 1 skips nothing.
 """
 
 from collections.abc import Sequence
@@ -83,7 +84,7 @@ class RoutedLayer(Part):
 
     block_count: ClassVar[int] = 1  # `forward` gets this many consecutive blocks, of which the last is the routed one.
     default_threshold = 0.0  # the score that a token needs before the model is calibrated
-    macs: int  # what the causal decision costs for each token
+    macs: int  # the multiply-adds of the causal decision for one token
 
     def __init__(self, shape: Shape, settings: Any, index: int) -> None:
         super().__init__()
@@ -99,11 +100,14 @@ class RoutedLayer(Part):
         ctx.record(layout, score=score, selected=runs)
         return select(runs, layout)
 
-    def add_causal_loss(self, logit: Tensor, selected: Layout, layout: Layout, ctx: ForwardContext) -> None:
+    def add_causal_loss(
+        self, logit: Tensor, selected: Layout, layout: Layout, ctx: ForwardContext, weight: float
+    ) -> None:
         """Trains a causal logit [tokens] to predict whether top-k selected the token."""
         target = layout.mask_of(selected)
         loss = F.binary_cross_entropy_with_logits(logit.float(), target, reduction="none")
-        ctx.add_aux_loss("causal", self.settings.causal_loss, layout, loss)
+        ctx.add_aux_loss("causal", weight, layout, loss)
+        # The signal `foreseen` is what the causal router would have selected.
         ctx.record(layout, score=logit, selected=target, foreseen=logit >= self.default_threshold)
 
 
@@ -119,12 +123,12 @@ class RoutedDepth(BudgetedDepth):
     def __init__(self, shape: Shape, settings: RoutedLayerSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
         self.settings = settings
-        routes = {layer: self.make_layer(shape, index) for index, layer in enumerate(settings.layers(shape))}
-        self.routes = nn.ModuleDict({str(layer): route for layer, route in routes.items()})
+        routed = {layer: self.make_layer(shape, index) for index, layer in enumerate(settings.layers(shape))}
+        self.routes = nn.ModuleDict({str(layer): routed_layer for layer, routed_layer in routed.items()})
         self.add_thresholds(
-            saved_macs=[blocks[layer].macs for layer in routes],
-            router_macs=sum(route.macs for route in routes.values()),
-            default_threshold=next(iter(routes.values())).default_threshold,
+            saved_macs=[blocks[layer].macs for layer in routed],
+            router_macs=sum(routed_layer.macs for routed_layer in routed.values()),
+            default_threshold=next(iter(routed.values())).default_threshold,
         )
 
     def make_layer(self, shape: Shape, index: int) -> RoutedLayer:
@@ -132,11 +136,12 @@ class RoutedDepth(BudgetedDepth):
 
     def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
         next_block = 0
-        for name, route in self.routes.items():
+        for name, routed_layer in self.routes.items():
             layer = int(name)
-            first = layer + 1 - cast(RoutedLayer, route).block_count
+            first = layer + 1 - cast(RoutedLayer, routed_layer).block_count
             tokens = run_blocks(tokens, blocks[next_block:first], ctx)
-            tokens = ctx.at(layer).run(partial(route, blocks=blocks[first : layer + 1]), tokens)
+            run_routed = partial(routed_layer, blocks=blocks[first : layer + 1])
+            tokens = ctx.at(layer).run(run_routed, tokens)
             next_block = layer + 1
         return run_blocks(tokens, blocks[next_block:], ctx)
 
@@ -144,5 +149,4 @@ class RoutedDepth(BudgetedDepth):
         """The default budget becomes the one that matches the capacity of training."""
         super().calibrate(run)
         if isinstance(self.settings, RouterSettings) and self.default_budget is None:
-            table = self.thresholds
-            self.set_default_budget(min(1.0, table.lowest + self.settings.capacity * table.savings.sum()))
+            self.set_default_budget(min(1.0, self.thresholds.budget_at_rate(self.settings.capacity)))

@@ -9,6 +9,9 @@ Layers come in pairs: a dense Decision layer with update F1, and then a routed D
 
 Top-k is not causal, so a causal router on x_t learns to predict S, and decides in its place outside training.
 Unlike the authors' code, decoding still scales the update by g_t, since the Decision layer has run anyway.
+Our option `decide_by="gate"` has no causal router: g_t needs only the past, so a threshold on it decides.
+
+Hidden states are packed as [tokens, width]. A row is one sequence of the batch, and a Layout is a set of tokens.
 """
 
 from collections.abc import Sequence
@@ -34,7 +37,7 @@ class SdtSettings(SurpriseSettings, RouterSettings):
     """What makes the causal decision: the paper's causal router, or the gate itself, which needs only the past."""
 
     @model_validator(mode="after")
-    def _router_exists(self) -> Self:
+    def _reject_unused_router_settings(self) -> Self:
         if self.decide_by == "gate":
             self.require_defaults("causal_loss", "router_learning_rate", because="without a causal router")
         return self
@@ -50,26 +53,29 @@ class SdtPair(RoutedLayer):
         self.gate = SurpriseGate(settings)
         self.causal_router = CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
         self.default_threshold = 0.0 if settings.decide_by == "router" else score_of_gate(NEUTRAL_GATE)
-        self.macs = linear_macs(self)
+        self.macs = linear_macs(self)  # These are the multiply-adds of the prior and the causal router.
 
     def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         decision_layer, dynamic_layer = blocks
         layout, x = tokens.layout, tokens.hidden
 
-        y = decision_layer(tokens, ctx)
-        surprise = self.gate(y.hidden - x, self.prior(x), Past(layout, ctx))
+        tokens = decision_layer(tokens, ctx)  # Their hidden states are now y.
+        update = tokens.hidden - x
+        past = Past(layout, ctx)  # The gate reads earlier tokens through this, for its moving mean.
+        surprise = self.gate(update, self.prior(x), past)
         causal_score = surprise.score if self.causal_router is None else self.causal_router(x).squeeze(-1)
         ctx.add_cost("routing_macs", layout, self.macs)
 
         if ctx.training:
-            selected = select_top_k(surprise.score, layout, self.settings.capacity)
+            selected = select_top_k(surprise.score, layout, self.settings.capacity)  # The score ranks as g does.
             if self.causal_router is None:
                 ctx.record(layout, score=causal_score, selected=layout.mask_of(selected))
             else:
-                self.add_causal_loss(causal_score, selected, layout, ctx)
+                self.add_causal_loss(causal_score, selected, layout, ctx, self.settings.causal_loss)
         else:
             selected = self.select_by_threshold(causal_score, layout, ctx)
-        return y.run_on(selected, partial(dynamic_layer, ctx=ctx), weight=surprise.gate)
+        # The selected tokens become y + g * (dynamic_layer(y) - y).
+        return tokens.run_on(selected, partial(dynamic_layer, ctx=ctx), weight=surprise.gate)
 
 
 class SubjectiveDepth(RoutedDepth):

@@ -71,7 +71,7 @@ class SttLayer(RoutedLayer):
         surprise = self.gate(y - x, self.transition(past.previous(y)), past)
         ctx.add_cost("routing_macs", layout, self.transition_macs)
         selected = self.select_in_training(surprise, layout, ctx)
-        self.add_causal_loss(logits[:, 0], selected, layout, ctx)
+        self.add_causal_loss(logits[:, 0], selected, layout, ctx, self.settings.causal_loss)
         self._add_weight_loss(logits, surprise.gate.detach(), selected, layout, ctx)
         # The block runs again, because selected tokens must not attend to keys that decoding will not have.
         return tokens.run_on(selected, partial(block, ctx=ctx), weight=surprise.gate)

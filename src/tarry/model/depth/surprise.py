@@ -1,4 +1,4 @@
-"""The surprise gate of SDT and STT ("Subjective Depth and Timescale Transformers", arXiv 2511.21408).
+"""The surprise gate of the Subjective Depth and Timescale Transformers (SDT and STT, arXiv 2511.21408).
 
 If hidden states are the means of Gaussians with one isotropic variance, Bayesian surprise (a KL divergence) is a
 squared distance. With Δ a block's update to a token, P a cheap prediction of it, and d the width:
@@ -9,7 +9,9 @@ squared distance. With Δ a block's update to a token, P a cheap prediction of i
     CU = D_st - m * moving_mean(D_st)      unexpected change: the update is larger than recent ones
     g = σ(a) + σ(b) - σ(a) σ(b)            a soft OR, with a = β_ce CE and b = β_cu CU
 
-The offset o and the multiplier m are learned. The inverse temperatures β rise during training.
+The moving mean includes the current token. The offset o and the multiplier m are learned, and the inverse temperatures
+β rise during training. The predictor, which SDT calls its prior and STT its transition network, has the auxiliary loss
+|P - stop_gradient(Δ)|² / d. The language-model loss also reaches the predictor and the block, through g.
 """
 
 import math
@@ -26,6 +28,7 @@ from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
 from tarry.model.depth.routing import RoutedLayerSettings
 
+# The initial values are the authors'.
 INITIAL_OFFSET = 1.025  # o
 INITIAL_MULTIPLIER = 1.1  # m
 INITIAL_RAW_BETAS = (-0.3, -0.6)  # β_ce and β_cu before their softplus, if they are learned
@@ -70,7 +73,7 @@ class Predictor(Part):
         self.learning_rate = settings.predictor_learning_rate
         hidden = 2 * math.ceil(settings.predictor_factor * shape.width / 2)
         self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
-        self.gate = Linear(shape.width, hidden)
+        self.gate = Linear(shape.width, hidden)  # This is SwiGLU's gate projection, and not the surprise gate.
         self.up = Linear(shape.width, hidden)
         self.output = Linear(hidden, shape.width)
 
@@ -112,10 +115,11 @@ class SurpriseGate(FullPrecision):
         betas = F.softplus(self.raw_betas) if self.settings.beta_schedule == "learned" else self.betas
 
         static_error = update.square().mean(-1)  # D_st
-        residual = ctx.apply_hook(layout, residual=update - prediction)["residual"]
-        prediction_error = residual.square().mean(-1)  # D_ch
+        # `tarry.diagnose` reads Δ - P through this hook, to test the assumption of isotropy.
+        difference = ctx.apply_hook(layout, residual=update - prediction)["residual"]
+        prediction_error = difference.square().mean(-1)  # D_ch
         recent_error = past.moving_mean(static_error.detach(), self.settings.surprise_window)
-        expected_change = static_error - prediction_error + (offset + 1e-10).log()  # CE
+        expected_change = static_error - prediction_error + (offset + 1e-10).log()  # CE; 1e-10 keeps the log finite
         unexpected_change = static_error - multiplier * recent_error  # CU
 
         expected_logit, unexpected_logit = betas[0] * expected_change, betas[1] * unexpected_change
@@ -124,9 +128,10 @@ class SurpriseGate(FullPrecision):
 
         ctx.record(layout, expected_change=expected_change, unexpected_change=unexpected_change)
         ctx.record(layout, expected_gate=expected, unexpected_gate=unexpected, gate=gate)
-        if ctx.training:
+        if ctx.training:  # This is D_ch again, with Δ detached so that the loss does not pull Δ towards P.
             error = (prediction - update.detach()).square().mean(-1)
             ctx.add_aux_loss("prediction", self.settings.prediction_loss, layout, error)
+        # Since 1 - g = σ(-a) σ(-b), -ln(1 - g) is softplus(a) + softplus(b).
         return Surprise(gate, score=F.softplus(expected_logit) + F.softplus(unexpected_logit))
 
     def parameter_groups(self) -> list[ParameterGroup]:
@@ -134,13 +139,15 @@ class SurpriseGate(FullPrecision):
 
     def after_step(self, done: int, total: int) -> None:
         settings = self.settings
-        if settings.beta_schedule == "learned" or min(done, total - 1) <= settings.beta_warmup:
+        rising_steps = total - 1 - settings.beta_warmup
+        if settings.beta_schedule == "learned" or done <= settings.beta_warmup or rising_steps <= 0:
             return
-        progress = min(1.0, (done - settings.beta_warmup) / (total - 1 - settings.beta_warmup))
+        progress = min(1.0, (done - settings.beta_warmup) / rising_steps)
         if settings.beta_schedule == "cosine":
             progress = (1 - math.cos(math.pi * progress)) / 2
-        # β never falls, so fine-tuning continues with the sharp gate that the weights were trained with.
-        self.betas.clamp_(min=settings.beta_start + (settings.beta_end - settings.beta_start) * progress)
+        scheduled = settings.beta_start + (settings.beta_end - settings.beta_start) * progress
+        # β = max(β, scheduled), so that fine-tuning keeps the sharp gate that the weights were trained with.
+        self.betas.clamp_(min=scheduled)
 
 
 def _inverse_softplus(value: float) -> float:

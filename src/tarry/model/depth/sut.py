@@ -66,7 +66,7 @@ class SparseUniversal(BudgetedDepth):
     settings_type = SutSettings
     includes = ("moa", "moe")
     halts = True
-    calibration_passes = 7
+    calibration_runs = 7
 
     @classmethod
     def check(cls, shape: Shape, settings: SutSettings) -> None:

@@ -48,6 +48,10 @@ class ThresholdTable(FullPrecision):
         """The budget of each row of the table."""
         return np.linspace(self.lowest, self.ceiling, TABLE_ROWS)
 
+    def budget_at_rate(self, rate: float) -> float:
+        """The budget when every router selects this share of its tokens."""
+        return self.lowest + rate * self.savings.sum()
+
     @property
     def default_budget(self) -> float | None:
         stored = self.default.item()
@@ -58,7 +62,7 @@ class ThresholdTable(FullPrecision):
         if budget is None:
             if hold:
                 raise TarryError("this model has no default budget to hold; give a budget")
-            return Policy(torch.full_like(self.table[:1], self.default_threshold))
+            return Policy.from_thresholds(self.table.new_full((len(self.savings),), self.default_threshold))
         if budget == 1:
             return SKIP_NOTHING
         self.check(budget)

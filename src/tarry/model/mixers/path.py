@@ -112,8 +112,11 @@ def reflect_and_write_kv(
 ) -> PathView:
     """Keys, values and w are [tokens, kv_heads, head_size], and β is [tokens, kv_heads]."""
     slots = None if cache is None else cache.slots_for(key, partial(PathSlot, keys))
-    empty = keys.new_empty(layout.rows, 0, *keys.shape[1:])
-    old = KVView(empty, empty, empty[..., 0, 0].int()) if slots is None else KVView.of([slot.kv for slot in slots])
+    if slots is None:
+        empty = keys.new_empty(layout.rows, 0, *keys.shape[1:])
+        old = KVView(empty, empty, empty[..., 0, 0].int())
+    else:
+        old = KVView.of([slot.kv for slot in slots], keys.dtype)
     earlier, size = old.keys.transpose(1, 2), min(BLOCK, layout.longest)
     k, v, w, b = (to_blocks(x, layout, size) for x in (keys, values, directions, betas.unsqueeze(-1)))
     if layout.longest == 1:

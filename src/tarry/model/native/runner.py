@@ -1,4 +1,4 @@
-"""Decides whether a call runs natively. It keeps a decoder's recordings, and drops them when the decoder changes."""
+"""Decides whether a call runs natively, in compiled CPU kernels, and keeps a decoder's recordings up to date."""
 
 import logging
 from itertools import chain

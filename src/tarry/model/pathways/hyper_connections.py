@@ -76,7 +76,7 @@ class HyperConnections(Pathway):
 
     @classmethod
     def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
-        if issubclass(other, Depth) and other.uses_residual(settings):
+        if issubclass(other, Depth) and other.touches_residual_between_blocks(settings):
             return f"{other.name} works on one residual stream, and {cls.name} has several"
         return None
 
