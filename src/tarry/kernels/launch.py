@@ -15,6 +15,8 @@ from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, O
 
 Indices = NDArray[np.int64]
 
+WORD = {name: field[1] // 8 for name, field in (FRAME.fields or {}).items()}  # each field's index in the frame
+
 # One launch at a time: Numba's fallback threading layer aborts the process if two threads enter it, and a
 # program's scratch memory is shared. A launch uses all cores anyway.
 LOCK = threading.RLock()
@@ -54,32 +56,32 @@ class Launcher:
         arrays = {"program": program, "members": self._members, "sizes": self._sizes, "partials": self._partials}
         for name, array in (arrays | {"ids": self.ids, "row": self.row, "position": self.position}).items():
             self._frame[name] = array.ctypes.data
-        self._fields = self._frame[0]
+        self._words = memoryview(self._frame.view(np.int64))  # Setting a word is much quicker than setting a field.
         self._policy: object = None
         self._seeds: object = None
 
     def set_rows(self, slots: int, policy: NDArray[np.float32], seeds: Indices) -> None:
         """`slots` is the address of the rows' tables. The arrays have one entry for each row, or one for all."""
-        frame = self._fields
-        frame["slots"] = slots
+        frame = self._words
+        frame[WORD["slots"]] = slots
         if policy is not self._policy or seeds is not self._seeds:  # A decoding loop passes the same ones each time.
             self._policy = None
-            frame["policy"], frame["policy_stride"] = policy.ctypes.data, policy.strides[0] * (len(policy) > 1)
-            frame["seeds"], frame["seed_stride"] = seeds.ctypes.data, seeds.strides[0] * (len(seeds) > 1)
+            for name, stride, array in (("policy", "policy_stride", policy), ("seeds", "seed_stride", seeds)):
+                frame[WORD[name]], frame[WORD[stride]] = array.ctypes.data, array.strides[0] * (len(array) > 1)
             self._policy, self._seeds = policy, seeds
 
     def run(self, tokens: int, length: int, make_room: Callable[[int, Indices], None] | None = None) -> None:
         """Runs the first `length` instructions. `make_room` gets a full slot, and the row of each token to add."""
-        frame, threads = self._fields, _threads()
+        frame, threads = self._words, _threads()
         self._sizes[EVERY_TOKEN], self._sizes[EVERY_TOKEN + 1 :] = tokens, 0
-        frame["threads"], frame["at"], frame["length"] = threads, 0, length
+        frame[WORD["threads"]], frame[WORD["at"]], frame[WORD["length"]] = threads, 0, length
         while True:
-            frame["arrived"] = frame["offer"] = frame["done"] = 0
+            frame[WORD["arrived"]] = frame[WORD["offer"]] = frame[WORD["done"]] = 0
             execute(self._address, threads)
-            if frame["at"] == length:
+            if frame[WORD["at"]] == length:
                 return
             assert make_room is not None
-            group, slot = self.program[frame["at"]][["group", "target"]].item()
+            group, slot = self.program[frame[WORD["at"]]][["group", "target"]].item()
             make_room(slot, self.row[self._members[group, : self._sizes[group]]])
 
 
