@@ -56,7 +56,7 @@ class Launcher:
         arrays = {"program": program, "members": self._members, "sizes": self._sizes, "partials": self._partials}
         for name, array in (arrays | {"ids": self.ids, "row": self.row, "position": self.position}).items():
             self._frame[name] = array.ctypes.data
-        self._words = memoryview(self._frame.view(np.int64))  # Setting a word is much quicker than setting a field.
+        self._words = self._frame.view(np.int64).data  # Setting a word is much quicker than setting a field.
         self._policy: object = None
         self._seeds: object = None
 
