@@ -2,6 +2,7 @@
 
 import copy
 from functools import lru_cache
+from itertools import product
 
 import pytest
 import torch
@@ -43,9 +44,8 @@ VARIANTS = [
     ("deltanet", {"convolution": 1, "negative_eigenvalues": True, "readout_bias": True, "mixer_layers": [0, 3]}),
 ]
 CASES = [(method, {}) for method in tarry.methods()] + VARIANTS
-every_case = pytest.mark.parametrize(
-    "case", range(len(CASES)), ids=[f"{method}({','.join(settings)})" for method, settings in CASES]
-)
+NAMES = [f"{method}({','.join(settings)})" for method, settings in CASES]
+QUICK_CLAUSES = ("causality", "cached_equals_uncached", "kernels_equal_pytorch", "cost_equals_independent_count")
 TRAINING_CLAUSES = (
     "every_parameter_gets_a_gradient",
     "gradients_ignore_how_a_batch_is_run",
@@ -68,8 +68,13 @@ def subject_for(case, trains=False):
     return subject
 
 
-@pytest.mark.parametrize("clause", CHECKS)
-@every_case
+def clause_of(case, clause):
+    """`make test` holds each method to every clause, and leaves most clauses of the variants to `make test-slow`."""
+    is_slow = CASES[case] in VARIANTS and clause not in QUICK_CLAUSES
+    return pytest.param(case, clause, id=f"{NAMES[case]}-{clause}", marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize(("case", "clause"), [clause_of(*pair) for pair in product(range(len(CASES)), CHECKS)])
 def test_contract(case, clause):
     subject = subject_for(case, trains=clause in TRAINING_CLAUSES)
     if clause == "cached_equals_uncached":  # The cases take turns at the lengths of prefill.
@@ -79,7 +84,7 @@ def test_contract(case, clause):
 
 
 @pytest.mark.slow
-@every_case
+@pytest.mark.parametrize("case", range(len(CASES)), ids=NAMES)
 def test_every_length_of_prefill(case):
     cached_equals_uncached(subject_for(case), SPLITS[:-2])
 

@@ -25,7 +25,16 @@ def expected_refusal(first, second):
     return None
 
 
-@pytest.mark.parametrize(("first", "second"), PAIRS)
+def marked_pairs():
+    """In `make test`, each method meets each other axis at least once. The remaining pairs are slow tests."""
+    met = set()
+    for first, second in PAIRS:
+        meetings = set() if expected_refusal(first, second) else {(first, AXES[second]), (second, AXES[first])}
+        yield pytest.param(first, second, marks=[pytest.mark.slow] * bool(meetings and meetings <= met))
+        met |= meetings
+
+
+@pytest.mark.parametrize(("first", "second"), list(marked_pairs()))
 def test_a_pair(first, second):
     if reason := expected_refusal(first, second):
         with pytest.raises(tarry.TarryError, match=f"cannot be combined: .*{reason}"):

@@ -94,6 +94,7 @@ def test_a_score_of_the_wrong_shape_is_named():
         tarry.build("mine", vocab_size=9)(torch.zeros(2, 3, dtype=torch.long))
 
 
+@pytest.mark.slow
 def test_pathway_state_travels_through_selection():
     @tarry.register
     class EarlierValues(Pathway):

@@ -113,6 +113,7 @@ def test_a_model_with_no_preference_scores_chance_among_answers_of_one_length():
     assert score.graph["answer_loss"] == pytest.approx(lengths[:, 0].mean() * math.log(257))
 
 
+@pytest.mark.slow
 def test_the_sweep_names_the_smallest_sufficient_size(cli, tmp_path):
     settings = as_flags({"batch_size": 32, "validate_every": 40, "validation_tokens": 500, "device": "cpu"})
     command = ["sizes", "--data", TASK, "--out", tmp_path, "--size", "32x1", "--size", "2x1", "--steps", 120, *settings]

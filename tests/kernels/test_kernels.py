@@ -75,6 +75,7 @@ def test_a_padded_prefill_of_several_chunks_equals_its_twin(two_threads, method)
     torch.testing.assert_close(native.logits, twin.logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_more_threads_than_cores_give_the_same_bits():
     code = """
 import torch

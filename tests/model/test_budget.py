@@ -11,6 +11,7 @@ ROUTED = [method for method in tarry.methods() if tarry.build(method, vocab_size
 
 @pytest.mark.parametrize("method", ROUTED)
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_realised_budget_follows_the_request_on_unseen_text(method):
     subject = Subject(method)
     model, unseen = subject.model, subject.random_ids(96, 64)

@@ -165,6 +165,7 @@ def test_training_draws_falling_capacities_and_agrees_with_a_threshold_that_pick
 
 
 @pytest.mark.parametrize("method", ["adaptive-cotformer", "sut", "early-exit"])
+@pytest.mark.slow
 def test_one_threshold_realises_each_budget(method):
     subject = Subject(method)
     model, ids = subject.model, subject.random_ids(8, 200)

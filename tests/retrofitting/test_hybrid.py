@@ -120,6 +120,7 @@ def test_only_kept_layers_keep_their_windows_and_biases_carry_over(tmp_path):
 
 
 @pytest.mark.parametrize("crash_at", [3, 7, 13])
+@pytest.mark.slow
 def test_it_resumes_within_and_between_stages(retrofit, monkeypatch, crash_at):
     """Alignment has steps 1 to 4, the four swaps 5 to 12, and distillation 13 and 14."""
     settings = QUICK | {"align_steps": 4, "swap_steps": 2, "steps": 2, "checkpoint_every": 1}

@@ -40,6 +40,7 @@ def test_one_checkpoint_serves_every_budget_and_is_the_base_at_one(retrofit, bas
     assert 0 < kl_from_base(base, model, ids, 0.8) < kl_from_base(base, model, ids, 0.5)
 
 
+@pytest.mark.slow
 def test_the_probe_beats_random_routing_which_beats_removing_a_layer(retrofit, base, ids):
     probe_kl, random_kl = (
         kl_from_base(base, retrofit(method, method)[0], ids, 0.75) for method in ("predictive", "random")
@@ -47,6 +48,7 @@ def test_the_probe_beats_random_routing_which_beats_removing_a_layer(retrofit, b
     assert 1.5 * probe_kl < random_kl < kl_from_base(base, retrofit("prune", budget=0.75)[0], ids, 1)
 
 
+@pytest.mark.slow
 def test_distillation_brings_the_model_nearer_and_leaves_the_base_alone(retrofit, base, ids):
     fitted, distilled = (retrofit(name=str(steps), steps=steps, keys="drop")[0] for steps in (0, 100))
     assert kl_from_base(base, distilled, ids, 0.6) < 0.9 * kl_from_base(base, fitted, ids, 0.6)

@@ -28,6 +28,7 @@ def changed_backbone(base, model):
         ("mod", "frozen", "lm"),
     ],
 )
+@pytest.mark.slow
 def test_the_papers_recipe(retrofit, base, tmp_path, method, backbone, objective):
     model, result = retrofit(method, backbone=backbone, objective=objective, steps=30, log_every=1)
     names = set(tarry.load(base).state_dict())
@@ -56,6 +57,7 @@ def test_there_is_one_copy_of_a_frozen_base_and_checkpoints_leave_it_out(retrofi
 
 
 @pytest.mark.parametrize("settings", [{}, {"steps": 3}, {"decide_by": "confidence", "exits": [1]}])
+@pytest.mark.slow
 def test_early_exit_is_fitted_to_a_frozen_model(retrofit, base, prose, settings):
     model, result = retrofit("early-exit", **settings)
     rows = torch.tensor(list(prose.read_bytes()[:4096])).view(64, 64)
@@ -147,6 +149,7 @@ def test_beta_reaches_its_end_in_a_short_run(retrofit):
     assert retrofit("stt", steps=5)[0].depth.routes["1"].gate.betas.tolist() == [100, 100]
 
 
+@pytest.mark.slow
 def test_a_step_in_which_no_token_skips_trains_nothing(retrofit, monkeypatch):
     monkeypatch.setattr(predictive, "DISTILLATION_BUDGETS", (1, 1))
     fitted, tuned = (retrofit(name=str(steps), steps=steps)[0].depth.detours for steps in (0, 2))
