@@ -1,7 +1,7 @@
-"""Which device to compute on, in which type, and whether a model fits in its memory."""
+"""Devices: which to compute on and in which type, their random generators, and whether a model fits in memory."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -26,6 +26,18 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 def bfloat16_pays(device: torch.device) -> bool:
     """Most CPUs emulate bfloat16 products, several times slower than they do float32 ones."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def fork_generators(device: torch.device) -> AbstractContextManager[None]:
+    """On exit, restores the generators that `seed_generators` changes."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seeds the CPU and this device alone, where `torch.manual_seed` would seed every GPU."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
 
 
 def capacity(device: torch.device) -> int:

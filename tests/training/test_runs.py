@@ -43,6 +43,19 @@ def crash_at_step(monkeypatch, step, *arguments, **settings):
             tarry.train(*arguments, **settings)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_training_leaves_the_callers_generators_alone(device, corpus, tmp_path, monkeypatch):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    seeds_for_every_gpu = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds_for_every_gpu.append)
+    generators = [torch] + [torch.cuda] * (device == "cuda")
+    before = [module.get_rng_state() for module in generators]
+    tarry.train("dense", data=corpus, out=tmp_path / "run", **SMALL_RUN | {"device": device})
+    assert seeds_for_every_gpu == []
+    torch.testing.assert_close([module.get_rng_state() for module in generators], before)
+
+
 def test_a_run_learns_calibrates_and_logs(run, trained):
     lines = metrics(run)
     steps = [line for line in lines if "loss" in line]

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from tarry.checkpoint.model import Model
-from tarry.devices import bfloat16_pays
+from tarry.devices import bfloat16_pays, fork_generators, seed_generators
 from tarry.errors import TarryError
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.trace import Measure
@@ -55,7 +55,7 @@ class Trainer:
             with (
                 _deferred_interrupt() as interrupted,
                 progress_bar(self.title, settings.steps, show=progress, start=steps_done) as advance,
-                torch.random.fork_rng(devices=[]),
+                fork_generators(self.model.device),
             ):
                 for step in range(steps_done + 1, settings.steps + 1):
                     loss = self._step(step)
@@ -102,7 +102,7 @@ class Trainer:
         should_log = step % settings.log_every == 0 or step in (1, settings.steps)
         stats = RoutingStats() if should_log else None
         seed = int(np.random.default_rng([settings.seed, step_index]).integers(2**32))
-        torch.manual_seed(seed)  # A plugin may draw from PyTorch's global generator.
+        seed_generators(seed, self.model.device)  # A plugin may draw from PyTorch's global generator.
 
         rows = data.batch(step_index, settings.batch_size, settings.seed)
         measures: list[Measure] = []
