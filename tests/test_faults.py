@@ -103,6 +103,7 @@ def test_a_kill_while_one_model_replaces_another_never_mixes_them(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_second_process_is_kept_out_of_a_running_folder(corpus, tmp_path):
     with RunFolder.claim(tmp_path, {}):
         arguments = "train", "--data", corpus, "--out", tmp_path, *as_flags(RUN)
@@ -184,7 +185,10 @@ def test_kernels_run_whatever_is_wrong_with_their_cache(tmp_path, fault):
     elif fault == "a full disk":
         code = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); " + code
     else:
-        python(code, **environment)
+        first, second = python(code, **environment), python(code, **environment)
+        assert ("compiling the kernels" in first.stderr, second.stderr) == (True, "")
         assert [os.truncate(path, 60) for path in tmp_path.glob("cache/**/*.nb?")]
     done = python(code, **environment)
     assert (done.stdout, done.returncode) == ("42\n", 0), done.stderr
+    assert done.stderr.count("compiling the kernels") == 1
+    assert ("set NUMBA_CACHE_DIR" in done.stderr) == (fault == "nowhere to write")

@@ -1,6 +1,7 @@
 """Compiles the kernels once, into a cache that is keyed by their source."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,10 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+
+logger = logging.getLogger(__name__)
+
+COMPILING = "compiling the kernels for this processor, which takes about a minute"
 
 
 def _cache_folder() -> Path:
@@ -39,11 +44,13 @@ class _TolerantCache(FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, *arguments: Any) -> Any:
         try:
-            return super().load_overload(*arguments)
+            if (compiled := super().load_overload(*arguments)) is not None:
+                return compiled
         except Exception:  # Unpickling may raise anything.
             with suppress(OSError):
                 self.flush()
-            return None
+        logger.warning("%s; later runs will load them from %s", COMPILING, CACHE_FOLDER)
+        return None
 
     def save_overload(self, *arguments: Any) -> None:
         with suppress(OSError, EOFError, UnpicklingError):
@@ -55,8 +62,9 @@ def entry_point(function: Callable[..., Any]) -> Any:
     compiled = numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True)(function)
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
     try:
-        with suppress(RuntimeError):  # With nowhere to write, each process compiles.
-            compiled._cache = _TolerantCache(function)
+        compiled._cache = _TolerantCache(function)
+    except RuntimeError:
+        logger.warning("%s; to keep them, set NUMBA_CACHE_DIR to a folder that can be written", COMPILING)
     finally:
         numba.config.CACHE_DIR = users_folder
     return compiled
