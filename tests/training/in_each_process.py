@@ -36,7 +36,7 @@ CASES = [*METHODS, *SKIPPING_CASES]
 def loss_with_forced_skips(model, rows, seed):
     """Only rows that start with id 0 run the first three layers, and no row runs the last."""
     admitted = iter([*[rows[:, 0] == 0] * 3, rows[:, 0] < 0])
-    with patch.object(mod, "select_top", lambda _, layout, __: select(next(admitted)[layout.row], layout)):
+    with patch.object(mod, "select_top_k", lambda _, layout, __: select(next(admitted)[layout.row], layout)):
         return next_token_loss(model, rows, seed)
 
 

@@ -27,7 +27,7 @@ def test_a_recipe_has_its_papers_size_and_fits_eight_large_gpus(cli, recipe):
     assert status == 0
     assert cost["parameters"] / 1e6 == pytest.approx(PUBLISHED[recipe.stem], rel=0.015)
     assert cost["memory"]["total"] < 80e9
-    assert "Not run at this scale" in recipe.read_text()
+    assert "has not been run at full scale" in recipe.read_text()
 
 
 @pytest.mark.parametrize("method", ["dense", "stt", "cotformer+satformer", "mod+moe"])

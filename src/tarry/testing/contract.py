@@ -109,7 +109,7 @@ def cache_rows_can_be_copied(subject: Subject) -> None:
 
 @clause
 def rows_join_and_leave(subject: Subject) -> None:
-    """Each row gets the logits of its solo run, and a row that stays in the batch keeps its storage."""
+    """Each row gets the logits of its solo run, and keeps its storage when it or others join and leave."""
     expected = subject.logits(subject.ids, hold=True)
 
     def feed(native: bool, rows: list[int], count: int) -> None:
@@ -121,7 +121,7 @@ def rows_join_and_leave(subject: Subject) -> None:
         cache = subject.model.new_cache()
         cache.add_rows(2)
         feed(native, [0, 1], 9)
-        addresses = _addresses(cache, 1)
+        addresses, paused_addresses = _addresses(cache, 1), _addresses(cache, 0)
         paused = cache.remove_rows([0])
         cache.add_rows(1)
         only_the_new_row = torch.tensor([[False], [True]]).expand(-1, 12)
@@ -129,6 +129,7 @@ def rows_join_and_leave(subject: Subject) -> None:
         assert _addresses(cache, 0) == addresses, "a row was copied when others joined and left"
         feed(native, [1, 2], 1)
         cache.add_rows(paused)
+        assert _addresses(cache, 2) == paused_addresses, "a row was copied when it left and joined"
         feed(native, [1, 2, 0], 6)
 
 
