@@ -10,6 +10,7 @@ from torch import nn
 
 import tarry
 import tarry.testing
+from tarry.checkpoint.conversion import with_method
 from tarry.model import registry
 from tarry.model.core.block import Pathway
 
@@ -53,6 +54,15 @@ def test_an_entry_point_is_found(tmp_path):
     code = "import tarry; print(tarry.build('novelty', vocab_size=9).config.method)"
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "novelty\n"
+
+
+def test_a_plugin_may_use_the_released_names_of_hooks():
+    started = []
+    router(lambda hidden, past: hidden[:, 0]).start_neutral = lambda self: started.append(self.name)
+    with_method(tarry.build(vocab_size=9), "mine", {"routed_layers": [1]}, seed=0)
+    assert started == ["mine"]
+    with pytest.raises(ValueError, match="capacity has no effect here"):
+        tarry.RouterSettings(capacity=0.3).refuse_changed("capacity", because="here")
 
 
 def test_a_router_that_the_executor_cannot_run_still_keeps_the_contract():

@@ -42,6 +42,8 @@ class Settings(BaseModel):
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"{name} has no effect {because}; leave it out")
 
+    refuse_changed = require_defaults  # Released plugins call it by this name.
+
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields the items of nested mappings, with dotted keys."""
