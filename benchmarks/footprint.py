@@ -55,10 +55,16 @@ def run_tarry(*arguments):
     return run_python("-m", "tarry", *arguments)
 
 
+def describe_loading(model, weights):
+    run = run_python("-c", MEMORY_SCRIPT, model, weights)
+    return f"loading and a step add {int(run.output) / 1e6:.0f} MB, and peak at {run.peak_bytes / 1e6:.0f} MB"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--large-model", default="HuggingFaceTB/SmolLM2-1.7B")
     arguments = parser.parse_args()
     model, data = arguments.model, arguments.data
 
@@ -66,8 +72,8 @@ def main():
     for weights in ("float32", "int8"):
         command = ("generate", model, "Once upon a time", "--max-new-tokens", 4, "--weights", weights)
         first = statistics.median(run_tarry(*command).seconds_to_first_output for _ in range(3))
-        added = int(run_python("-c", MEMORY_SCRIPT, model, weights).output)
-        print(f"{weights}: first token after {first:.1f} s; loading and a step add {added / 1e6:.0f} MB", flush=True)
+        print(f"{weights}: first token after {first:.1f} s; {describe_loading(model, weights)}", flush=True)
+    print(f"{arguments.large_model} in int8: {describe_loading(arguments.large_model, 'int8')}", flush=True)
 
     for context in (512, 5120):
         command = ("bench", model, "--weights", "int8", "--context", context, "--rounds", 1, "--data", data, "--json")

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from helpers import tiny_transformers_model
@@ -5,7 +7,8 @@ from safetensors.torch import load_file, save_file
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.checkpoint.tensors import distinct_state
+from tarry.checkpoint.tensors import distinct_state, fill, write_tensors
+from tarry.evaluation import machine
 from tarry.model.core.layers import dense_weight
 from tarry.model.core.losses import cross_entropy
 from tarry.testing import Subject
@@ -45,6 +48,17 @@ def test_int8_takes_a_quarter_with_stand_ins_and_the_tied_head(tmp_path):
     dense = with_method(model, "dense", {}, seed=0)
     assert dense.blocks[0].ffn.up.weight is model.blocks[0].ffn.up.weight
     assert dense(subject.ids).logits.equal(model(subject.ids, budget=1).logits)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset the peak")
+def test_loading_holds_one_stored_tensor_at_a_time(tmp_path):
+    path, cpu = tmp_path / "model.safetensors", torch.device("cpu")
+    tensors = {str(number): torch.ones(1 << 20) for number in range(50)}
+    write_tensors(path, tensors)
+    machine.reset_peak_memory(cpu)
+    before = machine.peak_memory(cpu)
+    fill(tensors, [path])
+    assert machine.peak_memory(cpu) - before < path.stat().st_size / 4
 
 
 def test_each_value_is_within_half_a_level_even_in_odd_rows(tmp_path):

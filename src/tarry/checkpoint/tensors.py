@@ -80,7 +80,8 @@ def _open(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise TarryError(f"{path} is missing; restore it or download it again")
     try:
-        with safe_open(path, framework="pt") as file:
+        # A mapped file's pages would stay resident beside the model's own copy of the weights.
+        with safe_open(path, framework="pt", backend="pread") as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise TarryError(
