@@ -10,7 +10,6 @@ from torch import nn
 
 import tarry
 import tarry.testing
-from tarry.checkpoint.conversion import with_method
 from tarry.model import registry
 from tarry.model.core.block import Pathway
 
@@ -56,11 +55,7 @@ def test_an_entry_point_is_found(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "novelty\n"
 
 
-def test_a_plugin_may_use_the_released_names_of_hooks():
-    started = []
-    router(lambda hidden, past: hidden[:, 0]).start_neutral = lambda self: started.append(self.name)
-    with_method(tarry.build(vocab_size=9), "mine", {"routed_layers": [1]}, seed=0)
-    assert started == ["mine"]
+def test_a_plugins_settings_may_call_refuse_changed():
     with pytest.raises(ValueError, match="capacity has no effect here"):
         tarry.RouterSettings(capacity=0.3).refuse_changed("capacity", because="here")
 

@@ -51,12 +51,6 @@ class Router(MethodPart):
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("router", list(self.parameters()), self.settings.router_learning_rate)]
 
-    def init_identity(self) -> None:
-        self.start_neutral()
-
-    def start_neutral(self) -> None:
-        """Released routers override `init_identity` under this name."""
-
 
 class RandomRouter(Router):
     """A baseline that selects tokens at random."""
