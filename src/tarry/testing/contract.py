@@ -42,9 +42,10 @@ def _logits(*outputs: Output) -> Tensor:
 
 
 def _addresses(cache: Cache, row: int) -> list[int]:
-    """Where the row's keys and values are stored."""
+    """Where the row's keys, values and recurrent states are stored."""
     buffers = [slot.kv for slot in cache.row_list[row].slots.values() if slot.kv is not None]
-    return [tensor.data_ptr() for buffer in buffers if len(buffer) for tensor in buffer.tensors]
+    states = [slot.state for slot in cache.row_list[row].state_slots]
+    return [x.data_ptr() for x in (*states, *(x for buffer in buffers if len(buffer) for x in buffer.tensors))]
 
 
 class _Interrupt(TorchFunctionMode):
