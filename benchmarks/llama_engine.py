@@ -24,9 +24,9 @@ llama_cpp.llama_log_set(_silence, ctypes.c_void_p())
 llama_cpp.llama_backend_init()
 
 
-def write_gguf(model, folder, kind):
-    """Writes the model as a GGUF file of type `kind`. It has no vocabulary, because the engine is given token ids."""
-    shape, path = model.config.shape, folder / f"{kind}.gguf"
+def write_gguf(model, path):
+    """Writes the model as a float32 GGUF file. It has no vocabulary, because the engine is given token ids."""
+    shape = model.config.shape
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(shape.vocab_size)
@@ -50,39 +50,68 @@ def write_gguf(model, folder, kind):
                 weight = weight.unflatten(0, (-1, 2, shape.head_size // 2)).transpose(1, 2).flatten(0, 2)
             tensors[f"blk.{layer}.{gguf_name}"] = weight
     for name, weight in tensors.items():
-        ggml_type = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
-        writer.add_tensor(f"{name}.weight", gguf.quantize(weight.detach().numpy(), ggml_type), raw_dtype=ggml_type)
+        writer.add_tensor(f"{name}.weight", weight.detach().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+
+
+def quantize_gguf(source, target, kind):
+    """Converts a file with llama.cpp's own quantizer, as its users do. `kind` is such as BF16, Q8_0 or Q4_0."""
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
+        raise SystemExit(f"llama.cpp could not quantize to {kind}")
+
+
+class LlamaModel:
+    def __init__(self, path):
+        self.pointer = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.pointer))
+
+    def __del__(self):
+        llama_cpp.llama_model_free(self.pointer)
 
 
 class LlamaEngine:
-    def __init__(self, path, context, flash_attention):
-        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    """Runs `rows` sequences of up to `context` tokens."""
+
+    def __init__(self, model, rows, context, flash_attention):
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = context
+        settings.n_ctx = settings.n_batch = rows * context
+        settings.n_seq_max = rows
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         settings.flash_attn_type = int(flash_attention)
-        self.context = llama_cpp.llama_init_from_model(self.model, settings)
-        self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
+        self.model, self.context = model, llama_cpp.llama_init_from_model(model.pointer, settings)
+        self.batch, self.position = llama_cpp.llama_batch_init(rows * context, 0, 1), 0
+
+    def __del__(self):
+        llama_cpp.llama_batch_free(self.batch)
+        llama_cpp.llama_free(self.context)
 
     def prefill(self, ids):
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
-        return self._logits(self._feed(ids[0].tolist()))
+        self.position = 0
+        self._feed(ids.tolist())
+        return self._logits(len(ids))
 
     def decode(self, ids):
-        for token in ids[0].tolist():
-            logits = self._feed([token])
-        return self._logits(logits)
+        for column in ids.T.tolist():
+            self._feed([[token] for token in column])
+        return self._logits(len(ids))
 
-    def _feed(self, ids):
-        tokens = (llama_cpp.llama_token * len(ids))(*ids)
-        if status := llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(tokens, len(ids))):
+    def _feed(self, rows):
+        batch, time = self.batch, len(rows[0])
+        batch.n_tokens = len(rows) * time
+        for index in range(batch.n_tokens):
+            row, column = divmod(index, time)
+            batch.token[index], batch.pos[index] = rows[row][column], self.position + column
+            batch.n_seq_id[index], batch.seq_id[index][0], batch.logits[index] = 1, row, column == time - 1
+        self.position += time
+        if status := llama_cpp.llama_decode(self.context, batch):
             raise SystemExit(f"llama.cpp failed with status {status}")
-        return llama_cpp.llama_get_logits_ith(self.context, -1)
 
-    def _logits(self, pointer):
-        return torch.tensor(np.ctypeslib.as_array(pointer, (self.vocab_size,)))
+    def _logits(self, rows):
+        pointer = llama_cpp.llama_get_logits(self.context)
+        return torch.tensor(np.ctypeslib.as_array(pointer, (rows, self.model.vocab_size)))

@@ -3,32 +3,55 @@
     pip install gguf llama-cpp-python    # from source, so that it is compiled for this processor
     python benchmarks/peers.py --data wikitext2-test.txt
 
-llama.cpp runs with and without its flash attention, and is credited with the faster.
+llama.cpp runs with and without its flash attention, and is credited with the faster. Each case loads only the engines
+that it compares, so SmolLM2-1.7B needs about 21 GB in float32 and half of that in the others.
 """
 
 import argparse
+import gc
+import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from llama_engine import LlamaEngine, write_gguf
+from common import print_header, print_row
+from llama_engine import LlamaEngine, LlamaModel, quantize_gguf, write_gguf
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import tarry
+from tarry.checkpoint.tensors import distinct_state
 from tarry.evaluation.bench import spread_rows
-from tarry.evaluation.machine import describe_device
+from tarry.evaluation.machine import describe_device, read_bandwidth
 from tarry.evaluation.timing import Range, TimedModel, time_in_turns
 
 NEW_TOKENS = 64
-FORMATS = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
-# What is timed, the context before it, and the weights.
-CASES = [("decode", 16, list(FORMATS)), ("decode", 2048, ["int8"]), ("prefill", 512, list(FORMATS))]
+
+
+class Case(NamedTuple):
+    phase: str
+    weights: str
+    context: int
+    rows: int
+    peers: tuple[str, ...]  # transformers, or a format of llama.cpp
+
+
+CASES = {
+    "prefill-int8": Case("prefill", "int8", 512, 1, ("Q8_0", "Q4_0")),
+    "prefill-bfloat16": Case("prefill", "bfloat16", 512, 1, ("BF16", "transformers")),
+    "prefill-float32": Case("prefill", "float32", 512, 1, ("F32", "transformers")),
+    "decode-int8": Case("decode", "int8", 16, 1, ("Q8_0", "Q4_0")),
+    "decode-long": Case("decode", "int8", 2048, 1, ("Q8_0",)),
+    "decode-batch": Case("decode", "int8", 16, 8, ("Q8_0",)),
+    "decode-bfloat16": Case("decode", "bfloat16", 16, 1, ("BF16",)),
+    "decode-float32": Case("decode", "float32", 16, 1, ("F32", "transformers")),
+}
 
 
 class TransformersEngine:
-    def __init__(self, name):
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    def __init__(self, name, weights):
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, weights)).eval()
 
     def prefill(self, ids):
         self.cache = DynamicCache()
@@ -40,16 +63,43 @@ class TransformersEngine:
         return logits
 
 
+def gguf_file(name, folder, kind):
+    path = folder / f"{name.replace('/', '-')}-{kind}.gguf"
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        if kind == "F32":
+            write_gguf(tarry.load(name, weights="float32", device="cpu"), partial)
+        else:
+            quantize_gguf(gguf_file(name, folder, "F32"), partial, kind)
+        partial.rename(path)
+    return path
+
+
+def peer_engines(name, folder, case):
+    """The keys are a peer and its variant."""
+    engines = {}
+    for peer in case.peers:
+        if peer == "transformers":
+            engines[peer, None] = TransformersEngine(name, case.weights)
+        else:
+            model = LlamaModel(gguf_file(name, folder, peer))
+            for flash in (False, True):
+                engines[peer, flash] = LlamaEngine(model, case.rows, case.context + NEW_TOKENS, flash)
+    return engines
+
+
 def check_agreement(engines, ids, context):
-    """This is the warm-up too. Rounded weights move the predictions a little; a wrong conversion would ruin them."""
+    """This is the warm-up too. Quantized weights move the predictions a little; a wrong conversion would ruin them."""
     predictions = {}
     for name, engine in engines.items():
         engine.prefill(ids[:, :context])
-        predictions[name] = torch.as_tensor(engine.decode(ids[:, context : context + 2])).flatten().log_softmax(-1)
+        logits = torch.as_tensor(engine.decode(ids[:, context : context + 2]))
+        predictions[name] = logits.float().view(len(ids), -1).log_softmax(-1)
     reference = next(iter(predictions.values()))
     for name, prediction in predictions.items():
-        if not (divergence := float(reference.exp() @ (reference - prediction))) < 0.1:
-            raise SystemExit(f"{name} disagrees with the first engine, by a KL divergence of {divergence:.2f}")
+        divergence = float((reference.exp() * (reference - prediction)).sum(-1).mean())
+        if not divergence < (1 if name[0] == "Q4_0" else 0.1):
+            raise SystemExit(f"{name} disagrees with Tarry, by a KL divergence of {divergence:.2f}")
 
 
 def let_threads_sleep():
@@ -60,44 +110,48 @@ def cell(values, digits):
     return "{1:.{0}f} ({2:.{0}f} to {3:.{0}f})".format(digits, *Range.of(values))
 
 
+def run_case(title, case, arguments, folder):
+    engines = peer_engines(arguments.model, folder, case)
+    model = tarry.load(arguments.model, weights=case.weights, device="cpu")
+    engines = {("tarry", None): TimedModel(model)} | engines
+    text = torch.tensor(model.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
+    rounds = spread_rows(text, arguments.rounds * case.rows, case.context + NEW_TOKENS).unflatten(0, (-1, case.rows))
+    check_agreement(engines, rounds[0], case.context)
+
+    tokens = case.rows * (case.context if case.phase == "prefill" else NEW_TOKENS)
+    speeds, shares = {name: [] for name in engines}, []
+    for ids in rounds[..., : case.context] if case.phase == "prefill" else rounds:
+        times = time_in_turns(list(engines.values()), ids[None], case.context, between=let_threads_sleep)
+        for name, seconds in zip(engines, times, strict=True):
+            speeds[name].append(tokens / getattr(seconds, case.phase)[0])
+        if case.phase == "decode" and case.context < NEW_TOKENS and case.rows == 1:
+            weight_bytes = sum(tensor.nbytes for tensor in distinct_state(model).values())
+            shares.append(speeds["tarry", None][-1] * weight_bytes / read_bandwidth(model.device))
+
+    ours, share = speeds["tarry", None], f"{statistics.median(shares):.0%}" if shares else ""
+    for peer in case.peers:
+        theirs = max((values for (name, _), values in speeds.items() if name == peer), key=statistics.median)
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        print_row(title, cell(ours, 1), peer, cell(theirs, 1), cell(ratios, 2), share)
+
+
 @torch.no_grad()
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--gguf", type=Path, help="a folder in which to keep llama.cpp's files between runs")
     arguments = parser.parse_args()
 
-    models = {weights: tarry.load(arguments.model, weights=weights, device="cpu") for weights in FORMATS}
-    base, reference_engine = models["float32"], TransformersEngine(arguments.model)
-    text = torch.tensor(base.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
-    print(f"{describe_device(base.device)}: tokens per second, as the median of {arguments.rounds} and the range\n")
-    print("| | weights | Tarry | llama.cpp | transformers | Tarry ÷ the faster peer |\n" + "| --- " * 6 + "|")
-    with tempfile.TemporaryDirectory() as folder:
-        files = {weights: write_gguf(base, Path(folder), kind) for weights, kind in FORMATS.items()}
-        for phase, context, storages in CASES:
-            engines = {("tarry", weights): TimedModel(models[weights]) for weights in storages}
-            for weights in storages:
-                for flash in (False, True):
-                    engines["llama", weights, flash] = LlamaEngine(files[weights], context + NEW_TOKENS, flash)
-            if "float32" in storages:
-                engines["transformers"] = reference_engine
-            rows = spread_rows(text, arguments.rounds, context + NEW_TOKENS)[:, None]
-            check_agreement(engines, rows[0], context)
-            tokens, rows = (context, rows[..., :context]) if phase == "prefill" else (NEW_TOKENS, rows)
-            times = time_in_turns(list(engines.values()), rows, context, between=let_threads_sleep)
-            speeds = {
-                name: [tokens / x for x in getattr(seconds, phase)]
-                for name, seconds in zip(engines, times, strict=True)
-            }
-            for weights in storages:
-                llama = max((speeds["llama", weights, flash] for flash in (False, True)), key=Range.of)
-                peers = [llama, speeds["transformers"]] if weights == "float32" or phase == "prefill" else [llama]
-                ratios = [a / b for a, b in zip(speeds["tarry", weights], max(peers, key=Range.of), strict=True)]
-                cells = [cell(speeds["tarry", weights], 0), cell(llama, 0)]
-                cells += [cell(peers[1], 0) if weights == "float32" else "", cell(ratios, 2)]
-                title = f"prefill {context}" if phase == "prefill" else f"decode after {context:,}"
-                print(f"| {title} | {weights} | {' | '.join(cells)} |", flush=True)
+    print(f"{arguments.model} on {describe_device(torch.device('cpu'))}")
+    print(f"Tokens per second, as the median and the range of {arguments.rounds} rounds")
+    print_header("case", "Tarry", "peer", "its speed", "Tarry ÷ peer", "Tarry's share of memory bandwidth")
+    with tempfile.TemporaryDirectory() as temporary:
+        for title in arguments.cases:
+            run_case(title, CASES[title], arguments, arguments.gguf or Path(temporary))
+            gc.collect()
 
 
 if __name__ == "__main__":

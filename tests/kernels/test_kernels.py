@@ -15,7 +15,6 @@ from tarry.kernels.instructions import KINDS, Op
 from tarry.kernels.launch import linear
 from tarry.kernels.pointwise import fast_exp
 from tarry.model import registry
-from tarry.model.core.dispatch import use_path
 from tarry.model.core.layers import quantized_linear
 from tarry.model.core.weights import format_of
 from tarry.testing import Subject
@@ -67,8 +66,7 @@ def test_threaded_attention_over_a_long_cache_equals_its_twin(two_threads, heads
 def test_a_padded_prefill_of_several_chunks_equals_its_twin(two_threads, method):
     subject = Subject(method, windows=[0, 40, 40, 0])
     ids, mask = subject.random_ids(3, 600), torch.arange(600) >= torch.tensor([[0], [590], [70]])
-    with use_path("native"):
-        native = subject.run(ids, mask, cache=subject.model.new_cache())
+    native = subject.run(ids, mask, cache=subject.model.new_cache())
     with tarry.use_kernels(False):
         twin = subject.run(ids, mask)
     assert (native.path, native.cost) == ("native", twin.cost)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tarry.checkpoint.tensors import distinct_state, open_tensors, write_tensors
+from tarry.checkpoint.tensors import stored_state, open_tensors, write_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, atomic_write, json_bytes, make_folder, read_json
@@ -16,7 +16,7 @@ from tarry.model.core.weights import storage_name
 from tarry.model.decoder import Decoder
 
 MODEL_TYPE = "tarry"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It differs from format 1 only in int8, whose rows now have a scale for each group of inputs.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 RUN = "run.json"
@@ -25,12 +25,12 @@ CHECKPOINT_PREFIX = "model/"  # The weights in a checkpoint have this prefix.
 
 
 def save(folder: Path, decoder: Decoder, tokenizer: Tokenizer | None, *, weights: bool = True) -> None:
-    description = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "method": decoder.config.method}
-    if decoder.weight_format.is_quantized:
-        description |= {"weights": decoder.weights}
+    description = {"model_type": MODEL_TYPE, "format_version": 1, "method": decoder.config.method}
+    if decoder.weight_format.is_quantized:  # Other models keep the old number, so that older releases still read them.
+        description |= {"format_version": FORMAT_VERSION, "weights": decoder.weights}
     files = {CONFIG: json_bytes(description | {"settings": decoder.config.values()})}
     files |= tokenizer.files if tokenizer else {}
-    write_folder(folder, files, distinct_state(decoder) if weights else None)
+    write_folder(folder, files, stored_state(decoder) if weights else None)
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor] | None) -> None:
@@ -77,7 +77,7 @@ def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:
     version, method, settings = (stored.get(key) for key in ("format_version", "method", "settings"))
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise TarryError(f"{path} has format {version}, and this Tarry reads up to {FORMAT_VERSION}; upgrade Tarry")
-    if version != FORMAT_VERSION or not isinstance(method, str) or not isinstance(settings, dict):
+    if version not in (1, FORMAT_VERSION) or not isinstance(method, str) or not isinstance(settings, dict):
         raise TarryError(f"{path} lacks its format_version, method or settings; restore it from a copy")
     try:
         return ModelConfig.parse(method, settings)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tarry.errors import TarryError, first_line
-from tarry.model.core.weights import dequantize, format_of
+from tarry.model.core.weights import INT8, dequantize_plain, format_of
 
 SCRATCH = "unfinished-"  # Files with this prefix are deleted when a run finishes.
 SHARDS = f"{SCRATCH}shards-"
@@ -27,6 +27,12 @@ def distinct_state(module: nn.Module) -> dict[str, Tensor]:
     for name, tensor in module.state_dict(keep_vars=True).items():
         first_names.setdefault(id(tensor), (name, tensor))
     return {name: tensor.detach() for name, tensor in first_names.values()}
+
+
+def stored_state(module: nn.Module) -> dict[str, Tensor]:
+    """`distinct_state` as files hold it, with quantized matrices as plain rows."""
+    names = distinct_state(module).keys()
+    return {name: tensor for name, tensor in module.state_dict().items() if name in names}
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
@@ -127,12 +133,11 @@ def _copy(tensor: Tensor, scales: Tensor | None, target: Tensor, target_scales: 
         if needs_floats and (not tensor.is_floating_point() or tensor.element_size() < 2):
             raise TarryError(f"{name} is quantized ({tensor.dtype}); use the original weights")
         format_of(target).quantize(tensor, target, target_scales, name)
-    elif tensor.ndim != 2 or scales.shape != format_of(tensor).scales_shape(tensor.shape):
+    elif not INT8.fits(tensor, scales, target.shape):
         raise TarryError(
             f"{name} has scales of shape {list(scales.shape)}, which do not fit it; restore it from a copy"
         )
     elif target_scales is None:
-        target.copy_(dequantize(tensor, scales, torch.float32))
+        target.copy_(dequantize_plain(tensor, scales.view(len(tensor), -1), torch.float32))
     else:
-        target.copy_(tensor)
-        target_scales.copy_(scales)
+        INT8.pack(tensor, scales, target, target_scales)

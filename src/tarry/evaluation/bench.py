@@ -15,7 +15,7 @@ from tarry.data.tokenizing import byte_tokenizer, token_blocks
 from tarry.errors import TarryError
 from tarry.evaluation import machine
 from tarry.evaluation.timing import STEPS_PER_TURN, Range, Seconds, TimedModel, time_in_turns, warm_up
-from tarry.model.core.dispatch import use_path
+from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.layers import convert_matrices
 from tarry.model.core.trace import Cost
 from tarry.model.decoding import CallRecord
@@ -58,7 +58,7 @@ def bench(
     text = _token_ids(model, source, rounds * max(batch_sizes) * (max(contexts) + new_tokens))
     bandwidth, rows, turns = machine.read_bandwidth(model.device), [], count(1)
     total = len(shapes) * len(candidates) * rounds * (1 + -(-new_tokens // STEPS_PER_TURN))
-    with use_path(path), progress_bar("timing", total, show=progress) as advance:
+    with use_kernels(path != "pytorch"), progress_bar("timing", total, show=progress) as advance:
         for batch_size, context in shapes:
             ids = spread_rows(text, rounds * batch_size, context + new_tokens).view(rounds, batch_size, -1)
             memory = [

@@ -1,158 +1,187 @@
 """Softmax attention over cached keys and values, with the online softmax of FlashAttention.
 
-Keys are read in spans of SPAN entries. A band is up to ROWS query heads that share a key/value head.
+A query's result is computed for each span of SPAN cache entries by itself, and the spans are merged in order. That is
+so in prefill and in decoding, and however the work is shared out, so the result has the same bits in all of them.
+
+The tokens are cut into blocks, each from one row. A task takes one key/value head of a block, with all the query heads
+that share it. A block of few tokens is split by spans instead, since its time goes to reading the cache.
 """
 
 from typing import Any
 
 import numpy as np
 
-from tarry.kernels.instructions import MAX_HEADS, PARTIAL_BYTES
+from tarry.kernels.formats import COLUMNS, LINE, RECORD_HEADER, SPAN, TILE_TOKENS
+from tarry.kernels.instructions import BLOCK
 from tarry.kernels.jit import kernel
-from tarry.kernels.memory import LINE, floats, int64s, prefetch, stack
-from tarry.kernels.pointwise import fast_exp
+from tarry.kernels.memory import block_at, floats, int64s, library_at, run
 from tarry.kernels.slots import count_up_to, kv_of
-from tarry.kernels.tiles import ROWS, SPAN, add_values, largest, score_keys
 
-TASKS_PER_THREAD = 16  # Prefill makes this many, because its tasks differ in size.
-MIN_PART = 48  # A row's keys are split among threads only into parts of at least this many.
-SCORES_BYTES, OFFSETS_BYTES, RUNNING_BYTES = 4 * ROWS * SPAN, 16 * SPAN, 8 * MAX_HEADS
+BLOCK_QUERIES = 192  # A block has about this many queries for each key/value head, which share the packing of a span.
+BAND = 4 * TILE_TOKENS  # This many queries are scored at a time, so that their scores stay in the L1 cache.
+SPLIT_TOKENS = 8  # Blocks of up to this many tokens are split by spans.
+SPANS_PER_TASK = 4
+PARTIALS_BYTES = 1 << 24  # Once the partial results of split blocks fill this, other blocks are not split.
+NO_SCORE = np.float32(-3e38)
+BLOCK_BYTES = BLOCK.itemsize
 
-
-@kernel(inline=True)
-def _is_prefill(tokens: Any, count: int, row: Any) -> bool:
-    """This is a guess, and affects only the speed."""
-    return count > 1 and (row[tokens[0]] == row[tokens[1]] or row[tokens[count - 2]] == row[tokens[count - 1]])
-
-
-@kernel(inline=True)
-def _bands(step: Any) -> int:
-    return step.kv_width // step.size * -(-step.width // step.kv_width // ROWS)
+# These are offsets in a thread's workspace. The first two are arrays of addresses.
+SCORE_ROWS, PART_ROWS, BOUNDS, SCORES = 0, 8 * BAND, 16 * BAND, 32 * BAND
+QUERY_ROWS = SCORES + 4 * BAND * SPAN
+PACKED = QUERY_ROWS + 8 * BAND
 
 
-@kernel()
-def plan_attention(step: Any, slots: int, tokens: Any, count: int, row: Any, threads: int) -> tuple[int, int]:
-    """Returns an estimate of the work, and the number of tasks."""
-    stored = 0
-    for nth in range(count):
-        if nth == 0 or row[tokens[nth]] != row[tokens[nth - 1]]:
-            stored += int64s(kv_of(slots, row[tokens[nth]], step.target).length)[0]
-    if _is_prefill(tokens, count, row):
-        return step.width * stored, min(count * _bands(step), TASKS_PER_THREAD * threads)
-    return step.width * stored, count * max(1, min(threads // count, stored // (count * MIN_PART)))
-
-
-@kernel(reorder=True)
-def _online_softmax(scores: int, seen: int, running: Any, out: Any, size: int) -> None:
-    """Turns one head's scores into weights. `running` holds the highest score so far, and the sum of the weights."""
-    weights, scale, total = floats(scores), np.float32(1) / np.sqrt(np.float32(size)), np.float32(0)
-    for j in range(seen, SPAN):
-        weights[j] = -np.inf
-    top = max(largest(scores), running[0])
-    if top > running[0]:
-        rescale = fast_exp((running[0] - top) * scale)
-        running[0], running[1] = top, running[1] * rescale
-        for i in range(size):
-            out[i] *= rescale
-    for j in range(SPAN):
-        weights[j] = fast_exp((weights[j] - top) * scale)
-        total += weights[j]
-    running[1] += total
+def attention_workspace(size: int, heads: int) -> int:
+    """The bytes that a thread needs for heads of this size."""
+    padded = size + -size % COLUMNS
+    return PACKED + 8 * SPAN * padded + (RECORD_HEADER + 4 * padded) * (BAND + max(BLOCK_QUERIES, heads))
 
 
 @kernel(inline=True)
-def _plan_prefetch(offsets: Any, start: int, end: int, head_offset: int, head_bytes: int, entry_bytes: int) -> None:
-    """Each key/value head prefetches one contiguous part of the next span, since sequential reads are fastest."""
-    first, last = entry_bytes * start + SPAN * head_offset, entry_bytes * end - head_bytes
-    for j in range(SPAN):
-        offsets[j] = min(first + j * head_bytes, last) - head_offset
+def _record_bytes(step: Any) -> int:
+    return RECORD_HEADER + LINE * -(-4 * step.size // LINE)
 
 
 @kernel()
-def _accumulate(
-    step: Any, kv: Any, first: int, end: int, low: int, high: int, queries: int, out: int, running: int
-) -> None:
-    """Bands `low` to `high` attend to entries `first` to `end`."""
-    size, heads, bands, entry_bytes = step.size, step.width // step.size, _bands(step), 4 * step.kv_width
-    scores, offsets, prefetches = stack(SCORES_BYTES), stack(OFFSETS_BYTES), int(high - low == bands)
-    for line in range(entry_bytes * first, entry_bytes * min(end, first + SPAN) if prefetches else 0, LINE):
-        prefetch(kv.keys + line)
-        prefetch(kv.values + line)
-    for start in range(first, end, SPAN):
-        seen = min(SPAN, end - start)
-        for j in range(SPAN):
-            int64s(offsets)[j] = entry_bytes * min(start + j, end - 1)
-        for band in range(low, high):
-            head, band_heads = heads * band // bands, heads * (band + 1) // bands - heads * band // bands
-            query_offset, kv_offset = 4 * head * size, 4 * size * (head // (step.width // step.kv_width))
-            if prefetches:
-                _plan_prefetch(int64s(offsets + 8 * SPAN), start + SPAN, end, kv_offset, 4 * size, entry_bytes)
-            score_keys(
-                band_heads, prefetches, (scores, queries + query_offset, kv.keys + kv_offset, offsets, seen, size)
-            )
-            for h in range(band_heads):
-                head_running, head_out = floats(running + 8 * (head + h)), floats(out + query_offset + 4 * h * size)
-                _online_softmax(scores + 4 * SPAN * h, seen, head_running, head_out, size)
-            add_values(band_heads, prefetches, (out + query_offset, scores, kv.values + kv_offset, offsets, seen, size))
+def _visible(step: Any, kv: Any, position: int) -> tuple[int, int]:
+    """The first entry that a token sees, and the first after it that it does not."""
+    return count_up_to(kv, position - step.window) if step.window else 0, count_up_to(kv, position)
 
 
 @kernel()
-def attend(
-    step: Any, slots: int, tokens: Any, count: int, row: Any, position: Any, task: int, tasks: int, partials: int
-) -> None:
-    """Runs one task. In prefill a task keeps to one band, so its keys stay cached. In decoding it takes all bands.
+def plan_attention(frame: Any, step: Any, tokens: Any, count: int) -> tuple[int, int]:
+    """Cuts the tokens into blocks, and writes how many keys each sees. Returns the work, and the number of tasks."""
+    row, position, kv_heads = int64s(frame.row), int64s(frame.position), step.kv_width // step.size
+    longest = max(1, BLOCK_QUERIES * step.kv_width // step.width)
+    blocks, tasks, work, used, end = 0, 0, 0, 0, count
+    while end:  # A row's last tokens have the most work, so they are offered first.
+        first = end - 1
+        while first and end - first < longest and row[tokens[first - 1]] == row[tokens[first]]:
+            first -= 1
+        for nth in range(first, end):
+            token, seen = tokens[nth], 0
+            for listed in range(int(step.number)):
+                low, high = _visible(step, kv_of(frame.slots, row[token], int(floats(step.c)[listed])), position[token])
+                seen += high - low
+            floats(step.b + token * step.b_stride)[0], work = seen, work + seen * step.width
 
-    If there are more threads than tokens, a long row is read in parts, which go to `partials` for `join_parts`.
-    """
-    size, heads, bands = step.size, step.width // step.size, _bands(step)
-    prefill, local_running = _is_prefill(tokens, count, row), stack(RUNNING_BYTES)
-    parts = 1 if prefill else max(1, tasks // count)
-    units = count * (bands if prefill else parts)
-    for unit in range(units * task // tasks, units * (task + 1) // tasks):
-        token, piece = tokens[unit % count], unit // count
-        low, high, part = (piece, piece + 1, 0) if prefill else (0, bands, piece)
-        out = partials + PARTIAL_BYTES * step.width * unit if parts > 1 else step.out + token * step.out_stride
-        running = out + 4 * step.width if parts > 1 else local_running
-        for head in range(heads * low // bands, heads * high // bands):
-            floats(running)[2 * head], floats(running)[2 * head + 1] = -np.inf, 0
-            for i in range(size):
-                floats(out + 4 * head * size)[i] = 0
-
-        seen = 0
-        for listed in range(int(step.number)):
-            kv = kv_of(slots, row[token], int(floats(step.c)[listed]))
-            first = count_up_to(kv, position[token] - step.window) if step.window else 0
-            visible = count_up_to(kv, position[token]) - first
-            start, end = first + visible * part // parts, first + visible * (part + 1) // parts
-            _accumulate(step, kv, start, end, low, high, step.a + token * step.a_stride, out, running)
-            seen += visible
-
-        if piece == 0:
-            floats(step.b + token * step.b_stride)[0] = seen
-        for head in range(heads * low // bands, heads * high // bands if parts == 1 and seen else 0):
-            scale = np.float32(1) / floats(running)[2 * head + 1]
-            for i in range(size):
-                floats(out + 4 * head * size)[i] *= scale
+        block = block_at(frame.blocks + blocks * BLOCK_BYTES)
+        block.first, block.count, block.first_task, block.tasks, block.partials = first, end - first, tasks, kv_heads, 0
+        if block.count <= SPLIT_TOKENS and step.number == 1:
+            kv = kv_of(frame.slots, row[tokens[first]], step.target)
+            block.first_span = _visible(step, kv, position[tokens[first]])[0] // SPAN
+            block.spans = -(-count_up_to(kv, position[tokens[end - 1]]) // SPAN) - block.first_span
+            needed = block.spans * block.count * (step.width // step.size) * _record_bytes(step)
+            if block.spans > 1 and used + needed <= PARTIALS_BYTES:
+                block.partials, used = frame.partials + used, used + needed
+                block.tasks = min(block.spans, frame.threads * -(-block.spans // (SPANS_PER_TASK * frame.threads)))
+        blocks, tasks, end = blocks + 1, tasks + block.tasks, first
+    frame.block_count = blocks
+    return work, tasks
 
 
 @kernel()
-def join_parts(step: Any, tokens: Any, count: int, row: Any, tasks: int, partials: int) -> None:
-    if tasks <= count or _is_prefill(tokens, count, row):
+def attend(frame: Any, step: Any, tokens: Any, task: int, workspace: int) -> None:
+    address = frame.blocks
+    while task >= block_at(address).first_task + block_at(address).tasks:
+        address += BLOCK_BYTES
+    block, kv_heads, position = block_at(address), step.kv_width // step.size, int64s(frame.position)
+    task, row = task - block.first_task, int64s(frame.row)[tokens[block.first]]
+    head_bytes = block.count * (step.width // step.kv_width) * _record_bytes(step)
+    if block.partials:
+        kv = kv_of(frame.slots, row, step.target)
+        for span in range(block.spans * task // block.tasks, block.spans * (task + 1) // block.tasks):
+            for head in range(kv_heads):
+                records = block.partials + (span * kv_heads + head) * head_bytes
+                _attend_span(frame, step, block, tokens, kv, head, SPAN * (block.first_span + span), records, workspace)
         return
-    size, stride = step.size, PARTIAL_BYTES * step.width
-    for nth in range(count):
-        for head in range(step.width // size):
-            out = floats(step.out + tokens[nth] * step.out_stride + 4 * head * size)
-            running, top, total = partials + 4 * step.width + 8 * head, np.float32(-3e38), np.float32(1e-30)
-            for unit in range(nth, tasks, count):
-                top = max(top, floats(running + stride * unit)[0])
-            for i in range(size):
-                out[i] = 0
-            for unit in range(nth, tasks, count):
-                statistics, part = floats(running + stride * unit), floats(partials + stride * unit + 4 * head * size)
-                rescale = fast_exp((statistics[0] - top) / np.sqrt(np.float32(size)))
-                total += rescale * statistics[1]
-                for i in range(size):
-                    out[i] += rescale * part[i]
-            for i in range(size):
-                out[i] /= total
+    totals = workspace + PACKED + 8 * SPAN * (step.size + -step.size % COLUMNS) + BAND * _record_bytes(step)
+    _clear(totals, head_bytes, _record_bytes(step))
+    for listed in range(int(step.number)):
+        kv = kv_of(frame.slots, row, int(floats(step.c)[listed]))
+        first = _visible(step, kv, position[tokens[block.first]])[0]
+        for start in range(first - first % SPAN, count_up_to(kv, position[tokens[block.first + block.count - 1]]), SPAN):
+            _attend_span(frame, step, block, tokens, kv, task, start, totals, workspace)
+    _finish(step, block, tokens, task, totals)
+
+
+@kernel()
+def _clear(records: int, size: int, record_bytes: int) -> None:
+    for i in range(size // 4):
+        floats(records)[i] = 0
+    for record in range(records, records + size, record_bytes):
+        floats(record)[0] = NO_SCORE
+
+
+@kernel()
+def _attend_span(
+    frame: Any, step: Any, block: Any, tokens: Any, kv: Any, head: int, start: int, records: int, workspace: int
+) -> None:
+    """Merges the results of the entries from `start` into `records`, or writes them there if the block is split."""
+    library, size, group, record_bytes = library_at(frame.library), step.size, step.width // step.kv_width, _record_bytes(step)
+    position, stride, padded = int64s(frame.position), 4 * step.kv_width, size + -size % COLUMNS
+    entries = min(SPAN, count_up_to(kv, position[tokens[block.first + block.count - 1]]) - start)
+    keys, values = workspace + PACKED, workspace + PACKED + 4 * SPAN * padded
+    offset, parts = start * stride + 4 * head * size, values + 4 * SPAN * padded
+    # Each head prefetches one contiguous part of the next span, since sequential reads are fastest.
+    ahead, pace = (start + SPAN) * stride + 4 * SPAN * size * head, LINE if block.partials else 0
+    for column in range(0, entries, COLUMNS):
+        matrix = kv.keys + offset + column * stride, stride, min(COLUMNS, entries - column), size
+        run(library.pack_keys, (keys + 4 * column * padded, *matrix, kv.keys + ahead + 4 * column * size, pace))
+    for column in range(0, size, COLUMNS):
+        matrix = kv.values + offset + 4 * column, stride, entries, min(COLUMNS, size - column)
+        run(library.pack_values, (values + 4 * column * SPAN, *matrix, kv.values + ahead + 4 * column * SPAN, pace))
+
+    for top in range(0, block.count * group, BAND):
+        queries, seen, low, high = min(BAND, block.count * group - top), 0, 0, 0
+        if block.partials:
+            parts = records + top * record_bytes
+        for nth in range(queries):
+            token, member = tokens[block.first + (top + nth) // group], (top + nth) % group
+            if nth == 0 or member == 0:
+                low, high = _visible(step, kv, position[token])
+                seen = min(entries, high - start)
+            int64s(workspace + BOUNDS)[2 * nth], int64s(workspace + BOUNDS)[2 * nth + 1] = low, high
+            int64s(workspace + QUERY_ROWS)[nth] = step.a + token * step.a_stride + 4 * size * (head * group + member)
+            int64s(workspace + SCORE_ROWS)[nth] = workspace + SCORES + 4 * SPAN * nth
+            int64s(workspace + PART_ROWS)[nth] = parts + nth * record_bytes
+        if seen <= 0 and not block.partials:
+            continue
+        for column in range(0, seen, COLUMNS):
+            rows = queries, workspace + QUERY_ROWS, 0, workspace + SCORE_ROWS, 4 * column
+            packed = keys + 4 * column * padded, min(COLUMNS, seen - column), size
+            run(library.multiply_packed, (*packed, *rows, workspace, 0))
+        run(library.softmax, (workspace + SCORES, queries, workspace + BOUNDS, start, workspace + PART_ROWS, size))
+        for column in range(0, size, COLUMNS):
+            rows = queries, workspace + SCORE_ROWS, 0, workspace + PART_ROWS, RECORD_HEADER + 4 * column
+            packed = values + 4 * column * SPAN, min(COLUMNS, size - column), seen
+            run(library.multiply_packed, (*packed, *rows, workspace, 0))
+        if not block.partials:
+            run(library.merge, (records + top * record_bytes, parts, queries, record_bytes))
+
+
+@kernel()
+def _finish(step: Any, block: Any, tokens: Any, head: int, records: int) -> None:
+    """Divides each query's weighted sum by the sum of its weights. A query that saw no key gives zeros."""
+    group = step.width // step.kv_width
+    for nth in range(block.count):
+        for member in range(group):
+            record = floats(records + (nth * group + member) * _record_bytes(step))
+            out = floats(step.out + tokens[block.first + nth] * step.out_stride + 4 * step.size * (head * group + member))
+            scale = np.float32(1) / record[1] if record[1] != 0 else np.float32(0)
+            for i in range(step.size):
+                out[i] = record[RECORD_HEADER // 4 + i] * scale
+
+
+@kernel()
+def join_spans(frame: Any, step: Any, tokens: Any) -> None:
+    """Merges the partial results of the split blocks, once all their tasks are done."""
+    record_bytes, kv_heads = _record_bytes(step), step.kv_width // step.size
+    for number in range(frame.block_count):
+        block = block_at(frame.blocks + number * BLOCK_BYTES)
+        records = block.count * (step.width // step.size)
+        for span in range(1, block.spans if block.partials else 0):
+            part = block.partials + span * records * record_bytes
+            run(library_at(frame.library).merge, (block.partials, part, records, record_bytes))
+        for head in range(kv_heads if block.partials else 0):
+            _finish(step, block, tokens, head, block.partials + head * (records // kv_heads) * record_bytes)

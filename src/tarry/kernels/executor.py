@@ -11,14 +11,15 @@ import numpy as np
 from numba import prange
 
 from tarry.kernels import atomics
-from tarry.kernels.attention import attend, join_parts, plan_attention
+from tarry.kernels.attention import attend, join_spans, plan_attention
+from tarry.kernels.formats import Storage
 from tarry.kernels.formulas import channel_hash, uniform_hash
 from tarry.kernels.history import advance_history
 from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION_BYTES, Kind, Op
 from tarry.kernels.jit import entry_point, kernel
-from tarry.kernels.linear import linear, linear_tasks
-from tarry.kernels.memory import floats, frame_at, instruction_at, int64s
-from tarry.kernels.pointwise import within_token
+from tarry.kernels.linear import linear, plan_linear, read_row
+from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, library_at, run
+from tarry.kernels.pointwise import pointwise
 from tarry.kernels.recurrences import attend_along_path, break_sticks, delta_rule
 from tarry.kernels.slots import append, has_room, kv_of, log_of, state_of
 
@@ -46,7 +47,19 @@ def _members(frame: Any, group: int) -> Any:
 @kernel(inline=True)
 def _is_within_token(step: Any) -> bool:
     kind = step.kind
-    return kind == Kind.UNARY or kind == Kind.BINARY or kind == Kind.SEGMENTED or kind == Kind.EMBEDDING
+    return not (kind == Kind.LINEAR or kind == Kind.ATTENTION or kind == Kind.RECURRENCE or kind == Kind.SERIAL)
+
+
+@kernel(inline=True)
+def _run_within_token(frame: Any, step: Any, token: int) -> None:
+    out, library = step.out + token * step.out_stride, library_at(frame.library)
+    if step.kind == Kind.EMBEDDING:
+        read_row(out, step, int64s(frame.ids)[token], step.rows, step.width)
+    elif step.kind == Kind.QUANTIZATION:
+        quantize = library.quantize_int8 if step.storage == Storage.INT8 else library.quantize_bfloat16
+        run(quantize, (out, step.a + token * step.a_stride, step.size))
+    else:
+        pointwise(step, token)
 
 
 @kernel(inline=True)
@@ -61,15 +74,14 @@ def _run_recurrence(frame: Any, step: Any, token: int, head: int) -> None:
 
 
 @kernel()
-def _run_task(frame: Any, at: int, end: int, task: int, tasks: int) -> None:
+def _run_task(frame: Any, at: int, end: int, task: int, tasks: int, workspace: int) -> None:
     """Runs one task's share of the instructions from `at` to `end`."""
     step = _instruction(frame, at)
     tokens, count = _members(frame, step.group), int64s(frame.sizes)[step.group]
     if step.kind == Kind.LINEAR:
-        linear(step, tokens, count, task, tasks)
+        linear(frame, at, end, tokens, count, task, tasks, workspace)
     elif step.kind == Kind.ATTENTION:
-        row, position = int64s(frame.row), int64s(frame.position)
-        attend(step, frame.slots, tokens, count, row, position, task, tasks, frame.partials)
+        attend(frame, step, tokens, task, workspace)
     elif step.kind == Kind.RECURRENCE:
         for head in range(step.heads * task // tasks, step.heads * (task + 1) // tasks):
             for nth in range(count):
@@ -77,7 +89,7 @@ def _run_task(frame: Any, at: int, end: int, task: int, tasks: int) -> None:
     else:
         for nth in range(count * task // tasks, count * (task + 1) // tasks):
             for index in range(at, end):
-                within_token(_instruction(frame, index), tokens[nth], int64s(frame.ids)[tokens[nth]])
+                _run_within_token(frame, _instruction(frame, index), tokens[nth])
 
 
 @kernel()
@@ -117,14 +129,13 @@ def _run_serial(frame: Any, step: Any, count: int) -> bool:
 
 
 @kernel()
-def _plan(frame: Any, at: int, count: int) -> tuple[int, int]:
-    """Returns the end of the instructions that run together from `at`, and the number of tasks to split them into."""
+def _plan(frame: Any, at: int, count: int) -> tuple[int, int, int]:
+    """Returns the end of the instructions that run together from `at`, their work, and the number of their tasks."""
     step, end = _instruction(frame, at), at + 1
     if step.kind == Kind.LINEAR:
-        work, tasks = step.width * step.size * count, linear_tasks(step, count, frame.threads)
+        end, work, tasks = plan_linear(frame, at, count)
     elif step.kind == Kind.ATTENTION:
-        tokens = _members(frame, step.group)
-        work, tasks = plan_attention(step, frame.slots, tokens, count, int64s(frame.row), frame.threads)
+        work, tasks = plan_attention(frame, step, _members(frame, step.group), count)
     elif step.kind == Kind.RECURRENCE:
         work, tasks = step.width * step.size * count, min(step.heads, frame.threads)
     else:  # These are fused, so that a token goes through them all while its values are in the processor's cache.
@@ -133,17 +144,17 @@ def _plan(frame: Any, at: int, count: int) -> tuple[int, int]:
             if _instruction(frame, end).group != step.group:
                 break
             work, end = work + _instruction(frame, end).width * count, end + 1
-    return end, tasks if work >= MIN_PARALLEL_WORK else 1
+    return end, work, tasks
 
 
 @kernel()
-def _work_until(address: int, cell: int, goal: int) -> None:
+def _work_until(address: int, cell: int, goal: int, workspace: int) -> None:
     """Takes tasks as they are offered, until the value at `cell` is `goal`."""
     frame, spins = frame_at(address), 0
     while atomics.load(cell) != goal:
         offer = atomics.load(address + OFFER)
         if offer & TASKS_LEFT and atomics.replace_if(address + OFFER, offer, offer - 1):
-            _run_task(frame, offer >> 32, frame.end, frame.tasks - (offer & TASKS_LEFT), frame.tasks)
+            _run_task(frame, offer >> 32, frame.end, frame.tasks - (offer & TASKS_LEFT), frame.tasks, workspace)
             atomics.increment(address + DONE)
             spins = 0
         elif spins < SPINS:
@@ -156,8 +167,10 @@ def _work_until(address: int, cell: int, goal: int) -> None:
 @kernel()
 def _run_thread(address: int) -> None:
     frame = frame_at(address)
-    if atomics.increment(address + ARRIVED):
-        _work_until(address, address + OFFER, np.int64(FINISHED))
+    arrival = atomics.increment(address + ARRIVED)
+    workspace = frame.workspace + arrival * frame.workspace_bytes
+    if arrival:
+        _work_until(address, address + OFFER, np.int64(FINISHED), workspace)
         return
     at, offered = frame.at, np.int64(0)
     while at < frame.length:
@@ -167,15 +180,16 @@ def _run_thread(address: int) -> None:
             if not _run_serial(frame, step, count):
                 break
         elif count:  # An instruction that every token skips costs nothing.
-            end, tasks = _plan(frame, at, count)
-            if tasks == 1:
-                _run_task(frame, at, end, np.int64(0), tasks)
+            end, work, tasks = _plan(frame, at, count)
+            if tasks == 1 or work < MIN_PARALLEL_WORK:
+                for task in range(tasks):
+                    _run_task(frame, at, end, task, tasks, workspace)
             else:
                 frame.end, frame.tasks, offered = end, tasks, offered + tasks
                 atomics.store(address + OFFER, at << 32 | tasks)
-                _work_until(address, address + DONE, offered)
-                if step.kind == Kind.ATTENTION:
-                    join_parts(step, _members(frame, step.group), count, int64s(frame.row), tasks, frame.partials)
+                _work_until(address, address + DONE, offered, workspace)
+            if step.kind == Kind.ATTENTION:
+                join_spans(frame, step, _members(frame, step.group))
         at = end
     frame.at = at
     atomics.store(address + OFFER, FINISHED)

@@ -27,12 +27,12 @@ class Op(IntEnum):
     DELTA = auto()
     DIVIDE = auto()
     EMA = auto()  # with the decays b
-    EMBED = auto()  # looks up the token's row in the weights b
+    EMBED = auto()  # looks up the token's row among the `rows` of the weights b, with any scales c
     EXP = auto()
     GELU = auto()
     GREATER = auto()
     HOLD_RATE = auto()  # compares scores a with the threshold, rate and spread in b
-    LINEAR = auto()  # from `size` inputs a, by the weights b and any scales c
+    LINEAR = auto()  # from `size` inputs a, or the same quantized in d, by the weights b and any scales c
     LOG = auto()
     MAXIMUM = auto()
     MINIMUM = auto()
@@ -41,6 +41,7 @@ class Op(IntEnum):
     NOISE = auto()  # from the stream `target`
     PATH = auto()
     PREVIOUS = auto()
+    QUANTIZE = auto()  # turns `size` inputs into what a product with weights of this `storage` takes
     RANK = auto()  # counts from 0 for the largest
     RELU = auto()
     REMAINDER = auto()
@@ -65,6 +66,7 @@ class Kind(IntEnum):
     BINARY = auto()  # out[i] = f(a[i], b[i])
     SEGMENTED = auto()  # works on segments of `size` values within a token
     EMBEDDING = auto()
+    QUANTIZATION = auto()
     LINEAR = auto()  # Threads share out its outputs.
     ATTENTION = auto()
     RECURRENCE = auto()  # Threads share out its `heads`, and each takes the tokens in order.
@@ -76,6 +78,7 @@ _OPS_BY_KIND = {
     Kind.BINARY: "ADD AT_LEAST DIVIDE GREATER MAXIMUM MINIMUM MULTIPLY REMAINDER SUBTRACT",
     Kind.SEGMENTED: "ADD_SCALED RANK REPEAT RMS_NORM ROTATE SOFTMAX SUM",
     Kind.EMBEDDING: "EMBED",
+    Kind.QUANTIZATION: "QUANTIZE",
     Kind.LINEAR: "LINEAR",
     Kind.ATTENTION: "ATTEND",
     Kind.RECURRENCE: "BREAK_STICKS DELTA PATH",
@@ -85,14 +88,6 @@ _OPS_BY_KIND = {
 KINDS = {Op[name]: kind for kind, names in _OPS_BY_KIND.items() for name in names.split()}
 
 
-class Storage(IntEnum):
-    """How weights are stored. The value is the size of one in bytes. All arithmetic is in float32."""
-
-    INT8 = 1
-    BFLOAT16 = 2
-    FLOAT32 = 4
-
-
 def _integers(*names: str) -> list[tuple[str, type]]:
     return [(name, np.int64) for name in names]
 
@@ -100,7 +95,7 @@ def _integers(*names: str) -> list[tuple[str, type]]:
 INSTRUCTION = np.dtype(
     [
         *_integers("op", "kind", "group", "width", "size", "target", "window", "storage", "heads", "kv_width"),
-        *_integers("out", "out_stride", "a", "a_stride", "b", "b_stride", "c"),
+        *_integers("out", "out_stride", "a", "a_stride", "b", "b_stride", "c", "d", "d_stride", "rows"),
         ("number", np.float64),
     ]
 )
@@ -109,10 +104,24 @@ INSTRUCTION = np.dtype(
 BUFFER = np.dtype(_integers("keys", "values", "positions", "length", "capacity"))
 SLOT = np.dtype([("state", np.int64), ("kv", BUFFER), ("log", BUFFER)])
 
+# This is a run of one row's tokens, which attend together. If `partials` is not 0, its keys are split among its tasks.
+BLOCK = np.dtype(_integers("first", "count", "first_task", "tasks", "partials", "first_span", "spans"))
+
+# These are the addresses of the functions in `simd/`, and what their callers must know of the instruction set.
+LIBRARY = np.dtype(
+    [
+        *_integers("integer_bytes", "group_bytes", "stream_tokens", "has_bfloat16"),
+        *_integers("multiply_float32", "multiply_bfloat16", "multiply_int8", "stream_int8", "multiply_packed"),
+        *_integers("pack_int8", "pack_keys", "pack_values", "quantize_int8", "quantize_bfloat16", "softmax", "merge"),
+    ]
+)
+
 # This is one run of a program. The gaps put what waiting threads poll on separate cache lines.
 FRAME = np.dtype(
     [
-        *_integers("program", "length", "members", "sizes", "ids", "row", "position", "partials", "threads", "at"),
+        *_integers("program", "length", "members", "sizes", "ids", "row", "position", "threads", "at"),
+        *_integers("library", "workspace", "workspace_bytes"),  # Each thread has a workspace of its own.
+        *_integers("blocks", "block_count", "partials"),  # These hold the plan and the partial results of attention.
         *_integers("slots"),  # for each row, the address of its table of SLOT records
         *_integers("policy", "policy_stride", "seeds", "seed_stride"),  # A stride of 0 gives all rows the same value.
         ("gap", "S64"),
@@ -125,8 +134,6 @@ FRAME = np.dtype(
 
 INSTRUCTION_BYTES = INSTRUCTION.itemsize
 CHUNK = 512  # the most tokens in one run
-MAX_HEADS = 512
-PARTIAL_BYTES = 8  # Attention needs this much for each thread and each channel of its queries.
 
 ONCE = 0  # the group of computations that do not depend on the token
 EVERY_TOKEN = 1

@@ -17,15 +17,15 @@ logger = logging.getLogger(__name__)
 COMPILING = "compiling the kernels for this processor, which takes about a minute"
 
 
-def _cache_folder() -> Path:
+def cache_folder(pattern: str) -> Path:
     """The name is a hash of all kernel files, because Numba checks a function's own file but not its callees'."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob(pattern)))
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     root = Path(numba.config.CACHE_DIR) if numba.config.CACHE_DIR else user_cache / "tarry" / "kernels"
     return root / hashlib.sha256(sources).hexdigest()[:16]
 
 
-CACHE_FOLDER = _cache_folder()
+CACHE_FOLDER = cache_folder("*.py")
 
 
 def kernel(*, reorder: bool = False, inline: bool = False) -> Callable[[Callable[..., Any]], Any]:

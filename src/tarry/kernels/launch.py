@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 
 import numba
 import numpy as np
@@ -10,8 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tarry.kernels.attention import PARTIALS_BYTES, attention_workspace
 from tarry.kernels.executor import execute
-from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, ONCE, PARTIAL_BYTES, Kind, Op, Storage
+from tarry.kernels.formats import LINE, Storage
+from tarry.kernels.instructions import BLOCK, CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, KINDS, ONCE, Op
+from tarry.kernels.isa import InstructionSet, instruction_set
+from tarry.kernels.linear import linear_workspace
+from tarry.kernels.simd.library import load_library
 
 Indices = NDArray[np.int64]
 
@@ -41,21 +46,38 @@ def _threads() -> int:
     return threads
 
 
+def _aligned(size: int) -> NDArray[np.uint8]:
+    memory = np.zeros(size + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :]
+
+
+_partials = _aligned(PARTIALS_BYTES)  # All programs share it, since they take turns.
+
+
+def _workspace_bytes(program: NDArray[np.void]) -> int:
+    sizes = [linear_workspace(int(program["size"][program["op"] == Op.LINEAR].max(initial=0)))]
+    sizes += [attention_workspace(size, width // size) for size, width in program[program["op"] == Op.ATTEND][["size", "width"]].tolist()]
+    return max(sizes) + -max(sizes) % LINE
+
+
 class Launcher:
     """A program with the executor's working memory. Hold LOCK from filling in the tokens to reading the results."""
 
-    def __init__(self, program: NDArray[np.void], groups: int) -> None:
+    def __init__(self, program: NDArray[np.void], groups: int, isa: InstructionSet) -> None:
         self.program = program
         self.ids, self.row, self.position = np.zeros((3, CHUNK), np.int64)  # Tokens are packed row after row.
         self._members, self._sizes = np.zeros((groups, CHUNK), np.int64), np.zeros(groups, np.int64)
         self._members[EVERY_TOKEN], self._sizes[ONCE] = np.arange(CHUNK), 1
-        widest = program["width"][program["op"] == Op.ATTEND].max(initial=0)
-        self._partials = np.zeros((numba.config.NUMBA_NUM_THREADS, PARTIAL_BYTES * widest), np.uint8)
+        self._blocks = np.zeros(CHUNK, BLOCK)
         self._frame = np.zeros(1, FRAME)
         self._address = self._frame.ctypes.data
-        arrays = {"program": program, "members": self._members, "sizes": self._sizes, "partials": self._partials}
+        workspace_bytes = _workspace_bytes(program)
+        self._workspace = _aligned(numba.config.NUMBA_NUM_THREADS * workspace_bytes)
+        arrays = {"program": program, "members": self._members, "sizes": self._sizes, "library": load_library(isa)}
+        arrays |= {"workspace": self._workspace, "blocks": self._blocks, "partials": _partials}
         for name, array in (arrays | {"ids": self.ids, "row": self.row, "position": self.position}).items():
             self._frame[name] = array.ctypes.data
+        self._frame["workspace_bytes"] = workspace_bytes
         self._words = self._frame.view(np.int64).data  # Setting a word is much quicker than setting a field.
         self._policy: object = None
         self._seeds: object = None
@@ -70,11 +92,11 @@ class Launcher:
                 frame[WORD[name]], frame[WORD[stride]] = array.ctypes.data, array.strides[0] * (len(array) > 1)
             self._policy, self._seeds = policy, seeds
 
-    def run(self, tokens: int, length: int, make_room: Callable[[int, Indices], None] | None = None) -> None:
-        """Runs the first `length` instructions. `make_room` gets a full slot, and the row of each token to add."""
+    def run(self, tokens: int, length: int, make_room: Callable[[int, Indices], None] | None = None, start: int = 0) -> None:
+        """Runs the instructions before `length`. `make_room` gets a full slot, and the row of each token to add."""
         frame, threads = self._words, _threads()
         self._sizes[EVERY_TOKEN], self._sizes[EVERY_TOKEN + 1 :] = tokens, 0
-        frame[WORD["threads"]], frame[WORD["at"]], frame[WORD["length"]] = threads, 0, length
+        frame[WORD["threads"]], frame[WORD["at"]], frame[WORD["length"]] = threads, start, length
         while True:
             frame[WORD["arrived"]] = frame[WORD["offer"]] = frame[WORD["done"]] = 0
             execute(self._address, threads)
@@ -85,19 +107,29 @@ class Launcher:
             make_room(slot, self.row[self._members[group, : self._sizes[group]]])
 
 
-_single = Launcher(np.zeros(1, INSTRUCTION), EVERY_TOKEN + 1)
-_single.program[["op", "kind", "group"]] = Op.LINEAR, Kind.LINEAR, EVERY_TOKEN
+@lru_cache(maxsize=16)
+def _single_layer(isa: InstructionSet, inputs: int) -> Launcher:
+    program = np.zeros(2, INSTRUCTION)
+    for step, op in zip(program, (Op.QUANTIZE, Op.LINEAR), strict=True):
+        step["op"], step["kind"], step["size"], step["a_stride"] = op, KINDS[op], inputs, 4 * inputs
+    program["group"] = EVERY_TOKEN
+    return Launcher(program, EVERY_TOKEN + 1, isa)
 
 
 def linear(x: Tensor, weight: Tensor, scales: Tensor | None = None, storage: int | None = Storage.FLOAT32) -> Tensor:
     """Computes `F.linear` for float32 inputs on the CPU, and a contiguous weight that is stored as `storage`."""
-    x, (outputs, inputs) = x.contiguous(), weight.shape
-    out, tokens, step = x.new_empty((*x.shape[:-1], outputs)), x.numel() // inputs, _single.program[0]
+    x, (outputs, inputs), isa = x.contiguous(), weight.shape, instruction_set()
+    out, tokens = x.new_empty((*x.shape[:-1], outputs)), x.numel() // inputs
+    width = isa.quantized_width(storage, outputs, inputs)
+    quantized = x.new_empty(min(tokens, CHUNK), width)
     with LOCK:
-        step["width"], step["size"], step["out_stride"], step["a_stride"] = outputs, inputs, 4 * outputs, 4 * inputs
-        step["b"], step["storage"] = weight.data_ptr(), storage
+        launcher = _single_layer(isa, inputs)
+        quantize, step = launcher.program
+        launcher.program["storage"], quantize["width"] = storage, width
+        quantize["out"], quantize["out_stride"] = step["d"], step["d_stride"] = quantized.data_ptr(), 4 * width
+        step["width"], step["out_stride"], step["b"] = outputs, 4 * outputs, weight.data_ptr()
         step["c"] = 0 if scales is None else scales.data_ptr()
         for start in range(0, tokens, CHUNK):
-            step["out"], step["a"] = out.data_ptr() + 4 * outputs * start, x.data_ptr() + 4 * inputs * start
-            _single.run(min(CHUNK, tokens - start), 1)
+            step["out"], launcher.program["a"] = out.data_ptr() + 4 * outputs * start, x.data_ptr() + 4 * inputs * start
+            launcher.run(min(CHUNK, tokens - start), 2, start=0 if width else 1)
     return out

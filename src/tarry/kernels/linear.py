@@ -1,52 +1,167 @@
-"""A linear layer on a group of tokens. Each weight is read from memory once, whatever the group's size."""
+"""Linear layers and embeddings. A weight is read from memory once for each TOKENS_PER_TASK tokens.
+
+Consecutive linear layers with the same input, such as those of queries, keys and values, run as one.
+"""
 
 from typing import Any
 
+import numpy as np
+
+from tarry.kernels import formats
+from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LINE, PANEL, TILE_TOKENS, WEIGHT_GROUP, Storage
+from tarry.kernels.instructions import CHUNK, INSTRUCTION_BYTES
 from tarry.kernels.jit import kernel
-from tarry.kernels.tiles import MAX_TILE_TOKENS, multiply_tile
+from tarry.kernels.memory import float_from_bits, floats, instruction_at, int8s, int16s, int64s, library_at, run, uint8s
 
-TASK_BYTES = 1 << 17  # A task's weights are this large, so they stay in the L2 cache for all the tokens.
-DEPTH = 896  # With many tokens, inputs are taken this many at a time, so that a tile of them stays in the L1 cache.
-MANY_TOKENS = 48
-BAND = 6  # Tasks get multiples of this many rows, which tiles of 2 or 3 rows fill exactly.
+FEW_TOKENS = 24  # Up to here, a product waits for memory.
+TOKENS_PER_TASK = 256
+TASK_BYTES = 1 << 20  # With few tokens, a task reads this much in one stream.
+PREFETCH_BYTES = 1024
 
+ROW_BLOCK_BYTES = 3072  # A tile's inputs are taken in blocks of this size for each token, which stay in the L1 cache.
+ROWS_AT_ONCE = 64  # A block of this many rows stays in the L2 cache.
+PACKED_DEPTH = 2048
+PLAIN_ROWS = 16  # This many int8 rows that are not blocked are dequantized at a time.
 
-@kernel(inline=True)
-def _depth(step: Any, count: int) -> int:
-    parts = -(-step.size // DEPTH) if count >= MANY_TOKENS else 1
-    return min(step.size, 64 * -(-step.size // (64 * parts)))
+INPUTS, OUTS, BUFFER = 0, 8 * CHUNK, 16 * CHUNK  # offsets in a thread's workspace
 
-
-@kernel(inline=True)
-def linear_tasks(step: Any, count: int, threads: int) -> int:
-    wanted = threads * -(-step.width * _depth(step, count) * step.storage // (TASK_BYTES * threads))
-    return min(wanted, -(-step.width // BAND))
+blocked_rows = kernel(inline=True)(formats.blocked_rows)
 
 
-@kernel(inline=True)
-def _addresses(base: int, stride: int, tokens: Any, start: int, last: int) -> tuple[int, ...]:
-    """Returns MAX_TILE_TOKENS addresses, padded with copies of the last."""
-    return (
-        base + stride * tokens[start],
-        base + stride * tokens[min(start + 1, last)],
-        base + stride * tokens[min(start + 2, last)],
-        base + stride * tokens[min(start + 3, last)],
-        base + stride * tokens[min(start + 4, last)],
-        base + stride * tokens[last],
-    )
+def linear_workspace(inputs: int) -> int:
+    """The bytes that a thread needs for an int8 layer with this many inputs. Others need less."""
+    packed = (2 * INPUT_GROUP + 4) * COLUMNS * PACKED_DEPTH // INPUT_GROUP
+    return BUFFER + max(packed, 4 * PLAIN_ROWS * inputs)
 
 
 @kernel()
-def linear(step: Any, tokens: Any, count: int, task: int, tasks: int) -> None:
-    """Computes one task's share of the outputs."""
-    bands, tiles = -(-step.width // BAND), -(-count // MAX_TILE_TOKENS)
-    first, last = BAND * (bands * task // tasks), min(step.width, BAND * (bands * (task + 1) // tasks))
-    row_bytes, scales, depth = step.size * step.storage, step.c + 4 * first if step.c else 0, _depth(step, count)
-    for done in range(0, step.size, depth):
-        weights, columns = step.b + first * row_bytes + done * step.storage, min(depth, step.size - done)
-        block = (weights, scales, last - first, columns, row_bytes, min(done, 1))
-        for tile in range(tiles):
-            start, end = count * tile // tiles, count * (tile + 1) // tiles  # 3 + 4 is faster than 6 + 1.
-            outs = _addresses(step.out + 4 * first, step.out_stride, tokens, start, end - 1)
-            inputs = _addresses(step.a + 4 * done, step.a_stride, tokens, start, end - 1)
-            multiply_tile(step.storage, end - start, outs, inputs, block)
+def plan_linear(frame: Any, at: int, count: int) -> tuple[int, int, int]:
+    """Returns the end of the layers that run together from `at`, their multiply-adds and the number of tasks."""
+    first, end, outputs = instruction_at(frame.program + at * INSTRUCTION_BYTES), at, 0
+    while end < frame.length:
+        step = instruction_at(frame.program + end * INSTRUCTION_BYTES)
+        if step.op != first.op or step.a != first.a or step.group != first.group:
+            break
+        end, outputs = end + 1, outputs + step.width
+    tasks = -(-outputs // PANEL)
+    if count <= FEW_TOKENS:
+        tasks = min(tasks, frame.threads * -(-outputs * first.size * first.storage // (TASK_BYTES * frame.threads)))
+    return end, outputs * first.size * count, tasks * -(-count // TOKENS_PER_TASK)
+
+
+@kernel()
+def linear(frame: Any, at: int, end: int, tokens: Any, count: int, task: int, tasks: int, workspace: int) -> None:
+    """Computes one task's share of the outputs, for its share of the tokens."""
+    library, parts, outputs = library_at(frame.library), -(-count // TOKENS_PER_TASK), 0
+    for index in range(at, end):
+        outputs += instruction_at(frame.program + index * INSTRUCTION_BYTES).width
+    shares = tasks // parts
+    share, part = task % shares, task // shares
+    low, high = outputs * share // shares, outputs * (share + 1) // shares
+    start = count * part // parts
+    count = count * (part + 1) // parts - start
+    for index in range(at, end):
+        step = instruction_at(frame.program + index * INSTRUCTION_BYTES)
+        first, last = _nearest_cut(step, low), _nearest_cut(step, high)
+        low, high = low - step.width, high - step.width
+        if first == last:
+            continue
+        inputs, stride = (step.d, step.d_stride) if step.d else (step.a, step.a_stride)
+        for nth in range(count):
+            int64s(workspace + INPUTS)[nth] = inputs + tokens[start + nth] * stride
+            int64s(workspace + OUTS)[nth] = step.out + tokens[start + nth] * step.out_stride
+        if step.storage != Storage.INT8:
+            weights = step.b + first * step.size * step.storage
+            _multiply_rows(library, weights, step.storage, step.size, first, last, count, workspace)
+            continue
+        blocked = blocked_rows(step.width, step.size)
+        for panel in range(first, min(last, blocked), PANEL):
+            _multiply_panel(library, step, panel, blocked, count, workspace)
+        for nth in range(count if last > blocked else 0):
+            int64s(workspace + INPUTS)[nth] = step.a + tokens[start + nth] * step.a_stride
+        for top in range(max(first, blocked), last, PLAIN_ROWS):
+            bottom = min(last, top + PLAIN_ROWS)
+            for row in range(top, bottom):
+                read_row(workspace + BUFFER + 4 * step.size * (row - top), step, row, step.width, step.size)
+            _multiply_rows(library, workspace + BUFFER, np.int64(4), step.size, top, bottom, count, workspace)
+
+
+@kernel(inline=True)
+def _nearest_cut(step: Any, row: int) -> int:
+    """Tasks divide a layer between its panels, or at its end."""
+    unit = PANEL if step.storage == Storage.INT8 else LINE // 4
+    return step.width if row >= step.width else min(step.width, max(0, (row + unit // 2) // unit * unit))
+
+
+@kernel()
+def _multiply_rows(
+    library: Any, weights: int, storage: int, size: int, first: int, last: int, count: int, workspace: int
+) -> None:
+    """`weights` is the address of the row `first`."""
+    function = library.multiply_float32 if storage == Storage.FLOAT32 else library.multiply_bfloat16
+    input_bytes, stride = storage if library.has_bfloat16 else 4, size * storage
+    block = 64 * -(-size // (64 * -(-size * input_bytes // ROW_BLOCK_BYTES)))
+    # A single tile runs along whole rows, since a sequential read is fastest.
+    tiles = -(-count // TILE_TOKENS)
+    rows, depth = (last - first, size) if tiles == 1 else (8, size) if count <= FEW_TOKENS else (ROWS_AT_ONCE, block)
+    for top in range(first, last, rows):
+        band = weights + (top - first) * stride
+        ahead = band + (4 if tiles == 1 else rows) * stride + PREFETCH_BYTES
+        for done in range(0, size, depth):
+            matrix = band + done * storage, stride, min(rows, last - top), min(depth, size - done), block, done
+            tokens = count, workspace + INPUTS, done * input_bytes, workspace + OUTS, 4 * top
+            run(function, (*matrix, *tokens, ahead + rows * done * storage, -(-LINE // tiles)))
+
+
+@kernel()
+def _multiply_panel(library: Any, step: Any, panel: int, blocked: int, count: int, workspace: int) -> None:
+    size, columns = step.size, min(PANEL, blocked - panel)
+    high, stride, half = step.b + panel * size // 2, columns // 2, blocked * size // 2
+    scales, inputs, outs = step.c + 2 * panel * size // WEIGHT_GROUP, workspace + INPUTS, workspace + OUTS
+    if count <= library.stream_tokens:
+        ahead = high + PREFETCH_BYTES, LINE, high + half + PREFETCH_BYTES, LINE
+        run(library.stream_int8, (high, high + half, stride, scales, size, count, inputs, 0, outs, 4 * panel, *ahead))
+        return
+    # With few tokens, small blocks let the reading of one overlap the product of another.
+    depth = WEIGHT_GROUP * (1 if count <= FEW_TOKENS else -(-size // (WEIGHT_GROUP * -(-size // PACKED_DEPTH))))
+    pace = min(LINE, 2 * LINE // (library.integer_bytes * -(-count // TILE_TOKENS)))
+    for done in range(0, size, depth):
+        channels = min(depth, size - done)
+        for column in range(0, columns, COLUMNS):
+            block = high + done * stride + column // 2
+            block_scales = scales + 2 * column * size // WEIGHT_GROUP + 2 * COLUMNS * done // WEIGHT_GROUP
+            ahead = high + (done + channels) * stride + column * channels // 2
+            run(library.pack_int8, (workspace + BUFFER, block, block + half, stride, block_scales, channels, ahead, LINE))
+            tokens = count, inputs, done // INPUT_GROUP * library.group_bytes, outs, 4 * (panel + column)
+            run(library.multiply_int8, (workspace + BUFFER, channels, done, *tokens, ahead + half, pace))
+
+
+@kernel(inline=True)
+def _bfloat16(address: int, index: int) -> Any:
+    return float_from_bits(np.int32(int16s(address)[index] << 16))
+
+
+@kernel()
+def read_row(out_address: int, step: Any, row: int, rows: int, size: int) -> None:
+    """Writes one row of the step's weights [rows, size] as float32."""
+    out, weights, blocked = floats(out_address), step.b + row * size * step.storage, blocked_rows(rows, size)
+    groups = -(-size // WEIGHT_GROUP)
+    if step.storage == Storage.FLOAT32:
+        for i in range(size):
+            out[i] = floats(weights)[i]
+    elif step.storage == Storage.BFLOAT16:
+        for i in range(size):
+            out[i] = _bfloat16(weights, i)
+    elif row >= blocked:
+        for group in range(groups):
+            scale = _bfloat16(step.c, row * groups + group)
+            for i in range(group * WEIGHT_GROUP, min(size, (group + 1) * WEIGHT_GROUP)):
+                out[i] = np.float32(int8s(weights)[i]) * scale
+    else:
+        panel, column = row - row % PANEL, row % COLUMNS
+        place, stride = column & 3 | column >> 2 & 12 | column << 2 & 48, min(PANEL, blocked - panel) // 2
+        high = step.b + panel * size // 2 + (row - panel - column) // 2 + place % 32
+        low, shift, scales = high + blocked * size // 2, place // 32 * 4, step.c + 2 * ((row - column) * groups + column)
+        for i in range(size):
+            halves = np.int64(uint8s(high)[i * stride]) >> shift & 15, np.int64(uint8s(low)[i * stride]) >> shift & 15
+            out[i] = np.float32(16 * halves[0] + halves[1] - 128) * _bfloat16(scales, i // WEIGHT_GROUP * COLUMNS)

@@ -8,9 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tarry.kernels.instructions import BUFFER, FRAME, INSTRUCTION
+from tarry.kernels.instructions import BLOCK, BUFFER, FRAME, INSTRUCTION, LIBRARY
 
-LINE = 64  # bytes of a cache line
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -25,23 +24,25 @@ def _address_as(kind: Any) -> Any:
     return cast
 
 
-floats, int8s, int16s, int32s, int64s = (
+floats, uint8s, int8s, int16s, int32s, int64s = (
     _address_as(types.CPointer(element))
-    for element in (types.float32, types.int8, types.int16, types.int32, types.int64)
+    for element in (types.float32, types.uint8, types.int8, types.int16, types.int32, types.int64)
 )
-frame_at, instruction_at, buffer_at = (_address_as(numba.from_dtype(record)) for record in (FRAME, INSTRUCTION, BUFFER))
+frame_at, instruction_at, buffer_at, block_at, library_at = (
+    _address_as(numba.from_dtype(record)) for record in (FRAME, INSTRUCTION, BUFFER, BLOCK, LIBRARY)
+)
 
 
-@intrinsic(prefer_literal=True)
-def stack(typing_context: Any, size: Any) -> Any:
-    """The address of a constant number of bytes, which last until the calling kernel returns."""
+@intrinsic
+def run(typing_context: Any, function: Any, arguments: Any) -> Any:
+    """Calls the function of `simd/` at an address, with a tuple of int64."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        space = cgutils.alloca_once(builder, ir.IntType(8), size.literal_value)
-        space.align = LINE
-        return builder.ptrtoint(space, INT64)
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        values = cgutils.unpack_tuple(builder, given[1])
+        kind = ir.FunctionType(ir.VoidType(), [INT64] * len(values))
+        builder.call(builder.inttoptr(given[0], kind.as_pointer()), values)
 
-    return types.int64(size), emit
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 
 
 @intrinsic
@@ -58,17 +59,13 @@ def call(builder: Any, name: str, result: Any, arguments: list[Any], **options: 
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **options)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    reading, all_levels, data = INT32(0), INT32(3), INT32(1)
-    pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, reading, all_levels, data])
-
-
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
     """A prefetch is only a hint, so any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        emit_prefetch(builder, arguments[0])
+        reading, all_levels, data = INT32(0), INT32(3), INT32(1)
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, reading, all_levels, data])
 
     return types.void(types.int64), emit

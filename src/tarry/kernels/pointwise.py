@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tarry.kernels.instructions import Kind, Op, Storage
+from tarry.kernels.instructions import Kind, Op
 from tarry.kernels.jit import kernel
-from tarry.kernels.memory import float_from_bits, floats, int8s, int16s
+from tarry.kernels.memory import float_from_bits, floats
 
 f32 = np.float32
 ONE, HALF, ZERO = f32(1), f32(0.5), f32(0)
@@ -159,26 +159,12 @@ def _segmented(step: Any, out_address: int, a_address: int, b_address: int) -> N
                 out[half + i] = a[half + i] * b[i] + a[i] * b[half + i]
 
 
-@kernel()
-def _to_float32(out_address: int, weights: int, storage: int, width: int) -> None:
-    out = floats(out_address)
-    for i in range(width):
-        if storage == Storage.INT8:
-            out[i] = int8s(weights)[i]
-        elif storage == Storage.BFLOAT16:
-            out[i] = float_from_bits(np.int32(int16s(weights)[i] << 16))
-        else:
-            out[i] = floats(weights)[i]
-
-
 @kernel(inline=True)
-def within_token(step: Any, token: int, token_id: int) -> None:
+def pointwise(step: Any, token: int) -> None:
     out, a, b = step.out + token * step.out_stride, step.a + token * step.a_stride, step.b + token * step.b_stride
     if step.kind == Kind.UNARY:
         _unary(step.op, out, a, step.width)
     elif step.kind == Kind.BINARY:
         _binary(step.op, out, a, b, step.width)
-    elif step.kind == Kind.SEGMENTED:
-        _segmented(step, out, a, b)
     else:
-        _to_float32(out, b + token_id * step.width * step.storage, step.storage, step.width)
+        _segmented(step, out, a, b)

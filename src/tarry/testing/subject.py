@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import build
-from tarry.model.core.dispatch import use_path
+from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import calibrate
 from tarry.model.output import Output
@@ -45,7 +45,7 @@ class Subject:
 
     def run_on(self, native: bool, ids: Tensor, mask: Tensor | None = None, **options: Any) -> Output:
         """Runs on the native path or on PyTorch, and asserts that the call really took that path."""
-        with use_path("native" if native else "pytorch"):
+        with use_kernels(native):
             output = self.run(ids, mask, **options)
         has_tokens = mask is None or bool(mask.any())
         # A user's score may use operations that have no kernel, unless its router sets `must_run_natively`.

@@ -14,30 +14,17 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 P = ParamSpec("P")
 R = TypeVar("R")
 
-FEW_TOKENS = 64  # Up to here a matrix product is memory-bound, and the kernels beat PyTorch on any processor.
-
-_path = ContextVar("tarry_path", default="auto")
-
-
-@contextmanager
-def use_path(path: str) -> Iterator[None]:
-    """`path` is auto, pytorch, or native, which uses the kernels even where PyTorch is thought to be faster."""
-    token = _path.set(path)
-    try:
-        yield
-    finally:
-        _path.reset(token)
+_enabled = ContextVar("tarry_kernels", default=True)
 
 
 @contextmanager
 def use_kernels(enabled: bool) -> Iterator[None]:
     """`with use_kernels(False):` keeps this thread on the PyTorch path."""
-    with use_path("auto" if enabled else "pytorch"):
+    token = _enabled.set(enabled)
+    try:
         yield
-
-
-def kernels_required() -> bool:
-    return _path.get() == "native"
+    finally:
+        _enabled.reset(token)
 
 
 def kernels_allowed() -> bool:
@@ -45,7 +32,7 @@ def kernels_allowed() -> bool:
     return (
         not torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
-        and _path.get() != "pytorch"
+        and _enabled.get()
         and not torch.is_autocast_enabled("cpu")
         and not is_in_torch_dispatch_mode()
     )

@@ -1,14 +1,14 @@
 """Linear layers and embeddings whose weights may be in any format, and how those weights are allocated."""
 
 from collections.abc import Container, Iterator
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.dispatch import FEW_TOKENS, is_plain, kernels_allowed, primitive
-from tarry.model.core.weights import FORMATS_BY_DTYPE, WeightFormat, dequantize, format_of
+from tarry.model.core.dispatch import is_plain, kernels_allowed, primitive
+from tarry.model.core.weights import FORMATS_BY_DTYPE, INT8, SCALES_TYPE, WeightFormat, dequantize, format_of
 
 INIT_STD = 0.02
 MIN_QUANTIZED_ROWS = 3  # A matrix with fewer rows computes a router's scores, which are worth keeping exact.
@@ -18,7 +18,12 @@ ALIGNMENT = 64  # bytes
 @primitive
 def quantized_linear(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
     """A linear layer in the type of x, whose weight is stored in a narrower type."""
-    return F.linear(x, dequantize(weight, scales, x.dtype), bias)
+    return format_of(weight).linear(x, weight, scales, bias)
+
+
+@primitive
+def quantized_embedding(ids: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    return INT8.lookup(ids, weight, scales, torch.float32)
 
 
 def dense_weight(linear: nn.Linear, dtype: torch.dtype) -> Tensor:
@@ -31,9 +36,27 @@ def _is_narrower(weight: Tensor, dtype: torch.dtype) -> bool:
     return format_of(weight).is_quantized or (weight.dtype == torch.bfloat16 and dtype == torch.float32)
 
 
-class Linear(nn.Linear):
+class _Matrix(nn.Module):
+    """A state dict holds quantized weights as plain rows, so it does not depend on the kernels' order."""
+
+    weight: Tensor
     scales: nn.Parameter | None  # Only a quantized weight has scales.
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.scales is not None and not keep_vars:
+            destination[f"{prefix}weight"], destination[f"{prefix}scales"] = INT8.unpack(self.weight, self.scales)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        integers, scales = (state_dict.get(prefix + name) for name in ("weight", "scales"))
+        if self.scales is not None and INT8.fits(integers, scales, self.weight.shape):
+            packed = torch.empty_like(self.weight), torch.empty_like(self.scales)
+            INT8.pack(integers, scales, *packed)
+            state_dict[f"{prefix}weight"], state_dict[f"{prefix}scales"] = packed
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class Linear(_Matrix, nn.Linear):
     def __init__(self, inputs: int, outputs: int, bias: bool = False, std: float = INIT_STD) -> None:
         super().__init__(inputs, outputs, bias)
         self.std = std  # `init_weights` draws with this standard deviation.
@@ -47,12 +70,11 @@ class Linear(nn.Linear):
         narrower = _is_narrower(weight, input.dtype)
         if (
             kernels_allowed()
-            and (narrower or input.numel() <= FEW_TOKENS * self.in_features)
             and input.shape[-1] == weight.shape[1]
             and is_plain(input)
             and is_plain(weight, FORMATS_BY_DTYPE)
             and weight.is_contiguous()
-            and (scales is None or is_plain(scales))
+            and (scales is None or is_plain(scales, [SCALES_TYPE]))
         ):
             from tarry.kernels.launch import linear  # Importing Numba is slow, so it waits until now.
 
@@ -61,9 +83,7 @@ class Linear(nn.Linear):
         return quantized_linear(input, weight, scales, self.bias) if narrower else super().forward(input)
 
 
-class Embedding(nn.Embedding):
-    scales: nn.Parameter | None
-
+class Embedding(_Matrix, nn.Embedding):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__(rows, width)
         self.register_parameter("scales", None)
@@ -72,7 +92,7 @@ class Embedding(nn.Embedding):
         """`init_weights` does this."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return format_of(self.weight).dequantize_rows(super().forward(input), input, self.scales)
+        return super().forward(input) if self.scales is None else quantized_embedding(input, self.weight, self.scales)
 
 
 @torch.no_grad()
@@ -104,7 +124,7 @@ def allocate_matrices(model: nn.Module, weight_format: WeightFormat, device: tor
     replacements = {}
     for old, weight in zip(old_weights, new_weights, strict=True):
         shape = weight_format.scales_shape(old.shape)
-        scales = None if shape is None else nn.Parameter(old.new_empty(shape), requires_grad=False)
+        scales = None if shape is None else nn.Parameter(torch.empty(shape, dtype=SCALES_TYPE, device=device), requires_grad=False)
         replacements[id(old)] = nn.Parameter(weight, requires_grad=not weight_format.is_quantized), scales
     for _, module in matrices(model):
         module.weight, module.scales = replacements[id(module.weight)]

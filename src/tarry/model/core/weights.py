@@ -4,15 +4,19 @@ A stored matrix is a `weight` tensor and, in a quantized format, a `scales` tens
 relate, so a new format is a subclass here and a case in the kernels.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.kernels.instructions import Storage
+from tarry.kernels.formats import COLUMNS, INPUT_GROUP, PANEL, SMALLEST_PEAK, WEIGHT_GROUP, Storage, blocked_rows
+from tarry.kernels.isa import instruction_set
 
+SCALES_TYPE = torch.int16  # Scales are the bits of bfloat16, so that casting a model leaves them alone.
 QUANTIZE_CHUNK = 1 << 20  # This many values are quantized at a time, so that no float32 copy of a matrix is made.
 
 
@@ -42,44 +46,150 @@ class WeightFormat:
     def dequantize(self, weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
         return weight.to(dtype)
 
-    def dequantize_rows(self, rows: Tensor, ids: Tensor, scales: Tensor | None) -> Tensor:
-        """Finishes an embedding lookup, where `rows` is `weight[ids]`."""
-        return rows
+    def linear(self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
+        """The PyTorch twin of the kernels' product. It rounds x as they do, unless x is on a GPU or takes gradients."""
+        if _rounds_inputs(x) and instruction_set().quantized_width(self.kernel, *weight.shape):
+            x = x.bfloat16().float()
+        return F.linear(x, weight.to(x.dtype), bias)
+
+
+def _rounds_inputs(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
 
 
 class Int8Format(WeightFormat):
-    """Symmetric int8 with one scale for each row."""
+    """Symmetric int8, with a scale for each output and each group of inputs.
+
+    In memory, the tensors have their usual shapes but are in the kernels' order, which `kernels/formats.py` describes.
+    `pack` and `unpack` convert from and to plain rows, which files and state dicts hold.
+    """
 
     def scales_shape(self, shape: torch.Size) -> torch.Size:
-        return shape[:1]
+        return torch.Size([shape[0], -(-shape[1] // WEIGHT_GROUP)])
 
     @torch.no_grad()
     def quantize(self, source: Tensor, weight: Tensor, scales: Tensor | None, name: str) -> None:
         assert scales is not None
-        rows = max(1, QUANTIZE_CHUNK // source.shape[1])
-        for values, integers, scale in zip(source.split(rows), weight.split(rows), scales.split(rows), strict=True):
-            values = values.to(weight.device, torch.float32, copy=True)
-            # A scale that bfloat16 holds exactly means the same on every device.
-            scale.copy_((values.abs().amax(1) / 127).bfloat16().clamp(min=torch.finfo(torch.bfloat16).tiny))
+        for rows in _chunks(weight):
+            groups = _grouped(source[rows].to(weight.device, torch.float32), WEIGHT_GROUP)
+            scale = (groups.abs().amax(-1) / 127).bfloat16().clamp(min=torch.finfo(torch.bfloat16).tiny)
             if not scale.isfinite().all():
                 raise TarryError(
                     f"{name} holds values that are not finite, which int8 cannot store; restore the weights"
                 )
-            integers.copy_(values.div_(scale[:, None]).round_().clamp_(-127, 127))
+            integers = (groups / scale[..., None].float()).round_().clamp_(-127, 127).to(torch.int8)
+            _pack_rows(integers.flatten(1)[:, : weight.shape[1]], scale, weight, scales, rows)
+
+    def fits(self, integers: Tensor | None, plain_scales: Tensor | None, shape: torch.Size) -> bool:
+        """Whether these are plain rows of a matrix of this shape. Format 1 has one scale for each whole row."""
+        if integers is None or plain_scales is None or integers.shape != shape or len(shape) != 2:
+            return False
+        return plain_scales.is_floating_point() and plain_scales.shape in (self.scales_shape(shape), shape[:1])
+
+    @torch.no_grad()
+    def pack(self, integers: Tensor, plain_scales: Tensor, weight: Tensor, scales: Tensor) -> None:
+        plain_scales = plain_scales.to(weight.device, torch.bfloat16).view(len(weight), -1).expand(scales.shape)
+        for rows in _chunks(weight):
+            _pack_rows(integers[rows].to(weight.device), plain_scales[rows], weight, scales, rows)
+
+    def unpack(self, weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """The integers [outputs, inputs], and their bfloat16 scales [outputs, groups]."""
+        integers, plain_scales = torch.empty_like(weight), torch.empty_like(scales)
+        for rows in _chunks(weight, weight.numel()):
+            if rows.start >= blocked_rows(*weight.shape):
+                integers[rows], plain_scales[rows] = weight[rows], scales[rows]
+                continue
+            high, low = _halves(weight, rows)
+            places = torch.cat([high << 4 | low & 15, high & 240 | low >> 4], -1) ^ 128
+            _by_place(integers[rows].view(torch.uint8), high.shape[2]).copy_(places.unflatten(-1, (4, 4, 4)))
+            plain_scales[rows].unflatten(0, (-1, COLUMNS)).copy_(_block_scales(scales, rows))
+        return integers, plain_scales.view(torch.bfloat16)
 
     def dequantize(self, weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
         assert scales is not None
-        return weight.to(dtype).mul_(scales[:, None])
+        return dequantize_plain(*self.unpack(weight, scales), dtype)
 
-    def dequantize_rows(self, rows: Tensor, ids: Tensor, scales: Tensor | None) -> Tensor:
-        assert scales is not None
-        return rows.to(scales.dtype) * F.embedding(ids, scales.unsqueeze(1))
+    def lookup(self, ids: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """`F.embedding`, which reads only the rows that it needs."""
+        (_, inputs), groups, blocked = weight.shape, scales.shape[1], blocked_rows(*weight.shape)
+        integers, row_scales, row = F.embedding(ids, weight), F.embedding(ids, scales), ids[..., None]
+        if blocked:
+            is_blocked, row = row < blocked, row.clamp(max=blocked - 1)
+            panel, column = row - row % PANEL, row % COLUMNS
+            place, stride = column & 3 | column >> 2 & 12 | column << 2 & 48, (blocked - panel).clamp(max=PANEL) // 2
+            channels = torch.arange(inputs, device=ids.device)
+            byte = panel * (inputs // 2) + (row - panel - column) // 2 + place % 32 + stride * channels
+            high, low = (half[byte] >> place // 32 * 4 & 15 for half in weight[:blocked].view(2, -1))
+            integers = torch.where(is_blocked, 16 * high + low - 128, integers)
+            stored = scales.flatten()[(row - column) * groups + column + COLUMNS * channels[:groups]]
+            row_scales = torch.where(is_blocked, stored, row_scales)
+        return dequantize_plain(integers, row_scales.view(torch.bfloat16), dtype)
+
+    def linear(self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
+        dense, blocked = self.dequantize(weight, scales, x.dtype), blocked_rows(*weight.shape)
+        if not (blocked and _rounds_inputs(x)):
+            return F.linear(x, dense, bias)
+        groups = _grouped(x, INPUT_GROUP)
+        peaks = groups.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
+        rounded = ((groups * (torch.full_like(peaks, 127) / peaks)).round() * (peaks * (1 / 127))).flatten(-2)
+        output = torch.cat([F.linear(rounded, dense[:blocked]), F.linear(x, dense[blocked:])], -1)
+        return output if bias is None else output + bias
 
 
+def _grouped(values: Tensor, size: int) -> Tensor:
+    """[..., n] -> [..., groups, size], padded with zeros."""
+    padding = -values.shape[-1] % size
+    return (F.pad(values, (0, padding)) if padding else values).unflatten(-1, (-1, size))
+
+
+def dequantize_plain(integers: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """int8 in plain rows [..., inputs] times its scales [..., groups or 1]."""
+    groups = _grouped(integers, WEIGHT_GROUP).to(dtype).mul_(scales[..., None].to(dtype))
+    return groups.flatten(-2)[..., : integers.shape[-1]].contiguous()
+
+
+def _chunks(weight: Tensor, values: int = QUANTIZE_CHUNK) -> Iterator[slice]:
+    """Runs of rows that are all whole panels, or the last narrow panel, or all not blocked."""
+    outputs, inputs = weight.shape
+    blocked, rows = blocked_rows(outputs, inputs), PANEL * -(-values // (PANEL * inputs))
+    for first, end in pairwise([0, blocked - blocked % PANEL, blocked, outputs]):
+        yield from (slice(start, min(end, start + rows)) for start in range(first, end, rows))
+
+
+def _halves(weight: Tensor, rows: slice) -> Tensor:
+    """A view [half, panel, channel, block, 32] of blocked rows."""
+    inputs, blocks = weight.shape[1], min(PANEL, rows.stop - rows.start) // COLUMNS
+    halves = weight[: blocked_rows(*weight.shape)].view(torch.uint8).view(2, -1)
+    return halves[:, rows.start * inputs // 2 : rows.stop * inputs // 2].view(2, -1, inputs, blocks, COLUMNS // 2)
+
+
+def _by_place(rows: Tensor, blocks: int) -> Tensor:
+    """A view [panel, channel, block, 4, 4, 4] of plain rows, with each block's outputs in their stored order."""
+    return rows.unflatten(0, (-1, blocks, 4, 4, 4)).permute(0, 5, 1, 3, 2, 4)
+
+
+def _block_scales(scales: Tensor, rows: slice) -> Tensor:
+    """A view [block, output, group] of the scales of blocked rows."""
+    return scales[rows].view(-1, scales.shape[1], COLUMNS).transpose(1, 2)
+
+
+def _pack_rows(integers: Tensor, plain_scales: Tensor, weight: Tensor, scales: Tensor, rows: slice) -> None:
+    plain_scales = plain_scales.view(SCALES_TYPE)
+    if rows.start >= blocked_rows(*weight.shape):
+        weight[rows], scales[rows] = integers, plain_scales
+        return
+    high, low = _halves(weight, rows)
+    first, second = (_by_place(integers.view(torch.uint8), high.shape[2]).flatten(-3) ^ 128).chunk(2, -1)
+    high.copy_(first >> 4 | second & 240)
+    low.copy_(first & 15 | second << 4)
+    _block_scales(scales, rows).copy_(plain_scales.unflatten(0, (-1, COLUMNS)))
+
+
+INT8 = Int8Format(torch.int8, Storage.INT8)
 FORMATS = {
     "float32": WeightFormat(torch.float32, Storage.FLOAT32),
     "bfloat16": WeightFormat(torch.bfloat16, Storage.BFLOAT16),
-    "int8": Int8Format(torch.int8, Storage.INT8),
+    "int8": INT8,
 }
 FORMATS_BY_DTYPE = {weight_format.dtype: weight_format for weight_format in FORMATS.values()}
 

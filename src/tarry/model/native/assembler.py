@@ -7,9 +7,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tarry.kernels.instructions import CHUNK, INSTRUCTION, KINDS, Op
-from tarry.model.native.tape import Instruction, Register
+from tarry.model.native.tape import Instruction, Register, Value
 
 CACHE_LINE = 16  # floats
+
+
+def group_linear_layers(instructions: Sequence[Instruction]) -> list[Instruction]:
+    """Moves each linear layer up to the last one with the same input, and quantizes that input once."""
+    runs: list[list[Instruction]] = []
+    readers: dict[Value, list[Instruction]] = {}  # for each input that has not changed since, the run that read it
+    quantized: dict[tuple[Value, float], Value] = {}
+    same: dict[Value, Value] = {}
+    for step in instructions:
+        source, out = step.operands.get("a"), step.operands.get("out")
+        if step.op == Op.LINEAR and "d" in step.operands:
+            step.operands["d"] = same[step.operands["d"]]
+        if step.op == Op.QUANTIZE:
+            assert source is not None
+            assert out is not None
+            same[out] = quantized.setdefault((source, step.options["storage"]), out)
+            if same[out] is out:  # A layer that takes it cannot move up past it.
+                readers.pop(source, None)
+                runs.append([step])
+        elif step.op == Op.LINEAR and source in readers:
+            readers[source].append(step)
+        else:
+            runs.append([step])
+            if step.op == Op.LINEAR:
+                assert source is not None
+                readers[source] = runs[-1]
+        if out is not None:
+            readers = {value: run for value, run in readers.items() if value.register is not out.register}
+            quantized = {key: value for key, value in quantized.items() if key[0].register is not out.register}
+    return [step for run in runs for step in run]
 
 
 def assemble(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tarry.kernels.instructions import ONCE, Op
+from tarry.model.core.weights import format_of
 from tarry.model.native.tape import Tape, Value, common_group, require
 
 Operand = Tensor | float
@@ -228,19 +229,30 @@ def lower_linear(
     require(per_token and x.ndim >= weight.ndim == 2, "a linear layer that is not applied to whole tokens")
     (outputs, inputs), value = weight.shape, tape.value(x)
     out = tape.new(result.shape[1:].numel(), value.group)
+    storage = _storage(weight)
     for segment in range(value.width // inputs):
         operands = {"out": out.part(segment * outputs, outputs), "a": value.part(segment * inputs, inputs)}
-        operands |= {"b": tape.value(weight)} | ({} if scales is None else {"c": tape.value(scales)})
-        tape.emit(Op.LINEAR, out.group, outputs, operands, size=inputs)
+        if width := tape.isa.quantized_width(storage, outputs, inputs):
+            operands["d"] = tape.compute(Op.QUANTIZE, width, operands["a"], size=inputs, storage=storage)
+        tape.emit(Op.LINEAR, out.group, outputs, operands | _matrix(tape, weight, scales), size=inputs, storage=storage)
     if bias is None:
         return out
     return tape.compute(Op.ADD, out.width, out, _broadcast(tape, bias, result.shape, per_token=True))
 
 
 @lowers("embedding")
-def _embed(tape: Tape, result: Tensor, ids: Tensor, weight: Tensor, **options: Any) -> Value:
+def lower_embedding(tape: Tape, result: Tensor, ids: Tensor, weight: Tensor, *, scales: Tensor | None = None, **options: Any) -> Value:
     group = tape.lookup(ids)
     require(isinstance(group, int), "an embedding of something other than the token")
     out = tape.new(weight.shape[1], group)
-    tape.emit(Op.EMBED, group, out.width, {"out": out, "b": tape.value(weight)})
+    tape.emit(Op.EMBED, group, out.width, {"out": out} | _matrix(tape, weight, scales), rows=len(weight), storage=_storage(weight))
     return out
+
+
+def _matrix(tape: Tape, weight: Tensor, scales: Tensor | None) -> dict[str, Value]:
+    require(format_of(weight).is_quantized == (scales is not None), "a quantized weight without its scales")
+    return {"b": tape.value(weight)} | ({} if scales is None else {"c": tape.value(scales)})
+
+
+def _storage(weight: Tensor) -> int:
+    return format_of(weight).kernel or 0

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry.kernels.instructions import MAX_HEADS, Op
+from tarry.kernels.instructions import Op
 from tarry.model.core import attention, context, history, layers, policy, tokens
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.slots import KVSlot
 from tarry.model.core.tokens import Layout
 from tarry.model.feedforward import moe
 from tarry.model.mixers import deltanet, path, stick_breaking
-from tarry.model.native.lowering import Rule, lower_linear
+from tarry.model.native.lowering import Rule, lower_embedding, lower_linear
 from tarry.model.native.tape import Tape, Value, require
 from tarry.model.pathways.base import weighted_sums
 
@@ -53,6 +53,12 @@ def _scatter(tape: Tape, values: Tensor, selected: Layout, replacements: Tensor)
 def _quantized_linear(tape: Tape, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
     result = x.new_zeros(*x.shape[:-1], len(weight))  # The real product would dequantize the whole matrix.
     return tape.define(result, lower_linear(tape, result, x, weight, bias, scales=scales))
+
+
+@records(layers.quantized_embedding)
+def _quantized_embedding(tape: Tape, ids: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    result = torch.zeros(*ids.shape, weight.shape[1], dtype=torch.float32)
+    return tape.define(result, lower_embedding(tape, result, ids, weight, scales=scales))
 
 
 @records(moe.ranks)
@@ -149,7 +155,6 @@ def _write_kv(tape: Tape, keys: Tensor, values: Tensor, layout: Layout, cache: C
 
 @records(attention.attend)
 def _attend(tape: Tape, queries: Tensor, layout: Layout, views: attention.KVViews, window: int) -> Any:
-    require(queries.shape[1] <= MAX_HEADS, f"more than {MAX_HEADS} heads")
     output, key_counts = attention.attend(queries, layout, views, window)
     q, slots = tape.value(queries), [tape.lookup(view) for view in views]
     out, counts = tape.new(q.width, q.group), tape.new(1, q.group)

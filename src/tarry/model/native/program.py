@@ -17,7 +17,7 @@ from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.policy import Policy
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
-from tarry.model.native.assembler import assemble
+from tarry.model.native.assembler import assemble, group_linear_layers
 from tarry.model.native.binding import bind
 from tarry.model.native.recorder import Recorder
 from tarry.model.native.replay import ReplayedTrace, TraceColumns
@@ -68,6 +68,7 @@ class Program:
 
         self._columns = TraceColumns(tape, ctx.trace)
         result = tape.compute(Op.COPY, hidden.shape[1], tape.value(hidden))
+        tape.instructions = group_linear_layers(tape.instructions)
         self._length_without_head, self._vocab_size = len(tape.instructions), _record_head(tape, decoder.head, hidden)
         table, scratch = assemble(tape.instructions, [result.register, position.register, *self._columns.registers])
         self._hidden, self._position = scratch[:, : result.width], scratch[:, result.width]
@@ -75,7 +76,7 @@ class Program:
 
         from tarry.kernels.launch import LOCK, Launcher  # Importing Numba is slow, so it waits until now.
 
-        self._launcher, self._lock = Launcher(table, tape.groups), LOCK
+        self._launcher, self._lock = Launcher(table, tape.groups, tape.isa), LOCK
 
     def run(
         self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache, seed: Seed
@@ -140,11 +141,12 @@ def _row_arrays(policy: Policy, seed: Seed) -> tuple[NDArray[np.float32], NDArra
 
 
 def _record_head(tape: Tape, head: nn.Module, hidden: Tensor) -> int:
-    """Appends the head if it is a single instruction, whose output address each step sets. Returns its width, or 0."""
+    """Appends the head if it is a single product, whose output address each step sets. Returns its width, or 0."""
     length = len(tape.instructions)
     with suppress(UnsupportedError), use_kernels(False), Recorder(tape):
         logits = tape.value(head(hidden))
-        if len(tape.instructions) == length + 1 and tape.instructions[-1].operands.pop("out") == logits:
+        ops = [step.op for step in tape.instructions[length:] if step.op != Op.QUANTIZE]
+        if ops == [Op.LINEAR] and tape.instructions[-1].operands.pop("out") == logits:
             return logits.width
     del tape.instructions[length:]
     return 0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tarry.model.core.cache import Cache
 from tarry.model.core.context import Seed
-from tarry.model.core.dispatch import FEW_TOKENS, kernels_allowed, kernels_required
+from tarry.model.core.dispatch import kernels_allowed
 from tarry.model.core.policy import Policy
 from tarry.model.core.trace import Trace
 from tarry.model.native.program import NativeStep, Program, Recordable
@@ -20,8 +20,6 @@ logger = logging.getLogger(__name__)
 
 # Without a cache, a longer call goes to PyTorch, which holds one layer's keys at a time and not all layers'.
 MAX_UNCACHED = 4096
-# The tiles are made for AVX2 and rows of up to this width. Elsewhere, PyTorch's float32 products are faster in prefill.
-MAX_PREFILL_WIDTH = 1024
 
 
 class Snapshot:
@@ -69,7 +67,7 @@ class NativeRunner:
         if not (kernels_allowed() and input_ids.is_cpu and decoder.norm.weight.dtype == torch.float32):
             return None
         tokens = input_ids.numel() if mask is None else int(mask.sum())
-        if tokens == 0 or (tokens > FEW_TOKENS and not _suits_prefill(decoder, tokens, cache)):
+        if tokens == 0 or (cache is None and tokens > MAX_UNCACHED):
             return None
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current():
@@ -94,14 +92,6 @@ class NativeRunner:
 def _flags(policy: Policy) -> tuple[bool, str]:
     """These change the instructions. The thresholds themselves are inputs of a program."""
     return policy.holds, policy.unrouted_rows
-
-
-def _suits_prefill(decoder: Recordable, tokens: int, cache: Cache | None) -> bool:
-    if cache is None and tokens > MAX_UNCACHED:
-        return False
-    if kernels_required() or decoder.embedding.weight.dtype != torch.float32:  # PyTorch would dequantize.
-        return True
-    return torch.backends.cpu.get_cpu_capability() == "AVX2" and decoder.config.shape.width <= MAX_PREFILL_WIDTH
 
 
 def _record(decoder: Recordable, policy: Policy) -> Program | None:

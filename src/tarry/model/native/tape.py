@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
+from tarry.kernels.isa import InstructionSet, instruction_set
 from tarry.model.core.cache import SlotKey
 from tarry.model.core.dispatch import is_plain
 from tarry.model.core.slots import Slot
 from tarry.model.core.tokens import Layout
-from tarry.model.core.weights import FORMATS_BY_DTYPE
+from tarry.model.core.weights import FORMATS_BY_DTYPE, SCALES_TYPE
 
 T = TypeVar("T")
 
@@ -69,6 +70,7 @@ class Instruction:
 
 @dataclass
 class Tape:
+    isa: InstructionSet = field(default_factory=instruction_set)
     instructions: list[Instruction] = field(default_factory=list)
     slots: dict[SlotKey, Callable[[], Slot]] = field(default_factory=dict)
     memberships: dict[int, Value] = field(default_factory=dict)  # for each selected group, 1 for its tokens
@@ -86,7 +88,7 @@ class Tape:
 
     def share(self, tensor: Tensor) -> None:
         """Lets the program read a weight in place."""
-        if is_plain(tensor, FORMATS_BY_DTYPE) and tensor.is_contiguous():
+        if is_plain(tensor, [*FORMATS_BY_DTYPE, SCALES_TYPE]) and tensor.is_contiguous():
             self.define(tensor, Value(Register(tensor.numel(), ONCE, tensor), 0, tensor.numel(), ONCE))
 
     def define_group(self, layout: Layout, group: int, position: Value) -> None:
@@ -125,11 +127,7 @@ class Tape:
 
     def emit(self, op: Op, group: int, width: int, operands: dict[str, Value], **options: float) -> None:
         narrow = {name for name, value in operands.items() if value.register.element_size != 4}
-        if op in (Op.LINEAR, Op.EMBED):
-            weight = operands["b"].register.shared
-            assert weight is not None
-            narrow, options["storage"] = narrow - {"b"}, FORMATS_BY_DTYPE[weight.dtype].kernel or 0
-        require(not narrow, "arithmetic on a quantized weight")
+        require(not narrow or (op in (Op.LINEAR, Op.EMBED) and narrow <= {"b", "c"}), "arithmetic on a quantized weight")
         self.instructions.append(Instruction(op, group, width, operands, options))
 
     def compute(self, op: Op, width: int, a: Value, b: Value | None = None, **options: float) -> Value:

@@ -1,0 +1,43 @@
+"""How the kernels lay out matrices and their intermediate results in memory.
+
+Float32 and bfloat16 matrices are PyTorch's own, row after row. An int8 matrix [outputs, inputs] has a bfloat16 scale
+for each output and each WEIGHT_GROUP inputs. Its first `blocked_rows` outputs are blocked, and the rest follow row
+after row. Blocked weights have 128 added, and are stored as
+
+    [half][panel][input channel][block][32 bytes]
+
+The first half has each weight's high four bits, and the second its low four. A block is COLUMNS outputs, and a panel is
+two blocks, or one at the end. So one half of one channel of a panel is one cache line, and can be read or left alone.
+Within a block, output 16a + 4b + c has the place 16b + 4a + c, which undoes the order in which vector instructions
+interleave bytes. Places 0 to 31 are the low nibbles of the 32 bytes, and 32 to 63 their high nibbles.
+
+The scales of blocked outputs are stored as [block][group][output], and the rest as [output][group].
+"""
+
+from enum import IntEnum
+
+LINE = 64  # bytes of a cache line
+
+COLUMNS = 64
+PANEL = 2 * COLUMNS
+WEIGHT_GROUP = 64
+INPUT_GROUP = 32  # This many of a token's inputs share a scale. With 64, SmolLM2-135M loses 0.5% more perplexity.
+SMALLEST_PEAK = 1e-30  # A group of inputs is scaled as if its largest were at least this, whose reciprocal is finite.
+
+STEP_BYTES = 4 * COLUMNS  # the size of one step of a packed block; see simd/packing.py
+TILE_TOKENS = 6
+
+SPAN = 128  # Attention takes this many keys at a time.
+RECORD_HEADER = LINE  # see simd/softmax.py
+
+
+class Storage(IntEnum):
+    """How weights are stored. The value is the size of one in bytes."""
+
+    INT8 = 1
+    BFLOAT16 = 2
+    FLOAT32 = 4
+
+
+def blocked_rows(outputs: int, inputs: int) -> int:
+    return outputs - outputs % COLUMNS if inputs % WEIGHT_GROUP == 0 else 0
