@@ -32,13 +32,13 @@ def store(typing_context: Any, address: Any, value: Any) -> Any:
 
 
 @intrinsic
-def increment(typing_context: Any, address: Any) -> Any:
+def add(typing_context: Any, address: Any, amount: Any) -> Any:
     """Returns the value before."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", _cell(builder, arguments[0]), INT64(1), "acq_rel")
+        return builder.atomic_rmw("add", _cell(builder, arguments[0]), arguments[1], "acq_rel")
 
-    return types.int64(types.int64), emit
+    return types.int64(types.int64, types.int64), emit
 
 
 @intrinsic

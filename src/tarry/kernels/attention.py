@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tarry.kernels.formats import COLUMNS, LINE, RECORD_HEADER, SPAN, TILE_TOKENS
+from tarry.kernels.formats import COLUMNS, LINE, RECORD_HEADER, SPAN, STEP_BYTES, TILE_TOKENS
 from tarry.kernels.instructions import BLOCK
 from tarry.kernels.jit import kernel
 from tarry.kernels.memory import block_at, floats, int64s, library_at, run
@@ -20,7 +20,8 @@ from tarry.kernels.slots import count_up_to, kv_of
 BLOCK_QUERIES = 192  # A block has about this many queries for each key/value head, which share the packing of a span.
 BAND = 4 * TILE_TOKENS  # This many queries are scored at a time, so that their scores stay in the L1 cache.
 SPLIT_TOKENS = 8  # Blocks of up to this many tokens are split by spans.
-SPANS_PER_TASK = 4
+SPANS_PER_TASK = 8
+KEYS_AHEAD = 4096  # bytes
 PARTIALS_BYTES = 1 << 24  # Once the partial results of split blocks fill this, other blocks are not split.
 NO_SCORE = np.float32(-3e38)
 BLOCK_BYTES = BLOCK.itemsize
@@ -34,7 +35,7 @@ PACKED = QUERY_ROWS + 8 * BAND
 def attention_workspace(size: int, heads: int) -> int:
     """The bytes that a thread needs for heads of this size."""
     padded = size + -size % COLUMNS
-    return PACKED + 8 * SPAN * padded + (RECORD_HEADER + 4 * padded) * (BAND + max(BLOCK_QUERIES, heads))
+    return PACKED + 4 * SPAN * padded + (RECORD_HEADER + 4 * padded) * (BAND + max(BLOCK_QUERIES, heads))
 
 
 @kernel(inline=True)
@@ -74,7 +75,8 @@ def plan_attention(frame: Any, step: Any, tokens: Any, count: int) -> tuple[int,
             needed = block.spans * block.count * (step.width // step.size) * _record_bytes(step)
             if block.spans > 1 and used + needed <= PARTIALS_BYTES:
                 block.partials, used = frame.partials + used, used + needed
-                block.tasks = min(block.spans, frame.threads * -(-block.spans // (SPANS_PER_TASK * frame.threads)))
+                pieces = block.spans * kv_heads
+                block.tasks = min(pieces, frame.threads * -(-pieces // (SPANS_PER_TASK * frame.threads)))
         blocks, tasks, end = blocks + 1, tasks + block.tasks, first
     frame.block_count = blocks
     return work, tasks
@@ -90,12 +92,13 @@ def attend(frame: Any, step: Any, tokens: Any, task: int, workspace: int) -> Non
     head_bytes = block.count * (step.width // step.kv_width) * _record_bytes(step)
     if block.partials:
         kv = kv_of(frame.slots, row, step.target)
-        for span in range(block.spans * task // block.tasks, block.spans * (task + 1) // block.tasks):
-            for head in range(kv_heads):
-                records = block.partials + (span * kv_heads + head) * head_bytes
-                _attend_span(frame, step, block, tokens, kv, head, SPAN * (block.first_span + span), records, workspace)
+        pieces = block.spans * kv_heads
+        for piece in range(pieces * task // block.tasks, pieces * (task + 1) // block.tasks):
+            head, span = divmod(piece, block.spans)
+            records = block.partials + (span * kv_heads + head) * head_bytes
+            _attend_span(frame, step, block, tokens, kv, head, SPAN * (block.first_span + span), records, workspace)
         return
-    totals = workspace + PACKED + 8 * SPAN * (step.size + -step.size % COLUMNS) + BAND * _record_bytes(step)
+    totals = workspace + PACKED + 4 * SPAN * (step.size + -step.size % COLUMNS) + BAND * _record_bytes(step)
     _clear(totals, head_bytes, _record_bytes(step))
     for listed in range(int(step.number)):
         kv = kv_of(frame.slots, row, int(floats(step.c)[listed]))
@@ -119,18 +122,13 @@ def _attend_span(
 ) -> None:
     """Merges the results of the entries from `start` into `records`, or writes them there if the block is split."""
     library, size, group, record_bytes = library_at(frame.library), step.size, step.width // step.kv_width, _record_bytes(step)
-    position, stride, padded = int64s(frame.position), 4 * step.kv_width, size + -size % COLUMNS
+    position, stride, padded = int64s(frame.position), kv.entry_stride, size + -size % COLUMNS
     entries = min(SPAN, count_up_to(kv, position[tokens[block.first + block.count - 1]]) - start)
-    keys, values = workspace + PACKED, workspace + PACKED + 4 * SPAN * padded
-    offset, parts = start * stride + 4 * head * size, values + 4 * SPAN * padded
-    # Each head prefetches one contiguous part of the next span, since sequential reads are fastest.
-    ahead, pace = (start + SPAN) * stride + 4 * SPAN * size * head, LINE if block.partials else 0
+    keys, values = kv.keys + head * kv.head_stride + start * stride, kv.values + head * kv.head_stride + start * stride
+    packed_keys, parts = workspace + PACKED, workspace + PACKED + 4 * SPAN * padded
     for column in range(0, entries, COLUMNS):
-        matrix = kv.keys + offset + column * stride, stride, min(COLUMNS, entries - column), size
-        run(library.pack_keys, (keys + 4 * column * padded, *matrix, kv.keys + ahead + 4 * column * size, pace))
-    for column in range(0, size, COLUMNS):
-        matrix = kv.values + offset + 4 * column, stride, entries, min(COLUMNS, size - column)
-        run(library.pack_values, (values + 4 * column * SPAN, *matrix, kv.values + ahead + 4 * column * SPAN, pace))
+        matrix = keys + column * stride, stride, min(COLUMNS, entries - column), size
+        run(library.pack_keys, (packed_keys + 4 * column * padded, *matrix, matrix[0] + KEYS_AHEAD, LINE))
 
     for top in range(0, block.count * group, BAND):
         queries, seen, low, high = min(BAND, block.count * group - top), 0, 0, 0
@@ -147,15 +145,16 @@ def _attend_span(
             int64s(workspace + PART_ROWS)[nth] = parts + nth * record_bytes
         if seen <= 0 and not block.partials:
             continue
+        pace = 0 if top else LINE  # The first band prefetches the values, a quarter of them while it scores the keys.
         for column in range(0, seen, COLUMNS):
             rows = queries, workspace + QUERY_ROWS, 0, workspace + SCORE_ROWS, 4 * column
-            packed = keys + 4 * column * padded, min(COLUMNS, seen - column), size
-            run(library.multiply_packed, (*packed, *rows, workspace, 0))
+            matrix = packed_keys + 4 * column * padded, STEP_BYTES, size, min(COLUMNS, seen - column)
+            run(library.multiply_packed, (*matrix, *rows, values + column * stride // 4, pace // 4))
         run(library.softmax, (workspace + SCORES, queries, workspace + BOUNDS, start, workspace + PART_ROWS, size))
         for column in range(0, size, COLUMNS):
             rows = queries, workspace + SCORE_ROWS, 0, workspace + PART_ROWS, RECORD_HEADER + 4 * column
-            packed = values + 4 * column * SPAN, min(COLUMNS, size - column), seen
-            run(library.multiply_packed, (*packed, *rows, workspace, 0))
+            matrix = values + 4 * column, stride, seen, min(COLUMNS, size - column)
+            run(library.multiply_packed, (*matrix, *rows, values + SPAN * stride // 4 + 4 * column * SPAN, pace))
         if not block.partials:
             run(library.merge, (records + top * record_bytes, parts, queries, record_bytes))
 

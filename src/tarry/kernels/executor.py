@@ -1,8 +1,9 @@
 """Runs a program of instructions on a chunk of tokens, without returning to Python.
 
 The threads start once for the whole program. The first to arrive is the leader: it goes through the instructions, runs
-the small ones itself, and offers the large ones to all threads as tasks. It never waits for a thread that has taken
-no task, so a thread that the system has descheduled does not hold it up.
+the small ones itself, and divides the large ones into tasks. Each thread is offered the same share every time, so its
+data stays in its own cache, and it can prefetch its next weights while it waits. A thread with no task left takes
+another's last, so one that the system has descheduled holds nobody up.
 """
 
 from typing import Any
@@ -12,13 +13,13 @@ from numba import prange
 
 from tarry.kernels import atomics
 from tarry.kernels.attention import attend, join_spans, plan_attention
-from tarry.kernels.formats import Storage
+from tarry.kernels.formats import LINE, Storage
 from tarry.kernels.formulas import channel_hash, uniform_hash
 from tarry.kernels.history import advance_history
-from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION_BYTES, Kind, Op
+from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION_BYTES, QUEUE, Kind, Op
 from tarry.kernels.jit import entry_point, kernel
-from tarry.kernels.linear import linear, plan_linear, read_row
-from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, library_at, run
+from tarry.kernels.linear import FEW_TOKENS, IDLE_PREFETCH_BYTES, first_weights, linear, plan_linear, read_row
+from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, library_at, prefetch, queue_at, run
 from tarry.kernels.pointwise import pointwise
 from tarry.kernels.recurrences import attend_along_path, break_sticks, delta_rule
 from tarry.kernels.slots import append, has_room, kv_of, log_of, state_of
@@ -26,10 +27,12 @@ from tarry.kernels.slots import append, has_room, kv_of, log_of, state_of
 MIN_PARALLEL_WORK = 16_384  # Fewer multiply-adds or values than this are not worth sharing out.
 SPINS = 256  # A waiting thread spins this many times before it yields its core.
 
-ARRIVED, OFFER, DONE = (dict(FRAME.fields or {})[name][1] for name in ("arrived", "offer", "done"))
-# An offer's low half counts its tasks. Its high half is its instruction, so no two offers are equal.
-TASKS_LEFT = (1 << 32) - 1
-FINISHED = -1 << 32
+ARRIVED, FINISHED, DONE = (dict(FRAME.fields or {})[name][1] for name in ("arrived", "finished", "done"))
+QUEUE_BYTES = QUEUE.itemsize
+# An offer holds its instruction, so that no two are equal, and then the first and the end of the tasks that are left.
+TASK_BITS = 20
+TASK_MASK = (1 << TASK_BITS) - 1
+LOOKAHEAD = 32  # A waiting thread looks this many instructions ahead for weights to prefetch.
 
 _hash, _channel_hash = kernel()(uniform_hash), kernel()(channel_hash)
 
@@ -105,9 +108,9 @@ def _run_serial(frame: Any, step: Any, count: int) -> bool:
         row, position = rows[token], positions[token]
         a, out = step.a + token * step.a_stride, floats(step.out + token * step.out_stride)
         if op == Op.APPEND_KV:
-            append(kv_of(frame.slots, row, step.target), position, a, step.b + token * step.b_stride, step.width)
+            append(kv_of(frame.slots, row, step.target), position, a, step.b + token * step.b_stride, step.width, step.size)
         elif op == Op.APPEND_LOG:
-            append(log_of(frame.slots, row, step.target), position, a, np.int64(0), step.width)
+            append(log_of(frame.slots, row, step.target), position, a, np.int64(0), step.width, step.width)
         elif has_slot:
             advance_history(step, frame.slots, token, row, position)
         elif op == Op.SELECT:
@@ -148,15 +151,54 @@ def _plan(frame: Any, at: int, count: int) -> tuple[int, int, int]:
 
 
 @kernel()
-def _work_until(address: int, cell: int, goal: int, workspace: int) -> None:
+def _take_task(frame: Any, thread: int, queues: int) -> tuple[int, int, int]:
+    """Looks in this many queues, from the thread's own. Returns a task's instruction, number and queue, or zeros."""
+    for distance in range(queues):
+        queue = frame.queues + (thread + distance) % frame.threads * QUEUE_BYTES
+        while True:
+            offer = atomics.load(queue)
+            first, end = offer >> TASK_BITS & TASK_MASK, offer & TASK_MASK
+            if first == end:
+                break
+            if atomics.replace_if(queue, offer, offer - 1 if distance else offer + (1 << TASK_BITS)):
+                return offer >> 2 * TASK_BITS, end - 1 if distance else first, queue
+    return 0, 0, 0
+
+
+@kernel()
+def _next_weights(frame: Any, start: int, thread: int) -> tuple[int, int, int]:
+    """`first_weights` of the next product that is known to run on few tokens, if there is one."""
+    for at in range(start, min(frame.length, start + LOOKAHEAD)):
+        step = _instruction(frame, at)
+        count = int64s(frame.sizes)[step.group]
+        if step.kind == Kind.LINEAR and count <= FEW_TOKENS and step.width * step.size * count >= MIN_PARALLEL_WORK:
+            return first_weights(frame, at, count, thread)
+    return 0, 0, 0
+
+
+@kernel()
+def _work_until(address: int, cell: int, goal: int, thread: int) -> None:
     """Takes tasks as they are offered, until the value at `cell` is `goal`."""
-    frame, spins = frame_at(address), 0
-    while atomics.load(cell) != goal:
-        offer = atomics.load(address + OFFER)
-        if offer & TASKS_LEFT and atomics.replace_if(address + OFFER, offer, offer - 1):
-            _run_task(frame, offer >> 32, frame.end, frame.tasks - (offer & TASKS_LEFT), frame.tasks, workspace)
-            atomics.increment(address + DONE)
-            spins = 0
+    frame, spins, done, end = frame_at(address), 0, 0, 0
+    first, second, size, fetched = 0, 0, 0, 0
+    while done or atomics.load(cell) != goal:
+        may_steal = done > 0 or spins == 0 or spins == SPINS  # Polling another thread's queue would slow it down.
+        at, task, queue = _take_task(frame, thread, frame.threads if may_steal else 1)
+        if queue:
+            end = queue_at(queue).end
+            _run_task(frame, at, end, task, queue_at(queue).tasks, frame.workspace + thread * frame.workspace_bytes)
+            done += 1
+        elif done:
+            atomics.add(address + DONE, done)
+            upcoming = _next_weights(frame, end, thread)
+            if upcoming[0] != first:
+                (first, second, size), fetched = upcoming, 0
+            spins, done = 1, 0
+        elif fetched < min(size, IDLE_PREFETCH_BYTES):
+            for line in range(fetched, fetched + 8 * LINE, LINE):
+                prefetch(first + line)
+                prefetch(second + line)
+            fetched += 8 * LINE
         elif spins < SPINS:
             atomics.pause()
             spins += 1
@@ -166,11 +208,9 @@ def _work_until(address: int, cell: int, goal: int, workspace: int) -> None:
 
 @kernel()
 def _run_thread(address: int) -> None:
-    frame = frame_at(address)
-    arrival = atomics.increment(address + ARRIVED)
-    workspace = frame.workspace + arrival * frame.workspace_bytes
-    if arrival:
-        _work_until(address, address + OFFER, np.int64(FINISHED), workspace)
+    frame, thread = frame_at(address), atomics.add(address + ARRIVED, 1)
+    if thread:
+        _work_until(address, address + FINISHED, np.int64(1), thread)
         return
     at, offered = frame.at, np.int64(0)
     while at < frame.length:
@@ -183,16 +223,20 @@ def _run_thread(address: int) -> None:
             end, work, tasks = _plan(frame, at, count)
             if tasks == 1 or work < MIN_PARALLEL_WORK:
                 for task in range(tasks):
-                    _run_task(frame, at, end, task, tasks, workspace)
+                    _run_task(frame, at, end, task, tasks, frame.workspace)
             else:
-                frame.end, frame.tasks, offered = end, tasks, offered + tasks
-                atomics.store(address + OFFER, at << 32 | tasks)
-                _work_until(address, address + DONE, offered, workspace)
+                for other in range(frame.threads):
+                    queue = frame.queues + other * QUEUE_BYTES
+                    queue_at(queue).end, queue_at(queue).tasks = end, tasks
+                    low, high = tasks * other // frame.threads, tasks * (other + 1) // frame.threads
+                    atomics.store(queue, (at << TASK_BITS | low) << TASK_BITS | high)
+                offered += tasks
+                _work_until(address, address + DONE, offered, thread)
             if step.kind == Kind.ATTENTION:
                 join_spans(frame, step, _members(frame, step.group))
         at = end
     frame.at = at
-    atomics.store(address + OFFER, FINISHED)
+    atomics.store(address + FINISHED, 1)
 
 
 @entry_point

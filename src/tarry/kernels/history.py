@@ -38,7 +38,7 @@ def advance_history(step: Any, slots: int, token: int, row: int, position: int) 
         for i in range(width if length else 0):
             recent[(length - 1) * width + i] = a[i]
     recent[length * width] = 1
-    append(log_of(slots, row, step.target), position, newest, np.int64(0), width)
+    append(log_of(slots, row, step.target), position, newest, np.int64(0), width, width)
 
 
 @kernel(inline=True)

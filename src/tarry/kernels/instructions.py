@@ -15,7 +15,7 @@ class Op(IntEnum):
     ABS = auto()
     ADD = auto()
     ADD_SCALED = auto()  # out = a * b[0], plus the old out if `number` is not 0
-    APPEND_KV = auto()  # appends keys a and values b to slot `target`
+    APPEND_KV = auto()  # appends keys a and values b, in heads of `size`, to slot `target`
     APPEND_LOG = auto()  # appends a to the log of slot `target`, in rows that are marked
     AT_LEAST = auto()
     ATTEND = auto()  # queries a attend to the `number` slots listed in c; b receives the number of keys
@@ -101,7 +101,7 @@ INSTRUCTION = np.dtype(
 )
 
 # These are the addresses of a TokenBuffer. A log has its entries in `keys`, and `length` is 0 if there is no buffer.
-BUFFER = np.dtype(_integers("keys", "values", "positions", "length", "capacity"))
+BUFFER = np.dtype(_integers("keys", "values", "positions", "length", "capacity", "entry_stride", "head_stride"))
 SLOT = np.dtype([("state", np.int64), ("kv", BUFFER), ("log", BUFFER)])
 
 # This is a run of one row's tokens, which attend together. If `partials` is not 0, its keys are split among its tasks.
@@ -112,20 +112,23 @@ LIBRARY = np.dtype(
     [
         *_integers("integer_bytes", "group_bytes", "stream_tokens", "has_bfloat16"),
         *_integers("multiply_float32", "multiply_bfloat16", "multiply_int8", "stream_int8", "multiply_packed"),
-        *_integers("pack_int8", "pack_keys", "pack_values", "quantize_int8", "quantize_bfloat16", "softmax", "merge"),
+        *_integers("pack_int8", "pack_keys", "quantize_int8", "quantize_bfloat16", "softmax", "merge"),
     ]
 )
+
+# These are the tasks that one thread is offered. The leader writes them on one cache line, which that thread polls.
+QUEUE = np.dtype([*_integers("offer", "end", "tasks"), ("gap", "S104")])
 
 # This is one run of a program. The gaps put what waiting threads poll on separate cache lines.
 FRAME = np.dtype(
     [
         *_integers("program", "length", "members", "sizes", "ids", "row", "position", "threads", "at"),
-        *_integers("library", "workspace", "workspace_bytes"),  # Each thread has a workspace of its own.
+        *_integers("library", "queues", "workspace", "workspace_bytes"),  # Each thread has a queue and a workspace.
         *_integers("blocks", "block_count", "partials"),  # These hold the plan and the partial results of attention.
         *_integers("slots"),  # for each row, the address of its table of SLOT records
         *_integers("policy", "policy_stride", "seeds", "seed_stride"),  # A stride of 0 gives all rows the same value.
         ("gap", "S64"),
-        *_integers("arrived", "offer", "end", "tasks"),
+        *_integers("arrived", "finished"),
         ("second_gap", "S64"),
         ("done", np.int64),
         ("third_gap", "S64"),

@@ -13,7 +13,7 @@ from torch import Tensor
 from tarry.kernels.attention import PARTIALS_BYTES, attention_workspace
 from tarry.kernels.executor import execute
 from tarry.kernels.formats import LINE, Storage
-from tarry.kernels.instructions import BLOCK, CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, KINDS, ONCE, Op
+from tarry.kernels.instructions import BLOCK, CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, KINDS, ONCE, QUEUE, Op
 from tarry.kernels.isa import InstructionSet, instruction_set
 from tarry.kernels.linear import linear_workspace
 from tarry.kernels.simd.library import load_library
@@ -51,7 +51,8 @@ def _aligned(size: int) -> NDArray[np.uint8]:
     return memory[-memory.ctypes.data % LINE :]
 
 
-_partials = _aligned(PARTIALS_BYTES)  # All programs share it, since they take turns.
+# All programs share these, since they take turns.
+_partials, _queues = _aligned(PARTIALS_BYTES), _aligned(QUEUE.itemsize * numba.config.NUMBA_NUM_THREADS)
 
 
 def _workspace_bytes(program: NDArray[np.void]) -> int:
@@ -74,7 +75,7 @@ class Launcher:
         workspace_bytes = _workspace_bytes(program)
         self._workspace = _aligned(numba.config.NUMBA_NUM_THREADS * workspace_bytes)
         arrays = {"program": program, "members": self._members, "sizes": self._sizes, "library": load_library(isa)}
-        arrays |= {"workspace": self._workspace, "blocks": self._blocks, "partials": _partials}
+        arrays |= {"workspace": self._workspace, "blocks": self._blocks, "partials": _partials, "queues": _queues}
         for name, array in (arrays | {"ids": self.ids, "row": self.row, "position": self.position}).items():
             self._frame[name] = array.ctypes.data
         self._frame["workspace_bytes"] = workspace_bytes
@@ -98,7 +99,7 @@ class Launcher:
         self._sizes[EVERY_TOKEN], self._sizes[EVERY_TOKEN + 1 :] = tokens, 0
         frame[WORD["threads"]], frame[WORD["at"]], frame[WORD["length"]] = threads, start, length
         while True:
-            frame[WORD["arrived"]] = frame[WORD["offer"]] = frame[WORD["done"]] = 0
+            frame[WORD["arrived"]] = frame[WORD["finished"]] = frame[WORD["done"]] = 0
             execute(self._address, threads)
             if frame[WORD["at"]] == length:
                 return

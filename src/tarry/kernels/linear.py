@@ -15,8 +15,9 @@ from tarry.kernels.memory import float_from_bits, floats, instruction_at, int8s,
 
 FEW_TOKENS = 24  # Up to here, a product waits for memory.
 TOKENS_PER_TASK = 256
-TASK_BYTES = 1 << 20  # With few tokens, a task reads this much in one stream.
+TASK_BYTES = 1 << 17  # With few tokens, a task reads about this much.
 PREFETCH_BYTES = 1024
+IDLE_PREFETCH_BYTES = 1 << 17  # A waiting thread reads up to twice this much of its next weights.
 
 ROW_BLOCK_BYTES = 3072  # A tile's inputs are taken in blocks of this size for each token, which stay in the L1 cache.
 ROWS_AT_ONCE = 64  # A block of this many rows stays in the L2 cache.
@@ -49,12 +50,36 @@ def plan_linear(frame: Any, at: int, count: int) -> tuple[int, int, int]:
     return end, outputs * first.size * count, tasks * -(-count // TOKENS_PER_TASK)
 
 
+@kernel(inline=True)
+def _outputs(frame: Any, at: int, end: int) -> int:
+    outputs = 0
+    for index in range(at, end):
+        outputs += instruction_at(frame.program + index * INSTRUCTION_BYTES).width
+    return outputs
+
+
+@kernel()
+def first_weights(frame: Any, at: int, count: int, thread: int) -> tuple[int, int, int]:
+    """Where a thread will start to read the layers from `at`: two addresses, and the bytes that follow each."""
+    end, _, tasks = plan_linear(frame, at, count)
+    row = _outputs(frame, at, end) * (tasks * thread // frame.threads) // tasks
+    for index in range(at, end):
+        step = instruction_at(frame.program + index * INSTRUCTION_BYTES)
+        first, blocked = _nearest_cut(step, row), blocked_rows(step.width, step.size)
+        if step.storage == Storage.INT8 and first < blocked:
+            high = step.b + first * step.size // 2
+            return high, high + blocked * step.size // 2, (blocked - first) * step.size // 2
+        if first < step.width:
+            start, size = step.b + first * step.size * step.storage, (step.width - first) * step.size * step.storage
+            return start, start + min(size // 2, IDLE_PREFETCH_BYTES), size // 2
+        row -= step.width
+    return 0, 0, 0
+
+
 @kernel()
 def linear(frame: Any, at: int, end: int, tokens: Any, count: int, task: int, tasks: int, workspace: int) -> None:
     """Computes one task's share of the outputs, for its share of the tokens."""
-    library, parts, outputs = library_at(frame.library), -(-count // TOKENS_PER_TASK), 0
-    for index in range(at, end):
-        outputs += instruction_at(frame.program + index * INSTRUCTION_BYTES).width
+    library, parts, outputs = library_at(frame.library), -(-count // TOKENS_PER_TASK), _outputs(frame, at, end)
     shares = tasks // parts
     share, part = task % shares, task // shares
     low, high = outputs * share // shares, outputs * (share + 1) // shares

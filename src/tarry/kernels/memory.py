@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tarry.kernels.instructions import BLOCK, BUFFER, FRAME, INSTRUCTION, LIBRARY
+from tarry.kernels.instructions import BLOCK, BUFFER, FRAME, INSTRUCTION, LIBRARY, QUEUE
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 
@@ -28,8 +28,8 @@ floats, uint8s, int8s, int16s, int32s, int64s = (
     _address_as(types.CPointer(element))
     for element in (types.float32, types.uint8, types.int8, types.int16, types.int32, types.int64)
 )
-frame_at, instruction_at, buffer_at, block_at, library_at = (
-    _address_as(numba.from_dtype(record)) for record in (FRAME, INSTRUCTION, BUFFER, BLOCK, LIBRARY)
+frame_at, instruction_at, buffer_at, block_at, library_at, queue_at = (
+    _address_as(numba.from_dtype(record)) for record in (FRAME, INSTRUCTION, BUFFER, BLOCK, LIBRARY, QUEUE)
 )
 
 

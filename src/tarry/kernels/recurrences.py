@@ -41,11 +41,11 @@ def break_sticks(step: Any, kv: Any, token: int, position: int, head: int) -> No
     """a holds the queries. b receives each head's remainder, and then the number of keys before the token."""
     size, heads = step.size, step.width // step.size
     query, out = step.a + token * step.a_stride + 4 * head * size, step.out + token * step.out_stride + 4 * head * size
-    kv_offset, before = 4 * size * (head // (step.width // step.kv_width)), count_up_to(kv, position - 1)
+    kv_offset, before = kv.head_stride * (head // (step.width // step.kv_width)), count_up_to(kv, position - 1)
     scale, remainder, nth = ONE / np.sqrt(np.float32(size)), ONE, before - 1
     _clear(out, size)
     while nth >= 0 and remainder > np.exp(-STICK_SPENT):
-        offset = 4 * step.kv_width * nth + kv_offset
+        offset = kv.entry_stride * nth + kv_offset
         odds = fast_exp(scale * _dot(query, kv.keys + offset, size))
         _update(out, ONE, remainder * (odds / (ONE + odds)), kv.values + offset, size)
         remainder, nth = remainder / (ONE + odds), nth - 1

@@ -39,17 +39,19 @@ def has_room(slots: int, slot: int, in_log: bool, tokens: Any, count: int, row: 
 
 
 @kernel()
-def append(buffer: Any, position: int, keys: int, values: int, width: int) -> None:
-    """Appends one token, if the buffer exists. `values` is 0 for a log."""
+def append(buffer: Any, position: int, keys: int, values: int, width: int, size: int) -> None:
+    """Appends one token, in heads of `size`, if the buffer exists. For a log, `values` is 0 and there is one head."""
     if not buffer.length:
         return
     entry = int64s(buffer.length)[0]
-    source, target = floats(keys), floats(buffer.keys + 4 * entry * width)
-    for i in range(width):
-        target[i] = source[i]
-    source, target = floats(values), floats(buffer.values + 4 * entry * width)
-    for i in range(width if values else 0):
-        target[i] = source[i]
+    for head in range(width // size):
+        offset = entry * buffer.entry_stride + head * buffer.head_stride
+        source, target = floats(keys + 4 * head * size), floats(buffer.keys + offset)
+        for i in range(size):
+            target[i] = source[i]
+        source, target = floats(values + 4 * head * size), floats(buffer.values + offset)
+        for i in range(size if values else 0):
+            target[i] = source[i]
     int32s(buffer.positions)[entry] = position
     int64s(buffer.length)[0] = entry + 1
 

@@ -8,16 +8,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from tarry.kernels.formats import COLUMNS, INPUT_GROUP, STEP_BYTES, WEIGHT_GROUP
+from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LINE, STEP_BYTES, TILE_TOKENS, WEIGHT_GROUP
 from tarry.kernels.simd.builder import FLOAT, INT32, Builder, Prefetcher, Value, Variable
-from tarry.kernels.simd.packing import Halves, group_scales, int8_step
+from tarry.kernels.simd.packing import Halves, Matrix, group_scales, int8_step
 from tarry.kernels.simd.tiles import Dot, Tokens, dot_floats, dot_integers
-
-
-class Packed(NamedTuple):
-    address: Value
-    columns: Value  # Whole vectors are written, even past this many outputs.
-    depth: Value  # the inputs to take
 
 
 class Tile:
@@ -63,13 +57,18 @@ def _tiles(b: Builder, tokens: Tokens, columns: Value, has_rest: bool) -> Iterat
                 yield Tile(b, inputs, outs, column, 1)
 
 
-def multiply_packed(b: Builder, packed: Packed, tokens: Tokens, prefetcher: Prefetcher) -> None:
-    """The product with a packed block of float32."""
-    for tile in _tiles(b, tokens, packed.columns, has_rest=True):
+def multiply_packed(b: Builder, steps: Matrix, tokens: Tokens, prefetcher: Prefetcher) -> None:
+    """The product with float32 that has one row for each input. It writes whole vectors."""
+    for tile in _tiles(b, tokens, steps.columns, has_rest=True):
         tile.start([b.constant(b.floats, 0)] * len(tile.outs))
-        with b.loop(0, packed.depth) as step:
-            prefetcher.advance()
-            tile.step(dot_floats, tile.load(packed.address, step), 4 * step)
+        with b.loop(0, steps.rows) as step:
+            prefetcher.advance(1 if len(tile.outs) == TILE_TOKENS else -(-len(tile.offsets) * 4 * b.isa.lanes // LINE))
+            row = steps.address + 4 * tile.column + step * steps.stride
+            if len(tile.offsets) == 1:
+                weights = [b.load_first(steps.columns - tile.column, row)]
+            else:
+                weights = [b.load(b.floats, row, offset) for offset in tile.offsets]
+            tile.step(dot_floats, weights, 4 * step)
         for sums, out in zip(tile.sums, tile.outs, strict=True):
             for total, offset in zip(sums, tile.offsets, strict=True):
                 b.store(total.get(), out, offset)

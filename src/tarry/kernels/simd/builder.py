@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from tarry.kernels.formats import LINE
 from tarry.kernels.isa import InstructionSet
 
 INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -200,6 +201,8 @@ class Prefetcher:
         self._builder, self._address, self._stride = b, Variable(start), stride
 
     def advance(self, times: int = 1) -> None:
-        for _ in range(times):
-            self._builder.prefetch(self._address.get())
-            self._address.set(self._address.get() + self._stride)
+        """Asks for this many cache lines, and moves on by as many strides."""
+        address = self._address.get()
+        for line in range(times):
+            self._builder.prefetch(address, LINE * line)
+        self._address.set(address + times * self._stride)

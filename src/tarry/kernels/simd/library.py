@@ -25,7 +25,7 @@ from tarry.kernels.simd.builder import Builder, Prefetcher, Value
 
 FUNCTIONS: list[Callable[..., None]] = [
     *(rows.multiply_float32, rows.multiply_bfloat16, blocks.multiply_int8, blocks.stream_int8, blocks.multiply_packed),
-    *(packing.pack_int8, packing.pack_keys, packing.pack_values, quantizing.quantize_int8, quantizing.quantize_bfloat16),
+    *(packing.pack_int8, packing.pack_keys, quantizing.quantize_int8, quantizing.quantize_bfloat16),
     *(softmax.softmax, softmax.merge),
 ]
 

@@ -6,7 +6,7 @@ steps. In int8, each group's steps are followed by the outputs' scales, in float
 
 from typing import NamedTuple
 
-from tarry.kernels.formats import COLUMNS, INPUT_GROUP, STEP_BYTES, WEIGHT_GROUP
+from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LINE, STEP_BYTES, WEIGHT_GROUP
 from tarry.kernels.simd.builder import FLOAT, INT8, INT16, INT32, Builder, Prefetcher, Value, vector
 
 SCALES_AHEAD = 1024  # bytes
@@ -36,17 +36,9 @@ def pack_keys(b: Builder, packed: Value, keys: Matrix, prefetcher: Prefetcher) -
     with b.loop(0, keys.rows, b.isa.lanes) as first:
         rows = [keys.address + keys.stride * (first + row).minimum(keys.rows - 1) for row in range(b.isa.lanes)]
         for index, load in b.vectors(keys.columns):
+            prefetcher.advance(b.isa.lanes**2 * 4 // LINE)
             for number, step in enumerate(_transpose([load(row) for row in rows])):
-                prefetcher.advance()
                 b.store(step, packed + 4 * first + index * STEP_BYTES, number * STEP_BYTES)
-
-
-def pack_values(b: Builder, packed: Value, values: Matrix, prefetcher: Prefetcher) -> None:
-    """Copies up to COLUMNS channels of the values, each of which is already a step."""
-    with b.loop(0, values.rows) as step:
-        for index, load in b.vectors(values.columns):
-            prefetcher.advance()
-            b.store(load(values.address + values.stride * step), packed + STEP_BYTES * step, 4 * index)
 
 
 def _transpose(rows: list[Value]) -> list[Value]:

@@ -28,8 +28,12 @@ def _empty(like: Tensor, *shape: int) -> Tensor:
 class TokenBuffer:
     """Growable tensors with one entry for each token, in position order."""
 
-    def __init__(self, *like: Tensor) -> None:
-        """Each of `like` is an example [tokens, ...] of a tensor to store."""
+    def __init__(self, *like: Tensor, by_head: bool = False) -> None:
+        """Each of `like` is an example [tokens, ...] of a tensor to store.
+
+        With `by_head`, they are [tokens, heads, size], and each head's entries are contiguous in memory.
+        """
+        self.by_head = by_head
         self.tensors = [_empty(example, 0, *example.shape[1:]) for example in like]
         self.positions = _empty(like[0].new_empty(0, dtype=torch.int32), 0)
         self.length = np.zeros(1, np.int64)  # It is an array so that the native executor can advance it in place.
@@ -78,7 +82,10 @@ class TokenBuffer:
     def _reallocate(self, capacity: int) -> None:
         length, resized = len(self), []
         for tensor in (*self.tensors, self.positions):
-            resized.append(_empty(tensor, capacity, *tensor.shape[1:]))
+            if self.by_head and tensor is not self.positions:
+                resized.append(_empty(tensor, tensor.shape[1], capacity, tensor.shape[2]).transpose(0, 1))
+            else:
+                resized.append(_empty(tensor, capacity, *tensor.shape[1:]))
             if length:
                 resized[-1][:length] = tensor[:length]
         *self.tensors, self.positions = resized
@@ -118,7 +125,7 @@ class KVSlot(Slot):
     kv: TokenBuffer
 
     def __init__(self, like: Tensor) -> None:
-        self.kv = TokenBuffer(like, like)
+        self.kv = TokenBuffer(like, like, by_head=True)
 
     def rewind(self, position: int) -> None:
         self.truncate(position)

@@ -56,6 +56,7 @@ def _describe(slot: Slot) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
 
 def _addresses(buffer: TokenBuffer | None) -> tuple[int, ...]:
     if buffer is None:
-        return 0, 0, 0, 0, 0
+        return (0,) * 7
     keys, values = buffer.tensors[0], buffer.tensors[-1]
-    return keys.data_ptr(), values.data_ptr(), buffer.positions.data_ptr(), buffer.length.ctypes.data, buffer.capacity
+    addresses = keys.data_ptr(), values.data_ptr(), buffer.positions.data_ptr(), buffer.length.ctypes.data
+    return *addresses, buffer.capacity, 4 * keys.stride(0), 4 * keys.stride(1)

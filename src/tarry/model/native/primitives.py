@@ -143,7 +143,7 @@ def _rotate(tape: Tape, heads: Tensor, rotation: Tensor) -> Tensor:
 
 def _append_kv(tape: Tape, keys: Tensor, values: Tensor, layout: Layout, slot: int) -> None:
     operands = {"a": tape.value(keys), "b": tape.value(values)}
-    tape.emit(Op.APPEND_KV, tape.lookup(layout), operands["a"].width, operands, target=slot)
+    tape.emit(Op.APPEND_KV, tape.lookup(layout), operands["a"].width, operands, target=slot, size=keys.shape[2])
 
 
 @records(attention.write_kv)
