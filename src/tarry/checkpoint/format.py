@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tarry.checkpoint.tensors import stored_state, open_tensors, write_tensors
+from tarry.checkpoint.tensors import open_tensors, stored_state, write_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, atomic_write, json_bytes, make_folder, read_json

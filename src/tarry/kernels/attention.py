@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tarry.kernels.formats import COLUMNS, LINE, RECORD_HEADER, SPAN, STEP_BYTES, TILE_TOKENS
+from tarry.kernels.formats import COLUMNS, LINE, NO_SCORE, RECORD_HEADER, SPAN, STEP_BYTES, TILE_TOKENS
 from tarry.kernels.instructions import BLOCK
 from tarry.kernels.jit import kernel
 from tarry.kernels.memory import block_at, floats, int64s, library_at, run
@@ -23,10 +23,9 @@ SPLIT_TOKENS = 8  # Blocks of up to this many tokens are split by spans.
 SPANS_PER_TASK = 8
 KEYS_AHEAD = 4096  # bytes
 PARTIALS_BYTES = 1 << 24  # Once the partial results of split blocks fill this, other blocks are not split.
-NO_SCORE = np.float32(-3e38)
 BLOCK_BYTES = BLOCK.itemsize
 
-# These are offsets in a thread's workspace. The first two are arrays of addresses.
+# These are offsets in a thread's workspace. Those that end in ROWS are arrays of addresses.
 SCORE_ROWS, PART_ROWS, BOUNDS, SCORES = 0, 8 * BAND, 16 * BAND, 32 * BAND
 QUERY_ROWS = SCORES + 4 * BAND * SPAN
 PACKED = QUERY_ROWS + 8 * BAND
@@ -103,7 +102,9 @@ def attend(frame: Any, step: Any, tokens: Any, task: int, workspace: int) -> Non
     for listed in range(int(step.number)):
         kv = kv_of(frame.slots, row, int(floats(step.c)[listed]))
         first = _visible(step, kv, position[tokens[block.first]])[0]
-        for start in range(first - first % SPAN, count_up_to(kv, position[tokens[block.first + block.count - 1]]), SPAN):
+        for start in range(
+            first - first % SPAN, count_up_to(kv, position[tokens[block.first + block.count - 1]]), SPAN
+        ):
             _attend_span(frame, step, block, tokens, kv, task, start, totals, workspace)
     _finish(step, block, tokens, task, totals)
 
@@ -121,7 +122,12 @@ def _attend_span(
     frame: Any, step: Any, block: Any, tokens: Any, kv: Any, head: int, start: int, records: int, workspace: int
 ) -> None:
     """Merges the results of the entries from `start` into `records`, or writes them there if the block is split."""
-    library, size, group, record_bytes = library_at(frame.library), step.size, step.width // step.kv_width, _record_bytes(step)
+    library, size, group, record_bytes = (
+        library_at(frame.library),
+        step.size,
+        step.width // step.kv_width,
+        _record_bytes(step),
+    )
     position, stride, padded = int64s(frame.position), kv.entry_stride, size + -size % COLUMNS
     entries = min(SPAN, count_up_to(kv, position[tokens[block.first + block.count - 1]]) - start)
     keys, values = kv.keys + head * kv.head_stride + start * stride, kv.values + head * kv.head_stride + start * stride
@@ -166,7 +172,9 @@ def _finish(step: Any, block: Any, tokens: Any, head: int, records: int) -> None
     for nth in range(block.count):
         for member in range(group):
             record = floats(records + (nth * group + member) * _record_bytes(step))
-            out = floats(step.out + tokens[block.first + nth] * step.out_stride + 4 * step.size * (head * group + member))
+            out = floats(
+                step.out + tokens[block.first + nth] * step.out_stride + 4 * step.size * (head * group + member)
+            )
             scale = np.float32(1) / record[1] if record[1] != 0 else np.float32(0)
             for i in range(step.size):
                 out[i] = record[RECORD_HEADER // 4 + i] * scale

@@ -108,7 +108,9 @@ def _run_serial(frame: Any, step: Any, count: int) -> bool:
         row, position = rows[token], positions[token]
         a, out = step.a + token * step.a_stride, floats(step.out + token * step.out_stride)
         if op == Op.APPEND_KV:
-            append(kv_of(frame.slots, row, step.target), position, a, step.b + token * step.b_stride, step.width, step.size)
+            append(
+                kv_of(frame.slots, row, step.target), position, a, step.b + token * step.b_stride, step.width, step.size
+            )
         elif op == Op.APPEND_LOG:
             append(log_of(frame.slots, row, step.target), position, a, np.int64(0), step.width, step.width)
         elif has_slot:

@@ -4,12 +4,12 @@ Float32 and bfloat16 matrices are PyTorch's own, row after row. An int8 matrix [
 for each output and each WEIGHT_GROUP inputs. Its first `blocked_rows` outputs are blocked, and the rest follow row
 after row. Blocked weights have 128 added, and are stored as
 
-    [half][panel][input channel][block][32 bytes]
+    [half][panel][input channel][outputs / 2]
 
 The first half has each weight's high four bits, and the second its low four. A block is COLUMNS outputs, and a panel is
 two blocks, or one at the end. So one half of one channel of a panel is one cache line, and can be read or left alone.
 Within a block, output 16a + 4b + c has the place 16b + 4a + c, which undoes the order in which vector instructions
-interleave bytes. Places 0 to 31 are the low nibbles of the 32 bytes, and 32 to 63 their high nibbles.
+interleave bytes. The first half of a panel's places are the low nibbles of those bytes, and the rest the high nibbles.
 
 The scales of blocked outputs are stored as [block][group][output], and the rest as [output][group].
 """
@@ -29,6 +29,7 @@ TILE_TOKENS = 6
 
 SPAN = 128  # Attention takes this many keys at a time.
 RECORD_HEADER = LINE  # see simd/softmax.py
+NO_SCORE = -3e38  # This is the highest score of no keys. It is finite, so that differences are never NaN.
 
 
 class Storage(IntEnum):

@@ -91,5 +91,7 @@ def instruction_set() -> InstructionSet:
     """The fastest that this processor has, unless TARRY_ISA names another."""
     name = os.environ.get(VARIABLE) or supported()[0]
     if name not in supported():
-        raise TarryError(f"{VARIABLE} is {name!r}, which this processor cannot run; choose from {', '.join(supported())}")
+        raise TarryError(
+            f"{VARIABLE} is {name!r}, which this processor cannot run; choose from {', '.join(supported())}"
+        )
     return INSTRUCTION_SETS[name]

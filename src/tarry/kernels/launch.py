@@ -57,7 +57,10 @@ _partials, _queues = _aligned(PARTIALS_BYTES), _aligned(QUEUE.itemsize * numba.c
 
 def _workspace_bytes(program: NDArray[np.void]) -> int:
     sizes = [linear_workspace(int(program["size"][program["op"] == Op.LINEAR].max(initial=0)))]
-    sizes += [attention_workspace(size, width // size) for size, width in program[program["op"] == Op.ATTEND][["size", "width"]].tolist()]
+    sizes += [
+        attention_workspace(size, width // size)
+        for size, width in program[program["op"] == Op.ATTEND][["size", "width"]].tolist()
+    ]
     return max(sizes) + -max(sizes) % LINE
 
 
@@ -93,7 +96,9 @@ class Launcher:
                 frame[WORD[name]], frame[WORD[stride]] = array.ctypes.data, array.strides[0] * (len(array) > 1)
             self._policy, self._seeds = policy, seeds
 
-    def run(self, tokens: int, length: int, make_room: Callable[[int, Indices], None] | None = None, start: int = 0) -> None:
+    def run(
+        self, tokens: int, length: int, make_room: Callable[[int, Indices], None] | None = None, start: int = 0
+    ) -> None:
         """Runs the instructions before `length`. `make_room` gets a full slot, and the row of each token to add."""
         frame, threads = self._words, _threads()
         self._sizes[EVERY_TOKEN], self._sizes[EVERY_TOKEN + 1 :] = tokens, 0

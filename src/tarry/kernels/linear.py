@@ -16,7 +16,7 @@ from tarry.kernels.memory import float_from_bits, floats, instruction_at, int8s,
 FEW_TOKENS = 24  # Up to here, a product waits for memory.
 TOKENS_PER_TASK = 256
 TASK_BYTES = 1 << 17  # With few tokens, a task reads about this much.
-PREFETCH_BYTES = 1024
+PREFETCH_BYTES = 4096
 IDLE_PREFETCH_BYTES = 1 << 17  # A waiting thread reads up to twice this much of its next weights.
 
 ROW_BLOCK_BYTES = 3072  # A tile's inputs are taken in blocks of this size for each token, which stay in the L1 cache.
@@ -131,7 +131,7 @@ def _multiply_rows(
     rows, depth = (last - first, size) if tiles == 1 else (8, size) if count <= FEW_TOKENS else (ROWS_AT_ONCE, block)
     for top in range(first, last, rows):
         band = weights + (top - first) * stride
-        ahead = band + (4 if tiles == 1 else rows) * stride + PREFETCH_BYTES
+        ahead = band + (rows if tiles > 1 else 0 if library.lanes == 16 else 4) * stride + PREFETCH_BYTES
         for done in range(0, size, depth):
             matrix = band + done * storage, stride, min(rows, last - top), min(depth, size - done), block, done
             tokens = count, workspace + INPUTS, done * input_bytes, workspace + OUTS, 4 * top
@@ -145,7 +145,7 @@ def _multiply_panel(library: Any, step: Any, panel: int, blocked: int, count: in
     scales, inputs, outs = step.c + 2 * panel * size // WEIGHT_GROUP, workspace + INPUTS, workspace + OUTS
     if count <= library.stream_tokens:
         ahead = high + PREFETCH_BYTES, LINE, high + half + PREFETCH_BYTES, LINE
-        run(library.stream_int8, (high, high + half, stride, scales, size, count, inputs, 0, outs, 4 * panel, *ahead))
+        run(library.stream_int8, (high, high + half, columns, scales, size, count, inputs, 0, outs, 4 * panel, *ahead))
         return
     # With few tokens, small blocks let the reading of one overlap the product of another.
     depth = WEIGHT_GROUP * (1 if count <= FEW_TOKENS else -(-size // (WEIGHT_GROUP * -(-size // PACKED_DEPTH))))
@@ -153,10 +153,14 @@ def _multiply_panel(library: Any, step: Any, panel: int, blocked: int, count: in
     for done in range(0, size, depth):
         channels = min(depth, size - done)
         for column in range(0, columns, COLUMNS):
-            block = high + done * stride + column // 2
-            block_scales = scales + 2 * column * size // WEIGHT_GROUP + 2 * COLUMNS * done // WEIGHT_GROUP
+            halves = (
+                high + done * stride,
+                high + half + done * stride,
+                columns,
+                scales + 2 * COLUMNS * done // WEIGHT_GROUP,
+            )
             ahead = high + (done + channels) * stride + column * channels // 2
-            run(library.pack_int8, (workspace + BUFFER, block, block + half, stride, block_scales, channels, ahead, LINE))
+            run(library.pack_int8, (workspace + BUFFER, *halves, size, column, channels, ahead, LINE))
             tokens = count, inputs, done // INPUT_GROUP * library.group_bytes, outs, 4 * (panel + column)
             run(library.multiply_int8, (workspace + BUFFER, channels, done, *tokens, ahead + half, pace))
 
@@ -184,9 +188,16 @@ def read_row(out_address: int, step: Any, row: int, rows: int, size: int) -> Non
                 out[i] = np.float32(int8s(weights)[i]) * scale
     else:
         panel, column = row - row % PANEL, row % COLUMNS
-        place, stride = column & 3 | column >> 2 & 12 | column << 2 & 48, min(PANEL, blocked - panel) // 2
-        high = step.b + panel * size // 2 + (row - panel - column) // 2 + place % 32
-        low, shift, scales = high + blocked * size // 2, place // 32 * 4, step.c + 2 * ((row - column) * groups + column)
+        place, stride = (
+            row & COLUMNS | column & 3 | column >> 2 & 12 | column << 2 & 48,
+            min(PANEL, blocked - panel) // 2,
+        )
+        high = step.b + panel * size // 2 + place % stride
+        low, shift, scales = (
+            high + blocked * size // 2,
+            place // stride * 4,
+            step.c + 2 * ((row - column) * groups + column),
+        )
         for i in range(size):
             halves = np.int64(uint8s(high)[i * stride]) >> shift & 15, np.int64(uint8s(low)[i * stride]) >> shift & 15
             out[i] = np.float32(16 * halves[0] + halves[1] - 128) * _bfloat16(scales, i // WEIGHT_GROUP * COLUMNS)

@@ -64,8 +64,8 @@ def prefetch(typing_context: Any, address: Any) -> Any:
     """A prefetch is only a hint, so any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        reading, all_levels, data = INT32(0), INT32(3), INT32(1)
+        reading, second_level, data = INT32(0), INT32(2), INT32(1)
         pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, reading, all_levels, data])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, reading, second_level, data])
 
     return types.void(types.int64), emit

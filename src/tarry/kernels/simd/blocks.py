@@ -6,11 +6,10 @@ any shape, whether the block was packed or is streamed, and whichever other toke
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
-from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LINE, STEP_BYTES, TILE_TOKENS, WEIGHT_GROUP
+from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LINE, PANEL, STEP_BYTES, TILE_TOKENS
 from tarry.kernels.simd.builder import FLOAT, INT32, Builder, Prefetcher, Value, Variable
-from tarry.kernels.simd.packing import Halves, Matrix, group_scales, int8_step
+from tarry.kernels.simd.packing import Matrix, Panel, group_scales, int8_step
 from tarry.kernels.simd.tiles import Dot, Tokens, dot_floats, dot_integers
 
 
@@ -62,7 +61,7 @@ def multiply_packed(b: Builder, steps: Matrix, tokens: Tokens, prefetcher: Prefe
     for tile in _tiles(b, tokens, steps.columns, has_rest=True):
         tile.start([b.constant(b.floats, 0)] * len(tile.outs))
         with b.loop(0, steps.rows) as step:
-            prefetcher.advance(1 if len(tile.outs) == TILE_TOKENS else -(-len(tile.offsets) * 4 * b.isa.lanes // LINE))
+            prefetcher.advance(LINE if len(tile.outs) == TILE_TOKENS else 4 * b.isa.lanes * len(tile.offsets))
             row = steps.address + 4 * tile.column + step * steps.stride
             if len(tile.offsets) == 1:
                 weights = [b.load_first(steps.columns - tile.column, row)]
@@ -75,11 +74,14 @@ def multiply_packed(b: Builder, steps: Matrix, tokens: Tokens, prefetcher: Prefe
 
 
 def multiply_int8(b: Builder, packed: Value, depth: Value, adds: Value, tokens: Tokens, prefetcher: Prefetcher) -> None:
-    """The product with a packed block of int8. If `adds` is positive, it is added to the outputs."""
+    """The product with a packed block of int8. If `adds` is positive, it is added to the outputs.
+
+    The prefetcher counts one line for each step of each tile.
+    """
     steps = b.isa.steps_per_group
 
     def weights(tile: Tile, first: Value, step: Value) -> list[Value]:
-        prefetcher.advance()
+        prefetcher.advance(LINE)
         return tile.load(packed, first + step)
 
     for tile in _tiles(b, tokens, depth.like(COLUMNS), has_rest=False):
@@ -90,23 +92,26 @@ def multiply_int8(b: Builder, packed: Value, depth: Value, adds: Value, tokens: 
             _add_group(tile, group, partial(weights, tile, first), partial(tile.load, packed, first + steps))
 
 
-def stream_int8(b: Builder, panel: Halves, tokens: Tokens, high_ahead: Prefetcher, low_ahead: Prefetcher) -> None:
+def stream_int8(b: Builder, panel: Panel, tokens: Tokens, high_ahead: Prefetcher, low_ahead: Prefetcher) -> None:
     """The product of up to `stream_tokens` tokens with a stored panel, which is unpacked in registers."""
 
-    def weights(block: Halves, group: Value, step: Value) -> list[Value]:
+    def weights(columns: int, blocks: list[int], group: Value, step: Value) -> list[Value]:
         for prefetcher in (high_ahead, low_ahead):
-            prefetcher.advance(2 // b.isa.integer_bytes)
-        return int8_step(b, block, group * b.isa.steps_per_group + step)
+            prefetcher.advance(len(blocks) * COLUMNS * INPUT_GROUP // (2 * b.isa.steps_per_group))
+        return int8_step(b, panel, columns, blocks, group * b.isa.steps_per_group + step)
 
     for count in b.cases(tokens.number, range(1, b.isa.stream_tokens + 1)):
         inputs, outs = tokens.addresses(b, 0, count)
-        with b.loop(0, panel.depth // INPUT_GROUP) as group, b.loop(0, 2 * panel.stride, COLUMNS) as column:
-            scales = panel.scales + 2 * column * (panel.depth // WEIGHT_GROUP)
-            block = panel._replace(high=panel.high + column // 2, low=panel.low + column // 2, scales=scales)
-            tile = Tile(b, inputs, outs, column, COLUMNS // b.isa.lanes)
-            with b.when(group.equals(0)):
-                tile.clear_outputs()
-            _add_group(tile, group, partial(weights, block, group), partial(group_scales, b, block, group))
+        for columns in b.cases(panel.columns, (COLUMNS, PANEL)):
+            width = columns if count * columns // b.isa.lanes <= b.isa.registers // 2 else COLUMNS
+            with b.loop(0, panel.inputs // INPUT_GROUP) as group:
+                for first in range(0, columns, width):
+                    tile = Tile(b, inputs, outs, group.like(first), width // b.isa.lanes)
+                    blocks = list(range(first, first + width, COLUMNS))
+                    with b.when(group.equals(0)):
+                        tile.clear_outputs()
+                    scales = partial(group_scales, b, panel, blocks, group)
+                    _add_group(tile, group, partial(weights, columns, blocks, group), scales)
 
 
 def _add_group(

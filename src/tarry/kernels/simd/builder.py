@@ -139,11 +139,11 @@ class Builder:
     def store(self, value: Value, address: Value, offset: Value | int = 0) -> None:
         self.ir.store(value.raw, self._pointer(value.type, address, offset), align=1)
 
-    def prefetch(self, address: Value, offset: Value | int = 0) -> None:
-        """A prefetch is only a hint, so any address is safe."""
-        reading, all_levels, data = (self.constant(INT32, flag) for flag in (0, 3, 1))
+    def prefetch(self, address: Value, offset: Value | int = 0, level: int = 2) -> None:
+        """Asks for a line to be brought to this level of the cache. It is only a hint, so any address is safe."""
+        reading, locality, data = (self.constant(INT32, flag) for flag in (0, 4 - level, 1))
         pointer = Value(self.ir, self._pointer(INT8, address, offset))
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, reading, all_levels, data)
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, reading, locality, data)
 
     def call(self, name: str, result: Any, *arguments: Value) -> Value:
         """Calls one of LLVM's intrinsics."""
@@ -194,15 +194,17 @@ class Builder:
 
 
 class Prefetcher:
-    """Moves through memory at a steady pace while a loop computes, so that the two overlap."""
+    """Moves through memory while a loop computes, so that the two overlap.
 
-    def __init__(self, b: Builder, start: Value, stride: Value) -> None:
-        """`stride` is in bytes. If it is less than a cache line, a line is asked for several times."""
-        self._builder, self._address, self._stride = b, Variable(start), stride
+    It fills the L2 cache, because a burst of prefetches into L1 slowed decoding by a quarter on Zen 4.
+    """
 
-    def advance(self, times: int = 1) -> None:
-        """Asks for this many cache lines, and moves on by as many strides."""
+    def __init__(self, b: Builder, start: Value, pace: Value) -> None:
+        """It moves `pace` bytes for each cache line that the loop reads."""
+        self._builder, self._address, self._pace = b, Variable(start), pace
+
+    def advance(self, read_bytes: int) -> None:
         address = self._address.get()
-        for line in range(times):
-            self._builder.prefetch(address, LINE * line)
-        self._address.set(address + times * self._stride)
+        for offset in range(0, read_bytes, LINE):
+            self._builder.prefetch(address, offset)
+        self._address.set(address + self._pace * read_bytes // LINE)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -47,9 +46,6 @@ def compile_library(isa: InstructionSet, triple: str) -> bytes:
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    import os
-    if os.environ.get("DUMP"):
-        Path(os.environ["DUMP"]).write_text(machine.emit_assembly(parsed.clone()))
     return machine.emit_object(parsed)
 
 
@@ -61,7 +57,9 @@ def _emit(module: Any, isa: InstructionSet, function: Callable[..., None]) -> No
     given, arguments = iter(b.arguments), []
     for kind, size in zip(kinds, sizes, strict=True):
         values = list(islice(given, size))
-        arguments.append(values[0] if kind is Value else Prefetcher(b, *values) if kind is Prefetcher else kind(*values))
+        arguments.append(
+            values[0] if kind is Value else Prefetcher(b, *values) if kind is Prefetcher else kind(*values)
+        )
     function(b, *arguments)
     b.ir.ret_void()
 
@@ -70,7 +68,9 @@ def _target_machine(isa: InstructionSet, triple: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in isa.features)
-    return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3, reloc="pic", codemodel="small", jit=True)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        features=features, opt=3, reloc="pic", codemodel="small", jit=True
+    )
 
 
 @cache
@@ -82,7 +82,7 @@ def load_library(isa: InstructionSet) -> NDArray[np.void]:
     engine.finalize_object()
     _engines.append(engine)
     table = np.zeros(1, LIBRARY)
-    for name in ("integer_bytes", "group_bytes", "stream_tokens", "has_bfloat16"):
+    for name in ("lanes", "integer_bytes", "group_bytes", "stream_tokens", "has_bfloat16"):
         table[name] = getattr(isa, name)
     for function in FUNCTIONS:
         table[function.__name__] = engine.get_function_address(function.__name__)

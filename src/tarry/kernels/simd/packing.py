@@ -6,7 +6,7 @@ steps. In int8, each group's steps are followed by the outputs' scales, in float
 
 from typing import NamedTuple
 
-from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LINE, STEP_BYTES, WEIGHT_GROUP
+from tarry.kernels.formats import COLUMNS, INPUT_GROUP, PANEL, STEP_BYTES, WEIGHT_GROUP
 from tarry.kernels.simd.builder import FLOAT, INT8, INT16, INT32, Builder, Prefetcher, Value, vector
 
 SCALES_AHEAD = 1024  # bytes
@@ -21,14 +21,14 @@ class Matrix(NamedTuple):
     columns: Value
 
 
-class Halves(NamedTuple):
-    """Where a block of int8 weights starts. `formats.py` describes the layout."""
+class Panel(NamedTuple):
+    """Where a panel of int8 weights starts, or some of its channels. `formats.py` describes the layout."""
 
     high: Value
     low: Value
-    stride: Value  # bytes from one channel to the next
+    columns: Value
     scales: Value
-    depth: Value  # the channels to take
+    inputs: Value  # of the whole matrix
 
 
 def pack_keys(b: Builder, packed: Value, keys: Matrix, prefetcher: Prefetcher) -> None:
@@ -36,7 +36,7 @@ def pack_keys(b: Builder, packed: Value, keys: Matrix, prefetcher: Prefetcher) -
     with b.loop(0, keys.rows, b.isa.lanes) as first:
         rows = [keys.address + keys.stride * (first + row).minimum(keys.rows - 1) for row in range(b.isa.lanes)]
         for index, load in b.vectors(keys.columns):
-            prefetcher.advance(b.isa.lanes**2 * 4 // LINE)
+            prefetcher.advance(4 * b.isa.lanes**2)
             for number, step in enumerate(_transpose([load(row) for row in rows])):
                 b.store(step, packed + 4 * first + index * STEP_BYTES, number * STEP_BYTES)
 
@@ -68,41 +68,52 @@ def _interleave(rows: list[Value]) -> list[Value]:
     return zipped(low, other_low) + zipped(high, other_high)
 
 
-def pack_int8(b: Builder, packed: Value, block: Halves, prefetcher: Prefetcher) -> None:
-    """Its prefetcher advances once for every two channels."""
+def pack_int8(b: Builder, packed: Value, panel: Panel, column: Value, depth: Value, prefetcher: Prefetcher) -> None:
+    """Packs `depth` channels of the block at `column`. The prefetcher keeps pace with one of their halves."""
     steps = b.isa.steps_per_group
-    with b.loop(0, block.depth // INPUT_GROUP) as group:
-        target = packed + group * ((steps + 1) * STEP_BYTES)
-        with b.loop(0, steps) as step:
-            prefetcher.advance(2 // b.isa.integer_bytes)
-            for number, weights in enumerate(int8_step(b, block, group * steps + step)):
-                b.store(weights, target + step * STEP_BYTES, 4 * b.isa.lanes * number)
-        for number, scale in enumerate(group_scales(b, block, group)):
-            b.store(scale, target + steps * STEP_BYTES, 4 * b.isa.lanes * number)
+    for columns in b.cases(panel.columns, (COLUMNS, PANEL)):
+        for first in b.cases(column, range(0, columns, COLUMNS)):
+            with b.loop(0, depth // INPUT_GROUP) as group:
+                target = packed + group * ((steps + 1) * STEP_BYTES)
+                with b.loop(0, steps) as step:
+                    prefetcher.advance(COLUMNS * INPUT_GROUP // (2 * steps))
+                    for number, weights in enumerate(int8_step(b, panel, columns, [first], group * steps + step)):
+                        b.store(weights, target + step * STEP_BYTES, 4 * b.isa.lanes * number)
+                for number, scale in enumerate(group_scales(b, panel, [first], group)):
+                    b.store(scale, target + steps * STEP_BYTES, 4 * b.isa.lanes * number)
 
 
-def int8_step(b: Builder, block: Halves, step: Value) -> list[Value]:
-    """The vectors of one step."""
-    channels, lanes = 4 // b.isa.integer_bytes, b.isa.lanes
-    rows = [_join_halves(b, block, step * channels + channel) for channel in range(channels)]
-    if channels == 2:
-        rows = [rows[0], rows[0].like(0), rows[1], rows[0].like(0)]
-    quarters = [quarter.view(INT32) for quarter in _interleave(rows)]
-    return [quarter.shuffle(range(at, at + lanes)) for quarter in quarters for at in range(0, quarter.lanes, lanes)]
+def int8_step(b: Builder, panel: Panel, columns: int, blocks: list[int], step: Value) -> list[Value]:
+    """The vectors of one step, for the blocks that start at these columns."""
+    channels, lanes, vectors = 4 // b.isa.integer_bytes, b.isa.lanes, []
+    for column in blocks:
+        rows = [_join_halves(b, panel, columns, column, step * channels + channel) for channel in range(channels)]
+        if channels == 2:
+            rows = [rows[0], rows[0].like(0), rows[1], rows[0].like(0)]
+        quarters = [quarter.view(INT32) for quarter in _interleave(rows)]
+        vectors += [part.shuffle(range(at, at + lanes)) for part in quarters for at in range(0, part.lanes, lanes)]
+    return vectors
 
 
-def _join_halves(b: Builder, block: Halves, channel: Value) -> Value:
+def _join_halves(b: Builder, panel: Panel, columns: int, column: int, channel: Value) -> Value:
     """One channel's weights plus 128, as COLUMNS bytes. They are signed again for sdot, which takes no others."""
-    words, offset = COLUMNS // 4, channel * block.stride
-    upper, lower = (b.load(vector(INT16, words), half, offset).shuffle([*range(words)] * 2) for half in block[:2])
-    upper, lower = upper << [4] * words + [0] * words, lower >> [0] * words + [4] * words
-    joined = (upper & ~0x0F0F | lower & 0x0F0F).view(INT8)
+    words = columns // 4  # x86 cannot shift single bytes.
+    places = range(column // 2, (column + COLUMNS) // 2)
+    shifts = [4 * (place // words) for place in places]
+    upper, lower = (
+        b.load(vector(INT16, words), half, channel * (2 * words)).shuffle(place % words for place in places)
+        for half in (panel.high, panel.low)
+    )
+    joined = (upper << [4 - shift for shift in shifts] & ~0x0F0F | lower >> shifts & 0x0F0F).view(INT8)
     return joined ^ -128 if b.isa.integer_dot == "sdot" else joined
 
 
-def group_scales(b: Builder, block: Halves, group: Value) -> list[Value]:
-    """The scales of COLUMNS outputs, for one group of inputs."""
-    lanes, row = b.isa.lanes, block.scales + group // (WEIGHT_GROUP // INPUT_GROUP) * (2 * COLUMNS)
-    b.prefetch(block.scales + SCALES_AHEAD, group * (2 * COLUMNS * INPUT_GROUP // WEIGHT_GROUP))
-    stored = [b.load(vector(INT16, lanes), row, 2 * at) for at in range(0, COLUMNS, lanes)]
+def group_scales(b: Builder, panel: Panel, blocks: list[int], group: Value) -> list[Value]:
+    """The scales of these blocks' outputs, for one group of inputs."""
+    lanes, stored = b.isa.lanes, []
+    for column in blocks:
+        start = panel.scales + 2 * column * (panel.inputs // WEIGHT_GROUP)
+        b.prefetch(start + SCALES_AHEAD, group * (2 * COLUMNS * INPUT_GROUP // WEIGHT_GROUP), level=1)
+        row = start + group // (WEIGHT_GROUP // INPUT_GROUP) * (2 * COLUMNS)
+        stored += [b.load(vector(INT16, lanes), row, 2 * at) for at in range(0, COLUMNS, lanes)]
     return [(half.convert("zext", vector(INT32, lanes)) << 16).view(FLOAT) for half in stored]

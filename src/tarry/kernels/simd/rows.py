@@ -7,7 +7,7 @@ the additions is the same in a tile of any shape, so a token's result does not d
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tarry.kernels.formats import LINE
+from tarry.kernels.formats import TILE_TOKENS
 from tarry.kernels.simd.builder import FLOAT, INT16, INT32, Builder, Prefetcher, Value, Variable, vector
 from tarry.kernels.simd.tiles import Tokens, dot_bfloat16, dot_floats
 
@@ -34,6 +34,8 @@ def _multiply(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher, we
     for inputs, outs in tokens.tiles(b):
         band = 4 if 5 * len(inputs) < b.isa.registers else 2
         whole = rows.number - rows.number % band
+        if b.isa.lanes == 16:  # One row then keeps a single tile busy, and one stream reads memory a fifth faster.
+            whole = (tokens.number > TILE_TOKENS).select(whole, 0)
         for start, stop, size in ((0, whole, band), (whole, rows.number, 1)):
             with b.loop(start, stop, size) as top, b.loop(0, rows.depth, rows.block) as done:
                 weights = [rows.address + (top + row) * rows.stride for row in range(size)]
@@ -67,8 +69,7 @@ def _dots(
 
     whole = end - (end - start) % values
     with b.loop(start, whole, values) as index:
-        # With many tokens, each weight is read by several tiles, which share the work of prefetching.
-        ahead.advance(max(1, len(rows) * values * weight_bytes // LINE))
+        ahead.advance(len(rows) * values * weight_bytes)
         step(index, lambda address, size: b.load(vector(INT16 if size == 2 else INT32, values), address))
     with b.loop(whole, end) as index:
         step(index, read_one)

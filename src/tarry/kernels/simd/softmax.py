@@ -8,11 +8,10 @@ import math
 from functools import reduce
 from operator import add
 
-from tarry.kernels.formats import RECORD_HEADER, SPAN
+from tarry.kernels.formats import NO_SCORE, RECORD_HEADER, SPAN
 from tarry.kernels.simd.builder import FLOAT, INT32, INT64, Builder, Value, vector
 from tarry.kernels.simd.quantizing import ROUNDER
 
-NO_SCORE = -3e38  # This is the highest score of no keys. It is finite, so that differences are never NaN.
 CUTOFF = -64  # Smaller weights become 0, because subnormal products are slow.
 
 
@@ -26,7 +25,9 @@ def softmax(b: Builder, scores: Value, rows: Value, bounds: Value, first: Value,
     scale = (root.like(math.log2(math.e)) / root).broadcast(lanes)
     with b.loop(0, rows) as row:
         address, record = scores + 4 * SPAN * row, b.load(INT64, records, 8 * row)
-        low, high = ((b.load(INT64, bounds, 16 * row + at) - first).convert("trunc", INT32).broadcast(lanes) for at in (0, 8))
+        low, high = (
+            (b.load(INT64, bounds, 16 * row + at) - first).convert("trunc", INT32).broadcast(lanes) for at in (0, 8)
+        )
         visible = []
         for start in range(0, SPAN, lanes):
             keys = low.like(list(range(start, start + lanes)))
@@ -50,12 +51,11 @@ def merge(b: Builder, totals: Value, parts: Value, rows: Value, record_bytes: Va
         factors = _exp2(b, tops[0].shuffle([0, 1, 0, 1], tops[1]) - top.broadcast(4))
         old, new = (factors.shuffle([lane] * lanes) for lane in (0, 1))
 
-        def combine(offset: Value | int) -> Value:
-            return b.multiply_add(b.load(b.floats, part, offset), new, b.load(b.floats, total, offset) * old)
-
-        b.store(top.shuffle([0, 1], (b.load(vector(FLOAT, 1), part, 4) * new.shuffle([0]) + b.load(vector(FLOAT, 1), total, 4) * old.shuffle([0]))), total)
+        part_sum, total_sum = (b.load(vector(FLOAT, 1), record, 4) for record in (part, total))
+        b.store(top.shuffle([0, 1], part_sum * new.shuffle([0]) + total_sum * old.shuffle([0])), total)
         with b.loop(RECORD_HEADER, record_bytes, 4 * lanes) as offset:
-            b.store(combine(offset), total, offset)
+            kept = b.load(b.floats, total, offset) * old
+            b.store(b.multiply_add(b.load(b.floats, part, offset), new, kept), total, offset)
 
 
 def _exp2(b: Builder, x: Value) -> Value:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tarry.kernels.formats import TILE_TOKENS
+from tarry.kernels.formats import LINE, STEP_BYTES, TILE_TOKENS
 from tarry.kernels.simd.builder import INT8, INT16, INT32, INT64, Builder, Value, Variable, vector
 
 Dot = Callable[[Builder, Value, Value, Value], Value]  # sums, weights, inputs -> new sums
@@ -35,9 +35,10 @@ class Tokens(NamedTuple):
             size = (left > TILE_TOKENS).select(((left + 1) // 2).minimum(TILE_TOKENS), left)  # 4 + 3 beats 6 + 1.
             start.set(first + size)
             with b.loop(first + size, (first + 2 * size).minimum(self.number)) as upcoming:
-                for address in (row[0] for row in self.addresses(b, upcoming, 1)):
-                    for line in range(0, 256, 64):
-                        b.prefetch(address, line)
+                (x,), (out,) = self.addresses(b, upcoming, 1)
+                for line in range(0, STEP_BYTES, LINE):
+                    b.prefetch(x, line)
+                    b.prefetch(out, line)
             for count in b.cases(size, range(1, TILE_TOKENS + 1)):
                 yield self.addresses(b, first, count)
 

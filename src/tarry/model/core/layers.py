@@ -124,7 +124,11 @@ def allocate_matrices(model: nn.Module, weight_format: WeightFormat, device: tor
     replacements = {}
     for old, weight in zip(old_weights, new_weights, strict=True):
         shape = weight_format.scales_shape(old.shape)
-        scales = None if shape is None else nn.Parameter(torch.empty(shape, dtype=SCALES_TYPE, device=device), requires_grad=False)
+        scales = (
+            None
+            if shape is None
+            else nn.Parameter(torch.empty(shape, dtype=SCALES_TYPE, device=device), requires_grad=False)
+        )
         replacements[id(old)] = nn.Parameter(weight, requires_grad=not weight_format.is_quantized), scales
     for _, module in matrices(model):
         module.weight, module.scales = replacements[id(module.weight)]

@@ -101,7 +101,7 @@ class Int8Format(WeightFormat):
                 continue
             high, low = _halves(weight, rows)
             places = torch.cat([high << 4 | low & 15, high & 240 | low >> 4], -1) ^ 128
-            _by_place(integers[rows].view(torch.uint8), high.shape[2]).copy_(places.unflatten(-1, (4, 4, 4)))
+            _by_place(integers[rows].view(torch.uint8), high).copy_(places.unflatten(-1, (-1, 4, 4, 4)))
             plain_scales[rows].unflatten(0, (-1, COLUMNS)).copy_(_block_scales(scales, rows))
         return integers, plain_scales.view(torch.bfloat16)
 
@@ -116,10 +116,13 @@ class Int8Format(WeightFormat):
         if blocked:
             is_blocked, row = row < blocked, row.clamp(max=blocked - 1)
             panel, column = row - row % PANEL, row % COLUMNS
-            place, stride = column & 3 | column >> 2 & 12 | column << 2 & 48, (blocked - panel).clamp(max=PANEL) // 2
+            place, stride = (
+                row & COLUMNS | column & 3 | column >> 2 & 12 | column << 2 & 48,
+                (blocked - panel).clamp(max=PANEL) // 2,
+            )
             channels = torch.arange(inputs, device=ids.device)
-            byte = panel * (inputs // 2) + (row - panel - column) // 2 + place % 32 + stride * channels
-            high, low = (half[byte] >> place // 32 * 4 & 15 for half in weight[:blocked].view(2, -1))
+            byte = panel * (inputs // 2) + place % stride + stride * channels
+            high, low = (half[byte] >> place // stride * 4 & 15 for half in weight[:blocked].view(2, -1))
             integers = torch.where(is_blocked, 16 * high + low - 128, integers)
             stored = scales.flatten()[(row - column) * groups + column + COLUMNS * channels[:groups]]
             row_scales = torch.where(is_blocked, stored, row_scales)
@@ -157,15 +160,15 @@ def _chunks(weight: Tensor, values: int = QUANTIZE_CHUNK) -> Iterator[slice]:
 
 
 def _halves(weight: Tensor, rows: slice) -> Tensor:
-    """A view [half, panel, channel, block, 32] of blocked rows."""
-    inputs, blocks = weight.shape[1], min(PANEL, rows.stop - rows.start) // COLUMNS
+    """A view [half, panel, channel, outputs / 2] of blocked rows."""
+    inputs, columns = weight.shape[1], min(PANEL, rows.stop - rows.start)
     halves = weight[: blocked_rows(*weight.shape)].view(torch.uint8).view(2, -1)
-    return halves[:, rows.start * inputs // 2 : rows.stop * inputs // 2].view(2, -1, inputs, blocks, COLUMNS // 2)
+    return halves[:, rows.start * inputs // 2 : rows.stop * inputs // 2].view(2, -1, inputs, columns // 2)
 
 
-def _by_place(rows: Tensor, blocks: int) -> Tensor:
+def _by_place(rows: Tensor, half: Tensor) -> Tensor:
     """A view [panel, channel, block, 4, 4, 4] of plain rows, with each block's outputs in their stored order."""
-    return rows.unflatten(0, (-1, blocks, 4, 4, 4)).permute(0, 5, 1, 3, 2, 4)
+    return rows.unflatten(0, (len(half), -1, 4, 4, 4)).permute(0, 5, 1, 3, 2, 4)
 
 
 def _block_scales(scales: Tensor, rows: slice) -> Tensor:
@@ -179,7 +182,7 @@ def _pack_rows(integers: Tensor, plain_scales: Tensor, weight: Tensor, scales: T
         weight[rows], scales[rows] = integers, plain_scales
         return
     high, low = _halves(weight, rows)
-    first, second = (_by_place(integers.view(torch.uint8), high.shape[2]).flatten(-3) ^ 128).chunk(2, -1)
+    first, second = (_by_place(integers.view(torch.uint8), high).flatten(-4) ^ 128).chunk(2, -1)
     high.copy_(first >> 4 | second & 240)
     low.copy_(first & 15 | second << 4)
     _block_scales(scales, rows).copy_(plain_scales.unflatten(0, (-1, COLUMNS)))

@@ -241,11 +241,20 @@ def lower_linear(
 
 
 @lowers("embedding")
-def lower_embedding(tape: Tape, result: Tensor, ids: Tensor, weight: Tensor, *, scales: Tensor | None = None, **options: Any) -> Value:
+def lower_embedding(
+    tape: Tape, result: Tensor, ids: Tensor, weight: Tensor, *, scales: Tensor | None = None, **options: Any
+) -> Value:
     group = tape.lookup(ids)
     require(isinstance(group, int), "an embedding of something other than the token")
     out = tape.new(weight.shape[1], group)
-    tape.emit(Op.EMBED, group, out.width, {"out": out} | _matrix(tape, weight, scales), rows=len(weight), storage=_storage(weight))
+    tape.emit(
+        Op.EMBED,
+        group,
+        out.width,
+        {"out": out} | _matrix(tape, weight, scales),
+        rows=len(weight),
+        storage=_storage(weight),
+    )
     return out
 
 

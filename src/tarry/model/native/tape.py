@@ -127,7 +127,9 @@ class Tape:
 
     def emit(self, op: Op, group: int, width: int, operands: dict[str, Value], **options: float) -> None:
         narrow = {name for name, value in operands.items() if value.register.element_size != 4}
-        require(not narrow or (op in (Op.LINEAR, Op.EMBED) and narrow <= {"b", "c"}), "arithmetic on a quantized weight")
+        require(
+            not narrow or (op in (Op.LINEAR, Op.EMBED) and narrow <= {"b", "c"}), "arithmetic on a quantized weight"
+        )
         self.instructions.append(Instruction(op, group, width, operands, options))
 
     def compute(self, op: Op, width: int, a: Value, b: Value | None = None, **options: float) -> Value:
