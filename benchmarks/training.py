@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tarry
+from tarry.model.core import products
 from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
@@ -120,6 +121,24 @@ def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12, batch_siz
     return {name: [times[index] for times in timed_rounds] for index, name in enumerate(methods)}
 
 
+def product_speedups(text, rounds=8):
+    """A dense step of size small with each kind of product, against PyTorch's default float32 product."""
+    variants = {"default": ("float32", False), "float32": ("float32", True), "auto": ("auto", True)}
+    runs, seconds, threshold = {}, {name: [] for name in variants}, products.MIN_MACS
+    for name, (precision, _) in variants.items():
+        model, settings = tarry.build(size="small", vocab_size=257), StepSettings(batch_size=8, precision=precision)
+        runs[name] = model, settings, Optimizer(model, settings, pretrained=False)
+    for step in range(1 + rounds):
+        rows = text[8 * 513 * step :][: 8 * 513].view(8, 513)
+        for name, (model, settings, optimizer) in runs.items():
+            products.MIN_MACS, start = threshold if variants[name][1] else math.inf, time.perf_counter()
+            accumulate_gradients(model, rows, next_token_loss, settings)
+            optimizer.clip()
+            optimizer.step(step)
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(map(truediv, seconds["default"][1:], times[1:])) for name, times in seconds.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
@@ -129,6 +148,8 @@ def main():
 
     with torch.no_grad():  # importing and compiling happen once, whatever is trained
         tarry.build(vocab_size=2).eval()(torch.zeros(1, 1, dtype=torch.long))
+    speedups = [f"precision={name} {ratio:.2f}" for name, ratio in product_speedups(text).items() if name != "default"]
+    print(f"speed of a step at size small, over PyTorch's default float32 products: {', '.join(speedups)}", flush=True)
     for size in ("tiny", "small"):
         seconds = step_times(text, size)
         ratios = {name: statistics.median(map(truediv, times, seconds["dense"])) for name, times in seconds.items()}

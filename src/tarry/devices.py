@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from tarry.errors import TarryError, first_line
 
@@ -24,8 +25,13 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def bfloat16_pays(device: torch.device) -> bool:
-    """Most CPUs emulate bfloat16 products, several times slower than they do float32 ones."""
+    """Whether a whole model should be bfloat16. On a CPU its activations stay float32, for the kernels."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a small tensor to a device. On CUDA, the host does not wait for the work that is already queued."""
+    return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())
 
 
 def fork_generators(device: torch.device) -> AbstractContextManager[None]:

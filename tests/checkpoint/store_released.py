@@ -17,13 +17,14 @@ from tarry.checkpoint.format import FORMAT_VERSION
 from tarry.testing import Subject
 from tarry.training.trainer import Trainer
 
-FOLDER = Path("tests/checkpoint/released", f"format-{FORMAT_VERSION}")  # relative, since a run records its data's path
+RELEASED = Path("tests/checkpoint/released")  # relative, since a run records its data's path
+FLOAT_FOLDER, INT8_FOLDER = RELEASED / "format-1", RELEASED / f"format-{FORMAT_VERSION}"
 SHAPE = {"width": 8, "heads": 2, "kv_heads": 1, "ffn_width": 8}
 RUN = {"layers": 2, "context": 16, "steps": 6, "checkpoint_every": 3, "validation_tokens": 64, "beta_warmup": 1}
 
 
 def store_model(folder, method, weights="float32", **settings):
-    subject = Subject(method, **SHAPE, vocab_size=33, **settings)
+    subject = Subject(method, **SHAPE | {"vocab_size": 33} | settings)
     subject.model.save(folder)
     if weights != "float32":
         subject.model = tarry.load(folder, weights=weights, device="cpu")
@@ -58,10 +59,11 @@ def store_run(folder, tokenizer):
 
 if __name__ == "__main__":
     for name in tarry.methods():
-        if not (FOLDER / "models" / name).exists():
-            store_model(FOLDER / "models" / name, name)
-    if not (rounded := FOLDER / "models" / "tied-int8").exists():
-        store_model(rounded, "sdt+satformer+eve", "int8", tied=True)
+        if not any(RELEASED.glob(f"*/models/{name}")):
+            store_model(FLOAT_FOLDER / "models" / name, name)
+    # Its rows have two groups of inputs. None is blocked, so no rounding of an input can differ between processors.
+    if not (quantized := INT8_FOLDER / "models" / "tied-int8").exists():
+        store_model(quantized, "dense", "int8", tied=True, width=72, head_size=4, layers=2)
     for name in ("bpe", "greedtok"):
-        if not (FOLDER / "runs" / name).exists():
-            store_run(FOLDER / "runs" / name, name)
+        if not (FLOAT_FOLDER / "runs" / name).exists():
+            store_run(FLOAT_FOLDER / "runs" / name, name)

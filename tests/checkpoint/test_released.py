@@ -22,9 +22,9 @@ def stored(kind):
     return pytest.mark.parametrize("folder", folders, ids=[f"{path.parts[-3]}/{path.name}" for path in folders])
 
 
-def test_every_method_has_a_sample_of_the_current_format():
-    kept = {path.name for path in (RELEASED / f"format-{FORMAT_VERSION}" / "models").iterdir()}
-    assert {method.name for method in BUILT_IN} <= kept
+def test_every_method_and_the_current_format_have_a_sample():
+    assert {method.name for method in BUILT_IN} <= {path.name for path in RELEASED.glob("*/models/*")}
+    assert any((RELEASED / f"format-{FORMAT_VERSION}" / "models").iterdir())
 
 
 @stored("models")

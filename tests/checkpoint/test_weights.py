@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -9,8 +10,9 @@ import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.checkpoint.tensors import distinct_state, fill, write_tensors
 from tarry.evaluation import machine
-from tarry.model.core.layers import dense_weight
+from tarry.model.core.layers import Embedding, Linear, allocate_matrices, dense_weight
 from tarry.model.core.losses import cross_entropy
+from tarry.model.core.weights import INT8
 from tarry.testing import Subject
 
 
@@ -37,6 +39,50 @@ def test_rounded_weights_run_natively_and_equal_the_same_values_in_float32(metho
     assert (model.weights, dequantized.weights, native.path) == (weights, "float32", "native")
     torch.testing.assert_close([native.logits] * 2, twins, atol=2e-4, rtol=0)
     assert 1e-4 < (native.logits - subject.logits(subject.ids)).abs().median() < 0.05
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (64, 64), (192, 128), (333, 128), (130, 100)])
+def test_int8_in_the_kernels_order_reads_back_as_plain_rows(shape):
+    integers, layer = torch.randint(-128, 128, shape, dtype=torch.int8), Embedding(*shape)
+    allocate_matrices(layer, INT8, torch.device("cpu"))
+    scales = torch.rand(layer.scales.shape).bfloat16()
+    layer.load_state_dict({"weight": integers, "scales": scales})
+    torch.testing.assert_close(dict(layer.state_dict()), {"weight": integers, "scales": scales}, atol=0, rtol=0)
+    expected = integers * scales.float().repeat_interleave(64, 1)[:, : shape[1]]
+    assert layer(torch.arange(shape[0])).equal(expected)
+    assert dense_weight(layer.bfloat16(), torch.float32).equal(expected), "a cast changed the scales"
+
+
+def test_one_half_of_one_channel_of_a_panel_is_one_cache_line():
+    layer, integers = Linear(64, 256), torch.full((256, 64), -128, dtype=torch.int8)
+    allocate_matrices(layer, INT8, torch.device("cpu"))
+    integers[128:, 5] = -128 + 15
+    layer.load_state_dict({"weight": integers, "scales": torch.ones(256)})
+    first, *_, last = (layer.weight.data_ptr() + layer.weight.flatten().nonzero().flatten()).tolist()
+    assert (first % 64, last - first) == (0, 63)
+
+
+@torch.no_grad()
+def test_a_wide_int8_model_of_format_1_opens_with_the_same_weights(tmp_path):
+    subject = Subject("dense", width=128, ffn_width=192, tied=True)
+    subject.model.save(tmp_path)
+    tensors = {name: x.clone() for name, x in load_file(tmp_path / "model.safetensors").items()}
+    for name in [name for name, x in tensors.items() if x.ndim == 2]:
+        scales = (tensors[name].abs().amax(1) / 127).bfloat16().float()
+        integers = (tensors[name] / scales[:, None]).round().clamp(-127, 127).to(torch.int8)
+        tensors |= {name: integers, name.replace("weight", "scales"): scales}
+        subject.model.get_parameter(name).copy_(integers * scales[:, None])
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["format_version"] == 1
+    (tmp_path / "config.json").write_text(json.dumps(config | {"weights": "int8"}))
+
+    model = tarry.load(tmp_path, device="cpu")
+    assert dense_weight(model.blocks[1].ffn.up, torch.float32).equal(subject.model.blocks[1].ffn.up.weight)
+    assert (model(subject.ids).logits - subject.logits(subject.ids)).abs().mean() < 0.05
+    model.save(tmp_path / "again")
+    assert json.loads((tmp_path / "again/config.json").read_text())["format_version"] == 2
+    assert tarry.load(tmp_path / "again", device="cpu")(subject.ids).logits.equal(model(subject.ids).logits)
 
 
 def test_int8_takes_a_quarter_with_stand_ins_and_the_tied_head(tmp_path):

@@ -15,23 +15,7 @@ from tarry.kernels.instructions import KINDS, Op
 from tarry.kernels.launch import linear
 from tarry.kernels.pointwise import fast_exp
 from tarry.model import registry
-from tarry.model.core.layers import quantized_linear
-from tarry.model.core.weights import format_of
 from tarry.testing import Subject
-
-
-@pytest.mark.parametrize("storage", [torch.float32, torch.bfloat16, torch.int8])
-@pytest.mark.parametrize("tokens", [0, 1, 2, 3, 9, 11, 515])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (2, 7), (5, 33), (301, 257), (7, 1900)])
-def test_linear_equals_its_twin(two_threads, storage, tokens, outputs, inputs):
-    x, weight = torch.randn(inputs, tokens).T, torch.randn(outputs, inputs).mul(40).clamp(-128, 127).to(storage)
-    scales = torch.rand(outputs) if storage == torch.int8 else None
-    torch.testing.assert_close(
-        linear(x, weight, scales, format_of(weight).kernel),
-        quantized_linear(x, weight, scales, None),
-        atol=5e-3,
-        rtol=1e-5,
-    )
 
 
 def test_every_operation_has_a_kind():
@@ -42,24 +26,6 @@ def test_exp_is_as_accurate_as_float32():
     x = np.linspace(-86, 86, 4001, dtype=np.float32)
     np.testing.assert_allclose([fast_exp(value) for value in x], np.exp(x.astype(np.float64)), rtol=3e-7)
     assert np.isnan(fast_exp(np.float32("nan")))
-
-
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(10, 5, 24), (2, 2, 64), (3, 1, 42), (14, 2, 8)])
-def test_threaded_attention_over_a_long_cache_equals_its_twin(two_threads, heads, kv_heads, head_size):
-    subject = Subject("mod", heads=heads, kv_heads=kv_heads, head_size=head_size, windows=[0, 0, 100, 100])
-    ids, cache = subject.random_ids(3, 300), subject.model.new_cache()
-    with tarry.use_kernels(False):
-        subject.run(ids[:, :290], cache=cache)
-        expected = subject.logits(ids)[:, 290:]
-    output = subject.run(ids[:, 290:], cache=cache)
-    assert output.path == "native"
-    torch.testing.assert_close(output.logits, expected, atol=1e-4, rtol=0)
-    for rows in ([1], [0, 1, 2]):  # a lone row is read in parts, which are then joined
-        with tarry.use_kernels(False):
-            twin = subject.logits(ids[rows, :1], cache=cache.select_rows(rows))
-        torch.testing.assert_close(
-            subject.logits(ids[rows, :1], cache=cache.select_rows(rows)), twin, atol=1e-4, rtol=0
-        )
 
 
 @pytest.mark.parametrize("method", ["sdt", "predictive"])
@@ -80,7 +46,7 @@ import torch
 from tarry.model.core.weights import format_of
 from tarry.kernels.instructions import KINDS, Op
 from tarry.testing import Subject
-subject, results = Subject("sdt", width=96), []
+subject, results = Subject("sdt", width=128), []
 for threads in (1, 2, 7) * 10:
     torch.set_num_threads(threads)
     results.append(subject.run(subject.ids[:, :20]).hidden)

@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tarry
 from tarry.devices import choose_device
@@ -145,3 +146,36 @@ def test_a_model_in_bfloat16_stays_close(method):
     with torch.no_grad():
         logits = torch.cat([subject.model(part, budget=1, cache=cache).logits for part in subject.ids.split(11, 1)], 1)
     assert (logits - expected).abs().median() < 0.05 * expected.abs().mean()  # a few tokens may change experts
+
+
+class OutputBytes(TorchDispatchMode):
+    """Counts the bytes of the new tensors that operations return. Attention counts as fused, as it is on a GPU."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not func.is_view and not func._schema.is_mutable:
+            self.total += result.nbytes
+        return result
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("method", ["dense", "satformer"])
+@torch.no_grad()
+def test_a_decoding_step_in_pytorch_neither_waits_for_the_device_nor_copies_the_cache(method, rows):
+    def step_bytes(device, context):
+        model = tarry.build(method, vocab_size=9, windows=[0, 0, 50, 50]).eval().to(device)
+        cache, ids = model.new_cache(), torch.zeros(rows, context, dtype=torch.long)
+        model(ids, cache=cache)
+        model(ids[:, :1], cache=cache)  # This step may grow the cache.
+        with OutputBytes() as counter:
+            model(ids[:, :1], cache=cache)
+        return counter.total
+
+    assert step_bytes("meta", 100) > 0  # Reading a value from the meta device would raise.
+    assert step_bytes("cpu", 100) == step_bytes("cpu", 400)
+
+
+def test_a_gpu_takes_the_loss_of_many_tokens_at_once():
+    assert next(head_losses.chunks(4096, 151_936, torch.device("cuda"))).stop > 800

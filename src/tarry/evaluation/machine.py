@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tarry.kernels.isa import instruction_set
+
 PROBE_BYTES = 1 << 28  # much larger than a processor's caches
 
 
@@ -21,7 +23,7 @@ def describe_device(device: torch.device) -> str:
     name = platform.processor() or platform.machine()
     with suppress(OSError):
         name = next(iter(re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())), name)
-    return f"{name}, {torch.get_num_threads()} threads"
+    return f"{name} ({instruction_set().name}), {torch.get_num_threads()} threads"
 
 
 def read_bandwidth(device: torch.device) -> float:

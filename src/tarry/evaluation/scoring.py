@@ -37,7 +37,7 @@ def score_rows(
             hidden, targets = output.hidden.flatten(0, 1), batch[:, 1:].flatten().to(model.device)
             chunk_losses = [  # the logits of a whole batch would take too much memory
                 float(F.cross_entropy(model.head(hidden[chunk]).float(), targets[chunk], reduction="sum"))
-                for chunk in chunks(len(hidden), model.head.out_features)
+                for chunk in chunks(len(hidden), model.head.out_features, hidden.device)
             ]
             totals.add(output, len(hidden), sum(chunk_losses))
             if tokenizer:

@@ -45,7 +45,7 @@ class MonteCarlo:
                 ]
                 metrics = [
                     metrics_from_logits((head(hidden[chunk]) for hidden in hidden_states), targets[chunk])
-                    for chunk in chunks(len(targets), 4 * head.out_features)
+                    for chunk in chunks(len(targets), 4 * head.out_features, targets.device)
                 ]
             yield from metrics
 

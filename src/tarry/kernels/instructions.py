@@ -110,8 +110,9 @@ BLOCK = np.dtype(_integers("first", "count", "first_task", "tasks", "partials", 
 # These are the addresses of the functions in `simd/`, and what their callers must know of the instruction set.
 LIBRARY = np.dtype(
     [
-        *_integers("lanes", "integer_bytes", "group_bytes", "stream_tokens", "has_bfloat16"),
-        *_integers("multiply_float32", "multiply_bfloat16", "multiply_int8", "stream_int8", "multiply_packed"),
+        *_integers("lanes", "integer_bytes", "group_bytes", "stream_tokens"),
+        *_integers("multiply_float32", "multiply_bfloat16", "multiply_rounded"),
+        *_integers("multiply_int8", "stream_int8", "multiply_packed"),
         *_integers("pack_int8", "pack_keys", "quantize_int8", "quantize_bfloat16", "softmax", "merge"),
     ]
 )

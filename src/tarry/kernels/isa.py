@@ -10,6 +10,7 @@ from tarry.errors import TarryError
 from tarry.kernels.formats import INPUT_GROUP, Storage, blocked_rows
 
 VARIABLE = "TARRY_ISA"
+MIN_ROUNDED_INPUTS = 256  # With fewer, adding up the lanes takes much of the time, so bfloat16 products gain little.
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class InstructionSet:
         """The room, in floats, for a token's inputs to a matrix once quantized. It is 0 if they stay float32."""
         if storage == Storage.INT8 and blocked_rows(outputs, inputs):
             return inputs // INPUT_GROUP * self.group_bytes // 4
-        if storage == Storage.BFLOAT16 and self.has_bfloat16:
+        if storage == Storage.BFLOAT16 and self.has_bfloat16 and inputs >= MIN_ROUNDED_INPUTS:
             return (inputs + -inputs % self.lanes) // 2
         return 0
 
@@ -85,6 +86,16 @@ def supported() -> list[str]:
         for isa in INSTRUCTION_SETS.values()
         if isa.architecture in ("", architecture) and all(map(features.get, isa.features))
     ]
+
+
+def cpu_has_bfloat16() -> bool:
+    return instruction_set().has_bfloat16
+
+
+def is_zen_with_avx512() -> bool:
+    import llvmlite.binding as llvm
+
+    return "avx512" in supported() and llvm.get_host_cpu_name().startswith("znver")
 
 
 def instruction_set() -> InstructionSet:

@@ -97,7 +97,7 @@ def linear(frame: Any, at: int, end: int, tokens: Any, count: int, task: int, ta
             int64s(workspace + OUTS)[nth] = step.out + tokens[start + nth] * step.out_stride
         if step.storage != Storage.INT8:
             weights = step.b + first * step.size * step.storage
-            _multiply_rows(library, weights, step.storage, step.size, first, last, count, workspace)
+            _multiply_rows(library, step, weights, first, last, count, workspace)
             continue
         blocked = blocked_rows(step.width, step.size)
         for panel in range(first, min(last, blocked), PANEL):
@@ -108,7 +108,7 @@ def linear(frame: Any, at: int, end: int, tokens: Any, count: int, task: int, ta
             bottom = min(last, top + PLAIN_ROWS)
             for row in range(top, bottom):
                 read_row(workspace + BUFFER + 4 * step.size * (row - top), step, row, step.width, step.size)
-            _multiply_rows(library, workspace + BUFFER, np.int64(4), step.size, top, bottom, count, workspace)
+            _multiply_rows(library, step, workspace + BUFFER, top, bottom, count, workspace)
 
 
 @kernel(inline=True)
@@ -119,12 +119,14 @@ def _nearest_cut(step: Any, row: int) -> int:
 
 
 @kernel()
-def _multiply_rows(
-    library: Any, weights: int, storage: int, size: int, first: int, last: int, count: int, workspace: int
-) -> None:
-    """`weights` is the address of the row `first`."""
-    function = library.multiply_float32 if storage == Storage.FLOAT32 else library.multiply_bfloat16
-    input_bytes, stride = storage if library.has_bfloat16 else 4, size * storage
+def _multiply_rows(library: Any, step: Any, weights: int, first: int, last: int, count: int, workspace: int) -> None:
+    """`weights` is the address of the row `first`. Those of int8 have been dequantized."""
+    function, storage, input_bytes = library.multiply_float32, 4, 4
+    if step.storage == Storage.BFLOAT16:
+        function, storage, input_bytes = (
+            (library.multiply_rounded, 2, 2) if step.d else (library.multiply_bfloat16, 2, 4)
+        )
+    size, stride = step.size, step.size * storage
     block = 64 * -(-size // (64 * -(-size * input_bytes // ROW_BLOCK_BYTES)))
     # A single tile runs along whole rows, since a sequential read is fastest.
     tiles = -(-count // TILE_TOKENS)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tarry.devices import send
 from tarry.errors import TarryError
 from tarry.kernels.formulas import uniform_hash
 from tarry.model.config import ModelConfig
@@ -133,7 +134,7 @@ class Decoder(nn.Module):
         data_init: bool = False,
     ) -> tuple[Tensor, Trace]:
         """Packs the tokens and runs them eagerly. Returns the final hidden states [tokens, width] and the trace."""
-        start = None if cache is None else torch.tensor(cache.lengths, device=self.device)
+        start = None if cache is None else send(torch.from_numpy(cache.lengths), self.device)
         layout = Layout.of(input_ids, mask, start)
         trace = Trace((input_ids.shape[0], input_ids.shape[1]))
         if layout.size == 0:
@@ -149,7 +150,7 @@ class Decoder(nn.Module):
         )
         packed = self.run_packed(ids, layout, ctx)
         if cache is not None:
-            cache.advance(layout.counts.tolist())
+            cache.advance(layout.row_counts())
         return packed, trace
 
     def policy_for(self, rows: int, budget: Any, hold: Any) -> Policy:
@@ -162,7 +163,7 @@ class Decoder(nn.Module):
 
     def seed_for(self, rows: int, seed: Any) -> Seed:
         seeds = [value % 2**32 for value in _for_each_row("seed", seed, rows)]
-        return seeds[0] if len(seeds) == 1 else torch.tensor(seeds, device=self.device)
+        return seeds[0] if len(seeds) == 1 else send(torch.tensor(seeds), self.device)
 
     def new_cache(self) -> Cache:
         return Cache(self.config, self.depth.positions_per_token)

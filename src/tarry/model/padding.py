@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tarry.devices import send
 from tarry.errors import TarryError
 
 
@@ -30,7 +31,7 @@ def checked_inputs(
                 f"token id {lowest if lowest < 0 else highest} is outside the vocabulary of {vocab_size}; "
                 "use the model's own tokenizer"
             )
-    return input_ids.to(device), None if mask is None else mask.to(device)
+    return send(input_ids, device), None if mask is None else send(mask, device)
 
 
 def repeat_positions(input_ids: Tensor, mask: Tensor | None, repeats: int) -> tuple[Tensor, Tensor | None]:

@@ -17,11 +17,12 @@ from tarry.checkpoint.loading import read_config
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.tokenizing import TRAINERS
+from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.layers import INIT_STD, matrices
-from tarry.model.core.losses import LOGITS_AT_ONCE
+from tarry.model.core.losses import logits_at_once
 from tarry.model.core.shape import Shape
 from tarry.settings import flatten, last_value
 from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors, weight_memory
@@ -72,7 +73,11 @@ def dry_run(
             vocab_size = Tokenizer.load(data_settings.tokenizer).vocab_size
             config = ModelConfig.parse(method, config.values(), {"vocab_size": vocab_size})
     length = train_settings.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
-    return _estimate(config, train_settings, length, pretrained=base is not None, processes=processes)
+    # The run may be meant for another machine, so a GPU that is named need not be here.
+    is_cpu = (choose_device().type if train_settings.device == "auto" else train_settings.device).startswith("cpu")
+    return _estimate(
+        config, train_settings, length, base is not None, processes, torch.device("cpu" if is_cpu else "cuda")
+    )
 
 
 def _base_config(source: str | Path, settings: Mapping[str, Any]) -> ModelConfig:
@@ -88,7 +93,7 @@ def _base_config(source: str | Path, settings: Mapping[str, Any]) -> ModelConfig
 
 
 def _estimate(
-    config: ModelConfig, settings: StepSettings, length: int, pretrained: bool, processes: int
+    config: ModelConfig, settings: StepSettings, length: int, pretrained: bool, processes: int, device: torch.device
 ) -> dict[str, Any]:
     with torch.random.fork_rng(devices=[]), use_kernels(False):
         model = _model_with_shared_buffer(config)
@@ -105,7 +110,7 @@ def _estimate(
     pass_tokens = micro_batch_size * length
     activation_bytes = pass_tokens * (long.saved_bytes - short.saved_bytes) // (LONG_LENGTH - SHORT_LENGTH)
     # The loss holds three float32 tensors as large as one chunk of logits, and a gradient for the head.
-    loss_bytes = 3 * 4 * min(LOGITS_AT_ONCE, pass_tokens * config.shape.vocab_size) + model.head.weight.nbytes
+    loss_bytes = 3 * 4 * min(logits_at_once(device), pass_tokens * config.shape.vocab_size) + model.head.weight.nbytes
     memory = weight_memory(model, settings, pretrained, processes) | {"activations": activation_bytes + loss_bytes}
     return {
         "method": config.method,

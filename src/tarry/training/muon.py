@@ -24,12 +24,12 @@ NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_ITERATIONS = 5
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
     """Bring every singular value of matrices [count, rows, columns] near 1."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices  # A wide matrix has the smaller X Xᵀ.
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = x.bfloat16() if bfloat16_pays(x.device) else x
+    x = x.bfloat16() if in_bfloat16 or bfloat16_pays(x.device) else x
     a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(NEWTON_SCHULZ_ITERATIONS):
         gram = x @ x.mT
@@ -39,7 +39,9 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float = 0.95) -> None:
+    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float = 0.95, in_bfloat16: bool = False) -> None:
+        """A GPU that has bfloat16 always iterates in it. `in_bfloat16` makes a CPU do so too."""
+        self.in_bfloat16 = in_bfloat16
         super().__init__(groups, {"momentum": momentum})
 
     @torch.no_grad()
@@ -51,7 +53,7 @@ class Muon(torch.optim.Optimizer):
                     weights_by_shape[weight.shape].append(weight)
             for (rows, columns), weights in weights_by_shape.items():
                 updates = torch.stack([full_tensor(self._nesterov(weight, group["momentum"])) for weight in weights])
-                updates = orthogonalise(updates)
+                updates = orthogonalise(updates, self.in_bfloat16)
                 for weight, update in zip(weights, updates, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.sub_(shard_like(weight, update), alpha=group["lr"] * max(1, rows / columns) ** 0.5)

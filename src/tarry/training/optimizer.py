@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tarry.devices import bfloat16_pays
+from tarry.kernels.isa import cpu_has_bfloat16
 from tarry.model.core.block import ParameterGroup
 from tarry.model.decoder import Decoder
 from tarry.training.muon import Muon
@@ -15,6 +17,16 @@ from tarry.training.settings import StepSettings
 from tarry.training.shards import full_tensor, is_sharded, shard_like
 
 MASTER_WEIGHT_KEY = "float32"  # A checkpoint stores a master weight under this key, beside the optimiser's own state.
+MIN_BFLOAT16_WIDTH = 256  # On a CPU, a narrower model loses as much to conversions as its products gain.
+
+
+def trains_in_bfloat16(model: Decoder, settings: StepSettings) -> bool:
+    """Most CPUs emulate bfloat16 products, several times slower than they do float32 ones."""
+    if settings.precision != "auto":
+        return settings.precision == "bfloat16"
+    if model.device.type == "cpu":
+        return model.config.shape.width >= MIN_BFLOAT16_WIDTH and cpu_has_bfloat16()
+    return bfloat16_pays(model.device)
 
 
 def rate_factor(step: int, settings: StepSettings) -> float:
@@ -88,7 +100,9 @@ class Optimizer:
                 {"params": masters, "lr": peak_rate, "peak_lr": peak_rate, "weight_decay": decay}
             )
         self._optimizers: list[torch.optim.Optimizer] = [
-            Muon(groups) if algorithm == "muon" else torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+            Muon(groups, in_bfloat16=trains_in_bfloat16(model, settings) and cpu_has_bfloat16())
+            if algorithm == "muon"
+            else torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
             for algorithm, groups in param_groups.items()
         ]
 

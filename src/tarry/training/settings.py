@@ -57,7 +57,7 @@ class StepSettings(Settings):
     clip: PositiveFloat = 1.0
     """The gradient norm at which each parameter group is clipped."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The dtype of matrix products; auto is bfloat16 on a GPU that supports it. Weights stay float32."""
+    """The dtype of matrix products; auto is bfloat16 where that is faster. Weights stay float32."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     seed: int = Field(default=0, ge=0, lt=2**63)

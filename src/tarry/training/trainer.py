@@ -21,14 +21,14 @@ import torch
 from torch import Tensor, nn
 
 from tarry.checkpoint.model import Model
-from tarry.devices import bfloat16_pays, fork_generators, seed_generators
+from tarry.devices import fork_generators, seed_generators
 from tarry.errors import TarryError
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.trace import Measure
 from tarry.progress import progress_bar
 from tarry.training.data import Objective, TrainingData
 from tarry.training.folder import RunFolder
-from tarry.training.optimizer import Optimizer, rate_factor
+from tarry.training.optimizer import Optimizer, rate_factor, trains_in_bfloat16
 from tarry.training.parallel import Parallelism, parallelise
 from tarry.training.process_group import ProcessGroup
 from tarry.training.settings import StepSettings
@@ -172,7 +172,7 @@ def accumulate_gradients(
     Every process passes the whole batch, computes its share, and receives the results for the whole batch.
     """
     parallelism = parallelism or Parallelism()
-    use_bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and bfloat16_pays(model.device))
+    use_bfloat16 = trains_in_bfloat16(model, settings)
     local_losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
     local_stats = RoutingStats()
     local_measures: list[Measure] = []

@@ -23,9 +23,9 @@ from tarry.kernels.simd import blocks, packing, quantizing, rows, softmax
 from tarry.kernels.simd.builder import Builder, Prefetcher, Value
 
 FUNCTIONS: list[Callable[..., None]] = [
-    *(rows.multiply_float32, rows.multiply_bfloat16, blocks.multiply_int8, blocks.stream_int8, blocks.multiply_packed),
-    *(packing.pack_int8, packing.pack_keys, quantizing.quantize_int8, quantizing.quantize_bfloat16),
-    *(softmax.softmax, softmax.merge),
+    *(rows.multiply_float32, rows.multiply_bfloat16, rows.multiply_rounded),
+    *(blocks.multiply_int8, blocks.stream_int8, blocks.multiply_packed, packing.pack_int8, packing.pack_keys),
+    *(quantizing.quantize_int8, quantizing.quantize_bfloat16, softmax.softmax, softmax.merge),
 ]
 
 _engines: list[Any] = []  # An engine owns the memory of its machine code.
@@ -82,7 +82,7 @@ def load_library(isa: InstructionSet) -> NDArray[np.void]:
     engine.finalize_object()
     _engines.append(engine)
     table = np.zeros(1, LIBRARY)
-    for name in ("lanes", "integer_bytes", "group_bytes", "stream_tokens", "has_bfloat16"):
+    for name in ("lanes", "integer_bytes", "group_bytes", "stream_tokens"):
         table[name] = getattr(isa, name)
     for function in FUNCTIONS:
         table[function.__name__] = engine.get_function_address(function.__name__)

@@ -22,15 +22,22 @@ class Rows(NamedTuple):
 
 
 def multiply_float32(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher) -> None:
-    _multiply(b, rows, tokens, prefetcher, 4)
+    _multiply(b, rows, tokens, prefetcher, (4, 4))
 
 
 def multiply_bfloat16(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher) -> None:
-    """The inputs are bfloat16 if the processor can multiply those, and otherwise float32."""
-    _multiply(b, rows, tokens, prefetcher, 2)
+    """The weights are widened, and the inputs are float32."""
+    _multiply(b, rows, tokens, prefetcher, (2, 4))
 
 
-def _multiply(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher, weight_bytes: int) -> None:
+def multiply_rounded(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher) -> None:
+    """The weights and the inputs are both bfloat16. Only a processor that can multiply those calls it."""
+    if b.isa.has_bfloat16:
+        _multiply(b, rows, tokens, prefetcher, (2, 2))
+
+
+def _multiply(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher, sizes: tuple[int, int]) -> None:
+    """`sizes` has the bytes of a weight and of an input."""
     for inputs, outs in tokens.tiles(b):
         band = 4 if 5 * len(inputs) < b.isa.registers else 2
         whole = rows.number - rows.number % band
@@ -40,18 +47,24 @@ def _multiply(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher, we
             with b.loop(start, stop, size) as top, b.loop(0, rows.depth, rows.block) as done:
                 weights = [rows.address + (top + row) * rows.stride for row in range(size)]
                 end = (done + rows.block).minimum(rows.depth)
-                totals = _dots(b, weights, inputs, done, end, prefetcher, weight_bytes)
+                totals = _dots(b, weights, inputs, done, end, prefetcher, sizes)
                 for adds in b.cases((rows.adds + done).minimum(1), (0, 1)):
                     for out, total in zip(outs, totals, strict=True):
                         b.store(total + b.load(total.type, out, 4 * top) if adds else total, out, 4 * top)
 
 
 def _dots(
-    b: Builder, rows: list[Value], inputs: list[Value], start: Value, end: Value, ahead: Prefetcher, weight_bytes: int
+    b: Builder,
+    rows: list[Value],
+    inputs: list[Value],
+    start: Value,
+    end: Value,
+    ahead: Prefetcher,
+    sizes: tuple[int, int],
 ) -> list[Value]:
     """For each token, the vector of its products with the rows."""
-    in_pairs = weight_bytes == 2 and b.isa.has_bfloat16
-    dot, values, input_bytes = (dot_bfloat16, 2 * b.isa.lanes, 2) if in_pairs else (dot_floats, b.isa.lanes, 4)
+    weight_bytes, input_bytes = sizes
+    dot, values = dot_bfloat16 if input_bytes == 2 else dot_floats, 4 * b.isa.lanes // input_bytes
     sums = [[Variable(b.constant(b.floats, 0)) for _ in rows] for _ in inputs]
 
     def step(index: Value, read: Callable[[Value, int], Value]) -> None:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import nullcontext
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from tarry.model.core.block import FullPrecision
@@ -19,6 +20,8 @@ from tarry.model.core.tokens import Layout
 
 PAD_POSITION = 2**31 - 1  # Padding comes after every query, so the causal mask hides it.
 QUERY_CHUNK = 512  # A mask for all queries at once would grow with the square of the length.
+# cuDNN is left out where lengths vary, because it makes a new plan for each.
+ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Rotary(FullPrecision):
@@ -59,24 +62,44 @@ def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-@dataclass(frozen=True, eq=False)
 class KVView:
     """The keys and values that queries may attend to, padded to the longest row."""
 
-    keys: Tensor  # [rows, entries, kv_heads, head_size]
-    values: Tensor
-    positions: Tensor  # [rows, entries]
-    layout: Layout | None = None  # This is set when the entries are exactly these tokens, with none from a cache.
+    def __init__(self, keys: Tensor, values: Tensor, positions: Tensor, layout: Layout | None = None) -> None:
+        self._padded = keys, values, positions
+        self.layout = layout  # This is set when the entries are exactly these tokens, with none from a cache.
 
-    @staticmethod
-    def of(buffers: Sequence[TokenBuffer], dtype: torch.dtype) -> "KVView":
+    @property
+    def keys(self) -> Tensor:
+        """[rows, entries, kv_heads, head_size]"""
+        return self._padded[0]
+
+    @property
+    def values(self) -> Tensor:
+        return self._padded[1]
+
+    @property
+    def positions(self) -> Tensor:
+        """[rows, entries]"""
+        return self._padded[2]
+
+
+class CachedKV(KVView):
+    """A view of each row's cache. Padding copies it, so that waits until something asks for the padded tensors."""
+
+    def __init__(self, buffers: Sequence[TokenBuffer], dtype: torch.dtype, is_step: bool = False) -> None:
         """Rows that were filled under different autocast settings differ in type, so all are read as `dtype`."""
-        rows = [(*(x[: len(kv)].to(dtype) for x in kv.tensors), kv.positions[: len(kv)]) for kv in buffers]
-        if len(rows) == 1 and not torch.is_grad_enabled():  # Autograd would object to later writes to the storage.
-            keys, values, positions = rows[0]
-            return KVView(keys[None], values[None], positions[None])
-        all_keys, all_values, all_positions = map(list, zip(*rows, strict=True))
-        return KVView(
+        self.layout, self.dtype = None, dtype
+        self.is_step = is_step  # whether this call added at most one token to each row
+        self.rows = [(*(x[: len(kv)].to(dtype) for x in kv.tensors), kv.positions[: len(kv)]) for kv in buffers]
+
+    @cached_property
+    def _padded(self) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
+        if len(self.rows) == 1 and not torch.is_grad_enabled():  # Autograd would object to later writes to the storage.
+            keys, values, positions = self.rows[0]
+            return keys[None], values[None], positions[None]
+        all_keys, all_values, all_positions = map(list, zip(*self.rows, strict=True))
+        return (
             pad_sequence(all_keys, batch_first=True),
             pad_sequence(all_values, batch_first=True),
             pad_sequence(all_positions, batch_first=True, padding_value=PAD_POSITION),
@@ -95,7 +118,7 @@ def write_kv(keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, 
         for row, tokens in layout.row_slices():
             buffers[row].append(layout.position[tokens], keys[tokens], values[tokens])
         if sum(map(len, buffers)) > layout.size:
-            return KVView.of(buffers, values.dtype)
+            return CachedKV(buffers, values.dtype, layout.longest == 1)
     return KVView(layout.to_rows(keys), layout.to_rows(values), layout.to_rows(layout.position, PAD_POSITION), layout)
 
 
@@ -106,6 +129,27 @@ def attend(queries: Tensor, layout: Layout, views: KVViews, window: int) -> tupl
     Returns the result, of the same shape, and the number of keys that each query attended to.
     """
     kv = views[0] if len(views) == 1 else _concatenate(views)
+    with sdpa_kernel(ANY_LENGTH) if queries.is_cuda and not torch.is_grad_enabled() else nullcontext():
+        if isinstance(kv, CachedKV) and kv.is_step and layout.longest == 1 and not torch.is_grad_enabled():
+            return _attend_in_place(queries.to(kv.dtype), layout, kv, window)
+        return _attend_padded(queries, layout, kv, window)
+
+
+def _attend_in_place(queries: Tensor, layout: Layout, kv: CachedKV, window: int) -> tuple[Tensor, Tensor]:
+    """One query for each row, which reads its cache where it lies. A row's entries all come before its query."""
+    outputs, key_counts = [], []
+    for row, token in layout.row_slices():
+        keys, values, positions = (x[-window:] for x in kv.rows[row])
+        visible = (positions > layout.position[token] - window)[None] if window else None
+        # The heads that share a key/value head take the place of time, so that no kernel needs copies of the keys.
+        grouped = queries[token].unflatten(1, (keys.shape[1], -1))
+        keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+        outputs.append(F.scaled_dot_product_attention(grouped, keys, values, visible))
+        key_counts.append(layout.row.new_full((1,), len(positions)) if visible is None else visible.sum(1))
+    return torch.cat(outputs).flatten(1, 2), torch.cat(key_counts)
+
+
+def _attend_padded(queries: Tensor, layout: Layout, kv: KVView, window: int) -> tuple[Tensor, Tensor]:
     padded = layout.to_rows(queries.to(kv.keys.dtype))
     if kv.layout is layout and not window:
         return layout.from_rows(_fused_attention(padded, kv, None)), layout.column + 1
@@ -126,7 +170,10 @@ def attend(queries: Tensor, layout: Layout, views: KVViews, window: int) -> tupl
 def attention_shares(views: KVViews, queries: Tensor, layout: Layout, window: int) -> Tensor:
     """[tokens, views]: the share of attention that each view gets, averaged over heads."""
     one_hots = torch.eye(len(views)).to(views[0].values)
-    labelled = (replace(kv, values=x.expand(*kv.keys.shape[:3], -1)) for kv, x in zip(views, one_hots, strict=True))
+    labelled = (
+        KVView(kv.keys, x.expand(*kv.keys.shape[:3], -1), kv.positions, kv.layout)
+        for kv, x in zip(views, one_hots, strict=True)
+    )
     return attend(queries, layout, tuple(labelled), window)[0].mean(1)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tarry.model.core import products
 from tarry.model.core.dispatch import is_plain, kernels_allowed, primitive
 from tarry.model.core.weights import FORMATS_BY_DTYPE, INT8, SCALES_TYPE, WeightFormat, dequantize, format_of
 
@@ -80,7 +81,11 @@ class Linear(_Matrix, nn.Linear):
 
             output = linear(input, weight, scales, FORMATS_BY_DTYPE[weight.dtype].kernel)
             return output if self.bias is None else output + self.bias
-        return quantized_linear(input, weight, scales, self.bias) if narrower else super().forward(input)
+        return (
+            quantized_linear(input, weight, scales, self.bias)
+            if narrower
+            else products.linear(input, weight, self.bias)
+        )
 
 
 class Embedding(_Matrix, nn.Embedding):

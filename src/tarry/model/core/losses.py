@@ -8,14 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tarry.model.core.layers import dense_weight
+from tarry.model.core.products import linear
 
 LOGITS_AT_ONCE = 1 << 23
+GPU_LOGITS_AT_ONCE = 1 << 27  # A GPU is busy only with a thousand tokens or so, even of a large vocabulary.
 
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # float32 logits [chunk, vocabulary] and the chunk's slice -> a loss
 
 
-def chunks(tokens: int, vocab_size: int) -> Iterator[slice]:
-    size = max(1, LOGITS_AT_ONCE // vocab_size)
+def logits_at_once(device: torch.device) -> int:
+    return LOGITS_AT_ONCE if device.type == "cpu" else GPU_LOGITS_AT_ONCE
+
+
+def chunks(tokens: int, vocab_size: int, device: torch.device) -> Iterator[slice]:
+    size = max(1, logits_at_once(device) // vocab_size)
     return (slice(start, start + size) for start in range(0, tokens, size))
 
 
@@ -33,7 +39,7 @@ def for_each_token(head: nn.Linear, hidden: Tensor, function: ChunkLoss) -> Tens
     # Small results allocated among the large logits would fragment the heap, so this is filled in place.
     values = hidden.new_empty(len(hidden), dtype=torch.float32)
     with torch.no_grad():
-        for chunk in chunks(len(hidden), head.out_features):
+        for chunk in chunks(len(hidden), head.out_features, hidden.device):
             values[chunk] = function(head(hidden[chunk]).float(), chunk)
     return values
 
@@ -65,15 +71,15 @@ class _HeadLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, loss: ChunkLoss) -> Tensor:
         total, hidden_gradient = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for chunk in chunks(len(hidden), len(weight)):
-            logits = F.linear(hidden[chunk], weight).float().requires_grad_()
+        for chunk in chunks(len(hidden), len(weight), hidden.device):
+            logits = linear(hidden[chunk], weight).float().requires_grad_()
             with torch.enable_grad():
                 value = loss(logits, chunk)
             gradient = torch.autograd.grad(value, logits)[0].to(weight.dtype)
             total += value.detach()
-            hidden_gradient[chunk] = gradient @ weight
+            hidden_gradient[chunk] = linear(gradient, weight.T)
             if weight_gradient is not None:
-                weight_gradient += gradient.T @ hidden[chunk]
+                weight_gradient += linear(gradient.T, hidden[chunk].T)
         ctx.save_for_backward(hidden_gradient, weight_gradient)
         return total
 

@@ -66,11 +66,14 @@ class Layout:
         """[rows, longest, ...] -> [tokens, ...]."""
         return padded.flatten(0, 1) if self.rectangular else padded[self.row, self.column]
 
+    def row_counts(self) -> list[int]:
+        """`counts` on the host, which waits for a GPU only if they differ."""
+        return [self.longest] * self.rows if self.rectangular else self.counts.tolist()
+
     def row_slices(self) -> list[tuple[int, slice]]:
         """Each row that has tokens here, with the slice of the packed tokens that is that row's."""
-        counts = [self.longest] * self.rows if self.rectangular else self.counts.tolist()
         slices, start = [], 0
-        for row, count in enumerate(counts):
+        for row, count in enumerate(self.row_counts()):
             if count:
                 slices.append((row, slice(start, start + count)))
             start += count

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tarry.model.core.attention import PAD_POSITION, KVView
+from tarry.model.core.attention import PAD_POSITION, CachedKV, KVView
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.dispatch import primitive
@@ -116,7 +116,7 @@ def reflect_and_write_kv(
         empty = keys.new_empty(layout.rows, 0, *keys.shape[1:])
         old = KVView(empty, empty, empty[..., 0, 0].int())
     else:
-        old = KVView.of([slot.kv for slot in slots], keys.dtype)
+        old = CachedKV([slot.kv for slot in slots], keys.dtype)
     earlier, size = old.keys.transpose(1, 2), min(BLOCK, layout.longest)
     k, v, w, b = (to_blocks(x, layout, size) for x in (keys, values, directions, betas.unsqueeze(-1)))
     if layout.longest == 1:

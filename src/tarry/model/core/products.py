@@ -1,0 +1,60 @@
+"""Float32 matrix products with gradients, through oneDNN where that is faster than PyTorch's default."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from tarry.kernels.isa import is_zen_with_avx512
+from tarry.model.core.dispatch import is_plain
+
+MIN_MACS = 1 << 25  # oneDNN compiles a kernel for each new shape, which a smaller product would not repay.
+
+
+@cache
+def onednn_pays() -> bool:
+    """The default is MKL, which uses AVX-512 only on Intel's processors.
+
+    This depends on the processor and not on a timing, so that a resumed run computes the same bits.
+    """
+    return torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available() and is_zen_with_avx512()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`."""
+    if (
+        torch.compiler.is_compiling()
+        or not (is_plain(x) and is_plain(weight) and x.shape[-1] == weight.shape[1])
+        or x.numel() * len(weight) < MIN_MACS
+        or torch.is_autocast_enabled("cpu")
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch.overrides.has_torch_function((x, weight))
+        or not onednn_pays()
+    ):
+        return F.linear(x, weight, bias)
+    output = _Product.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
+    return output if bias is None else output + bias
+
+
+class _Product(torch.autograd.Function):
+    """a [m, k] times the transpose of b [n, k]."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        # oneDNN reads b by rows or by columns, and has no fast kernel for other strides.
+        return torch.ops.mkldnn._linear_pointwise(a, b if b.T.is_contiguous() else b.contiguous(), None, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad
+        a_gradient = _Product.apply(gradient, b.T) if needs_a else None
+        if not needs_b:
+            return a_gradient, None
+        # The first operand is copied if it is transposed, so it should be the smaller.
+        is_smaller = gradient.numel() <= a.numel()
+        return a_gradient, _Product.apply(gradient.T, a.T) if is_smaller else _Product.apply(a.T, gradient.T).T
