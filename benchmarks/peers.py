@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from common import print_header, print_row
 from llama_engine import LlamaEngine, LlamaModel, quantize_gguf, write_gguf
@@ -23,7 +24,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import tarry
 from tarry.checkpoint.tensors import distinct_state
 from tarry.evaluation.bench import spread_rows
-from tarry.evaluation.machine import describe_device, read_bandwidth
+from tarry.evaluation.machine import describe_device
 from tarry.evaluation.timing import Range, TimedModel, time_in_turns
 
 NEW_TOKENS = 64
@@ -34,18 +35,18 @@ class Case(NamedTuple):
     weights: str
     context: int
     rows: int
-    peers: tuple[str, ...]  # transformers, or a format of llama.cpp
+    peers: tuple[str, ...]  # transformers, memory, or a format of llama.cpp
 
 
 CASES = {
     "prefill-int8": Case("prefill", "int8", 512, 1, ("Q8_0", "Q4_0")),
     "prefill-bfloat16": Case("prefill", "bfloat16", 512, 1, ("BF16", "transformers")),
     "prefill-float32": Case("prefill", "float32", 512, 1, ("F32", "transformers")),
-    "decode-int8": Case("decode", "int8", 16, 1, ("Q8_0", "Q4_0")),
+    "decode-int8": Case("decode", "int8", 16, 1, ("Q8_0", "Q4_0", "memory")),
     "decode-long": Case("decode", "int8", 2048, 1, ("Q8_0",)),
     "decode-batch": Case("decode", "int8", 16, 8, ("Q8_0",)),
     "decode-bfloat16": Case("decode", "bfloat16", 16, 1, ("BF16",)),
-    "decode-float32": Case("decode", "float32", 16, 1, ("F32", "transformers")),
+    "decode-float32": Case("decode", "float32", 16, 1, ("F32",)),
 }
 
 
@@ -61,6 +62,21 @@ class TransformersEngine:
         for column in ids.split(1, dim=1):
             logits = self.model(column, past_key_values=self.cache).logits
         return logits
+
+
+class MemoryReader:
+    """Reads as many bytes for each token as the weights have, and does nothing else: the limit of decoding."""
+
+    def __init__(self, model):
+        size = sum(tensor.nbytes for tensor in distinct_state(model).values())
+        self.values = torch.from_numpy(np.ones(size // 4, np.float32))  # NumPy allocates huge pages, as for weights.
+
+    def prefill(self, ids):
+        pass
+
+    def decode(self, ids):
+        for _ in ids.T:
+            self.values.sum()
 
 
 def gguf_file(name, folder, kind):
@@ -81,7 +97,7 @@ def peer_engines(name, folder, case):
     for peer in case.peers:
         if peer == "transformers":
             engines[peer, None] = TransformersEngine(name, case.weights)
-        else:
+        elif peer != "memory":
             model = LlamaModel(gguf_file(name, folder, peer))
             for flash in (False, True):
                 engines[peer, flash] = LlamaEngine(model, case.rows, case.context + NEW_TOKENS, flash)
@@ -117,22 +133,21 @@ def run_case(title, case, arguments, folder):
     text = torch.tensor(model.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
     rounds = spread_rows(text, arguments.rounds * case.rows, case.context + NEW_TOKENS).unflatten(0, (-1, case.rows))
     check_agreement(engines, rounds[0], case.context)
+    if "memory" in case.peers:
+        engines["memory", None] = MemoryReader(model)
 
     tokens = case.rows * (case.context if case.phase == "prefill" else NEW_TOKENS)
-    speeds, shares = {name: [] for name in engines}, []
+    speeds = {name: [] for name in engines}
     for ids in rounds[..., : case.context] if case.phase == "prefill" else rounds:
         times = time_in_turns(list(engines.values()), ids[None], case.context, between=let_threads_sleep)
         for name, seconds in zip(engines, times, strict=True):
             speeds[name].append(tokens / getattr(seconds, case.phase)[0])
-        if case.phase == "decode" and case.context < NEW_TOKENS and case.rows == 1:
-            weight_bytes = sum(tensor.nbytes for tensor in distinct_state(model).values())
-            shares.append(speeds["tarry", None][-1] * weight_bytes / read_bandwidth(model.device))
 
-    ours, share = speeds["tarry", None], f"{statistics.median(shares):.0%}" if shares else ""
+    ours = speeds["tarry", None]
     for peer in case.peers:
         theirs = max((values for (name, _), values in speeds.items() if name == peer), key=statistics.median)
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        print_row(title, cell(ours, 1), peer, cell(theirs, 1), cell(ratios, 2), share)
+        print_row(title, cell(ours, 1), peer, cell(theirs, 1), cell(ratios, 2))
 
 
 @torch.no_grad()
@@ -147,7 +162,7 @@ def main():
 
     print(f"{arguments.model} on {describe_device(torch.device('cpu'))}")
     print(f"Tokens per second, as the median and the range of {arguments.rounds} rounds")
-    print_header("case", "Tarry", "peer", "its speed", "Tarry ÷ peer", "Tarry's share of memory bandwidth")
+    print_header("case", "Tarry", "peer", "its speed", "Tarry ÷ peer")
     with tempfile.TemporaryDirectory() as temporary:
         for title in arguments.cases:
             run_case(title, CASES[title], arguments, arguments.gguf or Path(temporary))

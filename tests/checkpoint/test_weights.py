@@ -53,6 +53,18 @@ def test_int8_in_the_kernels_order_reads_back_as_plain_rows(shape):
     assert dense_weight(layer.bfloat16(), torch.float32).equal(expected), "a cast changed the scales"
 
 
+@torch.no_grad()
+def test_the_plain_rows_of_a_state_dict_are_never_read_in_the_kernels_order(tmp_path):
+    subject = Subject("dense", width=64, ffn_width=128, vocab_size=128)
+    model = stored_as(subject, "int8", tmp_path)
+    state = model.state_dict()
+    with tarry.use_kernels(False):
+        expected = model(subject.ids).logits
+    torch.testing.assert_close(torch.func.functional_call(model, state, subject.ids).logits, expected)
+    with pytest.raises(tarry.TarryError, match="can only be loaded together"):
+        model.load_state_dict({"head.weight": state["head.weight"]}, strict=False)
+
+
 def test_one_half_of_one_channel_of_a_panel_is_one_cache_line():
     layer, integers = Linear(64, 256), torch.full((256, 64), -128, dtype=torch.int8)
     allocate_matrices(layer, INT8, torch.device("cpu"))

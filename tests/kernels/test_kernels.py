@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tarry.kernels.instructions import KINDS, Op
 from tarry.kernels.launch import linear
 from tarry.kernels.pointwise import fast_exp
 from tarry.model import registry
+from tarry.model.native.runner import NativeRunner
 from tarry.testing import Subject
 
 
@@ -86,6 +88,33 @@ def test_a_score_is_recorded_rightly_or_not_at_all(monkeypatch, name):
         twin = subject.run(subject.ids[:, :20])
     assert output.path == ("native" if name in RECORDABLE else "pytorch")
     torch.testing.assert_close(output.trace.signal("score"), twin.trace.signal("score"), atol=1e-4, rtol=1e-4)
+
+
+class SharedInput(tarry.Router):
+    """Its layers read one input. One has a weight that is computed after the first, and one's result is not used."""
+
+    name = "mine"
+
+    def __init__(self, shape, settings):
+        super().__init__(shape, settings)
+        self.first, self.unused, self.second = (nn.Linear(shape.width, 512, bias=False) for _ in range(3))
+
+    def score(self, x, past):
+        self.unused(x)
+        return (self.first(x) * F.linear(x, self.second.weight.tanh())).mean(-1)
+
+
+def test_linear_layers_that_share_an_input_run_together_only_where_that_is_safe(monkeypatch, two_threads):
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    tarry.register(SharedInput)
+    subject = Subject("mine")
+    subject.model.native = NativeRunner()  # A computed weight would be missing only in a program's first run.
+    native, twin = (subject.run_on(on, subject.ids).trace.signal("score") for on in (True, False))
+    torch.testing.assert_close(native, twin, atol=1e-4, rtol=1e-4)
+    (program,) = subject.model.native._snapshot.programs.values()
+    runs = [list(steps) for op, steps in groupby(program._launcher.program, lambda step: step["op"]) if op == Op.LINEAR]
+    assert all(len({step["out"] for step in steps}) == len(steps) for steps in runs)
+    assert max(map(len, runs)) == 3  # the queries, keys and values
 
 
 class Doubled(torch.Tensor):

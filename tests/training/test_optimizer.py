@@ -65,3 +65,17 @@ def test_a_run_resumes_with_its_weights_in_another_dtype(saved, resumed):
     second.restore(first.state().items())
     second.step(0)
     torch.testing.assert_close(after.head.weight.float(), before.head.weight.float(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "width", "precision", "expected"),
+    [(True, 256, "auto", True), (True, 128, "auto", False), (False, 256, "auto", False), (True, 256, "float32", False)],
+)
+def test_a_cpu_trains_in_bfloat16_only_where_it_is_native_and_pays(
+    monkeypatch, has_bfloat16, width, precision, expected
+):
+    monkeypatch.setattr("tarry.training.optimizer.cpu_has_bfloat16", lambda: has_bfloat16)
+    model, types = tarry.build(width=width, layers=1, vocab_size=9), []
+    model.blocks[0].ffn.up.register_forward_hook(lambda module, inputs, output: types.append(output.dtype))
+    accumulate_gradients(model, torch.ones(1, 4, dtype=torch.long), next_token_loss, StepSettings(precision=precision))
+    assert types == [torch.bfloat16 if expected else torch.float32]

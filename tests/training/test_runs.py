@@ -65,6 +65,18 @@ def test_a_run_learns_calibrates_and_logs(run, trained):
     assert lines[-1]["budget_realised"] == pytest.approx(trained.default_budget, abs=0.03)
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.slow
+def test_a_run_on_the_faster_products_resumes_to_the_same_bits(corpus, tmp_path, monkeypatch, two_threads, precision):
+    monkeypatch.setattr("tarry.model.core.products.MIN_MACS", 0)
+    monkeypatch.setattr("tarry.model.core.products.onednn_pays", torch.backends.mkldnn.is_available)
+    settings = RESUMABLE | {"data": corpus, "precision": precision}
+    tarry.train("stt", out=tmp_path / "whole", **settings)
+    crash_at_step(monkeypatch, 7, "stt", out=tmp_path / "resumed", **settings)
+    tarry.train("stt", out=tmp_path / "resumed", **settings)
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 @pytest.mark.slow
 def test_a_crash_at_any_write_resumes_to_the_same_run(corpus, tmp_path, monkeypatch, optimizer):

@@ -87,14 +87,14 @@ def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) 
     """Like `with_method`, but it refuses to lose a pretrained tensor, and new parts start as the identity."""
     added = defaults_when_added(base.config, method)
     model = with_method(base, method, added, settings, seed=seed)
-    state, pretrained = model.blocks.state_dict(), base.blocks.state_dict()
+    state, pretrained = model.blocks.state_dict(keep_vars=True), base.blocks.state_dict(keep_vars=True)
     for name, tensor in pretrained.items():
         if name not in state or state[name].shape != tensor.shape:
             lost = base.config.settings.keys() - model.config.settings.keys() - {"dense"}
             remedy = f", or keep {min(lost)} in the name" if lost else "" if added else ", or keep its settings"
             raise TarryError(f"{method} has no place for the pretrained blocks.{name}; train it from scratch{remedy}")
     for name, part in model.blocks.named_modules():
-        if isinstance(part, Part) and not any(f"{name}.{key}" in pretrained for key in part.state_dict()):
+        if isinstance(part, Part) and not any(f"{name}.{key}" in pretrained for key in part.state_dict(keep_vars=True)):
             part.init_identity()
     return model
 

@@ -1,7 +1,7 @@
 """Softmax attention over cached keys and values, with the online softmax of FlashAttention.
 
 A query's result is computed for each span of SPAN cache entries by itself, and the spans are merged in order. That is
-so in prefill and in decoding, and however the work is shared out, so the result has the same bits in all of them.
+so in prefill and in decoding, and however the work is shared out, so a finite result has the same bits in all of them.
 
 The tokens are cut into blocks, each from one row. A task takes one key/value head of a block, with all the query heads
 that share it. A block of few tokens is split by spans instead, since its time goes to reading the cache.
@@ -54,7 +54,7 @@ def plan_attention(frame: Any, step: Any, tokens: Any, count: int) -> tuple[int,
     row, position, kv_heads = int64s(frame.row), int64s(frame.position), step.kv_width // step.size
     longest = max(1, BLOCK_QUERIES * step.kv_width // step.width)
     blocks, tasks, work, used, end = 0, 0, 0, 0, count
-    while end:  # A row's last tokens have the most work, so they are offered first.
+    while end:  # A row's last tokens have the most work, so they come first, and thieves take the lighter ones.
         first = end - 1
         while first and end - first < longest and row[tokens[first - 1]] == row[tokens[first]]:
             first -= 1

@@ -1,7 +1,7 @@
 """Runs a program of instructions on a chunk of tokens, without returning to Python.
 
 The threads start once for the whole program. The first to arrive is the leader: it goes through the instructions, runs
-the small ones itself, and divides the large ones into tasks. Each thread is offered the same share every time, so its
+the small ones itself, and divides the large ones into tasks. Each thread is offered the same share of each, so its
 data stays in its own cache, and it can prefetch its next weights while it waits. A thread with no task left takes
 another's last, so one that the system has descheduled holds nobody up.
 """

@@ -15,6 +15,7 @@ The scales of blocked outputs are stored as [block][group][output], and the rest
 """
 
 from enum import IntEnum
+from typing import Any
 
 LINE = 64  # bytes of a cache line
 
@@ -42,3 +43,8 @@ class Storage(IntEnum):
 
 def blocked_rows(outputs: int, inputs: int) -> int:
     return outputs - outputs % COLUMNS if inputs % WEIGHT_GROUP == 0 else 0
+
+
+def place_in_panel(output: Any) -> Any:
+    """It takes an integer or a tensor, and swaps the base-4 digits a and b."""
+    return output & COLUMNS | output << 2 & 48 | output >> 2 & 12 | output & 3

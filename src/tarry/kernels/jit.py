@@ -14,7 +14,7 @@ from numba.core.caching import FunctionCache
 
 logger = logging.getLogger(__name__)
 
-COMPILING = "compiling the kernels for this processor, which takes about a minute"
+COMPILING = "compiling the kernels for this processor, which takes up to a minute"
 
 
 def cache_folder(pattern: str) -> Path:

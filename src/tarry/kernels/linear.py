@@ -26,7 +26,7 @@ PLAIN_ROWS = 16  # This many int8 rows that are not blocked are dequantized at a
 
 INPUTS, OUTS, BUFFER = 0, 8 * CHUNK, 16 * CHUNK  # offsets in a thread's workspace
 
-blocked_rows = kernel(inline=True)(formats.blocked_rows)
+blocked_rows, place_in_panel = kernel(inline=True)(formats.blocked_rows), kernel(inline=True)(formats.place_in_panel)
 
 
 def linear_workspace(inputs: int) -> int:
@@ -191,7 +191,7 @@ def read_row(out_address: int, step: Any, row: int, rows: int, size: int) -> Non
     else:
         panel, column = row - row % PANEL, row % COLUMNS
         place, stride = (
-            row & COLUMNS | column & 3 | column >> 2 & 12 | column << 2 & 48,
+            place_in_panel(row),
             min(PANEL, blocked - panel) // 2,
         )
         high = step.b + panel * size // 2 + place % stride

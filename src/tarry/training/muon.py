@@ -41,8 +41,7 @@ def orthogonalise(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
 class Muon(torch.optim.Optimizer):
     def __init__(self, groups: Iterable[dict[str, Any]], momentum: float = 0.95, in_bfloat16: bool = False) -> None:
         """A GPU that has bfloat16 always iterates in it. `in_bfloat16` makes a CPU do so too."""
-        self.in_bfloat16 = in_bfloat16
-        super().__init__(groups, {"momentum": momentum})
+        super().__init__(groups, {"momentum": momentum, "in_bfloat16": in_bfloat16})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -53,7 +52,7 @@ class Muon(torch.optim.Optimizer):
                     weights_by_shape[weight.shape].append(weight)
             for (rows, columns), weights in weights_by_shape.items():
                 updates = torch.stack([full_tensor(self._nesterov(weight, group["momentum"])) for weight in weights])
-                updates = orthogonalise(updates, self.in_bfloat16)
+                updates = orthogonalise(updates, group["in_bfloat16"])
                 for weight, update in zip(weights, updates, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.sub_(shard_like(weight, update), alpha=group["lr"] * max(1, rows / columns) ** 0.5)

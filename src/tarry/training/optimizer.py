@@ -99,8 +99,11 @@ class Optimizer:
             param_groups[algorithm].append(
                 {"params": masters, "lr": peak_rate, "peak_lr": peak_rate, "weight_decay": decay}
             )
+        cpu_multiplies_bfloat16 = (
+            model.device.type == "cpu" and trains_in_bfloat16(model, settings) and cpu_has_bfloat16()
+        )
         self._optimizers: list[torch.optim.Optimizer] = [
-            Muon(groups, in_bfloat16=trains_in_bfloat16(model, settings) and cpu_has_bfloat16())
+            Muon(groups, in_bfloat16=cpu_multiplies_bfloat16)
             if algorithm == "muon"
             else torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
             for algorithm, groups in param_groups.items()

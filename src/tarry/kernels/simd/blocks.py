@@ -95,8 +95,9 @@ def multiply_int8(b: Builder, packed: Value, depth: Value, adds: Value, tokens: 
 def stream_int8(b: Builder, panel: Panel, tokens: Tokens, high_ahead: Prefetcher, low_ahead: Prefetcher) -> None:
     """The product of up to `stream_tokens` tokens with a stored panel, which is unpacked in registers."""
 
-    def weights(columns: int, blocks: list[int], group: Value, step: Value) -> list[Value]:
-        for prefetcher in (high_ahead, low_ahead):
+    def weights(count: int, columns: int, blocks: list[int], group: Value, step: Value) -> list[Value]:
+        # With one token on AVX-512, the loads run far enough ahead by themselves, and prefetches cost a tenth.
+        for prefetcher in (high_ahead, low_ahead) if count > 1 or b.isa.lanes < 16 else ():
             prefetcher.advance(len(blocks) * COLUMNS * INPUT_GROUP // (2 * b.isa.steps_per_group))
         return int8_step(b, panel, columns, blocks, group * b.isa.steps_per_group + step)
 
@@ -111,7 +112,7 @@ def stream_int8(b: Builder, panel: Panel, tokens: Tokens, high_ahead: Prefetcher
                     with b.when(group.equals(0)):
                         tile.clear_outputs()
                     scales = partial(group_scales, b, panel, blocks, group)
-                    _add_group(tile, group, partial(weights, columns, blocks, group), scales)
+                    _add_group(tile, group, partial(weights, count, columns, blocks, group), scales)
 
 
 def _add_group(

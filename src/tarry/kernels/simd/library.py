@@ -68,9 +68,7 @@ def _target_machine(isa: InstructionSet, triple: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in isa.features)
-    return llvm.Target.from_triple(triple).create_target_machine(
-        features=features, opt=3, reloc="pic", codemodel="small", jit=True
-    )
+    return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3, jit=True)
 
 
 @cache

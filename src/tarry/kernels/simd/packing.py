@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tarry.kernels.formats import COLUMNS, INPUT_GROUP, PANEL, STEP_BYTES, WEIGHT_GROUP
 from tarry.kernels.simd.builder import FLOAT, INT8, INT16, INT32, Builder, Prefetcher, Value, vector
 
-SCALES_AHEAD = 1024  # bytes
+SCALES_AHEAD = 2048  # bytes
 
 
 class Matrix(NamedTuple):

@@ -1,14 +1,13 @@
 """Rotary position embedding, and causal softmax attention over packed tokens and their cached keys and values."""
 
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from tarry.model.core.block import FullPrecision
@@ -20,8 +19,6 @@ from tarry.model.core.tokens import Layout
 
 PAD_POSITION = 2**31 - 1  # Padding comes after every query, so the causal mask hides it.
 QUERY_CHUNK = 512  # A mask for all queries at once would grow with the square of the length.
-# cuDNN is left out where lengths vary, because it makes a new plan for each.
-ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Rotary(FullPrecision):
@@ -129,10 +126,26 @@ def attend(queries: Tensor, layout: Layout, views: KVViews, window: int) -> tupl
     Returns the result, of the same shape, and the number of keys that each query attended to.
     """
     kv = views[0] if len(views) == 1 else _concatenate(views)
-    with sdpa_kernel(ANY_LENGTH) if queries.is_cuda and not torch.is_grad_enabled() else nullcontext():
+    with (
+        _without_cudnn()
+        if queries.is_cuda and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        else nullcontext()
+    ):
         if isinstance(kv, CachedKV) and kv.is_step and layout.longest == 1 and not torch.is_grad_enabled():
             return _attend_in_place(queries.to(kv.dtype), layout, kv, window)
         return _attend_padded(queries, layout, kv, window)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's attention makes a new plan for each length, and in inference nearly every call has a new one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if was_enabled:  # Of two threads that overlap, only the first restores the flag.
+            torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def _attend_in_place(queries: Tensor, layout: Layout, kv: CachedKV, window: int) -> tuple[Tensor, Tensor]:

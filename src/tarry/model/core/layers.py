@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tarry.errors import TarryError
 from tarry.model.core import products
 from tarry.model.core.dispatch import is_plain, kernels_allowed, primitive
 from tarry.model.core.weights import FORMATS_BY_DTYPE, INT8, SCALES_TYPE, WeightFormat, dequantize, format_of
@@ -54,6 +55,8 @@ class _Matrix(nn.Module):
             packed = torch.empty_like(self.weight), torch.empty_like(self.scales)
             INT8.pack(integers, scales, *packed)
             state_dict[f"{prefix}weight"], state_dict[f"{prefix}scales"] = packed
+        elif self.scales is not None and (integers is None) != (scales is None):
+            raise TarryError(f"{prefix}weight and {prefix}scales can only be loaded together; give both or neither")
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
@@ -127,13 +130,10 @@ def allocate_matrices(model: nn.Module, weight_format: WeightFormat, device: tor
     old_weights = list({id(module.weight): module.weight for _, module in matrices(model)}.values())
     new_weights = _empty_tensors([old.shape for old in old_weights], weight_format.dtype, device)
     replacements = {}
+    scales_shapes = [shape for old in old_weights if (shape := weight_format.scales_shape(old.shape)) is not None]
+    new_scales = _empty_tensors(scales_shapes, SCALES_TYPE, device)
     for old, weight in zip(old_weights, new_weights, strict=True):
-        shape = weight_format.scales_shape(old.shape)
-        scales = (
-            None
-            if shape is None
-            else nn.Parameter(torch.empty(shape, dtype=SCALES_TYPE, device=device), requires_grad=False)
-        )
+        scales = nn.Parameter(next(new_scales), requires_grad=False) if weight_format.is_quantized else None
         replacements[id(old)] = nn.Parameter(weight, requires_grad=not weight_format.is_quantized), scales
     for _, module in matrices(model):
         module.weight, module.scales = replacements[id(module.weight)]

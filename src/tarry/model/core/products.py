@@ -33,7 +33,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
         or torch.overrides.has_torch_function((x, weight))
-        or not onednn_pays()
+        or not (torch.backends.mkldnn.enabled and onednn_pays())
     ):
         return F.linear(x, weight, bias)
     output = _Product.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
@@ -46,8 +46,14 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(a, b)
+        ctx.save_for_forward(a, b)
         # oneDNN reads b by rows or by columns, and has no fast kernel for other strides.
         return torch.ops.mkldnn._linear_pointwise(a, b if b.T.is_contiguous() else b.contiguous(), None, "none", [], "")
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        a, b = ctx.saved_tensors
+        return F.linear(tangents[0], b) + F.linear(a, tangents[1])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:

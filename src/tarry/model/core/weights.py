@@ -13,7 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.kernels.formats import COLUMNS, INPUT_GROUP, PANEL, SMALLEST_PEAK, WEIGHT_GROUP, Storage, blocked_rows
+from tarry.kernels.formats import (
+    COLUMNS,
+    INPUT_GROUP,
+    PANEL,
+    SMALLEST_PEAK,
+    WEIGHT_GROUP,
+    Storage,
+    blocked_rows,
+    place_in_panel,
+)
 from tarry.kernels.isa import instruction_set
 
 SCALES_TYPE = torch.int16  # Scales are the bits of bfloat16, so that casting a model leaves them alone.
@@ -54,7 +63,7 @@ class WeightFormat:
 
 
 def _rounds_inputs(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
+    return x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and not torch.compiler.is_compiling()
 
 
 class Int8Format(WeightFormat):
@@ -94,6 +103,8 @@ class Int8Format(WeightFormat):
 
     def unpack(self, weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The integers [outputs, inputs], and their bfloat16 scales [outputs, groups]."""
+        if scales.dtype != SCALES_TYPE:  # They are a state dict's, as under `functional_call`.
+            return weight, scales.view(len(weight), -1)
         integers, plain_scales = torch.empty_like(weight), torch.empty_like(scales)
         for rows in _chunks(weight, weight.numel()):
             if rows.start >= blocked_rows(*weight.shape):
@@ -111,15 +122,14 @@ class Int8Format(WeightFormat):
 
     def lookup(self, ids: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """`F.embedding`, which reads only the rows that it needs."""
+        if scales.dtype != SCALES_TYPE:
+            return F.embedding(ids, self.dequantize(weight, scales, dtype))
         (_, inputs), groups, blocked = weight.shape, scales.shape[1], blocked_rows(*weight.shape)
         integers, row_scales, row = F.embedding(ids, weight), F.embedding(ids, scales), ids[..., None]
         if blocked:
             is_blocked, row = row < blocked, row.clamp(max=blocked - 1)
             panel, column = row - row % PANEL, row % COLUMNS
-            place, stride = (
-                row & COLUMNS | column & 3 | column >> 2 & 12 | column << 2 & 48,
-                (blocked - panel).clamp(max=PANEL) // 2,
-            )
+            place, stride = place_in_panel(row), (blocked - panel).clamp(max=PANEL) // 2
             channels = torch.arange(inputs, device=ids.device)
             byte = panel * (inputs // 2) + place % stride + stride * channels
             high, low = (half[byte] >> place // stride * 4 & 15 for half in weight[:blocked].view(2, -1))

@@ -18,6 +18,7 @@ def group_linear_layers(instructions: Sequence[Instruction]) -> list[Instruction
     readers: dict[Value, list[Instruction]] = {}  # for each input that has not changed since, the run that read it
     quantized: dict[tuple[Value, float], Value] = {}
     same: dict[Value, Value] = {}
+    computed = {step.operands["out"].register for step in instructions if "out" in step.operands}
     for step in instructions:
         source, out = step.operands.get("a"), step.operands.get("out")
         if step.op == Op.LINEAR and "d" in step.operands:
@@ -29,7 +30,7 @@ def group_linear_layers(instructions: Sequence[Instruction]) -> list[Instruction
             if same[out] is out:  # A layer that takes it cannot move up past it.
                 readers.pop(source, None)
                 runs.append([step])
-        elif step.op == Op.LINEAR and source in readers:
+        elif step.op == Op.LINEAR and source in readers and step.operands["b"].register not in computed:
             readers[source].append(step)
         else:
             runs.append([step])
@@ -81,6 +82,7 @@ def _allocate(instructions: Sequence[Instruction], pinned: Sequence[Register]) -
         register: index for index, registers in enumerate(used) for register in registers if register not in offsets
     }
     free: defaultdict[int, list[int]] = defaultdict(list)  # by width
+    unused: list[Register] = []
     for index, registers in enumerate(used):
         if _is_whole_copy(instructions[index]):  # If the source is not needed again, the copy can take its place.
             out, source = (instructions[index].operands[name].register for name in ("out", "a"))
@@ -93,9 +95,10 @@ def _allocate(instructions: Sequence[Instruction], pinned: Sequence[Register]) -
                 offsets[register] = free[register.width].pop()
             else:
                 offsets[register], end = end, end + _whole_lines(register.width)
-        for register in registers:
-            if last_use.get(register) == index:
-                free[register.width].append(offsets[register])
+        unused += [register for register in registers if last_use.get(register) == index]
+        if [step.op for step in instructions[index : index + 2]] != [Op.LINEAR] * 2:  # These two may run at once.
+            while unused:
+                free[unused[-1].width].append(offsets[unused.pop()])
     return offsets, end
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tarry.kernels.instructions import ONCE, Op
-from tarry.model.core.weights import format_of
+from tarry.model.core.weights import SCALES_TYPE, format_of
 from tarry.model.native.tape import Tape, Value, common_group, require
 
 Operand = Tensor | float
@@ -259,7 +259,9 @@ def lower_embedding(
 
 
 def _matrix(tape: Tape, weight: Tensor, scales: Tensor | None) -> dict[str, Value]:
-    require(format_of(weight).is_quantized == (scales is not None), "a quantized weight without its scales")
+    require(
+        format_of(weight).is_quantized == (scales is not None and scales.dtype == SCALES_TYPE), "int8 in plain rows"
+    )
     return {"b": tape.value(weight)} | ({} if scales is None else {"c": tape.value(scales)})
 
 

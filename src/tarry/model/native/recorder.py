@@ -15,7 +15,7 @@ from tarry.model.native.tape import Tape, UnsupportedError, require
 METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size"}
 # Registers are float32, so integers and booleans may only be compared and moved about.
 NOT_ARITHMETIC = {"__getitem__", "__invert__", "__or__", "detach", "ge", "gt", "le", "lt", "squeeze", "unsqueeze"}
-LOOKUPS = {"embedding"}  # Float32 holds a row of quantized weights exactly.
+LOOKUPS = {"embedding"}  # Float32 holds a row of bfloat16 weights exactly.
 
 
 class Recorder(TorchFunctionMode):
