@@ -1,6 +1,6 @@
 """Measures the kernels apart from any peer.
 
-    python benchmarks/kernels.py products instruction-sets ragged quality --data wikitext2-test.txt
+    python benchmarks/native.py products instruction-sets ragged quality --data wikitext2-test.txt
 
 products          Tarry's matrix products against PyTorch's own, at the model's feed-forward shape
 instruction-sets  int8 prefill and decoding on each instruction set that this processor has
@@ -27,7 +27,7 @@ from tarry.model.core.layers import matrices
 from tarry.model.core.weights import FORMATS, INT8
 from tarry.model.decoding import DecodingBatch, RowOptions
 
-ROUNDS, PROMPT, WINDOWS = 7, 512, 32
+ROUNDS, PROMPT = 7, 512
 LENGTHS = [2048, 700, 300, 150, 60, 30, 20, 10]
 
 
@@ -100,7 +100,7 @@ def ragged(load, ids):
 
 
 def quality(load, ids):
-    rows = ids[: WINDOWS * PROMPT].view(WINDOWS, PROMPT)
+    rows = ids.unfold(0, PROMPT, PROMPT)
 
     def perplexity(model):
         losses = [F.cross_entropy(model(row[None]).logits[0, :-1], row[1:]) for row in rows]
@@ -127,12 +127,13 @@ def main():
     parser.add_argument("experiments", nargs="+", choices=experiments)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--max-tokens", type=int, default=16_384, help="quality scores this many; ragged needs 16,384")
     arguments = parser.parse_args()
 
     def load(weights):
         return tarry.load(arguments.model, weights=weights, device="cpu")
 
-    ids = torch.tensor(load("int8").tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
+    ids = torch.tensor(load("int8").tokenizer.encode(arguments.data.read_text(encoding="utf-8"))[: arguments.max_tokens])
     print(f"{arguments.model} on {describe_device(torch.device('cpu'))}")
     for name in arguments.experiments:
         experiments[name](load, ids)
