@@ -43,6 +43,7 @@ def test_eval(cli, run, trained, corpus):
     assert result["loss"] == tarry.evaluate(trained, corpus, budget=0.8, context=32, max_tokens=320).loss
     assert f"{result['budget_realised']:.3f} (0.8 requested)" in cli(*arguments, "--budget", 0.8)[1]
     assert "diagnostic" in cli(*arguments, "--teacher")[1]
+    assert "KL divergence  0.0000\nsame top token 100.0%" in cli(*arguments, "--budget", 1, "--against", run)[1]
 
 
 def test_generate(cli, run, trained):

@@ -27,6 +27,48 @@ def test_the_figures_follow_their_definitions(trained, corpus):
     assert result.flops_per_token == cost.flops / 147
 
 
+@torch.no_grad()
+def test_the_divergence_from_a_base_follows_its_definition(trained, corpus, monkeypatch):
+    monkeypatch.setattr("tarry.model.core.losses.LOGITS_AT_ONCE", 20_000)  # The worst come from several chunks.
+    rows = torch.tensor(list(corpus.read_bytes()[:192])).view(3, 64)
+    ours, base = (trained(rows[:, :-1], budget=budget).logits.log_softmax(-1) for budget in (0.7, 1))
+    divergences = (base.exp() * (base - ours)).sum(-1)
+
+    result = tarry.evaluate(trained, corpus, budget=0.7, max_tokens=192, against=trained).against
+    assert result["kl_divergence"] == pytest.approx(divergences.mean().item(), rel=1e-4)
+    assert result["same_top_token"] == pytest.approx((ours.argmax(-1) == base.argmax(-1)).float().mean().item())
+    assert result["base_perplexity"] == pytest.approx(
+        tarry.evaluate(trained, corpus, budget=1, max_tokens=192).perplexity
+    )
+    worst = divergences.flatten().topk(10)
+    assert [token["kl_divergence"] for token in result["worst_tokens"]] == pytest.approx(
+        worst.values.tolist(), rel=1e-3
+    )
+    for token, index in zip(result["worst_tokens"], worst.indices.tolist(), strict=True):
+        row, column = divmod(index, 63)
+        ids = (
+            rows[row, : column + 1][-8:],
+            rows[row, column + 1],
+            base[row, column].argmax(),
+            ours[row, column].argmax(),
+        )
+        texts = [bytes(each.flatten().tolist()).decode(errors="backslashreplace") for each in ids]
+        assert [token[key] for key in ("before", "token", "base_top_token", "top_token")] == texts
+
+
+def test_a_base_that_cannot_be_compared_is_refused(trained, run, corpus):
+    other_vocabulary, shorter = tarry.build(vocab_size=300), tarry.build(vocab_size=257, context=16)
+    other_vocabulary.tokenizer = shorter.tokenizer = trained.tokenizer
+    for base, options, message in [
+        (other_vocabulary, {}, "different vocabularies"),
+        (shorter, {}, "the base takes only 16 tokens"),
+        (run, {}, "must be a model"),
+        (trained, {"routing": "teacher"}, "leave out --teacher"),
+    ]:
+        with pytest.raises(tarry.TarryError, match=message):
+            tarry.evaluate(trained, corpus, against=base, **options)
+
+
 def test_a_tokenizer_that_wants_bos_gets_it_in_every_window(tmp_path):
     model = tarry.build(tokenizer=sentencepiece_like())
     torch.nn.init.zeros_(model.head.weight)

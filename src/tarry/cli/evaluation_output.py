@@ -29,6 +29,8 @@ def print_evaluation(result: Record) -> None:
         _print_task_scores(result)
     print(f"budget         {describe_budget(result)}")
     print(f"per token      {result['flops_per_token']:,.0f} FLOPs, {result['kv_bytes_per_token']:,.0f} bytes of cache")
+    if result["against"]:
+        _print_divergence(result["against"], result["perplexity"])
     _print_routing(result["layers"])
     if result["uncertainty"]:
         _print_uncertainty(result["uncertainty"])
@@ -48,6 +50,18 @@ def _print_text_scores(result: Record) -> None:
     print(f"loss           {result['loss']:.4f}")
     print(f"perplexity     {result['perplexity']:.2f}")
     print(f"bits per byte  {result['bits_per_byte'] or math.nan:.4f}")
+
+
+def _print_divergence(against: Record, perplexity: float) -> None:
+    base = against["base_perplexity"]
+    print(f"base           perplexity {base:.2f}; this model's is {perplexity / base:.3f} times that")
+    print(f"KL divergence  {against['kl_divergence']:.4f}")
+    print(f"same top token {against['same_top_token']:.1%}\n")
+    columns = {"before": "after", "token": "came", "base_top_token": "the base expected", "top_token": "this model"}
+    print_table(
+        ["worst KL", *columns.values()],
+        ([f"{row['kl_divergence']:.3f}", *(repr(row[key]) for key in columns)] for row in against["worst_tokens"]),
+    )
 
 
 def _print_graph_scores(result: Record) -> None:

@@ -138,6 +138,9 @@ def evaluate(
     device: options.Device = "auto",
     plugin: options.Plugins = None,
     json: options.Json = False,
+    against: Annotated[
+        str | None, Option(help="Also measure how far the predictions are from this model's.", metavar="BASE")
+    ] = None,
 ) -> None:
     """Measure a model's quality and cost on text or on a task."""
     loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
@@ -153,7 +156,10 @@ def evaluate(
         ]
         gate_analysis["gates"] = tarry.gate_usage(loaded, data, **shared) | {"interventions": interventions}
     routing: Any = "teacher" if teacher else "causal"
-    evaluation = tarry.evaluate(loaded, data, hold=hold, routing=routing, samples=samples, progress=True, **shared)
+    base = None if against is None else tarry.load(against, device=device)
+    evaluation = tarry.evaluate(
+        loaded, data, against=base, hold=hold, routing=routing, samples=samples, progress=True, **shared
+    )
     result = asdict(evaluation) | gate_analysis
     if json:
         print_json(result)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths
@@ -11,6 +12,7 @@ from tarry.data.tasks.task import Task
 from tarry.errors import TarryError
 from tarry.evaluation.answers import score_task
 from tarry.evaluation.choices import score_graph
+from tarry.evaluation.divergence import check_comparable, divergence_from
 from tarry.evaluation.ensemble import check_samples
 from tarry.evaluation.latents import PosteriorMeans, describe_latents, has_latents
 from tarry.evaluation.results import Evaluation
@@ -33,13 +35,19 @@ def evaluate(
     samples: int | None = None,
     seed: int = 0,
     progress: bool = False,
+    against: Model | None = None,
 ) -> Evaluation:
     """Scores the first `max_tokens` tokens of `data`, in non-overlapping windows of `context` tokens.
 
     `routing="teacher"` is the top-k routing of training. It sees future tokens, so its loss is only a diagnostic.
     A task, such as `task:addition`, is scored on its answers, at each level of difficulty.
     `samples` runs that many forward passes with independent noise, which fills in `uncertainty` and any `latents`.
+    `against` is a base model, from whose predictions the divergence is measured.
     """
+    if against is not None:
+        if find_task(data) or routing != "causal":
+            raise TarryError("against compares causal predictions on text; give files, and leave out --teacher")
+        check_comparable(model, against)
     if task := find_task(data):
         if (context, max_tokens, text_field) != (None, None, "text"):
             raise TarryError("context, max_tokens and text_field have no effect on a task; add ,examples=N to its name")
@@ -51,7 +59,9 @@ def evaluate(
     if samples is not None and routing != "causal":
         raise TarryError('samples are always routed causally; leave out --teacher, or routing="teacher"')
     read_rows = partial(text_rows, model, data, context, max_tokens, text_field)
-    result = score_rows(model, read_rows(), budget, routing, hold=hold, seed=seed, progress=progress)
+    options: dict[str, Any] = {"budget": budget, "hold": hold, "seed": seed, "progress": progress}
+    divergence = None if against is None else divergence_from(against, model, read_rows(), **options)
+    result = replace(score_rows(model, read_rows(), routing=routing, **options), against=divergence)
     if samples is None:
         return result
 

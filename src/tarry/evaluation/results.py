@@ -30,6 +30,7 @@ class Evaluation:
     uncertainty: dict[str, float] | None = None  # only with `samples`
     latents: dict[str, Any] | None = None  # only with `samples`, for a model that has latent units
     graph: dict[str, float] | None = None  # on the knowledge graph: memorisation, baselines and search entropy
+    against: dict[str, Any] | None = None  # only with a base: the divergence from it, and the worst tokens
 
 
 class EvaluationTotals:
