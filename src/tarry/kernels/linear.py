@@ -154,13 +154,9 @@ def _multiply_panel(library: Any, step: Any, panel: int, blocked: int, count: in
     pace = min(LINE, 2 * LINE // (library.integer_bytes * -(-count // TILE_TOKENS)))
     for done in range(0, size, depth):
         channels = min(depth, size - done)
+        start = high + done * stride
+        halves = start, start + half, columns, scales + 2 * COLUMNS * done // WEIGHT_GROUP
         for column in range(0, columns, COLUMNS):
-            halves = (
-                high + done * stride,
-                high + half + done * stride,
-                columns,
-                scales + 2 * COLUMNS * done // WEIGHT_GROUP,
-            )
             ahead = high + (done + channels) * stride + column * channels // 2
             run(library.pack_int8, (workspace + BUFFER, *halves, size, column, channels, ahead, LINE))
             tokens = count, inputs, done // INPUT_GROUP * library.group_bytes, outs, 4 * (panel + column)
@@ -190,16 +186,9 @@ def read_row(out_address: int, step: Any, row: int, rows: int, size: int) -> Non
                 out[i] = np.float32(int8s(weights)[i]) * scale
     else:
         panel, column = row - row % PANEL, row % COLUMNS
-        place, stride = (
-            place_in_panel(row),
-            min(PANEL, blocked - panel) // 2,
-        )
-        high = step.b + panel * size // 2 + place % stride
-        low, shift, scales = (
-            high + blocked * size // 2,
-            place // stride * 4,
-            step.c + 2 * ((row - column) * groups + column),
-        )
+        place, stride = place_in_panel(row), min(PANEL, blocked - panel) // 2
+        high, shift = step.b + panel * size // 2 + place % stride, place // stride * 4
+        low, scales = high + blocked * size // 2, step.c + 2 * ((row - column) * groups + column)
         for i in range(size):
             halves = np.int64(uint8s(high)[i * stride]) >> shift & 15, np.int64(uint8s(low)[i * stride]) >> shift & 15
             out[i] = np.float32(16 * halves[0] + halves[1] - 128) * _bfloat16(scales, i // WEIGHT_GROUP * COLUMNS)
