@@ -28,7 +28,7 @@ def test_a_product_equals_its_twin_and_has_the_same_bits_in_any_batch(two_thread
         whole = layer(x)
         with tarry.use_kernels(False):
             torch.testing.assert_close(whole, layer(x), atol=1e-3, rtol=0)
-        for tokens in (0, 1, 2, 3, 4, 5, 6, 7, 13, 25):
+        for tokens in (0, 1, 2, 3, 4, 5, 6, 7, 13, 17, 25):
             assert layer(x[9 : 9 + tokens]).equal(whole[9 : 9 + tokens]), (outputs, inputs, tokens)
 
 

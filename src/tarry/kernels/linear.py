@@ -22,6 +22,7 @@ IDLE_PREFETCH_BYTES = 1 << 17  # A waiting thread reads up to twice this much of
 ROW_BLOCK_BYTES = 3072  # A tile's inputs are taken in blocks of this size for each token, which stay in the L1 cache.
 ROWS_AT_ONCE = 64  # A block of this many rows stays in the L2 cache.
 PACKED_DEPTH = 2048
+STREAM_PASSES = 4  # With AVX-512, unpacking a panel this many times in registers is still faster than packing it.
 PLAIN_ROWS = 16  # This many int8 rows that are not blocked are dequantized at a time.
 
 INPUTS, OUTS, BUFFER = 0, 8 * CHUNK, 16 * CHUNK  # offsets in a thread's workspace
@@ -145,9 +146,13 @@ def _multiply_panel(library: Any, step: Any, panel: int, blocked: int, count: in
     size, columns = step.size, min(PANEL, blocked - panel)
     high, stride, half = step.b + panel * size // 2, columns // 2, blocked * size // 2
     scales, inputs, outs = step.c + 2 * panel * size // WEIGHT_GROUP, workspace + INPUTS, workspace + OUTS
-    if count <= library.stream_tokens:
+    passes = -(-count // library.stream_tokens)
+    if passes <= (STREAM_PASSES if library.lanes == 16 else 1):
         ahead = high + PREFETCH_BYTES, LINE, high + half + PREFETCH_BYTES, LINE
-        run(library.stream_int8, (high, high + half, columns, scales, size, count, inputs, 0, outs, 4 * panel, *ahead))
+        for nth in range(passes):
+            first, end = count * nth // passes, count * (nth + 1) // passes
+            some_tokens = end - first, inputs + 8 * first, 0, outs + 8 * first, 4 * panel
+            run(library.stream_int8, (high, high + half, columns, scales, size, *some_tokens, *ahead))
         return
     # With few tokens, small blocks let the reading of one overlap the product of another.
     depth = WEIGHT_GROUP * (1 if count <= FEW_TOKENS else -(-size // (WEIGHT_GROUP * -(-size // PACKED_DEPTH))))
