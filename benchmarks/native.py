@@ -133,7 +133,9 @@ def main():
     def load(weights):
         return tarry.load(arguments.model, weights=weights, device="cpu")
 
-    ids = torch.tensor(load("int8").tokenizer.encode(arguments.data.read_text(encoding="utf-8"))[: arguments.max_tokens])
+    ids = torch.tensor(
+        load("int8").tokenizer.encode(arguments.data.read_text(encoding="utf-8"))[: arguments.max_tokens]
+    )
     print(f"{arguments.model} on {describe_device(torch.device('cpu'))}")
     for name in arguments.experiments:
         experiments[name](load, ids)

@@ -84,8 +84,12 @@ def _dots(
     with b.loop(start, whole, values) as index:
         ahead.advance(len(rows) * values * weight_bytes)
         step(index, lambda address, size: b.load(vector(INT16 if size == 2 else INT32, values), address))
-    with b.loop(whole, end) as index:
-        step(index, read_one)
+    if weight_bytes == 4:
+        with b.when(whole < end):
+            step(whole, lambda address, size: b.load_first(end - whole, address))
+    else:  # AVX2 has no masked load of 16-bit values.
+        with b.loop(whole, end) as index:
+            step(index, read_one)
 
     flat, totals = [total.get() for token_sums in sums for total in token_sums], []
     for first in range(0, len(flat), 4):
