@@ -48,6 +48,10 @@ def print_retrofit(result: Record) -> None:
     print(f"{result['folder']}: {result['base']} as {kind}")
     print(f"On {result['held_out_tokens']:,} held-out tokens of {text}:\n")
     _print_budget_table(result["budgets"])
+    if fragile := result.get("fragile"):
+        print(f"\nThese matrices are fragile, so tokens read more of them: {', '.join(fragile)}")
+    if result["method"] == "predictive":
+        print("\nFor one conversation on a CPU, --method channels gains more speed and loses less quality.")
 
 
 def _print_budget_table(rows: Sequence[Record]) -> None:
@@ -119,7 +123,7 @@ def print_generation(
     for piece in generation:
         if streaming:
             print(piece.text, end="", flush=True)
-    budgets = {"budget_requested": requested_budget, "budget_realised": generation.cost.budget}
+    budgets = {"budget_requested": requested_budget, "budget_realised": generation.budget_realised}
     if as_json:
         print_json({"continuations": _continuations(generation, prompts)} | budgets)
         return

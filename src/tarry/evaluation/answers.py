@@ -69,7 +69,8 @@ def _accuracy(rows: Tensor, marking: Marking, hold: bool, all_totals: list[Evalu
     for batch in rows.to(model.device).split(max(1, TOKENS_PER_BATCH // rows.shape[1])):
         output = model(*inputs_of(batch), budget=first.budget, logits="none", hold=hold, routing=first.routing)
         has_target = batch[..., 1] != ABSENT
-        logits, targets = model.head(output.hidden[has_target]).float(), batch[..., 1][has_target]
+        head = model.head_at(first.budget) if first.routing == "causal" else model.head
+        logits, targets = head(output.hidden[has_target]).float(), batch[..., 1][has_target]
         is_wrong = logits.argmax(-1) != targets
         if marking != "each":
             is_wrong = has_target.masked_scatter(has_target, is_wrong).any(1)  # one wrong token fails the whole row

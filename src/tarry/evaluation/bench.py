@@ -181,7 +181,8 @@ def _path(calls: list[CallRecord]) -> str:
 
 def _bytes_read(model: Model, step: CallRecord) -> float:
     """The least that a decoding step reads: once each weight that some token used, and each row's keys and values."""
-    shape = model.config.shape
+    shape, cost = model.config.shape, step.cost
     used = sum(entry.amount for entry in step.trace.costs if entry.kind in ("block_macs", "routing_macs"))
-    weights = (used + shape.vocab_size * shape.width) * model.embedding.weight.element_size()
-    return weights + step.cost.attention_macs * shape.kv_heads / shape.heads * model.norm.weight.element_size()
+    skipped = {name: getattr(cost, name) // cost.tokens for name in ("skipped_halves", "skipped_head_halves")}
+    weights = (Cost(block_macs=used, **skipped) + model.head_cost(1)).weight_bytes
+    return weights + cost.attention_macs * shape.kv_heads / shape.heads * model.norm.weight.element_size()

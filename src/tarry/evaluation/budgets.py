@@ -13,8 +13,6 @@ from tarry.evaluation.scoring import Scorer, score_rows
 from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
 from tarry.progress import progress_bar
 
-TABLE_BUDGETS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
-
 ModelAtBudget = tuple[Model, float | None]
 
 
@@ -39,11 +37,11 @@ def budget_table(
     score: Scorer = score_rows,
     timed_rows: Tensor | None = None,
 ) -> list[BudgetRow]:
-    """Measures the model on held-out `rows` [batch, time], at each of TABLE_BUDGETS that it can reach.
+    """Measures the model on held-out `rows` [batch, time], at each of its method's `table_budgets` that it can reach.
 
     `base` is the model that was retrofitted, with its scores. If it is given, it makes the first row of the table.
     """
-    budgets = [budget for budget in TABLE_BUDGETS if budget >= model.budget_range[0]]
+    budgets = [budget for budget in model.depth.table_budgets if budget >= model.budget_range[0]]
     cases: list[ModelAtBudget] = [(base[0], None)] if base else []
     scores = [base[1]] if base else []
     with progress_bar("measuring budgets", len(budgets) + 1, show=progress) as advance:

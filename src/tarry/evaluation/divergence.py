@@ -34,6 +34,7 @@ def divergence_from(
     """KL(base || model) on every token of each row but the first. `options` go to the model; the base has budget 1."""
     tokens, same_top, divergence_sum, base_loss_sum = 0, 0, 0.0, 0.0
     worst: list[dict[str, Any]] = []
+    head = model.head_at(options.get("budget"))
     with progress_bar("comparing", None, show=progress) as advance:
         for batch in batches(rows):
             if batch.shape[1] > (longest := base.config.shape.context):
@@ -42,7 +43,7 @@ def divergence_from(
             hidden = model(inputs, logits="none", routing="causal", **options).hidden.flatten(0, 1)
             base_hidden = base(inputs, budget=1, logits="none").hidden.flatten(0, 1)
             for chunk in chunks(len(targets), 2 * model.head.out_features, model.device):
-                logits, base_logits = model.head(hidden[chunk]), base.head(base_hidden[chunk]).to(model.device)
+                logits, base_logits = head(hidden[chunk]), base.head(base_hidden[chunk]).to(model.device)
                 divergences, top, base_top = (
                     kl_divergences(logits, base_logits),
                     logits.argmax(1),

@@ -43,8 +43,7 @@ class EvaluationTotals:
 
     def add(self, output: Output, scored_tokens: int, loss_sum: float) -> None:
         """Adds a forward pass made with `logits="none"`. The cost of the head is added here, for the scored tokens."""
-        head = self.model.head
-        self.cost += output.cost + Cost(head_macs=scored_tokens * head.in_features * head.out_features)
+        self.cost += output.cost + self.model.head_cost(scored_tokens, scored_tokens * any(output.row_previews))
         self.routing_stats.add(output.trace)
         self.loss_sum += loss_sum
         self.scored_tokens += scored_tokens

@@ -31,12 +31,13 @@ def score_rows(
 ) -> Evaluation:
     """Scores every token of each row but the first, given the tokens before it."""
     totals, tokenizer = EvaluationTotals(model, budget, routing), model.tokenizer
+    head = model.head_at(budget) if routing == "causal" else model.head
     with progress_bar("scoring", None, show=progress) as advance:
         for batch in batches(rows):
             output = model(batch[:, :-1], budget=budget, logits="none", hold=hold, seed=seed, routing=routing, tap=tap)
             hidden, targets = output.hidden.flatten(0, 1), batch[:, 1:].flatten().to(model.device)
             chunk_losses = [  # the logits of a whole batch would take too much memory
-                float(F.cross_entropy(model.head(hidden[chunk]).float(), targets[chunk], reduction="sum"))
+                float(F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="sum"))
                 for chunk in chunks(len(hidden), model.head.out_features, hidden.device)
             ]
             totals.add(output, len(hidden), sum(chunk_losses))
@@ -44,3 +45,15 @@ def score_rows(
                 totals.text_bytes += sum(len(tokenizer.token_bytes(token)) for token in targets.tolist())
             advance(totals.scored_tokens, f"tokens, loss {totals.loss_sum / totals.scored_tokens:.3f}")
     return totals.result()
+
+
+@torch.no_grad()
+def token_losses(model: Model, rows: Iterable[Tensor], budget: float) -> Tensor:
+    """[tokens]: the losses that `score_rows` takes the mean of."""
+    head, losses = model.head_at(budget), []
+    for batch in batches(rows):
+        hidden = model(batch[:, :-1], budget=budget, logits="none", routing="causal").hidden.flatten(0, 1)
+        targets = batch[:, 1:].flatten().to(model.device)
+        for chunk in chunks(len(hidden), model.head.out_features, hidden.device):
+            losses += F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none").tolist()
+    return torch.tensor(losses, dtype=torch.float64)

@@ -34,7 +34,7 @@ class MonteCarlo:
 
     def token_metrics(self, rows: Iterable[Tensor], tap: Hook | None = None) -> Iterator[dict[str, Tensor]]:
         """Yields the metrics of every predicted token, one chunk of tokens at a time."""
-        head = self.model.head
+        head = self.model.head_at(self.budget)
         options = {"logits": "none", "routing": "causal", "budget": self.budget, "hold": self.hold, "tap": tap}
         for batch in batches(rows, min(TOKENS_PER_BATCH, MAX_HIDDEN_STATES // self.samples)):
             inputs, targets = batch[:, :-1], batch[:, 1:].flatten().to(self.model.device)
@@ -45,7 +45,7 @@ class MonteCarlo:
                 ]
                 metrics = [
                     metrics_from_logits((head(hidden[chunk]) for hidden in hidden_states), targets[chunk])
-                    for chunk in chunks(len(targets), 4 * head.out_features, targets.device)
+                    for chunk in chunks(len(targets), 4 * self.model.head.out_features, targets.device)
                 ]
             yield from metrics
 

@@ -38,10 +38,19 @@ def chat_prompt(tokenizer: Tokenizer, message: str, system: str | None) -> str:
         raise TarryError(f"the model's chat template failed ({first_line(error)}); give a plain prompt") from error
 
 
-def _template(tokenizer: Tokenizer) -> str:
+def has_chat_template(tokenizer: Tokenizer) -> bool:
+    return bool(_template_source(tokenizer))
+
+
+def _template_source(tokenizer: Tokenizer) -> str | None:
     source = tokenizer.files.get("chat_template.jinja", b"").decode() or tokenizer.config.get("chat_template")
     if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source
+
+
+def _template(tokenizer: Tokenizer) -> str:
+    source = _template_source(tokenizer)
     if not source:
         raise TarryError("this model has no chat template; leave chat out, or use an instruct model")
     # These tags only mark the answer for training; `with` is a block that does nothing.

@@ -66,6 +66,7 @@ class Generation:
         self._samples = sampling.samples or 1
         rows = [RowOptions(budget, sampling.hold, seed) for seed in sample_seeds(sampling.seed, self._samples)]
         self._batch, self._cost = DecodingBatch(model, rows * len(prompts)), Cost()
+        self._prompt_cost = Cost()  # This is set apart only if the prompts are read at budget 1.
         self._pieces = self._run()
 
     def __iter__(self) -> Iterator[Piece]:
@@ -75,7 +76,13 @@ class Generation:
     def cost(self) -> Cost:
         """The cost so far, of the prompts and the new tokens, over all samples."""
         self._sum_costs()
-        return self._cost
+        return self._prompt_cost + self._cost
+
+    @property
+    def budget_realised(self) -> float:
+        """The realised budget so far. It leaves out the prompts if the method reads them in full."""
+        self._sum_costs()
+        return (self._cost if self._cost.tokens else self._prompt_cost).budget
 
     def _run(self) -> Iterator[Piece]:
         if not self._prompts or not self._sampling.max_new_tokens:
@@ -98,7 +105,10 @@ class Generation:
     def _prefill(self) -> Logits:
         rows = [torch.tensor(ids) for ids in self._prompts for _ in range(self._samples)]
         padded = pad_sequence(rows, batch_first=True, padding_value=-1)
-        return self._batch.prefill(padded, mask=padded >= 0)
+        logits = self._batch.prefill(padded, mask=padded >= 0)
+        if not self._model.depth.routes_prompts:
+            self._prompt_cost = self._batch.calls.pop().cost
+        return logits
 
     def _decode(self, running: list[int]) -> Logits:
         return self._batch.decode([self.token_ids[index][-1] for index in running for _ in range(self._samples)])
@@ -171,7 +181,7 @@ class Generation:
 def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None = None, **options: Any) -> Generation:
     """Continues prompts of any lengths as one batch, and yields the text in pieces.
 
-    `budget` is the share of the blocks' multiply-adds to spend: 1 skips nothing, and None is the model's default.
+    `budget` is the share of the blocks' work to do: 1 skips nothing, and None is the model's default.
     It is met on average. With `hold`, the thresholds adapt as a text grows, so that each text meets it.
 
     Other options: `max_new_tokens` (128), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0), and

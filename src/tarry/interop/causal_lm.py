@@ -3,6 +3,7 @@
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -115,6 +116,14 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
             return GenerationMixin.generate(self.eval(), *args, **kwargs)
         finally:
             self.train(was_training)
+
+    @wraps(GenerationMixin.prepare_inputs_for_generation, assigned=())  # transformers reads the signature.
+    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        """A method that reads prompts at budget 1 in `tarry.generate` does so here too."""
+        inputs = GenerationMixin.prepare_inputs_for_generation(self, *args, **kwargs)
+        if kwargs.get("is_first_iteration") and not self.tarry.depth.routes_prompts:
+            inputs["budget"] = 1
+        return inputs
 
     def forward(
         self,

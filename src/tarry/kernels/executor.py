@@ -13,6 +13,7 @@ from numba import prange
 
 from tarry.kernels import atomics
 from tarry.kernels.attention import attend, join_spans, plan_attention
+from tarry.kernels.channels import choose_halves, choose_panels
 from tarry.kernels.formats import LINE, Storage
 from tarry.kernels.formulas import channel_hash, uniform_hash
 from tarry.kernels.history import advance_history
@@ -58,6 +59,13 @@ def _run_within_token(frame: Any, step: Any, token: int) -> None:
     out, library = step.out + token * step.out_stride, library_at(frame.library)
     if step.kind == Kind.EMBEDDING:
         read_row(out, step, int64s(frame.ids)[token], step.rows, step.width)
+    elif step.op == Op.CHOOSE_HALVES:
+        choose_halves(step, token)
+    elif step.op == Op.CHOOSE_PANELS:
+        choose_panels(step, token)
+    elif step.reads:
+        reads = step.reads + token * step.reads_stride
+        run(library.list_channels, (out, step.a + token * step.a_stride, reads, step.size))
     elif step.kind == Kind.QUANTIZATION:
         quantize = library.quantize_int8 if step.storage == Storage.INT8 else library.quantize_bfloat16
         run(quantize, (out, step.a + token * step.a_stride, step.size))

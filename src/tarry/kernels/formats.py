@@ -28,6 +28,10 @@ SMALLEST_PEAK = 1e-30  # A group of inputs is scaled as if its largest were at l
 STEP_BYTES = 4 * COLUMNS  # the size of one step of a packed block; see simd/packing.py
 TILE_TOKENS = 6
 
+LIST_HEADER = 20  # bytes for each group in a token's lists of channels; see simd/channels.py
+CHANNELS_AHEAD = 48  # A product prefetches this far along a list.
+MAX_LISTED_INPUTS = 1 << 16
+
 SPAN = 128  # Attention takes this many keys at a time.
 RECORD_HEADER = LINE  # see simd/softmax.py
 NO_SCORE = -3e38  # This is the highest score of no keys. It is finite, so that differences are never NaN.
@@ -43,6 +47,16 @@ class Storage(IntEnum):
 
 def blocked_rows(outputs: int, inputs: int) -> int:
     return outputs - outputs % COLUMNS if inputs % WEIGHT_GROUP == 0 else 0
+
+
+def list_capacity(inputs: Any) -> Any:
+    """The entries that a list of channels has room for. Each takes three bytes."""
+    return inputs + 4 * LINE
+
+
+def lists_width(inputs: int) -> int:
+    """The room, in floats, for a token's headers and its two lists of channels."""
+    return (inputs // INPUT_GROUP * LIST_HEADER + 2 * 3 * list_capacity(inputs)) // 4
 
 
 def place_in_panel(output: Any) -> Any:

@@ -21,6 +21,8 @@ class Op(IntEnum):
     ATTEND = auto()  # queries a attend to the `number` slots listed in c; b receives the number of keys
     BREAK_STICKS = auto()
     CHANNEL_NOISE = auto()
+    CHOOSE_HALVES = auto()  # of `size` inputs a, at the price b, by the worth c; d receives the number skipped
+    CHOOSE_PANELS = auto()  # marks the `number` panels with the highest of the `size` logits a; d is scratch
     CONVOLVE = auto()  # by the taps b, over the last `size` tokens in slot `target` and the current one
     COPY = auto()
     COS = auto()
@@ -32,7 +34,9 @@ class Op(IntEnum):
     GELU = auto()
     GREATER = auto()
     HOLD_RATE = auto()  # compares scores a with the threshold, rate and spread in b
-    LINEAR = auto()  # from `size` inputs a, or the same quantized in d, by the weights b and any scales c
+    # From `size` inputs a, or the same quantized in d, by the weights b and any scales c. With `reads`, it takes only
+    # those halves, and may have a `bias`, or `panels` to add its product to, leaving the other outputs as they are.
+    LINEAR = auto()
     LOG = auto()
     MAXIMUM = auto()
     MINIMUM = auto()
@@ -41,7 +45,7 @@ class Op(IntEnum):
     NOISE = auto()  # from the stream `target`
     PATH = auto()
     PREVIOUS = auto()
-    QUANTIZE = auto()  # turns `size` inputs into what a product with weights of this `storage` takes
+    QUANTIZE = auto()  # turns `size` inputs into what a product with this `storage`, and any `reads`, takes
     RANK = auto()  # counts from 0 for the largest
     RELU = auto()
     REMAINDER = auto()
@@ -67,6 +71,7 @@ class Kind(IntEnum):
     SEGMENTED = auto()  # works on segments of `size` values within a token
     EMBEDDING = auto()
     QUANTIZATION = auto()
+    CHOICE = auto()
     LINEAR = auto()  # Threads share out its outputs.
     ATTENTION = auto()
     RECURRENCE = auto()  # Threads share out its `heads`, and each takes the tokens in order.
@@ -79,6 +84,7 @@ _OPS_BY_KIND = {
     Kind.SEGMENTED: "ADD_SCALED RANK REPEAT RMS_NORM ROTATE SOFTMAX SUM",
     Kind.EMBEDDING: "EMBED",
     Kind.QUANTIZATION: "QUANTIZE",
+    Kind.CHOICE: "CHOOSE_HALVES CHOOSE_PANELS",
     Kind.LINEAR: "LINEAR",
     Kind.ATTENTION: "ATTEND",
     Kind.RECURRENCE: "BREAK_STICKS DELTA PATH",
@@ -96,6 +102,7 @@ INSTRUCTION = np.dtype(
     [
         *_integers("op", "kind", "group", "width", "size", "target", "window", "storage", "heads", "kv_width"),
         *_integers("out", "out_stride", "a", "a_stride", "b", "b_stride", "c", "d", "d_stride", "rows"),
+        *_integers("reads", "reads_stride", "panels", "panels_stride", "bias"),
         ("number", np.float64),
     ]
 )
@@ -114,6 +121,7 @@ LIBRARY = np.dtype(
         *_integers("multiply_float32", "multiply_bfloat16", "multiply_rounded"),
         *_integers("multiply_int8", "stream_int8", "multiply_packed"),
         *_integers("pack_int8", "pack_keys", "quantize_int8", "quantize_bfloat16", "softmax", "merge"),
+        *_integers("list_channels", "multiply_channels"),
     ]
 )
 

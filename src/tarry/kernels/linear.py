@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tarry.kernels import formats
+from tarry.kernels.channels import multiply_listed, multiply_masked
 from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LINE, PANEL, TILE_TOKENS, WEIGHT_GROUP, Storage
 from tarry.kernels.instructions import CHUNK, INSTRUCTION_BYTES
 from tarry.kernels.jit import kernel
-from tarry.kernels.memory import float_from_bits, floats, instruction_at, int8s, int16s, int64s, library_at, run, uint8s
+from tarry.kernels.memory import bfloat16_at, floats, instruction_at, int8s, int64s, library_at, run, uint8s
 
 FEW_TOKENS = 24  # Up to here, a product waits for memory.
 TOKENS_PER_TASK = 256
@@ -69,7 +70,9 @@ def first_weights(frame: Any, at: int, count: int, thread: int) -> tuple[int, in
         first, blocked = _nearest_cut(step, row), blocked_rows(step.width, step.size)
         if step.storage == Storage.INT8 and first < blocked:
             high = step.b + first * step.size // 2
-            return high, high + blocked * step.size // 2, (blocked - first) * step.size // 2
+            size = (blocked - first) * step.size // 2
+            # A routed product reads most high halves, and few low ones.
+            return high, high if step.reads else high + blocked * step.size // 2, size
         if first < step.width:
             start, size = step.b + first * step.size * step.storage, (step.width - first) * step.size * step.storage
             return start, start + min(size // 2, IDLE_PREFETCH_BYTES), size // 2
@@ -92,6 +95,14 @@ def linear(frame: Any, at: int, end: int, tokens: Any, count: int, task: int, ta
         low, high = low - step.width, high - step.width
         if first == last:
             continue
+        blocked = blocked_rows(step.width, step.size) if step.storage == Storage.INT8 else 0
+        if step.reads:
+            for panel in range(first, min(last, blocked), PANEL):
+                multiply_listed(library, step, panel, blocked, tokens, start, start + count)
+            for row in range(max(first, blocked), last):
+                read_row(workspace + BUFFER, step, row, step.width, step.size)
+                multiply_masked(step, row, workspace + BUFFER, tokens, start, start + count)
+            continue
         inputs, stride = (step.d, step.d_stride) if step.d else (step.a, step.a_stride)
         for nth in range(count):
             int64s(workspace + INPUTS)[nth] = inputs + tokens[start + nth] * stride
@@ -100,7 +111,6 @@ def linear(frame: Any, at: int, end: int, tokens: Any, count: int, task: int, ta
             weights = step.b + first * step.size * step.storage
             _multiply_rows(library, step, weights, first, last, count, workspace)
             continue
-        blocked = blocked_rows(step.width, step.size)
         for panel in range(first, min(last, blocked), PANEL):
             _multiply_panel(library, step, panel, blocked, count, workspace)
         for nth in range(count if last > blocked else 0):
@@ -168,11 +178,6 @@ def _multiply_panel(library: Any, step: Any, panel: int, blocked: int, count: in
             run(library.multiply_int8, (workspace + BUFFER, channels, done, *tokens, ahead + half, pace))
 
 
-@kernel(inline=True)
-def _bfloat16(address: int, index: int) -> Any:
-    return float_from_bits(np.int32(int16s(address)[index] << 16))
-
-
 @kernel()
 def read_row(out_address: int, step: Any, row: int, rows: int, size: int) -> None:
     """Writes one row of the step's weights [rows, size] as float32."""
@@ -183,10 +188,10 @@ def read_row(out_address: int, step: Any, row: int, rows: int, size: int) -> Non
             out[i] = floats(weights)[i]
     elif step.storage == Storage.BFLOAT16:
         for i in range(size):
-            out[i] = _bfloat16(weights, i)
+            out[i] = bfloat16_at(weights, i)
     elif row >= blocked:
         for group in range(groups):
-            scale = _bfloat16(step.c, row * groups + group)
+            scale = bfloat16_at(step.c, row * groups + group)
             for i in range(group * WEIGHT_GROUP, min(size, (group + 1) * WEIGHT_GROUP)):
                 out[i] = np.float32(int8s(weights)[i]) * scale
     else:
@@ -196,4 +201,4 @@ def read_row(out_address: int, step: Any, row: int, rows: int, size: int) -> Non
         low, scales = high + blocked * size // 2, step.c + 2 * ((row - column) * groups + column)
         for i in range(size):
             halves = np.int64(uint8s(high)[i * stride]) >> shift & 15, np.int64(uint8s(low)[i * stride]) >> shift & 15
-            out[i] = np.float32(16 * halves[0] + halves[1] - 128) * _bfloat16(scales, i // WEIGHT_GROUP * COLUMNS)
+            out[i] = np.float32(16 * halves[0] + halves[1] - 128) * bfloat16_at(scales, i // WEIGHT_GROUP * COLUMNS)

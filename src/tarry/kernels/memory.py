@@ -3,12 +3,14 @@
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tarry.kernels.instructions import BLOCK, BUFFER, FRAME, INSTRUCTION, LIBRARY, QUEUE
+from tarry.kernels.jit import kernel
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 
@@ -51,6 +53,11 @@ def float_from_bits(typing_context: Any, bits: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(types.float32))
 
     return types.float32(types.int32), emit
+
+
+@kernel(inline=True)
+def bfloat16_at(address: int, index: int) -> Any:
+    return float_from_bits(np.int32(int16s(address)[index] << 16))
 
 
 def call(builder: Any, name: str, result: Any, arguments: list[Any], **options: Any) -> Any:

@@ -1,6 +1,6 @@
 """The decoder: an embedding, blocks, a final norm and a head. Every method is a part that it calls without knowing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
@@ -97,19 +97,53 @@ class Decoder(nn.Module):
             if positions > 1:
                 packed, trace.positions_per_token = packed[positions - 1 :: positions].contiguous(), positions
 
-            hidden, scores = unpack(packed, input_ids, mask), None
-            if logits == "all":
-                scores = unpack(self.head(packed), input_ids, mask)
-            elif logits == "last":
-                scores = self.head(last_real(hidden, mask))
-            scored = {"all": len(packed), "last": rows, "none": 0}[logits]
-            fixed_cost = Cost(
-                tokens=len(packed),
-                head_macs=scored * self.head.in_features * self.head.out_features,
-                full_macs=len(packed) * self.depth.full_macs,
-            )
-            path, row_tokens = "native" if native else "pytorch", None if mask is None else mask.sum(1)
-            return Output(scores, hidden, trace, path, fixed_cost, row_tokens, last_only=logits == "last")
+            hidden, scores, previews = unpack(packed, input_ids, mask), None, self._row_previews(policy, rows)
+            row_tokens, scored, previewed = None if mask is None else mask.sum(1), 0, 0
+            if logits != "none":
+                final = packed if logits == "all" else last_real(hidden, mask)[:, 0]
+                repeats = 1 if logits == "last" else input_ids.shape[1] if row_tokens is None else row_tokens.cpu()
+                scores, previewed = self._logits(final, previews, repeats)
+                scores, scored = unpack(scores, input_ids, mask) if logits == "all" else scores[:, None], len(final)
+            fixed_cost = Cost(len(packed), full_macs=len(packed) * self.depth.full_macs)
+            fixed_cost += self.head_cost(scored, previewed)
+            path = "native" if native else "pytorch"
+            return Output(scores, hidden, trace, path, fixed_cost, row_tokens, logits == "last", previews)
+
+    def head_at(self, budget: float | None) -> Callable[[Tensor], Tensor]:
+        """What turns final hidden states [tokens, width] into the logits of a call at this budget."""
+        return self._preview if self.previews_at(budget) else self.head
+
+    def previews_at(self, budget: float | None) -> bool:
+        return bool(self._row_previews(self.depth.policy(budget), 1))
+
+    def head_cost(self, tokens: int, previewed: int = 0) -> Cost:
+        """Of the logits of this many tokens, of which some were previewed."""
+        return Cost(
+            head_macs=tokens * self.head.in_features * self.head.out_features,
+            skipped_head_halves=previewed * self.depth.preview.skipped_halves if self.depth.preview else 0,
+            bytes_per_weight=self.weight_format.bytes_per_weight,
+        )
+
+    def _row_previews(self, policy: Policy, rows: int) -> list[bool]:
+        """Whether each row's logits are previewed. The list is empty if none are."""
+        if self.depth.preview is None or policy.unrouted_rows == "all":
+            return []
+        return [True] * rows if policy.unrouted_rows == "none" else policy.routed_rows().tolist()
+
+    def _logits(self, hidden: Tensor, previews: list[bool], repeats: int | Tensor) -> tuple[Tensor, int]:
+        """Returns the logits and how many were previewed. Each row has `repeats` of the hidden states."""
+        if not previews or not len(hidden):
+            return self.head(hidden), 0
+        if all(previews):
+            return self._preview(hidden), len(hidden)
+        is_previewed = send(torch.tensor(previews).repeat_interleave(repeats), self.device)
+        logits, previewed = self.head(hidden), hidden[is_previewed]
+        return logits.index_put((is_previewed,), self._preview(previewed)), len(previewed)
+
+    def _preview(self, hidden: Tensor) -> Tensor:
+        assert self.depth.preview is not None
+        logits = self.native.preview(self, hidden)
+        return self.depth.preview(hidden, self.head) if logits is None else logits
 
     def run_packed(self, ids: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
         """The model itself: ids [tokens] -> final hidden states [tokens, width]. The native path records this."""

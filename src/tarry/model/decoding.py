@@ -21,7 +21,7 @@ Logits = NDArray[np.float32]  # [rows, vocabulary], for the token after each row
 
 
 class RowOptions(NamedTuple):
-    budget: float | None = None  # the share of the blocks' multiply-adds to spend; None is the model's default
+    budget: float | None = None  # the share of the blocks' work to do; None is the model's default
     hold: bool = False  # whether thresholds adapt so that this row meets the budget, and not only text on average
     seed: int = 0  # of the model's own noise, as in random routing and variational neurons
 
@@ -79,13 +79,9 @@ class DecodingBatch:
         """Removes every row, which frees the cache."""
         self.remove_rows(range(len(self.rows)))
 
-    @torch.no_grad()
     def prefill(self, ids: Tensor, mask: Tensor | None = None) -> Logits:
         """Feeds ids [rows, time]. A row that is all padding stays as it is, and its logits mean nothing."""
-        budgets, holds, seeds = zip(*self.rows, strict=True)
-        output = self.model(ids, mask, budgets, self.cache, logits="last", hold=holds, seed=seeds)
-        self.calls.append(CallRecord(output.trace, output.path, output.fixed_cost))
-        return output.logits[:, 0].float().cpu().numpy()
+        return self._forward(ids, mask, self.model.depth.routes_prompts)
 
     def decode(self, ids: list[int]) -> Logits:
         """Feeds one token to each row. The ids are not checked, so they must be in the vocabulary."""
@@ -99,9 +95,16 @@ class DecodingBatch:
                 logits, trace = self._native_step(ids)
             self.calls.append(CallRecord(trace, "native", self._step_cost))
             return logits
-        logits = self.prefill(torch.tensor(ids)[:, None])  # This is an ordinary forward call, of one token.
+        logits = self._forward(torch.tensor(ids)[:, None], None, routes=True)
         self._prepare_native_step()
         return logits
+
+    @torch.no_grad()
+    def _forward(self, ids: Tensor, mask: Tensor | None, routes: bool) -> Logits:
+        budgets, holds, seeds = zip(*self.rows, strict=True)
+        output = self.model(ids, mask, budgets if routes else 1, self.cache, logits="last", hold=holds, seed=seeds)
+        self.calls.append(CallRecord(output.trace, output.path, output.fixed_cost))
+        return output.logits[:, 0].float().cpu().numpy()
 
     def _prepare_native_step(self) -> None:
         """If the last call ran natively, later steps can run the same kernels with much less Python around them."""

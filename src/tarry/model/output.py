@@ -1,5 +1,6 @@
 """What a forward pass returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -16,6 +17,7 @@ class Output:
     fixed_cost: Cost  # the part of the cost that routing does not change
     row_tokens: Tensor | None = None  # [batch]: the number of tokens in each row, if the input had padding
     last_only: bool = False  # whether the head ran once for each row, and not for each token
+    row_previews: Sequence[bool] = ()  # whether each row's logits were previewed, if any row's were
 
     @property
     def cost(self) -> Cost:
@@ -27,15 +29,26 @@ class Output:
         """The realised cost of each row. They add up to `cost`."""
         (rows, time, _), fixed = self.hidden.shape, self.fixed_cost
         counts = [time] * rows if self.row_tokens is None else self.row_tokens.tolist()
-        head_macs, full_macs = (total // max(1, fixed.tokens) for total in (fixed.head_macs, fixed.full_macs))
+        scored = [1] * rows if self.last_only else counts
+        previewed = [
+            count * previews for count, previews in zip(scored, self.row_previews or [False] * rows, strict=True)
+        ]
+
+        def shares(total: int, parts: list[int]) -> list[int]:
+            each = total // max(1, sum(parts))
+            return [each * part for part in parts]
+
         return [
-            Cost(
-                tokens=count,
-                head_macs=fixed.head_macs // rows if self.last_only else count * head_macs,
-                full_macs=count * full_macs,
-                **totals,
+            Cost(count, head_macs=head, full_macs=full, skipped_head_halves=halves, **totals)
+            + Cost(bytes_per_weight=fixed.bytes_per_weight)
+            for count, head, full, halves, totals in zip(
+                counts,
+                shares(fixed.head_macs, scored),
+                shares(fixed.full_macs, counts),
+                shares(fixed.skipped_head_halves, previewed),
+                self.trace.row_totals(),
+                strict=True,
             )
-            for count, totals in zip(counts, self.trace.row_totals(), strict=True)
         ]
 
     @property

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from tarry.errors import TarryError, first_line, nearest
 from tarry.model.core.block import FeedForward, MethodPart, Mixer, Pathway
 from tarry.model.depth.base import Dense, Depth
+from tarry.model.depth.channels import Channels
 from tarry.model.depth.cotformer import AdaptiveCoTFormer, BlockUniversal, CoTFormer, LnCoTFormer
 from tarry.model.depth.early_exit import EarlyExit
 from tarry.model.depth.mod import MixtureOfDepths
@@ -41,6 +42,7 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     SubjectiveTimescale,
     DynamicSubjectiveTimescale,
     Predictive,
+    Channels,
     register_router(RandomRouter),
     BlockUniversal,
     CoTFormer,

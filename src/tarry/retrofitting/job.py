@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from tarry.evaluation.budgets import budget_table
 from tarry.evaluation.results import Evaluation
 from tarry.evaluation.scoring import score_rows
 from tarry.model.decoder import calibrate
+from tarry.retrofitting.default_budget import lowest_budget_within
 from tarry.retrofitting.distillation import TuningLoss
 from tarry.retrofitting.lora import lora_adapters
 from tarry.retrofitting.recipe import Recipe
@@ -33,8 +33,7 @@ from tarry.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 TIMED_TOKENS = 64  # tokens decoded to measure the speed at each budget
-# About every fourth row is held out, so that the held-out rows come from as many documents as possible.
-DATA_SPLIT = DataSettings(held_out=0.25, held_out_stretches=1024)
+HELD_OUT_STRETCHES = 1024  # With this many, the held-out rows come from as many documents as possible.
 
 
 @dataclass(frozen=True)
@@ -64,13 +63,13 @@ class RetrofitJob:
         minutes = math.ceil((generating + fitting + tuning + measuring) * seconds_per_token / 60)
         logger.warning("this takes about %d min here; if it is stopped, the same command resumes", minutes)
 
-    def prepare_corpus(self, source: TextSource | None) -> Corpus:
-        """Tokenise and split the text. Without a source, the base model generates the text."""
+    def prepare_corpus(self, source: TextSource | None, model: Model) -> Corpus:
+        """Tokenise and split the text. Without a source, the model generates the text."""
         corpus = prepare_corpus(
             self.folder,
-            source or self._generated_text(),
+            source or self._generated_text(model if self.recipe.student_writes_sample else self.base),
             self.base.require_tokenizer(),
-            DATA_SPLIT,
+            DataSettings(held_out=self.recipe.held_out, held_out_stretches=HELD_OUT_STRETCHES),
             length=self.sequence_length,
             calibration_tokens=self.settings.calibration_tokens,
             validation_tokens=self.settings.validation_tokens,
@@ -103,13 +102,13 @@ class RetrofitJob:
         self.folder.finish(result)
         return result
 
-    def _generated_text(self) -> TextSource:
+    def _generated_text(self, writer: Model) -> TextSource:
         path, settings = self.folder.path / SAMPLE, self.settings
 
         def generate_unless_stored() -> None:
             if not path.exists():
                 length = self.sequence_length
-                generate_sample(path, self.base, settings.sample_tokens, length, settings.seed, self.progress)
+                generate_sample(path, writer, settings.sample_tokens, length, settings.seed, self.progress)
 
         self.folder.group.on_rank_zero(generate_unless_stored)
         source = TextSource(path)
@@ -147,26 +146,3 @@ class RetrofitJob:
             "budgets": [asdict(row) for row in table],
             **self.recipe.extra_results,
         }
-
-
-def lowest_budget_within(max_loss: float, model: Model, rows: Tensor, table: Sequence[Mapping[str, Any]]) -> float:
-    """Find the lowest budget, in hundredths, whose perplexity is at most a fraction `max_loss` above the base's.
-
-    `table` is the budget table, with the base first. The search bisects between the two budgets around the limit.
-    """
-    base_row, *budget_rows = table
-    limit = base_row["perplexity"] * (1 + max_loss + 1e-6)
-    perplexity_by_percent = {round(100 * row["budget_requested"]): row["perplexity"] for row in budget_rows}
-    if min(perplexity_by_percent.values()) > limit:
-        logger.warning("no budget is within %.3g%% of the base's perplexity; the default is 1", 100 * max_loss)
-        return 1.0
-    passing = min(percent for percent, perplexity in perplexity_by_percent.items() if perplexity <= limit)
-    out_of_reach = math.ceil(100 * model.budget_range[0]) - 1
-    failing = max((percent for percent in perplexity_by_percent if percent < passing), default=out_of_reach)
-    while passing - failing > 1:
-        middle = (passing + failing) // 2
-        if score_rows(model, rows, middle / 100).perplexity <= limit:
-            passing = middle
-        else:
-            failing = middle
-    return passing / 100

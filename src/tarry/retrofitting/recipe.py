@@ -1,12 +1,15 @@
 """The interface of a retrofit recipe. A recipe builds and fits a model; `job.py` tunes, calibrates and measures it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from tarry.checkpoint.conversion import converted
+from tarry.checkpoint.loading import default_weights, load
 from tarry.checkpoint.model import Model
+from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Mixer
@@ -29,6 +32,8 @@ class Recipe:
     unused_settings: ClassVar[tuple[str, ...]] = ("fit_tokens",)  # These are refused, as they would have no effect.
     tuning_settings: ClassVar[frozenset[str]] = TUNING_SETTINGS  # These are refused if steps is 0.
     tuning_forward: Forward = staticmethod(training_forward)
+    held_out = 0.25  # This share of the text is for calibration and validation.
+    student_writes_sample = False  # whether the built model predicts as the base does, and faster
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -37,6 +42,15 @@ class Recipe:
     def sections(self) -> dict[str, type[Settings]]:
         """Returns the sections of settings that the recipe accepts, other than `retrofit`."""
         return {name: section for name, section in ModelConfig.sections(self.name).items() if name != "model"}
+
+    def load(self, source: str | Path, weights: str | None, device: str) -> Model:
+        """Computing gradients and merging LoRA adapters both need one floating-point dtype throughout the model."""
+        model = load(source, weights=weights or default_weights(choose_device(device)), device=device)
+        return model.to(model.embedding.weight.dtype)
+
+    def check_base(self, base: Model, source: str | Path) -> None:
+        if base.config.method != "dense":
+            raise TarryError(f"{source} already has the method {base.config.method}; retrofit the dense model instead")
 
     def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:
         """Check the settings, and return the model that `fit` starts from. It runs before anything is written."""

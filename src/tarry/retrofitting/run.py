@@ -6,13 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tarry.checkpoint.loading import default_weights, load
-from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths, TextSource
-from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.model.depth.router import RouterDepth
 from tarry.model.registry import find
+from tarry.retrofitting.channels import ChannelsRecipe
 from tarry.retrofitting.early_exit import EarlyExitRecipe
 from tarry.retrofitting.hybrid import HybridRecipe
 from tarry.retrofitting.job import RetrofitJob
@@ -28,6 +26,7 @@ from tarry.training.trainer import check_can_train
 
 RECIPES: dict[str, type[Recipe]] = {
     "predictive": PredictiveRecipe,
+    "channels": ChannelsRecipe,
     "early-exit": EarlyExitRecipe,
     "hybrid": HybridRecipe,
     "prune": PruneRecipe,
@@ -60,7 +59,9 @@ def retrofit(
     with join_process_group(run_settings.parallel, out, run_settings.device) as group:
         check_can_train(run_settings, group)
         source = TextSource(data, run_settings.text_field) if data else None
-        base = _load_base(model, run_settings)
+        base = recipe.load(model, run_settings.weights, run_settings.device)
+        recipe.check_base(base, model)
+        base.require_tokenizer()
         length = run_settings.row_length(base.config.shape.context, DEFAULT_SEQUENCE_LENGTH)
         if source is None:
             check_can_generate(base, run_settings.sample_tokens, length)
@@ -86,11 +87,11 @@ def retrofit(
             job = RetrofitJob(recipe, base, run_settings, length, folder, progress and group.is_rank_zero)
             if result is None:
                 job.log_time_estimate(student, generates_text=source is None)
-                corpus = job.prepare_corpus(source)
+                corpus = job.prepare_corpus(source, student)
                 student, result = job.fit_and_evaluate(student, corpus)
             else:  # The run has finished, and only its default budget changes.
-                corpus = job.prepare_corpus(source)
-                student = _load_in_one_dtype(folder.path, result["weights"], run_settings.device)
+                corpus = job.prepare_corpus(source, student)
+                student = recipe.load(folder.path, result["weights"], run_settings.device)
             result |= {"base": str(model), "own_text": not data, "asked": requested_budget}
             return {"folder": str(folder.path)} | group.on_rank_zero(partial(job.finish, student, corpus, result))
 
@@ -105,7 +106,8 @@ def _find_recipe(name: str) -> Recipe:
 
 def _parse_settings(user_values: Mapping[str, Any], recipe: Recipe, has_data: bool) -> RetrofitSettings:
     """Apply the recipe's defaults, and refuse any setting that would have no effect."""
-    values = recipe.defaults | dict(user_values)
+    overridden = BUDGET_SETTINGS if user_values.keys() & BUDGET_SETTINGS else ()
+    values = {name: value for name, value in recipe.defaults.items() if name not in overridden} | dict(user_values)
     why_unused = dict.fromkeys(recipe.unused_settings, f"on {recipe.name}")
     why_unused |= {"sample_tokens": "with data"} if has_data else {"text_field": "without data"}
     if not values.get("steps"):
@@ -114,17 +116,3 @@ def _parse_settings(user_values: Mapping[str, Any], recipe: Recipe, has_data: bo
         if name in why_unused:
             raise TarryError(f"{name} has no effect {why_unused[name]}; leave it out")
     return RetrofitSettings.parse(values)
-
-
-def _load_base(source: str | Path, settings: RetrofitSettings) -> Model:
-    base = _load_in_one_dtype(source, settings.weights, settings.device)
-    if base.config.method != "dense":
-        raise TarryError(f"{source} already has the method {base.config.method}; retrofit the dense model instead")
-    base.require_tokenizer()
-    return base
-
-
-def _load_in_one_dtype(source: str | Path, weights: str | None, device: str) -> Model:
-    """Computing gradients and merging LoRA adapters both need one floating-point dtype throughout the model."""
-    model = load(source, weights=weights or default_weights(choose_device(device)), device=device)
-    return model.to(model.embedding.weight.dtype)

@@ -7,10 +7,14 @@ from pathlib import Path
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.files import atomic_write
-from tarry.generation.text import stream
+from tarry.generation.chat import chat_prompt, has_chat_template
+from tarry.generation.text import Generation, generate, stream
 from tarry.progress import progress_bar
 
 MAX_BATCH_SIZE = 48
+MAX_CACHE_BYTES = 1 << 31
+MESSAGE_TOKENS = 32  # the longest that a user's message may be
+PLACEHOLDER = "PLACEHOLDER"
 # Thresholds that are calibrated at a higher temperature fall below the budget on human text, and at a lower exceed it.
 TEMPERATURE = 0.85
 
@@ -24,20 +28,47 @@ def check_can_generate(model: Model, total_tokens: int, length: int) -> None:
 
 
 def generate_sample(path: Path, model: Model, total_tokens: int, length: int, seed: int, progress: bool) -> None:
-    """Sample documents of up to `length` tokens from an empty prompt, and write them to a JSON Lines file."""
+    """Sample documents of up to `length` tokens, and write them to a JSON Lines file.
+
+    They start from nothing. If the model has a chat template, every other one is a conversation.
+    """
+    shape, tokenizer = model.config.shape, model.require_tokenizer()
+    row_bytes = 8 * shape.layers * shape.kv_heads * shape.head_size * length
+    batch_size = max(4, min(MAX_BATCH_SIZE, MAX_CACHE_BYTES // row_bytes))
     texts: list[str] = []
     tokens_done = 0
     with progress_bar("writing sample text", total_tokens, show=progress) as advance:
         while tokens_done < total_tokens:
-            documents_left = math.ceil((total_tokens - tokens_done) / length)
-            prompts = [""] * min(MAX_BATCH_SIZE, max(4, documents_left))
-            generation = stream(model, prompts, temperature=TEMPERATURE, max_new_tokens=length, seed=seed + len(texts))
+            prompts = [""] * min(batch_size, max(4, math.ceil((total_tokens - tokens_done) / length)))
+            if questions := _questions(model, len(prompts) // 2, length, seed + len(texts)):
+                prompts[1::2] = questions
+            new_tokens = length - max(len(tokenizer.encode(prompt, start=False)) for prompt in prompts)
+            generation = stream(
+                model, prompts, temperature=TEMPERATURE, max_new_tokens=new_tokens, seed=seed + len(texts)
+            )
             for _ in generation:
-                advance(min(total_tokens - 1, tokens_done + sum(map(len, generation.token_ids))), "")
+                advance(min(total_tokens - 1, tokens_done + _tokens_of(generation)), "")
             if not any(generation.texts):
                 raise TarryError("the model generates only empty text; give text to fit on with --data")
-            texts += generation.texts
-            tokens_done += sum(map(len, generation.token_ids))
+            texts += map(str.__add__, prompts, generation.texts)
+            tokens_done += _tokens_of(generation)
         advance(total_tokens, "")
     with atomic_write(path) as temporary:
         temporary.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def _tokens_of(generation: Generation) -> int:
+    return sum(map(len, generation.token_ids))
+
+
+def _questions(model: Model, count: int, length: int, seed: int) -> list[str]:
+    """Chat prompts whose messages the model writes itself, by continuing the start of a user's turn."""
+    tokenizer = model.require_tokenizer()
+    if not has_chat_template(tokenizer):
+        return []
+    bos = tokenizer.special_token("bos_token") if tokenizer.start_ids else None  # Encoding adds it again.
+    before, _, after = chat_prompt(tokenizer, PLACEHOLDER, None).removeprefix(bos or "").partition(PLACEHOLDER)
+    if len(tokenizer.encode(before + after)) + MESSAGE_TOKENS > length // 2:  # A row would have little of the answer.
+        return []
+    messages = generate(model, [before] * count, temperature=1, max_new_tokens=MESSAGE_TOKENS, seed=seed)
+    return [before + message.strip() + after for message in messages]

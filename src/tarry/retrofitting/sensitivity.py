@@ -72,6 +72,14 @@ def _is_sampled(indices: Tensor, total_tokens: int) -> Tensor:
     return indices * SAMPLED_DIRECTIONS % total_tokens < SAMPLED_DIRECTIONS
 
 
+def sampled_token_loss(generator: torch.Generator, logits: Tensor, chunk: slice) -> Tensor:
+    """The summed loss of labels that are drawn from the logits themselves."""
+    cumulative = logits.detach().softmax(-1).cumsum(-1)
+    draws = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
+    sampled_ids = torch.searchsorted(cumulative, draws).squeeze(1)
+    return F.cross_entropy(logits, sampled_ids, reduction="sum")
+
+
 def measure_sensitivities(
     model: Decoder, steps: Sequence[BlockStep], rows: Tensor, seed: int, advance: Advance
 ) -> dict[str, Tensor]:
@@ -80,13 +88,6 @@ def measure_sensitivities(
     The steps must be in order, and the steps of a block must add up to the whole block.
     """
     generator = torch.Generator(model.device).manual_seed(seed)
-
-    def sampled_token_loss(logits: Tensor, chunk: slice) -> Tensor:
-        cumulative = logits.detach().softmax(-1).cumsum(-1)
-        draws = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
-        sampled_ids = torch.searchsorted(cumulative, draws).squeeze(1)
-        return F.cross_entropy(logits, sampled_ids, reduction="sum")
-
     width = model.config.shape.width
     squared_norms, sampled_directions = [], []
     moment_sum = torch.zeros(len(steps), width, width, device=model.device)
@@ -94,7 +95,7 @@ def measure_sensitivities(
     for tokens in embedded(model, rows, TOKENS_PER_BACKWARD_PASS):
         with torch.enable_grad():
             step_outputs, hidden = _forward(model, steps, tokens)
-            loss = mean_head_loss(model.head, hidden, sampled_token_loss) * len(hidden)
+            loss = mean_head_loss(model.head, hidden, partial(sampled_token_loss, generator)) * len(hidden)
             gradients = torch.stack(torch.autograd.grad(loss, step_outputs)).float()  # [steps, tokens, width]
         directions = F.normalize(gradients, dim=-1, eps=1e-20)
         squared_norms.append(gradients.square().sum(-1))

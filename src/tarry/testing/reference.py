@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tarry.model.core import attention, history
+from tarry.model.core import attention, halves, history
 from tarry.model.core import tokens as layout
 from tarry.model.core.tokens import Layout
 from tarry.model.mixers import deltanet, path, stick_breaking
@@ -15,11 +15,12 @@ from tarry.testing import loops
 
 
 class MaskedDense(TorchFunctionMode):
-    """Replaces every primitive that looks across tokens, in a pass without a cache. It also counts attention's MACs."""
+    """Replaces every primitive that looks across tokens, in a pass without a cache. It also counts what they do."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.attention_macs = 0
+        self.attention_macs = self.skipped_halves = 0
+        self.macs_by_halves = 0  # of the layers whose twin takes one product for each half
         self._masks: dict[Layout, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -29,6 +30,7 @@ class MaskedDense(TorchFunctionMode):
             layout.scatter: self._scatter,
             attention.write_kv: lambda keys, values, tokens, *_: (keys, values, tokens),
             attention.attend: self._attend,
+            halves.halves_linear: self._halves_linear,
             history.ema: self._ema,
             history.short_convolution: lambda x, taps, tokens, *_: self._by_row(
                 loops.convolution, tokens, x, taps=taps
@@ -59,6 +61,14 @@ class MaskedDense(TorchFunctionMode):
     def _scatter(self, values: Tensor, selected: Layout, replacements: Tensor) -> Tensor:
         mask = self._mask(selected).view(-1, *[1] * (replacements.ndim - 1))
         return replacements.where(mask, values)
+
+    def _halves_linear(self, x: Tensor, reads: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+        """Builds the matrix that each token reads."""
+        whole, low = halves.whole_and_low(weight, scales, x.dtype)
+        self.skipped_halves += len(weight) * int((reads == 0).sum())
+        self.macs_by_halves += len(x) * weight.numel()
+        matrices = (whole - low) * reads[:, None, 0] + low * reads[:, None, 1]
+        return (matrices * x[:, None]).sum(2)
 
     def _ema(self, values: Tensor, decay: Tensor, tokens: Layout, *_: Any) -> Tensor:
         means, before = [torch.zeros_like(values[0])] * tokens.rows, []

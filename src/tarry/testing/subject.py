@@ -28,13 +28,16 @@ class Subject:
         with torch.no_grad():
             for weight in self.model.parameters():
                 weight.add_(torch.randn(weight.shape, generator=self.random), alpha=0.12)
-        # A row has no id twice, because their scores would tie at layer 0 and rounding would decide the top-k.
-        self.ids = torch.rand(ROWS, self.model.config.shape.vocab_size, generator=self.random).argsort()[:, :TIME]
+        self.draw_ids()
         calibrate(self.model, self.random_ids(8, TIME))
         lowest, highest = self.model.budget_range
         self.budget = (lowest + highest) / 2
         self.routes = lowest < highest
         self.require_a_mixture(self.run(self.ids).trace)
+
+    def draw_ids(self) -> None:
+        """A row has no id twice, because their scores would tie at layer 0 and rounding would decide the top-k."""
+        self.ids = torch.rand(ROWS, self.model.config.shape.vocab_size, generator=self.random).argsort()[:, :TIME]
 
     def random_ids(self, rows: int, time: int) -> Tensor:
         return torch.randint(self.model.config.shape.vocab_size, (rows, time), generator=self.random)
@@ -62,5 +65,5 @@ class Subject:
 
     def require_a_mixture(self, trace: Trace) -> None:
         rates = [float(signal.values.float().mean()) for signal in trace.signals if signal.name == "selected"]
-        mixed = any(0.05 < rate < 0.95 for rate in rates)
+        mixed = any(0.05 < rate < 0.95 for rate in rates) or trace.totals()["skipped_halves"] > 0
         assert mixed or not self.routes, f"no router both runs and skips tokens (rates {rates}), so nothing is tested"

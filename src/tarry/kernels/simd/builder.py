@@ -11,7 +11,7 @@ from llvmlite import ir
 from tarry.kernels.formats import LINE
 from tarry.kernels.isa import InstructionSet
 
-INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+BOOL, INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 FLOAT = ir.FloatType()
 vector = ir.VectorType
 

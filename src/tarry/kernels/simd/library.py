@@ -19,13 +19,14 @@ from tarry.files import write_bytes
 from tarry.kernels.instructions import LIBRARY
 from tarry.kernels.isa import InstructionSet
 from tarry.kernels.jit import cache_folder
-from tarry.kernels.simd import blocks, packing, quantizing, rows, softmax
+from tarry.kernels.simd import blocks, channels, packing, quantizing, rows, softmax
 from tarry.kernels.simd.builder import Builder, Prefetcher, Value
 
 FUNCTIONS: list[Callable[..., None]] = [
     *(rows.multiply_float32, rows.multiply_bfloat16, rows.multiply_rounded),
     *(blocks.multiply_int8, blocks.stream_int8, blocks.multiply_packed, packing.pack_int8, packing.pack_keys),
     *(quantizing.quantize_int8, quantizing.quantize_bfloat16, softmax.softmax, softmax.merge),
+    *(channels.list_channels, channels.multiply_channels),
 ]
 
 _engines: list[Any] = []  # An engine owns the memory of its machine code.

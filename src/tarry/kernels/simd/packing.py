@@ -54,18 +54,19 @@ def _transpose(rows: list[Value]) -> list[Value]:
     return rows
 
 
+def zip_lanes(a: Value, b: Value) -> list[Value]:
+    """Interleaves two vectors within each 128 bits: their first halves, and then their second."""
+    half = 64 // a.element_bits
+    return [
+        a.shuffle((i + side for at in starts for i in range(at, at + half) for side in (0, a.lanes)), b)
+        for starts in (range(0, a.lanes, 2 * half), range(half, a.lanes, 2 * half))
+    ]
+
+
 def _interleave(rows: list[Value]) -> list[Value]:
     """Interleaves four vectors element by element within each 128 bits, which takes eight plain shuffles."""
-
-    def zipped(a: Value, b: Value) -> list[Value]:
-        half = 64 // a.element_bits
-        return [
-            a.shuffle((i + side for at in starts for i in range(at, at + half) for side in (0, a.lanes)), b)
-            for starts in (range(0, a.lanes, 2 * half), range(half, a.lanes, 2 * half))
-        ]
-
-    (low, high), (other_low, other_high) = zipped(rows[0], rows[2]), zipped(rows[1], rows[3])
-    return zipped(low, other_low) + zipped(high, other_high)
+    (low, high), (other_low, other_high) = zip_lanes(rows[0], rows[2]), zip_lanes(rows[1], rows[3])
+    return zip_lanes(low, other_low) + zip_lanes(high, other_high)
 
 
 def pack_int8(b: Builder, packed: Value, panel: Panel, column: Value, depth: Value, prefetcher: Prefetcher) -> None:
@@ -116,4 +117,8 @@ def group_scales(b: Builder, panel: Panel, blocks: list[int], group: Value) -> l
         b.prefetch(start + SCALES_AHEAD, group * (2 * COLUMNS * INPUT_GROUP // WEIGHT_GROUP), level=1)
         row = start + group // (WEIGHT_GROUP // INPUT_GROUP) * (2 * COLUMNS)
         stored += [b.load(vector(INT16, lanes), row, 2 * at) for at in range(0, COLUMNS, lanes)]
-    return [(half.convert("zext", vector(INT32, lanes)) << 16).view(FLOAT) for half in stored]
+    return list(map(widen_scales, stored))
+
+
+def widen_scales(stored: Value) -> Value:
+    return (stored.convert("zext", vector(INT32, stored.lanes)) << 16).view(FLOAT)

@@ -8,17 +8,22 @@ from tarry.kernels.simd.builder import FLOAT, INT8, INT16, INT32, Builder, Value
 ROUNDER = 1.5 * 2**23  # Adding this rounds a float to the nearest integer, and leaves that in its low bits.
 
 
+def quantize_group(b: Builder, x: Value) -> tuple[Value, Value]:
+    """The integers of the group at this address, as int32, and their scale."""
+    values = b.load(vector(FLOAT, INPUT_GROUP), x)
+    peak = (values.view(INT32) & 0x7FFFFFFF).reduce(Value.maximum).view(FLOAT)  # As an integer, NaN is the largest.
+    peak = peak.like(SMALLEST_PEAK).maximum(peak)
+    rounded = values * (peak.like(127) / peak).broadcast(INPUT_GROUP) + ROUNDER
+    return rounded.view(INT32) - rounded.like(ROUNDER).view(INT32), peak * (1 / 127)
+
+
 def quantize_int8(b: Builder, out: Value, x: Value, size: Value) -> None:
     """Writes each group's integers, its scale, and the int32 that cancels the 128 that is added to every weight."""
     integer_type, integers_bytes = INT8 if b.isa.integer_bytes == 1 else INT16, 4 * b.isa.steps_per_group
     with b.loop(0, size // INPUT_GROUP) as group:
-        values = b.load(vector(FLOAT, INPUT_GROUP), x, 4 * INPUT_GROUP * group)
-        peak = (values.view(INT32) & 0x7FFFFFFF).reduce(Value.maximum).view(FLOAT)  # As an integer, NaN is the largest.
-        peak = peak.like(SMALLEST_PEAK).maximum(peak)
-        rounded = values * (peak.like(127) / peak).broadcast(INPUT_GROUP) + ROUNDER
-        integers, target = rounded.view(INT32) - rounded.like(ROUNDER).view(INT32), out + group * b.isa.group_bytes
+        (integers, scale), target = quantize_group(b, x + 4 * INPUT_GROUP * group), out + group * b.isa.group_bytes
         b.store(integers.convert("trunc", vector(integer_type, INPUT_GROUP)), target)
-        b.store(peak * (1 / 127), target, integers_bytes)
+        b.store(scale, target, integers_bytes)
         b.store(integers.reduce(add) * (0 if b.isa.integer_dot == "sdot" else -128), target, integers_bytes + 4)
 
 

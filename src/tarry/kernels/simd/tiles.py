@@ -58,11 +58,24 @@ def dot_integers(b: Builder, sums: Value, weights: Value, x: Value) -> Value:
             return b.call(f"llvm.x86.avx512.vpdpbusd.{bits}", sums.type, sums, weights.view(INT32), x)
         case "sdot":
             return b.call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, weights.view(INT8), x.view(INT8))
-        case "pmaddwd":
-            name = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
-            return sums + b.call(name, sums.type, weights.view(INT16), x.view(INT16))
-        case "generic":
-            count = 2 * b.isa.lanes
-            left, right = (pairs.view(INT16).convert("sext", vector(INT32, count)) for pairs in (weights, x))
-            products = left * right
-            return sums + (products.shuffle(range(0, count, 2)) + products.shuffle(range(1, count, 2)))
+        case _:
+            return sums + dot_words(b, weights.view(INT16), x.view(INT16))
+
+
+def dot_words(b: Builder, left: Value, right: Value) -> Value:
+    """Multiplies int16 lanes, and adds neighbouring products into int32."""
+    lanes = left.lanes
+    if b.isa.architecture == "x86_64":
+        name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 32 else "llvm.x86.avx2.pmadd.wd"
+        return b.call(name, vector(INT32, lanes // 2), left, right)
+    products = left.convert("sext", vector(INT32, lanes)) * right.convert("sext", vector(INT32, lanes))
+    return products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2))
+
+
+def dot_bytes(b: Builder, nibbles: Value, x: Value) -> Value:
+    """Each int16 lane holds two bytes. Multiplies those of `nibbles` by the signed ones of x, and adds the two."""
+    if b.isa.architecture == "x86_64":
+        name = "llvm.x86.avx512.pmaddubs.w.512" if x.lanes == 32 else "llvm.x86.avx2.pmadd.ub.sw"
+        return b.call(name, x.type, nibbles.view(INT8), x.view(INT8))
+    first, second = (x.view(INT8).shuffle(range(nth, 2 * x.lanes, 2)).convert("sext", x.type) for nth in (0, 1))
+    return (nibbles & 255) * first + (nibbles >> 8) * second

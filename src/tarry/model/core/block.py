@@ -67,6 +67,7 @@ class MethodPart(Part):
     name: ClassVar[str]
     source: ClassVar[str] = ""
     settings_type: ClassVar[type[Settings]] = Settings
+    has_experts: ClassVar[bool] = False  # whether it has linear layers that only some tokens pass through
     includes: ClassVar[tuple[str, ...]] = ()  # methods on other axes that always come with this one
     pretrained_defaults: ClassVar[dict[str, Any]] = {}  # settings under which adding it leaves a model unchanged
 

@@ -1,6 +1,8 @@
 """Linear layers and embeddings whose weights may be in any format, and how those weights are allocated."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,19 @@ from tarry.model.core.weights import FORMATS_BY_DTYPE, INT8, SCALES_TYPE, Weight
 INIT_STD = 0.02
 MIN_QUANTIZED_ROWS = 3  # A matrix with fewer rows computes a router's scores, which are worth keeping exact.
 ALIGNMENT = 64  # bytes
+
+Replacement = Callable[["Linear", Tensor], Tensor | None]  # a layer and its input -> its output, or None for the usual
+_replacement: ContextVar[Replacement | None] = ContextVar("tarry_linear", default=None)
+
+
+@contextmanager
+def replacing_linear_layers(replacement: Replacement) -> Iterator[None]:
+    """Lets a method compute the linear layers of any mixer or feed-forward network, in this thread."""
+    token = _replacement.set(replacement)
+    try:
+        yield
+    finally:
+        _replacement.reset(token)
 
 
 @primitive
@@ -70,6 +85,9 @@ class Linear(_Matrix, nn.Linear):
         """`init_weights` does this, so that a model that is about to be loaded draws nothing."""
 
     def forward(self, input: Tensor) -> Tensor:
+        replacement = None if torch.compiler.is_compiling() else _replacement.get()
+        if replacement is not None and (replaced := replacement(self, input)) is not None:
+            return replaced
         weight, scales = self.weight, self.scales
         narrower = _is_narrower(weight, input.dtype)
         if (
@@ -142,11 +160,12 @@ def allocate_matrices(model: nn.Module, weight_format: WeightFormat, device: tor
 @torch.no_grad()
 def convert_matrices(model: nn.Module, weight_format: WeightFormat) -> None:
     """Converts the floating-point matrices that are not yet in this format."""
-    for name, module in matrices(model):
-        source = module.weight
-        if format_of(source) != weight_format:
-            allocate_matrices(module, weight_format, source.device)
-            weight_format.quantize(source, module.weight, module.scales, name)
+    stale = {name: module for name, module in matrices(model) if format_of(module.weight) != weight_format}
+    sources = {module.weight: (name, module) for name, module in stale.items()}  # A tied weight is converted once.
+    if sources:
+        allocate_matrices(nn.ModuleList(stale.values()), weight_format, next(iter(sources)).device)
+    for source, (name, module) in sources.items():
+        weight_format.quantize(source, module.weight, module.scales, name)
 
 
 def _empty_tensors(shapes: list[torch.Size], dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:

@@ -66,5 +66,9 @@ class Policy:
         """[tokens] of bool: whether the token's row is below budget 1."""
         return row_values(self.values, 0, layout)[:, THRESHOLD] > -math.inf
 
+    def routed_rows(self) -> Tensor:
+        """[rows] of bool: whether the row is below budget 1."""
+        return self.values[:, 0, THRESHOLD] > -math.inf
+
 
 SKIP_NOTHING = Policy(torch.zeros(1, 0, 3), unrouted_rows="all")

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
 from tarry.model.core.cache import Site
+from tarry.model.core.weights import INT8
 
-Kind = Literal["block_macs", "routing_macs", "attention_macs", "kv_bytes"]
+Kind = Literal["block_macs", "routing_macs", "attention_macs", "kv_bytes", "skipped_halves"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+HALVES_PER_WEIGHT = 2 * INT8.bytes_per_weight  # An int8 weight and its share of a scale are as large as this many.
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,21 @@ class Cost:
     kv_bytes: int = 0  # the keys and values that these tokens leave in a cache
     head_macs: int = 0
     full_macs: int = 0  # what block_macs would be with nothing skipped
+    skipped_halves: int = 0  # the 4-bit halves of the blocks' weights that channel routing left unread
+    skipped_head_halves: int = 0
+    bytes_per_weight: float = field(default=0.0, compare=False)  # This is the model's, and is not summed.
 
     @property
     def budget(self) -> float:
         """The realised budget."""
-        return (self.block_macs + self.routing_macs) / self.full_macs if self.full_macs else 0.0
+        spent = self.block_macs + self.routing_macs - self.skipped_halves / HALVES_PER_WEIGHT
+        return spent / self.full_macs if self.full_macs else 0.0
+
+    @property
+    def weight_bytes(self) -> int:
+        """The bytes of weights that each token needed, head included. Only int8 weights can be read by halves."""
+        halves = self.skipped_halves + self.skipped_head_halves if self.bytes_per_weight < 2 else 0
+        return round((self.block_macs + self.routing_macs + self.head_macs) * self.bytes_per_weight - halves / 2)
 
     @property
     def flops(self) -> int:
@@ -40,7 +52,8 @@ class Cost:
         return 2 * (self.block_macs + self.routing_macs + self.attention_macs + self.head_macs)
 
     def __add__(self, other: Cost) -> Cost:
-        return Cost(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+        sums = Cost(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return replace(sums, bytes_per_weight=max(self.bytes_per_weight, other.bytes_per_weight))
 
 
 def linear_macs(*modules: nn.Module | None) -> int:

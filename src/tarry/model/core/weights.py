@@ -4,7 +4,7 @@ A stored matrix is a `weight` tensor and, in a quantized format, a `scales` tens
 relate, so a new format is a subclass here and a case in the kernels.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -44,6 +44,11 @@ class WeightFormat:
     def is_quantized(self) -> bool:
         return not self.dtype.is_floating_point
 
+    @property
+    def bytes_per_weight(self) -> float:
+        """A quantized weight's share of its scale is included."""
+        return self.dtype.itemsize + self.is_quantized * SCALES_TYPE.itemsize / WEIGHT_GROUP
+
     def scales_shape(self, shape: torch.Size) -> torch.Size | None:
         """The shape of the scales of a matrix [outputs, inputs], or None if it has no scales."""
         return None
@@ -80,14 +85,12 @@ class Int8Format(WeightFormat):
     def quantize(self, source: Tensor, weight: Tensor, scales: Tensor | None, name: str) -> None:
         assert scales is not None
         for rows in _chunks(weight):
-            groups = _grouped(source[rows].to(weight.device, torch.float32), WEIGHT_GROUP)
-            scale = (groups.abs().amax(-1) / 127).bfloat16().clamp(min=torch.finfo(torch.bfloat16).tiny)
+            integers, scale = quantize_plain(source[rows].to(weight.device, torch.float32))
             if not scale.isfinite().all():
                 raise TarryError(
                     f"{name} holds values that are not finite, which int8 cannot store; restore the weights"
                 )
-            integers = (groups / scale[..., None].float()).round_().clamp_(-127, 127).to(torch.int8)
-            _pack_rows(integers.flatten(1)[:, : weight.shape[1]], scale, weight, scales, rows)
+            _pack_rows(integers, scale, weight, scales, rows)
 
     def fits(self, integers: Tensor | None, plain_scales: Tensor | None, shape: torch.Size) -> bool:
         """Whether these are plain rows of a matrix of this shape. Format 1 has one scale for each whole row."""
@@ -139,20 +142,33 @@ class Int8Format(WeightFormat):
         return dequantize_plain(integers, row_scales.view(torch.bfloat16), dtype)
 
     def linear(self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-        dense, blocked = self.dequantize(weight, scales, x.dtype), blocked_rows(*weight.shape)
+        dense = self.dequantize(weight, scales, x.dtype)
+        output = self.with_rounded_inputs(lambda inputs, rows: F.linear(inputs, dense[rows]), x, weight)
+        return output if bias is None else output + bias.to(output.dtype)
+
+    def with_rounded_inputs(self, product: Callable[[Tensor, slice], Tensor], x: Tensor, weight: Tensor) -> Tensor:
+        """Joins `product(inputs, rows)` over the weight's rows. The blocked rows get x as the kernels round it."""
+        blocked = blocked_rows(*weight.shape)
         if not (blocked and _rounds_inputs(x)):
-            return F.linear(x, dense, bias)
+            return product(x, slice(None))
         groups = _grouped(x, INPUT_GROUP)
         peaks = groups.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
         rounded = ((groups * (torch.full_like(peaks, 127) / peaks)).round() * (peaks * (1 / 127))).flatten(-2)
-        output = torch.cat([F.linear(rounded, dense[:blocked]), F.linear(x, dense[blocked:])], -1)
-        return output if bias is None else output + bias
+        return torch.cat([product(rounded, slice(blocked)), product(x, slice(blocked, None))], -1)
 
 
 def _grouped(values: Tensor, size: int) -> Tensor:
     """[..., n] -> [..., groups, size], padded with zeros."""
     padding = -values.shape[-1] % size
     return (F.pad(values, (0, padding)) if padding else values).unflatten(-1, (-1, size))
+
+
+def quantize_plain(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """float32 [outputs, inputs] -> int8 in plain rows, and bfloat16 scales [outputs, groups]."""
+    groups = _grouped(rows, WEIGHT_GROUP)
+    scales = (groups.abs().amax(-1) / 127).bfloat16().clamp(min=torch.finfo(torch.bfloat16).tiny)
+    integers = (groups / scales[..., None].float()).round_().clamp_(-127, 127).to(torch.int8)
+    return integers.flatten(1)[:, : rows.shape[1]], scales
 
 
 def dequantize_plain(integers: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ from tarry.errors import TarryError
 from tarry.model.core.block import Block, MethodPart, Stack
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.policy import SKIP_NOTHING, Policy
+from tarry.model.core.preview import HeadPreview
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, gather, scatter, select
 from tarry.model.depth.thresholds import Array, Run, Scores, ThresholdTable, calibrate_halting, calibrate_independent
@@ -28,6 +29,9 @@ class Depth(MethodPart):
     positions_per_token = 1  # If a token takes several positions in the sequence, the last gives its output.
     runs_each_block_once: ClassVar[bool] = False
     attends_to_earlier_passes: ClassVar[bool] = False
+    table_budgets: ClassVar[tuple[float, ...]] = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)  # A run ends by measuring these.
+    decides_per_channel: ClassVar[bool] = False
+    routes_prompts: ClassVar[bool] = True  # If this is false, generation reads a prompt at budget 1.
 
     @classmethod
     def stack(cls, shape: Shape, settings: Any) -> Stack:
@@ -42,6 +46,7 @@ class Depth(MethodPart):
         super().__init__()
         # A budget is a share of this: the multiply-adds of one token with nothing skipped.
         self.full_macs = sum(block.macs - block.pathway.first_pass_savings for block in blocks)
+        self.preview: HeadPreview | None = None  # It takes the head's place below budget 1.
 
     def adjust_embedding(self, embedded: Tensor, layout: Layout) -> Tensor:
         """The input of the first block, given the token embeddings [tokens, width]."""
@@ -94,7 +99,7 @@ class BudgetedDepth(Depth):
     halts: ClassVar[bool] = False  # whether a token that one router stops never reaches the later routers
     fallback_budget: ClassVar[float | None] = None  # the default budget until one is set
 
-    def add_thresholds(self, saved_macs: Sequence[int], router_macs: int, default_threshold: float = 0.0) -> None:
+    def add_thresholds(self, saved_macs: Sequence[float], router_macs: int, default_threshold: float = 0.0) -> None:
         """`saved_macs` is what a token saves by skipping at each router, and `router_macs` is what they all cost."""
         savings = [macs / self.full_macs for macs in saved_macs]
         # Saved models name these tensors "dial".

@@ -105,6 +105,7 @@ class MixtureOfExperts(FeedForward):
     name = "moe"
     source = "arXiv 2310.07096"
     settings_type = MoeSettings
+    has_experts = True
 
     def __init__(self, shape: Shape, settings: MoeSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)

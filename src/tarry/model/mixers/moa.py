@@ -50,6 +50,7 @@ class MixtureOfAttention(KeyValueMixer):
     name = "moa"
     source = "arXiv 2310.07096"
     settings_type = MoaSettings
+    has_experts = True
 
     def __init__(self, shape: Shape, settings: MoaSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)

@@ -16,7 +16,7 @@ def group_linear_layers(instructions: Sequence[Instruction]) -> list[Instruction
     """Moves each linear layer up to the last one with the same input, and quantizes that input once."""
     runs: list[list[Instruction]] = []
     readers: dict[Value, list[Instruction]] = {}  # for each input that has not changed since, the run that read it
-    quantized: dict[tuple[Value, float], Value] = {}
+    quantized: dict[tuple[Value, float, Value | None], Value] = {}
     same: dict[Value, Value] = {}
     computed = {step.operands["out"].register for step in instructions if "out" in step.operands}
     for step in instructions:
@@ -26,10 +26,14 @@ def group_linear_layers(instructions: Sequence[Instruction]) -> list[Instruction
         if step.op == Op.QUANTIZE:
             assert source is not None
             assert out is not None
-            same[out] = quantized.setdefault((source, step.options["storage"]), out)
+            same[out] = quantized.setdefault((source, step.options["storage"], step.operands.get("reads")), out)
             if same[out] is out:  # A layer that takes it cannot move up past it.
                 readers.pop(source, None)
                 runs.append([step])
+        elif step.op == Op.CHOOSE_HALVES:
+            assert source is not None
+            readers.pop(source, None)
+            runs.append([step])
         elif step.op == Op.LINEAR and source in readers and step.operands["b"].register not in computed:
             readers[source].append(step)
         else:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tarry.kernels.formats import Storage, blocked_rows, lists_width
 from tarry.kernels.instructions import ONCE, Op
 from tarry.model.core.weights import SCALES_TYPE, format_of
 from tarry.model.native.tape import Tape, Value, common_group, require
@@ -238,6 +239,19 @@ def lower_linear(
     if bias is None:
         return out
     return tape.compute(Op.ADD, out.width, out, _broadcast(tape, bias, result.shape, per_token=True))
+
+
+def emit_halves_linear(
+    tape: Tape, out: Value, x: Value, reads: Value, weight: Tensor, scales: Tensor | None, **more: Value
+) -> None:
+    """`more` may have the instruction's `bias` or `panels`."""
+    require(x.group != ONCE and x.width == weight.shape[1], "a linear layer that is not applied to whole tokens")
+    operands, options = {"a": x, "reads": reads}, {"size": x.width, "storage": _storage(weight)}
+    if _storage(weight) == Storage.INT8 and blocked_rows(*weight.shape):
+        lists = tape.new(lists_width(x.width), x.group)
+        tape.emit(Op.QUANTIZE, x.group, lists.width, {"out": lists} | operands, **options)
+        operands["d"] = lists
+    tape.emit(Op.LINEAR, x.group, out.width, {"out": out} | operands | _matrix(tape, weight, scales) | more, **options)
 
 
 @lowers("embedding")

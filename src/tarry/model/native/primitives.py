@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tarry.kernels.formats import PANEL
 from tarry.kernels.instructions import Op
-from tarry.model.core import attention, context, history, layers, policy, tokens
+from tarry.model.core import attention, context, halves, history, layers, policy, preview, tokens
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.slots import KVSlot
 from tarry.model.core.tokens import Layout
 from tarry.model.feedforward import moe
 from tarry.model.mixers import deltanet, path, stick_breaking
-from tarry.model.native.lowering import Rule, lower_embedding, lower_linear
+from tarry.model.native.lowering import Rule, emit_halves_linear, lower_embedding, lower_linear
 from tarry.model.native.tape import Tape, Value, require
 from tarry.model.pathways.base import weighted_sums
 
@@ -59,6 +60,33 @@ def _quantized_linear(tape: Tape, x: Tensor, weight: Tensor, scales: Tensor | No
 def _quantized_embedding(tape: Tape, ids: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     result = torch.zeros(*ids.shape, weight.shape[1], dtype=torch.float32)
     return tape.define(result, lower_embedding(tape, result, ids, weight, scales=scales))
+
+
+@records(halves.choose_halves)
+def _choose_halves(tape: Tape, x: Tensor, worth: Tensor, price: Tensor) -> tuple[Tensor, Tensor]:
+    value, (reads, skipped) = tape.value(x), halves.choose_halves(x, worth, price)
+    out, count = tape.new(2 * value.width, value.group), tape.new(1, value.group)
+    operands = {"out": out, "a": value, "b": tape.value(price), "c": tape.value(worth), "d": count}
+    tape.emit(Op.CHOOSE_HALVES, out.group, out.width, operands, size=value.width)
+    return tape.define(reads, out), tape.define(skipped, count)
+
+
+@records(halves.halves_linear)
+def _halves_linear(tape: Tape, x: Tensor, reads: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+    out = tape.new(len(weight), tape.value(x).group)
+    emit_halves_linear(tape, out, tape.value(x), tape.value(reads), weight, scales)
+    return tape.define(x.new_zeros(len(x), len(weight)), out)
+
+
+@records(preview.previewed_logits)
+def _previewed_logits(tape: Tape, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor, count: int) -> Tensor:
+    value, panels = tape.value(x), -(-len(weight) // PANEL)
+    out, best, peaks = (tape.new(width, value.group) for width in (len(weight), panels, panels))
+    high, low = (tape.constant([half] * value.width + [1 - half] * value.width) for half in (1, 0))
+    emit_halves_linear(tape, out, value, high, weight, scales, bias=tape.value(bias))
+    tape.emit(Op.CHOOSE_PANELS, out.group, panels, {"out": best, "a": out, "d": peaks}, size=out.width, number=count)
+    emit_halves_linear(tape, out, value, low, weight, scales, panels=best)
+    return tape.define(x.new_zeros(len(x), len(weight)), out)
 
 
 @records(moe.ranks)

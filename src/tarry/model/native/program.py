@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, Op
+from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, INSTRUCTION, Op
 from tarry.model.core.cache import Cache
 from tarry.model.core.context import ForwardContext, Seed
 from tarry.model.core.dispatch import use_kernels
@@ -35,6 +36,7 @@ class Recordable(Protocol):
     embedding: Any
     norm: Any
     head: Any
+    depth: Any
 
     def parameters(self) -> Iterator[nn.Parameter]: ...
 
@@ -69,8 +71,12 @@ class Program:
         self._columns = TraceColumns(tape, ctx.trace)
         result = tape.compute(Op.COPY, hidden.shape[1], tape.value(hidden))
         tape.instructions = group_linear_layers(tape.instructions)
-        self._length_without_head, self._vocab_size = len(tape.instructions), _record_head(tape, decoder.head, hidden)
+        self._length_without_head = len(tape.instructions)
+        self._logits_operands = _record_head(tape, decoder, policy, tape.define(hidden, result))
+        self._vocab_size = decoder.config.shape.vocab_size if len(self._logits_operands) else 0
         table, scratch = assemble(tape.instructions, [result.register, position.register, *self._columns.registers])
+        self._words = table.view(np.int64)
+        self._words[self._logits_operands + 1] = 4 * self._vocab_size  # An operand's stride follows its address.
         self._hidden, self._position = scratch[:, : result.width], scratch[:, result.width]
         self._observed = scratch[:, result.width + 1 :][:, : self._columns.width]
 
@@ -107,6 +113,18 @@ class Program:
         cache.advance(counts)
         return torch.from_numpy(hidden), ReplayedTrace((rows, time), self._columns, observed, origin)
 
+    def logits(self, hidden: Tensor) -> Tensor | None:
+        """Runs the head alone, on hidden [tokens, width]. Returns None if the head was not recorded."""
+        if not self._vocab_size:
+            return None
+        logits, launcher = hidden.new_empty(len(hidden), self._vocab_size), self._launcher
+        for start in range(0, len(hidden), CHUNK):
+            chunk = hidden[start : start + CHUNK].detach().numpy()
+            with self._lock:
+                self._hidden[: len(chunk)], self._words[self._logits_operands] = chunk, logits[start].data_ptr()
+                launcher.run(len(chunk), len(launcher.program), start=self._length_without_head)
+        return logits
+
     def step_function(self, policy: Policy, cache: Cache, seed: Seed) -> NativeStep | None:
         """A decoding step for the cache's present rows, head included, with as little Python as possible.
 
@@ -115,7 +133,7 @@ class Program:
         rows, launcher, makers = cache.rows, self._launcher, self._tape.slots
         if not self._vocab_size or rows > CHUNK:
             return None
-        origin, ones, head, row_arrays = np.arange(rows), [1] * rows, launcher.program[-1], _row_arrays(policy, seed)
+        origin, ones, row_arrays = np.arange(rows), [1] * rows, _row_arrays(policy, seed)
         observed, position = self._observed[:rows], self._position[:rows]
 
         def step(ids: list[int]) -> tuple[NDArray[np.float32], Trace]:
@@ -125,7 +143,7 @@ class Program:
                 observed[...] = 0
                 launcher.ids[:rows], launcher.row[:rows] = ids, origin
                 launcher.position[:rows] = position[...] = cache.lengths
-                head["out"], head["out_stride"] = logits.__array_interface__["data"][0], 4 * self._vocab_size
+                self._words[self._logits_operands] = logits.__array_interface__["data"][0]
                 launcher.set_rows(binding.address, *row_arrays)
                 launcher.run(rows, len(launcher.program), binding.make_room)
                 trace = ReplayedTrace((rows, 1), self._columns, observed.copy(), origin)
@@ -140,13 +158,23 @@ def _row_arrays(policy: Policy, seed: Seed) -> tuple[NDArray[np.float32], NDArra
     return np.ascontiguousarray(policy.values.numpy(), np.float32), seeds
 
 
-def _record_head(tape: Tape, head: nn.Module, hidden: Tensor) -> int:
-    """Appends the head if it is a single product, whose output address each step sets. Returns its width, or 0."""
-    length = len(tape.instructions)
+def _record_head(tape: Tape, decoder: Recordable, policy: Policy, hidden: Tensor) -> NDArray[np.int64]:
+    """Appends the head, if all rows have the same and it ends in a product.
+
+    The logits are too wide for the scratch memory, so each run sets their address. This returns the words of the
+    table that take it, or none if the head was left out.
+    """
+    length, preview = len(tape.instructions), None if policy.unrouted_rows == "all" else decoder.depth.preview
+    head = decoder.head if preview is None else partial(preview, head=decoder.head)
     with suppress(UnsupportedError), use_kernels(False), Recorder(tape):
-        logits = tape.value(head(hidden))
-        ops = [step.op for step in tape.instructions[length:] if step.op != Op.QUANTIZE]
-        if ops == [Op.LINEAR] and tape.instructions[-1].operands.pop("out") == logits:
-            return logits.width
+        require(preview is None or policy.unrouted_rows == "none", "two heads")
+        logits, last = tape.value(head(hidden)), tape.instructions[-1]
+        require(last.op == Op.LINEAR and last.operands["out"] == logits, "more than a product")
+        words, fields = [], list(INSTRUCTION.names or ())
+        for index, step in enumerate(tape.instructions[length:], length):
+            for name in [name for name, value in step.operands.items() if value == logits]:
+                del step.operands[name]
+                words.append(index * len(fields) + fields.index(name))
+        return np.array(words)
     del tape.instructions[length:]
-    return 0
+    return np.zeros(0, np.int64)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tarry.model.core.cache import Cache
 from tarry.model.core.context import Seed
-from tarry.model.core.dispatch import kernels_allowed
+from tarry.model.core.dispatch import is_plain, kernels_allowed
 from tarry.model.core.policy import Policy
 from tarry.model.core.trace import Trace
 from tarry.model.native.program import NativeStep, Program, Recordable
@@ -69,14 +69,7 @@ class NativeRunner:
         tokens = input_ids.numel() if mask is None else int(mask.sum())
         if tokens == 0 or (cache is None and tokens > MAX_UNCACHED):
             return None
-        snapshot = self._snapshot
-        if snapshot is None or not snapshot.is_current():
-            snapshot = self._snapshot = Snapshot(decoder)
-        if any(snapshot.hooks):  # The executor would not call them.
-            return None
-        if _flags(policy) not in snapshot.programs:
-            snapshot.programs[_flags(policy)] = _record(decoder, policy)
-        if (program := snapshot.programs[_flags(policy)]) is None:
+        if (program := self._program(decoder, policy)) is None:
             return None
         if cache is None:
             cache = decoder.new_cache()
@@ -87,6 +80,23 @@ class NativeRunner:
         """Call this straight after a native call with the same arguments. The steps do not check the decoder."""
         program = self._snapshot and self._snapshot.programs.get(_flags(policy))
         return program.step_function(policy, cache, seed) if program else None
+
+    def preview(self, decoder: Recordable, hidden: Tensor) -> Tensor | None:
+        """The previewed logits of hidden [tokens, width], or None if PyTorch should compute them."""
+        if not (kernels_allowed() and is_plain(hidden) and hidden.shape[1:] == decoder.norm.weight.shape):
+            return None
+        program = self._program(decoder, decoder.depth.policy(decoder.depth.lowest_budget))
+        return program.logits(hidden) if program else None
+
+    def _program(self, decoder: Recordable, policy: Policy) -> Program | None:
+        snapshot = self._snapshot
+        if snapshot is None or not snapshot.is_current():
+            snapshot = self._snapshot = Snapshot(decoder)
+        if any(snapshot.hooks):  # The executor would not call them.
+            return None
+        if _flags(policy) not in snapshot.programs:
+            snapshot.programs[_flags(policy)] = _record(decoder, policy)
+        return snapshot.programs[_flags(policy)]
 
 
 def _flags(policy: Policy) -> tuple[bool, str]:

@@ -1,0 +1,215 @@
+"""Channel routing, our method for a budget on the weight bytes that a token reads.
+
+Every token runs every block. But in each product y = W x, it reads the int8 weights of input channel i in full, at
+4 bits, or not at all:
+
+    read a half of channel i    if x_i² worth_i > price, or the token is a row's first
+
+x_i² worth_i estimates the KL divergence that leaving the half out would add, for each output that it has. One price
+holds for the whole model. `tarry.retrofit` fits the worth.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+
+from tarry.errors import TarryError
+from tarry.kernels.formats import MAX_LISTED_INPUTS
+from tarry.model.core.block import Block, FullPrecision, MethodPart
+from tarry.model.core.context import ForwardContext
+from tarry.model.core.halves import choose_halves, halves_linear, whole_and_low
+from tarry.model.core.layers import Linear, replacing_linear_layers
+from tarry.model.core.policy import RATE, SKIP_NOTHING, SPREAD, THRESHOLD, row_values
+from tarry.model.core.preview import HeadPreview
+from tarry.model.core.shape import Shape
+from tarry.model.core.tokens import Tokens
+from tarry.model.core.trace import HALVES_PER_WEIGHT, linear_macs
+from tarry.model.depth.base import BudgetedDepth, run_blocks
+from tarry.model.depth.thresholds import Array, Run
+from tarry.settings import Settings
+
+LOWEST_BUDGET = 0.3
+# The layers of a block that are routed. Those of a group have the same input, and share its decisions.
+GROUPS = {
+    "query_key_value": ("mixer.query", "mixer.key", "mixer.value"),
+    "attention_output": ("mixer.output",),
+    "gate_up": ("ffn.gate", "ffn.up"),
+    "ffn_output": ("ffn.output",),
+}
+HOLD_LIMIT = 2.0  # Holding a budget changes the log of the price by at most this.
+
+# A float32's bits from this one up are its bin in a histogram, which has eight bins for each power of 2.
+BIN_SHIFT = 20
+BINS = 255 << 23 - BIN_SHIFT
+BIN_EDGES = (np.arange(1, BINS + 1, dtype=np.int32) << BIN_SHIFT).clip(max=0x7F7FFFFF).view(np.float32).astype(float)
+HISTOGRAM_TOKENS = 1024  # Each token gives thousands of scores, so a sample is enough.
+
+
+class ChannelsSettings(Settings):
+    exact_logits: NonNegativeInt = 4096
+    """Below budget 1, the head previews all logits at 4 bits and computes this many at 8. 0 means no preview."""
+
+
+class ChannelGroup(FullPrecision):
+    """Linear layers that share an input, and the worth of its channels."""
+
+    worth: Tensor  # [2, inputs]: of the high halves, and of the low
+
+    def __init__(self, layer: int, linears: Sequence[Linear]) -> None:
+        super().__init__()
+        self.layer, self.linears = layer, list(linears)  # A plain list leaves the blocks as their only owner.
+        self.outputs = sum(linear.out_features for linear in linears)
+        self.register_buffer("worth", torch.zeros(2, linears[0].in_features))
+
+    def set_worth(self, input_fisher: Tensor | None = None, output_fishers: Sequence[Tensor] = ()) -> None:
+        """The arguments are mean squared gradients. Without them, every output counts as much as any other."""
+        high, low = torch.zeros_like(self.worth)
+        for index, linear in enumerate(self.linears):
+            whole, low_halves = whole_and_low(linear.weight, linear.scales, torch.float32)
+            fisher = output_fishers[index] if output_fishers else whole.new_ones(len(whole))
+            high += fisher @ whole.square()
+            low += fisher @ low_halves.square_()
+        high = torch.maximum(low, high if input_fisher is None else input_fisher)
+        self.worth.copy_(torch.stack([high, low]) / (2 * self.outputs))
+
+    def after_step(self, done: int, total: int) -> None:
+        self.worth.zero_()
+
+
+class Channels(BudgetedDepth):
+    """Channel routing: a token reads each input channel's int8 weights in full, at 4 bits, or not at all."""
+
+    name = "channels"
+    source = "Tarry"
+    settings_type = ChannelsSettings
+    runs_each_block_once = True
+    decides_per_channel = True
+    routes_prompts = False  # A product with many tokens reads each weight once in any case.
+    table_budgets = (1.0, 0.6, 0.5, 0.4, 0.3)
+    calibration_runs = 1
+    fallback_budget = 1.0
+
+    @classmethod
+    def check(cls, shape: Shape, settings: ChannelsSettings) -> None:
+        if max(shape.width, shape.ffn_width, shape.heads * shape.head_size) > MAX_LISTED_INPUTS:
+            raise TarryError(f"channels takes layers of up to {MAX_LISTED_INPUTS} inputs; choose a narrower model")
+
+    @classmethod
+    def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
+        if other.has_experts:
+            return f"{cls.name} routes matrices that every token reads, and {other.name} has experts"
+        return None
+
+    def __init__(self, shape: Shape, settings: ChannelsSettings, blocks: Sequence[Block]) -> None:
+        super().__init__(shape, settings, blocks)
+        self.layers = nn.ModuleList(map(_groups_of, blocks))
+        routed_macs = [linear_macs(*(x for group in self._groups(block) for x in group.linears)) for block in blocks]
+        self.add_thresholds([(1 - LOWEST_BUDGET) * macs for macs in routed_macs], router_macs=0)
+        self.thresholds.lowest = round(self.thresholds.lowest, 9)
+        if 0 < 2 * settings.exact_logits <= shape.vocab_size:  # A smaller head would save little.
+            self.preview = HeadPreview(shape, settings.exact_logits)
+
+    def groups(self) -> dict[str, ChannelGroup]:
+        return {name: group for name, group in self.layers.named_modules() if isinstance(group, ChannelGroup)}
+
+    def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
+        if ctx.training or ctx.policy.unrouted_rows == "all":
+            return run_blocks(tokens, blocks, ctx)
+        tokens = tokens.with_state(skipped=tokens.layout.zeros())
+        for block in blocks:
+            if block.layer == 0 or ctx.policy.holds:
+                tokens = tokens.with_state(price=self._price(tokens, block.layer, ctx))
+            run = torch.compiler.disable(self._run_block) if torch.compiler.is_compiling() else self._run_block
+            tokens = ctx.at(block.layer).run(partial(run, block=block), tokens)
+        return tokens
+
+    def _groups(self, block: Block) -> list[ChannelGroup]:
+        return cast(list[ChannelGroup], list(self.layers[block.layer].children()))
+
+    def _price(self, tokens: Tokens, layer: int, ctx: ForwardContext) -> Tensor:
+        """[tokens]. With `hold`, a token that has skipped too little in the layers so far pays more in the rest."""
+        values = row_values(ctx.policy.values, layer, tokens.layout)
+        price, expected, gain = values[:, THRESHOLD], values[:, RATE], values[:, SPREAD]
+        if ctx.policy.holds:
+            shortfall = (expected - tokens.state["skipped"]) * (expected >= 0)
+            price = price * (gain * shortfall).clamp(-HOLD_LIMIT, HOLD_LIMIT).exp()
+        # A row's first token is the attention sink, so it gets a negative price and reads everything.
+        return torch.minimum(price, tokens.layout.position.float() * 1e30 - 1)
+
+    def _run_block(self, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tokens:
+        groups = {linear: group for group in self._groups(block) for linear in group.linears}
+        choices: dict[ChannelGroup, tuple[Tensor, Tensor, Tensor]] = {}
+        skipped = tokens.state["skipped"]
+
+        def routed_linear(linear: Linear, x: Tensor) -> Tensor | None:
+            nonlocal skipped
+            if (group := groups.get(linear)) is None:
+                return None
+            if group not in choices or choices[group][0] is not x:  # A pathway may give each layer its own input.
+                choices[group] = x, *choose_halves(x, group.worth, tokens.state["price"])
+            _, reads, halves = choices[group]
+            ctx.add_cost("skipped_halves", tokens.layout, linear.out_features, times=halves)
+            if ctx.policy.holds:
+                skipped = skipped + halves * self._share_of_budget(linear.out_features)
+            output = halves_linear(x, reads, linear.weight, linear.scales)
+            return output if linear.bias is None else output + linear.bias
+
+        with replacing_linear_layers(routed_linear):
+            return block(tokens, ctx).with_state(skipped=skipped)
+
+    def _share_of_budget(self, halves: int) -> float:
+        return halves / HALVES_PER_WEIGHT / self.full_macs
+
+    def calibrate(self, run: Run) -> None:
+        for group in self.groups().values():
+            if not group.worth.any():
+                group.set_worth()
+        self.set_prices(self.histograms(partial(run, SKIP_NOTHING)))
+
+    def histograms(self, run: Callable[[], object]) -> Array:
+        """[groups, BINS]: a token's halves by their score, counted once for each output, while `run` skips none."""
+        groups = list(self.groups().values())
+        counts, tokens = np.zeros((len(groups), BINS)), np.zeros((len(groups), 1))
+
+        def count(index: int, module: nn.Module, inputs: tuple[Tensor]) -> None:
+            x = inputs[0][:: -(-len(inputs[0]) // HISTOGRAM_TOKENS) | 1]  # An odd step visits every position.
+            scores = x.float().square()[:, None] * groups[index].worth
+            if not scores.isfinite().all():
+                raise TarryError(f"the inputs of layer {groups[index].layer} are not finite")
+            bins = scores.view(torch.int32).flatten() >> BIN_SHIFT
+            counts[index] += groups[index].outputs * torch.bincount(bins, minlength=BINS).cpu().numpy()
+            tokens[index] += len(x)
+
+        with ExitStack() as hooks:
+            for index, group in enumerate(groups):
+                hooks.enter_context(group.linears[0].register_forward_pre_hook(partial(count, index)))
+            run()
+        return counts / tokens
+
+    def set_prices(self, histograms: Array) -> None:
+        """Fills the table. A layer's row has the price, the budget skipped before it, and the gain of `hold`."""
+        by_layer = np.zeros((len(self.layers), BINS))
+        np.add.at(by_layer, [group.layer for group in self.groups().values()], histograms)
+        skipped, log_edges = by_layer.cumsum(1) * self._share_of_budget(1), np.log(BIN_EDGES)
+        log_prices = np.interp(1 - self.thresholds.budgets, skipped.sum(0), log_edges)
+        log_prices[-1] = log_edges[0]
+
+        def skipped_at(shift: float) -> Array:
+            return np.stack([np.interp(log_prices + shift, log_edges, layer) for layer in skipped], 1)
+
+        before = skipped_at(0).cumsum(1) - skipped_at(0)
+        slope_of_rest = (skipped_at(0.5) - skipped_at(-0.5))[:, ::-1].cumsum(1)[:, ::-1]
+        columns = np.broadcast_arrays(np.exp(log_prices)[:, None], before, 1 / slope_of_rest.clip(1e-4))
+        self.thresholds.fill(np.stack(columns, -1))
+
+
+def _groups_of(block: Block) -> nn.ModuleDict:
+    linears = {name: module for name, module in block.named_modules() if isinstance(module, Linear)}
+    found = {group: [linears[name] for name in names if name in linears] for group, names in GROUPS.items()}
+    return nn.ModuleDict({name: ChannelGroup(block.layer, members) for name, members in found.items() if members})

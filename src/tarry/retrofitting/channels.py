@@ -1,0 +1,183 @@
+"""Fit channel routing, Tarry's own method, to a frozen model. Nothing is trained.
+
+1. The weights are quantized to int8.
+2. Backward passes of the log-likelihood of labels that the model samples give the Fisher information's diagonal: F_i at
+   a matrix's input i, and G_j at its output j. To second order, leaving out a half of channel i adds x_i² E_i / 2 to
+   the KL divergence if it is the low half, with E_i = Σ_j G_j low_ji², and x_i² max(F_i, E_i) / 2 if it is the high.
+3. That estimate is local, and misses a cliff, such as where a small error turns a token into an attention sink. So the
+   real divergence is measured, and bisection finds the matrices where it is far higher. Their worth is raised.
+4. The head's preview gets the mean final hidden state and its logits.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tarry.checkpoint.conversion import converted
+from tarry.checkpoint.hub import locate
+from tarry.checkpoint.loading import load, read_config
+from tarry.checkpoint.model import Model
+from tarry.errors import TarryError
+from tarry.model.core.layers import convert_matrices
+from tarry.model.core.losses import for_each_token, kl_divergences, mean_head_loss
+from tarry.model.core.policy import SKIP_NOTHING, THRESHOLD
+from tarry.model.core.weights import INT8
+from tarry.model.depth.base import Dense, Depth
+from tarry.model.depth.channels import BIN_EDGES, ChannelGroup, Channels
+from tarry.progress import Advance, progress_bar
+from tarry.retrofitting.layerwise import embedded, plain_context
+from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
+from tarry.retrofitting.sensitivity import TOKENS_PER_BACKWARD_PASS, sampled_token_loss
+from tarry.retrofitting.settings import TUNING_SETTINGS, RetrofitSettings
+from tarry.training.corpus import Corpus
+from tarry.training.folder import RunFolder
+
+MAX_FLOAT32_WEIGHTS = 10**9  # A larger base is held in bfloat16 beside its int8 copy.
+CHECKED_BUDGET = 0.45  # Fragile matrices are sought at this budget.
+# Matrices are suspect if they diverge by more than this multiple of their estimate, plus this share of the model's.
+TOLERATED_RATIO, TOLERATED_SHARE = 1.5, 0.2
+ROUNDING_DIVERGENCE = 0.005  # Any change rounds some later inputs the other way, which can add this much.
+PROTECTION, MAX_PROTECTIONS = 16, 4  # A fragile matrix's worth is multiplied by the first, up to this many times.
+UNROUTED = 1e20  # With its worth multiplied by this, a matrix is read in full.
+
+
+class ChannelsRecipe(Recipe):
+    defaults: ClassVar[dict[str, Any]] = {
+        "max_loss": 0.05,
+        "fit_tokens": 2048,
+        "calibration_tokens": 2048,
+        "sample_tokens": 10_240,
+    }
+    unused_settings = ("steps", *TUNING_SETTINGS)
+    held_out = 0.8  # The fit needs less text than the choice of a default budget.
+    student_writes_sample = True
+
+    def load(self, source: str | Path, weights: str | None, device: str) -> Model:
+        config, _, saved_format = read_config(locate(source, ["config.json"]))
+        shape = config.shape
+        is_large = 3 * shape.layers * shape.width * shape.ffn_width > MAX_FLOAT32_WEIGHTS
+        return load(source, weights=weights or saved_format or ("bfloat16" if is_large else None), device=device)
+
+    def check_base(self, base: Model, source: str | Path) -> None:
+        if (depth := base.config.part(Depth, Dense)[0]) is not Dense:
+            raise TarryError(
+                f"{source} already has the depth method {depth.name}, and a model has one budget; "
+                "retrofit the model that it was made from"
+            )
+
+    def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:
+        kept = [name for name in base.config.method.split("+") if name != Dense.name]
+        model = converted(base, "+".join([self.name, *kept]), method_settings, settings.seed).eval()
+        if settings.budget is not None:
+            cast(Channels, model.depth).thresholds.check(settings.budget)
+        convert_matrices(model, INT8)
+        return model
+
+    def fit_cost(self, model: Model, settings: RetrofitSettings) -> float:
+        return 3 * settings.fit_tokens + 2 * settings.calibration_tokens
+
+    def fit(self, model: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
+        depth, rows = cast(Channels, model.depth), rows_to_fit_on(corpus, settings)
+        with progress_bar("measuring sensitivity", rows.numel(), show=progress) as advance:
+            depth.load_state_dict(folder.cached_stage("worth", partial(fit_worth, model, rows, settings.seed, advance)))
+        with progress_bar("looking for fragile matrices", None, show=progress) as advance:
+            search = partial(protection_factors, model, corpus.calibration[:, :-1], advance)
+            factors = folder.cached_stage("fragile", search)
+        for name, group in depth.groups().items():
+            group.worth *= float(factors[name])
+        self.extra_results["fragile"] = [name for name in depth.groups() if factors[name] > 1]
+        return model
+
+
+@torch.no_grad()
+def fit_worth(model: Model, rows: Tensor, seed: int, advance: Advance) -> dict[str, Tensor]:
+    """Fits every group's worth, and the preview, on rows [batch, time]. Returns the depth method's state dict."""
+    depth, generator = cast(Channels, model.depth), torch.Generator(model.device).manual_seed(seed)
+    squares: dict[nn.Module, Tensor] = {}  # summed squared gradients, at a group's input or a layer's output
+
+    def add_squares(key: nn.Module, gradient: Tensor) -> None:
+        squares[key] = squares.get(key, 0) + _after_first(gradient, rows).float().square().sum(0)
+
+    def watch(group: ChannelGroup, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        output.register_hook(partial(add_squares, linear))
+        if linear is group.linears[0]:
+            inputs[0].register_hook(partial(add_squares, group))
+
+    hidden_sum, tokens_done, blocks = torch.zeros(model.config.shape.width, device=model.device), 0, model.block_list()
+    with ExitStack() as hooks, torch.enable_grad():
+        for group in depth.groups().values():
+            for linear in group.linears:
+                hooks.enter_context(linear.register_forward_hook(partial(watch, group)))
+        hooks.enter_context(model.embedding.register_forward_hook(lambda _, ids, out: out.requires_grad_()))
+        for tokens in embedded(model, rows, TOKENS_PER_BACKWARD_PASS):
+            # Without recomputation, autograd would keep a float32 copy of every matrix.
+            ctx = replace(plain_context(tokens), recompute=True)
+            hidden = model.norm(blocks[-1].pathway.final_hidden(depth(tokens, blocks, ctx)))
+            (mean_head_loss(model.head, hidden, partial(sampled_token_loss, generator)) * len(hidden)).backward()
+            hidden_sum += _after_first(hidden.detach(), rows).float().sum(0)
+            tokens_done += len(hidden)
+            advance(tokens_done, "")
+    count = rows.numel() - len(rows)
+    for group in depth.groups().values():
+        group.set_worth(squares[group] / count, [squares[linear] / count for linear in group.linears])
+    if depth.preview is not None:
+        depth.preview.mean.copy_(hidden_sum / count)
+        dense = INT8.dequantize(model.head.weight, model.head.scales, torch.float32)
+        depth.preview.mean_logits.copy_(dense @ depth.preview.mean)
+    return depth.state_dict()
+
+
+def _after_first(values: Tensor, rows: Tensor) -> Tensor:
+    """Leaves out each row's first token, the attention sink, which reads everything and would dominate any mean."""
+    return values.unflatten(0, (-1, rows.shape[1]))[:, 1:].flatten(0, 1)
+
+
+@torch.no_grad()
+def protection_factors(model: Model, rows: Tensor, advance: Advance) -> dict[str, Tensor]:
+    """By how much each group's worth must be raised, for its real divergence on rows [batch, time] to be ordinary."""
+    depth, rows = cast(Channels, model.depth), rows.to(model.device)
+    groups, passes = list(depth.groups().values()), 0
+    histograms = depth.histograms(partial(model.run_pytorch, rows, None, SKIP_NOTHING))
+    depth.set_prices(histograms)
+    budget = max(CHECKED_BUDGET, depth.lowest_budget)
+    price = float(depth.policy(budget).values[0, 0, THRESHOLD])
+    estimates = histograms @ np.where(price >= BIN_EDGES, BIN_EDGES, 0)
+    allowance = TOLERATED_SHARE * estimates.sum() + ROUNDING_DIVERGENCE
+    reference = model(rows, budget=1, logits="none").hidden.flatten(0, 1)
+    worths, factors = [group.worth.clone() for group in groups], np.ones(len(groups))
+
+    def is_suspect(routed: Sequence[int]) -> bool:
+        """Measures the divergence with only these groups routed."""
+        nonlocal passes
+        for index, (group, worth) in enumerate(zip(groups, worths, strict=True)):
+            group.worth.copy_(worth * (factors[index] if index in routed else UNROUTED))
+        hidden = model(rows, budget=budget, logits="none").hidden.flatten(0, 1)
+        divergence = for_each_token(
+            model.head, hidden, lambda logits, chunk: kl_divergences(logits, model.head(reference[chunk]))
+        ).mean()
+        passes += 1
+        advance(passes, "passes")
+        print("DEBUG", routed, float(divergence), estimates[list(routed)].sum(), allowance, flush=True)
+        return float(divergence) > TOLERATED_RATIO * estimates[list(routed)].sum() + allowance
+
+    def search(indices: range) -> None:
+        if len(indices) == 1:
+            while factors[indices[0]] < PROTECTION**MAX_PROTECTIONS and is_suspect(indices):
+                factors[indices[0]] *= PROTECTION
+        elif is_suspect(indices):
+            search(indices[: len(indices) // 2])
+            search(indices[len(indices) // 2 :])
+
+    try:
+        search(range(len(groups)))
+    finally:
+        for group, worth in zip(groups, worths, strict=True):
+            group.worth.copy_(worth)
+    return {name: torch.tensor(factor) for name, factor in zip(depth.groups(), factors, strict=True)}

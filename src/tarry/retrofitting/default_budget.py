@@ -1,0 +1,50 @@
+"""Choose the lowest budget that keeps a retrofit's perplexity within a limit."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tarry.checkpoint.model import Model
+from tarry.evaluation.scoring import token_losses
+
+logger = logging.getLogger(__name__)
+
+MIN_TOKENS = 2048  # In fewer, the rare tokens that a low budget ruins may not occur at all.
+STANDARD_ERRORS = 2  # A budget's loss must stay within the limit with this margin added.
+
+
+def lowest_budget_within(max_loss: float, model: Model, rows: Tensor, table: Sequence[Mapping[str, Any]]) -> float:
+    """Find the lowest budget, in hundredths, whose perplexity is at most a fraction `max_loss` above the base's.
+
+    `table` is the budget table on held-out `rows`, with the base first. The search bisects between two of its budgets.
+    """
+    if (tokens := rows[:, 1:].numel()) < MIN_TOKENS:
+        logger.warning(
+            "%d held-out tokens are too few to choose a budget, so the default is 1; "
+            "give text for %d or more of them, or set a budget",
+            tokens,
+            MIN_TOKENS,
+        )
+        return 1.0
+    base_row, *budget_rows = table
+    limit, unrouted = base_row["loss"] + math.log1p(max_loss + 1e-6), token_losses(model, rows, 1)
+
+    def passes(percent: int) -> bool:
+        losses = unrouted if percent == 100 else token_losses(model, rows, percent / 100)
+        return float(losses.mean() + STANDARD_ERRORS * (losses - unrouted).std() / math.sqrt(tokens)) <= limit
+
+    failing = math.ceil(100 * model.budget_range[0]) - 1
+    for passing, loss in sorted((round(100 * row["budget_requested"]), row["loss"]) for row in budget_rows):
+        if loss <= limit and passes(passing):
+            break
+        failing = passing
+    else:
+        logger.warning("no budget is within %.3g%% of the base's perplexity; the default is 1", 100 * max_loss)
+        return 1.0
+    while passing - failing > 1:
+        middle = (passing + failing) // 2
+        passing, failing = (middle, failing) if passes(middle) else (passing, middle)
+    return passing / 100
