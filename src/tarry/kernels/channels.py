@@ -49,13 +49,9 @@ def _takes_panel(step: Any, token: int, row: int) -> bool:
 
 @kernel(inline=True)
 def _start_outputs(step: Any, token: int, first: int, count: int) -> int:
-    """Returns the address of these outputs, after setting them to what the product is added to."""
+    """Returns the address of these outputs, which start at 0 unless the product is added to them."""
     out = step.out + token * step.out_stride + 4 * first
-    if step.bias:
-        bias = floats(step.bias + 4 * first)
-        for i in range(count):
-            floats(out)[i] = bias[i]
-    elif not step.panels:
+    if not step.panels:
         for i in range(count):
             floats(out)[i] = 0
     return out

@@ -29,7 +29,6 @@ STEP_BYTES = 4 * COLUMNS  # the size of one step of a packed block; see simd/pac
 TILE_TOKENS = 6
 
 LIST_HEADER = 20  # bytes for each group in a token's lists of channels; see simd/channels.py
-CHANNELS_AHEAD = 48  # A product prefetches this far along a list.
 MAX_LISTED_INPUTS = 1 << 16
 
 SPAN = 128  # Attention takes this many keys at a time.
@@ -50,8 +49,8 @@ def blocked_rows(outputs: int, inputs: int) -> int:
 
 
 def list_capacity(inputs: Any) -> Any:
-    """The entries that a list of channels has room for. Each takes three bytes."""
-    return inputs + 4 * LINE
+    """The entries that a list of channels has room for, with those that are only prefetched. Each takes three bytes."""
+    return inputs + LINE
 
 
 def lists_width(inputs: int) -> int:

@@ -35,7 +35,7 @@ class Op(IntEnum):
     GREATER = auto()
     HOLD_RATE = auto()  # compares scores a with the threshold, rate and spread in b
     # From `size` inputs a, or the same quantized in d, by the weights b and any scales c. With `reads`, it takes only
-    # those halves, and may have a `bias`, or `panels` to add its product to, leaving the other outputs as they are.
+    # those halves, and may have `panels` to add its product to, leaving the other outputs as they are.
     LINEAR = auto()
     LOG = auto()
     MAXIMUM = auto()
@@ -102,7 +102,7 @@ INSTRUCTION = np.dtype(
     [
         *_integers("op", "kind", "group", "width", "size", "target", "window", "storage", "heads", "kv_width"),
         *_integers("out", "out_stride", "a", "a_stride", "b", "b_stride", "c", "d", "d_stride", "rows"),
-        *_integers("reads", "reads_stride", "panels", "panels_stride", "bias"),
+        *_integers("reads", "reads_stride", "panels", "panels_stride"),
         ("number", np.float64),
     ]
 )

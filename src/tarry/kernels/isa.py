@@ -54,7 +54,7 @@ class InstructionSet:
         return 0
 
 
-_AVX2 = ("avx2", "fma")
+_AVX2 = ("avx2", "fma", "popcnt", "lzcnt")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # The fastest comes first.

@@ -6,7 +6,7 @@
    the KL divergence if it is the low half, with E_i = Σ_j G_j low_ji², and x_i² max(F_i, E_i) / 2 if it is the high.
 3. That estimate is local, and misses a cliff, such as where a small error turns a token into an attention sink. So the
    real divergence is measured, and bisection finds the matrices where it is far higher. Their worth is raised.
-4. The head's preview gets the mean final hidden state and its logits.
+4. The head's preview learns which channels of the final hidden state are largest.
 """
 
 from collections.abc import Sequence
@@ -110,7 +110,7 @@ def fit_worth(model: Model, rows: Tensor, seed: int, advance: Advance) -> dict[s
         if linear is group.linears[0]:
             inputs[0].register_hook(partial(add_squares, group))
 
-    hidden_sum, tokens_done, blocks = torch.zeros(model.config.shape.width, device=model.device), 0, model.block_list()
+    final_states, tokens_done, blocks = [], 0, model.block_list()
     with ExitStack() as hooks, torch.enable_grad():
         for group in depth.groups().values():
             for linear in group.linears:
@@ -121,16 +121,14 @@ def fit_worth(model: Model, rows: Tensor, seed: int, advance: Advance) -> dict[s
             ctx = replace(plain_context(tokens), recompute=True)
             hidden = model.norm(blocks[-1].pathway.final_hidden(depth(tokens, blocks, ctx)))
             (mean_head_loss(model.head, hidden, partial(sampled_token_loss, generator)) * len(hidden)).backward()
-            hidden_sum += _after_first(hidden.detach(), rows).float().sum(0)
+            final_states.append(_after_first(hidden.detach(), rows))
             tokens_done += len(hidden)
             advance(tokens_done, "")
     count = rows.numel() - len(rows)
     for group in depth.groups().values():
         group.set_worth(squares[group] / count, [squares[linear] / count for linear in group.linears])
     if depth.preview is not None:
-        depth.preview.mean.copy_(hidden_sum / count)
-        dense = INT8.dequantize(model.head.weight, model.head.scales, torch.float32)
-        depth.preview.mean_logits.copy_(dense @ depth.preview.mean)
+        depth.preview.fit(torch.cat(final_states), model.head)
     return depth.state_dict()
 
 

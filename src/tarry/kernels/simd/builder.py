@@ -79,6 +79,15 @@ class Value:
         mask = vector(INT32, len(chosen))(chosen)
         return Value(self.builder, self.builder.shuffle_vector(self.raw, (second or self).raw, mask))
 
+    def permute(self, lanes: Value) -> Value:
+        """Like `shuffle`, for lanes that are known only at run time. LLVM makes one instruction of it."""
+        result, emit = vector(self.type.element, lanes.lanes)(ir.Undefined), self.builder
+        for lane in map(INT32, range(lanes.lanes)):
+            result = emit.insert_element(
+                result, emit.extract_element(self.raw, emit.extract_element(lanes.raw, lane)), lane
+            )
+        return Value(emit, result)
+
     def broadcast(self, lanes: int) -> Value:
         if isinstance(self.type, vector):
             return self.shuffle([0] * lanes)
@@ -124,6 +133,13 @@ class Builder:
 
     def constant(self, kind: Any, value: Any) -> Value:
         return Value(self.ir, kind(value))
+
+    def table(self, content: bytes) -> Value:
+        """The address of a constant."""
+        kind, module = ir.ArrayType(INT8, len(content)), self.ir.module
+        table = ir.GlobalVariable(module, kind, module.get_unique_name("table"))
+        table.initializer, table.global_constant, table.linkage = kind(bytearray(content)), True, "private"
+        return Value(self.ir, self.ir.ptrtoint(table, INT64))
 
     def load(self, kind: Any, address: Value, offset: Value | int = 0) -> Value:
         return Value(self.ir, self.ir.load(self._pointer(kind, address, offset), align=1))

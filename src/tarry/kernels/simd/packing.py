@@ -111,13 +111,15 @@ def _join_halves(b: Builder, panel: Panel, columns: int, column: int, channel: V
 
 def group_scales(b: Builder, panel: Panel, blocks: list[int], group: Value) -> list[Value]:
     """The scales of these blocks' outputs, for one group of inputs."""
-    lanes, stored = b.isa.lanes, []
-    for column in blocks:
-        start = panel.scales + 2 * column * (panel.inputs // WEIGHT_GROUP)
-        b.prefetch(start + SCALES_AHEAD, group * (2 * COLUMNS * INPUT_GROUP // WEIGHT_GROUP), level=1)
-        row = start + group // (WEIGHT_GROUP // INPUT_GROUP) * (2 * COLUMNS)
-        stored += [b.load(vector(INT16, lanes), row, 2 * at) for at in range(0, COLUMNS, lanes)]
-    return list(map(widen_scales, stored))
+    lanes, rows = b.isa.lanes, [scales_of_group(b, panel, column, group) for column in blocks]
+    return [widen_scales(b.load(vector(INT16, lanes), row, 2 * at)) for row in rows for at in range(0, COLUMNS, lanes)]
+
+
+def scales_of_group(b: Builder, panel: Panel, column: int, group: Value) -> Value:
+    """The address of the scales of the block at `column`, for one group of inputs. It prefetches later ones."""
+    start = panel.scales + 2 * column * (panel.inputs // WEIGHT_GROUP)
+    b.prefetch(start + SCALES_AHEAD, group * (2 * COLUMNS * INPUT_GROUP // WEIGHT_GROUP), level=1)
+    return start + group // (WEIGHT_GROUP // INPUT_GROUP) * (2 * COLUMNS)
 
 
 def widen_scales(stored: Value) -> Value:

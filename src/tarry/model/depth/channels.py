@@ -52,7 +52,7 @@ HISTOGRAM_TOKENS = 1024  # Each token gives thousands of scores, so a sample is 
 
 
 class ChannelsSettings(Settings):
-    exact_logits: NonNegativeInt = 4096
+    exact_logits: NonNegativeInt = 8192
     """Below budget 1, the head previews all logits at 4 bits and computes this many at 8. 0 means no preview."""
 
 

@@ -244,7 +244,7 @@ def lower_linear(
 def emit_halves_linear(
     tape: Tape, out: Value, x: Value, reads: Value, weight: Tensor, scales: Tensor | None, **more: Value
 ) -> None:
-    """`more` may have the instruction's `bias` or `panels`."""
+    """`more` may have the instruction's `panels`."""
     require(x.group != ONCE and x.width == weight.shape[1], "a linear layer that is not applied to whole tokens")
     operands, options = {"a": x, "reads": reads}, {"size": x.width, "storage": _storage(weight)}
     if _storage(weight) == Storage.INT8 and blocked_rows(*weight.shape):

@@ -79,13 +79,15 @@ def _halves_linear(tape: Tape, x: Tensor, reads: Tensor, weight: Tensor, scales:
 
 
 @records(preview.previewed_logits)
-def _previewed_logits(tape: Tape, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor, count: int) -> Tensor:
+def _previewed_logits(
+    tape: Tape, x: Tensor, reads: Tensor, weight: Tensor, scales: Tensor | None, count: int
+) -> Tensor:
     value, panels = tape.value(x), -(-len(weight) // PANEL)
     out, best, peaks = (tape.new(width, value.group) for width in (len(weight), panels, panels))
-    high, low = (tape.constant([half] * value.width + [1 - half] * value.width) for half in (1, 0))
-    emit_halves_linear(tape, out, value, high, weight, scales, bias=tape.value(bias))
+    first, rest = (tape.value(reads).part(start, 2 * value.width) for start in (0, 2 * value.width))
+    emit_halves_linear(tape, out, value, first, weight, scales)
     tape.emit(Op.CHOOSE_PANELS, out.group, panels, {"out": best, "a": out, "d": peaks}, size=out.width, number=count)
-    emit_halves_linear(tape, out, value, low, weight, scales, panels=best)
+    emit_halves_linear(tape, out, value, rest, weight, scales, panels=best)
     return tape.define(x.new_zeros(len(x), len(weight)), out)
 
 
