@@ -32,7 +32,7 @@ from tarry.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-TIMED_TOKENS = 64  # tokens decoded to measure the speed at each budget
+TIMED_TOKENS = 128  # tokens decoded to measure the speed at each budget
 HELD_OUT_STRETCHES = 1024  # With this many, the held-out rows come from as many documents as possible.
 
 
