@@ -1,7 +1,15 @@
-"""Helpers that the benchmarks share: argument parsing, training runs and Markdown tables."""
+"""Helpers that the benchmarks share: argument parsing, runs, scores and Markdown tables."""
 
 import argparse
+import json
+import os
+import subprocess
+import sys
+import time
 from pathlib import Path
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 import tarry
 
@@ -27,6 +35,44 @@ def run_experiments(description, *experiments, **named):
 def train_and_load(arguments, name, method, data, **settings):
     tarry.train(method, data=data, out=arguments.out / name, **RUN_DEFAULTS | settings)
     return tarry.load(arguments.out / name, device="cpu")
+
+
+def cached_json(path, compute):
+    if not path.exists():
+        path.write_text(json.dumps(compute()))
+    return json.loads(path.read_text())
+
+
+def timed_command(command):
+    """Runs a command of `tarry` in a separate process, and returns its time and peak memory."""
+    start = time.monotonic()
+    process = subprocess.Popen([sys.executable, "-m", "tarry", *command], stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"tarry {command[0]} failed")
+    return {"minutes": (time.monotonic() - start) / 60, "gigabytes": usage.ru_maxrss * 1024 / 1e9}
+
+
+def spread_windows(ids, length, tokens):
+    """Windows [count, length] with this many tokens in all, spread evenly over the whole text."""
+    windows, count = ids.unfold(0, length, length), tokens // length
+    return windows[torch.arange(count) * len(windows) // count]
+
+
+@torch.no_grad()
+def score_lambada(model, budget, passages):
+    """Returns the share of passages whose whole last word is the greedy continuation."""
+    encode, correct = model.tokenizer.encode, 0
+    cases = [(encode(text), len(encode(text.rpartition(" ")[0]))) for text in passages]  # ids and the prompt's length
+    cases.sort(key=lambda case: case[1])
+    for start in range(0, len(cases), 20):
+        batch = cases[start : start + 20]
+        ids = pad_sequence([torch.tensor(ids[:-1]) for ids, _ in batch], batch_first=True, padding_value=-1)
+        hidden = model(ids, ids >= 0, budget=budget, logits="none").hidden
+        for row, (tokens, prompt_length) in zip(hidden, batch, strict=True):
+            predicted = model.head_at(budget)(row[prompt_length - 1 : len(tokens) - 1]).argmax(-1).tolist()
+            correct += predicted == tokens[prompt_length:]
+    return correct / len(cases)
 
 
 def print_header(*cells):

@@ -1,11 +1,16 @@
-"""Runs a dense Tarry model of the Llama family in llama.cpp, for peers.py."""
+"""Runs a dense Tarry model of the Llama family in llama.cpp."""
 
 import ctypes
+import time
+from contextlib import ExitStack
+from functools import partial
 
 import gguf
 import llama_cpp
 import numpy as np
 import torch
+
+import tarry
 
 BLOCK_NAMES = {
     "mixer_norm": "attn_norm",
@@ -57,10 +62,49 @@ def write_gguf(model, path):
     writer.close()
 
 
-def quantize_gguf(source, target, kind):
+def importance_matrix(model, rows):
+    """What llama.cpp's own tool measures: the mean square of each input of each matrix, on rows [batch, time]."""
+    squares = {}
+
+    def add(name, module, inputs):
+        squares[name] = squares.get(name, 0) + inputs[0].square().sum(0) / rows.numel()
+
+    with ExitStack() as hooks:
+        for layer, block in enumerate(model.blocks):
+            for module_name, gguf_name in BLOCK_NAMES.items():
+                if not gguf_name.endswith("norm"):
+                    hook = partial(add, f"blk.{layer}.{gguf_name}.weight")
+                    hooks.enter_context(block.get_submodule(module_name).register_forward_pre_hook(hook))
+        for batch in rows.split(8):
+            model(batch, budget=1, logits="none")
+    return squares
+
+
+def gguf_file(name, folder, kind, importance=None):
+    """Makes the file unless it is there. `importance` is a function that returns an importance matrix."""
+    path = folder / f"{name.replace('/', '-')}-{kind}.gguf"
+    if not path.exists():
+        unfinished = path.with_suffix(".partial")
+        if kind == "F32":
+            write_gguf(tarry.load(name, weights="float32", device="cpu"), unfinished)
+        else:
+            quantize_gguf(gguf_file(name, folder, "F32"), unfinished, kind, importance() if importance else {})
+        unfinished.rename(path)
+    return path
+
+
+def let_threads_sleep():
+    time.sleep(0.03)  # Each library's idle threads spin for a while, on the cores that the next one needs.
+
+
+def quantize_gguf(source, target, kind, importance):
     """Converts a file with llama.cpp's own quantizer, as its users do. `kind` is such as BF16, Q8_0 or Q4_0."""
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if importance:  # An empty entry ends the array.
+        floats = ctypes.POINTER(ctypes.c_float)
+        entries = [(name.encode(), ctypes.cast(x.data_ptr(), floats), len(x)) for name, x in importance.items()]
+        settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
         raise SystemExit(f"llama.cpp could not quantize to {kind}")
 
@@ -90,25 +134,29 @@ class LlamaEngine:
         llama_cpp.llama_batch_free(self.batch)
         llama_cpp.llama_free(self.context)
 
-    def prefill(self, ids):
+    def prefill(self, ids, every_token=False):
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
         self.position = 0
-        self._feed(ids.tolist())
-        return self._logits(len(ids))
+        self._feed(ids.tolist(), every_token)
+        return self._logits(ids.numel() if every_token else len(ids))
 
     def decode(self, ids):
         for column in ids.T.tolist():
             self._feed([[token] for token in column])
         return self._logits(len(ids))
 
-    def _feed(self, rows):
-        batch, time = self.batch, len(rows[0])
-        batch.n_tokens = len(rows) * time
+    def _feed(self, rows, every_token=False):
+        batch, length = self.batch, len(rows[0])
+        batch.n_tokens = len(rows) * length
         for index in range(batch.n_tokens):
-            row, column = divmod(index, time)
+            row, column = divmod(index, length)
             batch.token[index], batch.pos[index] = rows[row][column], self.position + column
-            batch.n_seq_id[index], batch.seq_id[index][0], batch.logits[index] = 1, row, column == time - 1
-        self.position += time
+            batch.n_seq_id[index], batch.seq_id[index][0], batch.logits[index] = (
+                1,
+                row,
+                every_token or column == length - 1,
+            )
+        self.position += length
         if status := llama_cpp.llama_decode(self.context, batch):
             raise SystemExit(f"llama.cpp failed with status {status}")
 

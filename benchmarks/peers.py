@@ -11,14 +11,13 @@ import argparse
 import gc
 import statistics
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from common import print_header, print_row
-from llama_engine import LlamaEngine, LlamaModel, quantize_gguf, write_gguf
+from llama_engine import LlamaEngine, LlamaModel, gguf_file, let_threads_sleep
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import tarry
@@ -79,18 +78,6 @@ class MemoryReader:
             self.values.sum()
 
 
-def gguf_file(name, folder, kind):
-    path = folder / f"{name.replace('/', '-')}-{kind}.gguf"
-    if not path.exists():
-        partial = path.with_suffix(".partial")
-        if kind == "F32":
-            write_gguf(tarry.load(name, weights="float32", device="cpu"), partial)
-        else:
-            quantize_gguf(gguf_file(name, folder, "F32"), partial, kind)
-        partial.rename(path)
-    return path
-
-
 def peer_engines(name, folder, case):
     """The keys are a peer and its variant."""
     engines = {}
@@ -116,10 +103,6 @@ def check_agreement(engines, ids, context):
         divergence = float((reference.exp() * (reference - prediction)).sum(-1).mean())
         if not divergence < (1 if name[0] == "Q4_0" else 0.1):
             raise SystemExit(f"{name} disagrees with Tarry, by a KL divergence of {divergence:.2f}")
-
-
-def let_threads_sleep():
-    time.sleep(0.03)  # each library's idle threads spin for a while, on the cores that the next one needs
 
 
 def cell(values, digits):

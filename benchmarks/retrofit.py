@@ -9,15 +9,11 @@ times each fit.
 import argparse
 import json
 import math
-import os
-import subprocess
-import sys
-import time
 from itertools import islice
 from pathlib import Path
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from common import cached_json, score_lambada, spread_windows, timed_command
 
 import tarry
 
@@ -37,22 +33,11 @@ RUNS = {
 ON_LAMBADA = {("predictive", 0.9), ("predictive", 0.8), ("prune-0.8-tuned", 1), ("sdt", 0.8)}
 
 
-def cached_json(path, compute):
-    if not path.exists():
-        path.write_text(json.dumps(compute()))
-    return json.loads(path.read_text())
-
-
 def fit(name, arguments):
     """Runs one retrofit in a separate process, and returns its time and peak memory."""
     data = [] if name.endswith("no-data") else ["--data", arguments.fit]
     command = ["retrofit", arguments.model, "--out", arguments.out / name, *data, *RUNS[name][0].split()]
-    start = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "tarry", *command], stdout=sys.stderr)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{name} failed")
-    return {"minutes": (time.monotonic() - start) / 60, "gigabytes": usage.ru_maxrss * 1024 / 1e9}
+    return timed_command(command)
 
 
 @torch.no_grad()
@@ -67,22 +52,6 @@ def score_text(model, budget, windows):
     # Compute is counted in layers, which makes a pruned model comparable with the others.
     layers = budget_sum / len(windows) * model.config.shape.layers
     return {"perplexity": math.exp(loss_sum / len(windows)), "layers": layers, "kv_bytes": kv_bytes, "top": top_tokens}
-
-
-@torch.no_grad()
-def score_lambada(model, budget, passages):
-    """Returns the share of passages whose whole last word is the greedy continuation."""
-    encode, correct = model.tokenizer.encode, 0
-    cases = [(encode(text), len(encode(text.rpartition(" ")[0]))) for text in passages]  # ids and the prompt's length
-    cases.sort(key=lambda case: case[1])
-    for start in range(0, len(cases), 20):
-        batch = cases[start : start + 20]
-        ids = pad_sequence([torch.tensor(ids[:-1]) for ids, _ in batch], batch_first=True, padding_value=-1)
-        hidden = model(ids, ids >= 0, budget=budget, logits="none").hidden
-        for row, (tokens, prompt_length) in zip(hidden, batch, strict=True):
-            predicted = model.head(row[prompt_length - 1 : len(tokens) - 1]).argmax(-1).tolist()
-            correct += predicted == tokens[prompt_length:]
-    return correct / len(cases)
 
 
 def main():
@@ -100,8 +69,7 @@ def main():
 
     base = tarry.load(arguments.model)
     ids = base.tokenizer.encode(arguments.test.read_text(encoding="utf-8"))
-    windows, count = torch.tensor(ids).unfold(0, CONTEXT, CONTEXT), arguments.test_tokens // CONTEXT
-    windows = windows[torch.arange(count) * len(windows) // count]  # spread evenly over the whole text
+    windows = spread_windows(torch.tensor(ids), CONTEXT, arguments.test_tokens)
 
     def measure(name, model, budget):
         path = arguments.out / f"{name}-{budget}-{arguments.test.stem}-{arguments.test_tokens}.json"

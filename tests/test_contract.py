@@ -21,6 +21,8 @@ VARIANTS = [
     ("stt", {"routed_layers": [1, 2, 3], "causal_weight": "one", "surprise_window": 5}),
     ("predictive", {"keys": "drop", "routed_layers": [1, 2], "ffn_bias": True}),
     ("predictive", {"router": "random", "windows": [4, 0, 4, 0]}),
+    ("channels", {"vocab_size": 300, "exact_logits": 128, "tied": True, "qkv_bias": True, "ffn_bias": True}),
+    ("channels+muddformer", {}),
     ("cotformer", {"repeats": 2, "layers_after": 1, "depth_embedding": "table", "windows": [5, 0, 5, 1]}),
     ("adaptive-cotformer", {"repeats": 4, "layers_before": 0, "layers_after": 2}),
     ("sut", {"repeats": 3, "halting_threshold": 0.7, "experts": 3, "attention_experts": 3}),
@@ -90,7 +92,7 @@ def test_every_length_of_prefill(case):
 
 
 def test_only_exits_by_confidence_are_excused_from_the_native_path():
-    models = (tarry.build(method, vocab_size=9, width=8, **settings) for method, settings in CASES)
+    models = (tarry.build(method, **settings | {"vocab_size": 9, "width": 8}) for method, settings in CASES)
     excused = [
         case for case, model in zip(CASES, models, strict=True) if not all(x.must_run_natively for x in model.parts())
     ]

@@ -10,10 +10,12 @@ from tarry.testing.contract import cached_equals_uncached, causality
 
 AXES = {name: tarry.describe(name)["axis"] for name in tarry.methods()}
 PAIRS = [pair for pair in combinations(AXES, 2) if AXES[pair[0]] != AXES[pair[1]]]
-WHOLE_STACKS = {"dense", "pause"}
+WHOLE_STACKS = {"dense", "pause", "channels"}
 
 
 def expected_refusal(first, second):
+    if first == "channels" and second in ("moa", "moe"):
+        return "has experts"
     if first == "sut" and AXES[second] in ("mixer", "feed-forward") and second not in ("moa", "moe"):
         return "both set the"
     if AXES[first] == "depth" and second in ("denseformer", "muddformer") and first not in WHOLE_STACKS:

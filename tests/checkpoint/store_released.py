@@ -64,6 +64,8 @@ if __name__ == "__main__":
     # Its rows have two groups of inputs. None is blocked, so no rounding of an input can differ between processors.
     if not (quantized := INT8_FOLDER / "models" / "tied-int8").exists():
         store_model(quantized, "dense", "int8", tied=True, width=72, head_size=4, layers=2)
+    if not (previewed := INT8_FOLDER / "models" / "channels-int8").exists():
+        store_model(previewed, "channels", "int8", tied=True, vocab_size=260, exact_logits=128, layers=2)
     for name in ("bpe", "greedtok"):
         if not (FLOAT_FOLDER / "runs" / name).exists():
             store_run(FLOAT_FOLDER / "runs" / name, name)

@@ -33,7 +33,8 @@ def test_every_method_loads_and_generates_alike_with_a_cache_padding_or_neither(
     with torch.no_grad():
         assert_close(model(ids).logits, expected["logits"])
     options = GREEDY | {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
-    alone = model.generate(ids[:, 4:], use_cache=False, **options)
+    # Without a cache, a prompt cannot be read at another budget than the new tokens.
+    alone = model.generate(ids[:, 4:], use_cache=not model.tarry.depth.routes_prompts, **options)
     mask = torch.arange(16) >= torch.tensor([[0], [4]])
     padded = model.generate(ids.repeat(2, 1), attention_mask=mask.long(), pad_token_id=0, **options)
     assert padded.cache.get_seq_length() == 20

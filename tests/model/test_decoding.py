@@ -11,7 +11,10 @@ from tarry.testing import Subject
 
 def decode(subject, **options):
     batch = DecodingBatch(subject.model, [RowOptions(subject.budget, **options)] * 3)
-    logits = [batch.prefill(subject.ids[:, :3]), *map(batch.decode, subject.ids[:, 3:].T.tolist())]
+    if subject.model.depth.routes_prompts:
+        logits = [batch.prefill(subject.ids[:, :3]), *map(batch.decode, subject.ids[:, 3:].T.tolist())]
+    else:
+        logits = list(map(batch.decode, subject.ids.T.tolist()))[2:]
     return batch, torch.stack(list(map(torch.from_numpy, logits)), dim=1)
 
 

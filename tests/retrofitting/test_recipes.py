@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -6,9 +7,9 @@ from helpers import ROOT, CrashError, as_flags, contents, sentencepiece_like, ti
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.evaluation.scoring import score_rows
+from tarry.evaluation.scoring import score_rows, token_losses
 from tarry.model import registry
-from tarry.retrofitting import job, lora, predictive, prune, sensitivity
+from tarry.retrofitting import default_budget, lora, predictive, prune, sensitivity
 from tarry.training.trainer import Trainer
 
 
@@ -137,12 +138,25 @@ def test_max_loss_makes_the_lowest_budget_within_it_the_default_without_a_new_fi
     assert retrofit(keys="drop")[0].default_budget == 1
     seen = []
     monkeypatch.delattr(predictive, "_fit_step")
-    monkeypatch.setattr(job, "score_rows", lambda *args: seen.append(args[1]) or score_rows(*args))
+    monkeypatch.setattr(default_budget, "MIN_TOKENS", 1024)
+    monkeypatch.setattr(default_budget, "token_losses", lambda *args: seen.append(args[1]) or token_losses(*args))
     model, result = retrofit(max_loss="5%", keys="drop")
     default, limit = model.default_budget, 1.05 * result["budgets"][0]["perplexity"]
     assert 0.3 < default == result["default_budget"] < 1
-    assert score_rows(model, seen[0]).perplexity <= limit < score_rows(model, seen[0], default - 0.01).perplexity
+
+    def upper_bound(budget):
+        losses, unrouted = (token_losses(model, seen[0], each) for each in (budget, 1))
+        return float(losses.mean() + 2 * (losses - unrouted).std() / len(losses) ** 0.5)
+
+    assert upper_bound(default) <= math.log(limit) < upper_bound(default - 0.01)
+    monkeypatch.setattr(default_budget, "STANDARD_ERRORS", 20)
+    assert retrofit(max_loss="5.01%", keys="drop")[0].default_budget > default
     assert [retrofit(keys="drop", **asked)[0].default_budget for asked in ({"budget": 0.6}, {})] == [0.6, 1]
+
+
+def test_max_loss_does_not_decide_from_few_tokens(retrofit, caplog):
+    assert retrofit(max_loss="50%", validation_tokens=256, fit_tokens=512)[0].default_budget == 1
+    assert "256 held-out tokens are too few" in caplog.text
 
 
 def test_beta_reaches_its_end_in_a_short_run(retrofit):

@@ -119,9 +119,9 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
 
     @wraps(GenerationMixin.prepare_inputs_for_generation, assigned=())  # transformers reads the signature.
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
-        """A method that reads prompts at budget 1 in `tarry.generate` does so here too."""
+        """A method that reads prompts at budget 1 in `tarry.generate` does so here too, if there is a cache."""
         inputs = GenerationMixin.prepare_inputs_for_generation(self, *args, **kwargs)
-        if kwargs.get("is_first_iteration") and not self.tarry.depth.routes_prompts:
+        if kwargs.get("is_first_iteration") and kwargs.get("use_cache") and not self.tarry.depth.routes_prompts:
             inputs["budget"] = 1
         return inputs
 

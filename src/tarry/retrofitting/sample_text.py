@@ -4,6 +4,8 @@ import json
 import math
 from pathlib import Path
 
+import torch
+
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.files import atomic_write
@@ -39,8 +41,9 @@ def generate_sample(path: Path, model: Model, total_tokens: int, length: int, se
     tokens_done = 0
     with progress_bar("writing sample text", total_tokens, show=progress) as advance:
         while tokens_done < total_tokens:
-            prompts = [""] * min(batch_size, max(4, math.ceil((total_tokens - tokens_done) / length)))
-            if questions := _questions(model, len(prompts) // 2, length, seed + len(texts)):
+            count = min(batch_size, max(4, math.ceil((total_tokens - tokens_done) / length)))
+            prompts = _openings(model, count, seed + len(texts))
+            if questions := _questions(model, count // 2, length, seed + len(texts)):
                 prompts[1::2] = questions
             new_tokens = length - max(len(tokenizer.encode(prompt, start=False)) for prompt in prompts)
             generation = stream(
@@ -59,6 +62,19 @@ def generate_sample(path: Path, model: Model, total_tokens: int, length: int, se
 
 def _tokens_of(generation: Generation) -> int:
     return sum(map(len, generation.token_ids))
+
+
+@torch.no_grad()
+def _openings(model: Model, count: int, seed: int) -> list[str]:
+    """Empty prompts. If the model would mostly end those at once, as SmolLM2-1.7B does, its other first tokens."""
+    tokenizer = model.require_tokenizer()
+    logits = model(torch.tensor([tokenizer.start_ids or [tokenizer.end_id]])).logits[0, -1, : tokenizer.vocab_size]
+    logits, stop_ids = logits.float().cpu(), list(tokenizer.stop_ids)
+    if logits.softmax(0)[stop_ids].sum() < 0.5:
+        return [""] * count
+    logits[stop_ids] = -math.inf
+    ids = logits.softmax(0).multinomial(count, replacement=True, generator=torch.Generator().manual_seed(seed))
+    return [tokenizer.token_bytes(token).decode(errors="ignore") for token in ids.tolist()]
 
 
 def _questions(model: Model, count: int, length: int, seed: int) -> list[str]:

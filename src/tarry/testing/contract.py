@@ -267,7 +267,7 @@ def cost_equals_independent_count(subject: Subject) -> None:
             subject.run(subject.ids)
     flops = counter.get_flop_counts()["Global"]
     products = flops.get(torch.ops.aten.mm, 0) + flops.get(torch.ops.aten.addmm, 0)
-    products -= 2 * reference.macs_by_halves
+    products -= 2 * reference.extra_macs
     assert cost.skipped_halves == reference.skipped_halves, "the weights that were read are miscounted"
     assert 2 * (cost.block_macs + cost.routing_macs + cost.head_macs) == products, "linear layers are miscounted"
     assert cost.attention_macs == reference.attention_macs, "attention is miscounted"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tarry.model.core import attention, halves, history
+from tarry.model.core import attention, halves, history, preview
 from tarry.model.core import tokens as layout
 from tarry.model.core.tokens import Layout
 from tarry.model.mixers import deltanet, path, stick_breaking
@@ -20,7 +20,7 @@ class MaskedDense(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.attention_macs = self.skipped_halves = 0
-        self.macs_by_halves = 0  # of the layers whose twin takes one product for each half
+        self.extra_macs = 0  # what the twins of products by halves multiply, beyond a dense product
         self._masks: dict[Layout, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -31,6 +31,7 @@ class MaskedDense(TorchFunctionMode):
             attention.write_kv: lambda keys, values, tokens, *_: (keys, values, tokens),
             attention.attend: self._attend,
             halves.halves_linear: self._halves_linear,
+            preview.previewed_logits: self._previewed_logits,
             history.ema: self._ema,
             history.short_convolution: lambda x, taps, tokens, *_: self._by_row(
                 loops.convolution, tokens, x, taps=taps
@@ -66,9 +67,13 @@ class MaskedDense(TorchFunctionMode):
         """Builds the matrix that each token reads."""
         whole, low = halves.whole_and_low(weight, scales, x.dtype)
         self.skipped_halves += len(weight) * int((reads == 0).sum())
-        self.macs_by_halves += len(x) * weight.numel()
+        self.extra_macs += len(x) * weight.numel()
         matrices = (whole - low) * reads[:, None, 0] + low * reads[:, None, 1]
         return (matrices * x[:, None]).sum(2)
+
+    def _previewed_logits(self, x: Tensor, reads: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+        self.extra_macs += 3 * len(x) * weight.numel()
+        return preview.previewed_logits(x, reads, weight, *arguments)
 
     def _ema(self, values: Tensor, decay: Tensor, tokens: Layout, *_: Any) -> Tensor:
         means, before = [torch.zeros_like(values[0])] * tokens.rows, []

@@ -64,7 +64,7 @@ def list_channels(b: Builder, record: Value, x: Value, reads: Value, size: Value
 def _append(
     b: Builder, listed: List, length: Variable, is_read: Value, first: Value, integers: Value, set_bits: Value
 ) -> None:
-    """Appends a group's channels, eight at a time. To make their number even, it repeats the last with an input of 0."""
+    """Appends a group's channels, eight at a time. If their number is odd, the last repeats with an input of 0."""
     bits, end = is_read.convert("bitcast", INT32).convert("zext", INT64), length.get()
     for start in range(0, INPUT_GROUP, 8):
         byte = bits >> start & 255
