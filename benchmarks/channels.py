@@ -5,12 +5,13 @@
 
 retrofit       the time and peak memory of `tarry retrofit --method channels`, with no data
 speed          decoding at batch 1, with all engines taking turns
+prefill        a prompt at budget 0.5, against the int8 model
 quality        perplexity and KL divergence from float32, each engine scoring the same windows itself
 lambada        accuracy at budget 0.5 and in float32; needs --lambada
 code           perplexity on Python's standard library
 conversations  perplexity of PIQA's answers as an instruct model's turns; needs --piqa
 
-Everything but speed is kept in the output folder, so the same command resumes. Time only on an idle machine.
+Scores are kept in the output folder, so the same command resumes. Time only on an idle machine.
 llama.cpp's importance matrix comes from the text that the retrofit was fitted on.
 """
 
@@ -49,9 +50,11 @@ class Benchmark:
         self.results.mkdir(parents=True, exist_ok=True)
         self.base = cache(partial(tarry.load, arguments.model, weights="float32", device="cpu"))
         self.model = cache(partial(tarry.load, self.run, device="cpu"))
+        self.fingerprint = cache(lambda: self.model().fingerprint())
 
     def cached(self, name, compute):
-        return cached_json(self.results / f"{name}.json", compute)
+        """A new fit has another fingerprint, so it is measured again."""
+        return cached_json(self.results / f"{self.fingerprint()}-{name}.json", compute)
 
     def encode(self, *paths):
         return torch.tensor(self.model().tokenizer.encode("".join(path.read_text(encoding="utf-8") for path in paths)))
@@ -69,7 +72,12 @@ class Benchmark:
 
     def retrofit(self):
         command = ["retrofit", self.arguments.model, "--method", "channels", "--out", self.run]
-        cost = self.cached("retrofit", lambda: timed_command(command))
+        record = self.results / "retrofit.json"
+        if not (record.exists() and (self.run / "config.json").exists()):
+            if self.run.exists():
+                raise SystemExit(f"only a whole retrofit can be timed; remove {self.run}")
+            record.unlink(missing_ok=True)
+        cost = cached_json(record, lambda: timed_command(command))
         print(f"\nThe retrofit took {cost['minutes']:.1f} minutes and {cost['gigabytes']:.1f} GB.", end=" ")
         print(f"Its default budget is {self.model().default_budget}.")
 
@@ -99,6 +107,14 @@ class Benchmark:
             ratios = (statistics.median(a / b for a, b in zip(seconds[kind], own, strict=True)) for kind in peers)
             speed = f"{NEW_TOKENS / statistics.median(own):.1f}"
             print_row(str(name), speed, *(f"{ratio:.2f}" for ratio in ratios), f"{sizes[name] / 1e6:.0f}")
+
+    def prefill(self):
+        int8 = tarry.load(self.arguments.model, weights="int8", device="cpu")
+        engines = [TimedModel(int8), TimedModel(self.model(), 0.5)]
+        rounds = spread_rows(self.encode(self.arguments.test), 1 + self.arguments.rounds, CONTEXT)[:, None]
+        dense, routed = (times.prefill[1:] for times in time_in_turns(engines, rounds, CONTEXT))
+        ratio = statistics.median(a / b for a, b in zip(dense, routed, strict=True))
+        print(f"\nAt budget 0.5, prefill of {CONTEXT} tokens is {ratio:.2f} times as fast as in int8.")
 
     def quality(self):
         windows = spread_windows(self.encode(self.arguments.test), CONTEXT, self.arguments.test_tokens)
@@ -175,7 +191,9 @@ def first_records(path, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "experiments", nargs="+", choices=["retrofit", "speed", "quality", "lambada", "code", "conversations"]
+        "experiments",
+        nargs="+",
+        choices=["retrofit", "speed", "prefill", "quality", "lambada", "code", "conversations"],
     )
     parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)

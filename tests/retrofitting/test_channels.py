@@ -241,3 +241,27 @@ def test_a_model_that_ends_an_empty_document_at_once_still_writes_text(model, tm
     assert tarry.generate(model, "") == ""
     sample_text.generate_sample(tmp_path / "sample.jsonl", model, 32, 8, seed=0, progress=False)
     assert all(json.loads(line)["text"] for line in (tmp_path / "sample.jsonl").read_text().splitlines())
+
+
+@pytest.mark.parametrize("exact_logits", [0, 256])
+@torch.no_grad()
+def test_the_preview_can_change_at_loading_and_keeps_the_calibration(model, result, ids, exact_logits):
+    changed = tarry.load(result["folder"], device="cpu", settings={"exact_logits": exact_logits})
+    output, before = changed(ids), model(ids)
+    assert output.hidden.equal(before.hidden)
+    assert output.logits.equal(changed.head_at(None)(output.hidden))
+    assert output.logits.equal(changed.head(output.hidden)) == (exact_logits == 0)
+    assert output.cost.weight_bytes > before.cost.weight_bytes
+
+
+def test_loading_where_it_cannot_be_faster_warns(result, caplog):
+    tarry.load(result["folder"], device="cpu")
+    assert not caplog.text
+    tarry.load(result["folder"], device="cpu", weights="float32")
+    assert "faster only in int8 on a CPU" in caplog.text
+
+
+def test_a_fitted_model_can_be_fitted_again_on_other_text(result, tmp_path):
+    again = tarry.retrofit(result["folder"], "channels", out=tmp_path, sample_tokens=1024, budget=0.6, **SETTINGS)
+    base, full, routed = (row["loss"] for row in again["budgets"][:3])
+    assert base == full != routed

@@ -66,7 +66,8 @@ def load(
     model.tokenizer, saved, config = Tokenizer.read(folder), config, model.config
     _allocate(model, weight_format, device)
     targets = distinct_state(model)
-    stale = {name for name in targets if name.startswith(THRESHOLDS_PREFIX) and config != saved}
+    is_changed = config.calibrated_values() != saved.calibrated_values()
+    stale = {name for name in targets if name.startswith(THRESHOLDS_PREFIX) and is_changed}
     fresh = {name: tensor for name, tensor in targets.items() if name not in stale}
     try:
         fill(fresh, paths, partial(_without_thresholds, rename) if stale else rename)
@@ -77,6 +78,12 @@ def load(
         raise TarryError(f"the saved tensors do not fit a change of {changes}; leave it out, or train again") from error
     if stale:
         logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
+    if (
+        model.depth.decides_per_channel
+        and (model.default_budget or 1) < 1
+        and (device.type != "cpu" or not weight_format.is_quantized)
+    ):
+        logger.warning("%s is faster only in int8 on a CPU; here, budget 1 is both faster and better", config.method)
     return model.eval()
 
 

@@ -28,7 +28,10 @@ def print_evaluation(result: Record) -> None:
     else:
         _print_task_scores(result)
     print(f"budget         {describe_budget(result)}")
-    print(f"per token      {result['flops_per_token']:,.0f} FLOPs, {result['kv_bytes_per_token']:,.0f} bytes of cache")
+    print(
+        f"per token      {result['flops_per_token']:,.0f} FLOPs, {result['weight_bytes_per_token']:,.0f} "
+        f"bytes of weights, {result['kv_bytes_per_token']:,.0f} bytes of cache"
+    )
     if result["against"]:
         _print_divergence(result["against"], result["perplexity"])
     _print_routing(result["layers"])

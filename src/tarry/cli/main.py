@@ -80,7 +80,11 @@ def retrofit(
     model: options.Model,
     out: Annotated[Path, Option(help="The run's folder.", metavar="DIR")],
     method: Annotated[
-        str | None, Option(help="The method to add, or prune, or hybrid. [default: predictive]", metavar="M")
+        str | None,
+        Option(
+            help="The method to add, or prune, or hybrid. channels decodes fastest on a CPU. [default: predictive]",
+            metavar="M",
+        ),
     ] = None,
     data: options.Data = None,
     steps: options.Steps = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import count, islice, product
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ from tarry.model.core.trace import Cost
 from tarry.model.decoding import CallRecord
 from tarry.progress import progress_bar
 
-DEFAULT_BUDGETS = (0.8, 0.6)
 DEFAULT_CONTEXT, DEFAULT_NEW_TOKENS = 512, 64
 MIN_SAVING = 0.02  # The time saved is not divided by a share of FLOPs saved that is below this.
 TEXT_READ = 1 << 18  # tokens from which the rows are taken, unless they need more
@@ -113,7 +113,8 @@ def _candidates(model: Model, budgets: Sequence[float]) -> list[tuple[Model, flo
         return [(model, 1.0)]
     asked: list[float | None] = [*budgets] or [model.default_budget]
     if not budgets and model.is_calibrated:
-        asked += [budget for budget in DEFAULT_BUDGETS if budget >= model.budget_range[0]]
+        # These are every other budget of a run's table, such as 0.8 and 0.6.
+        asked += [budget for budget in model.depth.table_budgets[2::2] if budget >= model.budget_range[0]]
     dense = with_method(model, "dense", {}, seed=0).eval()
     convert_matrices(dense, model.weight_format)
     if dense.depth.full_macs != model.depth.full_macs:  # A looped model or MoE is compared with its own budget 1.
@@ -154,7 +155,8 @@ def _phase(
     """Ratios are taken within each round, whose text and machine noise both models shared."""
     costs, dense_costs = (_by_round(x, len(seconds)) for x in (calls, dense_calls))
     total = sum(costs, Cost())
-    saved = [1 - cost.flops / dense.flops for cost, dense in zip(costs, dense_costs, strict=True)]
+    work = attrgetter("weight_bytes" if total.skipped_halves else "flops")  # Channel routing saves only bytes.
+    saved = [1 - work(cost) / work(dense) for cost, dense in zip(costs, dense_costs, strict=True)]
     shares = [measured / dense for measured, dense in zip(seconds, dense_seconds, strict=True)]
     ratios = [(1 - share) / flops for share, flops in zip(shares, saved, strict=True) if flops >= MIN_SAVING]
     return {

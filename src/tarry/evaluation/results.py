@@ -31,6 +31,7 @@ class Evaluation:
     latents: dict[str, Any] | None = None  # only with `samples`, for a model that has latent units
     graph: dict[str, float] | None = None  # on the knowledge graph: memorisation, baselines and search entropy
     against: dict[str, Any] | None = None  # only with a base: the divergence from it, and the worst tokens
+    weight_bytes_per_token: float = 0.0  # including the output head
 
 
 class EvaluationTotals:
@@ -61,6 +62,7 @@ class EvaluationTotals:
             budget_realised=cost.budget,
             kv_bytes_per_token=cost.kv_bytes / cost.tokens,
             flops_per_token=cost.flops / cost.tokens,
+            weight_bytes_per_token=cost.weight_bytes / cost.tokens,
             routing=self.routing,
             context=self.context,
             bos=bool(tokenizer and tokenizer.start_ids),

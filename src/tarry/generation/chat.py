@@ -38,19 +38,10 @@ def chat_prompt(tokenizer: Tokenizer, message: str, system: str | None) -> str:
         raise TarryError(f"the model's chat template failed ({first_line(error)}); give a plain prompt") from error
 
 
-def has_chat_template(tokenizer: Tokenizer) -> bool:
-    return bool(_template_source(tokenizer))
-
-
-def _template_source(tokenizer: Tokenizer) -> str | None:
+def _template(tokenizer: Tokenizer) -> str:
     source = tokenizer.files.get("chat_template.jinja", b"").decode() or tokenizer.config.get("chat_template")
     if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
-
-
-def _template(tokenizer: Tokenizer) -> str:
-    source = _template_source(tokenizer)
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
     if not source:
         raise TarryError("this model has no chat template; leave chat out, or use an instruct model")
     # These tags only mark the answer for training; `with` is a block that does nothing.

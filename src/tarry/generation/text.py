@@ -182,7 +182,7 @@ def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None =
     """Continues prompts of any lengths as one batch, and yields the text in pieces.
 
     `budget` is the share of the blocks' work to do: 1 skips nothing, and None is the model's default.
-    It is met on average. With `hold`, the thresholds adapt as a text grows, so that each text meets it.
+    It is met on average. With `hold`, the thresholds adapt as they go, so that each text meets it.
 
     Other options: `max_new_tokens` (128), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0), and
     `stop`, a string or several, which end a text and are left out of it.

@@ -55,7 +55,7 @@ class TarryLM(HFLM):
                 Path(folder, name).write_bytes(content)
             tokenizer = AutoTokenizer.from_pretrained(folder)
         wrapped = TarryForCausalLM.wrap(model, budget=budget, hold=hold)
-        wrapped.register_forward_hook(self._add_cost)
+        wrapped.register_forward_hook(self._add_cost, with_kwargs=True)
         super().__init__(wrapped, backend="causal", tokenizer=tokenizer, **options)
 
     def get_model_info(self) -> dict[str, Any]:
@@ -104,8 +104,9 @@ class TarryLM(HFLM):
         self._total_cost = cost_before
         return batch_size
 
-    def _add_cost(self, module: Any, inputs: Any, output: Any) -> None:
-        self._total_cost += output.cost
+    def _add_cost(self, module: Any, inputs: Any, options: dict[str, Any], output: Any) -> None:
+        if options.get("budget") != 1:  # A prompt that generation reads in full is left out.
+            self._total_cost += output.cost
 
 
 def _hash_without_padding(ids: list[int]) -> int:

@@ -69,6 +69,14 @@ class ModelConfig:
         sections = {"model": self.shape, **self.settings}
         return {name: section.model_dump(mode="json") for name, section in sections.items()}
 
+    def calibrated_values(self) -> dict[str, Any]:
+        """The `values` that thresholds depend on."""
+        values = self.values()
+        for name in self.settings:
+            for setting in getattr(find(name), "settings_apart_from_thresholds", ()):
+                del values[name][setting]
+        return values
+
     def part(self, axis: type[P], default: type[P]) -> tuple[type[P], Settings]:
         """The class chosen on an axis, with its settings."""
         for name, settings in self.settings.items():

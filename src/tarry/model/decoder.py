@@ -110,7 +110,7 @@ class Decoder(nn.Module):
             return Output(scores, hidden, trace, path, fixed_cost, row_tokens, logits == "last", previews)
 
     def head_at(self, budget: float | None) -> Callable[[Tensor], Tensor]:
-        """What turns final hidden states [tokens, width] into the logits of a call at this budget."""
+        """What turns final hidden states into the logits of a call at this budget."""
         return self._preview if self.previews_at(budget) else self.head
 
     def previews_at(self, budget: float | None) -> bool:
@@ -142,8 +142,10 @@ class Decoder(nn.Module):
 
     def _preview(self, hidden: Tensor) -> Tensor:
         assert self.depth.preview is not None
-        logits = self.native.preview(self, hidden)
-        return self.depth.preview(hidden, self.head) if logits is None else logits
+        packed = hidden.reshape(-1, hidden.shape[-1])
+        logits = self.native.preview(self, packed)
+        logits = self.depth.preview(packed, self.head) if logits is None else logits
+        return logits.view(*hidden.shape[:-1], self.head.out_features)
 
     def run_packed(self, ids: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
         """The model itself: ids [tokens] -> final hidden states [tokens, width]. The native path records this."""

@@ -9,10 +9,10 @@
 4. The head's preview learns which channels of the final hidden state are largest.
 """
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tarry.checkpoint.conversion import converted
+from tarry.checkpoint.conversion import converted, with_method
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.loading import load, read_config
 from tarry.checkpoint.model import Model
@@ -66,15 +66,18 @@ class ChannelsRecipe(Recipe):
         return load(source, weights=weights or saved_format or ("bfloat16" if is_large else None), device=device)
 
     def check_base(self, base: Model, source: str | Path) -> None:
-        if (depth := base.config.part(Depth, Dense)[0]) is not Dense:
+        if (depth := base.config.part(Depth, Dense)[0]) not in (Dense, Channels):
             raise TarryError(
                 f"{source} already has the depth method {depth.name}, and a model has one budget; "
                 "retrofit the model that it was made from"
             )
 
     def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:
-        kept = [name for name in base.config.method.split("+") if name != Dense.name]
-        model = converted(base, "+".join([self.name, *kept]), method_settings, settings.seed).eval()
+        kept = [name for name in base.config.method.split("+") if name not in (Dense.name, self.name)]
+        # A base that already routes channels is fitted anew, and must be measured with nothing skipped.
+        base.default_budget = 1
+        unrouted = with_method(base, "+".join([Dense.name, *kept]), seed=settings.seed)
+        model = converted(unrouted, "+".join([self.name, *kept]), method_settings, settings.seed).eval()
         if settings.budget is not None:
             cast(Channels, model.depth).thresholds.check(settings.budget)
         convert_matrices(model, INT8)
@@ -88,7 +91,8 @@ class ChannelsRecipe(Recipe):
         with progress_bar("measuring sensitivity", rows.numel(), show=progress) as advance:
             depth.load_state_dict(folder.cached_stage("worth", partial(fit_worth, model, rows, settings.seed, advance)))
         with progress_bar("looking for fragile matrices", None, show=progress) as advance:
-            search = partial(protection_factors, model, corpus.calibration[:, :-1], advance)
+            checked = corpus.calibration[::2, :-1]  # The search may take twenty passes.
+            search = partial(protection_factors, model, checked, advance)
             factors = folder.cached_stage("fragile", search)
         for name, group in depth.groups().items():
             group.worth *= float(factors[name])
@@ -124,11 +128,10 @@ def fit_worth(model: Model, rows: Tensor, seed: int, advance: Advance) -> dict[s
             final_states.append(_after_first(hidden.detach(), rows))
             tokens_done += len(hidden)
             advance(tokens_done, "")
-    count = rows.numel() - len(rows)
+    scored = rows.numel() - len(rows)
     for group in depth.groups().values():
-        group.set_worth(squares[group] / count, [squares[linear] / count for linear in group.linears])
-    if depth.preview is not None:
-        depth.preview.fit(torch.cat(final_states), model.head)
+        group.set_worth(squares[group] / scored, [squares[linear] / scored for linear in group.linears])
+    depth.head_preview.fit(torch.cat(final_states), model.head)
     return depth.state_dict()
 
 
@@ -141,7 +144,7 @@ def _after_first(values: Tensor, rows: Tensor) -> Tensor:
 def protection_factors(model: Model, rows: Tensor, advance: Advance) -> dict[str, Tensor]:
     """By how much each group's worth must be raised, for its real divergence on rows [batch, time] to be ordinary."""
     depth, rows = cast(Channels, model.depth), rows.to(model.device)
-    groups, passes = list(depth.groups().values()), 0
+    groups, passes = list(depth.groups().values()), count(1)
     histograms = depth.histograms(partial(model.run_pytorch, rows, None, SKIP_NOTHING))
     depth.set_prices(histograms)
     budget = max(CHECKED_BUDGET, depth.lowest_budget)
@@ -151,30 +154,33 @@ def protection_factors(model: Model, rows: Tensor, advance: Advance) -> dict[str
     reference = model(rows, budget=1, logits="none").hidden.flatten(0, 1)
     worths, factors = [group.worth.clone() for group in groups], np.ones(len(groups))
 
-    def is_suspect(routed: Sequence[int]) -> bool:
-        """Measures the divergence with only these groups routed."""
-        nonlocal passes
+    def excess(routed: range) -> float:
+        """The divergence with only these groups routed, less what their estimate explains."""
         for index, (group, worth) in enumerate(zip(groups, worths, strict=True)):
             group.worth.copy_(worth * (factors[index] if index in routed else UNROUTED))
         hidden = model(rows, budget=budget, logits="none").hidden.flatten(0, 1)
         divergence = for_each_token(
             model.head, hidden, lambda logits, chunk: kl_divergences(logits, model.head(reference[chunk]))
         ).mean()
-        passes += 1
-        advance(passes, "passes")
-        print("DEBUG", routed, float(divergence), estimates[list(routed)].sum(), allowance, flush=True)
-        return float(divergence) > TOLERATED_RATIO * estimates[list(routed)].sum() + allowance
+        advance(next(passes), f"passes, KL divergence {divergence:.3f}")
+        return float(divergence) - TOLERATED_RATIO * estimates[list(routed)].sum()
 
-    def search(indices: range) -> None:
-        if len(indices) == 1:
-            while factors[indices[0]] < PROTECTION**MAX_PROTECTIONS and is_suspect(indices):
-                factors[indices[0]] *= PROTECTION
-        elif is_suspect(indices):
-            search(indices[: len(indices) // 2])
-            search(indices[len(indices) // 2 :])
+    def worst_group(suspects: range, total: float) -> range:
+        """Divergences roughly add up, so one half's tells the other's."""
+        if len(suspects) == 1:
+            return suspects
+        first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+        of_first = excess(first)
+        return worst_group(first, of_first) if 2 * of_first > total else worst_group(second, total - of_first)
 
     try:
-        search(range(len(groups)))
+        while (total := excess(range(len(groups)))) > allowance:
+            worst = worst_group(range(len(groups)), total)
+            before = factors[worst[0]]
+            while factors[worst[0]] < PROTECTION**MAX_PROTECTIONS and excess(worst) > allowance / 2:
+                factors[worst[0]] *= PROTECTION
+            if factors[worst[0]] == before:  # The excess is spread over many matrices.
+                break
     finally:
         for group, worth in zip(groups, worths, strict=True):
             group.worth.copy_(worth)

@@ -23,8 +23,8 @@ def lowest_budget_within(max_loss: float, model: Model, rows: Tensor, table: Seq
     """
     if (tokens := rows[:, 1:].numel()) < MIN_TOKENS:
         logger.warning(
-            "%d held-out tokens are too few to choose a budget, so the default is 1; "
-            "give text for %d or more of them, or set a budget",
+            "%d held-out tokens are too few to choose a budget, which takes %d, so the default is 1; "
+            "set a budget, or start in a new folder with more text or a higher validation_tokens",
             tokens,
             MIN_TOKENS,
         )

@@ -9,7 +9,7 @@ import torch
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.files import atomic_write
-from tarry.generation.chat import chat_prompt, has_chat_template
+from tarry.generation.chat import chat_prompt
 from tarry.generation.text import Generation, generate, stream
 from tarry.progress import progress_bar
 
@@ -80,11 +80,13 @@ def _openings(model: Model, count: int, seed: int) -> list[str]:
 def _questions(model: Model, count: int, length: int, seed: int) -> list[str]:
     """Chat prompts whose messages the model writes itself, by continuing the start of a user's turn."""
     tokenizer = model.require_tokenizer()
-    if not has_chat_template(tokenizer):
+    try:
+        prompt = chat_prompt(tokenizer, PLACEHOLDER, None)
+    except TarryError:  # The model has no chat template, or one that refuses a lone message.
         return []
     bos = tokenizer.special_token("bos_token") if tokenizer.start_ids else None  # Encoding adds it again.
-    before, _, after = chat_prompt(tokenizer, PLACEHOLDER, None).removeprefix(bos or "").partition(PLACEHOLDER)
-    if len(tokenizer.encode(before + after)) + MESSAGE_TOKENS > length // 2:  # A row would have little of the answer.
+    before, found, after = prompt.removeprefix(bos or "").partition(PLACEHOLDER)
+    if not found or len(tokenizer.encode(before + after)) + MESSAGE_TOKENS > length // 2:  # Half is for the answer.
         return []
     messages = generate(model, [before] * count, temperature=1, max_new_tokens=MESSAGE_TOKENS, seed=seed)
     return [before + message.strip() + after for message in messages]

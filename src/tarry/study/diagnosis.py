@@ -16,7 +16,7 @@ from tarry.data.sources import Paths
 from tarry.errors import TarryError
 from tarry.evaluation.rows import batches, text_rows
 from tarry.model.core.cache import Site
-from tarry.model.core.losses import for_each_token
+from tarry.model.core.losses import chunks
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Signal
 from tarry.progress import progress_bar
@@ -145,7 +145,8 @@ def _signals_and_losses(model: Model, batch: Tensor, budget: float | None) -> tu
 
     targets = batch[:, 1:].flatten().to(model.device)
 
-    def chunk_losses(logits: Tensor, chunk: slice) -> Tensor:
-        return F.cross_entropy(logits, targets[chunk], reduction="none")
-
-    return signals, for_each_token(model.head, output.hidden.flatten(0, 1), chunk_losses).cpu()
+    head, hidden = model.head_at(budget), output.hidden.flatten(0, 1)
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    for chunk in chunks(len(hidden), model.head.out_features, hidden.device):
+        losses[chunk] = F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none")
+    return signals, losses.cpu()

@@ -26,23 +26,28 @@ from tarry.training.trainer import accumulate_gradients
 
 Clause = Callable[[Subject], None]
 CHECKS: dict[str, Clause] = {}
-TEXTS = 8  # A method that decides for each channel must meet a clause on one of this many texts.
+TEXTS = 8  # A method that decides for each channel must meet some clauses on only one of this many texts.
 SPLITS = [[0, cut, TIME] for cut in range(1, TIME)] + [list(range(TIME + 1)), [0, 3, 4, 11, 12, 13, 30, TIME]]
 
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4, equal_nan=False)
 
 
 def clause(function: Clause) -> Clause:
+    CHECKS[function.__name__] = function
+    return function
+
+
+def despite_flips(function: Clause) -> Clause:
+    """For a clause that compares different arithmetic. With a decision for each channel, rounding often flips one."""
+
     @wraps(function)
     def check(subject: Subject, *arguments: Any, **options: Any) -> None:
-        # Among a hundred thousand decisions, rounding often flips one. A fault would show on every text.
         for _ in range(TEXTS - 1 if subject.model.depth.decides_per_channel else 0):
             with suppress(AssertionError):
                 return function(subject, *arguments, **options)
             subject.draw_ids()
         return function(subject, *arguments, **options)
 
-    CHECKS[function.__name__] = check
     return check
 
 
@@ -84,6 +89,7 @@ def causality(subject: Subject) -> None:
 
 
 @clause
+@despite_flips
 def cached_equals_uncached(subject: Subject, splits: Sequence[Sequence[int]] = SPLITS) -> None:
     """This holds for any length of prefill, for single steps, and when PyTorch and the kernels share one cache."""
     whole = subject.run(subject.ids)
@@ -99,6 +105,7 @@ def cached_equals_uncached(subject: Subject, splits: Sequence[Sequence[int]] = S
 
 
 @clause
+@despite_flips
 def holding_a_budget_is_causal(subject: Subject) -> None:
     """With `hold`, the decisions are the same in one pass, token by token, and for a row alone."""
     whole, cache = subject.logits(subject.ids, hold=True), subject.model.new_cache()
@@ -119,6 +126,7 @@ def cache_rows_can_be_copied(subject: Subject) -> None:
 
 
 @clause
+@despite_flips
 def rows_join_and_leave(subject: Subject) -> None:
     """Each row gets the logits of its solo run, and keeps its storage when it or others join and leave."""
     expected = subject.logits(subject.ids, hold=True)
@@ -145,6 +153,7 @@ def rows_join_and_leave(subject: Subject) -> None:
 
 
 @clause
+@despite_flips
 def each_row_has_its_own_budget_and_seed(subject: Subject) -> None:
     lowest = subject.model.budget_range[0]
     budgets, seeds = [subject.budget, 1.0, (lowest + subject.budget) / 2], [5, 0, 9]
@@ -164,6 +173,7 @@ def each_row_has_its_own_budget_and_seed(subject: Subject) -> None:
 
 
 @clause
+@despite_flips
 def a_marked_cache_rewinds(subject: Subject) -> None:
     """Rows take back different numbers of draft tokens, across calls, and continue as if they had never seen them."""
     expected, accepted = subject.logits(subject.ids, hold=True), torch.tensor([0, 3, 7])
@@ -187,6 +197,7 @@ def a_marked_cache_rewinds(subject: Subject) -> None:
 
 
 @clause
+@despite_flips
 def a_failed_call_leaves_the_cache(subject: Subject) -> None:
     """Calls are interrupted at operations from the first to the last, and the cache then gives the right logits."""
     expected, other_ids = subject.logits(subject.ids, hold=True), subject.random_ids(ROWS, 6)
@@ -209,6 +220,7 @@ def a_failed_call_leaves_the_cache(subject: Subject) -> None:
 
 
 @clause
+@despite_flips
 def padded_row_equals_solo_run(subject: Subject) -> None:
     """Padding is on the left, on the right and inside. The batch runs whole, token by token, and under top-k."""
     mask = torch.ones(ROWS, TIME, dtype=torch.bool)
@@ -233,6 +245,7 @@ def padded_row_equals_solo_run(subject: Subject) -> None:
 
 
 @clause
+@despite_flips
 def gathered_equals_masked(subject: Subject) -> None:
     """Running the selected tokens alone equals running all tokens and masking."""
     top_k = subject.model(subject.ids, routing="teacher")
@@ -246,6 +259,7 @@ def gathered_equals_masked(subject: Subject) -> None:
 
 
 @clause
+@despite_flips
 def kernels_equal_pytorch(subject: Subject) -> None:
     native, twin = (subject.run_on(path, subject.ids[:, :20]) for path in (True, False))
     assert_close((native.logits, native.hidden), (twin.logits, twin.hidden))
@@ -257,6 +271,7 @@ def kernels_equal_pytorch(subject: Subject) -> None:
 
 
 @clause
+@despite_flips
 def cost_equals_independent_count(subject: Subject) -> None:
     """PyTorch's counter sees the products that really run, so this also shows that skipped work is not done."""
     cache = subject.model.new_cache()

@@ -16,7 +16,7 @@ from tarry.model.core.weights import INT8
 
 Kind = Literal["block_macs", "routing_macs", "attention_macs", "kv_bytes", "skipped_halves"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-HALVES_PER_WEIGHT = 2 * INT8.bytes_per_weight  # An int8 weight and its share of a scale are as large as this many.
+HALVES_PER_WEIGHT = 2 * INT8.bytes_per_weight  # the size of an int8 weight with its scale, in units of 4 bits
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Cost:
 
     @property
     def weight_bytes(self) -> int:
-        """The bytes of weights that each token needed, head included. Only int8 weights can be read by halves."""
+        """The weight bytes needed, summed over tokens, head included. Only int8 weights can be read by halves."""
         halves = self.skipped_halves + self.skipped_head_halves if self.bytes_per_weight < 2 else 0
         return round((self.block_macs + self.routing_macs + self.head_macs) * self.bytes_per_weight - halves / 2)
 

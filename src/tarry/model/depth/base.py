@@ -30,6 +30,7 @@ class Depth(MethodPart):
     runs_each_block_once: ClassVar[bool] = False
     attends_to_earlier_passes: ClassVar[bool] = False
     table_budgets: ClassVar[tuple[float, ...]] = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)  # A run ends by measuring these.
+    settings_apart_from_thresholds: ClassVar[frozenset[str]] = frozenset()  # Changing these keeps the calibration.
     decides_per_channel: ClassVar[bool] = False
     routes_prompts: ClassVar[bool] = True  # If this is false, generation reads a prompt at budget 1.
 
@@ -46,7 +47,11 @@ class Depth(MethodPart):
         super().__init__()
         # A budget is a share of this: the multiply-adds of one token with nothing skipped.
         self.full_macs = sum(block.macs - block.pathway.first_pass_savings for block in blocks)
-        self.preview: HeadPreview | None = None  # It takes the head's place below budget 1.
+
+    @property
+    def preview(self) -> HeadPreview | None:
+        """What takes the head's place below budget 1."""
+        return None
 
     def adjust_embedding(self, embedded: Tensor, layout: Layout) -> Tensor:
         """The input of the first block, given the token embeddings [tokens, width]."""

@@ -9,6 +9,7 @@ x_i² worth_i estimates the KL divergence that leaving the half out would add, f
 holds for the whole model. `tarry.retrofit` fits the worth.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -33,6 +34,8 @@ from tarry.model.core.trace import HALVES_PER_WEIGHT, linear_macs
 from tarry.model.depth.base import BudgetedDepth, run_blocks
 from tarry.model.depth.thresholds import Array, Run
 from tarry.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 LOWEST_BUDGET = 0.3
 # The layers of a block that are routed. Those of a group have the same input, and share its decisions.
@@ -64,6 +67,8 @@ class ChannelGroup(FullPrecision):
     def __init__(self, layer: int, linears: Sequence[Linear]) -> None:
         super().__init__()
         self.layer, self.linears = layer, list(linears)  # A plain list leaves the blocks as their only owner.
+        if linears[0].in_features > MAX_LISTED_INPUTS:
+            raise TarryError(f"channels takes layers of up to {MAX_LISTED_INPUTS} inputs; choose a narrower model")
         self.outputs = sum(linear.out_features for linear in linears)
         self.register_buffer("worth", torch.zeros(2, linears[0].in_features))
 
@@ -93,12 +98,8 @@ class Channels(BudgetedDepth):
     routes_prompts = False  # A product with many tokens reads each weight once in any case.
     table_budgets = (1.0, 0.6, 0.5, 0.4, 0.3)
     calibration_runs = 1
+    settings_apart_from_thresholds = frozenset({"exact_logits"})
     fallback_budget = 1.0
-
-    @classmethod
-    def check(cls, shape: Shape, settings: ChannelsSettings) -> None:
-        if max(shape.width, shape.ffn_width, shape.heads * shape.head_size) > MAX_LISTED_INPUTS:
-            raise TarryError(f"channels takes layers of up to {MAX_LISTED_INPUTS} inputs; choose a narrower model")
 
     @classmethod
     def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
@@ -112,8 +113,13 @@ class Channels(BudgetedDepth):
         routed_macs = [linear_macs(*(x for group in self._groups(block) for x in group.linears)) for block in blocks]
         self.add_thresholds([(1 - LOWEST_BUDGET) * macs for macs in routed_macs], router_macs=0)
         self.thresholds.lowest = round(self.thresholds.lowest, 9)
-        if 0 < 2 * settings.exact_logits <= shape.vocab_size:  # A smaller head would save little.
-            self.preview = HeadPreview(shape, settings.exact_logits)
+        # It is always there, so that a saved model loads under any setting.
+        self.head_preview = HeadPreview(shape, settings.exact_logits)
+        self._previews = 0 < 2 * settings.exact_logits <= shape.vocab_size  # A smaller head would save little.
+
+    @property
+    def preview(self) -> HeadPreview | None:
+        return self.head_preview if self._previews else None
 
     def groups(self) -> dict[str, ChannelGroup]:
         return {name: group for name, group in self.layers.named_modules() if isinstance(group, ChannelGroup)}
@@ -167,9 +173,10 @@ class Channels(BudgetedDepth):
         return halves / HALVES_PER_WEIGHT / self.full_macs
 
     def calibrate(self, run: Run) -> None:
-        for group in self.groups().values():
-            if not group.worth.any():
-                group.set_worth()
+        if unfitted := [group for group in self.groups().values() if not group.worth.any()]:
+            logger.warning("channels has no fitted worth, so low budgets will be poor; fit it with `tarry retrofit`")
+        for group in unfitted:
+            group.set_worth()
         self.set_prices(self.histograms(partial(run, SKIP_NOTHING)))
 
     def histograms(self, run: Callable[[], object]) -> Array:
@@ -178,7 +185,7 @@ class Channels(BudgetedDepth):
         counts, tokens = np.zeros((len(groups), BINS)), np.zeros((len(groups), 1))
 
         def count(index: int, module: nn.Module, inputs: tuple[Tensor]) -> None:
-            x = inputs[0][:: -(-len(inputs[0]) // HISTOGRAM_TOKENS) | 1]  # An odd step visits every position.
+            x = inputs[0][:: -(-len(inputs[0]) // HISTOGRAM_TOKENS) | 1]  # Rows tend to have even lengths.
             scores = x.float().square()[:, None] * groups[index].worth
             if not scores.isfinite().all():
                 raise TarryError(f"the inputs of layer {groups[index].layer} are not finite")
