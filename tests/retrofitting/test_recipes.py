@@ -219,7 +219,7 @@ def test_the_command_needs_no_data_and_prints_its_table(cli, tmp_path):
         (tmp_path / "base" / name).write_bytes(content)
     before, flags = contents(tmp_path / "base"), as_flags({"sample_tokens": 2000, "sequence_length": 32})
     status, printed, progress = cli("retrofit", tmp_path / "base", "--out", tmp_path / "run", "--budget", 0.7, *flags)
-    assert (status, contents(tmp_path / "base")) == (0, before)
+    assert (status, contents(tmp_path / "base"), "--method channels" in progress) == (0, before, True)
     assert [line.split()[0] for line in printed.splitlines()[-7:]] == [
         "base",
         "1.00",

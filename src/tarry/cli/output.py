@@ -51,7 +51,7 @@ def print_retrofit(result: Record) -> None:
     if fragile := result.get("fragile"):
         print(f"\nThese matrices are fragile, so tokens read more of them: {', '.join(fragile)}")
     if result["method"] == "predictive":
-        print("\nFor one conversation on a CPU, --method channels gains more speed and loses less quality.")
+        print("tarry: for one conversation on a CPU, --method channels is faster at equal quality", file=sys.stderr)
 
 
 def _print_budget_table(rows: Sequence[Record]) -> None:
