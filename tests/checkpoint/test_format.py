@@ -94,6 +94,9 @@ def test_only_an_unreachable_hub_counts_as_unreachable(monkeypatch):
     refusal = OSError()
     refusal.response = type("Response", (), {"status_code": 403})
     assert (fail_from(ConnectionError()), fail_from(refusal)) == (HubUnreachableError, tarry.TarryError)
+    for path, expected in (("", tarry.TarryError), ("/tree/abc", HubUnreachableError)):
+        refusal.response = type("Response", (), {"status_code": 404, "url": f"/api/models/owner/model{path}"})
+        assert fail_from(refusal) is expected
 
 
 def test_saving_keeps_a_tokenizer_that_is_not_ours_and_weights_that_it_would_round(trained, tmp_path):

@@ -12,7 +12,7 @@ from tarry.errors import TarryError, first_line
 
 
 class HubUnreachableError(TarryError):
-    """The hub did not answer, and there is no downloaded copy."""
+    """The hub did not answer or could not serve the model, and there is no downloaded copy."""
 
 
 def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False, **options: Any) -> Path:
@@ -37,7 +37,10 @@ def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False, 
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise TarryError(f"{source} is neither a folder nor a model on the hub; check the name") from error
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-        refusal = getattr(getattr(error.__cause__, "response", None), "status_code", 500)
+        response = getattr(error.__cause__, "response", None)
+        refusal = getattr(response, "status_code", 500)
+        if refusal == 404 and "/tree/" in str(getattr(response, "url", "")):  # A mirror can lag behind a new commit.
+            raise HubUnreachableError(f"the hub knows {source} but does not list its files; try again later") from error
         if refusal < 500:
             raise TarryError(f"{source} is not a folder, and the hub refused it ({refusal}); check the name") from error
         raise HubUnreachableError(
