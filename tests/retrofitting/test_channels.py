@@ -7,6 +7,7 @@ from helpers import CrashError
 
 import tarry
 from tarry.cli.main import main
+from tarry.model.core.layers import dense_weight
 from tarry.model.core.losses import kl_divergences
 from tarry.model.decoding import DecodingBatch, RowOptions
 from tarry.retrofitting import channels, default_budget, sample_text
@@ -45,8 +46,14 @@ def divergence(model, ids, budget):
 
 
 @torch.no_grad()
-def test_budget_1_is_the_int8_model_and_no_larger(dense, model, ids, result):
-    int8 = tarry.load(dense, weights="int8", device="cpu")
+def test_budget_1_is_an_int8_model_with_better_scales(dense, model, ids, result):
+    exact, int8 = (tarry.load(dense, weights=weights, device="cpu") for weights in ("float32", "int8"))
+    x = exact(ids).hidden[:, 1:]
+    searched, plain = (
+        (x @ (dense_weight(m.head, x.dtype) - exact.head.weight).T).square().sum() for m in (model, int8)
+    )
+    assert searched < 0.9 * plain
+    int8.load_state_dict({name: model.state_dict()[name] for name in int8.state_dict()})
     assert model(ids, budget=1).logits.equal(int8(ids).logits)
     assert (model.weights, model.head.weight is model.embedding.weight, model.budget_range) == ("int8", True, (0.3, 1))
     assert [row["budget_requested"] for row in result["budgets"]] == [None, 1, 0.6, 0.5, 0.4, 0.3]
@@ -175,7 +182,7 @@ def test_a_stopped_fit_resumes_to_the_same_model(dense, prose, model, tmp_path, 
         raise CrashError
 
     for module, stage, finished in (
-        (channels, "protection_factors", "fit_worth"),
+        (channels, "protection_factors", "mean_squares"),
         (default_budget, "token_losses", "protection_factors"),
     ):
         with monkeypatch.context() as patch:

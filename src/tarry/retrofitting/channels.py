@@ -1,6 +1,6 @@
 """Fit channel routing, Tarry's own method, to a frozen model. Nothing is trained.
 
-1. The weights are quantized to int8.
+1. The weights are quantized to int8, with scales that are searched for the least error on the text's inputs.
 2. Backward passes of the log-likelihood of labels that the model samples give the Fisher information's diagonal: F_i at
    a matrix's input i, and G_j at its output j. To second order, leaving out a half of channel i adds x_i² E_i / 2 to
    the KL divergence if it is the low half, with E_i = Σ_j G_j low_ji², and x_i² max(F_i, E_i) / 2 if it is the high.
@@ -9,6 +9,7 @@
 4. The head's preview learns which channels of the final hidden state are largest.
 """
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -25,12 +26,12 @@ from tarry.checkpoint.hub import locate
 from tarry.checkpoint.loading import load, read_config
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
-from tarry.model.core.layers import convert_matrices
+from tarry.model.core.layers import convert_matrices, matrices
 from tarry.model.core.losses import for_each_token, kl_divergences, mean_head_loss
 from tarry.model.core.policy import SKIP_NOTHING, THRESHOLD
 from tarry.model.core.weights import INT8
 from tarry.model.depth.base import Dense, Depth
-from tarry.model.depth.channels import BIN_EDGES, ChannelGroup, Channels
+from tarry.model.depth.channels import BIN_EDGES, Channels
 from tarry.progress import Advance, progress_bar
 from tarry.retrofitting.layerwise import embedded, plain_context
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
@@ -81,6 +82,7 @@ class ChannelsRecipe(Recipe):
         if settings.budget is not None:
             cast(Channels, model.depth).thresholds.check(settings.budget)
         convert_matrices(model, INT8)
+        self._base = base
         return model
 
     def fit_cost(self, model: Model, settings: RetrofitSettings) -> float:
@@ -89,7 +91,10 @@ class ChannelsRecipe(Recipe):
     def fit(self, model: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
         depth, rows = cast(Channels, model.depth), rows_to_fit_on(corpus, settings)
         with progress_bar("measuring sensitivity", rows.numel(), show=progress) as advance:
-            depth.load_state_dict(folder.cached_stage("worth", partial(fit_worth, model, rows, settings.seed, advance)))
+            squares = folder.cached_stage("squares", partial(mean_squares, model, rows, settings.seed, advance))
+        if not self._base.weight_format.is_quantized:
+            quantize_for_inputs(model, self._base, squares)
+        fit_worth(model, squares)
         with progress_bar("looking for fragile matrices", None, show=progress) as advance:
             checked = corpus.calibration[::2, :-1]  # The search may take twenty passes.
             search = partial(protection_factors, model, checked, advance)
@@ -101,38 +106,57 @@ class ChannelsRecipe(Recipe):
 
 
 @torch.no_grad()
-def fit_worth(model: Model, rows: Tensor, seed: int, advance: Advance) -> dict[str, Tensor]:
-    """Fits every group's worth, and the preview, on rows [batch, time]. Returns the depth method's state dict."""
+def mean_squares(model: Model, rows: Tensor, seed: int, advance: Advance) -> dict[str, Tensor]:
+    """On rows [batch, time], of each routed layer's `.input`, `.input_gradient` and `.output_gradient`, by its name."""
     depth, generator = cast(Channels, model.depth), torch.Generator(model.device).manual_seed(seed)
-    squares: dict[nn.Module, Tensor] = {}  # summed squared gradients, at a group's input or a layer's output
+    names = {module: name for name, module in matrices(model)}
+    squares: dict[str, Tensor] = {}
 
-    def add_squares(key: nn.Module, gradient: Tensor) -> None:
-        squares[key] = squares.get(key, 0) + _after_first(gradient, rows).float().square().sum(0)
+    def add_squares(key: str, values: Tensor) -> None:
+        squares[key] = squares.get(key, 0) + _after_first(values.detach(), rows).float().square().sum(0)
 
-    def watch(group: ChannelGroup, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        output.register_hook(partial(add_squares, linear))
-        if linear is group.linears[0]:
-            inputs[0].register_hook(partial(add_squares, group))
+    def watch(linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        input_squares = _after_first(inputs[0].detach(), rows).float().square().sum(0)
 
-    final_states, tokens_done, blocks = [], 0, model.block_list()
+        def on_output_gradient(gradient: Tensor) -> None:  # Recomputation runs a layer twice, and this hook once.
+            add_squares(f"{names[linear]}.output_gradient", gradient)
+            squares[f"{names[linear]}.input"] = squares.get(f"{names[linear]}.input", 0) + input_squares
+
+        output.register_hook(on_output_gradient)
+        inputs[0].register_hook(partial(add_squares, f"{names[linear]}.input_gradient"))
+
+    tokens_done, blocks = 0, model.block_list()
     with ExitStack() as hooks, torch.enable_grad():
         for group in depth.groups().values():
             for linear in group.linears:
-                hooks.enter_context(linear.register_forward_hook(partial(watch, group)))
+                hooks.enter_context(linear.register_forward_hook(watch))
         hooks.enter_context(model.embedding.register_forward_hook(lambda _, ids, out: out.requires_grad_()))
         for tokens in embedded(model, rows, TOKENS_PER_BACKWARD_PASS):
             # Without recomputation, autograd would keep a float32 copy of every matrix.
             ctx = replace(plain_context(tokens), recompute=True)
             hidden = model.norm(blocks[-1].pathway.final_hidden(depth(tokens, blocks, ctx)))
             (mean_head_loss(model.head, hidden, partial(sampled_token_loss, generator)) * len(hidden)).backward()
-            final_states.append(_after_first(hidden.detach(), rows))
+            add_squares("head.input", hidden)
             tokens_done += len(hidden)
             advance(tokens_done, "")
-    scored = rows.numel() - len(rows)
+    return {key: total / (rows.numel() - len(rows)) for key, total in squares.items()}
+
+
+def quantize_for_inputs(model: Model, base: Model, squares: Mapping[str, Tensor]) -> None:
+    for name, matrix in matrices(model):
+        if (importance := squares.get(f"{name}.input")) is not None:
+            INT8.quantize(base.get_parameter(f"{name}.weight"), matrix.weight, matrix.scales, name, importance)
+
+
+@torch.no_grad()
+def fit_worth(model: Model, squares: Mapping[str, Tensor]) -> None:
+    """Fits every group's worth, and the preview."""
+    depth, names = cast(Channels, model.depth), {module: name for name, module in matrices(model)}
+    squares = {key: values.to(model.device) for key, values in squares.items()}
     for group in depth.groups().values():
-        group.set_worth(squares[group] / scored, [squares[linear] / scored for linear in group.linears])
-    depth.head_preview.fit(torch.cat(final_states), model.head)
-    return depth.state_dict()
+        output_fishers = [squares[f"{names[linear]}.output_gradient"] for linear in group.linears]
+        group.set_worth(squares[f"{names[group.linears[0]]}.input_gradient"], output_fishers)
+    depth.head_preview.fit(squares["head.input"], model.head)
 
 
 def _after_first(values: Tensor, rows: Tensor) -> Tensor:

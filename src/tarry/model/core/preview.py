@@ -36,10 +36,10 @@ class HeadPreview(FullPrecision):
     def forward(self, hidden: Tensor, head: Linear) -> Tensor:
         return previewed_logits(hidden, self.reads, head.weight, head.scales, self.panels)
 
-    def fit(self, hidden: Tensor, head: Linear) -> None:
-        """Chooses the channels whose low halves matter most for final hidden states [tokens, width]."""
+    def fit(self, mean_squares: Tensor, head: Linear) -> None:
+        """Chooses the channels whose low halves matter most, from the mean squares [width] of the head's inputs."""
         _, low = whole_and_low(head.weight, head.scales, torch.float32)
-        errors = hidden.float().square().mean(0) * low.square_().mean(0)
+        errors = mean_squares * low.square_().mean(0)
         self._read_whole(errors.topk(self.whole_channels).indices)
 
     def _read_whole(self, channels: Tensor) -> None:

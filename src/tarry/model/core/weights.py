@@ -26,6 +26,7 @@ from tarry.kernels.formats import (
 from tarry.kernels.isa import instruction_set
 
 SCALES_TYPE = torch.int16  # Scales are the bits of bfloat16, so that casting a model leaves them alone.
+SEARCHED_SCALES = 8
 QUANTIZE_CHUNK = 1 << 20  # This many values are quantized at a time, so that no float32 copy of a matrix is made.
 
 
@@ -82,10 +83,12 @@ class Int8Format(WeightFormat):
         return torch.Size([shape[0], -(-shape[1] // WEIGHT_GROUP)])
 
     @torch.no_grad()
-    def quantize(self, source: Tensor, weight: Tensor, scales: Tensor | None, name: str) -> None:
+    def quantize(
+        self, source: Tensor, weight: Tensor, scales: Tensor | None, name: str, importance: Tensor | None = None
+    ) -> None:
         assert scales is not None
         for rows in _chunks(weight):
-            integers, scale = quantize_plain(source[rows].to(weight.device, torch.float32))
+            integers, scale = quantize_plain(source[rows].to(weight.device, torch.float32), importance)
             if not scale.isfinite().all():
                 raise TarryError(
                     f"{name} holds values that are not finite, which int8 cannot store; restore the weights"
@@ -163,12 +166,27 @@ def _grouped(values: Tensor, size: int) -> Tensor:
     return (F.pad(values, (0, padding)) if padding else values).unflatten(-1, (-1, size))
 
 
-def quantize_plain(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """float32 [outputs, inputs] -> int8 in plain rows, and bfloat16 scales [outputs, groups]."""
+def quantize_plain(rows: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """float32 [outputs, inputs] -> int8 in plain rows, and bfloat16 scales [outputs, groups].
+
+    `importance` [inputs] is each input's mean square. With it, the scales are searched for the least error in outputs.
+    """
     groups = _grouped(rows, WEIGHT_GROUP)
     scales = (groups.abs().amax(-1) / 127).bfloat16().clamp(min=torch.finfo(torch.bfloat16).tiny)
+    if importance is not None:
+        scales = _best_scales(groups, scales, _grouped(importance.to(groups), WEIGHT_GROUP))
     integers = (groups / scales[..., None].float()).round_().clamp_(-127, 127).to(torch.int8)
     return integers.flatten(1)[:, : rows.shape[1]], scales
+
+
+def _best_scales(groups: Tensor, smallest: Tensor, importance: Tensor) -> Tensor:
+    """Tries the next few bfloat16 values. A few inputs dominate, and one of these tends to suit their weights."""
+    steps = torch.arange(SEARCHED_SCALES, dtype=SCALES_TYPE, device=groups.device)
+    candidates, errors = (smallest.view(SCALES_TYPE) + steps[:, None, None]).view(torch.bfloat16), []
+    for scales in candidates.float():
+        exact = groups / scales[..., None]
+        errors.append(exact.sub_(exact.round().clamp_(-127, 127)).square_().mul_(importance).sum(-1) * scales.square())
+    return candidates.take_along_dim(torch.stack(errors).min(0, keepdim=True).indices, 0)[0]
 
 
 def dequantize_plain(integers: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
