@@ -29,11 +29,11 @@ import torch.nn.functional as F
 from common import cached_json, print_header, print_row, score_lambada, spread_windows, timed_command
 
 import tarry
+from tarry.checkpoint.chat_template import chat_prompt
 from tarry.checkpoint.tensors import distinct_state
 from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.machine import describe_device
 from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
-from tarry.generation.chat import chat_prompt
 from tarry.model.core.losses import kl_divergences
 
 BUDGETS = (1, 0.6, 0.5, 0.4, 0.3)

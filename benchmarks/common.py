@@ -43,13 +43,13 @@ def cached_json(path, compute):
     return json.loads(path.read_text())
 
 
-def timed_command(command):
-    """Runs a command of `tarry` in a separate process, and returns its time and peak memory."""
+def timed_command(command, program=("-m", "tarry")):
+    """Runs a command of `tarry`, or of another program, and returns its process's time and peak memory."""
     start = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "tarry", *command], stdout=sys.stderr)
+    process = subprocess.Popen([sys.executable, *program, *map(str, command)], stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"tarry {command[0]} failed")
+        raise SystemExit(f"{program[-1]} {command[0]} failed")
     return {"minutes": (time.monotonic() - start) / 60, "gigabytes": usage.ru_maxrss * 1024 / 1e9}
 
 

@@ -27,6 +27,7 @@ FORMATS = {  # the file's suffix, and a function that formats each line of the t
     "text": (".txt", lambda line: line + "\n"),
     "text with no line breaks": (".txt", lambda line: line),
     "JSON Lines": (".jsonl", lambda line: json.dumps({"text": line}) + "\n"),
+    "a JSON array on one line": (".json", lambda line: json.dumps({"text": line}) + ","),
 }
 
 
@@ -42,8 +43,10 @@ def measure_peak(folder, suffix, content, size):
     folder.mkdir(parents=True)
     try:
         with (path := folder / f"corpus{suffix}").open("wb") as file:
+            file.write(b"[" * (suffix == ".json"))
             while file.tell() < size:
                 file.write(content)
+            file.write(b'{"text": "The end."}]' * (suffix == ".json"))
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             return pool.submit(prepare, path).result()
     finally:

@@ -4,7 +4,7 @@ import random
 import hypothesis
 import pytest
 import torch
-from helpers import SMALL_RUN
+from helpers import SMALL_RUN, chat, save_instruct_model, write_records
 
 import tarry
 from tarry.checkpoint.hub import HubUnreachableError
@@ -35,6 +35,20 @@ def run(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("run") / "sdt"
     tarry.train("sdt", data=corpus, out=folder, **SMALL_RUN | {"steps": 60, "context": 64})
     return folder
+
+
+@pytest.fixture(scope="session")
+def instruct(tmp_path_factory):
+    """The folder of a random Llama with a chat template. Do not change it."""
+    return save_instruct_model(tmp_path_factory.mktemp("instruct"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """Conversations of unequal lengths, whose answers are easy to learn."""
+    draw = random.Random(0).randint
+    records = [{"messages": chat("Count " + "z" * draw(0, 9), "la" * draw(2, 9))} for _ in range(120)]
+    return write_records(tmp_path_factory.mktemp("chats") / "chats.jsonl", records)
 
 
 @pytest.fixture

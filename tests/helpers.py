@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import sys
@@ -9,9 +10,34 @@ import transformers
 from tokenizers import decoders, models, normalizers, processors
 
 import tarry
+from tarry.data.tokenizing import byte_tokenizer
 
 ROOT = Path(__file__).parent.parent
 SMALL_RUN = {"width": 32, "ffn_width": 64, "context": 32, "steps": 8, "validation_tokens": 1024, "device": "cpu"}
+
+ONE_SLIDES = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+GEMMA_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 900.0},
+}
+# For each, a config in which all that sets the family apart from Llama has an effect.
+NEWER_FAMILIES = {
+    "smollm3": {"no_rope_layers": [1, 0, 1], "use_sliding_window": True, "sliding_window": 7, "pad_token_id": 0},
+    "phi3": {"sliding_window": 7, "pad_token_id": 0},
+    "olmo2": {},
+    "granite": {
+        "embedding_multiplier": 3,
+        "logits_scaling": 3,
+        "residual_multiplier": 0.3,
+        "attention_multiplier": 0.1,
+    },
+    "gemma3_text": ONE_SLIDES | {"head_dim": 12, "query_pre_attn_scalar": 20, "rope_parameters": GEMMA_ROPE},
+    "ministral": ONE_SLIDES | {"head_dim": 8},
+}
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 class CrashError(BaseException):
@@ -52,6 +78,27 @@ def tiny_transformers_model(family, **config):
         for weight in model.parameters():
             weight += 0.15 * torch.randn_like(weight)
     return model.eval()
+
+
+def save_instruct_model(folder, family="llama", **config):
+    """A tiny checkpoint with a token for each byte, 256 as the end of text, and ChatML's tokens as 257 and 258."""
+    tiny_transformers_model(family, **{"eos_token_id": 258, "bos_token_id": None} | config).save_pretrained(folder)
+    backend = byte_tokenizer().backend
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHATML
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
 
 
 def sentencepiece_like():

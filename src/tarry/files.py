@@ -36,7 +36,8 @@ def make_folder(folder: Path) -> None:
 
 
 def json_bytes(value: Any) -> bytes:
-    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+    """A path that is not valid Unicode has lone surrogates, which become JSON escapes."""
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
 def write_bytes(path: Path, content: bytes) -> None:

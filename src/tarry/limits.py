@@ -8,6 +8,7 @@ JSON_BYTES = 256_000_000  # a model's config, its index of shards or its tokeniz
 NESTING = 100
 LAYERS = 1024
 EXPERTS = 1024
+LORA_RANK = 1024
 # Text compresses about fivefold. A file may unpack to UNPACKED_BYTES plus UNPACKED_RATIO times its size.
 UNPACKED_BYTES, UNPACKED_RATIO = 200_000_000, 200
 

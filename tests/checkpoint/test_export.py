@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import contents, tiny_transformers_model
+from helpers import NEWER_FAMILIES, contents, tiny_transformers_model
 from torch.testing import assert_close
 
 import tarry
@@ -11,6 +11,7 @@ from tarry.testing import Subject
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "truncate": False, "original_max_position_embeddings": 256}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 4.0], "long_factor": [9.0] * 4}
 IDS = torch.randint(61, (2, 90), generator=torch.Generator().manual_seed(0))
 
 
@@ -31,6 +32,8 @@ def assert_transformers_agrees(model, folder):
         ("mistral", {"sliding_window": 7}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
         ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **YARN}}),
+        *((family, config) for family, config in NEWER_FAMILIES.items() if family != "phi3"),
+        ("phi3", {"pad_token_id": 0, "original_max_position_embeddings": 128, "rope_parameters": LONGROPE}),
     ],
 )
 def test_a_checkpoint_comes_back_out_as_its_own_family(tmp_path, family, config):
@@ -63,3 +66,15 @@ def test_what_transformers_lacks_is_refused_and_nothing_is_overwritten(run, trai
     with pytest.raises(tarry.TarryError, match="holds other files"):
         tarry.export(tarry.build(vocab_size=9), run)
     assert not contents(tmp_path)
+
+
+def test_quantize_saves_int8_and_export_says_that_it_cannot(cli, tmp_path):
+    tiny_transformers_model("llama").save_pretrained(tmp_path / "base")
+    assert cli("quantize", tmp_path / "base", "--out", tmp_path / "small")[0] == 0
+    saved, rounded = (
+        tarry.load(tmp_path / "small", device="cpu"),
+        tarry.load(tmp_path / "base", weights="int8", device="cpu"),
+    )
+    assert (saved.weights, saved(IDS).logits.equal(rounded(IDS).logits)) == ("int8", True)
+    status, _, notice = cli("export", tmp_path / "base", "--weights", "int8", "--out", tmp_path / "plain")
+    assert (status, "writes float32; `tarry quantize`" in notice) == (0, True)

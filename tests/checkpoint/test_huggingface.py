@@ -4,7 +4,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 import transformers
-from helpers import tiny_transformers_model
+from helpers import NEWER_FAMILIES, tiny_transformers_model
 from safetensors.torch import load_file, save_file
 
 import tarry
@@ -19,6 +19,12 @@ LLAMA3 = {
     "rope_theta": 500.0,
 }
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.5, 2.0, 4.0],
+    "long_factor": [9.0] * 4,
+    "rope_theta": 500.0,
+}
 CASES = {
     "llama": ("llama", {}),
     "llama, tied, all heads": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -37,6 +43,13 @@ CASES = {
     ),
     "mistral": ("mistral", {"sliding_window": None}),
     "mistral, sliding": ("mistral", {"sliding_window": 7}),
+    **{family: (family, config) for family, config in NEWER_FAMILIES.items()},
+    "smollm3, defaults": ("smollm3", {"num_hidden_layers": 5, "pad_token_id": 0}),
+    "phi3, longrope": (
+        "phi3",
+        {"pad_token_id": 0, "original_max_position_embeddings": 800, "rope_parameters": LONGROPE},
+    ),
+    "gemma3, defaults": ("gemma3_text", {"num_hidden_layers": 7, "head_dim": 8, "sliding_window": 5}),
 }
 
 
@@ -44,9 +57,11 @@ CASES = {
 def assert_same_logits(model, reference, ids, atol=3e-4):
     """In one pass, and with the last tokens decoded natively."""
     expected, cache = reference(ids).logits, model.new_cache()
-    parts = [model(part, cache=cache).logits for part in (ids[:, :-3], *ids[:, -3:].split(1, dim=1))]
-    torch.testing.assert_close(model(ids).logits, expected, atol=atol, rtol=0)
-    torch.testing.assert_close(torch.cat(parts, dim=1), expected, atol=atol, rtol=0)
+    parts = [model(part, cache=cache) for part in (ids[:, :-3], *ids[:, -3:].split(1, dim=1))]
+    assert {part.path for part in parts} == {"native"}
+    with tarry.use_kernels(False):
+        torch.testing.assert_close(model(ids).logits, expected, atol=atol, rtol=0)
+    torch.testing.assert_close(torch.cat([part.logits for part in parts], dim=1), expected, atol=atol, rtol=0)
 
 
 def edit_config(folder, **changes):
@@ -106,6 +121,11 @@ def checkpoint(tmp_path):
     [
         ({"model_type": "gpt2"}, "'gpt2'"),
         ({"model_type": "qwen3_moe"}, "'qwen3_moe'"),
+        ({"is_causal": False}, "is_causal"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"model_type": ["llama"]}, "wrong kind"),
+        ({"num_hidden_layers": 10**12, "model_type": "mistral"}, "over 1024 layers"),
+        ({"rope_parameters": {"rope_theta": 10**400}}, "rope_theta"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
@@ -155,3 +175,39 @@ def test_a_tied_pair_may_be_stored_as_the_head(tmp_path):
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, tmp_path / "model.safetensors")
     assert_same_logits(tarry.load(tmp_path, device="cpu"), reference, torch.randint(300, (1, 9)))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+@pytest.mark.parametrize("weights", ["float32", "int8"])
+def test_weights_that_are_not_finite_are_refused(checkpoint, value, weights):
+    tensors = load_file(checkpoint / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 4] = value
+    save_file(tensors, checkpoint / "model.safetensors")
+    with pytest.raises(tarry.TarryError, match=r"layers\.1\.mlp\.up_proj.*not finite"):
+        tarry.load(checkpoint, weights=weights)
+
+
+def test_gemmas_config_of_the_older_form(tmp_path):
+    tiny_transformers_model("gemma3_text", head_dim=8, sliding_window=5).save_pretrained(tmp_path)
+    older = {"rope_theta": 900, "rope_local_base_freq": 40, "sliding_window_pattern": 2}
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    edit_config(
+        tmp_path,
+        rope_parameters="drop",
+        layer_types="drop",
+        _sliding_window_pattern="drop",
+        rope_scaling=scaling,
+        **older,
+    )
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same_logits(tarry.load(tmp_path, device="cpu"), reference, torch.randint(300, (1, 99)))
+
+
+def test_a_revision_follows_the_name(checkpoint, monkeypatch):
+    asked = set()
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download",
+        lambda name, **options: asked.add((name, options["revision"])) or checkpoint,
+    )
+    tarry.load("owner/model@refs/pr/2")
+    assert asked == {("owner/model", "refs/pr/2")}

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import tarry
+from tarry.data.reading import ReadingSettings
 from tarry.data.sources import PythonText, TextSource
 
 TEXT = "Zoë’s café\n\ncosts 5 €.\n"
@@ -18,7 +19,7 @@ LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" f
 
 
 def read(path, **options):
-    return ["".join(document) for document in TextSource(path, **options).documents()]
+    return ["".join(document) for document in TextSource(path, ReadingSettings.parse(options)).documents()]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -47,14 +48,14 @@ def test_the_only_field_that_could_be_the_text_is_read_and_named(tmp_path, caplo
 @pytest.mark.parametrize(
     "record",
     [
-        {"prompt": "a b", "answer": "a far longer one"},
-        {"id": "abc1", "messages": [{"content": "hello there"}]},
+        {"title": "a b", "summary": "a far longer one"},
+        {"id": "abc1", "replies": [{"content": "hello there"}]},
         {"source": "Common Crawl", "zh": "你好世界" * 9},
         {"selftext": "a b", "link_flair_text": "c"},
     ],
 )
 def test_a_field_that_may_not_be_the_text_is_not_guessed(tmp_path, record):
-    (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    (path := tmp_path / "a.jsonl").write_text(2 * (json.dumps(record) + "\n"))
     with pytest.raises(tarry.TarryError, match=r"line 1: no field 'text' among .*; set text_field"):
         read(path)
 

@@ -6,13 +6,14 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tarry
+from tarry.data.reading import ReadingSettings
 from tarry.data.sources import TextSource
 
 TEXTS = ['Zoë said, "café; 5 €"', "two\nlines\tand a tab", "3"]
 
 
 def read(path, **options):
-    return ["".join(document) for document in TextSource(path, **options).documents()]
+    return ["".join(document) for document in TextSource(path, ReadingSettings.parse(options)).documents()]
 
 
 def table(rows, delimiter=",", **dialect):
@@ -73,7 +74,7 @@ def test_tables_written_by_hand_or_by_scripts(tmp_path, content, texts):
         ('id,text\n1,a\n2,"cut off\n3,b\n', "line 3: its quotation marks do not pair up"),
         ('id\ttext\n1\t"a ""b"" c"\n2\t"cut off', "line 3: its quotation marks"),
         ('id,text\n1,"Go," she said\n', "line 2: its quotation marks"),
-        ("question,answer\na b,c d\n", "line 1: no field 'text' among .*set text_field"),
+        ("title,summary\na b,c d\n", "line 1: no field 'text' among .*set text_field"),
         ("1,no header here\n2,nor here\n", "line 1: no field 'text' .*add a header"),
         ("hello world\nno header\n", "line 1: no field 'text' .*add a header"),
         ("a b,poem\nc d,poem\ne f,text\ng h,poem\n", "line 1: no field 'text'"),

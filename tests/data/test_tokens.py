@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tarry
 from tarry.data import text_file, tokenizing
 from tarry.data.sources import TextSource
-from tarry.data.token_file import read_token_file, write_token_file
+from tarry.data.token_file import id_dtype, read_token_file, write_token_file
 from tarry.data.tokenizing import TRAINERS, byte_tokenizer, token_blocks
 from tarry.data.windows import consecutive_rows, split
 
@@ -58,8 +58,8 @@ def test_ids_above_65535_do_not_wrap(tmp_path):
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = tarry.Tokenizer({"tokenizer.json": backend.to_str().encode()})
     (tmp_path / "a.txt").write_text("w69999 w65536 w3")
-    write_token_file(tmp_path / "ids", TextSource(tmp_path / "a.txt"), tokenizer)
-    ids = read_token_file(tmp_path / "ids", tokenizer)
+    write_token_file(tmp_path / "ids", source := TextSource(tmp_path / "a.txt"), tokenizer, 8, 70_000)
+    ids = read_token_file(tmp_path / "ids", id_dtype(source, tokenizer))
     assert isinstance(ids, np.memmap)
     assert ids.tolist() == [69_999, 65_536, 3]
 

@@ -5,7 +5,7 @@ import transformers
 from helpers import sentencepiece_like
 
 import tarry
-from tarry.generation.chat import chat_prompt
+from tarry.checkpoint.chat_template import chat_prompt
 from tarry.generation.text import Generation
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,8 @@ import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.evaluation.scoring import score_rows, token_losses
 from tarry.model import registry
-from tarry.retrofitting import default_budget, lora, predictive, prune, sensitivity
+from tarry.retrofitting import default_budget, predictive, prune, sensitivity
+from tarry.training import lora
 from tarry.training.trainer import Trainer
 
 

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -254,3 +255,27 @@ def test_a_config_can_name_the_model_to_start_from_and_a_final_rate(corpus, run,
     assert metrics(tmp_path)[-2]["rate_factor"] == 0.75
     with pytest.raises(tarry.TarryError, match=r"final_rate is 0\.5"):
         tarry.train(data=corpus, out=tmp_path, start_from=run, steps=4, validation_tokens=64)
+
+
+def test_overfitting_is_announced_and_the_best_weights_can_be_kept(tmp_path, caplog):
+    (tmp_path / "tiny.txt").write_text("".join(random.Random(0).choices("abcdefgh ", k=700)))
+    settings = SMALL_RUN | {
+        "data": tmp_path / "tiny.txt",
+        "steps": 120,
+        "held_out": 0.3,
+        "layers": 2,
+    }
+    last = tarry.train("dense", out=tmp_path / "last", **settings)
+    lines = map(json.loads, (tmp_path / "last" / "metrics.jsonl").read_text().splitlines())
+    loss, step = min((line["validation_loss"], line["step"]) for line in lines if "validation_loss" in line)
+    assert f"rose from {loss:.3f} at step {step} to {last['validation']['loss']:.3f}" in caplog.text
+    best = tarry.train("dense", out=tmp_path / "best", keep_best=True, **settings)
+    assert (best["kept_step"], best["validation"]["loss"], caplog.text.count("overfitted")) == (step, loss, 1)
+
+
+@pytest.mark.parametrize("damage", [{"identity": 5}, {"result": []}, {"result": {"method": "dense"}}])
+def test_a_run_file_that_was_edited_gets_one_line(corpus, tmp_path, damage):
+    tarry.train("dense", data=corpus, out=tmp_path, **SMALL_RUN | {"steps": 1})
+    (tmp_path / "run.json").write_text(json.dumps(json.loads((tmp_path / "run.json").read_text()) | damage))
+    with pytest.raises(tarry.TarryError, match=r"run\.json is damaged"):
+        tarry.train("dense", data=corpus, out=tmp_path, **SMALL_RUN | {"steps": 1})

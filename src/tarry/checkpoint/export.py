@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint import format, huggingface
+from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.greedtok import MARK
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state, scales_of
@@ -19,9 +21,6 @@ from tarry.model.core.shape import Shape
 from tarry.model.core.weights import dequantize, storage_name
 
 logger = logging.getLogger(__name__)
-
-CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-HF_NAMES = {name: hf_name for hf_name, name in huggingface.TARRY_NAMES.items()}
 
 
 def export(model: Model, folder: str | Path) -> str:
@@ -35,8 +34,12 @@ def export(model: Model, folder: str | Path) -> str:
     if folder.is_dir() and any(not entry.name.endswith(PARTIAL) for entry in folder.iterdir()):
         raise TarryError(f"{folder} holds other files; choose a new or empty folder")
     config, tokenizer = _config(model.config.shape), model.tokenizer
+    if model.config.shape.rope_divisors:
+        logger.warning("the export has a context of %d, without LongRoPE's extension", model.config.shape.context)
+    if model.weight_format.is_quantized:
+        logger.warning("transformers has no int8 format, so this writes float32; `tarry quantize` saves int8")
     dtype = torch.bfloat16 if model.weights == "bfloat16" else torch.float32
-    config |= {"dtype": storage_name(dtype), "bos_token_id": None, "eos_token_id": None}
+    config |= {"dtype": storage_name(dtype), "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     if tokenizer is not None:
         config["bos_token_id"] = next(iter(tokenizer.start_ids), None)
         config["eos_token_id"] = sorted(tokenizer.stop_ids) if len(tokenizer.stop_ids) > 1 else tokenizer.end_id
@@ -45,25 +48,23 @@ def export(model: Model, folder: str | Path) -> str:
         if config["model_type"] == "qwen2" and "Qwen2" not in tokenizer.config.get("tokenizer_class", "Qwen2"):
             logger.warning("AutoTokenizer gives any qwen2 model Qwen's rules; use PreTrainedTokenizerFast for this one")
     files = {format.CONFIG: json_bytes(config)} | (tokenizer.files if tokenizer else {})
-    format.write_folder(folder, files, _tensors(model, dtype))
+    format.write_folder(folder, files, _tensors(model, FAMILIES[config["model_type"]], dtype))
     return config["model_type"]
 
 
-def _tensors(model: Model, dtype: torch.dtype) -> dict[str, Tensor]:
-    state, tensors = distinct_state(model), {}
-    for name, tensor in state.items():
+def _tensors(model: Model, family: Family, dtype: torch.dtype) -> dict[str, Tensor]:
+    state, members = distinct_state(model), defaultdict(list)
+    for name in sorted(state, key=family.place_in_fused):
         if not name.endswith(".scales"):
-            scales = state.get(scales_of(name))
-            parts = name.replace("mixer.output", "mixer.o_proj").split(".")
-            hf_name = "model." * (parts[0] != "head") + ".".join(HF_NAMES.get(part, part) for part in parts)
-            tensors[hf_name] = dequantize(tensor, scales, dtype)
-    return tensors
+            tensor = state[name] - family.norm_offset if name.endswith("norm.weight") else state[name]
+            members[family.stored_name(name)].append(dequantize(tensor, state.get(scales_of(name)), dtype))
+    return {name: torch.cat(rows) if len(rows) > 1 else rows[0] for name, rows in members.items()}
 
 
 def _config(shape: Shape) -> dict[str, Any]:
     """The config of the first family whose config reads back as this shape."""
     mismatches, wanted = [], _comparable(shape)
-    for family in CLASSES:
+    for family in ["phi3"] if shape.rope_divisors else FAMILIES:
         config = _family_config(shape, family)
         read = _comparable(huggingface.parse_config(config, Path(format.CONFIG)).shape)
         mismatches.append([name for name, value in wanted.items() if read[name] != value])
@@ -78,12 +79,18 @@ def _config(shape: Shape) -> dict[str, Any]:
 
 def _comparable(shape: Shape) -> dict[str, Any]:
     ramp = np.array(shape.rope_ramp, np.float32).tolist() if shape.rope_scaling in ("llama3", "yarn") else None
-    return dict(shape) | {"windows": shape.windows if any(shape.windows) else (), "rope_ramp": ramp}
+    scales = {"attention_scale": shape.attention_scale or shape.head_size**-0.5, "logit_scale": shape.logit_scale}
+    return (
+        dict(shape)
+        | {name: np.float32(scale) for name, scale in scales.items()}
+        | {"windows": shape.windows if any(shape.windows) else (), "rope_ramp": ramp}
+        | {"window_rope_theta": shape.window_rope_theta if any(shape.windows) else None}
+    )
 
 
 def _family_config(shape: Shape, family: str) -> dict[str, Any]:
     config = {
-        "architectures": [f"{CLASSES[family]}ForCausalLM"],
+        "architectures": [f"{FAMILIES[family].class_name}ForCausalLM"],
         "model_type": family,
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.width,
@@ -92,33 +99,28 @@ def _family_config(shape: Shape, family: str) -> dict[str, Any]:
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_size,
         "intermediate_size": shape.ffn_width,
-        "hidden_act": "silu",
+        "hidden_act": "gelu_pytorch_tanh" if shape.activation == "gelu-tanh" else shape.activation,
         "max_position_embeddings": shape.context,
         "tie_word_embeddings": shape.tied,
         "rms_norm_eps": shape.norm_eps,
         "rope_theta": shape.rope_theta,
         "rope_scaling": _rope_scaling(shape),
     }
-    window = max(shape.windows, default=0) or None
-    if family in ("llama", "qwen3"):
-        config["attention_bias"] = shape.qkv_bias
-    if family == "llama":
-        return config | {"mlp_bias": shape.ffn_bias}
-    if family == "mistral":
-        return config | {"sliding_window": window}
-    kinds = ["sliding_attention" if entry else "full_attention" for entry in shape.windows or [0] * shape.layers]
-    return config | {"use_sliding_window": window is not None, "sliding_window": window, "layer_types": kinds}
+    return config | FAMILIES[family].to_config(shape)
 
 
 def _rope_scaling(shape: Shape) -> dict[str, Any] | None:
     scaling, (start, end) = {"rope_type": shape.rope_scaling, "factor": shape.rope_factor}, shape.rope_ramp
+    if shape.rope_divisors:
+        factors = dict.fromkeys(("short_factor", "long_factor"), shape.rope_divisors)
+        return {"rope_type": "longrope", "factor": 1.0, "attention_factor": shape.rope_amplitude, **factors}
     match shape.rope_scaling:
         case "linear":
             return scaling
         case "llama3":
             original = math.ceil(end)
-            factors = {"low_freq_factor": original / end, "high_freq_factor": original / max(start, 1e-9)}
-            return scaling | factors | {"original_max_position_embeddings": original}
+            bounds = {"low_freq_factor": original / end, "high_freq_factor": original / max(start, 1e-9)}
+            return scaling | bounds | {"original_max_position_embeddings": original}
         case "yarn":
             original = max(1, int(shape.context / shape.rope_factor))
             fast, slow = (

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tarry.checkpoint import adapter
 from tarry.checkpoint.tensors import open_tensors, stored_state, write_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
@@ -35,7 +36,8 @@ def save(folder: Path, decoder: Decoder, tokenizer: Tokenizer | None, *, weights
 
 def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor] | None) -> None:
     """Nothing in the folder is replaced until every new file is whole. The config is written and moved last."""
-    make_folder(folder)
+    for place in {folder, *((folder / name).parent for name in files)}:
+        make_folder(place)
     with ExitStack() as pending:
         partials = {name: pending.enter_context(atomic_write(folder / name)) for name in files}
         if tensors is not None:
@@ -63,6 +65,8 @@ def check_replaceable(folder: Path, decoder: Decoder) -> None:
     is_tarry = (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") == MODEL_TYPE
     if not is_tarry and (taken := [name for name in (CONFIG, WEIGHTS, *FILES) if (folder / name).exists()]):
         raise TarryError(f"{folder} holds a {taken[0]} that is not Tarry's; save to another folder")
+    if (folder / adapter.CONFIG).exists():
+        raise TarryError(f"{folder} holds an adapter, which would apply to this model too; save to another folder")
     stored = None
     with suppress(TarryError), open_tensors(folder / WEIGHTS) as file:  # Damaged weights may be replaced.
         stored = file.get_slice("embedding.weight")[:1]
@@ -85,6 +89,6 @@ def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:
         raise TarryError(f"{path}: {error}") from error
 
 
-def name_in_checkpoint(stored: str) -> str | None:
-    """The model's name for a tensor of a run's checkpoint; None for the optimiser's."""
-    return stored.removeprefix(CHECKPOINT_PREFIX) if stored.startswith(CHECKPOINT_PREFIX) else None
+def names_in_checkpoint(stored: str) -> tuple[str, ...]:
+    """The model's name for a tensor of a run's checkpoint. The optimiser's have none."""
+    return (stored.removeprefix(CHECKPOINT_PREFIX),) if stored.startswith(CHECKPOINT_PREFIX) else ()

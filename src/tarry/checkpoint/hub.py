@@ -24,16 +24,20 @@ def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False, 
         return folder
     if folder.exists():
         raise TarryError(f"{source} is a file; give the folder that holds it")
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", source):
         raise TarryError(f"there is no folder {source}; give a folder, or a hub name such as owner/model")
 
     from huggingface_hub import errors, snapshot_download, utils
 
+    name, _, revision = source.partition("@")
+    options |= {"revision": revision} if revision else {}
     try:
         with nullcontext() if large and sys.stderr.isatty() else utils.disable_progress_bars():
-            return Path(snapshot_download(source, allow_patterns=list(patterns), **options))
+            return Path(snapshot_download(name, allow_patterns=list(patterns), **options))
     except errors.GatedRepoError as error:
         raise TarryError(f"{source} is gated; accept its terms on the hub, then run `hf auth login`") from error
+    except errors.RevisionNotFoundError as error:
+        raise TarryError(f"{name} has no revision {options.get('revision')}; give a branch, tag or commit") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise TarryError(f"{source} is neither a folder nor a model on the hub; check the name") from error
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:

@@ -1,45 +1,24 @@
-"""Reading the configs and weight names of Llama, Qwen2, Qwen3 and Mistral checkpoints."""
+"""Reading the config and finding the weights of a transformers checkpoint."""
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tarry import limits
+from tarry.checkpoint.families import FAMILIES
 from tarry.checkpoint.tensors import open_tensors
 from tarry.errors import TarryError, first_line
 from tarry.files import read_json
 from tarry.model.config import ModelConfig
 
-# What transformers assumes where a family's config.json is silent.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": {"max_position_embeddings": 32_768, "num_key_value_heads": 32},
-    "qwen3": {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
-}
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-TARRY_NAMES = {
-    "embed_tokens": "embedding",
-    "lm_head": "head",
-    "layers": "blocks",
-    "input_layernorm": "mixer_norm",
-    "self_attn": "mixer",
-    "q_proj": "query",
-    "k_proj": "key",
-    "v_proj": "value",
-    "o_proj": "output",
-    "q_norm": "query_norm",
-    "k_norm": "key_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp": "ffn",
-    "gate_proj": "gate",
-    "up_proj": "up",
-    "down_proj": "output",
-}
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu-tanh"}
+TIED_NAMES = {"model.embed_tokens.weight": "embedding.weight", "lm_head.weight": "head.weight"}
 
 
 def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:
@@ -49,26 +28,26 @@ def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:
         raise TarryError(f"cannot load {path}: {error}") from error
     except KeyError as error:
         raise TarryError(f"cannot load {path}: it lacks {error}") from error
-    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError) as error:
         raise TarryError(f"cannot load {path}: a value is of the wrong kind ({first_line(error)})") from error
 
 
 def _shape(stored: dict[str, Any]) -> dict[str, Any]:
-    family = stored.get("model_type")
-    if family not in DEFAULTS:
-        raise TarryError(f"its model_type is {family!r}, and Tarry reads {', '.join(DEFAULTS)}")
-    config = DEFAULTS[family] | stored
+    if (family := FAMILIES.get(stored.get("model_type", ""))) is None:
+        raise TarryError(f"its model_type is {stored.get('model_type')!r}, and Tarry reads {', '.join(FAMILIES)}")
+    config = family.defaults | stored
     if config.get("quantization_config"):
         raise TarryError("it has a quantization_config; use the original weights")
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise TarryError(f"its hidden_act is {config['hidden_act']!r}, and Tarry has only silu")
     if others := [name for name in config.get("architectures") or [] if not name.endswith(("CausalLM", "Model"))]:
         raise TarryError(f"it is a {others[0]}, and Tarry reads causal language models")
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+        raise TarryError("its attention is not causal (is_causal, use_bidirectional_attention), and Tarry's is")
+    if config["num_hidden_layers"] > limits.LAYERS:
+        raise TarryError(f"it has over {limits.LAYERS} layers; check num_hidden_layers")
 
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or config["hidden_size"] // heads
-    attention_bias = family in ("llama", "qwen3") and config.get("attention_bias", False)
-    return {
+    shape = {
         "vocab_size": config["vocab_size"],
         "width": config["hidden_size"],
         "layers": config["num_hidden_layers"],
@@ -79,32 +58,18 @@ def _shape(stored: dict[str, Any]) -> dict[str, Any]:
         "context": config["max_position_embeddings"],
         "tied": config.get("tie_word_embeddings", False),
         "norm_eps": config.get("rms_norm_eps", 1e-6),
-        "qk_norm": family == "qwen3",
-        "qkv_bias": family == "qwen2" or attention_bias,
-        "output_bias": attention_bias,
-        "ffn_bias": family == "llama" and config.get("mlp_bias", False),
-        "windows": _windows(config),
-    } | _rope(config, head_size)
-
-
-def _windows(config: dict[str, Any]) -> list[int]:
-    layers = range(config["num_hidden_layers"])
-    if config["model_type"] == "mistral" and config.get("layer_types") is None:
-        sliding = [True for _ in layers]
-    elif config["model_type"] == "llama" or not config.get("use_sliding_window", config["model_type"] == "mistral"):
-        return []
-    elif (kinds := config.get("layer_types")) is None:
-        sliding = [layer >= config.get("max_window_layers", 28) for layer in layers]
-    elif unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise TarryError(f"its layer_types include {unknown.pop()!r}, which Tarry does not have")
-    else:
-        sliding = [kind == "sliding_attention" for kind in kinds]
-    window = config.get("sliding_window", 4096)
-    return [window * slides for slides in sliding] if window else []
+        "qk_norm": False,
+        "activation": config.get("hidden_act", "silu"),
+    }
+    shape |= _rope(config, head_size) | family.to_shape(config)
+    if shape["activation"] not in ACTIVATIONS:
+        raise TarryError(f"its activation is {shape['activation']!r}, and Tarry has {', '.join(ACTIVATIONS)}")
+    return shape | {"activation": ACTIVATIONS[shape["activation"]]}
 
 
 def _rope(config: dict[str, Any], head_size: int) -> dict[str, Any]:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope.get("full_attention") or rope  # Gemma has parameters for each type of layer.
     if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
         raise TarryError("it has a partial_rotary_factor, and Tarry rotates whole heads")
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -115,6 +80,12 @@ def _rope(config: dict[str, Any], head_size: int) -> dict[str, Any]:
     match kind:
         case "default":
             return {"rope_theta": theta}
+        case "longrope" | "su" | "yarn" if "short_factor" in rope:
+            # Beyond the original length the frequencies switch, which no cache can follow, so the context ends there.
+            stretch = math.log(max(rope.get("factor") or longest / original, 1), original)
+            amplitude = rope.get("attention_factor") or math.sqrt(1 + stretch)
+            divisors = {"rope_divisors": rope["short_factor"], "rope_amplitude": amplitude}
+            return divisors | {"rope_theta": theta, "context": min(longest, original)}
         case "linear":
             return scaled | {"rope_factor": rope["factor"]}
         case "llama3":
@@ -128,8 +99,8 @@ def _rope(config: dict[str, Any], head_size: int) -> dict[str, Any]:
                 "rope_amplitude": _yarn_amplitude(rope, factor),
                 "context": max(longest, int(original * factor)),
             }
-    # dynamic and longrope change the frequencies with the text's length, which no cache can follow.
-    raise TarryError(f"its RoPE scaling is {kind!r}, and Tarry has linear, llama3 and yarn")
+    # dynamic changes the frequencies at every length, which no cache can follow.
+    raise TarryError(f"its RoPE scaling is {kind!r}, and Tarry has linear, llama3, yarn and Phi-3's")
 
 
 def _yarn_ramp(rope: dict[str, Any], theta: float, original: int, head_size: int) -> tuple[float, float]:
@@ -170,24 +141,20 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
-def plan_loading(config: ModelConfig, paths: Sequence[Path]) -> tuple[ModelConfig, Callable[[str], str | None]]:
-    """The config that fits the stored tensors, and a function that gives Tarry's name for each, or None to skip it.
+def resolve_tie(config: ModelConfig, paths: Sequence[Path]) -> tuple[ModelConfig, str]:
+    """The config that fits the stored tensors, and which of a tied pair to read.
 
-    A tied pair may be stored under either name or both, and may even differ. As in transformers, the weights win.
+    The pair may be stored under either name or both, and may even differ. As in transformers, the weights win.
     """
-    pair: dict[str, Tensor] = {}
+    holders: dict[str, Path] = {}
     for path in paths if config.shape.tied else ():
         with open_tensors(path) as file:
-            pair |= {name: file.get_tensor(name) for name in {EMBEDDING, HEAD} & set(file.keys())}
-    if len(pair) == 2 and not pair[EMBEDDING].equal(pair[HEAD]):
+            holders |= dict.fromkeys(TIED_NAMES.keys() & set(file.keys()), path)
+    if len(holders) == 2 and not torch.equal(*starmap(_read_tensor, holders.items())):
         config = ModelConfig.parse(config.method, config.values(), {"tied": False})
-    tied_head = "embedding.weight" if list(pair) == [HEAD] else None
+    return config, min((TIED_NAMES[name] for name in holders), default="embedding.weight")
 
-    def tarry_name(stored: str) -> str | None:
-        if config.shape.tied and stored == HEAD:
-            return tied_head
-        if stored.endswith("rotary_emb.inv_freq"):  # It follows from the config.
-            return None
-        return ".".join(TARRY_NAMES.get(part, part) for part in stored.removeprefix("model.").split("."))
 
-    return config, tarry_name
+def _read_tensor(name: str, path: Path) -> Tensor:
+    with open_tensors(path) as file:
+        return file.get_tensor(name)

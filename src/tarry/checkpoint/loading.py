@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from tarry.checkpoint import format, huggingface
+from tarry.checkpoint import adapter, format, huggingface
+from tarry.checkpoint.adapter import Adapter
+from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import MismatchError, distinct_state, fill
@@ -23,8 +25,27 @@ from tarry.settings import flatten
 
 logger = logging.getLogger(__name__)
 
-MODEL_FILES = (format.CONFIG, *FILES, "model*.safetensors", "model.safetensors.index.json")
+CONFIG_FILES = (format.CONFIG, adapter.CONFIG)
+MODEL_FILES = (format.CONFIG, *FILES, *adapter.FILES, "model*.safetensors", "model.safetensors.index.json")
 THRESHOLDS_PREFIX = "depth.dial."  # Calibration fills these tensors.
+MAX_FLOAT32_WEIGHTS = 10**9  # A larger model whose weights are only read is held in bfloat16.
+
+
+class Description(NamedTuple):
+    """What a model's folder or hub name holds, as far as its config says."""
+
+    config: ModelConfig
+    family: Family | None  # None for Tarry's format
+    quantized: str | None  # the format of the weights, if they are quantized
+    base: str | Path  # where the whole weights are
+    adapter: Adapter | None
+
+    @property
+    def frozen_weights(self) -> str | None:
+        """The format in which to hold the model if its weights will not change. None is the device's default."""
+        shape = self.config.shape
+        is_large = 3 * shape.layers * shape.width * shape.ffn_width > MAX_FLOAT32_WEIGHTS
+        return self.quantized or ("bfloat16" if is_large else None)
 
 
 def load(
@@ -34,67 +55,109 @@ def load(
     device: str | torch.device = "auto",
     settings: Mapping[str, Any] | None = None,
 ) -> Model:
-    """A run folder, a checkpoint folder or a hub name, in eval mode.
+    """A run folder, a checkpoint folder, a LoRA adapter or a hub name (with any `@revision`), in eval mode.
 
     `weights` is float32, bfloat16 or int8. A model that was saved as int8 defaults to that; others to bfloat16 on a
     GPU that has it, and to float32 elsewhere. `settings` replace saved ones, such as a loop's `repeats`, if the
-    tensors still fit.
+    tensors still fit. An adapter is merged into its base's weights.
     """
     device = choose_device(device)
     if weights and weights not in FORMATS:
         raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join(FORMATS)}")
 
-    config, is_tarry, saved_format = read_config(locate(source, [format.CONFIG]))
-    weight_format = FORMATS[weights or saved_format or default_weights(device)]
-    model = _uninitialised(config, settings)
+    stored = describe_source(source)
+    weight_format = FORMATS[weights or stored.quantized or default_weights(device)]
+    model = _uninitialised(stored.config, settings)
     needed = weight_format.dtype.itemsize * sum(weight.numel() for weight in model.parameters())
     check_memory(needed, device, f"{source} in {weight_format.name}", "choose narrower weights or a smaller model")
 
     # The large download comes only after every check that does not need it.
-    folder = locate(source, MODEL_FILES, large=True)
-    rename: Callable[[str], str | None] = str
-    if not is_tarry:
-        paths = huggingface.weight_files(folder)
-        matching, rename = huggingface.plan_loading(config, paths)
-        if matching != config:
-            config, model = matching, _uninitialised(matching, settings)
-    elif (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists():
-        logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
-        paths, rename = [folder / format.CHECKPOINT], format.name_in_checkpoint
-    else:
-        paths = [folder / format.WEIGHTS]
-    model.tokenizer, saved, config = Tokenizer.read(folder), config, model.config
+    folder = locate(stored.base, MODEL_FILES, large=True)
+    files = _WeightFiles(folder, stored)
+    if files.config != stored.config:
+        model = _uninitialised(files.config, settings)
+    model.tokenizer = (stored.adapter and Tokenizer.read(stored.adapter.folder, folder)) or Tokenizer.read(folder)
     _allocate(model, weight_format, device)
-    targets = distinct_state(model)
-    is_changed = config.calibrated_values() != saved.calibrated_values()
-    stale = {name for name in targets if name.startswith(THRESHOLDS_PREFIX) and is_changed}
-    fresh = {name: tensor for name, tensor in targets.items() if name not in stale}
+    is_changed = model.config.calibrated_values() != files.config.calibrated_values()
     try:
-        fill(fresh, paths, partial(_without_thresholds, rename) if stale else rename)
+        files.fill(distinct_state(model), keep_thresholds=not is_changed)
     except MismatchError as error:
-        if config == saved:
+        if model.config == files.config:
             raise
         changes = ", ".join(key for key, _ in flatten(settings or {}))
         raise TarryError(f"the saved tensors do not fit a change of {changes}; leave it out, or train again") from error
-    if stale:
-        logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
     if (
         model.depth.decides_per_channel
         and (model.default_budget or 1) < 1
         and (device.type != "cpu" or not weight_format.is_quantized)
     ):
-        logger.warning("%s is faster only in int8 on a CPU; here, budget 1 is both faster and better", config.method)
+        method = model.config.method
+        logger.warning("%s is faster only in int8 on a CPU; here, budget 1 is both faster and better", method)
     return model.eval()
+
+
+class _WeightFiles:
+    """A folder's weights, under Tarry's names and with any adapter merged."""
+
+    def __init__(self, folder: Path, stored: Description) -> None:
+        self.config, self._family, self._adapter = stored.config, stored.family, stored.adapter
+        self._is_checkpoint = (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists()
+        self._tied_source = "embedding.weight"  # the stored tensor that a tied pair is read from
+        if self._family:
+            self._paths = huggingface.weight_files(folder)
+            self.config, self._tied_source = huggingface.resolve_tie(self.config, self._paths)
+        elif self._is_checkpoint:
+            logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
+            self._paths = [folder / format.CHECKPOINT]
+        else:
+            self._paths = [folder / format.WEIGHTS]
+        self._is_stored_tied = self.config.shape.tied
+        if self._adapter:
+            self.config = ModelConfig.parse(self.config.method, self.config.values(), self._adapter.shape_changes())
+
+    def fill(self, targets: dict[str, Tensor], keep_thresholds: bool) -> None:
+        thresholds = {name: targets.pop(name) for name in list(targets) if name.startswith(THRESHOLDS_PREFIX)}
+        untied_head = {}
+        if self._is_stored_tied and not self.config.shape.tied:
+            untied_head = {name: targets.pop(name) for name in list(targets) if name.startswith("head.")}
+
+        def weight_names(stored: str) -> tuple[str, ...]:
+            return tuple(name for name in self._names(stored) if keep_thresholds or name not in thresholds)
+
+        def head_names(stored: str) -> tuple[str, ...]:
+            return ("head.weight",) if self._names(stored) == ("embedding.weight",) else ()
+
+        fill(targets | (thresholds if keep_thresholds else {}), self._paths, weight_names, self._edit)
+        if untied_head:
+            fill(untied_head, self._paths, head_names, self._edit)
+        if thresholds and not keep_thresholds:
+            logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
+        if self._adapter:
+            self._adapter.check_merged()
+            if keep_thresholds and (self._adapter.folder / adapter.THRESHOLDS).exists():
+                fill(thresholds, [self._adapter.folder / adapter.THRESHOLDS])
+
+    def _names(self, stored: str) -> tuple[str, ...]:
+        if not self._family:
+            return format.names_in_checkpoint(stored) if self._is_checkpoint else (stored,)
+        if stored.endswith("rotary_emb.inv_freq"):  # It follows from the config.
+            return ()
+        names = self._family.tarry_names(stored)
+        if self._is_stored_tied and names[0] in ("embedding.weight", "head.weight"):
+            return ("embedding.weight",) if names[0] == self._tied_source else ()
+        return names
+
+    def _edit(self, names: tuple[str, ...], read: Callable[[], Tensor]) -> Tensor | None:
+        family = self._family or FAMILIES["llama"]  # An adapter for a Llama also fits that Llama's retrofit.
+        merged = self._adapter.merge(family, names, read) if self._adapter else None
+        if family.norm_offset and names[0].endswith("norm.weight"):
+            return (read() if merged is None else merged).float() + family.norm_offset
+        return merged
 
 
 def _uninitialised(config: ModelConfig, settings: Mapping[str, Any] | None) -> Model:
     with torch.random.fork_rng(devices=[]):
         return Model(ModelConfig.parse(config.method, config.values(), settings or {}))
-
-
-def _without_thresholds(rename: Callable[[str], str | None], stored: str) -> str | None:
-    name = rename(stored)
-    return None if name is None or name.startswith(THRESHOLDS_PREFIX) else name
 
 
 def default_weights(device: torch.device) -> str:
@@ -110,8 +173,29 @@ def _allocate(model: Model, weight_format: WeightFormat, device: torch.device) -
         model.requires_grad_(False)
 
 
-def read_config(folder: Path) -> tuple[ModelConfig, bool, str | None]:
-    """The config, whether the folder is in Tarry's format, and the format of its weights if they are quantized."""
+def describe_source(source: str | Path) -> Description:
+    """It downloads no whole weights. As in transformers, an adapter beside whole weights adapts those."""
+    folder = locate(source, CONFIG_FILES)
+    if not (folder / adapter.CONFIG).is_file():
+        return _describe_weights(source, folder, None)
+    lora = Adapter(locate(source, (*adapter.FILES, *FILES)))
+    if (folder / format.CONFIG).is_file() and (not lora.names_base or _has_weights(source)):
+        return _describe_weights(source, folder, lora)
+    try:
+        base_folder = locate(lora.base, CONFIG_FILES)
+    except TarryError as error:
+        remedy = f"if it has moved, set base_model_name_or_path in {folder / adapter.CONFIG}"
+        raise type(error)(f"the adapter's base is missing: {str(error).partition('; ')[0]}; {remedy}") from error
+    if (base_folder / adapter.CONFIG).is_file():
+        raise TarryError(f"the base of {source}, {lora.base}, has an adapter too; export that one, and name the export")
+    return _describe_weights(lora.base, base_folder, lora)
+
+
+def _has_weights(source: str | Path) -> bool:
+    return any(locate(source, MODEL_FILES, large=True).glob("model*.safetensors"))
+
+
+def _describe_weights(source: str | Path, folder: Path, lora: Adapter | None) -> Description:
     path = folder / format.CONFIG
     if not path.is_file() and (folder / format.RUN).exists():
         raise TarryError(f"{folder} holds a run that has no model yet; repeat its command to finish it")
@@ -119,6 +203,7 @@ def read_config(folder: Path) -> tuple[ModelConfig, bool, str | None]:
         raise TarryError(f"{folder} has no {format.CONFIG}; give a run folder, a checkpoint folder or a hub name")
     format.check_not_interrupted(folder)
     stored = read_json(path)
-    is_tarry = stored.get("model_type") == format.MODEL_TYPE
-    quantized = [name for name, x in FORMATS.items() if is_tarry and x.is_quantized and stored.get("weights") == name]
-    return (format if is_tarry else huggingface).parse_config(stored, path), is_tarry, next(iter(quantized), None)
+    if stored.get("model_type") != format.MODEL_TYPE:
+        return Description(huggingface.parse_config(stored, path), FAMILIES[stored["model_type"]], None, source, lora)
+    quantized = next((name for name, x in FORMATS.items() if x.is_quantized and stored.get("weights") == name), None)
+    return Description(format.parse_config(stored, path), None, quantized, source, lora)

@@ -29,11 +29,8 @@ class Model(Decoder):
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer | None) -> None:
-        if _vocab_size(tokenizer) > self.config.shape.vocab_size:
-            raise TarryError(
-                f"the tokenizer has {_vocab_size(tokenizer)} tokens but vocab_size is {self.config.shape.vocab_size}; "
-                "use the tokenizer that the model was made for"
-            )
+        """It may have more tokens than the embedding, as Gemma's does. Such a token is refused when it occurs."""
+        _vocab_size(tokenizer)
         self._tokenizer = tokenizer
 
     def save(self, folder: str | Path) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -96,27 +97,45 @@ def _open(path: Path) -> Iterator[Any]:
 
 
 @torch.no_grad()
-def fill(targets: Mapping[str, Tensor], paths: Iterable[Path], rename: Callable[[str], str | None] = str) -> None:
-    """Copies stored tensors into `targets`, one at a time. `rename` gives the model's name, or None to skip one.
+def fill(
+    targets: Mapping[str, Tensor],
+    paths: Iterable[Path],
+    rename: Callable[[str], tuple[str, ...]] = lambda stored: (stored,),
+    edit: Callable[[tuple[str, ...], Callable[[], Tensor]], Tensor | None] = lambda names, read: None,
+) -> None:
+    """Copies stored tensors into `targets`, one at a time.
 
+    `rename` gives the model's names for a stored tensor: none to skip it, or several that share its rows. `edit` gets
+    those, and a function that reads the tensor as floats. It may return a replacement.
     Every target must be found, and every stored tensor must be used. Either may be quantized, with scales.
     """
     missing = dict(targets)
     path = None
     for path in paths:
         with open_tensors(path) as file:
-            names = file.keys()
-            integers = [stored for stored in names if file.get_slice(stored).get_dtype() == "I8"]
-            scaled = {stored: scales_of(stored) for stored in integers if scales_of(stored) in names}
-            for stored in names:
-                if stored in scaled.values() or (name := rename(stored)) is None:
+            keys = file.keys()
+            integers = [stored for stored in keys if file.get_slice(stored).get_dtype() == "I8"]
+            scaled = {stored: scales_of(stored) for stored in integers if scales_of(stored) in keys}
+            for stored in keys:
+                if stored in scaled.values() or not (names := rename(stored)):
                     continue
-                if name not in missing:
+                if any(name not in missing for name in names):
                     raise MismatchError(f"{path} holds {stored}, for which its config.json has no place")
-                tensor, target = file.get_tensor(stored), missing.pop(name)
+                label, tensor = f"{stored} in {path}", file.get_tensor(stored)
                 scales = file.get_tensor(scaled[stored]) if stored in scaled else None
-                target_scales = missing.pop(scales_of(name), None) if format_of(target).is_quantized else None
-                _copy(tensor, scales, target, target_scales, f"{stored} in {path}")
+                if scales is not None and not INT8.fits(tensor, scales, tensor.shape):
+                    shape = list(scales.shape)
+                    raise TarryError(
+                        f"{label} has scales of shape {shape}, which do not fit it; restore it from a copy"
+                    )
+                if (edited := edit(names, partial(_as_floats, tensor, scales, label))) is not None:
+                    tensor, scales = edited, None
+                if names[0].endswith((".weight", ".bias")):  # Thresholds may be infinite.
+                    _check_finite(tensor if scales is None else scales, label)
+                for name, rows in _split_rows(tensor, {name: missing[name] for name in names}, label).items():
+                    target = missing.pop(name)
+                    target_scales = missing.pop(scales_of(name), None) if format_of(target).is_quantized else None
+                    _copy(rows, scales, target, target_scales, label)
     if missing:
         raise MismatchError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")
 
@@ -125,19 +144,33 @@ def scales_of(weight: str) -> str:
     return weight.removesuffix("weight") + "scales"
 
 
-def _copy(tensor: Tensor, scales: Tensor | None, target: Tensor, target_scales: Tensor | None, name: str) -> None:
-    if tensor.shape != target.shape:
-        raise MismatchError(f"{name} is {list(tensor.shape)}, but its config.json implies {list(target.shape)}")
-    if scales is None:
-        needs_floats = target.is_floating_point() or target_scales is not None
-        if needs_floats and (not tensor.is_floating_point() or tensor.element_size() < 2):
-            raise TarryError(f"{name} is quantized ({tensor.dtype}); use the original weights")
-        format_of(target).quantize(tensor, target, target_scales, name)
-    elif not INT8.fits(tensor, scales, target.shape):
-        raise TarryError(
-            f"{name} has scales of shape {list(scales.shape)}, which do not fit it; restore it from a copy"
-        )
-    elif target_scales is None:
-        target.copy_(dequantize_plain(tensor, scales.view(len(tensor), -1), torch.float32))
-    else:
+def _check_finite(tensor: Tensor, label: str) -> None:
+    is_plain_float = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()
+    if is_plain_float and not torch.stack(tensor.aminmax()).isfinite().all():
+        raise TarryError(f"{label} holds values that are not finite; restore it or download it again")
+
+
+def _split_rows(tensor: Tensor, targets: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
+    first, *others = targets.values()
+    shape = [sum(map(len, targets.values())), *first.shape[1:]] if others else list(first.shape)
+    if list(tensor.shape) != shape:
+        raise MismatchError(f"{label} is {list(tensor.shape)}, but its config.json implies {shape}")
+    pieces = tensor.split([len(target) for target in targets.values()]) if others else [tensor]
+    return dict(zip(targets, pieces, strict=True))
+
+
+def _as_floats(tensor: Tensor, scales: Tensor | None, label: str) -> Tensor:
+    if scales is not None:
+        return dequantize_plain(tensor, scales.view(len(tensor), -1), torch.float32)
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        raise TarryError(f"{label} is quantized ({tensor.dtype}); use the original weights")
+    return tensor
+
+
+def _copy(tensor: Tensor, scales: Tensor | None, target: Tensor, target_scales: Tensor | None, label: str) -> None:
+    if scales is not None and target_scales is not None:
         INT8.pack(tensor, scales, target, target_scales)
+    else:
+        needs_floats = target.is_floating_point() or target_scales is not None
+        source = _as_floats(tensor, scales, label) if needs_floats else tensor
+        format_of(target).quantize(source, target, target_scales, label)

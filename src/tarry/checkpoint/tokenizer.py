@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,22 @@ import tokenizers
 
 from tarry.checkpoint.greedtok import MARK, RULE, GreedTokEncoder
 from tarry.checkpoint.hub import locate
+from tarry.checkpoint.special_tokens import add_missing_tokens, merged_config, named_tokens
 from tarry.errors import TarryError, first_line
-from tarry.files import read_small_file
+from tarry.files import json_bytes, read_json, read_small_file
 
 GENERATION_CONFIG = "generation_config.json"
+CHAT_TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     GENERATION_CONFIG,
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
+    TOOL_TEMPLATE,
 )
+END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
 
 # Byte-level tokenizers write a printable byte as itself, and any other byte as a letter from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -37,9 +43,15 @@ class Tokenizer:
         self.backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.config = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
-        eos_ids = self._json(GENERATION_CONFIG).get("eos_token_id")
+        self.config = merged_config(self._json("tokenizer_config.json"), self._json("special_tokens_map.json"))
+        add_missing_tokens(self.backend, self.config, self._json("added_tokens.json"))
+        self.special_tokens = {role: token.content for role, token in named_tokens(self.config).items()}
+        self.chat_templates = self._read_chat_templates()
+        self.generation_config = self._json(GENERATION_CONFIG)
+        eos_ids = self.generation_config.get("eos_token_id")
         self._generation_eos_ids: list[int] = [eos_ids] if isinstance(eos_ids, int) else list(eos_ids or ())
+        if not all(isinstance(token, int) for token in self._generation_eos_ids):
+            raise ValueError(f"the eos_token_id of {GENERATION_CONFIG} is {eos_ids!r}, and not ids")
         self._added_ids = set(self.backend.get_added_tokens_decoder())
         self._bytes_cache: dict[int, bytes] = {}
         if self.config.get(MARK, RULE) != RULE:
@@ -49,18 +61,23 @@ class Tokenizer:
     @staticmethod
     def load(source: str | Path) -> Tokenizer:
         """Loads the tokenizer of a folder or a hub name."""
-        if (tokenizer := Tokenizer.read(locate(source, FILES))) is None:
+        if (tokenizer := Tokenizer.read(locate(source, (*FILES, "config.json")))) is None:
             raise TarryError(f"{source} has no tokenizer.json; choose a tokenizer that has one")
         return tokenizer
 
     @staticmethod
-    def read(folder: Path) -> Tokenizer | None:
-        """Returns None if the folder has no tokenizer.json."""
+    def read(folder: Path, model_folder: Path | None = None) -> Tokenizer | None:
+        """Returns None if the folder has no tokenizer.json. An adapter's folder comes with its base's."""
         files = {name: read_small_file(folder / name) for name in FILES if (folder / name).is_file()}
         if "tokenizer.json" not in files:
             return None
+        model_folder = model_folder or folder
+        model_config = read_json(model_folder / "config.json") if (model_folder / "config.json").is_file() else {}
+        if GENERATION_CONFIG not in files:
+            files |= _generation_config(model_folder, model_config)
         try:
-            return Tokenizer(files)
+            tokenizer = Tokenizer(files)
+            return _as_llama_tokenizer(tokenizer) if model_config.get("model_type") == "llama" else tokenizer
         except Exception as error:  # tokenizers raises nothing more specific
             raise TarryError(
                 f"the tokenizer in {folder} is damaged ({first_line(error)}); restore it or download it again"
@@ -78,10 +95,18 @@ class Tokenizer:
 
     @cached_property
     def end_id(self) -> int | None:
-        """The token that separates documents."""
+        """The EOS token."""
         if (token := self.special_token("eos_token")) is not None:
             return self.backend.token_to_id(token)
         return self._generation_eos_ids[0] if self._generation_eos_ids else None
+
+    @cached_property
+    def end_of_text_id(self) -> int | None:
+        """The token that separates documents. An instruct model's EOS ends a turn instead."""
+        if self.chat_templates and self.special_token("eos_token") not in END_OF_TEXT_NAMES:
+            ids = (self.backend.token_to_id(name) for name in END_OF_TEXT_NAMES)
+            return next((token for token in ids if token in self._added_ids), self.end_id)
+        return self.end_id
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -89,8 +114,14 @@ class Tokenizer:
         return frozenset(token for token in (self.end_id, *self._generation_eos_ids) if token is not None)
 
     def special_token(self, role: str) -> str | None:
-        token = self.config.get(role)
-        return token["content"] if isinstance(token, dict) else token
+        return self.special_tokens.get(role)
+
+    def check_ids(self, highest: int, vocab_size: int) -> None:
+        if highest >= vocab_size:
+            raise TarryError(
+                f"the text has the token {self.backend.id_to_token(highest)!r}, whose id {highest} is beyond "
+                f"the model's vocab_size of {vocab_size}; remove it, or use the model's own tokenizer"
+            )
 
     def encode(self, text: str, *, start: bool = True) -> list[int]:
         """With `start`, the ids begin with a BOS token if the tokenizer uses one."""
@@ -105,6 +136,17 @@ class Tokenizer:
         if self._greedtok is not None:
             return [self._greedtok(text) for text in texts]
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Returns the ids, without a BOS token, and the characters that each one covers."""
+        if self._greedtok is None:
+            encoding = self.backend.encode(text, add_special_tokens=False)
+            return encoding.ids, encoding.offsets
+        ids = self._greedtok(text)
+        sizes = (len(self.token_bytes(token) or str(self.backend.id_to_token(token)).encode()) for token in ids)
+        characters = [index for index, char in enumerate(text) for _ in char.encode()]  # of each byte
+        edges = pairwise(accumulate(sizes, initial=0))
+        return ids, [(characters[start], characters[end - 1] + 1) for start, end in edges]
 
     def encode_bytes(self, data: bytes) -> list[int]:
         """Returns ids whose `token_bytes` join to exactly `data`. A special token's name is encoded as plain text."""
@@ -146,5 +188,37 @@ class Tokenizer:
         word = self.encode("a", start=False)  # a token that is decoded alone may lose its leading space
         return self.decode([*word, token]).removeprefix(self.decode(word)).encode()
 
+    def _read_chat_templates(self) -> dict[str, str]:
+        """By name. Files override the config's."""
+        names = {"default": CHAT_TEMPLATE, "tool_use": TOOL_TEMPLATE}
+        in_files = {name: self.files[file].decode() for name, file in names.items() if self.files.get(file)}
+        templates = {name: re.sub(r"\r\n?", "\n", source) for name, source in in_files.items()}
+        if not templates and (source := self.config.get("chat_template")):
+            is_list = isinstance(source, list)
+            templates = {entry["name"]: entry["template"] for entry in source} if is_list else {"default": source}
+        if not all(isinstance(source, str) for source in templates.values()):
+            raise ValueError("its chat_template is not text")
+        return templates
+
     def _json(self, name: str) -> dict[str, Any]:
         return dict(json.loads(self.files.get(name, b"{}")))
+
+
+def _as_llama_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+    """transformers' LlamaTokenizer marks the start of a word by its config, whatever tokenizer.json says."""
+    backend, config = tokenizer.backend, tokenizer.config
+    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if not (is_llama and getattr(backend.model, "byte_fallback", False)):
+        return tokenizer
+    scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+    backend.normalizer = None
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    return Tokenizer(tokenizer.files | {"tokenizer.json": backend.to_str().encode()})
+
+
+def _generation_config(folder: Path, model_config: Mapping[str, Any]) -> dict[str, bytes]:
+    """A model's own. As in transformers, one that has none takes its end tokens from config.json."""
+    if (folder / GENERATION_CONFIG).is_file():
+        return {GENERATION_CONFIG: read_small_file(folder / GENERATION_CONFIG)}
+    eos_ids = model_config.get("eos_token_id")
+    return {} if eos_ids is None else {GENERATION_CONFIG: json_bytes({"eos_token_id": eos_ids})}

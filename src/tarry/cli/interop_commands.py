@@ -1,4 +1,4 @@
-"""The commands that hand a model to other libraries: `export` and `harness`."""
+"""The commands that save a model in another form, or hand it to another library: `quantize`, `export` and `harness`."""
 
 import sys
 from importlib import import_module
@@ -19,13 +19,29 @@ app = typer.Typer()
 
 
 @app.command()
+def quantize(
+    model: options.Model,
+    out: Annotated[Path, Option(help="The folder to save in.", metavar="DIR")],
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Save a model in int8, in about a quarter of float32's size."""
+    tarry.load(model, weights="int8", device="cpu").save(out)
+    size = (out.expanduser() / "model.safetensors").stat().st_size
+    if json:
+        print_json({"folder": str(out), "weights": "int8", "bytes": size})
+    else:
+        print(escape_unprintable(f"{out}: int8, {size / 1e6:,.1f} MB"))
+
+
+@app.command()
 def export(
     model: options.Model,
     out: Annotated[Path, Option(help="A new or empty folder.", metavar="DIR")],
     weights: Annotated[str, Option(help="Write the weights as float32 or bfloat16.", metavar="W")] = "float32",
     json: options.Json = False,
 ) -> None:
-    """Write a dense or pruned model as a plain transformers checkpoint."""
+    """Write a dense or pruned model as a plain transformers checkpoint, with any adapter merged."""
     family = tarry.export(tarry.load(model, weights=weights, device="cpu"), out)
     if json:
         print_json({"folder": str(out), "model_type": family})

@@ -45,6 +45,8 @@ def train(
     steps: options.Steps = None,
     seed: options.Seed = None,
     start_from: Annotated[str | None, Option("--from", help="Fine-tune this model.", metavar="MODEL")] = None,
+    lora: Annotated[bool, Option("--lora", help="With --from: train and save only LoRA adapters.")] = False,
+    chat_template: options.ChatTemplate = None,
     tensorboard: options.TensorBoard = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the parameters, FLOPs and memory.")] = False,
     processes: Annotated[
@@ -57,7 +59,7 @@ def train(
 ) -> None:
     """Train or fine-tune a model, then calibrate its budgets. Repeat the command to resume."""
     flags = {"method": method, "steps": steps, "seed": seed, "tensorboard": tensorboard or None}
-    settings = options.merge_settings(config, assignments, **flags)
+    settings = options.merge_settings(config, assignments, **flags, lora=lora or None, chat_template=chat_template)
     if dry_run:
         cost = tarry.dry_run(start_from=start_from, processes=1 if processes is None else processes, settings=settings)
         if json:
@@ -136,7 +138,8 @@ def evaluate(
     ] = False,
     gate_layer: Annotated[int | None, Option(help="Ablate only this layer's gates.", metavar="N")] = None,
     gate_head: Annotated[int | None, Option(help="Ablate only this head's gates.", metavar="N")] = None,
-    text_field: options.TextField = "text",
+    text_field: options.TextField = None,
+    encoding: options.Encoding = None,
     overrides: options.Overrides = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
@@ -145,10 +148,24 @@ def evaluate(
     against: Annotated[
         str | None, Option(help="Also measure how far the predictions are from this model's.", metavar="BASE")
     ] = None,
+    chat_template: options.ChatTemplate = None,
+    scored_turns: Annotated[
+        str | None, Option(help="Score the assistant's turns of a conversation, or all. [default: assistant]")
+    ] = None,
+    too_long: Annotated[
+        str | None, Option(help="What becomes of a conversation beyond --context: skip or cut. [default: skip]")
+    ] = None,
 ) -> None:
     """Measure a model's quality and cost on text or on a task."""
     loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
-    shared: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "text_field": text_field}
+    shared: dict[str, Any] = {
+        "context": context,
+        "max_tokens": max_tokens,
+        "text_field": options.text_fields(text_field),
+    }
+    shared |= options.given(
+        encoding=encoding, chat_template=chat_template, scored_turns=scored_turns, too_long=too_long
+    )
     shared |= {"budget": budget, "seed": seed}
     gate_analysis = {}
     if gates or gate_layer is not None or gate_head is not None:
@@ -239,7 +256,8 @@ def bench(
     rounds: Annotated[int, Option(help="The number of timed rounds, each on different text.", metavar="N")] = 5,
     path: Annotated[str, Option(help="The execution path: auto, native (Tarry's kernels) or pytorch.")] = "auto",
     data: options.Data = None,
-    text_field: options.TextField = "text",
+    text_field: options.TextField = None,
+    encoding: options.Encoding = None,
     overrides: options.Overrides = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
@@ -255,7 +273,8 @@ def bench(
         new_tokens=new_tokens,
         rounds=rounds,
         data=data or (),
-        text_field=text_field,
+        text_field=options.text_fields(text_field),
+        encoding=encoding,
         path=path,
         progress=True,
     )

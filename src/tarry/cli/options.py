@@ -17,10 +17,11 @@ def _load_plugins(paths: list[Path] | None) -> None:
         load_plugin(path)
 
 
-DATA_HELP = "A file, a folder, a quoted glob pattern or dataset:NAME"
+DATA_HELP = "A file, a folder, a quoted glob pattern, dataset:NAME, or - for standard input"
 
 Model = Annotated[
-    str, Argument(help="A run folder, a checkpoint folder or a Hugging Face model name.", metavar="MODEL")
+    str,
+    Argument(help="A folder, or a Hugging Face name with any @revision, of a model or an adapter.", metavar="MODEL"),
 ]
 Data = Annotated[
     list[Path] | None,
@@ -40,7 +41,15 @@ Weights = Annotated[
     str | None,
     Option(help="Load the weights as float32, bfloat16 or int8. [default: depends on the device]", metavar="W"),
 ]
-TextField = Annotated[str, Option(help="The field or column that holds the text.")]
+TextField = Annotated[
+    list[str] | None,
+    Option(help="The field or column that holds the text; repeatable. [default: text]", metavar="NAME"),
+]
+Encoding = Annotated[str | None, Option(help="The files' encoding, such as cp1250. [default: UTF-8]", metavar="NAME")]
+ChatTemplate = Annotated[
+    str | None,
+    Option(help="Render conversations by this: plain, a .jinja file or a model. [default: the model's]", metavar="T"),
+]
 Hold = Annotated[bool, Option("--hold", help="Adapt the routing thresholds to the text, so that it meets the budget.")]
 Device = Annotated[str, Option(help="The PyTorch device: auto, cpu, cuda, mps, ...")]
 Config = Annotated[Path | None, Option(help="Read settings from this TOML file.", metavar="FILE")]
@@ -63,14 +72,32 @@ def merge_settings(config: Path | None, assignments: list[str] | None, **flags: 
 
     pairs = [
         *flatten(read_config(config) if config else {}),
-        *map(_parse_assignment, assignments or ()),
-        *((name, value) for name, value in flags.items() if value is not None),
+        *_with_fields_joined([_parse_assignment(text) for text in assignments or ()]),
+        *given(**flags).items(),
     ]
     merged: dict[str, Any] = {}
     for key, value in pairs:
         merged.pop(key, None)  # moves the key to the end, so it also overrides other spellings of the setting
         merged[key] = value
     return merged
+
+
+def _with_fields_joined(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Each `text_field` that is given adds a field."""
+    fields = [(key, value) for key, value in pairs if key.rpartition(".")[2] == "text_field"]
+    if len(fields) < 2:
+        return pairs
+    names = [str(name) for _, value in fields for name in (value if isinstance(value, list) else [value])]
+    return [*pairs, (fields[-1][0], text_fields(names))]
+
+
+def text_fields(names: list[str] | None) -> Any:
+    distinct = tuple(dict.fromkeys(names or ["text"]))
+    return distinct if len(distinct) > 1 else distinct[0]
+
+
+def given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def parse_sweeps(sweeps: list[str] | None) -> dict[str, list[Any]]:

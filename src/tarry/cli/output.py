@@ -12,13 +12,17 @@ from tarry.cli.terminal import Record, describe_budget, print_json, print_table
 
 if TYPE_CHECKING:
     from tarry.generation.text import Generation
+from tarry.escaping import escape_unprintable
 
 
 def print_training(result: Record) -> None:
     validation = result["validation"]
-    print(f"{result['folder']}: {result['method']}, {result['parameters']:,} parameters")
+    print(escape_unprintable(f"{result['folder']}: {result['method']}, {result['parameters']:,} parameters"))
     accuracy = "" if validation.get("accuracy") is None else f" and accuracy {validation['accuracy']:.1%}"
-    print(f"Held-out loss {validation['loss']:.3f}{accuracy} at the default budget {describe_budget(validation)}.\n")
+    print(f"Held-out loss {validation['loss']:.3f}{accuracy} at the default budget {describe_budget(validation)}.")
+    if "kept_step" in result:
+        print(f"The saved weights are those of step {result['kept_step']}, which had the lowest held-out loss.")
+    print()
     _print_budget_table(result["budgets"])
 
 

@@ -1,7 +1,7 @@
 """The commands that run experiments or look inside a model: `compare`, `inspect`, `diagnose` and `sizes`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -9,6 +9,7 @@ from typer import Argument, Option
 import tarry
 from tarry.cli import options, study_output
 from tarry.cli.terminal import print_json
+from tarry.errors import TarryError
 
 app = typer.Typer()
 
@@ -63,7 +64,15 @@ def compare(
 @app.command()
 def inspect(
     model: options.Model,
-    text: Annotated[str, Argument(help="The text to run the model on.", metavar="TEXT")],
+    text: Annotated[str | None, Argument(help="The text to run the model on.", metavar="TEXT")] = None,
+    chat: Annotated[bool, Option("--chat", help="Send TEXT as a message, in the model's chat template.")] = False,
+    data: Annotated[
+        Path | None, Option(help="In place of TEXT, take a conversation or a text from this file.", metavar="PATH")
+    ] = None,
+    record: Annotated[int, Option(help="The record of --data, counting from 1.", metavar="N")] = 1,
+    text_field: options.TextField = None,
+    encoding: options.Encoding = None,
+    chat_template: options.ChatTemplate = None,
     budget: options.Budget = None,
     hold: options.Hold = False,
     out: Annotated[
@@ -84,12 +93,24 @@ def inspect(
 ) -> None:
     """Show how much compute each token received in each layer."""
     from tarry.cli.inspection_output import print_inspection
+    from tarry.data.reading import ReadingSettings
+    from tarry.data.sources import TextSource
     from tarry.study.inspection_report import check_suffix
 
     for path in out or ():
         check_suffix(path)
+    if (text is None) == (data is None):
+        raise TarryError("inspect takes one text; give either TEXT or --data")
+    if data is None and (record != 1 or text_field or encoding):
+        raise TarryError("--record, --text-field and --encoding have no effect without --data; leave them out")
+    fields = options.text_fields(text_field)
+    reading = ReadingSettings.parse({"text_field": fields, "encoding": encoding, "chat_template": chat_template})
+    item: Any = text if data is None else TextSource(data, reading).item(record)
+    if chat and isinstance(item, str):
+        item = [{"role": "user", "content": item}]
     loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
-    result = tarry.inspect(loaded, text, budget=budget, hold=hold, samples=samples, seed=seed)
+    loaded.tokenizer = reading.with_chat_template(loaded.require_tokenizer())
+    result = tarry.inspect(loaded, item, budget=budget, hold=hold, samples=samples, seed=seed)
     for path in out or ():
         tarry.save_inspection(result, path)
     if json:
@@ -105,7 +126,8 @@ def diagnose(
     budget: options.Budget = None,
     context: options.Context = None,
     max_tokens: Annotated[int, Option(help="Read only this many tokens.")] = 16_384,
-    text_field: options.TextField = "text",
+    text_field: options.TextField = None,
+    encoding: options.Encoding = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
     plugin: options.Plugins = None,
@@ -113,8 +135,9 @@ def diagnose(
 ) -> None:
     """Test the assumptions behind routing by surprise. Are updates isotropic, and does surprise track the loss?"""
     loaded = tarry.load(model, weights=weights, device=device)
+    reading = {"text_field": options.text_fields(text_field), "encoding": encoding}
     result = tarry.diagnose(
-        loaded, data, budget=budget, context=context, max_tokens=max_tokens, text_field=text_field, progress=True
+        loaded, data, budget=budget, context=context, max_tokens=max_tokens, progress=True, **reading
     )
     if json:
         print_json(result)

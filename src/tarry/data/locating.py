@@ -37,5 +37,13 @@ def files_in_folder(folder: Path) -> Iterator[Path]:
             yield from files_in_folder(path)
 
 
+def saved_dataset_files(folder: Path) -> list[Path]:
+    """The shards of a folder that `datasets` wrote with `save_to_disk`. For any other path, there are none."""
+    if (folder / "dataset_dict.json").is_file():
+        splits = sorted(path.parent.name for path in folder.glob("*/state.json"))
+        raise TarryError(f"{folder} holds the splits {', '.join(splits)}; give the folder of one of them")
+    return sorted(folder.glob("data-*.arrow")) if (folder / "state.json").is_file() else []
+
+
 def _is_in_run_folder(path: Path) -> bool:
     return any((folder / RUN_MARK).exists() for folder in path.parents)

@@ -1,77 +1,153 @@
-"""Taking the text from records, and reading the records of JSON Lines and Parquet."""
+"""Taking a text or a conversation from each record of a source."""
 
-import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from tarry import limits
-from tarry.data.text_file import BLOCK, NotTextError, TextFile, check_unpacked_size
-from tarry.errors import TarryError, first_line
+from tarry.data.conversations import (
+    MESSAGE_FIELDS,
+    Conversation,
+    Record,
+    as_messages,
+    conversation_fields,
+    parse_conversation,
+    unread_fields,
+)
+from tarry.data.reading import DEFAULT_FIELD
+from tarry.errors import TarryError
 
 logger = logging.getLogger(__name__)
 
-Record = Mapping[str, Any]
+Fields = tuple[str, ...]
 
-DEFAULT_FIELD = "text"
+CONVERSATION_FIELD = "conversation"  # As the text field, this takes a record's conversation even if it has a text.
 SAMPLE_RECORDS = 20
 COMMON_NAME = re.compile(r"contents?|body|document|article|passage|sentence|story|text[eo]|\w+_text|selftext", re.I)
 LETTER = re.compile(r"[^\W\d]")
-TWO_WORDS = re.compile(r"[^\W\d][.,;:!?]? [^\W\d]")
+WITHOUT_SPACES = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai to Chinese
+TWO_WORDS = re.compile(rf"[^\W\d][.,;:!?]? [^\W\d]|[{WITHOUT_SPACES}]{{4}}")
 
 
 class RecordReader:
-    """Iterates over the texts of a source's records. A subclass supplies the records of one format."""
+    """Iterates over the texts and conversations of a source. A subclass supplies the records of one format."""
 
     unit = "line"  # what the number of a record counts
 
-    def __init__(self, source: str | Path, field: str, may_guess: bool) -> None:
-        self.source, self.field, self.may_guess = source, field, may_guess
+    def __init__(self, source: str | Path, fields: Fields, may_guess: bool) -> None:
+        self.source, self.fields, self.may_guess = source, fields, may_guess
+        self._has_conversations: bool | None = None
 
     def records(self) -> Iterator[tuple[int, Record]]:
         """Yields each record with its number."""
         raise NotImplementedError
 
-    def __iter__(self) -> Iterator[str]:
+    @property
+    def has_conversations(self) -> bool:
+        """Whether any of the first records is one."""
+        self.choose_fields()
+        return bool(self._has_conversations)
+
+    def __iter__(self) -> Iterator[str | Conversation]:
+        has_conversations = self.has_conversations
         for number, record in self.records():
-            if len(names := matching_names(record, self.field)) != 1:
-                raise self.error(number, self.missing_field(record))
-            if not isinstance(text := record[names[0]], str):
-                value = "null" if text is None else repr(text)[:40]
-                raise self.error(number, f"the field {names[0]!r} is {value}, not a string; fix or remove the record")
+            item: str | Conversation
+            if has_conversations and (names := self._conversation_fields(record)):
+                try:
+                    item = parse_conversation(record, names, self._place(number))
+                except TarryError as error:
+                    raise self.error(number, str(error)) from None
+                text = item.text()
+            else:
+                item = text = self._text(number, record)
             if len(text) > limits.RECORD_CHARACTERS:
                 raise self.error(number, limits.TOO_LONG)
             try:
                 text.encode()
             except UnicodeEncodeError:
                 raise self.error(number, "the text has half of a surrogate pair; fix or remove the record") from None
-            yield text
+            yield item
 
-    def choose_field(self, records: Iterable[Record]) -> None:
-        """If the first records lack the default field, switches to the only other one that could be the text."""
-        sample = []
-        for record in islice(records, SAMPLE_RECORDS if self.field == DEFAULT_FIELD else 0):
-            if matching_names(record, self.field):
-                return
-            sample.append(record)
-        candidates = common_names(sample[0]) if sample else []
-        if not candidates and self.may_guess:
+    def choose_fields(self, records: Iterable[Record] | None = None) -> None:
+        """If the first records have neither the default field nor a conversation, takes the only likely other."""
+        if self._has_conversations is not None:
+            return
+        sample = list(islice((record for _, record in self.records()) if records is None else records, SAMPLE_RECORDS))
+        self._has_conversations, is_default = (
+            any(map(self._conversation_fields, sample)),
+            self.fields == (DEFAULT_FIELD,),
+        )
+        if not sample or not (is_default or self._has_conversations):
+            return
+        has_text = any(matching_names(record, DEFAULT_FIELD) for record in sample)
+        candidates = [] if has_text else [name for name in common_names(sample[0]) if isinstance(sample[0][name], str)]
+        if is_default and len(candidates) == 1:
+            self._has_conversations = False
+        if self._has_conversations:
+            self._warn_of_unread_fields(sample)
+            return
+        if conversation_fields(sample[0]):
+            notice = "%s has a text and a conversation, and the text is read; for the other, set text_field=%s"
+            logger.warning(notice, self.source, CONVERSATION_FIELD)
+        if not has_text and not candidates and self.may_guess:
             candidates = _prose_fields(sample)
         if len(candidates) == 1:
-            self.field = candidates[0]
+            self.fields = (candidates[0],)
             notice = "%s has no %r, so %r is read; set text_field to choose another"
-            logger.warning(notice, self.source, DEFAULT_FIELD, self.field.strip())
+            logger.warning(notice, self.source, DEFAULT_FIELD, candidates[0].strip())
 
     def error(self, number: int, message: str) -> TarryError:
-        return TarryError(f"{self.source}, {self.unit} {number}: {message}")
+        return TarryError(f"{self._place(number)}: {message}")
 
-    def missing_field(self, names: Iterable[str]) -> str:
-        return f"no field {self.field!r} among {str(list(names))[:200]}; set text_field to the one that holds the text"
+    def columns(self, names: Sequence[str] | Record) -> list[str]:
+        return [name for field in self.fields for name in matching_names(names, field)]
+
+    def missing_fields(self, names: Sequence[str] | Record) -> str | None:
+        """Says what is wrong, unless each of the text's fields is there once."""
+        if not (missing := [field for field in self.fields if len(matching_names(names, field)) != 1]):
+            return None
+        remedy = "set text_field to the one that holds the text, or once for each of several"
+        return f"no field {missing[0]!r} among {str(list(names))[:200]}; {remedy}"
+
+    def _warn_of_unread_fields(self, sample: Sequence[Record]) -> None:
+        unread = {
+            name
+            for record in sample
+            if (names := self._conversation_fields(record))
+            for name in unread_fields(record, names)
+            if isinstance(record[name], list | dict) or TWO_WORDS.search(str(record[name]))
+        }
+        if unread:
+            logger.warning("%s has conversations, and its fields %s are no part of them", self.source, sorted(unread))
+
+    def _place(self, number: int) -> str:
+        return f"{self.source}, {self.unit} {number}"
+
+    def _conversation_fields(self, record: Record) -> Fields:
+        if len(self.fields) > 1:
+            return ()
+        given = [name for name in self.columns(record) if record[name] is not None]
+        if not given:
+            return conversation_fields(record) if self.fields[0] in (DEFAULT_FIELD, CONVERSATION_FIELD) else ()
+        value = record[given[0]]
+        is_json_text = isinstance(value, str) and self.fields[0].lower() not in MESSAGE_FIELDS
+        return () if is_json_text or not as_messages(value) else (given[0].strip().lower(),)
+
+    def _text(self, number: int, record: Record) -> str:
+        if missing := self.missing_fields(record):
+            if self._has_conversations:
+                missing = f"no messages, or prompt and answer, among {str(list(record))[:200]}; fix or remove it"
+            elif conversation_fields(record):
+                missing = "a conversation follows plain texts; save the two kinds in separate files"
+            raise self.error(number, missing)
+        for name in self.columns(record):
+            if not isinstance(record[name], str):
+                value = "null" if record[name] is None else repr(record[name])[:40]
+                raise self.error(number, f"the field {name!r} is {value}, not a string; fix or remove the record")
+        return "\n".join(record[name] for name in self.columns(record))
 
 
 def matching_names(names: Sequence[str] | Record, field: str) -> list[str]:
@@ -96,78 +172,3 @@ def _prose_fields(records: Sequence[Record]) -> list[str]:
             if TWO_WORDS.search(value):
                 with_words.add(name)
     return [name for name in with_letters if 2 * sizes[name] > sizes.total() and with_words <= {name}]
-
-
-class JsonLinesReader(RecordReader):
-    def __init__(self, file: TextFile, field: str, may_guess: bool) -> None:
-        super().__init__(file.path, field, may_guess)
-        self._file = file
-
-    def __iter__(self) -> Iterator[str]:
-        self.choose_field(record for _, record in self.records())
-        return super().__iter__()
-
-    def records(self) -> Iterator[tuple[int, Record]]:
-        for number, line in enumerate(self._file.lines(), 1):
-            if line.strip():
-                yield number, self._parse(number, line)
-
-    def _parse(self, number: int, line: str) -> Record:
-        keys: list[str] = []
-
-        def remember_keys(pairs: list[tuple[str, Any]]) -> Record:
-            keys[:] = (key for key, _ in pairs)  # the outermost object is completed last
-            return dict(pairs)
-
-        try:
-            record = json.loads(line, object_pairs_hook=remember_keys)
-        except ValueError as error:
-            cause = getattr(error, "msg", None) or first_line(error).partition(";")[0]
-            raise self.error(number, f"not valid JSON ({cause}); write one whole object on each line") from None
-        except RecursionError:
-            raise self.error(number, limits.TOO_DEEP) from None
-        if not isinstance(record, dict):
-            raise self.error(number, f'not a JSON object; write one such as {{"{self.field}": "..."}} on each line')
-        if limits.nests_too_deeply(record):
-            raise self.error(number, limits.TOO_DEEP)
-        if len(matching_names(keys, self.field)) > 1:
-            raise self.error(number, f"it has the field {self.field!r} twice; keep one")
-        return record
-
-
-class ParquetReader(RecordReader):
-    unit = "row"
-
-    def __init__(self, path: Path, field: str, may_guess: bool) -> None:
-        super().__init__(path, field, may_guess)
-        self._path, self._size = path, path.stat().st_size
-        with self._open() as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_unpacked_size(path, self._size, sum(group.total_byte_size for group in groups))
-            names = file.schema_arrow.names
-            if not matching_names(names, field) and (sample := next(file.iter_batches(SAMPLE_RECORDS), None)):
-                self.choose_field(sample.to_pylist())
-        self._columns = matching_names(names, self.field)
-        if len(self._columns) != 1:
-            raise NotTextError(f"{path}: {self.missing_field(names)}")
-
-    def records(self) -> Iterator[tuple[int, Record]]:
-        with self._open() as file:
-            batches = file.iter_batches(batch_size=64, columns=self._columns, use_threads=False)
-            characters = 0
-            for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                # Parquet stores a repeated value once, so the sizes in its metadata can be far too small.
-                characters += sum(len(str(value)) for value in record.values())
-                check_unpacked_size(self._path, self._size, characters)
-                yield number, record
-
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        from pyarrow import ArrowException, parquet
-
-        try:
-            with self._path.open("rb") as file:
-                yield parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
-        except (ArrowException, OSError, UnicodeDecodeError) as error:
-            cause = first_line(error).split(". ")[0]
-            raise TarryError(f"{self._path} is not whole Parquet ({cause}); restore it or download it again") from error

@@ -6,7 +6,8 @@ from itertools import chain, islice
 
 from pydantic import PositiveInt
 
-from tarry.data.records import SAMPLE_RECORDS, Record, RecordReader
+from tarry.data.conversations import Conversation, Record
+from tarry.data.records import SAMPLE_RECORDS, Fields, RecordReader
 from tarry.errors import TarryError, first_line, require
 from tarry.settings import Settings, name_and_values, split_into_sections
 
@@ -24,9 +25,9 @@ class StreamSettings(Settings):
 class DatasetReader(RecordReader):
     unit = "record"
 
-    def __init__(self, source: str, field: str) -> None:
+    def __init__(self, source: str, fields: Fields) -> None:
         name, values = name_and_values(source.removeprefix(PREFIX))
-        super().__init__(name, field, may_guess=True)
+        super().__init__(name, fields, may_guess=True)
         self._settings = settings = StreamSettings.parse(
             split_into_sections(values, {"dataset": StreamSettings})["dataset"]
         )
@@ -36,13 +37,13 @@ class DatasetReader(RecordReader):
                 name, settings.config, split=settings.split, revision=settings.revision, streaming=True
             )
             # The sample is fetched whatever the field, so that an unreadable data set is refused at once.
-            self.choose_field(list(islice(self._dataset, SAMPLE_RECORDS)))
+            self.choose_fields(list(islice(self._dataset, SAMPLE_RECORDS)))
 
     def records(self) -> Iterator[tuple[int, Record]]:
         with self._explain_errors():
             yield from enumerate(islice(self._dataset, self._settings.records), 1)
 
-    def identity(self) -> Iterator[str]:
+    def identity(self) -> Iterator[str | Conversation]:
         """Returns the settings and the first texts. A fingerprint of all the text would need a second download."""
         return chain([self._settings.model_dump_json()], islice(self, IDENTITY_RECORDS))
 

@@ -11,7 +11,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from tarry import limits
-from tarry.data.records import DEFAULT_FIELD, SAMPLE_RECORDS, Record, RecordReader, common_names, matching_names
+from tarry.data.conversations import MESSAGE_FIELDS, Record, conversation_fields
+from tarry.data.reading import DEFAULT_FIELD
+from tarry.data.records import CONVERSATION_FIELD, SAMPLE_RECORDS, Fields, RecordReader, common_names, matching_names
 from tarry.data.text_file import NotTextError, TextFile
 from tarry.errors import TarryError
 
@@ -47,21 +49,21 @@ class Row(NamedTuple):
 
 
 class TableReader(RecordReader):
-    def __init__(self, file: TextFile, field: str, may_guess: bool, is_tsv: bool) -> None:
-        super().__init__(file.path, field, may_guess)
+    def __init__(self, file: TextFile, fields: Fields, may_guess: bool, is_tsv: bool) -> None:
+        super().__init__(file.name, fields, may_guess)
         csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
         self._file, self._has_quoting = file, True
         first_lines = [line[:100_000] for line in islice(file.lines(), MAX_TITLE_LINES + 2)]
-        if not (candidates := _header_candidates(first_lines, field)):
-            raise NotTextError(f"there is no text in {file.path}; give a file that has some")
+        if not (candidates := _header_candidates(first_lines, fields[0])):
+            raise NotTextError(f"there is no text in {file.name}; give a file that has some")
         self._header = next((row for row in candidates if row.text_columns), max(candidates, key=lambda row: row.width))
-        self._choose_column()
         if any(line.strip() for line in first_lines[: self._header.line - 1]):
-            logger.warning("%s has its header at line %d; the lines above are skipped", file.path, self._header.line)
+            logger.warning("%s has its header at line %d; the lines above are skipped", file.name, self._header.line)
         delimiter = self._header.delimiter
         if (delimiter == "\t" or (delimiter == NO_DELIMITER and is_tsv)) and self._is_unquoted():
-            logger.warning("%s does not quote as spreadsheets do, so its quotation marks are read as text", file.path)
+            logger.warning("%s does not quote as spreadsheets do, so its quotation marks are read as text", file.name)
             self._has_quoting = False
+        self._choose_column()
 
     def records(self) -> Iterator[tuple[int, Record]]:
         names = [name.strip().lower() for name in self._header.cells]
@@ -83,14 +85,16 @@ class TableReader(RecordReader):
             remedy = "set text_field to one of them, and make its name unique"
             raise NotTextError(f"{location}: the columns {header.text_columns} could each be the text; {remedy}")
         if header.text_columns:
-            self.choose_field([dict.fromkeys(header.cells)])
-        elif self.may_guess and self.field == DEFAULT_FIELD and not header.has_number:
+            may_converse = conversation_fields(dict.fromkeys(header.cells, "[]"))  # Only the cells can tell.
+            self.choose_fields(None if may_converse else [dict.fromkeys(header.cells, "")])
+        elif self.may_guess and self.fields == (DEFAULT_FIELD,) and not header.has_number:
             # Without a known name, only a column of numbers shows that the row above it is a header.
             rows = [row for _, row in islice(self._rows(), SAMPLE_RECORDS)]
             if any(all(map(NUMBER.fullmatch, column)) for column in zip(*rows, strict=False)):
-                self.choose_field(dict(zip(header.cells, row, strict=False)) for row in rows)
-        if len(matching_names(header.cells, self.field)) != 1:
-            raise NotTextError(f"{location}: {self.missing_field(header.cells)}, or add a header")
+                self.choose_fields(dict(zip(header.cells, row, strict=False)) for row in rows)
+        self.choose_fields([])
+        if not self.has_conversations and (missing := self.missing_fields(header.cells)):
+            raise NotTextError(f"{location}: {missing}, or add a header")
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """Yields each row below the header that is not blank, with the line that it starts on."""
@@ -114,11 +118,13 @@ class TableReader(RecordReader):
     def _is_unquoted(self) -> bool:
         """Scripts often write TSV without quoting. Every line is then a whole row, even if it opens a quotation."""
         tabs = len(self._header.cells) - 1
-        for line in islice(self._file.lines(), self._header.last_line, None):
+        for line in islice(self._file.lines(), self._header.last_line, self._file.checked_lines):
             if (line.strip() and line.count("\t") != tabs) or ESCAPED_QUOTE.search(line):
                 return False
         try:
-            return any(tabs and "\n" in cell for _, row in self._rows() for cell in row)
+            return any(
+                tabs and "\n" in cell for _, row in islice(self._rows(), self._file.checked_lines) for cell in row
+            )
         except TarryError:
             return True
 
@@ -151,5 +157,8 @@ def _header_candidates(lines: Sequence[str], field: str) -> list[Row]:
 def _split_row(lines: Sequence[str], start: int, delimiter: str, field: str) -> Row:
     reader = csv.reader(lines[start:], delimiter=delimiter)
     cells = [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in next(reader, [])]  # csv keeps quotes after a space
-    text_columns = matching_names(cells, field) or (common_names(cells) if field == DEFAULT_FIELD else [])
+    text_columns = matching_names(cells, field)
+    if not text_columns and field in (DEFAULT_FIELD, CONVERSATION_FIELD):
+        text_columns = common_names(cells) if field == DEFAULT_FIELD else []
+        text_columns = text_columns or list(conversation_fields(dict.fromkeys(cells, "[]"))[:1])
     return Row(start + 1, start + reader.line_num, delimiter, cells, text_columns)

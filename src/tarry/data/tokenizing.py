@@ -21,8 +21,9 @@ PIECE = 1 << 15  # characters that are encoded as one string
 BATCH = 1 << 19  # characters that are handed to the tokenizer's threads together
 SAMPLE = 1 << 26  # characters that a tokenizer is trained on, at most
 
-# No common tokenizer merges across a single space between two words, or across the start of an unindented line.
-_LAST_CUT = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
+# No common tokenizer merges across a single space between two words, across the start of an unindented line, or from a
+# Chinese or Japanese word into a full stop or comma.
+_LAST_CUT = [re.compile(f".*{cut}", re.DOTALL) for cut in (r"\S(?= \S)", r"\S\n(?=\S)", "\\w(?=[\u3001\u3002\uff0c])")]
 
 
 def byte_tokenizer() -> Tokenizer:
@@ -96,20 +97,32 @@ def _wrap_backend(backend: tokenizers.Tokenizer, **extra_config: str) -> Tokeniz
 
 
 def token_blocks(source: TextSource, tokenizer: Tokenizer) -> Iterator[NDArray[np.int64]]:
-    """Yields the ids of all documents, with the tokenizer's end and start tokens between one and the next."""
-    separator = ([] if tokenizer.end_id is None else [tokenizer.end_id]) + tokenizer.start_ids
-    # Some tokenizers treat the start of a text specially, so a later piece gets a prefix, whose ids are then dropped.
-    prefix_ids = tokenizer.encode("a", start=False)
+    return document_blocks(source.documents(), tokenizer)
+
+
+def document_blocks(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[NDArray[np.int64]]:
+    """Yields the ids of all documents, with the end-of-text and start tokens, once each, between one and the next."""
+    end_ids = [] if tokenizer.end_of_text_id is None else [tokenizer.end_of_text_id]
+    start_text = tokenizer.backend.id_to_token(tokenizer.start_ids[0]) or "" if tokenizer.start_ids else ""
+    end_texts = tuple(
+        filter(None, (tokenizer.special_token("eos_token"), *map(tokenizer.backend.id_to_token, end_ids)))
+    )
     encode: Any = _encode_as_bytes if tokenizer.files == byte_tokenizer().files else tokenizer.encode_batch
-    started = False
-    for batch in _batches(source.documents()):
-        texts = ["a" + piece if continues and piece[0] == " " else piece for piece, continues in batch]
+    # Some tokenizers treat the start of a text specially, so a later piece gets a prefix, whose ids are then dropped.
+    prefix_ids = {prefix: tokenizer.encode(prefix, start=False) for prefix in ("", "a", "a\n")}
+    previous = None
+    for batch in _batches(documents):
+        pieces = [piece if before else piece.removeprefix(start_text) for piece, before in batch]
+        prefixes = [before and ("a\n" if before == "\n" else "a") for _, before in batch]
+        encoded = encode(list(map(str.__add__, prefixes, pieces)))
         ids: list[Any] = []
-        for (piece, continues), text, text_ids in zip(batch, texts, encode(texts), strict=True):
-            if started and not continues:
-                ids.append(separator)
-            ids.append(text_ids if text is piece else text_ids[len(prefix_ids) :])
-            started = True
+        for piece, prefix, piece_ids in zip(pieces, prefixes, encoded, strict=True):
+            if previous is not None and not prefix:
+                ids += [[] if previous.rstrip().endswith(end_texts) else end_ids, tokenizer.start_ids]
+            dropped = prefix_ids[prefix]
+            is_intact = list(piece_ids[: len(dropped)]) == dropped
+            ids.append(piece_ids[len(dropped) :] if is_intact else tokenizer.encode(piece, start=False))
+            previous = piece
         yield np.concatenate(ids, dtype=np.int64, casting="unsafe")  # NumPy types an empty list as float
 
 
@@ -120,12 +133,14 @@ def _encode_as_bytes(texts: Sequence[str]) -> Iterator[NDArray[np.int64]]:
         yield ids + (ids == 0xFF)  # UTF-8 never uses 0xFF, so it can stand for the end token, 256
 
 
-def _batches(documents: Iterable[Document]) -> Iterator[list[tuple[str, bool]]]:
-    """Yields lists of pieces. Each piece comes with whether it continues the previous piece's document."""
+def _batches(documents: Iterable[Document]) -> Iterator[list[tuple[str, str]]]:
+    """Yields lists of pieces. Each comes with the character before it in its document, if there is one."""
     batch, size = [], 0
     for document in documents:
-        for index, piece in enumerate(_pieces(document)):
-            batch.append((piece, index > 0))
+        before = ""
+        for piece in _pieces(document):
+            batch.append((piece, before))
+            before = piece[-1]
             size += len(piece)
             if size >= BATCH:
                 yield batch

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -72,21 +73,27 @@ def split(
             f"the corpus is too short: it has {len(ids)} tokens, and one row to train on and one to hold out "
             f"need {2 * stride + 1}; give more text, or set a smaller sequence_length"
         )
+
+    def rows_of(size: int, indices: Callable[[Indices], Indices]) -> Windows:
+        return Windows(ids, size, lambda rows: indices(rows) * stride, inputs + 1, start_ids)
+
+    training, validation = starmap(rows_of, split_indices(count, held_out, stretches))
+    return training, validation
+
+
+def split_indices(count: int, held_out: float, stretches: int) -> list[tuple[int, Callable[[Indices], Indices]]]:
+    """For the training rows and then the held-out ones: their number, and a map from their indices to all rows'."""
     held_out_rows = min(count - 1, max(1, round(count * held_out)))
     stretches = min(stretches, held_out_rows)
     edges = count * np.arange(stretches + 1) // stretches
     held_out_per_stretch = np.diff(held_out_rows * np.arange(stretches + 1) // stretches)
     cuts = np.maximum(edges[:-1], edges[1:] - held_out_per_stretch)
 
-    def rows_between(starts: Indices, ends: Indices) -> Windows:
+    def rows_between(starts: Indices, ends: Indices) -> tuple[int, Callable[[Indices], Indices]]:
         totals = np.cumsum(ends - starts)
+        return int(totals[-1]), lambda rows: rows + (ends - totals)[totals.searchsorted(rows, side="right")]
 
-        def offsets(rows: Indices) -> Indices:
-            return (rows + (ends - totals)[totals.searchsorted(rows, side="right")]) * stride
-
-        return Windows(ids, int(totals[-1]), offsets, inputs + 1, start_ids)
-
-    return rows_between(edges[:-1], cuts), rows_between(cuts, edges[1:])
+    return [rows_between(edges[:-1], cuts), rows_between(cuts, edges[1:])]
 
 
 def consecutive_rows(

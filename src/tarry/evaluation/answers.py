@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.data.tasks.rows import ABSENT, TaskRows, inputs_of
+from tarry.data.rows import ABSENT, inputs_of
+from tarry.data.tasks.rows import TaskRows
 from tarry.data.tasks.task import Marking, Task
 from tarry.evaluation.results import Evaluation, EvaluationTotals
 from tarry.evaluation.rows import TOKENS_PER_BATCH

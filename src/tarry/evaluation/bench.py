@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tarry.checkpoint.conversion import with_method
 from tarry.checkpoint.model import Model
+from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tokenizing import byte_tokenizer, token_blocks
 from tarry.errors import TarryError
@@ -36,9 +37,10 @@ def bench(
     new_tokens: int | None = None,
     rounds: int = 5,
     data: Paths = (),
-    text_field: str = "text",
+    text_field: str | Sequence[str] = "text",
     path: str = "auto",
     progress: bool = False,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """For each batch size and context, prefill that many tokens of real text and decode `new_tokens` more.
 
@@ -54,8 +56,10 @@ def bench(
     candidates = _candidates(model, budgets)
     baseline = int(model.budget_range[0] < 1 and candidates[0][0].depth.full_macs != model.depth.full_macs)
     shapes = list(product(dict.fromkeys(batch_sizes), dict.fromkeys(contexts)))
-    source = TextSource(data, text_field) if data else PythonText()
-    text = _token_ids(model, source, rounds * max(batch_sizes) * (max(contexts) + new_tokens))
+    wanted = rounds * max(batch_sizes) * (max(contexts) + new_tokens)
+    reading = ReadingSettings.parse({"text_field": text_field, "encoding": encoding})
+    source = TextSource(data, reading, max(wanted, TEXT_READ)) if data else PythonText()
+    text = _token_ids(model, source, wanted)
     bandwidth, rows, turns = machine.read_bandwidth(model.device), [], count(1)
     total = len(shapes) * len(candidates) * rounds * (1 + -(-new_tokens // STEPS_PER_TURN))
     with use_kernels(path != "pytorch"), progress_bar("timing", total, show=progress) as advance:

@@ -25,7 +25,7 @@ class BudgetRow:
     kv_bytes_per_token: float
     tokens_per_second: float  # when decoding at batch size 1
     path: str  # the execution path: native or pytorch
-    accuracy: float | None  # only on a task
+    accuracy: float | None = None  # only on a task
 
 
 def budget_table(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
+from tarry.data.rows import Batch
 from tarry.errors import TarryError
 from tarry.evaluation.results import perplexity
 from tarry.evaluation.rows import batches
@@ -31,17 +32,18 @@ def check_comparable(model: Model, base: Model) -> None:
 def divergence_from(
     base: Model, model: Model, rows: Iterable[Tensor], progress: bool = False, **options: Any
 ) -> dict[str, Any]:
-    """KL(base || model) on every token of each row but the first. `options` go to the model; the base has budget 1."""
+    """KL(base || model) on every target of each row. `options` go to the model; the base has budget 1."""
     tokens, same_top, divergence_sum, base_loss_sum = 0, 0, 0.0, 0.0
     worst: list[dict[str, Any]] = []
     head = model.head_at(options.get("budget"))
     with progress_bar("comparing", None, show=progress) as advance:
-        for batch in batches(rows):
-            if batch.shape[1] > (longest := base.config.shape.context):
+        for batch in map(Batch.of, batches(rows)):
+            inputs, targets = batch.ids, batch.targets.to(model.device)
+            if inputs.shape[1] >= (longest := base.config.shape.context):
                 raise TarryError(f"the base takes only {longest} tokens at once; set context to at most that")
-            inputs, targets = batch[:, :-1], batch[:, 1:].flatten().to(model.device)
-            hidden = model(inputs, logits="none", routing="causal", **options).hidden.flatten(0, 1)
-            base_hidden = base(inputs, budget=1, logits="none").hidden.flatten(0, 1)
+            hidden = batch.scored(model(inputs, batch.mask, logits="none", routing="causal", **options).hidden)
+            base_hidden = batch.scored(base(inputs, batch.mask, budget=1, logits="none").hidden)
+            places = batch.scored(torch.arange(inputs.numel()).view(inputs.shape))
             for chunk in chunks(len(targets), 2 * model.head.out_features, model.device):
                 logits, base_logits = head(hidden[chunk]), base.head(base_hidden[chunk]).to(model.device)
                 divergences, top, base_top = (
@@ -53,7 +55,7 @@ def divergence_from(
                 base_loss_sum += float(F.cross_entropy(base_logits.float(), targets[chunk], reduction="sum"))
                 same_top += int((top == base_top).sum())
                 for index in divergences.topk(min(WORST_TOKENS, len(divergences))).indices.tolist():
-                    row, column = divmod(chunk.start + index, inputs.shape[1])
+                    row, column = divmod(int(places[chunk][index]), inputs.shape[1])
                     ids = {
                         "before": inputs[row, : column + 1][-SHOWN_CONTEXT:],
                         "token": targets[chunk][index, None],

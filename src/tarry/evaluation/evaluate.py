@@ -1,10 +1,12 @@
 """`tarry.evaluate` scores a model on text or on a generated task."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tarry.checkpoint.model import Model
+from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
 from tarry.data.tasks.knowledge import KnowledgeGraph
@@ -20,6 +22,7 @@ from tarry.evaluation.rows import text_rows
 from tarry.evaluation.scoring import score_rows
 from tarry.evaluation.uncertainty import MonteCarlo
 from tarry.model.decoder import Routing
+from tarry.settings import split_into_sections
 
 
 def evaluate(
@@ -31,11 +34,12 @@ def evaluate(
     context: int | None = None,
     max_tokens: int | None = None,
     routing: Routing = "causal",
-    text_field: str = "text",
+    text_field: str | Sequence[str] = "text",
     samples: int | None = None,
     seed: int = 0,
     progress: bool = False,
     against: Model | None = None,
+    **reading: Any,
 ) -> Evaluation:
     """Scores the first `max_tokens` tokens of `data`, in non-overlapping windows of `context` tokens.
 
@@ -43,7 +47,10 @@ def evaluate(
     A task, such as `task:addition`, is scored on its answers, at each level of difficulty.
     `samples` runs that many forward passes with independent noise, which fills in `uncertainty` and any `latents`.
     `against` is a base model, from whose predictions the divergence is measured.
+    Conversations are scored one by one, on the assistant's turns. `reading` takes the data settings `encoding`,
+    `chat_template`, `scored_turns` and `too_long`.
     """
+    reading = split_into_sections(reading, {"data": ReadingSettings})["data"]
     if against is not None:
         if find_task(data) or routing != "causal":
             raise TarryError("against compares causal predictions on text; give files, and leave out --teacher")
@@ -51,6 +58,8 @@ def evaluate(
     if task := find_task(data):
         if (context, max_tokens, text_field) != (None, None, "text"):
             raise TarryError("context, max_tokens and text_field have no effect on a task; add ,examples=N to its name")
+        if reading:
+            raise TarryError(f"{min(reading)} has no effect on a task; leave it out")
         if samples is not None or seed:
             raise TarryError("samples and seed apply to text, not to a task; leave them out")
         return evaluate_task(model, task, budget, routing, hold, progress)
@@ -58,7 +67,7 @@ def evaluate(
         check_samples(samples)
     if samples is not None and routing != "causal":
         raise TarryError('samples are always routed causally; leave out --teacher, or routing="teacher"')
-    read_rows = partial(text_rows, model, data, context, max_tokens, text_field)
+    read_rows = partial(text_rows, model, data, context, max_tokens, text_field=text_field, **reading)
     options: dict[str, Any] = {"budget": budget, "hold": hold, "seed": seed, "progress": progress}
     divergence = None if against is None else divergence_from(against, model, read_rows(), **options)
     result = replace(score_rows(model, read_rows(), routing=routing, **options), against=divergence)

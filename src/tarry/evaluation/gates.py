@@ -13,7 +13,7 @@ from tarry.checkpoint.model import Model
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths
 from tarry.errors import TarryError
-from tarry.evaluation.rows import batches, split_off_reference, text_rows
+from tarry.evaluation.rows import as_plain_text, batches, split_off_reference, text_rows
 from tarry.evaluation.scoring import score_rows
 from tarry.model.core.cache import Site
 from tarry.model.core.tokens import Layout
@@ -42,7 +42,7 @@ def gate_usage(
 ) -> dict[str, Any]:
     """Measures the value gate of each layer and head, over all tokens and for each category of token.
 
-    `reading` takes `context`, `max_tokens` and `text_field`, as `evaluate` does.
+    `reading` takes `context`, `max_tokens`, `text_field` and the like, as `evaluate` does.
     """
     heads, by_category = [], []
     for site, sums in _sum_gate_statistics(model, text_rows(model, data, **reading), budget, seed).items():
@@ -135,7 +135,7 @@ def _sum_gate_statistics(model: Model, rows: Iterable[Tensor], budget: float | N
             sums[site].index_add_(0, categories[token_indices], statistics.cpu().double())
         return {}
 
-    for batch in batches(rows):
+    for batch in batches(as_plain_text(rows)):
         categories = torch.tensor([categorise(row, tokenizer)[:-1] for row in batch.tolist()]).flatten()
         model(batch[:, :-1], budget=budget, logits="none", routing="causal", seed=seed, tap=add_gates)
         if not sums:

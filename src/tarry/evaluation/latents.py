@@ -54,7 +54,7 @@ class PosteriorMeans:
 @torch.no_grad()
 def has_latents(model: Model, row: Tensor) -> bool:
     posterior = PosteriorMeans()
-    model(row[None, :1], logits="none", budget=1, tap=posterior)
+    model(row.flatten()[None, :1], logits="none", budget=1, tap=posterior)
     return bool(posterior.by_site())
 
 

@@ -13,7 +13,7 @@ from tarry.model.output import Output
 
 @dataclass(frozen=True)
 class Evaluation:
-    tokens: int  # the scored tokens: all but the first of each window, or a task's answers
+    tokens: int  # the scored tokens: all but the first of each window, or the answers of conversations or a task
     loss: float  # nats per token
     perplexity: float
     bits_per_byte: float | None

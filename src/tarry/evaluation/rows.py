@@ -1,16 +1,18 @@
-"""Cuts a text into rows of token ids, one for each window that is scored, and batches them."""
+"""Cuts data into rows of token ids, one for each window or conversation that is scored, and batches them."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
+from tarry.data.examples import rows_to_score
+from tarry.data.reading import ReadingSettings
+from tarry.data.rows import stack_rows
 from tarry.data.sources import Paths, TextSource
 from tarry.data.tasks import find_task
-from tarry.data.tokenizing import token_blocks
-from tarry.data.windows import consecutive_rows
 from tarry.errors import TarryError
 
 DEFAULT_CONTEXT = 512
@@ -18,32 +20,47 @@ TOKENS_PER_BATCH = 2048
 
 
 def text_rows(
-    model: Model, data: Paths, context: int | None = None, max_tokens: int | None = None, text_field: str = "text"
+    model: Model, data: Paths, context: int | None = None, max_tokens: int | None = None, **reading: Any
 ) -> Iterator[Tensor]:
-    """Yields the first `max_tokens` tokens of `data`, in non-overlapping windows of `context` tokens."""
+    """Yields the first `max_tokens` tokens of `data`, in non-overlapping windows of `context` tokens.
+
+    A conversation is a paired row, by default of up to the model's whole context. `reading` has ReadingSettings.
+    """
     if find_task(data):
         raise TarryError("this analysis reads text, not a task; give files")
-    tokenizer, max_context = model.require_tokenizer(), model.config.shape.context
-    context = min(max_context, DEFAULT_CONTEXT) if context is None else context
-    if not 2 <= context <= max_context:
-        raise TarryError(f"context cannot be {context}; this model takes 2 to {max_context}")
     if max_tokens is not None and max_tokens < 2:
         raise TarryError(f"max_tokens cannot be {max_tokens}; scoring needs at least 2")
-    blocks = token_blocks(TextSource(data, text_field), tokenizer)
-    return consecutive_rows(blocks, context, tokenizer.start_ids, max_tokens)
+    settings, max_context = ReadingSettings.parse(reading), model.config.shape.context
+    tokenizer, source = settings.with_chat_template(model.require_tokenizer()), TextSource(data, settings, max_tokens)
+    if context is None:
+        context = max_context if source.has_conversations else min(max_context, DEFAULT_CONTEXT)
+    if not 2 <= context <= max_context:
+        raise TarryError(f"context cannot be {context}; this model takes 2 to {max_context}")
+    return (_checked(row, model) for row in rows_to_score(source, tokenizer, context, "context", max_tokens))
+
+
+def _checked(row: Tensor, model: Model) -> Tensor:
+    model.require_tokenizer().check_ids(int(row.max()), model.config.shape.vocab_size)
+    return row
+
+
+def as_plain_text(rows: Iterable[Tensor]) -> Iterator[Tensor]:
+    """For an analysis of every token, whether or not it is scored."""
+    return (row if row.ndim == 1 else torch.cat([row[:, 0], row[-1:, 1]]) for row in rows)
 
 
 def batches(rows: Iterable[Tensor], tokens: int = TOKENS_PER_BATCH) -> Iterator[Tensor]:
-    """Stacks consecutive rows of equal length into batches of at most `tokens` inputs, or of one longer row."""
+    """Stacks rows into batches of at most `tokens` inputs, or of one longer row. Only paired rows are padded."""
     batch: list[Tensor] = []
     for row in rows:
-        if batch and (len(row) != len(batch[0]) or (len(batch) + 1) * (len(row) - 1) > tokens):
-            yield torch.stack(batch)
+        inputs = max(len(each) - (each.ndim == 1) for each in (*batch, row))
+        if batch and ((row.ndim == 1 and len(row) != len(batch[0])) or (len(batch) + 1) * inputs > tokens):
+            yield stack_rows(batch)
             batch = []
         batch.append(row)
     if not batch:
         raise TarryError("the text is too short to score; give at least two tokens")
-    yield torch.stack(batch)
+    yield stack_rows(batch)
 
 
 def take_rows(rows: Iterator[Tensor], tokens: int) -> list[Tensor]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
+from tarry.data.rows import Batch
 from tarry.evaluation.results import Evaluation, EvaluationTotals
 from tarry.evaluation.rows import batches
 from tarry.model.core.context import Hook
@@ -29,13 +30,15 @@ def score_rows(
     tap: Hook | None = None,
     progress: bool = False,
 ) -> Evaluation:
-    """Scores every token of each row but the first, given the tokens before it."""
+    """Scores every target of each row, given the tokens before it."""
     totals, tokenizer = EvaluationTotals(model, budget, routing), model.tokenizer
     head = model.head_at(budget) if routing == "causal" else model.head
     with progress_bar("scoring", None, show=progress) as advance:
-        for batch in batches(rows):
-            output = model(batch[:, :-1], budget=budget, logits="none", hold=hold, seed=seed, routing=routing, tap=tap)
-            hidden, targets = output.hidden.flatten(0, 1), batch[:, 1:].flatten().to(model.device)
+        for batch in map(Batch.of, batches(rows)):
+            output = model(
+                batch.ids, batch.mask, budget=budget, logits="none", hold=hold, seed=seed, routing=routing, tap=tap
+            )
+            hidden, targets = batch.scored(output.hidden), batch.targets.to(model.device)
             chunk_losses = [  # the logits of a whole batch would take too much memory
                 float(F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="sum"))
                 for chunk in chunks(len(hidden), model.head.out_features, hidden.device)
@@ -51,9 +54,9 @@ def score_rows(
 def token_losses(model: Model, rows: Iterable[Tensor], budget: float) -> Tensor:
     """[tokens]: the losses that `score_rows` takes the mean of."""
     head, losses = model.head_at(budget), []
-    for batch in batches(rows):
-        hidden = model(batch[:, :-1], budget=budget, logits="none", routing="causal").hidden.flatten(0, 1)
-        targets = batch[:, 1:].flatten().to(model.device)
+    for batch in map(Batch.of, batches(rows)):
+        hidden = batch.scored(model(batch.ids, batch.mask, budget=budget, logits="none", routing="causal").hidden)
+        targets = batch.targets.to(model.device)
         for chunk in chunks(len(hidden), model.head.out_features, hidden.device):
             losses += F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none").tolist()
     return torch.tensor(losses, dtype=torch.float64)

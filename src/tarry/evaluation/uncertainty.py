@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
+from tarry.data.rows import Batch
 from tarry.evaluation.ensemble import Ensemble, sample_seeds
 from tarry.evaluation.results import perplexity
 from tarry.evaluation.rows import TOKENS_PER_BATCH, batches
@@ -36,11 +37,11 @@ class MonteCarlo:
         """Yields the metrics of every predicted token, one chunk of tokens at a time."""
         head = self.model.head_at(self.budget)
         options = {"logits": "none", "routing": "causal", "budget": self.budget, "hold": self.hold, "tap": tap}
-        for batch in batches(rows, min(TOKENS_PER_BATCH, MAX_HIDDEN_STATES // self.samples)):
-            inputs, targets = batch[:, :-1], batch[:, 1:].flatten().to(self.model.device)
+        for batch in map(Batch.of, batches(rows, min(TOKENS_PER_BATCH, MAX_HIDDEN_STATES // self.samples))):
+            targets = batch.targets.to(self.model.device)
             with torch.no_grad():
                 hidden_states = [
-                    self.model(inputs, seed=seed, **options).hidden.flatten(0, 1)
+                    batch.scored(self.model(batch.ids, batch.mask, seed=seed, **options).hidden)
                     for seed in sample_seeds(self.seed, self.samples)
                 ]
                 metrics = [

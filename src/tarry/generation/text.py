@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from tarry.checkpoint.chat_template import chat_prompt
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.evaluation.ensemble import Ensemble, sample_seeds
-from tarry.generation.chat import chat_prompt
 from tarry.generation.detokenizer import Detokenizer
 from tarry.generation.sampling import Sampling, sample
 from tarry.model.core.trace import Cost
@@ -221,9 +221,9 @@ def _prompt_ids(model: Model, prompt: str, sampling: Sampling) -> list[int]:
     else:
         ids = tokenizer.encode(prompt)
     if not ids:
-        if tokenizer.end_id is None:
+        if tokenizer.end_of_text_id is None:
             raise TarryError("the prompt is empty and the tokenizer has no token to start from; give some text")
-        return [tokenizer.end_id]  # In training, this token precedes each document.
+        return [tokenizer.end_of_text_id]  # In training, this token precedes each document.
     if len(ids) > context:
         raise TarryError(f"the prompt has {len(ids)} tokens, beyond the model's context of {context}; shorten it")
     return ids

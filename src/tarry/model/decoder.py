@@ -18,7 +18,7 @@ from tarry.model.core.attention import Rotary
 from tarry.model.core.block import Block, FeedForward, Part, Pathway
 from tarry.model.core.cache import Cache
 from tarry.model.core.context import ForwardContext, Hook, Readout, Seed
-from tarry.model.core.layers import Embedding, Linear
+from tarry.model.core.layers import Embedding, Linear, ScaledRMSNorm, scaled
 from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
@@ -50,7 +50,7 @@ class Decoder(nn.Module):
         self.rotary = Rotary(shape)
         pathways = pathway.for_stack(shape, pathway_settings, depth.stack(shape, depth_settings))
         self.blocks = nn.ModuleList(_blocks(config, shape, pathways))
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.norm = ScaledRMSNorm(shape.width, shape.norm_eps, shape.logit_scale)  # The head has no bias.
         self.head = Linear(shape.width, shape.vocab_size)
         if shape.tied:
             self.head.weight = self.embedding.weight
@@ -154,7 +154,8 @@ class Decoder(nn.Module):
         return self.norm(blocks[-1].pathway.final_hidden(tokens))
 
     def embed(self, ids: Tensor, layout: Layout) -> Tokens:
-        hidden = self.depth.adjust_embedding(self.embedding(ids).to(self.norm.weight.dtype), layout)
+        embedded = scaled(self.embedding(ids).to(self.norm.weight.dtype), self.config.shape.embedding_scale)
+        hidden = self.depth.adjust_embedding(embedded, layout)
         tokens = Tokens(hidden, layout, {"rotation": self.rotary(layout.position)})
         return self.block_list()[0].pathway.init_state(tokens)
 

@@ -22,25 +22,25 @@ import torch
 from torch import Tensor, nn
 
 from tarry.checkpoint.conversion import converted, with_method
-from tarry.checkpoint.hub import locate
-from tarry.checkpoint.loading import load, read_config
+from tarry.checkpoint.loading import describe_source, load
 from tarry.checkpoint.model import Model
+from tarry.data.rows import ABSENT, Batch
 from tarry.errors import TarryError
-from tarry.model.core.layers import convert_matrices, matrices
+from tarry.model.core.layers import Linear, convert_matrices, matrices
 from tarry.model.core.losses import for_each_token, kl_divergences, mean_head_loss
 from tarry.model.core.policy import SKIP_NOTHING, THRESHOLD
+from tarry.model.core.tokens import Tokens
 from tarry.model.core.weights import INT8
 from tarry.model.depth.base import Dense, Depth
 from tarry.model.depth.channels import BIN_EDGES, Channels
 from tarry.progress import Advance, progress_bar
-from tarry.retrofitting.layerwise import embedded, plain_context
+from tarry.retrofitting.layerwise import count_tokens, embedded, plain_context
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.sensitivity import TOKENS_PER_BACKWARD_PASS, sampled_token_loss
 from tarry.retrofitting.settings import TUNING_SETTINGS, RetrofitSettings
 from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
 
-MAX_FLOAT32_WEIGHTS = 10**9  # A larger base is held in bfloat16 beside its int8 copy.
 CHECKED_BUDGET = 0.45  # Fragile matrices are sought at this budget.
 # Matrices are suspect if they diverge by more than this multiple of their estimate, plus this share of the model's.
 TOLERATED_RATIO, TOLERATED_SHARE = 1.5, 0.2
@@ -61,10 +61,7 @@ class ChannelsRecipe(Recipe):
     student_writes_sample = True
 
     def load(self, source: str | Path, weights: str | None, device: str) -> Model:
-        config, _, saved_format = read_config(locate(source, ["config.json"]))
-        shape = config.shape
-        is_large = 3 * shape.layers * shape.width * shape.ffn_width > MAX_FLOAT32_WEIGHTS
-        return load(source, weights=weights or saved_format or ("bfloat16" if is_large else None), device=device)
+        return load(source, weights=weights or describe_source(source).frozen_weights, device=device)
 
     def check_base(self, base: Model, source: str | Path) -> None:
         if (depth := base.config.part(Depth, Dense)[0]) not in (Dense, Channels):
@@ -90,13 +87,13 @@ class ChannelsRecipe(Recipe):
 
     def fit(self, model: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
         depth, rows = cast(Channels, model.depth), rows_to_fit_on(corpus, settings)
-        with progress_bar("measuring sensitivity", rows.numel(), show=progress) as advance:
+        with progress_bar("measuring sensitivity", count_tokens(rows), show=progress) as advance:
             squares = folder.cached_stage("squares", partial(mean_squares, model, rows, settings.seed, advance))
         if not self._base.weight_format.is_quantized:
             quantize_for_inputs(model, self._base, squares)
         fit_worth(model, squares)
         with progress_bar("looking for fragile matrices", None, show=progress) as advance:
-            checked = corpus.calibration[::2, :-1]  # The search may take twenty passes.
+            checked = Batch.of(corpus.calibration[::2]).ids  # The search may take twenty passes.
             search = partial(protection_factors, model, checked, advance)
             factors = folder.cached_stage("fragile", search)
         for name, group in depth.groups().items():
@@ -113,10 +110,10 @@ def mean_squares(model: Model, rows: Tensor, seed: int, advance: Advance) -> dic
     squares: dict[str, Tensor] = {}
 
     def add_squares(key: str, values: Tensor) -> None:
-        squares[key] = squares.get(key, 0) + _after_first(values.detach(), rows).float().square().sum(0)
+        squares[key] = squares.get(key, 0) + _after_first(values.detach(), tokens).float().square().sum(0)
 
-    def watch(linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        input_squares = _after_first(inputs[0].detach(), rows).float().square().sum(0)
+    def watch(linear: Linear, inputs: tuple[Tensor], output: Tensor) -> None:
+        input_squares = _after_first(inputs[0].detach(), tokens).float().square().sum(0)
 
         def on_output_gradient(gradient: Tensor) -> None:  # Recomputation runs a layer twice, and this hook once.
             add_squares(f"{names[linear]}.output_gradient", gradient)
@@ -139,7 +136,7 @@ def mean_squares(model: Model, rows: Tensor, seed: int, advance: Advance) -> dic
             add_squares("head.input", hidden)
             tokens_done += len(hidden)
             advance(tokens_done, "")
-    return {key: total / (rows.numel() - len(rows)) for key, total in squares.items()}
+    return {key: total / (count_tokens(rows) - len(rows)) for key, total in squares.items()}
 
 
 def quantize_for_inputs(model: Model, base: Model, squares: Mapping[str, Tensor]) -> None:
@@ -159,30 +156,30 @@ def fit_worth(model: Model, squares: Mapping[str, Tensor]) -> None:
     depth.head_preview.fit(squares["head.input"], model.head)
 
 
-def _after_first(values: Tensor, rows: Tensor) -> Tensor:
+def _after_first(values: Tensor, tokens: Tokens) -> Tensor:
     """Leaves out each row's first token, the attention sink, which reads everything and would dominate any mean."""
-    return values.unflatten(0, (-1, rows.shape[1]))[:, 1:].flatten(0, 1)
+    return values[tokens.layout.position > 0]
 
 
 @torch.no_grad()
 def protection_factors(model: Model, rows: Tensor, advance: Advance) -> dict[str, Tensor]:
     """By how much each group's worth must be raised, for its real divergence on rows [batch, time] to be ordinary."""
     depth, rows = cast(Channels, model.depth), rows.to(model.device)
-    groups, passes = list(depth.groups().values()), count(1)
-    histograms = depth.histograms(partial(model.run_pytorch, rows, None, SKIP_NOTHING))
+    groups, passes, mask = list(depth.groups().values()), count(1), rows != ABSENT
+    histograms = depth.histograms(partial(model.run_pytorch, rows, mask, SKIP_NOTHING))
     depth.set_prices(histograms)
     budget = max(CHECKED_BUDGET, depth.lowest_budget)
     price = float(depth.policy(budget).values[0, 0, THRESHOLD])
     estimates = histograms @ np.where(price >= BIN_EDGES, BIN_EDGES, 0)
     allowance = TOLERATED_SHARE * estimates.sum() + ROUNDING_DIVERGENCE
-    reference = model(rows, budget=1, logits="none").hidden.flatten(0, 1)
+    reference = model(rows, mask, budget=1, logits="none").hidden[mask]
     worths, factors = [group.worth.clone() for group in groups], np.ones(len(groups))
 
     def excess(routed: range) -> float:
         """The divergence with only these groups routed, less what their estimate explains."""
         for index, (group, worth) in enumerate(zip(groups, worths, strict=True)):
             group.worth.copy_(worth * (factors[index] if index in routed else UNROUTED))
-        hidden = model(rows, budget=budget, logits="none").hidden.flatten(0, 1)
+        hidden = model(rows, mask, budget=budget, logits="none").hidden[mask]
         divergence = for_each_token(
             model.head, hidden, lambda logits, chunk: kl_divergences(logits, model.head(reference[chunk]))
         ).mean()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tarry.checkpoint.model import Model
 from tarry.evaluation.scoring import token_losses
+from tarry.training.data import count_targets
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def lowest_budget_within(max_loss: float, model: Model, rows: Tensor, table: Seq
 
     `table` is the budget table on held-out `rows`, with the base first. The search bisects between two of its budgets.
     """
-    if (tokens := rows[:, 1:].numel()) < MIN_TOKENS:
+    if (tokens := count_targets(rows)) < MIN_TOKENS:
         logger.warning(
             "%d held-out tokens are too few to choose a budget, which takes %d, so the default is 1; "
             "set a budget, or start in a new folder with more text or a higher validation_tokens",

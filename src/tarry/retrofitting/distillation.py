@@ -1,19 +1,19 @@
 """The KL divergence from a base model, as a score for changes to it and as a training loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from tarry.checkpoint.model import Model
+from tarry.data.rows import Batch
 from tarry.model.core.block import Block
-from tarry.model.core.losses import cross_entropy, kl_divergences, mean_head_loss
+from tarry.model.core.losses import kl_divergences, mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.output import Output
 from tarry.retrofitting.layerwise import embedded, run_blocks
-
-Forward = Callable[[Model, Tensor, int], Output]  # (model, ids [batch, time], the step's seed) -> output
+from tarry.training.data import Forward, next_token_loss
 
 
 def mean_kl(base_head: nn.Linear, base_hidden: Tensor, head: nn.Linear, hidden: Tensor) -> Tensor:
@@ -44,11 +44,6 @@ class KLScorer:
         return mean_kl(self.base.head, self._base_hidden, self.base.head, hidden)
 
 
-def training_forward(model: Model, ids: Tensor, seed: int) -> Output:
-    """The forward pass of `tarry.train`: routing may be non-causal, such as top-k, and auxiliary losses are added."""
-    return model(ids, logits="none", routing="teacher", seed=seed)
-
-
 @dataclass(frozen=True)
 class TuningLoss:
     """A training objective: distillation from `base`, or the language-model loss if `base` is None."""
@@ -57,10 +52,10 @@ class TuningLoss:
     base: Model | None
 
     def __call__(self, model: Model, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
-        output = self.forward(model, rows[:, :-1], seed)
-        hidden = output.hidden.flatten(0, 1)
         if self.base is None:
-            return cross_entropy(model.head, hidden, rows[:, 1:].flatten()), output
+            return next_token_loss(model, rows, seed, self.forward)
+        batch = Batch.of(rows)
+        output = self.forward(model, batch, seed)
         with torch.no_grad():
-            base_hidden = self.base(rows[:, :-1], logits="none", routing="causal").hidden.flatten(0, 1)
-        return mean_kl(self.base.head, base_hidden, model.head, hidden), output
+            base_hidden = batch.scored(self.base(batch.ids, batch.mask, logits="none", routing="causal").hidden)
+        return mean_kl(self.base.head, base_hidden, model.head, batch.scored(output.hidden)), output

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from tarry.checkpoint.conversion import sharing
 from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import Model
+from tarry.data.rows import Batch
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Block
@@ -34,7 +35,7 @@ from tarry.model.mixers.deltanet import DeltaSettings, GatedDeltaNet
 from tarry.model.mixers.sequential import ShortConvolution
 from tarry.model.output import Output
 from tarry.progress import Advance, progress_bar
-from tarry.retrofitting.distillation import KLScorer, TuningLoss, training_forward
+from tarry.retrofitting.distillation import KLScorer, TuningLoss
 from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, plain_context, run_blocks
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
@@ -42,7 +43,7 @@ from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
 from tarry.retrofitting.settings import DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
-from tarry.training.data import Objective, TrainingData
+from tarry.training.data import Objective, TrainingData, training_forward
 from tarry.training.folder import RunFolder
 from tarry.training.trainer import Trainer
 
@@ -147,7 +148,7 @@ class HybridRecipe(Recipe):
         self, all_linear: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool
     ) -> Tensor:
         """Returns a score for each layer. The higher it is, the more the layer needs softmax attention."""
-        rows = corpus.calibration[:, :-1]
+        rows = Batch.of(corpus.calibration).ids
         if self._hybrid.selection == "sensitivity":
             return sensitivity_scores(self._teacher, all_linear, rows, settings.seed)
         scorer, distillation = KLScorer(self._teacher, rows), TuningLoss(training_forward, self._teacher)
@@ -243,8 +244,7 @@ def transfer_weights(teacher: Model, student: Model, rows: Tensor) -> None:
         if isinstance(mixer := student_block.mixer, GatedDeltaNet):
             _init_from_attention(mixer, teacher_block)
             features = torch.cat([_output_projection_inputs(student_block, tokens) for tokens in inputs]).float()
-            pairs = zip(inputs, outputs, strict=True)
-            updates = torch.cat([after.hidden - before.hidden for before, after in pairs]).float()
+            updates = torch.cat([_mixer_output(teacher_block, tokens) for tokens in inputs]).float()
             # Large updates get less weight, as in the unsquared alignment loss, so that a few cannot dominate the fit.
             norms = updates.norm(dim=-1)
             token_weights = 1 / (norms.clamp(min=norms.median()) + 1e-20)
@@ -262,6 +262,12 @@ def _init_from_attention(mixer: GatedDeltaNet, teacher_block: Block) -> None:
     mixer.gate.bias.fill_(OPEN_GATE_BIAS)
     for convolution in mixer.convolutions.values():
         cast(ShortConvolution, convolution).init_identity()
+
+
+def _mixer_output(block: Block, tokens: Tokens) -> Tensor:
+    """It is not yet normalised or scaled, as some families do before they add it."""
+    ctx = plain_context(tokens)
+    return block.mixer(block.mixer_norm(tokens.hidden), tokens, block.write_kv(tokens, ctx)[1], ctx)
 
 
 def _output_projection_inputs(block: Block, tokens: Tokens) -> Tensor:
@@ -291,7 +297,7 @@ class AlignmentLoss:
     teacher: Model
 
     def __call__(self, student: Model, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
-        (tokens,) = embedded(self.teacher, rows[:, :-1], rows.numel())
+        (tokens,) = embedded(self.teacher, Batch.of(rows).ids, rows.numel())
         layer_losses = [errors.norm(dim=-1).mean() for errors in alignment_errors(self.teacher, student, tokens)]
         loss = torch.stack(layer_losses).mean() / math.sqrt(student.config.shape.width)
         # The trainer reads auxiliary losses and routing statistics from an output, and this one has none.

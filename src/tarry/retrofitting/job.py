@@ -20,13 +20,13 @@ from tarry.evaluation.scoring import score_rows
 from tarry.model.decoder import calibrate
 from tarry.retrofitting.default_budget import lowest_budget_within
 from tarry.retrofitting.distillation import TuningLoss
-from tarry.retrofitting.lora import lora_adapters
 from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.sample_text import generate_sample
 from tarry.retrofitting.settings import RetrofitSettings
 from tarry.training.corpus import Corpus, prepare_corpus
 from tarry.training.data import TrainingData
 from tarry.training.folder import SAMPLE, RunFolder
+from tarry.training.lora import lora_adapters
 from tarry.training.settings import DataSettings
 from tarry.training.trainer import Trainer
 
@@ -74,8 +74,9 @@ class RetrofitJob:
             calibration_tokens=self.settings.calibration_tokens,
             validation_tokens=self.settings.validation_tokens,
             progress=self.progress,
+            vocab_size=model.config.shape.vocab_size,
         )
-        training_tokens = len(corpus.training) * self.sequence_length
+        training_tokens = len(corpus.training) * (corpus.training.length - 1)
         if training_tokens < self.settings.fit_tokens / 4:
             logger.warning("only %d tokens to fit on; give more text for a more reliable result", training_tokens)
         return corpus
@@ -135,8 +136,15 @@ class RetrofitJob:
 
     def _calibrate_and_evaluate(self, model: Model, corpus: Corpus, base_score: Evaluation) -> dict[str, Any]:
         model.default_budget = None  # This restores the method's default, which tuning may have replaced.
-        calibrate(model, corpus.calibration[:, :-1], progress=self.progress)
-        table = budget_table(model, corpus.validation, TIMED_TOKENS, self.progress, base=(self.base, base_score))
+        calibrate(model, *corpus.calibration_inputs(), progress=self.progress)
+        table = budget_table(
+            model,
+            corpus.validation,
+            TIMED_TOKENS,
+            self.progress,
+            (self.base, base_score),
+            timed_rows=corpus.timed_rows(),
+        )
         return {
             "method": self.recipe.name,
             "weights": model.weights,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from tarry.data.rows import ABSENT
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.policy import SKIP_NOTHING
@@ -15,9 +16,13 @@ TOKENS_PER_BATCH = 2048  # for a pass without gradients
 
 
 def embedded(model: Decoder, rows: Tensor, tokens_per_batch: int) -> list[Tokens]:
-    """Split rows [batch, time] into batches, and return each as the input of the first block."""
+    """Split rows [batch, time], ABSENT at padding, into batches, and return each as the first block's input."""
     batches = rows.to(model.device).split(max(1, tokens_per_batch // rows.shape[1]))
-    return [model.embed(batch.flatten(), Layout.of(batch)) for batch in batches]
+    return [model.embed(batch[batch != ABSENT], Layout.of(batch, batch != ABSENT)) for batch in batches]
+
+
+def count_tokens(rows: Tensor) -> int:
+    return int((rows != ABSENT).sum())
 
 
 def plain_context(tokens: Tokens) -> ForwardContext:

@@ -26,6 +26,7 @@ from pydantic import create_model
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
+from tarry.data.rows import Batch
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
 from tarry.model.core.context import Past
@@ -44,7 +45,7 @@ from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.output import Output
 from tarry.model.registry import find
 from tarry.progress import progress_bar
-from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, plain_context, run_blocks
+from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, count_tokens, embedded, plain_context, run_blocks
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
@@ -60,11 +61,11 @@ ROUTER_STEPS = 100  # optimiser steps for a router other than the probe
 DISTILLATION_BUDGETS = (0.6, 0.95)  # Each tuning step draws its budget from this range.
 
 
-def random_budget_forward(model: Model, ids: Tensor, seed: int) -> Output:
+def random_budget_forward(model: Model, batch: Batch, seed: int) -> Output:
     """Route causally at a random budget, so that one set of stand-ins is tuned for every budget."""
     low, high = (max(model.budget_range[0], bound) for bound in DISTILLATION_BUDGETS)
     budget = np.random.default_rng(seed).uniform(low, high)
-    return model(ids, budget=budget, logits="none", seed=seed)
+    return model(batch.ids, batch.mask, budget=budget, logits="none", seed=seed)
 
 
 class PredictiveRecipe(Recipe):
@@ -83,7 +84,7 @@ class PredictiveRecipe(Recipe):
     def fit(self, model: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
         fit_predictive(model, rows_to_fit_on(corpus, settings), folder, settings.seed, progress)
         if settings.steps:  # Tuning needs thresholds to route by, and a default budget below 1 to validate at.
-            calibrate(model, corpus.calibration[:, :-1], progress=progress)
+            calibrate(model, *corpus.calibration_inputs(), progress=progress)
             model.default_budget = max(0.8, model.budget_range[0])
         return model
 
@@ -109,7 +110,7 @@ class CustomRouterRecipe(PredictiveRecipe):
 def fit_predictive(model: Model, rows: Tensor, folder: RunFolder, seed: int, progress: bool) -> None:
     """Fit every step on rows [batch, time]. Each result is stored in the folder, so an interrupted fit resumes."""
     steps, blocks = cast(Predictive, model.depth).skippable_steps(), model.block_list()
-    with progress_bar("measuring sensitivity", rows.numel(), show=progress) as advance:
+    with progress_bar("measuring sensitivity", count_tokens(rows), show=progress) as advance:
         measured = folder.cached_stage("sensitivity", partial(measure_sensitivities, model, steps, rows, seed, advance))
     batches, next_layer = embedded(model, rows, TOKENS_PER_BATCH), 0
     with progress_bar("fitting stand-ins", len(steps), show=progress) as advance:
@@ -133,7 +134,7 @@ def _fit_step(
     mask = positions > 0
     x = torch.cat([tokens.hidden for tokens in inputs])[mask]
     updates = torch.cat([tokens.hidden for tokens in outputs])[mask].float() - x
-    probe_inputs = F.rms_norm(x.float(), x.shape[1:], eps=block.ffn_norm.eps)
+    probe_inputs = F.rms_norm(x.float(), x.shape[1:], eps=step.norm_eps)
     probe_regression = Ridge(probe_inputs)
     activations = None if step.step == "mix" else _ffn_activations(block, x)
 
@@ -199,14 +200,22 @@ def _fit_narrow_stand_in(
 
     # Only a correction is regressed, so the ridge penalty pulls towards the pretrained weights and not towards zero.
     kept_activations, kept_weight = activations[:, kept], output_weight[:, kept]
-    residuals = updates - kept_activations @ kept_weight.T
+    if stand_in.output_norm is None or block.ffn_output_norm is None:
+        outputs = updates / stand_in.residual_scale
+    else:  # A norm cannot be undone, so the stand-in learns what goes into it, and gets a copy of it.
+        outputs = ffn.output(activations.to(ffn.output.weight.dtype)).float()
+        stand_in.output_norm.load_state_dict(block.ffn_output_norm.state_dict())
+    residuals = outputs - kept_activations @ kept_weight.T
     correction, bias = Ridge(kept_activations, token_weights).solve(residuals)
 
     stand_in.norm.load_state_dict(block.ffn_norm.state_dict())
     for narrow, full in ((stand_in.gate, ffn.gate), (stand_in.up, ffn.up)):
         narrow.load_state_dict({name: tensor[kept] for name, tensor in full.state_dict().items()})
     stand_in.output.load_state_dict({"weight": kept_weight + correction, "bias": bias})
-    return residuals - F.linear(kept_activations, correction, bias)
+    errors = residuals - F.linear(kept_activations, correction, bias)
+    if stand_in.output_norm is None:
+        return stand_in.update_of(errors)
+    return updates - stand_in.update_of(outputs - errors)
 
 
 def _remove_position_trend(kl: Tensor, positions: Tensor) -> Tensor:

@@ -95,7 +95,9 @@ def without_layers(base: Model, removed: list[int]) -> Model:
     shape = base.config.shape
     kept = [layer for layer in range(shape.layers) if layer not in removed]
     windows = [shape.windows[layer] for layer in kept] if shape.windows else []
-    config = ModelConfig.parse("dense", base.config.values(), {"layers": len(kept), "windows": windows})
+    nope_layers = [new for new, old in enumerate(kept) if old in shape.nope_layers]
+    changes = {"layers": len(kept), "windows": windows, "nope_layers": nope_layers}
+    config = ModelConfig.parse("dense", base.config.values(), changes)
     base_state = base.state_dict(keep_vars=True)
     state = {name: tensor for name, tensor in base_state.items() if not name.startswith("blocks.")}
     for new_layer, old_layer in enumerate(kept):

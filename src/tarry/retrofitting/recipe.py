@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tarry.checkpoint.conversion import converted
 from tarry.checkpoint.loading import default_weights, load
 from tarry.checkpoint.model import Model
+from tarry.data.rows import Batch
 from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
@@ -16,10 +17,10 @@ from tarry.model.core.block import Mixer
 from tarry.model.depth.base import Depth
 from tarry.model.depth.surprise import SurpriseSettings
 from tarry.model.registry import find
-from tarry.retrofitting.distillation import Forward, training_forward
 from tarry.retrofitting.settings import TUNING_SETTINGS, RetrofitSettings
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
+from tarry.training.data import Forward, training_forward
 from tarry.training.folder import RunFolder
 
 MethodSettings = Mapping[str, Mapping[str, Any]]  # the user's values for a recipe's sections, by section name
@@ -101,5 +102,5 @@ class Recipe:
 
 
 def rows_to_fit_on(corpus: Corpus, settings: RetrofitSettings) -> Tensor:
-    """Returns about `fit_tokens` input ids [batch, time], in rows spaced evenly through the training text."""
-    return corpus.training.spread(settings.fit_tokens)[:, :-1]
+    """Returns about `fit_tokens` ids [batch, time], ABSENT at padding, in rows from all of the training text."""
+    return Batch.of(corpus.training.spread(settings.fit_tokens)).ids

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths, TextSource
 from tarry.errors import TarryError
+from tarry.evaluation.budgets import BudgetRow
 from tarry.model.depth.router import RouterDepth
 from tarry.model.registry import find
 from tarry.retrofitting.channels import ChannelsRecipe
@@ -34,6 +37,22 @@ RECIPES: dict[str, type[Recipe]] = {
 BUDGET_SETTINGS = {"budget", "max_loss"}  # These choose the model's default budget.
 
 
+@dataclass
+class StoredResult:
+    """What a finished retrofit's record must hold, to be reported again or given another default budget."""
+
+    method: str
+    base: str
+    own_text: bool
+    asked: dict[str, float | None]
+    weights: str
+    method_default: float | None
+    default_budget: float | None
+    share_of_layers: float
+    held_out_tokens: int
+    budgets: list[BudgetRow]
+
+
 def retrofit(
     model: str | Path,
     method: str | None = None,
@@ -58,10 +77,10 @@ def retrofit(
 
     with join_process_group(run_settings.parallel, out, run_settings.device) as group:
         check_can_train(run_settings, group)
-        source = TextSource(data, run_settings.text_field) if data else None
+        source = TextSource(data, run_settings) if data else None
         base = recipe.load(model, run_settings.weights, run_settings.device)
         recipe.check_base(base, model)
-        base.require_tokenizer()
+        base.tokenizer = run_settings.with_chat_template(base.require_tokenizer())
         length = run_settings.row_length(base.config.shape.context, DEFAULT_SEQUENCE_LENGTH)
         if source is None:
             check_can_generate(base, run_settings.sample_tokens, length)
@@ -75,12 +94,13 @@ def retrofit(
             "method": recipe.name,
             "text": source and group.on_rank_zero(lambda: source.fingerprint(RunFolder.recorded_text_identity(out))),
             "base": base.fingerprint(),
-            "retrofit": run_settings.identity("method", *(BUDGET_SETTINGS if has_budget_range else ())),
+            "retrofit": run_settings.identity("method", "encoding", *(BUDGET_SETTINGS if has_budget_range else ())),
             **student.config.values(),
             **recipe.identity(),
+            **run_settings.template_identity(base.tokenizer),
         }
         with RunFolder.claim(out, identity, group) as folder:
-            result = folder.result()
+            result = folder.result(StoredResult)
             requested_budget = run_settings.model_dump(include=BUDGET_SETTINGS)
             if result is not None and result["asked"] == requested_budget:
                 return {"folder": str(folder.path)} | result
@@ -109,7 +129,9 @@ def _parse_settings(user_values: Mapping[str, Any], recipe: Recipe, has_data: bo
     overridden = BUDGET_SETTINGS if user_values.keys() & BUDGET_SETTINGS else ()
     values = {name: value for name, value in recipe.defaults.items() if name not in overridden} | dict(user_values)
     why_unused = dict.fromkeys(recipe.unused_settings, f"on {recipe.name}")
-    why_unused |= {"sample_tokens": "with data"} if has_data else {"text_field": "without data"}
+    why_unused |= (
+        {"sample_tokens": "with data"} if has_data else dict.fromkeys(ReadingSettings.model_fields, "without data")
+    )
     if not values.get("steps"):
         why_unused |= dict.fromkeys(recipe.tuning_settings, "without tuning steps")
     for name in user_values:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from tarry.checkpoint.chat_template import chat_prompt
 from tarry.checkpoint.model import Model
 from tarry.errors import TarryError
 from tarry.files import atomic_write
-from tarry.generation.chat import chat_prompt
 from tarry.generation.text import Generation, generate, stream
 from tarry.progress import progress_bar
 
@@ -68,7 +68,9 @@ def _tokens_of(generation: Generation) -> int:
 def _openings(model: Model, count: int, seed: int) -> list[str]:
     """Empty prompts. If the model would mostly end those at once, as SmolLM2-1.7B does, its other first tokens."""
     tokenizer = model.require_tokenizer()
-    logits = model(torch.tensor([tokenizer.start_ids or [tokenizer.end_id]])).logits[0, -1, : tokenizer.vocab_size]
+    logits = model(torch.tensor([tokenizer.start_ids or [tokenizer.end_of_text_id]])).logits[
+        0, -1, : tokenizer.vocab_size
+    ]
     logits, stop_ids = logits.float().cpu(), list(tokenizer.stop_ids)
     if logits.softmax(0)[stop_ids].sum() < 0.5:
         return [""] * count

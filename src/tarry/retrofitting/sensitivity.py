@@ -29,7 +29,7 @@ from tarry.model.core.losses import mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.decoder import Decoder
 from tarry.progress import Advance
-from tarry.retrofitting.layerwise import embedded, plain_context, run_blocks
+from tarry.retrofitting.layerwise import count_tokens, embedded, plain_context, run_blocks
 
 TOKENS_PER_BACKWARD_PASS = 512  # This is small, because the pass keeps the activations of every layer.
 SAMPLED_DIRECTIONS = 1024  # the number of tokens from which c is estimated
@@ -101,7 +101,7 @@ def measure_sensitivities(
         squared_norms.append(gradients.square().sum(-1))
         moment_sum.baddbmm_(directions.mT, directions)
         indices = tokens_done + torch.arange(len(hidden), device=directions.device)
-        sampled_directions.append(directions[:, _is_sampled(indices, rows.numel())])
+        sampled_directions.append(directions[:, _is_sampled(indices, count_tokens(rows))])
         tokens_done += len(hidden)
         advance(tokens_done, "")
     fields = torch.cat(squared_norms, dim=1), moment_sum.div_(tokens_done), torch.cat(sampled_directions, dim=1)

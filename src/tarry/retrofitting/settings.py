@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from tarry.data.reading import ReadingSettings
 from tarry.training.settings import StepSettings
 
 DEFAULT_SEQUENCE_LENGTH = 256
@@ -16,7 +17,7 @@ TUNING_SETTINGS = frozenset(
 )
 
 
-class RetrofitSettings(StepSettings):
+class RetrofitSettings(StepSettings, ReadingSettings):
     method: str = "predictive"
     """A depth method, or prune or hybrid."""
     steps: NonNegativeInt = 0
@@ -35,8 +36,8 @@ class RetrofitSettings(StepSettings):
     """Training tokens on which new modules are fitted by regression, or on which prune ranks the layers."""
     sample_tokens: PositiveInt = 24_576
     """Tokens of text that the model generates if no data is given."""
-    text_field: str = "text"
-    """The field or column that holds the text."""
+    too_long: Literal["skip", "cut"] = "cut"
+    """Whether a conversation that does not fit is left out, or loses its end. Either is reported."""
     weights: Literal["float32", "bfloat16"] | None = None
     """The dtype of the base model's weights; by default bfloat16 on a GPU that supports it, and otherwise float32."""
     backbone: Literal["frozen", "lora", "full"] = "frozen"
@@ -51,6 +52,8 @@ class RetrofitSettings(StepSettings):
     """The model's default budget; for prune, the fraction of the layers to keep."""
     max_loss: float | None = Field(default=None, ge=0)
     """Default to the lowest budget whose perplexity is at most this much above the base model's, such as 5%."""
+
+    stored_if_changed = StepSettings.stored_if_changed | ReadingSettings.stored_if_changed
 
     @field_validator("max_loss", mode="before")
     @classmethod

@@ -5,6 +5,7 @@
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from tarry.checkpoint.model import Model
 from tarry.data.sources import Paths
 from tarry.errors import TarryError
-from tarry.evaluation.rows import batches, text_rows
+from tarry.evaluation.rows import as_plain_text, batches, text_rows
 from tarry.model.core.cache import Site
 from tarry.model.core.losses import chunks
 from tarry.model.core.tokens import Layout
@@ -75,8 +76,9 @@ def diagnose(
     budget: float | None = None,
     context: int | None = None,
     max_tokens: int = 16_384,
-    text_field: str = "text",
+    text_field: str | Sequence[str] = "text",
     progress: bool = False,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Measures whether the blocks' updates are isotropic, and whether surprise correlates with the loss.
 
@@ -87,8 +89,9 @@ def diagnose(
     covariances = defaultdict[tuple[Site, str], RunningCovariance](RunningCovariance)
     observations = defaultdict[tuple[Site, str], list[Tensor]](list)  # each is [(signal, next loss, own loss), tokens]
     tokens = 0
+    rows = as_plain_text(text_rows(model, data, context, max_tokens, text_field=text_field, encoding=encoding))
     with progress_bar("diagnosing", None, show=progress) as advance:
-        for batch in batches(text_rows(model, data, context, max_tokens, text_field), TOKENS_PER_BATCH):
+        for batch in batches(rows, TOKENS_PER_BATCH):
             signals, losses = _signals_and_losses(model, batch, budget)
             is_not_first = (torch.arange(len(losses)) % (batch.shape[1] - 1)) > 0
             for name in (*VECTOR_SIGNALS, *SCALAR_SIGNALS):

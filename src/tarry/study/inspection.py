@@ -2,14 +2,18 @@
 
 import codecs
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tarry.checkpoint.chat_template import Message
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.data.chat_tokens import tokenize_conversation
+from tarry.data.conversations import Conversation, Record, conversation_fields, parse_conversation
 from tarry.errors import TarryError
 from tarry.escaping import escape_unprintable
 from tarry.evaluation.ensemble import check_samples
@@ -44,15 +48,23 @@ HIDDEN_SIGNALS = {"selected", "foreseen", "weight_gap"}
 
 @torch.no_grad()
 def inspect(
-    model: Model, text: str, *, budget: float | None = None, hold: bool = False, samples: int = 8, seed: int = 0
+    model: Model,
+    text: str | Sequence[Message] | Record | Conversation,
+    *,
+    budget: float | None = None,
+    hold: bool = False,
+    samples: int = 8,
+    seed: int = 0,
 ) -> dict[str, Any]:
     """Runs the model on `text`, and returns its `tokens`, each with its compute, and `maps` of per-token signals.
+
+    `text` may be a conversation, as a list of messages or as a record of a data file.
 
     A map has labelled `rows`, usually one per layer, with one value for each token. For a stochastic model, `samples`
     forward passes give a map of uncertainty too.
     """
     tokenizer = model.require_tokenizer()
-    ids, limit = tokenizer.encode(text), min(MAX_TOKENS, model.config.shape.context)
+    ids, limit = _ids_of(text, tokenizer), min(MAX_TOKENS, model.config.shape.context)
     if not text or len(ids) > limit:
         raise TarryError(f"the text has {len(ids) if text else 0} tokens; give from 1 to {limit}")
     check_samples(samples)
@@ -101,6 +113,19 @@ def inspect(
         "tokens": tokens,
         "maps": maps,
     }
+
+
+def _ids_of(text: str | Sequence[Message] | Record | Conversation, tokenizer: Tokenizer) -> list[int]:
+    if isinstance(text, str):
+        return tokenizer.encode(text)
+    if not isinstance(text, Conversation):
+        record = text if isinstance(text, Mapping) else {"messages": text}
+        if not (names := conversation_fields(record)):
+            raise TarryError("this is neither a string nor a conversation; give a list of messages")
+        text = parse_conversation(record, names)
+    if text.has_template and text.messages[-1]["role"] != "assistant":
+        text = replace(text, variables={"add_generation_prompt": True} | text.variables)
+    return tokenize_conversation(text, tokenizer)[0].tolist()
 
 
 def _labelled_rows(name: str, by_site: Mapping[Site, Tensor], is_looped: bool) -> dict[str, Tensor]:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.data.examples import rows_to_score
 from tarry.data.sources import Paths, TextSource
 from tarry.data.tasks import find_task
 from tarry.data.tasks.task import Task
-from tarry.data.tokenizing import TRAINERS, token_blocks
-from tarry.data.windows import consecutive_rows
+from tarry.data.tokenizing import TRAINERS
 from tarry.errors import TarryError
 from tarry.files import make_folder, write_json
 from tarry.study.plan import Candidate, digest
@@ -52,6 +52,8 @@ class DataCache:
     def trim_tests_to_same_bytes(self) -> None:
         """Cuts all test texts to the shortest, since `test_tokens` cover more bytes under a coarser tokenizer."""
         texts = {key: data for key, data in self._prepared.items() if isinstance(data.test, list)}
+        if any(cast(list[Tensor], data.test)[0].ndim > 1 for data in texts.values()):
+            return  # Conversations are not cut.
         if not self.test_paths or len({data.tokenizer_setting for data in texts.values()}) < 2:
             return
         end_offsets = {key: _token_end_offsets(data) for key, data in texts.items()}
@@ -68,7 +70,7 @@ class DataCache:
         test_task = find_task(self.test_paths)
         if self.test_paths and isinstance(source, Task) != (test_task is not None):
             raise TarryError("the training data and the test data must both be text, or both be tasks")
-        test_text = TextSource(self.test_paths, settings.text_field) if self.test_paths and not test_task else None
+        test_text = TextSource(self.test_paths, settings) if self.test_paths and not test_task else None
 
         identity = source_identity(source)
         tokenizer, tokenizer_setting = self._tokenizer(candidate, source, identity)
@@ -89,8 +91,7 @@ class DataCache:
 
     def _test_rows(self, text: TextSource, tokenizer: Tokenizer, candidate: Candidate) -> list[Tensor]:
         text.fingerprint()  # refuses an empty or broken file now, rather than after the first run
-        blocks = token_blocks(text, tokenizer)
-        rows = list(consecutive_rows(blocks, candidate.sequence_length + 1, tokenizer.start_ids, self._test_tokens))
+        rows = list(rows_to_score(text, tokenizer, candidate.sequence_length + 1, "sequence_length", self._test_tokens))
         if not rows:
             raise TarryError(f"{text.name} is too short to score; give at least two tokens")
         return rows

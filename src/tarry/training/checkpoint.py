@@ -70,7 +70,7 @@ class Checkpoint:
         if not self.path.exists():
             return 0, 0
         try:
-            fill(weights, [self.path], format.name_in_checkpoint)
+            fill(weights, [self.path], format.names_in_checkpoint)
         except TarryError as error:
             cause = str(error).partition("; ")[0]
             raise TarryError(f"{cause}; restore the checkpoint, or delete it to start over") from error

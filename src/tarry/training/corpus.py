@@ -1,13 +1,15 @@
 """A run's text, tokenised once into its folder and split into training, calibration and validation rows."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.data.rows import Batch
 from tarry.data.sources import TextSource
-from tarry.data.token_file import checksum, read_token_file, write_token_file
+from tarry.data.token_file import checksum, id_dtype, read_token_file, split_examples, write_token_file
 from tarry.data.windows import Windows, split
 from tarry.errors import TarryError
 from tarry.training.folder import RunFolder
@@ -15,11 +17,19 @@ from tarry.training.settings import DataSettings
 
 
 class Corpus(NamedTuple):
-    """A row holds one more id than the model reads, because the targets are the inputs shifted by one."""
+    """The rows have either of the forms in `data/rows.py`."""
 
     training: Windows
-    calibration: Tensor  # held-out rows [batch, time + 1] that set the routers' thresholds
-    validation: Tensor  # held-out rows [batch, time + 1] that score the model
+    calibration: Tensor  # held-out rows that set the routers' thresholds
+    validation: Tensor  # held-out rows that score the model
+
+    def calibration_inputs(self) -> tuple[Tensor, Tensor | None]:
+        return Batch.of(self.calibration)[:2]
+
+    def timed_rows(self) -> Tensor:
+        """Ids [batch, time] without padding."""
+        ids, mask = Batch.of(self.validation)[:2]
+        return self.validation if mask is None else ids[mask].repeat(2)[None, : max(2, ids.shape[1])]
 
 
 def prepare_corpus(
@@ -32,21 +42,39 @@ def prepare_corpus(
     calibration_tokens: int,
     validation_tokens: int,
     progress: bool,
+    vocab_size: int | None = None,
 ) -> Corpus:
-    tokens_checksum = folder.group.on_rank_zero(partial(_ensure_token_file, folder, source, tokenizer, progress))
-    ids = read_token_file(folder.tokens_path, tokenizer)
-    training, held_out = split(ids, length, tokenizer.start_ids, settings.held_out, settings.held_out_stretches)
+    """`vocab_size` is the model's, if that may be less than the tokenizer's."""
+    write = partial(
+        write_token_file,
+        folder.tokens_path,
+        source,
+        tokenizer,
+        length + 1,
+        vocab_size or tokenizer.vocab_size,
+        progress,
+    )
+    tokens_checksum = folder.group.on_rank_zero(partial(_ensure_token_file, folder, write))
+    # Only rank 0 knows if a stored run reads its source as an earlier release did.
+    dtype, has_conversations = folder.group.on_rank_zero(
+        lambda: (id_dtype(source, tokenizer), source.has_conversations)
+    )
+    ids = read_token_file(folder.tokens_path, dtype)
+    shares = settings.held_out, settings.held_out_stretches
+    training, held_out = (
+        split_examples(ids, *shares) if has_conversations else split(ids, length, tokenizer.start_ids, *shares)
+    )
     folder.update_record(data=source.name, tokens=len(ids), tokens_checksum=tokens_checksum)
     calibration, validation = held_out.halves()
     return Corpus(training, calibration.spread(calibration_tokens), validation.spread(validation_tokens))
 
 
-def _ensure_token_file(folder: RunFolder, source: TextSource, tokenizer: Tokenizer, progress: bool) -> str | None:
+def _ensure_token_file(folder: RunFolder, write: Callable[[], None]) -> str | None:
     """Write the token file, unless an intact one is there already, and return its checksum."""
     recorded_checksum = folder.record.get("tokens_checksum")
     if recorded_checksum is not None and checksum(folder.tokens_path) == recorded_checksum:
         return recorded_checksum
-    write_token_file(folder.tokens_path, source, tokenizer, progress)
+    write()
     new_checksum = checksum(folder.tokens_path)
     if recorded_checksum not in (None, new_checksum):
         raise TarryError(

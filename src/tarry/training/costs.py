@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
+from tarry.model.core.layers import matrices
 from tarry.training.optimizer import Optimizer
-from tarry.training.settings import StepSettings
+from tarry.training.settings import StepSettings, TrainSettings
 
 FORWARD_PASSES_PER_STEP = 3  # A step costs about three forward passes, because the backward pass costs two.
 
@@ -30,6 +31,10 @@ def track_saved_tensors() -> Iterator[dict[int, int]]:
 def weight_memory(model: Model, settings: StepSettings, pretrained: bool, processes: int) -> dict[str, int]:
     """Returns the bytes of weights, gradients and optimiser state that each process holds."""
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    if isinstance(settings, TrainSettings) and settings.lora:
+        sides = sum(sum(module.weight.shape) for _, module in matrices(model.blocks))
+        adapter_bytes = 4 * settings.lora_rank * sides
+        return {"weights": weight_bytes + adapter_bytes, "gradients": adapter_bytes, "optimizer": 2 * adapter_bytes}
     optimizer_bytes = Optimizer(model, settings, pretrained).state_bytes()
     if settings.parallel == "fsdp" and processes > 1:
         # During a step, a process holds the full weights and gradients as well as its shard of them.

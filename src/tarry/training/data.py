@@ -1,5 +1,6 @@
 """The batches, loss and held-out rows of a run, which come from text or from a generated task."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.data.tasks.rows import ABSENT, TaskRows, inputs_of
+from tarry.data.rows import ABSENT, Batch, inputs_of
+from tarry.data.tasks.rows import TaskRows
 from tarry.evaluation.answers import score_answers
 from tarry.evaluation.scoring import Scorer, score_rows
 from tarry.model.core.losses import cross_entropy, mean_head_loss
@@ -17,16 +19,30 @@ from tarry.training.corpus import Corpus
 
 # An objective takes the model, a batch and the step's seed. It returns the mean loss and the model's output.
 Objective = Callable[[Model, Tensor, int], tuple[Tensor, Output]]
+Forward = Callable[[Model, Batch, int], Output]  # It takes the step's seed too.
 
 
-def next_token_loss(model: Model, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
-    output = model(rows[:, :-1], logits="none", routing="teacher", seed=seed)
-    return cross_entropy(model.head, output.hidden.flatten(0, 1), rows[:, 1:].flatten()), output
+def training_forward(model: Model, batch: Batch, seed: int) -> Output:
+    """Routing may be non-causal, such as top-k, and auxiliary losses are added."""
+    return model(batch.ids, batch.mask, logits="none", routing="teacher", seed=seed)
 
 
-def answer_loss(model: Model, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
+def next_token_loss(
+    model: Model, rows: Tensor, seed: int, forward: Forward = training_forward
+) -> tuple[Tensor, Output]:
+    """The head runs only on the tokens that have a target."""
+    batch = Batch.of(rows)
+    output = forward(model, batch, seed)
+    return cross_entropy(model.head, batch.scored(output.hidden), batch.targets), output
+
+
+def count_targets(rows: Tensor) -> int:
+    return len(Batch.of(rows).targets)
+
+
+def answer_loss(model: Model, rows: Tensor, seed: int, forward: Forward = training_forward) -> tuple[Tensor, Output]:
     """The cross-entropy of a task's targets. Every example counts equally, however many targets it has."""
-    output = model(*inputs_of(rows), logits="none", routing="teacher", seed=seed)
+    output = forward(model, Batch.of(rows), seed)
     has_target = rows[..., 1] != ABSENT
     targets = rows[..., 1][has_target]
     share_of_example = (has_target / has_target.sum(1, keepdim=True))[has_target]
@@ -41,12 +57,14 @@ def answer_loss(model: Model, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
 @dataclass(frozen=True)
 class TrainingData:
     batch: Callable[[int, int, int], Tensor]  # (step, batch size, seed) -> rows
-    row_length: int  # input tokens in a row; for a task, their mean
+    row_length: int  # input tokens in a row; for conversations or a task, their mean
     objective: Objective
     validation: Tensor  # held-out rows, in the form that `score` takes
     score: Scorer
     calibration: tuple[Tensor, Tensor | None]  # held-out input ids and their attention mask
     timed: Tensor  # ids [batch, time] on which decoding speed is measured
+    loss_terms: Callable[[Tensor], int] = len  # what the objective's mean over these rows is proportional to
+    rows: float = math.inf  # in an epoch
 
     @staticmethod
     def from_corpus(corpus: Corpus, objective: Objective = next_token_loss) -> "TrainingData":
@@ -56,8 +74,10 @@ class TrainingData:
             objective=objective,
             validation=corpus.validation,
             score=score_rows,
-            calibration=(corpus.calibration[:, :-1], None),
-            timed=corpus.validation,
+            calibration=corpus.calibration_inputs(),
+            timed=corpus.timed_rows(),
+            loss_terms=count_targets,
+            rows=len(corpus.training),
         )
 
     @staticmethod

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tarry.checkpoint import format
 from tarry.checkpoint.conversion import config_with_method, defaults_when_added
-from tarry.checkpoint.hub import locate
-from tarry.checkpoint.loading import read_config
+from tarry.checkpoint.loading import describe_source
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.tokenizing import TRAINERS
@@ -25,8 +23,9 @@ from tarry.model.core.layers import INIT_STD, matrices
 from tarry.model.core.losses import logits_at_once
 from tarry.model.core.shape import Shape
 from tarry.settings import flatten, last_value
+from tarry.training.adapting import with_accumulation
 from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors, weight_memory
-from tarry.training.settings import StepSettings
+from tarry.training.settings import TrainSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,
     FINE_TUNING_LENGTH,
@@ -73,6 +72,8 @@ def dry_run(
             vocab_size = Tokenizer.load(data_settings.tokenizer).vocab_size
             config = ModelConfig.parse(method, config.values(), {"vocab_size": vocab_size})
     length = train_settings.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
+    if train_settings.lora:
+        train_settings = with_accumulation(train_settings, config.shape, length, processes)
     # The run may be meant for another machine, so a GPU that is named need not be here.
     is_cpu = (choose_device().type if train_settings.device == "auto" else train_settings.device).startswith("cpu")
     return _estimate(
@@ -89,11 +90,11 @@ def _base_config(source: str | Path, settings: Mapping[str, Any]) -> ModelConfig
     required = {name for name, field in Shape.model_fields.items() if field.is_required()}
     if not Path(source).exists() and required <= stated.keys():
         return ModelConfig.parse("dense", {name: stated[name] for name in stated.keys() & Shape.model_fields})
-    return read_config(locate(source, [format.CONFIG]))[0]
+    return describe_source(source).config
 
 
 def _estimate(
-    config: ModelConfig, settings: StepSettings, length: int, pretrained: bool, processes: int, device: torch.device
+    config: ModelConfig, settings: TrainSettings, length: int, pretrained: bool, processes: int, device: torch.device
 ) -> dict[str, Any]:
     with torch.random.fork_rng(devices=[]), use_kernels(False):
         model = _model_with_shared_buffer(config)
@@ -118,7 +119,7 @@ def _estimate(
         "steps": settings.steps,
         "tokens": total_tokens,
         "forward_flops_per_token": flops_per_token,
-        "training_flops": FORWARD_PASSES_PER_STEP * flops_per_token * total_tokens,
+        "training_flops": (FORWARD_PASSES_PER_STEP - settings.lora) * flops_per_token * total_tokens,
         "processes": processes,
         "rows_in_a_pass": micro_batch_size,
         "memory": memory | {"total": sum(memory.values())},

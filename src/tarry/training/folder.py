@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from tarry.checkpoint import format
+from tarry.checkpoint import adapter, format
 from tarry.checkpoint.format import RUN
 from tarry.checkpoint.tensors import SCRATCH, open_tensors, write_tensors
 from tarry.data.locating import RUN_MARK
@@ -46,6 +47,9 @@ class RunFolder:
         self.tokens_path = path / TOKENS
         self.checkpoint = Checkpoint(path / format.CHECKPOINT, path / METRICS, group)
         self.record: dict[str, Any] = read_json(path / RUN) if (path / RUN).exists() else {}
+        for key in ("identity", "result"):
+            if not isinstance(self.record.get(key, {}), dict):
+                raise TarryError(f"{path / RUN} is damaged (its {key} is no JSON object); restore it from a copy")
         self._exit_stack: ExitStack | None = None  # `claim` sets it, and closes it when the run ends.
         self._tensorboard: TensorBoardLogger | None = None
 
@@ -175,16 +179,29 @@ class RunFolder:
                 self._tensorboard.log(line)
 
     def is_finished(self) -> bool:
-        return "result" in self.record and (self.path / format.WEIGHTS).exists()
+        return "result" in self.record and self._weights_path().exists()
 
-    def result(self) -> dict[str, Any] | None:
-        """Returns the run's result, or None if it has not finished. It raises if the saved weights are damaged."""
-        return self.group.on_rank_zero(self._checked_result)
+    def _weights_path(self) -> Path:
+        return self.path / (adapter.WEIGHTS if (self.path / adapter.CONFIG).exists() else format.WEIGHTS)
 
-    def _checked_result(self) -> dict[str, Any] | None:
+    def result(self, form: type) -> dict[str, Any] | None:
+        """Returns the run's result, or None if it has not finished.
+
+        It raises if the saved weights are damaged, or if the result lacks the fields of the dataclass `form`.
+        """
+        return self.group.on_rank_zero(partial(self._checked_result, form))
+
+    def _checked_result(self, form: type) -> dict[str, Any] | None:
         if "result" not in self.record:
             return None
-        with open_tensors(self.path / format.WEIGHTS):  # The checkpoint is deleted only if the weights are intact.
+        try:
+            TypeAdapter(form).validate_json(json.dumps(self.record["result"]), strict=True)
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"]))
+            raise TarryError(
+                f"{self.path / RUN} is damaged (at {field} of its result); restore it from a copy"
+            ) from None
+        with open_tensors(self._weights_path()):  # The checkpoint is deleted only if the weights are intact.
             self.remove_temporary_files()
         logger.warning("%s has already finished", self.path)
         return self.record["result"]

@@ -1,7 +1,7 @@
 """`tarry.train`: train a model, calibrate its routers, and save it in a run folder."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,19 @@ import torch
 
 from tarry.checkpoint import format
 from tarry.checkpoint.conversion import converted, fit_added_parts
-from tarry.checkpoint.loading import load
+from tarry.checkpoint.loading import describe_source, load
 from tarry.checkpoint.model import Model, untrained
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths
 from tarry.devices import check_memory, choose_device
-from tarry.evaluation.budgets import budget_table
+from tarry.evaluation.budgets import BudgetRow, budget_table
 from tarry.model.config import ModelConfig
 from tarry.model.decoder import calibrate
 from tarry.settings import last_value
+from tarry.training.adapting import check_adaptable, save_adapters, train_adapters
+from tarry.training.best import warn_of_overfitting
 from tarry.training.costs import weight_memory
-from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.process_group import join_process_group
 from tarry.training.settings import DataSettings
@@ -40,6 +41,23 @@ from tarry.training.setup import (
 from tarry.training.trainer import Trainer, check_can_train
 
 
+@dataclass
+class StoredValidation:
+    loss: float
+    budget_requested: float | None
+    budget_realised: float
+
+
+@dataclass
+class StoredResult:
+    """What a finished run's record must hold, to be reported again."""
+
+    method: str
+    parameters: int
+    validation: StoredValidation
+    budgets: list[BudgetRow]
+
+
 def train(
     method: str | None = None,
     *,
@@ -53,12 +71,12 @@ def train(
     """Train a model, or fine-tune the model `start_from`; then calibrate and save it. Repeat the call to resume.
 
     `data` is files, or a task such as `task:addition`. By default it is the text that ships with Python.
-    Settings come as a mapping, as keywords, or both. Under `torchrun`, every process makes the same call.
-    Returns the run's result, which includes its `folder`.
+    With `lora=True`, only adapters are trained and saved. Settings come as a mapping, as keywords, or both.
+    Under `torchrun`, every process makes the same call. Returns the run's result, which includes its `folder`.
     """
     settings = {**(settings or {}), **more_settings}
     start_from = base_model_path(start_from, settings)
-    base = None if start_from is None else load(start_from, weights="float32", device="cpu")
+    base = None if start_from is None else _load_base(start_from, settings)
     pretrained = base is not None
     method = method or last_value(settings, "train.method", base.config.method if base else DEFAULT_METHOD)
     model_settings, train_settings, data_settings = parse_settings(method, settings, fine_tuning=pretrained)
@@ -66,8 +84,10 @@ def train(
     model = None if base is None else converted(base, method, model_settings, train_settings.seed)
     config = model.config if model else from_scratch_config(method, model_settings, train_settings, data_settings)
     length = train_settings.row_length(config.shape.context, FINE_TUNING_LENGTH if pretrained else config.shape.context)
-    if base is not None:
-        base.require_tokenizer()
+    if start_from is not None and base is not None and model is not None:
+        model.tokenizer = data_settings.with_chat_template(base.require_tokenizer())
+        if train_settings.lora:
+            check_adaptable(start_from, base, model)
     out = Path(out or f"runs/{config.method}")
 
     with join_process_group(train_settings.parallel, out, train_settings.device) as group:
@@ -84,26 +104,41 @@ def train(
             "text": group.on_rank_zero(lambda: source_identity(source, RunFolder.recorded_text_identity(out))),
             "start_from": base.fingerprint() if base else None,
             "train": train_settings.identity("method", "size"),
-            "data": data_settings.model_dump(),
+            "data": data_settings.model_dump(exclude={"encoding"}),
+            **data_settings.template_identity(model.tokenizer if model else None),
         } | config.values()
 
         with RunFolder.claim(out, identity, group) as folder:
-            if (result := folder.result()) is not None:
+            if (result := folder.result(StoredResult)) is not None:
                 return {"folder": str(folder.path)} | result
             if model is None:
                 tokenizer_files = group.on_rank_zero(partial(_tokenizer_files, folder, data_settings, config, source))
                 model = _new_model(config, Tokenizer(tokenizer_files), train_settings.seed)
             tokenizer = model.require_tokenizer()
+            sizes = length, train_settings.validation_tokens
             training_data = training_data_for(
-                folder, source, tokenizer, data_settings, length, train_settings.validation_tokens, progress
+                folder, source, tokenizer, data_settings, *sizes, progress, model.config.shape.vocab_size
             )
-            group.on_rank_zero(partial(format.save, folder.path, model, tokenizer, weights=False))
-            model.to(device)
-            if base is not None:
-                fit_added_parts(model, base, *training_data.calibration)
-            trainer = Trainer(model, partial(distinct_state, model), train_settings, training_data, folder, pretrained)
-            trainer.run(progress)
-            return {"folder": str(folder.path)} | group.on_rank_zero(partial(_finish, trainer, training_data, progress))
+            if start_from is not None and train_settings.lora:
+                trainer, adapters = train_adapters(model.to(device), train_settings, training_data, folder, progress)
+                save = partial(save_adapters, folder.path, model, adapters, start_from, train_settings.lora_alpha)
+            else:
+                save = partial(format.save, folder.path, model, tokenizer)
+                group.on_rank_zero(partial(save, weights=False))
+                model.to(device)
+                if base is not None:
+                    fit_added_parts(model, base, *training_data.calibration)
+                state = partial(distinct_state, model)
+                trainer = Trainer(model, state, train_settings, training_data, folder, pretrained)
+                trainer.run(progress)
+            return {"folder": str(folder.path)} | group.on_rank_zero(partial(_finish, trainer, save, progress))
+
+
+def _load_base(source: str | Path, settings: Mapping[str, Any]) -> Model:
+    """Adapters leave the weights alone, so those can stay narrow."""
+    trains_adapters = last_value(settings, "train.lora", "").lower() in ("true", "yes", "on", "1")
+    weights = describe_source(source).frozen_weights if trains_adapters else None
+    return load(source, weights=weights or "float32", device="cpu")
 
 
 def _tokenizer_files(
@@ -125,12 +160,14 @@ def _new_model(config: ModelConfig, tokenizer: Tokenizer, seed: int) -> Model:
     return model
 
 
-def _finish(trainer: Trainer, data: TrainingData, progress: bool) -> dict[str, Any]:
+def _finish(trainer: Trainer, save: Callable[[], None], progress: bool) -> dict[str, Any]:
     """Calibrate, save and evaluate the trained model, and return the run's result."""
-    model, folder, settings = trainer.model, trainer.folder, trainer.settings
+    model, folder, settings, data = trainer.model, trainer.folder, trainer.settings, trainer.data
     calibrate(model, *data.calibration, progress=progress)
-    trainer.validate(settings.steps)
-    format.save(folder.path, model, model.tokenizer)
+    if not settings.keep_best:
+        trainer.validate(settings.steps)
+        warn_of_overfitting(folder)
+    save()
 
     parameters = sum(weight.numel() for weight in model.parameters())
     timed_tokens = max(16, min(512, 4 * settings.steps, 10**10 // parameters))  # Timing stays short beside the run.
@@ -143,5 +180,7 @@ def _finish(trainer: Trainer, data: TrainingData, progress: bool) -> dict[str, A
         "validation": asdict(data.score(model, data.validation, None)),
         "budgets": [asdict(row) for row in table],
     }
+    if settings.keep_best:
+        result["kept_step"] = trainer.kept_step
     folder.finish(result)
     return result

@@ -4,6 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from tarry import limits
+from tarry.data.reading import ReadingSettings
 from tarry.errors import TarryError
 from tarry.settings import Settings
 
@@ -20,11 +22,9 @@ MAY_CHANGE_ON_RESUME = {
 }
 
 
-class DataSettings(Settings):
+class DataSettings(ReadingSettings):
     tokenizer: str = "bytes"
     """bytes; bpe, greedtok or greedtok-shortest (trained on the data, with vocab_size tokens); a folder or hub name."""
-    text_field: str = "text"
-    """The field or column that holds the text."""
     held_out: float = Field(default=0.05, gt=0, lt=1)
     """The fraction of the text that is held out for validation and calibration."""
     held_out_stretches: PositiveInt = 16
@@ -76,19 +76,22 @@ class StepSettings(Settings):
     """Held-out tokens for each validation. Calibration uses as many other held-out tokens."""
     checkpoint_every: PositiveInt = 100
     """Steps between checkpoints."""
+    keep_best: bool = False
+    """End with the weights that had the lowest validation loss, and not with the last."""
+
+    stored_if_changed = frozenset({"keep_best", "final_rate"})
 
     @model_validator(mode="after")
-    def _check_accumulation(self) -> Self:
+    def _check_steps(self) -> Self:
         if self.accumulation > self.batch_size:
             raise ValueError(f"accumulation {self.accumulation} exceeds batch_size {self.batch_size}; lower it")
+        if self.keep_best and not self.validate_every:
+            raise ValueError("keep_best has no validations to choose from; set validate_every above 0")
         return self
 
     def identity(self, *excluded: str) -> dict[str, Any]:
         """Returns the settings that decide what a run learns, and so must stay the same when it resumes."""
-        exclude = {*MAY_CHANGE_ON_RESUME, "start_from", *excluded}
-        if not self.final_rate:  # Run folders record final_rate only if it differs from the default.
-            exclude.add("final_rate")
-        return self.model_dump(exclude=exclude)
+        return self.model_dump(exclude={*MAY_CHANGE_ON_RESUME, "start_from", *excluded})
 
     def row_length(self, context: int, default: int) -> int:
         """Returns the sequence length to use for a model with this context."""
@@ -107,3 +110,19 @@ class TrainSettings(StepSettings):
     """The folder or hub name of a model to fine-tune."""
     size: str = "tiny"
     """The model's preset size: tiny, small, medium, 130m, 340m, 760m or 1.3b."""
+    lora: bool = False
+    """Train LoRA adapters on the frozen model of start_from, and save only those."""
+    lora_rank: PositiveInt = Field(default=8, le=limits.LORA_RANK)
+    """The rank of the adapters."""
+    lora_alpha: PositiveFloat = 16.0
+    """An adapter's output is scaled by lora_alpha / lora_rank."""
+
+    stored_if_changed = StepSettings.stored_if_changed | {"lora", "lora_rank", "lora_alpha"}
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        if not self.lora:
+            self.require_defaults("lora_rank", "lora_alpha", because="without lora")
+        else:
+            self.require_defaults("optimizer", because="on adapters, which AdamW trains")
+        return self

@@ -46,6 +46,8 @@ def parse_settings(
     by_section = split_into_sections(settings, settings_sections(method))
     train_settings = TrainSettings.parse(by_section.pop("train"))
     data_settings = DataSettings.parse(by_section.pop("data"))
+    if train_settings.lora and not fine_tuning:
+        raise TarryError("lora adapts a pretrained model; name one with --from")
     for name, section in (("size", train_settings), ("tokenizer", data_settings)):
         if fine_tuning and name in section.model_fields_set:
             raise TarryError(f"{name} is fixed by the model to start from; leave it out")
@@ -55,7 +57,7 @@ def parse_settings(
 def open_source(data: Paths, train_settings: TrainSettings, data_settings: DataSettings) -> Source:
     """Returns the text or the task that `data` names. With a task, settings that apply only to text are refused."""
     if (task := find_task(data)) is None:
-        return TextSource(data, data_settings.text_field) if data else PythonText()
+        return TextSource(data, data_settings) if data else PythonText()
     text_only = data_settings.model_fields_set - {"tokenizer"}
     text_only |= train_settings.model_fields_set & {"sequence_length"}
     if text_only:
@@ -90,7 +92,11 @@ def from_scratch_config(
 
 
 def tokenizer_for(settings: DataSettings, config: ModelConfig, source: Source) -> Tokenizer:
-    """Build, train or load the tokenizer that the settings name."""
+    """Build, train or load the tokenizer that the settings name, with any chat template that they name."""
+    return settings.with_chat_template(_named_tokenizer(settings, config, source))
+
+
+def _named_tokenizer(settings: DataSettings, config: ModelConfig, source: Source) -> Tokenizer:
     if settings.tokenizer == "bytes":
         return byte_tokenizer()
     if settings.tokenizer in TRAINERS and isinstance(source, TextSource):
@@ -109,6 +115,7 @@ def training_data_for(
     length: int,
     held_out_tokens: int,
     progress: bool,
+    vocab_size: int | None = None,
 ) -> TrainingData:
     if isinstance(source, Task):
         data = TrainingData.from_task(TaskRows(source, tokenizer), held_out_tokens)
@@ -123,5 +130,6 @@ def training_data_for(
         calibration_tokens=held_out_tokens,
         validation_tokens=held_out_tokens,
         progress=progress,
+        vocab_size=vocab_size,
     )
     return TrainingData.from_corpus(corpus)

@@ -26,6 +26,7 @@ from tarry.errors import TarryError
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.trace import Measure
 from tarry.progress import progress_bar
+from tarry.training.best import BestWeights
 from tarry.training.data import Objective, TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.optimizer import Optimizer, rate_factor, trains_in_bfloat16
@@ -35,6 +36,8 @@ from tarry.training.settings import StepSettings
 from tarry.training.tensorboard import require_summary_writer
 
 logger = logging.getLogger(__name__)
+
+OVERFITTING_EPOCHS, MIN_VALIDATIONS = 2, 5
 
 
 @dataclass
@@ -46,10 +49,12 @@ class Trainer:
     folder: RunFolder
     pretrained: bool = True  # A pretrained model gets lower default learning rates, and AdamW.
     title: str = "training"  # the label of the progress bar
+    is_frozen: bool = False  # whether only adapters train, so that the method's schedules and thresholds must stay
+    kept_step: int | None = None  # With `keep_best`, `run` sets it.
 
     def run(self, progress: bool) -> None:
         """Train to the last step, starting from the folder's checkpoint if it has one."""
-        settings, group = self.settings, self.folder.group
+        settings, group, validate_every = self.settings, self.folder.group, self._validation_interval()
         with closing(parallelise(group, self.model, settings.parallel)) as self._parallelism:
             steps_done = self._start_or_resume()
             with (
@@ -60,8 +65,8 @@ class Trainer:
                 for step in range(steps_done + 1, settings.steps + 1):
                     loss = self._step(step)
                     advance(step, f"loss {loss:.3f}")
-                    if settings.validate_every and step % settings.validate_every == 0 and step < settings.steps:
-                        group.on_rank_zero(partial(self.validate, step))
+                    if validate_every and step % validate_every == 0 and step < settings.steps:
+                        group.on_rank_zero(partial(self._validate_and_keep, step))
                     should_stop = any(group.gather(interrupted.is_set()))
                     if should_stop or step % settings.checkpoint_every == 0 or step == settings.steps:
                         self._save_checkpoint(step)
@@ -71,13 +76,30 @@ class Trainer:
             raise KeyboardInterrupt
         del self._parallelism, self._optimizer
         self.model.eval()
+        if settings.keep_best:
+            group.on_rank_zero(partial(self._validate_and_keep, settings.steps))
+            self.kept_step = group.on_every_rank(partial(BestWeights(self.folder).restore, self.checkpoint_state()))[0]
 
-    def validate(self, step: int) -> None:
+    def _validation_interval(self) -> int:
+        """By default, a short run that may overfit validates often enough to show it."""
+        settings = self.settings
+        may_overfit = settings.keep_best or settings.steps * settings.batch_size > OVERFITTING_EPOCHS * self.data.rows
+        if may_overfit and "validate_every" not in settings.model_fields_set:
+            return min(settings.validate_every, max(1, settings.steps // MIN_VALIDATIONS))
+        return settings.validate_every
+
+    def _validate_and_keep(self, step: int) -> None:
+        loss = self.validate(step)
+        if self.settings.keep_best:
+            BestWeights(self.folder).offer(step, loss, self.checkpoint_state())
+
+    def validate(self, step: int) -> float:
         score = self.data.score(self.model, self.data.validation, None)
         quality = {"validation_loss": score.loss}
         if score.accuracy is not None:
             quality["accuracy"] = score.accuracy
         self.folder.log(step=step, **quality, budget_realised=score.budget_realised, layers=score.layers)
+        return score.loss
 
     def _start_or_resume(self) -> int:
         """Build the optimiser, restore any checkpoint, and return the number of steps already done."""
@@ -107,14 +129,15 @@ class Trainer:
         rows = data.batch(step_index, settings.batch_size, settings.seed)
         measures: list[Measure] = []
         losses = accumulate_gradients(
-            self.model, rows, data.objective, settings, seed, stats, measures, self._parallelism
+            self.model, rows, data.objective, settings, seed, stats, measures, self._parallelism, data.loss_terms
         )
         gradient_norm = self._optimizer.clip()
         if not math.isfinite(sum(losses.values()) + gradient_norm):
             raise self._divergence_error("the loss or its gradient", step)
         self._optimizer.step(step_index)
-        with self._parallelism.full_weights():
-            self.model.after_step(step, settings.steps, measures)
+        with self._parallelism.full_weights():  # Under FSDP, this also gathers the weights for validation.
+            if not self.is_frozen:
+                self.model.after_step(step, settings.steps, measures)
 
         if stats is not None:
             tokens = len(rows) * data.row_length
@@ -165,6 +188,7 @@ def accumulate_gradients(
     stats: RoutingStats | None = None,
     measures: list[Measure] | None = None,
     parallelism: Parallelism | None = None,
+    loss_terms: Callable[[Tensor], int] = len,
 ) -> dict[str, float]:
     """Run a batch forward and backward, in micro-batches. Returns the loss and the unweighted auxiliary losses.
 
@@ -178,16 +202,16 @@ def accumulate_gradients(
     local_measures: list[Measure] = []
 
     def weighted_loss(micro_batch: Tensor) -> Tensor:
-        share = len(micro_batch) / len(rows)
+        share, loss_share = len(micro_batch) / len(rows), loss_terms(micro_batch) / loss_terms(rows)
         with torch.autocast(model.device.type, torch.bfloat16, enabled=use_bfloat16):
             loss, output = objective(model, micro_batch.to(model.device), seed)
-        local_losses["loss"] += loss.detach() * share
+        local_losses["loss"] += loss.detach() * loss_share
         for name, aux_loss in output.trace.losses().items():
             local_losses[f"{name}_loss"] += aux_loss.detach() * share
         if stats is not None:
             local_stats.add(output.trace)
         local_measures.extend(output.trace.measures)
-        return (loss + output.auxiliary_loss) * share
+        return loss * loss_share + output.auxiliary_loss * share
 
     micro_batches = parallelism.micro_batches(rows, settings.accumulation)
     for micro_batch in micro_batches:

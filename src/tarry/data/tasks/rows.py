@@ -1,4 +1,4 @@
-"""Encoding a task's examples as tensors [batch, time, (input, target)]. ABSENT marks padding and unscored targets."""
+"""Encoding a task's examples as paired rows [batch, time, (input, target)]."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,13 +6,11 @@ from random import Random
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.data.rows import ABSENT, stack_rows
 from tarry.data.tasks.task import UNSCORED, Example, Task
 from tarry.errors import TarryError
-
-ABSENT = -1
 
 
 class TaskRows:
@@ -27,7 +25,7 @@ class TaskRows:
             prefix = [(token, ABSENT) for token in self._tokenizer.start_ids]
             pairs = zip(map(self._token_id, example.text), map(self._token_id, targets), strict=True)
             rows.append(torch.tensor([*prefix, *pairs]))
-        return pad_sequence(rows, batch_first=True, padding_value=ABSENT)
+        return stack_rows(rows)
 
     def batch(self, step: int, size: int, seed: int) -> Tensor:
         """Draws new examples that depend only on the arguments, so a resumed run needs no state."""
@@ -52,8 +50,3 @@ class TaskRows:
         if token is None:
             raise TarryError(f"the tokenizer has no token for {character!r}, which {self.task.name} needs; use another")
         return token
-
-
-def inputs_of(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the input ids and their mask."""
-    return rows[..., 0], rows[..., 0] != ABSENT

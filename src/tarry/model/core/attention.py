@@ -23,21 +23,36 @@ QUERY_CHUNK = 512  # A mask for all queries at once would grow with the square o
 
 class Rotary(FullPrecision):
     frequencies: Tensor
+    window_frequencies: Tensor | None
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.amplitude = shape.rope_amplitude
         self.register_buffer("frequencies", _frequencies(shape), persistent=False)
+        theta = shape.window_rope_theta
+        in_windows = None if theta is None else _plain_frequencies(theta, shape.head_size)
+        self.register_buffer("window_frequencies", in_windows, persistent=False)
 
     def forward(self, position: Tensor) -> Tensor:
-        """position [tokens] -> [tokens, head_size]: the cosines, then the sines."""
-        angles = position.float().unsqueeze(-1) * self.frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.amplitude
+        """position [tokens] -> [tokens, head_size]: the cosines, then the sines. Any windowed layers' follow them."""
+        rotation = _cosines_and_sines(position, self.frequencies) * self.amplitude
+        if self.window_frequencies is None:
+            return rotation
+        return torch.cat([rotation, _cosines_and_sines(position, self.window_frequencies)], dim=-1)
+
+
+def _cosines_and_sines(position: Tensor, frequencies: Tensor) -> Tensor:
+    angles = position.float().unsqueeze(-1) * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+def _plain_frequencies(theta: float, head_size: int) -> Tensor:
+    return 1.0 / theta ** (2 * torch.arange(head_size // 2, dtype=torch.float32) / head_size)
 
 
 def _frequencies(shape: Shape) -> Tensor:
     index = torch.arange(shape.head_size // 2, dtype=torch.float32)
-    plain = 1.0 / shape.rope_theta ** (2 * index / shape.head_size)
+    plain = _plain_frequencies(shape.rope_theta, shape.head_size) / torch.tensor(shape.rope_divisors or 1.0)
     start, end = shape.rope_ramp
     match shape.rope_scaling:
         case "none":

@@ -1,9 +1,10 @@
-"""A pre-norm transformer block, and the base classes of the parts that methods put into it.
+"""A transformer block, and the base classes of the parts that methods put into it.
 
     x = x + mixer(norm(x))    the "mix" step: attention or a replacement for it
     x = x + ffn(norm(x))      the "feed_forward" step
 
 The pathway owns the residual connections, so it can change what each step reads and where its update goes.
+Some families also, or instead, normalise or scale each step's output.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from torch import Tensor, nn
 
 from tarry.model.core.context import ForwardContext
+from tarry.model.core.layers import scaled
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.settings import Settings
@@ -176,15 +178,30 @@ class FeedForward(BlockPart):
         raise NotImplementedError
 
 
+def input_norm(shape: Shape) -> nn.Module:
+    return nn.Identity() if shape.norms == "post" else nn.RMSNorm(shape.width, shape.norm_eps)
+
+
+def output_norm(shape: Shape) -> nn.RMSNorm | None:
+    return None if shape.norms == "pre" else nn.RMSNorm(shape.width, shape.norm_eps)
+
+
+def residual_update(output: Tensor, norm: nn.RMSNorm | None, scale: float) -> Tensor:
+    """What a step with this output adds to the residual stream."""
+    return scaled(output if norm is None else norm(output.to(norm.weight.dtype)), scale)
+
+
 class Block(nn.Module):
     def __init__(self, shape: Shape, layer: int, pathway: Pathway, mixer: Mixer, ffn: FeedForward) -> None:
         super().__init__()
         self.layer = layer
         self.pathway = pathway
-        self.mixer_norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.mixer_norm = input_norm(shape)
         self.mixer = mixer
-        self.ffn_norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.ffn_norm = input_norm(shape)
         self.ffn = ffn
+        self.mixer_output_norm, self.ffn_output_norm = output_norm(shape), output_norm(shape)
+        self.residual_scale = shape.residual_scale
 
     @property
     def macs(self) -> int:
@@ -208,7 +225,7 @@ class Block(nn.Module):
         if kv is None:
             tokens, kv = self._write_kv(tokens, normed, ctx)
         ctx.add_cost("block_macs", tokens.layout, self.mixer.mix_macs)
-        update = self.mixer(normed, tokens, kv, ctx)
+        update = residual_update(self.mixer(normed, tokens, kv, ctx), self.mixer_output_norm, self.residual_scale)
         update = ctx.apply_hook(tokens.layout, mix_update=update)["mix_update"]
         return self.pathway.write(tokens, "mix", update, ctx)
 
@@ -217,7 +234,7 @@ class Block(nn.Module):
         tokens = self.pathway.before_step(tokens, "feed_forward", ctx)
         normed = self.ffn_norm(self.pathway.read(tokens, "feed_forward"))
         ctx.add_cost("block_macs", tokens.layout, self.ffn.macs)
-        update = self.ffn(normed, tokens, ctx)
+        update = residual_update(self.ffn(normed, tokens, ctx), self.ffn_output_norm, self.residual_scale)
         update = ctx.apply_hook(tokens.layout, feed_forward_update=update)["feed_forward_update"]
         return self.pathway.write(tokens, "feed_forward", update, ctx)
 
@@ -227,8 +244,10 @@ class Block(nn.Module):
         tokens = self.pathway.before_step(tokens, "mix", ctx)
         return self._write_kv(tokens, self.mixer_norm(self.pathway.read(tokens, "mix")), ctx)
 
-    def output_maps(self) -> list[nn.Linear]:
-        """The linear layers that write to the residual stream, which by convention are named `output`."""
+    def output_maps(self) -> list[nn.Linear] | list[nn.RMSNorm]:
+        """The layers that write to the residual stream. By convention, such a linear layer is named `output`."""
+        if self.mixer_output_norm and self.ffn_output_norm:
+            return [self.mixer_output_norm, self.ffn_output_norm]
         return [part for name, part in self.named_modules() if isinstance(part, nn.Linear) and name.endswith(".output")]
 
     def _write_kv(self, tokens: Tokens, normed: Tensor, ctx: ForwardContext) -> tuple[Tokens, Any]:

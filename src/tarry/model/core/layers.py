@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
@@ -119,6 +120,25 @@ class Embedding(_Matrix, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input) if self.scales is None else quantized_embedding(input, self.weight, self.scales)
+
+
+def gated(gate: Tensor, values: Tensor, activation: str) -> Tensor:
+    """The neurons of SwiGLU, or of GeGLU."""
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * values
+
+
+def scaled(x: Tensor, scale: float) -> Tensor:
+    """A scale of 1, which most models have, costs nothing."""
+    return x if scale == 1 else x * scale
+
+
+class ScaledRMSNorm(nn.RMSNorm):
+    def __init__(self, width: int, eps: float, scale: float) -> None:
+        super().__init__(width, eps)
+        self.scale = scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        return scaled(super().forward(x), self.scale)
 
 
 @torch.no_grad()

@@ -50,6 +50,31 @@ class Shape(Settings):
     """Where stretching fades in: in wavelengths for llama3, in frequency indices for yarn."""
     rope_amplitude: PositiveFloat = 1.0
     """Scale of rotated queries and keys."""
+    rope_divisors: tuple[PositiveFloat, ...] = ()
+    """A divisor for each rotary frequency, as in LongRoPE."""
+    window_rope_theta: PositiveFloat | None = None
+    """If set, layers with a window have this base, and no stretching."""
+    nope_layers: tuple[NonNegativeInt, ...] = ()
+    """Layers without rotary positions, counting from 0."""
+    norms: Literal["pre", "post", "both"] = "pre"
+    """Whether attention and the feed-forward network have a norm on their input, their output, or both."""
+    qk_norm_over: Literal["head", "projection"] = "head"
+    """Whether qk_norm takes each head alone, or all of them together."""
+    activation: Literal["silu", "gelu-tanh"] = "silu"
+    """The gate of the feed-forward network."""
+    embedding_scale: PositiveFloat = 1.0
+    """Multiplies the embeddings."""
+    attention_scale: PositiveFloat | None = None
+    """Multiplies softmax attention's scores; by default, one over the root of head_size."""
+    residual_scale: PositiveFloat = 1.0
+    """Multiplies every update to the residual stream."""
+    logit_scale: PositiveFloat = 1.0
+    """Multiplies the logits."""
+
+    stored_if_changed = frozenset(
+        {"rope_divisors", "window_rope_theta", "nope_layers", "norms", "qk_norm_over", "activation"}
+        | {"embedding_scale", "attention_scale", "residual_scale", "logit_scale"}
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -69,6 +94,12 @@ class Shape(Settings):
             raise ValueError(f"head_size {self.head_size} is odd, but rotary positions rotate pairs; make it even")
         if self.windows and len(self.windows) != self.layers:
             raise ValueError(f"windows has {len(self.windows)} entries; give one for each of {self.layers} layers")
+        if self.rope_divisors and len(self.rope_divisors) != self.head_size // 2:
+            raise ValueError(f"rope_divisors has {len(self.rope_divisors)} entries; give {self.head_size // 2}")
+        if max(self.nope_layers, default=0) >= self.layers:
+            raise ValueError(f"nope_layers cannot be {list(self.nope_layers)}; give some of 0 to {self.layers - 1}")
+        if not self.qk_norm:
+            self.require_defaults("qk_norm_over", because="without qk_norm")
         if self.rope_scaling == "none":
             self.require_defaults("rope_factor", "rope_ramp", because="without rope_scaling")
         elif self.rope_scaling != "linear" and self.rope_ramp[0] >= self.rope_ramp[1]:

@@ -17,14 +17,13 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, FullPrecision, ParameterGroup, Part
+from tarry.model.core.block import Block, FullPrecision, ParameterGroup, Part, input_norm, output_norm, residual_update
 from tarry.model.core.context import ForwardContext, Past
-from tarry.model.core.layers import Linear
+from tarry.model.core.layers import Linear, gated
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
 from tarry.model.core.trace import linear_macs
@@ -100,14 +99,19 @@ class NarrowStandIn(Part):
 
     def __init__(self, shape: Shape, neurons: int) -> None:
         super().__init__()
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.norm = input_norm(shape)
         self.gate = Linear(shape.width, neurons, shape.ffn_bias)
         self.up = Linear(shape.width, neurons, shape.ffn_bias)
         self.output = Linear(neurons, shape.width, bias=True)
+        self.output_norm, self.residual_scale = output_norm(shape), shape.residual_scale
+        self.activation = shape.activation
 
     def forward(self, hidden: Tensor) -> Tensor:
         normed = self.norm(hidden)
-        return self.output(F.silu(self.gate(normed)) * self.up(normed))
+        return self.update_of(self.output(gated(self.gate(normed), self.up(normed), self.activation)))
+
+    def update_of(self, output: Tensor) -> Tensor:
+        return residual_update(output, self.output_norm, self.residual_scale)
 
 
 class SkippableStep(Part):
@@ -118,6 +122,7 @@ class SkippableStep(Part):
     def __init__(self, shape: Shape, settings: PredictiveSettings, block: Block, step: Step, index: int) -> None:
         super().__init__()
         self.settings, self.layer, self.step, self.index = settings, block.layer, step, index
+        self.norm_eps = shape.norm_eps
         neurons = max(1, round(settings.stand_in_width * shape.ffn_width))
         self.stand_in = ConstantStandIn(shape) if step == "mix" else NarrowStandIn(shape, neurons)
         self.router = settings.router_type()(shape, settings.settings_of_router())

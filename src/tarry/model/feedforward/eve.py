@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from tarry.model.core.block import FeedForward, FullPrecision, ParameterGroup
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.history import ema
-from tarry.model.core.layers import Linear
+from tarry.model.core.layers import Linear, gated
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import linear_macs
@@ -146,6 +146,7 @@ class Eve(FeedForward):
         self.memory = UnitMemory(units) if settings.memory else None
         self.prior = Prior(units, settings.memory) if settings.learned_prior and stochastic else None
         self.controllers = Controllers(settings, units) if stochastic else None
+        self.activation = shape.activation
         self.macs, self.needs_data_init = linear_macs(self), self.scale is not None
 
     def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
@@ -174,7 +175,7 @@ class Eve(FeedForward):
             return self.mean(hidden).float(), None if self.log_sigma is None else self.log_sigma(hidden).float()
         assert self.gate is not None
         assert self.scale is not None
-        neurons = (F.silu(self.gate(normed)) * self.up(normed)).float()
+        neurons = gated(self.gate(normed), self.up(normed), self.activation).float()
         if ctx.data_init and self.needs_data_init and ctx.site.repeat == 0:
             sizes = self.scale.fit(neurons)
             if self.unit_log_sigma is not None:

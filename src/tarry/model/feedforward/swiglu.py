@@ -1,11 +1,10 @@
 """The gated feed-forward network of the Llama family."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.model.core.block import FeedForward
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.layers import Linear
+from tarry.model.core.layers import Linear, gated
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
@@ -18,10 +17,10 @@ class SwiGLU(FeedForward):
         self.gate = Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.up = Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.output = Linear(shape.ffn_width, shape.width, shape.ffn_bias)
-        self.macs = linear_macs(self)
+        self.macs, self.activation = linear_macs(self), shape.activation
 
     def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
         return self.output(self.neurons(normed))
 
     def neurons(self, normed: Tensor) -> Tensor:
-        return F.silu(self.gate(normed)) * self.up(normed)
+        return gated(self.gate(normed), self.up(normed), self.activation)

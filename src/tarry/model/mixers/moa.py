@@ -54,7 +54,7 @@ class MixtureOfAttention(KeyValueMixer):
 
     def __init__(self, shape: Shape, settings: MoaSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)
-        self.add_keys_and_values(shape)
+        self.add_keys_and_values(shape, query_heads=shape.kv_heads)
         count, active = settings.attention_experts, settings.active_attention_experts
         self.router = ExpertRouter(shape.width, count, active, "attention_balance", settings.attention_balance_loss)
         self.experts = nn.ModuleList(AttentionExpert(shape) for _ in range(count))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tarry.model.core.attention import KVViews, attend, attention_shares, rotate, write_kv
 from tarry.model.core.block import Mixer
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.layers import Linear
+from tarry.model.core.layers import Linear, scaled
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
@@ -24,13 +24,19 @@ class KeyValueMixer(Mixer):
         super().__init__(shape, settings, layer)
         self.head_size = shape.head_size
         self.window = shape.windows[layer] if shape.windows else 0
+        self.rotates = self.rotates and layer not in shape.nope_layers
+        self.query_scale = shape.attention_scale * shape.head_size**0.5 if shape.attention_scale else 1.0
+        start = shape.head_size if self.window and shape.window_rope_theta else 0
+        self.rotation_columns = slice(start, start + shape.head_size) if shape.window_rope_theta else None
 
-    def add_keys_and_values(self, shape: Shape) -> None:
+    def add_keys_and_values(self, shape: Shape, query_heads: int | None = None) -> None:
         """This is not in `__init__`, because the order in which layers are added decides what a seed draws."""
         self.key = Linear(shape.width, shape.kv_heads * shape.head_size, shape.qkv_bias)
         self.value = Linear(shape.width, shape.kv_heads * shape.head_size, shape.qkv_bias)
-        self.query_norm = nn.RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else None
-        self.key_norm = nn.RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else None
+        heads = (query_heads or shape.heads, shape.kv_heads) if shape.qk_norm_over == "projection" else (1, 1)
+        self.query_norm, self.key_norm = (
+            nn.RMSNorm(count * shape.head_size, shape.norm_eps) if shape.qk_norm else None for count in heads
+        )
         self.kv_macs = linear_macs(self.key, self.value)
 
     def values(self, normed: Tensor) -> Tensor:
@@ -47,6 +53,7 @@ class KeyValueMixer(Mixer):
     def attend(self, projected: Tensor, tokens: Tokens, kv: KVViews, ctx: ForwardContext) -> Tensor:
         """Queries [tokens, heads * head_size], before their norm and rotation -> the result, of the same shape."""
         queries = self.split_heads(projected, self.query_norm, tokens)
+        queries = scaled(queries, self.query_scale)
         mixed, key_counts = attend(queries, tokens.layout, kv, self.window)
         ctx.add_cost("attention_macs", tokens.layout, 2 * projected.shape[1], times=key_counts)
         if ctx.hook and len(kv) > 1:  # It costs a second attention, so it runs only for an analysis.
@@ -54,10 +61,12 @@ class KeyValueMixer(Mixer):
         return mixed.flatten(1)
 
     def split_heads(self, projected: Tensor, norm: nn.RMSNorm | None, tokens: Tokens) -> Tensor:
-        heads = projected.unflatten(-1, (-1, self.head_size))
         if norm is not None:
-            heads = norm(heads.to(norm.weight.dtype))
-        return rotate(heads, tokens.state["rotation"]) if self.rotates else heads
+            projected = norm(projected.unflatten(-1, (-1, *norm.normalized_shape)).to(norm.weight.dtype)).flatten(-2)
+        heads, rotation = projected.unflatten(-1, (-1, self.head_size)), tokens.state["rotation"]
+        if not self.rotates:
+            return heads
+        return rotate(heads, rotation if self.rotation_columns is None else rotation[:, self.rotation_columns])
 
 
 class SoftmaxAttention(KeyValueMixer):

@@ -4,6 +4,7 @@ A rule gets the tape, the operation's real result on the example, and the operat
 result's Value on the tape, or one for each of several results.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -63,7 +64,6 @@ for _op in (
     Op.ABS,
     Op.COS,
     Op.EXP,
-    Op.GELU,
     Op.LOG,
     Op.RELU,
     Op.SIGMOID,
@@ -87,6 +87,19 @@ for _op, _names, _swapped_names in (
 ):
     lowers(*_names)(partial(_binary, _op))
     lowers(*_swapped_names)(partial(_swapped, _op))
+
+
+@lowers("gelu")
+def _gelu(tape: Tape, result: Tensor, x: Tensor, approximate: str = "none") -> Value:
+    if approximate == "none":
+        return _unary(Op.GELU, tape, result, x)
+    # x (1 + tanh(u)) / 2 is x sigmoid(2 u), with u = sqrt(2 / π) (x + 0.044715 x³).
+    value, gain = tape.value(x), 2 * math.sqrt(2 / math.pi)
+    constant, cubic = (_broadcast(tape, c, result.shape, value.group != ONCE) for c in (gain, 0.044715 * gain))
+    inner = value
+    for op, operand in ((Op.MULTIPLY, value), (Op.MULTIPLY, cubic), (Op.ADD, constant), (Op.MULTIPLY, value)):
+        inner = tape.compute(op, value.width, inner, operand)
+    return tape.compute(Op.MULTIPLY, value.width, tape.compute(Op.SIGMOID, value.width, inner), value)
 
 
 @lowers("__or__")

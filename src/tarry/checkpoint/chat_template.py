@@ -1,0 +1,90 @@
+"""Renders conversations with a model's chat template, as transformers does. Templates run in Jinja's sandbox."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from tarry.checkpoint.tokenizer import CHAT_TEMPLATE, GENERATION_CONFIG, TOOL_TEMPLATE, Tokenizer
+from tarry.errors import TarryError, first_line
+from tarry.files import json_bytes
+
+Message = Mapping[str, Any]
+
+PLAIN_TEMPLATE = (  # It needs no tokens but the BOS and the EOS, so any model can learn it.
+    "{{ bos_token }}{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+# Unicode reserves these code points for a program's own use, so no text has them.
+PLACEHOLDER, GENERATION_START, GENERATION_END = "\ufdd0", "\ufdd1", "\ufdd2"
+
+
+def chat_prompt(tokenizer: Tokenizer, message: str, system: str | None) -> str:
+    """The conversation up to the start of the model's answer."""
+    turns = (("system", system), ("user", message))
+    messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+    return render(tokenizer, messages, add_generation_prompt=True)
+
+
+def render(tokenizer: Tokenizer, messages: Sequence[Message], marks_generation: bool = False, **variables: Any) -> str:
+    """`variables` are the template's, such as `tools`. `marks_generation` brackets any `{% generation %}` blocks."""
+    source = template_source(tokenizer, has_tools=variables.get("tools") is not None)
+    defaults = {"add_generation_prompt": False, "tools": None, "documents": None, **tokenizer.special_tokens}
+    try:
+        return _compile(source, marks_generation).render({**defaults, **variables, "messages": messages})
+    except Exception as error:  # A template is a program, and may raise anything.
+        cause = first_line(error)
+        raise TarryError(f"the model's chat template failed ({cause}); change the messages or the template") from error
+
+
+def template_source(tokenizer: Tokenizer, has_tools: bool = False) -> str:
+    templates = tokenizer.chat_templates
+    if not (source := (has_tools and templates.get("tool_use")) or templates.get("default")):
+        raise TarryError(
+            "this model has no chat template; use an instruct model, or train one with chat_template set to "
+            "plain, a .jinja file or a model that has one"
+        )
+    return source
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str, marks_generation: bool) -> Any:
+    from jinja2 import TemplateError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(reason: str) -> NoReturn:
+        raise TemplateError(reason)
+
+    def to_json(value: Any, **options: Any) -> str:  # Jinja's own filter would escape for HTML.
+        return json.dumps(value, **{"ensure_ascii": False, **options})
+
+    def generation(text: str) -> str:
+        return GENERATION_START + text + GENERATION_END if marks_generation else text
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters |= {"tojson": to_json, "generation": generation}
+    environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    return environment.from_string(
+        GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source)
+    )
+
+
+def with_template(tokenizer: Tokenizer, source: str) -> Tokenizer:
+    """The tokenizer with another template. The token with which that ends an answer also ends a generation."""
+    files = {name: content for name, content in tokenizer.files.items() if name != TOOL_TEMPLATE}
+    changed = Tokenizer(files | {CHAT_TEMPLATE: source.encode()})
+    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
+    ending = changed.encode(render(changed, messages).rpartition(PLACEHOLDER)[2].strip(), start=False)[:1]
+    if not ending or changed.token_bytes(ending[0]):
+        raise TarryError(
+            "this chat template ends an answer with no special token of this model, so its answers would never stop; "
+            "end them with {{ eos_token }}, or set chat_template to plain"
+        )
+    generation_config = changed.generation_config | {"eos_token_id": sorted({*changed.stop_ids, *ending})}
+    return Tokenizer(changed.files | {GENERATION_CONFIG: json_bytes(generation_config)})

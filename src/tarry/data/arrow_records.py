@@ -1,0 +1,62 @@
+"""Reading the records of Parquet, and of the Arrow files that `datasets` and pandas save."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from tarry.data.conversations import Record
+from tarry.data.records import Fields, RecordReader
+from tarry.data.text_file import BLOCK, NotTextError, check_unpacked_size
+from tarry.errors import TarryError, first_line
+
+ROWS_AT_ONCE = 64
+
+
+class ArrowReader(RecordReader):
+    unit = "row"
+
+    def __init__(self, path: Path, fields: Fields, may_guess: bool) -> None:
+        super().__init__(path, fields, may_guess)
+        self._path, self._size = path, path.stat().st_size
+        self._columns: list[str] | None = None
+        with self._open() as (names, _):
+            self.choose_fields()
+        if not self.has_conversations:
+            if missing := self.missing_fields(names):
+                raise NotTextError(f"{path}: {missing}")
+            self._columns = self.columns(names)
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        with self._open() as (_, batches):
+            characters = 0
+            for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+                # Parquet stores a repeated value once, so the sizes in its metadata can be far too small.
+                characters += sum(len(str(value)) for value in record.values())
+                check_unpacked_size(self._path, self._size, characters)
+                yield number, record
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[list[str], Iterator[Any]]]:
+        """Yields the columns' names, and batches of rows."""
+        from pyarrow import ArrowException, ipc, parquet
+
+        kind = "Parquet" if self._path.suffix.lower() == ".parquet" else "Arrow"
+        try:
+            with self._path.open("rb") as file:
+                if kind == "Parquet":
+                    table = parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
+                    groups = map(table.metadata.row_group, range(table.num_row_groups))
+                    check_unpacked_size(self._path, self._size, sum(group.total_byte_size for group in groups))
+                    batches = table.iter_batches(ROWS_AT_ONCE, columns=self._columns, use_threads=False)
+                    yield table.schema_arrow.names, batches
+                elif file.peek(6).startswith(b"ARROW1"):
+                    table = ipc.open_file(file)
+                    yield table.schema.names, map(table.get_batch, range(table.num_record_batches))
+                else:
+                    table = ipc.open_stream(file)
+                    yield table.schema.names, table
+        except (ArrowException, OSError, UnicodeDecodeError) as error:
+            cause = first_line(error).split(". ")[0]
+            raise TarryError(f"{self._path} is not whole {kind} ({cause}); restore it or download it again") from error

@@ -1,0 +1,46 @@
+"""The two forms of a row of ids, and the batch that a model gets from either.
+
+A row of plain text is [time + 1], and every id but the first is a target. A row of a conversation or a task is
+[time, 2], with an input and its target side by side. ABSENT marks padding, and targets that are not scored.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+ABSENT = -1
+
+
+class Batch(NamedTuple):
+    ids: Tensor  # [batch, time], ABSENT at padding
+    mask: Tensor | None  # None for plain text
+    targets: Tensor  # [scored tokens]
+    is_scored: Tensor | None  # [batch, time]; None if every token is
+
+    @staticmethod
+    def of(rows: Tensor) -> "Batch":
+        if rows.ndim == 2:
+            return Batch(rows[:, :-1], None, rows[:, 1:].flatten(), None)
+        ids, targets = rows.unbind(2)
+        return Batch(ids, ids != ABSENT, targets[targets != ABSENT], targets != ABSENT)
+
+    def scored(self, values: Tensor) -> Tensor:
+        """[batch, time, ...] -> [scored tokens, ...]."""
+        return values.flatten(0, 1) if self.is_scored is None else values[self.is_scored.to(values.device)]
+
+
+def paired_row(ids: Tensor, is_scored: Tensor) -> Tensor:
+    """Both are [time + 1]."""
+    return torch.stack([ids[:-1], ids[1:].where(is_scored[1:], ABSENT)], dim=1)
+
+
+def stack_rows(rows: Sequence[Tensor]) -> Tensor:
+    return pad_sequence(list(rows), batch_first=True, padding_value=ABSENT)
+
+
+def inputs_of(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the input ids of paired rows, and their mask."""
+    return rows[..., 0], rows[..., 0] != ABSENT

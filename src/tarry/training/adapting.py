@@ -1,0 +1,90 @@
+"""`tarry train --lora`: trains adapters on a frozen model, and saves them for PEFT."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tarry.checkpoint import adapter, format
+from tarry.checkpoint.loading import THRESHOLDS_PREFIX, describe_source
+from tarry.checkpoint.model import Model
+from tarry.checkpoint.tensors import distinct_state, write_tensors
+from tarry.data.rows import Batch
+from tarry.errors import TarryError
+from tarry.files import atomic_write
+from tarry.model.core.shape import Shape
+from tarry.model.output import Output
+from tarry.training.data import TrainingData
+from tarry.training.folder import RunFolder
+from tarry.training.lora import LoRALinear, lora_adapters
+from tarry.training.settings import TrainSettings
+from tarry.training.trainer import Trainer
+
+ACTIVATION_BYTES = 3 * 10**9  # Unless `accumulation` is set, a batch is split so that a pass keeps about this much.
+
+
+def check_adaptable(source: str | Path, base: Model, model: Model) -> None:
+    if describe_source(source).adapter:
+        raise TarryError(f"{source} has an adapter already, and PEFT loads one at a time; export it, and adapt that")
+    if model.config != base.config:
+        raise TarryError("an adapter changes only a model's linear layers; leave out the method and its settings")
+
+
+def causal_forward(model: Model, batch: Batch, seed: int) -> Output:
+    """The routers are frozen, so adapters learn under the routing that they will meet, which is the default budget's.
+
+    Channel routing has no fast backward pass, and its worth hardly changes, so it trains at budget 1.
+    """
+    budget = 1 if model.depth.decides_per_channel else None
+    return model(batch.ids, batch.mask, budget=budget, logits="none", routing="causal", seed=seed)
+
+
+def with_accumulation(settings: TrainSettings, shape: Shape, row_length: int, processes: int) -> TrainSettings:
+    if "accumulation" in settings.model_fields_set or settings.activation_checkpointing:
+        return settings
+    rows = -(-settings.batch_size // processes)
+    token_bytes = 4 * shape.layers * (4 * shape.ffn_width + 12 * shape.width)
+    return settings.model_copy(
+        update={"accumulation": min(rows, 1 + rows * row_length * token_bytes // ACTIVATION_BYTES)}
+    )
+
+
+def train_adapters(
+    model: Model, settings: TrainSettings, data: TrainingData, folder: RunFolder, progress: bool
+) -> tuple[Trainer, dict[str, adapter.LoRAWeights]]:
+    """Returns the adapters, in bfloat16, as they are also merged into the model."""
+    settings = with_accumulation(settings, model.config.shape, data.row_length, folder.group.size)
+    data = replace(data, objective=partial(data.objective, forward=causal_forward))  # type: ignore[call-arg]
+    model.requires_grad_(False)
+    with lora_adapters(model, settings.lora_rank, settings.lora_alpha, settings.learning_rate, settings.seed) as layers:
+        trainer = Trainer(model, partial(_trainable_state, layers), settings, data, folder, is_frozen=True)
+        trainer.run(progress)
+        with torch.no_grad():
+            for weight in _trainable_state(layers).values():
+                weight.copy_(weight.bfloat16())
+    weights = {
+        name: adapter.LoRAWeights(x.down.detach().bfloat16(), x.up.detach().bfloat16()) for name, x in layers.items()
+    }
+    return trainer, weights
+
+
+def _trainable_state(layers: Mapping[str, LoRALinear]) -> dict[str, Tensor]:
+    return {
+        f"{name}.{role}": getattr(layer, role).detach() for name, layer in layers.items() for role in ("down", "up")
+    }
+
+
+def save_adapters(
+    folder: Path, model: Model, layers: Mapping[str, adapter.LoRAWeights], source: str | Path, alpha: float
+) -> None:
+    """The base is named by its absolute path, or by its hub name."""
+    local = Path(source).expanduser()
+    if thresholds := {name: x for name, x in distinct_state(model).items() if name.startswith(THRESHOLDS_PREFIX)}:
+        with atomic_write(folder / adapter.THRESHOLDS) as temporary:
+            write_tensors(temporary, thresholds)
+    format.write_folder(folder, model.require_tokenizer().files, None)
+    base = str(local.resolve() if local.is_dir() else source)
+    adapter.write_adapter(folder, base, describe_source(source).family, layers, alpha)
