@@ -183,7 +183,7 @@ def test_a_stopped_fit_resumes_to_the_same_model(dense, prose, model, tmp_path, 
 
     for module, stage, finished in (
         (channels, "protection_factors", "mean_squares"),
-        (default_budget, "token_losses", "protection_factors"),
+        (default_budget.TokenLosses, "at", "protection_factors"),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(module, stage, crash)

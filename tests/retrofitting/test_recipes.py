@@ -7,7 +7,7 @@ from helpers import ROOT, CrashError, as_flags, contents, sentencepiece_like, ti
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.evaluation.scoring import score_rows, token_losses
+from tarry.evaluation.scoring import score_rows
 from tarry.model import registry
 from tarry.retrofitting import default_budget, predictive, prune, sensitivity
 from tarry.training import lora
@@ -135,18 +135,32 @@ def test_a_plugins_router_is_trained_in_place_of_the_probe(retrofit, monkeypatch
     )
 
 
+def recording_scorer(seen):
+    return lambda model, rows, budget, losses: (
+        seen.append((rows, budget)) or score_rows(model, rows, budget, losses=losses)
+    )
+
+
+def test_no_budget_is_scored_twice(retrofit, monkeypatch):
+    seen = []
+    monkeypatch.setattr(default_budget, "MIN_TOKENS", 1024)
+    monkeypatch.setattr(default_budget, "score_rows", recording_scorer(seen))
+    result = retrofit(max_loss="5%", keys="drop")[1]
+    assert len({budget for _, budget in seen}) == len(seen) > len(result["budgets"])
+
+
 def test_max_loss_makes_the_lowest_budget_within_it_the_default_without_a_new_fit(retrofit, monkeypatch):
     assert retrofit(keys="drop")[0].default_budget == 1
     seen = []
     monkeypatch.delattr(predictive, "_fit_step")
     monkeypatch.setattr(default_budget, "MIN_TOKENS", 1024)
-    monkeypatch.setattr(default_budget, "token_losses", lambda *args: seen.append(args[1]) or token_losses(*args))
+    monkeypatch.setattr(default_budget, "score_rows", recording_scorer(seen))
     model, result = retrofit(max_loss="5%", keys="drop")
     default, limit = model.default_budget, 1.05 * result["budgets"][0]["perplexity"]
     assert 0.3 < default == result["default_budget"] < 1
 
     def upper_bound(budget):
-        losses, unrouted = (token_losses(model, seen[0], each) for each in (budget, 1))
+        losses, unrouted = (default_budget.TokenLosses().at(model, seen[0][0], each) for each in (budget, 1))
         return float(losses.mean() + 2 * (losses - unrouted).std() / len(losses) ** 0.5)
 
     assert upper_bound(default) <= math.log(limit) < upper_bound(default - 0.01)

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from tarry import limits
-from tarry.data.conversations import MESSAGE_FIELDS, Record, conversation_fields
+from tarry.data.conversations import Record, conversation_fields
 from tarry.data.reading import DEFAULT_FIELD
 from tarry.data.records import CONVERSATION_FIELD, SAMPLE_RECORDS, Fields, RecordReader, common_names, matching_names
 from tarry.data.text_file import NotTextError, TextFile

@@ -24,7 +24,7 @@ BLOCK = 1 << 20
 SAMPLE_BLOCK = 1 << 12
 SHORT_LINE = 32  # bytes
 ENCODINGS = ["utf_8", "cp1252", "utf_8_sig", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]  # in order of preference
-MAY_BE_GARBLED = "damage or another encoding would garble its text: set encoding, or save the file as UTF-8"
+MAY_BE_GARBLED = "if it is damaged or in another encoding, its text is garbled: set encoding, or save the file as UTF-8"
 DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
 ZSTD_MAGIC = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd writes the second
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as errors="surrogateescape" gives it

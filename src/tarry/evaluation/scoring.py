@@ -29,8 +29,9 @@ def score_rows(
     seed: int = 0,
     tap: Hook | None = None,
     progress: bool = False,
+    losses: list[float] | None = None,
 ) -> Evaluation:
-    """Scores every target of each row, given the tokens before it."""
+    """Scores every target of each row, given the tokens before it. Each target's loss is appended to `losses`."""
     totals, tokenizer = EvaluationTotals(model, budget, routing), model.tokenizer
     head = model.head_at(budget) if routing == "causal" else model.head
     with progress_bar("scoring", None, show=progress) as advance:
@@ -39,24 +40,13 @@ def score_rows(
                 batch.ids, batch.mask, budget=budget, logits="none", hold=hold, seed=seed, routing=routing, tap=tap
             )
             hidden, targets = batch.scored(output.hidden), batch.targets.to(model.device)
-            chunk_losses = [  # the logits of a whole batch would take too much memory
-                float(F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="sum"))
-                for chunk in chunks(len(hidden), model.head.out_features, hidden.device)
-            ]
-            totals.add(output, len(hidden), sum(chunk_losses))
+            batch_losses: list[float] = []
+            for chunk in chunks(len(hidden), model.head.out_features, hidden.device):  # All logits would not fit.
+                batch_losses += F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none").tolist()
+            totals.add(output, len(hidden), sum(batch_losses))
+            if losses is not None:
+                losses += batch_losses
             if tokenizer:
                 totals.text_bytes += sum(len(tokenizer.token_bytes(token)) for token in targets.tolist())
             advance(totals.scored_tokens, f"tokens, loss {totals.loss_sum / totals.scored_tokens:.3f}")
     return totals.result()
-
-
-@torch.no_grad()
-def token_losses(model: Model, rows: Iterable[Tensor], budget: float) -> Tensor:
-    """[tokens]: the losses that `score_rows` takes the mean of."""
-    head, losses = model.head_at(budget), []
-    for batch in map(Batch.of, batches(rows)):
-        hidden = batch.scored(model(batch.ids, batch.mask, budget=budget, logits="none", routing="causal").hidden)
-        targets = batch.targets.to(model.device)
-        for chunk in chunks(len(hidden), model.head.out_features, hidden.device):
-            losses += F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none").tolist()
-    return torch.tensor(losses, dtype=torch.float64)

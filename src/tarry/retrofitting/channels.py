@@ -19,7 +19,7 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tarry.checkpoint.conversion import converted, with_method
 from tarry.checkpoint.loading import describe_source, load

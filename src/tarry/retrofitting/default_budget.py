@@ -5,10 +5,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.evaluation.scoring import token_losses
+from tarry.evaluation.results import Evaluation
+from tarry.evaluation.scoring import score_rows
 from tarry.training.data import count_targets
 
 logger = logging.getLogger(__name__)
@@ -17,7 +19,25 @@ MIN_TOKENS = 2048  # In fewer, the rare tokens that a low budget ruins may not o
 STANDARD_ERRORS = 2  # A budget's loss must stay within the limit with this margin added.
 
 
-def lowest_budget_within(max_loss: float, model: Model, rows: Tensor, table: Sequence[Mapping[str, Any]]) -> float:
+class TokenLosses:
+    """One model's loss on each held-out token, by budget, so that the search repeats no pass of the budget table."""
+
+    def __init__(self) -> None:
+        self._by_budget: dict[float | None, list[float]] = {}
+
+    def score(self, model: Model, rows: Tensor, budget: float | None) -> Evaluation:
+        self._by_budget[budget] = []
+        return score_rows(model, rows, budget, losses=self._by_budget[budget])
+
+    def at(self, model: Model, rows: Tensor, budget: float) -> Tensor:
+        if budget not in self._by_budget:
+            self.score(model, rows, budget)
+        return torch.tensor(self._by_budget[budget], dtype=torch.float64)
+
+
+def lowest_budget_within(
+    max_loss: float, model: Model, rows: Tensor, table: Sequence[Mapping[str, Any]], token_losses: TokenLosses
+) -> float:
     """Find the lowest budget, in hundredths, whose perplexity is at most a fraction `max_loss` above the base's.
 
     `table` is the budget table on held-out `rows`, with the base first. The search bisects between two of its budgets.
@@ -31,10 +51,10 @@ def lowest_budget_within(max_loss: float, model: Model, rows: Tensor, table: Seq
         )
         return 1.0
     base_row, *budget_rows = table
-    limit, unrouted = base_row["loss"] + math.log1p(max_loss + 1e-6), token_losses(model, rows, 1)
+    limit, unrouted = base_row["loss"] + math.log1p(max_loss + 1e-6), token_losses.at(model, rows, 1)
 
     def passes(percent: int) -> bool:
-        losses = unrouted if percent == 100 else token_losses(model, rows, percent / 100)
+        losses = token_losses.at(model, rows, percent / 100)
         return float(losses.mean() + STANDARD_ERRORS * (losses - unrouted).std() / math.sqrt(tokens)) <= limit
 
     failing = math.ceil(100 * model.budget_range[0]) - 1

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from tarry.evaluation.budgets import budget_table
 from tarry.evaluation.results import Evaluation
 from tarry.evaluation.scoring import score_rows
 from tarry.model.decoder import calibrate
-from tarry.retrofitting.default_budget import lowest_budget_within
+from tarry.retrofitting.default_budget import TokenLosses, lowest_budget_within
 from tarry.retrofitting.distillation import TuningLoss
 from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.sample_text import generate_sample
@@ -44,6 +44,7 @@ class RetrofitJob:
     sequence_length: int
     folder: RunFolder
     progress: bool
+    token_losses: TokenLosses = field(default_factory=TokenLosses)
 
     def log_time_estimate(self, model: Model, generates_text: bool) -> None:
         """Time one forward pass, and count each stage's work as a rough multiple of it."""
@@ -95,7 +96,9 @@ class RetrofitJob:
         """Choose the model's default budget, save the model, and return the result with that budget added."""
         max_loss = self.settings.max_loss
         if max_loss is not None:
-            model.default_budget = lowest_budget_within(max_loss, model, corpus.validation, result["budgets"])
+            model.default_budget = lowest_budget_within(
+                max_loss, model, corpus.validation, result["budgets"], self.token_losses
+            )
         elif model.budget_range[0] < 1:
             model.default_budget = self.settings.budget or result["method_default"]
         format.save(self.folder.path, model, model.tokenizer)
@@ -143,7 +146,8 @@ class RetrofitJob:
             TIMED_TOKENS,
             self.progress,
             (self.base, base_score),
-            timed_rows=corpus.timed_rows(),
+            self.token_losses.score,
+            corpus.timed_rows(),
         )
         return {
             "method": self.recipe.name,
