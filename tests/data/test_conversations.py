@@ -113,11 +113,18 @@ def test_a_record_with_a_text_and_a_conversation_says_which_is_read(tmp_path, ca
         ({"prompt": "a", "completion": None}, "no messages, or prompt and answer"),
         ({"prompt": "a", "completion": {"x": 1}}, "not a string"),
         ({"prompt": "a", "completion": "\ud800"}, "surrogate"),
+        ({"instruction": None, "input": "", "output": "a"}, "no instruction"),
     ],
 )
 def test_a_broken_record_gets_its_file_and_line(tmp_path, record, cause):
     with pytest.raises(tarry.TarryError, match=rf"a\.jsonl, line 2: .*{cause}.*; "):
         read(write_records(tmp_path / "a.jsonl", [FORMS["messages"], record]))
+
+
+def test_a_header_alone_is_called_empty(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\n")
+    with pytest.raises(tarry.TarryError, match="no text below the header"):
+        read(tmp_path / "a.csv")
 
 
 @pytest.mark.parametrize("template", TEMPLATES)

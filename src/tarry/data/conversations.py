@@ -125,6 +125,8 @@ def _prompt_and_answer(fields: Record, prompt_name: str, answer_name: str) -> tu
     prompt, answer = (_turns(fields[name]) for name in (prompt_name, answer_name))
     if prompt is None:
         parts = [fields[prompt_name], *(fields.get(name) for name in CONTEXT_FIELDS if name != prompt_name)]
+        if prompt_name == "input" and not any(parts):
+            raise TarryError("the record has no instruction, and its input is empty; fix or remove it")
         prompt = [{"role": "user", "content": "\n\n".join(_text(part) for part in parts if part not in (None, ""))}]
     if answer is None:
         answer = [{"role": "assistant", "content": fields[answer_name]}]

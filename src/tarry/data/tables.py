@@ -86,6 +86,8 @@ class TableReader(RecordReader):
             raise NotTextError(f"{location}: the columns {header.text_columns} could each be the text; {remedy}")
         if header.text_columns:
             may_converse = conversation_fields(dict.fromkeys(header.cells, "[]"))  # Only the cells can tell.
+            if may_converse and not any(self._rows()):
+                raise NotTextError(f"there is no text below the header of {self.source}; give a file that has some")
             self.choose_fields(None if may_converse else [dict.fromkeys(header.cells, "")])
         elif self.may_guess and self.fields == (DEFAULT_FIELD,) and not header.has_number:
             # Without a known name, only a column of numbers shows that the row above it is a header.
