@@ -1,5 +1,6 @@
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -147,6 +148,18 @@ def test_no_budget_is_scored_twice(retrofit, monkeypatch):
     monkeypatch.setattr(default_budget, "score_rows", recording_scorer(seen))
     result = retrofit(max_loss="5%", keys="drop")[1]
     assert len({budget for _, budget in seen}) == len(seen) > len(result["budgets"])
+
+
+def test_the_search_takes_two_passes_where_the_loss_grows_exponentially():
+    asked, model = set(), SimpleNamespace(budget_range=(0.3, 1))
+
+    def loss(budget):
+        return math.log(1.05) * math.exp(8 * (0.465 - budget))
+
+    losses = SimpleNamespace(at=lambda model, rows, x: asked.add(x) or torch.full([4096], loss(x) * (x < 1)))
+    table = [{"loss": 0}, *({"budget_requested": budget, "loss": loss(budget)} for budget in (1, 0.5, 0.4))]
+    assert default_budget.lowest_budget_within(0.05, model, torch.zeros(1, 4097).long(), table, losses) == 0.47
+    assert asked - {1, 0.5, 0.4} == {0.46, 0.47}
 
 
 def test_max_loss_makes_the_lowest_budget_within_it_the_default_without_a_new_fit(retrofit, monkeypatch):

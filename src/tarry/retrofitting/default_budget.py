@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,7 +41,7 @@ def lowest_budget_within(
 ) -> float:
     """Find the lowest budget, in hundredths, whose perplexity is at most a fraction `max_loss` above the base's.
 
-    `table` is the budget table on held-out `rows`, with the base first. The search bisects between two of its budgets.
+    `table` is the budget table on held-out `rows`, with the base first. The search is between two of its budgets.
     """
     if (tokens := count_targets(rows)) < MIN_TOKENS:
         logger.warning(
@@ -53,19 +54,28 @@ def lowest_budget_within(
     base_row, *budget_rows = table
     limit, unrouted = base_row["loss"] + math.log1p(max_loss + 1e-6), token_losses.at(model, rows, 1)
 
-    def passes(percent: int) -> bool:
+    def upper_bound(percent: int) -> float:
         losses = token_losses.at(model, rows, percent / 100)
-        return float(losses.mean() + STANDARD_ERRORS * (losses - unrouted).std() / math.sqrt(tokens)) <= limit
+        return float(losses.mean() + STANDARD_ERRORS * (losses - unrouted).std() / math.sqrt(tokens))
 
-    failing = math.ceil(100 * model.budget_range[0]) - 1
+    def next_guess(passing: int, failing: int) -> int:
+        """The added loss grows about exponentially as the budget falls, so its log is interpolated."""
+        if failing < lowest:
+            return (passing + failing) // 2
+        added = np.array([limit, upper_bound(passing), upper_bound(failing)]) - float(unrouted.mean())
+        target, *ends = np.log(np.nan_to_num(added, nan=1).clip(1e-3))
+        return min(max(round(np.interp(target, ends, [passing, failing])), failing + 1), passing - 1)
+
+    lowest = math.ceil(100 * model.budget_range[0])
+    failing = lowest - 1
     for passing, loss in sorted((round(100 * row["budget_requested"]), row["loss"]) for row in budget_rows):
-        if loss <= limit and passes(passing):
+        if loss <= limit and upper_bound(passing) <= limit:
             break
         failing = passing
     else:
         logger.warning("no budget is within %.3g%% of the base's perplexity; the default is 1", 100 * max_loss)
         return 1.0
     while passing - failing > 1:
-        middle = (passing + failing) // 2
-        passing, failing = (middle, failing) if passes(middle) else (passing, middle)
+        guess = next_guess(passing, failing)
+        passing, failing = (guess, failing) if upper_bound(guess) <= limit else (passing, guess)
     return passing / 100
