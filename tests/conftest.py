@@ -89,3 +89,22 @@ def two_threads():
 def pytorch_path():
     with tarry.use_kernels(False):
         yield
+
+
+@pytest.fixture(scope="session")
+def treebank(tmp_path_factory):
+    """A folder with the same sentences as trees.mrg and trees.conllu."""
+    folder, choose = tmp_path_factory.mktemp("treebank"), random.Random(0).choice
+    trees, tables = [], []
+    for _ in range(300):
+        noun, other, verb = choose(["cat", "dog", "owl"]), choose(["rain", "tea"]), choose(["sees", "likes"])
+        adjectives = [choose(["old", "big"]) for _ in range(choose([0, 1, 2]))]
+        subject = " ".join(["(DT The)", *(f"(JJ {word})" for word in adjectives), f"(NN {noun})"])
+        trees.append(f"(ROOT (S (NP {subject}) (VP (VBZ {verb}) (NP (DT the) (NN {other}))) (. .)))\n")
+        words, head = ["The", *adjectives, noun, verb, "the", other, "."], len(adjectives) + 2
+        heads = [*[head] * (head - 1), head + 1, 0, head + 3, head + 1, head + 1]
+        rows = zip(words, ["X"] * (len(words) - 1) + ["PUNCT"], heads, strict=True)
+        tables.append("".join(f"{i}\t{w}\t_\t{tag}\t_\t_\t{h}\tdep\t_\t_\n" for i, (w, tag, h) in enumerate(rows, 1)))
+    (folder / "trees.mrg").write_text("".join(trees))
+    (folder / "trees.conllu").write_text("\n".join(tables))
+    return folder

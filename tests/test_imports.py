@@ -14,6 +14,7 @@ LAYERS = [
     ["model.mixers"],
     ["model.native"],
     ["model"],
+    ["structure", "latent"],
     ["checkpoint"],
     ["data"],
     ["evaluation"],

@@ -20,7 +20,7 @@ _DEFINED_IN = {
     "calibrate": "model.decoder",
     "compare": "study.comparison",
     "convert": "checkpoint.conversion",
-    "describe": "model.registry",
+    "describe": "checkpoint.networks",
     "diagnose": "study.diagnosis",
     "dry_run": "training.dry_run",
     "evaluate": "evaluation.evaluate",
@@ -31,6 +31,7 @@ _DEFINED_IN = {
     "inspect": "study.inspection",
     "load": "checkpoint.loading",
     "methods": "model.registry",
+    "parse": "study.parsing",
     "register": "model.registry",
     "retrofit": "retrofitting.run",
     "save_inspection": "study.inspection_report",
@@ -62,6 +63,7 @@ __all__ = [
     "inspect",
     "load",
     "methods",
+    "parse",
     "register",
     "retrofit",
     "save_inspection",
@@ -76,6 +78,7 @@ if TYPE_CHECKING:
     from tarry.checkpoint.export import export
     from tarry.checkpoint.loading import load
     from tarry.checkpoint.model import Model, build
+    from tarry.checkpoint.networks import describe
     from tarry.checkpoint.tokenizer import Tokenizer
     from tarry.errors import TarryError
     from tarry.evaluation.bench import bench
@@ -87,12 +90,13 @@ if TYPE_CHECKING:
     from tarry.model.decoder import calibrate
     from tarry.model.depth.router import Router
     from tarry.model.depth.routing import RouterSettings
-    from tarry.model.registry import describe, methods, register
+    from tarry.model.registry import methods, register
     from tarry.retrofitting.run import retrofit
     from tarry.study.comparison import compare
     from tarry.study.diagnosis import diagnose
     from tarry.study.inspection import inspect
     from tarry.study.inspection_report import save_inspection
+    from tarry.study.parsing import parse
     from tarry.study.sizes import sweep_sizes
     from tarry.training.dry_run import dry_run
     from tarry.training.run import train

@@ -9,6 +9,8 @@ NESTING = 100
 LAYERS = 1024
 EXPERTS = 1024
 LORA_RANK = 1024
+SENTENCE_TOKENS = 512  # of a sentence that is parsed
+DRAWS = 4096  # samples of a latent for each token
 # Text compresses about fivefold. A file may unpack to UNPACKED_BYTES plus UNPACKED_RATIO times its size.
 UNPACKED_BYTES, UNPACKED_RATIO = 200_000_000, 200
 

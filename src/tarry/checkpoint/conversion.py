@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tarry.checkpoint.loading import THRESHOLDS_PREFIX
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tensors import distinct_state
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
@@ -20,11 +20,12 @@ from tarry.model.padding import checked_inputs, repeat_positions
 from tarry.model.registry import find
 
 
-def convert(model: Model, method: str, input_ids: Tensor | None = None, *, seed: int = 0, **settings: Any) -> Model:
+def convert(model: AnyModel, method: str, input_ids: Tensor | None = None, *, seed: int = 0, **settings: Any) -> Model:
     """The model with another method, ready to train. The two share their pretrained tensors, uncopied.
 
     A pathway starts without changing the output. `eve` fits its units to some text, `input_ids` [batch, time].
     """
+    model = as_decoder(model, "convert")
     result = converted(model, method, settings, seed).train(model.training)
     fit_added_parts(result, model, input_ids)
     return result

@@ -13,7 +13,7 @@ from torch import Tensor
 from tarry.checkpoint import format, huggingface
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.greedtok import MARK
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tensors import distinct_state, scales_of
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, json_bytes
@@ -23,8 +23,9 @@ from tarry.model.core.weights import dequantize, storage_name
 logger = logging.getLogger(__name__)
 
 
-def export(model: Model, folder: str | Path) -> str:
+def export(model: AnyModel, folder: str | Path) -> str:
     """Writes a checkpoint that transformers loads without Tarry. Returns its `model_type`."""
+    model = as_decoder(model, "export")
     folder = Path(folder).expanduser()
     if model.config.method != "dense":
         raise TarryError(

@@ -1,7 +1,9 @@
 """`tarry.load`. Nothing that it reads can run code."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from tarry.checkpoint import adapter, format, huggingface
 from tarry.checkpoint.adapter import Adapter
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.hub import locate
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyConfig, AnyModel, Model, as_decoder, new_model
 from tarry.checkpoint.tensors import MismatchError, distinct_state, fill
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.devices import bfloat16_pays, check_memory, choose_device
@@ -20,6 +22,7 @@ from tarry.errors import TarryError
 from tarry.files import read_json
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import allocate_matrices
+from tarry.model.core.shape import Shape
 from tarry.model.core.weights import FORMATS, WeightFormat
 from tarry.settings import flatten
 
@@ -34,7 +37,7 @@ MAX_FLOAT32_WEIGHTS = 10**9  # A larger model whose weights are only read is hel
 class Description(NamedTuple):
     """What a model's folder or hub name holds, as far as its config says."""
 
-    config: ModelConfig
+    config: AnyConfig
     family: Family | None  # None for Tarry's format
     quantized: str | None  # the format of the weights, if they are quantized
     base: str | Path  # where the whole weights are
@@ -44,7 +47,7 @@ class Description(NamedTuple):
     def frozen_weights(self) -> str | None:
         """The format in which to hold the model if its weights will not change. None is the device's default."""
         shape = self.config.shape
-        is_large = 3 * shape.layers * shape.width * shape.ffn_width > MAX_FLOAT32_WEIGHTS
+        is_large = isinstance(shape, Shape) and 3 * shape.layers * shape.width * shape.ffn_width > MAX_FLOAT32_WEIGHTS
         return self.quantized or ("bfloat16" if is_large else None)
 
 
@@ -54,7 +57,7 @@ def load(
     weights: str | None = None,
     device: str | torch.device = "auto",
     settings: Mapping[str, Any] | None = None,
-) -> Model:
+) -> AnyModel:
     """A run folder, a checkpoint folder, a LoRA adapter or a hub name (with any `@revision`), in eval mode.
 
     `weights` is float32, bfloat16 or int8. A model that was saved as int8 defaults to that; others to bfloat16 on a
@@ -66,6 +69,8 @@ def load(
         raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join(FORMATS)}")
 
     stored = describe_source(source)
+    if not isinstance(stored.config, ModelConfig):
+        return _load_plain(stored, weights, settings).to(device)
     weight_format = FORMATS[weights or stored.quantized or default_weights(device)]
     model = _uninitialised(stored.config, settings)
     needed = weight_format.dtype.itemsize * sum(weight.numel() for weight in model.parameters())
@@ -73,19 +78,14 @@ def load(
 
     # The large download comes only after every check that does not need it.
     folder = locate(stored.base, MODEL_FILES, large=True)
-    files = _WeightFiles(folder, stored)
+    files = _WeightFiles(folder, stored, stored.config)
     if files.config != stored.config:
         model = _uninitialised(files.config, settings)
     model.tokenizer = (stored.adapter and Tokenizer.read(stored.adapter.folder, folder)) or Tokenizer.read(folder)
     _allocate(model, weight_format, device)
     is_changed = model.config.calibrated_values() != files.config.calibrated_values()
-    try:
+    with _blaming_changes(settings if model.config != files.config else None):
         files.fill(distinct_state(model), keep_thresholds=not is_changed)
-    except MismatchError as error:
-        if model.config == files.config:
-            raise
-        changes = ", ".join(key for key, _ in flatten(settings or {}))
-        raise TarryError(f"the saved tensors do not fit a change of {changes}; leave it out, or train again") from error
     if (
         model.depth.decides_per_channel
         and (model.default_budget or 1) < 1
@@ -96,24 +96,58 @@ def load(
     return model.eval()
 
 
+def load_decoder(source: str | Path, purpose: str, **options: Any) -> Model:
+    """`purpose` is what needs a decoder, for the error if this is none."""
+    return as_decoder(load(source, **options), purpose)
+
+
+def _load_plain(stored: Description, weights: str | None, settings: Mapping[str, Any] | None) -> AnyModel:
+    if weights not in (None, "float32") or stored.adapter:
+        raise TarryError(f"{stored.config.method} runs only on its own float32 weights; narrower ones need a decoder")
+    folder = locate(stored.base, MODEL_FILES, large=True)
+    model, path = new_model(stored.config.changed(settings or {}), Tokenizer.read(folder)), _own_weights(folder)
+    with _blaming_changes(settings if model.config != stored.config else None):
+        fill(distinct_state(model), [path], partial(_own_names, path))
+    return model.eval()
+
+
+@contextmanager
+def _blaming_changes(settings: Mapping[str, Any] | None) -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as error:
+        if settings is None:
+            raise
+        changes = ", ".join(key for key, _ in flatten(settings))
+        raise TarryError(f"the saved tensors do not fit a change of {changes}; leave it out, or train again") from error
+
+
+def _own_weights(folder: Path) -> Path:
+    """The file of a folder in Tarry's format."""
+    if (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists():
+        logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
+        return folder / format.CHECKPOINT
+    return folder / format.WEIGHTS
+
+
+def _own_names(path: Path, stored: str) -> tuple[str, ...]:
+    return format.names_in_checkpoint(stored) if path.name == format.CHECKPOINT else (stored,)
+
+
 class _WeightFiles:
     """A folder's weights, under Tarry's names and with any adapter merged."""
 
-    def __init__(self, folder: Path, stored: Description) -> None:
-        self.config, self._family, self._adapter = stored.config, stored.family, stored.adapter
-        self._is_checkpoint = (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists()
+    def __init__(self, folder: Path, stored: Description, config: ModelConfig) -> None:
+        self.config, self._family, self._adapter = config, stored.family, stored.adapter
         self._tied_source = "embedding.weight"  # the stored tensor that a tied pair is read from
         if self._family:
             self._paths = huggingface.weight_files(folder)
             self.config, self._tied_source = huggingface.resolve_tie(self.config, self._paths)
-        elif self._is_checkpoint:
-            logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
-            self._paths = [folder / format.CHECKPOINT]
         else:
-            self._paths = [folder / format.WEIGHTS]
+            self._paths = [_own_weights(folder)]
         self._is_stored_tied = self.config.shape.tied
         if self._adapter:
-            self.config = ModelConfig.parse(self.config.method, self.config.values(), self._adapter.shape_changes())
+            self.config = self.config.changed(self._adapter.shape_changes())
 
     def fill(self, targets: dict[str, Tensor], keep_thresholds: bool) -> None:
         thresholds = {name: targets.pop(name) for name in list(targets) if name.startswith(THRESHOLDS_PREFIX)}
@@ -139,7 +173,7 @@ class _WeightFiles:
 
     def _names(self, stored: str) -> tuple[str, ...]:
         if not self._family:
-            return format.names_in_checkpoint(stored) if self._is_checkpoint else (stored,)
+            return _own_names(self._paths[0], stored)
         if stored.endswith("rotary_emb.inv_freq"):  # It follows from the config.
             return ()
         names = self._family.tarry_names(stored)
@@ -157,7 +191,7 @@ class _WeightFiles:
 
 def _uninitialised(config: ModelConfig, settings: Mapping[str, Any] | None) -> Model:
     with torch.random.fork_rng(devices=[]):
-        return Model(ModelConfig.parse(config.method, config.values(), settings or {}))
+        return Model(config.changed(settings or {}))
 
 
 def default_weights(device: torch.device) -> str:

@@ -1,13 +1,14 @@
-"""The model that users hold: a decoder with its tokenizer."""
+"""The model that users hold: a decoder or a plain module, with its tokenizer."""
 
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, overload
 
 import torch
 
 from tarry.checkpoint import format
+from tarry.checkpoint.networks import build_network, default_settings, find_network
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.devices import check_memory, explain_allocation_error
 from tarry.errors import TarryError
@@ -15,14 +16,12 @@ from tarry.model.config import ModelConfig
 from tarry.model.core.layers import init_weights
 from tarry.model.core.shape import size_preset
 from tarry.model.decoder import Decoder
+from tarry.model.plain.module import PlainModule, refuse_plain
+from tarry.model.plain.network import Inputs, PlainConfig
+from tarry.model.trainable import Trainable
 
 
-class Model(Decoder):
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
-        with explain_allocation_error():
-            super().__init__(config)
-        self.tokenizer = tokenizer
-
+class _WithTokenizer:
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -33,23 +32,47 @@ class Model(Decoder):
         _vocab_size(tokenizer)
         self._tokenizer = tokenizer
 
-    def save(self, folder: str | Path) -> None:
-        folder = Path(folder).expanduser()
-        format.check_replaceable(folder, self)
-        format.save(folder, self, self.tokenizer)
-
-    def fingerprint(self) -> str:
-        """Tells models apart by their config and a sample of every tensor."""
-        digest = hashlib.sha256(json.dumps(self.config.values()).encode())
-        for tensor in self.state_dict().values():
-            sample = tensor.flatten()[:: max(1, tensor.numel() // 1021)]
-            digest.update(sample.float().cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]
-
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise TarryError("this model has no tokenizer.json, so it takes ids and not text; set model.tokenizer")
         return self.tokenizer
+
+    def save(self, folder: str | Path) -> None:
+        folder, model = Path(folder).expanduser(), cast(Trainable, self)
+        format.check_replaceable(folder, model)
+        format.save(folder, model, self.tokenizer)
+
+    def fingerprint(self) -> str:
+        """Tells models apart by their config and a sample of every tensor."""
+        model = cast(Trainable, self)
+        digest = hashlib.sha256(json.dumps(model.config.values()).encode())
+        for tensor in model.state_dict().values():
+            sample = tensor.flatten()[:: max(1, tensor.numel() // 1021)]
+            digest.update(sample.float().cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+
+class Model(_WithTokenizer, Decoder):
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
+        with explain_allocation_error():
+            super().__init__(config)
+        self.tokenizer = tokenizer
+
+
+class PlainModel(_WithTokenizer, PlainModule):
+    def __init__(self, config: PlainConfig, tokenizer: Tokenizer | None = None) -> None:
+        with explain_allocation_error():
+            super().__init__(config, build_network(config))
+        self.tokenizer = tokenizer
+
+
+AnyModel = Model | PlainModel
+AnyConfig = ModelConfig | PlainConfig
+
+
+def as_decoder(model: AnyModel, purpose: str) -> Model:
+    refuse_plain(model, purpose)
+    return cast(Model, model)
 
 
 def _vocab_size(tokenizer: Tokenizer | None) -> int:
@@ -62,15 +85,36 @@ def _vocab_size(tokenizer: Tokenizer | None) -> int:
 
 def build(
     method: str = "dense", *, size: str = "tiny", seed: int = 0, tokenizer: Tokenizer | None = None, **settings: Any
-) -> Model:
+) -> AnyModel:
     """An untrained model. `settings` are the shape's (`vocab_size`, `width`, ...) and the method's own."""
     vocabulary = {} if tokenizer is None else {"vocab_size": _vocab_size(tokenizer)}
-    return untrained(ModelConfig.parse(method, {"model": size_preset(size) | vocabulary}, settings), tokenizer, seed)
+    if (network := find_network(method)) is None:
+        return untrained(
+            ModelConfig.parse(method, {"model": size_preset(size) | vocabulary}, settings), tokenizer, seed
+        )
+    on_task = network.text_defaults is None
+    end_id = tokenizer.line_break_id if tokenizer else None
+    inputs = Inputs(task="listops") if on_task else Inputs(sentence_end_id=end_id)
+    names = {name for section in PlainConfig.sections(network).values() for name in section.model_fields}
+    defaults = {name: value for name, value in default_settings(network, size, on_task).items() if name in names}
+    return untrained(PlainConfig.parse(network, inputs, defaults | vocabulary, settings), tokenizer, seed)
 
 
-def untrained(config: ModelConfig, tokenizer: Tokenizer | None, seed: int) -> Model:
+def new_model(config: AnyConfig, tokenizer: Tokenizer | None = None) -> AnyModel:
+    """Its weights are still to be drawn or read. The global generator is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        return Model(config, tokenizer) if isinstance(config, ModelConfig) else PlainModel(config, tokenizer)
+
+
+@overload
+def untrained(config: ModelConfig, tokenizer: Tokenizer | None, seed: int) -> Model: ...
+@overload
+def untrained(config: AnyConfig, tokenizer: Tokenizer | None, seed: int) -> AnyModel: ...
+def untrained(config: AnyConfig, tokenizer: Tokenizer | None, seed: int) -> AnyModel:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        if isinstance(config, PlainConfig):
+            return PlainModel(config, tokenizer)
         model = Model(config, tokenizer)
         check_memory(
             sum(weight.nbytes for weight in model.parameters()), model.device, "this model", "choose a smaller shape"

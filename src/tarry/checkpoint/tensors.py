@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tarry.errors import TarryError, first_line
 from tarry.model.core.weights import INT8, dequantize_plain, format_of
+from tarry.model.trainable import Trainable
 
 SCRATCH = "unfinished-"  # Files with this prefix are deleted when a run finishes.
 SHARDS = f"{SCRATCH}shards-"
@@ -22,7 +23,7 @@ class MismatchError(TarryError):
     """The stored tensors are not those that the model has."""
 
 
-def distinct_state(module: nn.Module) -> dict[str, Tensor]:
+def distinct_state(module: nn.Module | Trainable) -> dict[str, Tensor]:
     """The state dict, with a tied tensor under its first name only."""
     first_names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
@@ -30,7 +31,7 @@ def distinct_state(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.detach() for name, tensor in first_names.values()}
 
 
-def stored_state(module: nn.Module) -> dict[str, Tensor]:
+def stored_state(module: nn.Module | Trainable) -> dict[str, Tensor]:
     """`distinct_state` as files hold it, with quantized matrices as plain rows."""
     names = distinct_state(module).keys()
     return {name: tensor for name, tensor in module.state_dict().items() if name in names}

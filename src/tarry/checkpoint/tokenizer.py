@@ -113,6 +113,16 @@ class Tokenizer:
         """The tokens that end a generation."""
         return frozenset(token for token in (self.end_id, *self._generation_eos_ids) if token is not None)
 
+    @cached_property
+    def line_break_id(self) -> int | None:
+        """The token that ends a sentence, for the models that read sentences."""
+        return next(reversed(self.encode("\n", start=False)), None)
+
+    @property
+    def drops_text(self) -> bool:
+        """A vocabulary of whole words loses the rare ones, so its loss cannot be given per byte."""
+        return isinstance(self.backend.model, tokenizers.models.WordLevel)
+
     def special_token(self, role: str) -> str | None:
         return self.special_tokens.get(role)
 

@@ -1,6 +1,5 @@
 """Prints the result of `tarry eval`."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -16,11 +15,24 @@ UNCERTAINTY_LINES = {
     "conditional variance": "{conditional_variance:.5f} ({target_variance:.5f} at the target)",
     "flip rate": "{flip_rate:.1%}",
 }
+LOSS_CAVEATS = {
+    "bound": "These figures are upper bounds: the true loss is at most this.",
+    "masked": "This is a masked loss, which sees both sides of a token. It is not comparable with a causal one.",
+}
+TREE_COLUMNS = {
+    "f1": "sentence F1",
+    "corpus_f1": "corpus F1",
+    "short_f1": "up to 10 words",
+    "attachment": "attachment",
+    "undirected_attachment": "undirected",
+}
 
 
 def print_evaluation(result: Record) -> None:
     if result["routing"] == "teacher":
         print("Top-k routing sees future tokens: this loss is a diagnostic, not a likelihood.")
+    if caveat := LOSS_CAVEATS.get(result["loss_kind"]):
+        print(caveat)
     if result["accuracy"] is None:
         _print_text_scores(result)
     elif result["graph"]:
@@ -34,6 +46,8 @@ def print_evaluation(result: Record) -> None:
     )
     if result["against"]:
         _print_divergence(result["against"], result["perplexity"])
+    if result["parsing"]:
+        _print_parsing(result["parsing"])
     _print_routing(result["layers"])
     if result["uncertainty"]:
         _print_uncertainty(result["uncertainty"])
@@ -49,10 +63,24 @@ def describe_frequency_baseline(graph: Record) -> str:
 
 def _print_text_scores(result: Record) -> None:
     bos = "with BOS" if result["bos"] else "no BOS"
-    print(f"tokens         {result['tokens']:,} (windows of {result['context']}, {bos})")
+    rows = (
+        "masked, in single sentences" if result["loss_kind"] == "masked" else f"windows of {result['context']}, {bos}"
+    )
+    print(f"tokens         {result['tokens']:,} ({rows})")
     print(f"loss           {result['loss']:.4f}")
     print(f"perplexity     {result['perplexity']:.2f}")
-    print(f"bits per byte  {result['bits_per_byte'] or math.nan:.4f}")
+    if result["bits_per_byte"] is not None:
+        print(f"bits per byte  {result['bits_per_byte']:.4f}")
+
+
+def _print_parsing(parsing: Record) -> None:
+    trees = parsing["readouts"] | {f"{name} (baseline)": scores for name, scores in parsing["baselines"].items()}
+    columns = list(next(iter(trees.values())))
+    print(f"\nUnlabelled trees of {parsing['sentences']:,} sentences. The first read-out is the default.")
+    print_table(
+        ["trees", *map(TREE_COLUMNS.__getitem__, columns)],
+        ([name, *(format_or_dash(scores[key], ".1f") for key in columns)] for name, scores in trees.items()),
+    )
 
 
 def _print_divergence(against: Record, perplexity: float) -> None:

@@ -61,7 +61,9 @@ def train(
     flags = {"method": method, "steps": steps, "seed": seed, "tensorboard": tensorboard or None}
     settings = options.merge_settings(config, assignments, **flags, lora=lora or None, chat_template=chat_template)
     if dry_run:
-        cost = tarry.dry_run(start_from=start_from, processes=1 if processes is None else processes, settings=settings)
+        on_task = any(str(path).startswith("task:") for path in data or ())
+        processes = 1 if processes is None else processes
+        cost = tarry.dry_run(start_from=start_from, processes=processes, on_task=on_task, settings=settings)
         if json:
             print_json(cost)
         else:
@@ -155,8 +157,11 @@ def evaluate(
     too_long: Annotated[
         str | None, Option(help="What becomes of a conversation beyond --context: skip or cut. [default: skip]")
     ] = None,
+    read_trees: Annotated[
+        bool, Option("--read-trees", help="Read a treebank's sentences, as a plain module does, and not its markup.")
+    ] = False,
 ) -> None:
-    """Measure a model's quality and cost on text or on a task."""
+    """Measure a model's quality and cost on text, a treebank or a task."""
     loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
     shared: dict[str, Any] = {
         "context": context,
@@ -164,7 +169,11 @@ def evaluate(
         "text_field": options.text_fields(text_field),
     }
     shared |= options.given(
-        encoding=encoding, chat_template=chat_template, scored_turns=scored_turns, too_long=too_long
+        encoding=encoding,
+        chat_template=chat_template,
+        scored_turns=scored_turns,
+        too_long=too_long,
+        read_trees=read_trees or None,
     )
     shared |= {"budget": budget, "seed": seed}
     gate_analysis = {}
@@ -295,7 +304,9 @@ def methods(
     json: options.Json = False,
 ) -> None:
     """List the methods, with their sources and settings."""
-    descriptions = [tarry.describe(method) for method in ([name] if name else tarry.methods())]
+    from tarry.checkpoint.networks import all_methods
+
+    descriptions = [tarry.describe(method) for method in ([name] if name else all_methods())]
     if json:
         print_json(descriptions)
     else:

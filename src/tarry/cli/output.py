@@ -14,16 +14,21 @@ if TYPE_CHECKING:
     from tarry.generation.text import Generation
 from tarry.escaping import escape_unprintable
 
+LOSS_NAMES = {"causal": "loss", "bound": "upper bound on the loss", "masked": "masked loss"}
+
 
 def print_training(result: Record) -> None:
     validation = result["validation"]
     print(escape_unprintable(f"{result['folder']}: {result['method']}, {result['parameters']:,} parameters"))
     accuracy = "" if validation.get("accuracy") is None else f" and accuracy {validation['accuracy']:.1%}"
-    print(f"Held-out loss {validation['loss']:.3f}{accuracy} at the default budget {describe_budget(validation)}.")
+    loss = f"{LOSS_NAMES[validation.get('loss_kind', 'causal')]} {validation['loss']:.3f}"
+    budget = f" at the default budget {describe_budget(validation)}" if result["budgets"] else ""
+    print(f"Held-out {loss}{accuracy}{budget}.")
     if "kept_step" in result:
         print(f"The saved weights are those of step {result['kept_step']}, which had the lowest held-out loss.")
-    print()
-    _print_budget_table(result["budgets"])
+    if result["budgets"]:
+        print()
+        _print_budget_table(result["budgets"])
 
 
 def print_dry_run(cost: Record) -> None:

@@ -120,6 +120,25 @@ def inspect(
 
 
 @app.command()
+def parse(
+    model: options.Model,
+    text: Annotated[str, Argument(help="Sentences, or a sequence of the model's task on each line.", metavar="TEXT")],
+    readout: Annotated[
+        str | None, Option(help="How to read the tree; eval lists the ways. [default: the paper's]", metavar="NAME")
+    ] = None,
+    out: Annotated[Path | None, Option(help="Draw the trees in this .svg, .png or .pdf file.", metavar="FILE")] = None,
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Print the trees that a model induces, as brackets or CoNLL-U."""
+    parses = tarry.parse(tarry.load(model, device=device), text, readout=readout, out=out)
+    if json:
+        print_json(parses)
+    else:
+        print("\n".join(each["tree"] for each in parses))
+
+
+@app.command()
 def diagnose(
     model: options.Model,
     data: Annotated[list[Path], Option(help=f"{options.DATA_HELP}; repeatable.", metavar="PATH")],

@@ -33,7 +33,8 @@ def print_comparison(result: Record) -> None:
     quality = {"entrant": "", metric: "", "accuracy": ".1%", "difference": "", "verdict": ""}
     costs = {"parameters": ",", "MFLOP": ",.2f", "decode_ms": ".3f", "kv_bytes_per_token": ",.0f"}
     _print_columns(rows, quality | costs)
-    print(f"\nScores are causal, on {result['scored_on']} data, with 95% intervals over seeds. Costs are per token.")
+    kind = {"causal": "causal", "bound": "upper bounds", "masked": "masked"}[rows[0]["loss_kind"]]
+    print(f"\nScores are {kind}, on {result['scored_on']} data, with 95% intervals over seeds. Costs are per token.")
     for run in result["failures"]:
         print(escape_unprintable(f"Failed: {run['entrant']}, seed {run['seed']}: {run['error']}"))
     print(f"Report: {Path(result['folder'], 'report.html')}")

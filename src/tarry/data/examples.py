@@ -10,7 +10,8 @@ from torch import Tensor
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.chat_tokens import ConversationTokenizer, Example
 from tarry.data.conversations import Conversation
-from tarry.data.rows import paired_row
+from tarry.data.rows import Form, paired_row
+from tarry.data.sentences import sentence_rows
 from tarry.data.sources import TextSource
 from tarry.data.tokenizing import document_blocks, token_blocks
 from tarry.data.windows import consecutive_rows
@@ -40,9 +41,16 @@ def examples(
 
 
 def rows_to_score(
-    source: TextSource, tokenizer: Tokenizer, length: int, length_setting: str, limit: int | None
+    source: TextSource,
+    tokenizer: Tokenizer,
+    length: int,
+    length_setting: str,
+    limit: int | None,
+    form: Form = "windows",
 ) -> Iterator[Tensor]:
     """The first `limit` tokens, in rows that do not overlap. The last conversation is not cut to meet the limit."""
+    if form == "sentences" and not source.has_conversations:
+        return sentence_rows(token_blocks(source, tokenizer), tokenizer, length, limit)
     if not source.has_conversations:
         return consecutive_rows(token_blocks(source, tokenizer), length, tokenizer.start_ids, limit)
     read = examples(source, tokenizer, length, length_setting, limit)

@@ -26,8 +26,10 @@ class ReadingSettings(Settings):
     """The turns of a conversation that the loss covers."""
     too_long: Literal["skip", "cut"] = "skip"
     """Whether a conversation that does not fit is left out, or loses its end. Either is reported."""
+    read_trees: bool = False
+    """Read .mrg and .conllu files as sentences with trees, and not as plain text. Plain modules do so by default."""
 
-    stored_if_changed = frozenset({"encoding", "chat_template", "scored_turns", "too_long"})
+    stored_if_changed = frozenset({"encoding", "chat_template", "scored_turns", "too_long", "read_trees"})
 
     @field_validator("text_field")
     @classmethod

@@ -2,16 +2,19 @@
 
 A row of plain text is [time + 1], and every id but the first is a target. A row of a conversation or a task is
 [time, 2], with an input and its target side by side. ABSENT marks padding, and targets that are not scored.
+For a model that learns from trees, a third column holds each input's `structure.trees.left_lengths`.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 ABSENT = -1
+# How text is cut: into windows, into windows that carry their trees, or into sentences.
+Form = Literal["windows", "trees", "sentences"]
 
 
 class Batch(NamedTuple):
@@ -24,8 +27,14 @@ class Batch(NamedTuple):
     def of(rows: Tensor) -> "Batch":
         if rows.ndim == 2:
             return Batch(rows[:, :-1], None, rows[:, 1:].flatten(), None)
-        ids, targets = rows.unbind(2)
+        ids, targets = rows[..., 0], rows[..., 1]
         return Batch(ids, ids != ABSENT, targets[targets != ABSENT], targets != ABSENT)
+
+    def all_targets(self) -> Tensor:
+        """[batch, time], ABSENT where a token is not scored."""
+        if self.is_scored is None:
+            return self.targets.view(self.ids.shape)
+        return torch.full_like(self.ids, ABSENT).masked_scatter(self.is_scored, self.targets)
 
     def scored(self, values: Tensor) -> Tensor:
         """[batch, time, ...] -> [scored tokens, ...]."""

@@ -26,15 +26,15 @@ from tarry.data.reading import DEFAULT_FIELD, ReadingSettings
 from tarry.data.records import RecordReader
 from tarry.data.tables import TableReader
 from tarry.data.text_file import BLOCK, NotTextError, TextFile
+from tarry.data.treebank import BRACKETED, CONLL, Treebank
 from tarry.errors import TarryError
 
 logger = logging.getLogger(__name__)
 
 Paths = str | Path | Sequence[str | Path]
 Document = Iterable[str]  # A document comes in blocks, so it need not fit in memory.
-Reader = (
-    TextFile | Iterable[str | Conversation]
-)  # A text file is one document. Other readers yield one for each record.
+# A text file or a treebank is one document. Other readers yield one for each record.
+Reader = TextFile | Treebank | Iterable[str | Conversation]
 
 STANDARD_INPUT = "-"
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -67,6 +67,15 @@ class TextSource:
     @property
     def has_conversations(self) -> bool:
         return any(isinstance(reader, RecordReader) and reader.has_conversations for reader, _ in self._entries)
+
+    @property
+    def treebanks(self) -> list[Treebank]:
+        return [reader for reader, _ in self._entries if isinstance(reader, Treebank)]
+
+    @property
+    def has_constituents(self) -> bool:
+        """Whether every file has bracketed trees."""
+        return all(isinstance(reader, Treebank) and reader.is_bracketed for reader, _ in self._entries)
 
     def items(self) -> Iterator[Document | Conversation]:
         return _items(entry.reader for entry in self._entries)
@@ -136,7 +145,7 @@ class PythonText(TextSource):
 
 def _items(readers: Iterable[Reader]) -> Iterator[Document | Conversation]:
     for reader in readers:
-        if isinstance(reader, TextFile):
+        if isinstance(reader, TextFile | Treebank):
             yield reader.blocks()
         else:
             yield from ([item] if isinstance(item, str) else item for item in reader)
@@ -145,7 +154,7 @@ def _items(readers: Iterable[Reader]) -> Iterator[Document | Conversation]:
 def _hash_text(entries: Sequence[Entry]) -> str | None:
     """Returns None if all of the text is blank."""
     digest, is_blank = hashlib.sha256(), True
-    readers = (reader.identity() if isinstance(reader, streamed.DatasetReader) else reader for reader, _ in entries)
+    readers = (x.identity() if isinstance(x, streamed.DatasetReader | Treebank) else x for x, _ in entries)
     for item in _items(readers):
         for block in [item.identity()] if isinstance(item, Conversation) else item:
             digest.update(block.encode())
@@ -195,7 +204,7 @@ class _Opener(NamedTuple):
             may_be_broken = file in optional and has_required
             try:
                 reader = self.file(file, may_guess=not is_folder)
-                if may_be_broken and not isinstance(reader, TextFile):
+                if may_be_broken and not isinstance(reader, TextFile | Treebank):
                     deque(islice(reader, self.needed), maxlen=0)  # reads the records now, to find any error
                 entries[file] = Entry(reader, file in optional)
                 has_required |= file not in optional
@@ -224,6 +233,8 @@ class _Opener(NamedTuple):
         if suffix in ARROW:
             return ArrowReader(path, self.fields, may_guess)
         file = TextFile(path, self.settings.encoding, self.needed)
+        if self.settings.read_trees and suffix in (*BRACKETED, *CONLL):
+            return Treebank(file, is_bracketed=suffix in BRACKETED)
         if suffix in JSON:
             return JsonReader(file, self.fields, may_guess)
         return TableReader(file, self.fields, may_guess, is_tsv=suffix == ".tsv") if suffix in TABLES else file

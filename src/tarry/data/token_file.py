@@ -1,6 +1,7 @@
 """Storing a corpus as one flat, memory-mapped file of token ids.
 
-If the corpus has conversations, an entry is four times the id, plus FIRST and SCORED where they hold.
+If the corpus has conversations, an entry is four times the id, plus FIRST and SCORED where they hold. For trees, see
+`sentences.tree_entries`.
 """
 
 import hashlib
@@ -16,7 +17,8 @@ from torch import Tensor
 
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.examples import examples
-from tarry.data.rows import paired_row, stack_rows
+from tarry.data.rows import Form, paired_row, stack_rows
+from tarry.data.sentences import TREE_BITS, tree_entries
 from tarry.data.sources import TextSource
 from tarry.data.text_file import BLOCK
 from tarry.data.tokenizing import token_blocks
@@ -28,33 +30,43 @@ from tarry.progress import progress_bar
 FIRST, SCORED, ID_SHIFT = 1, 2, 2  # whether a token starts an example, and whether it is a target
 
 
-def id_dtype(source: TextSource, tokenizer: Tokenizer) -> str:
-    return "<u2" if tokenizer.vocab_size <= 1 << 16 and not source.has_conversations else "<u4"
+def id_dtype(source: TextSource, tokenizer: Tokenizer, form: Form = "windows") -> str:
+    return "<u2" if tokenizer.vocab_size <= 1 << 16 and not source.has_conversations and form != "trees" else "<u4"
 
 
 def write_token_file(
-    path: Path, source: TextSource, tokenizer: Tokenizer, length: int, vocab_size: int, progress: bool = False
+    path: Path,
+    source: TextSource,
+    tokenizer: Tokenizer,
+    length: int,
+    vocab_size: int,
+    progress: bool = False,
+    form: Form = "windows",
 ) -> None:
     """`length` is the most ids that an example may have, and `vocab_size` is the model's."""
-    count, dtype = 0, id_dtype(source, tokenizer)
+    count, dtype = 0, id_dtype(source, tokenizer, form)
     with (
         atomic_write(path) as partial,
         partial.open("wb") as file,
         progress_bar("tokenising", None, show=progress) as advance,
     ):
-        for ids, entries in _entries(source, tokenizer, length):
+        for ids, entries in _entries(source, tokenizer, length, form):
             tokenizer.check_ids(int(ids.max(initial=0)), vocab_size)
             file.write(entries.astype(dtype).tobytes())
             count += len(ids)
             advance(count, "tokens")
 
 
-def _entries(source: TextSource, tokenizer: Tokenizer, length: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    if not source.has_conversations:
+def _entries(
+    source: TextSource, tokenizer: Tokenizer, length: int, form: Form
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    if form == "trees":
+        yield from ((entries >> TREE_BITS, entries) for entries in tree_entries(source.treebanks, tokenizer))
+    elif not source.has_conversations:
         yield from ((ids, ids) for ids in token_blocks(source, tokenizer))
-        return
-    for ids, is_scored in examples(source, tokenizer, length, "sequence_length"):
-        yield ids, (ids << ID_SHIFT) + SCORED * is_scored + FIRST * (np.arange(len(ids)) == 0)
+    else:
+        for ids, is_scored in examples(source, tokenizer, length, "sequence_length"):
+            yield ids, (ids << ID_SHIFT) + SCORED * is_scored + FIRST * (np.arange(len(ids)) == 0)
 
 
 def read_token_file(path: Path, dtype: str) -> NDArray[Any]:

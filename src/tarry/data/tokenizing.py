@@ -1,6 +1,7 @@
 """Making tokenizers, and turning any amount of text into ids in bounded memory."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -14,6 +15,7 @@ from tarry.checkpoint.greedtok import MARK, RULE
 from tarry.checkpoint.tokenizer import BYTE_ALPHABET, Tokenizer
 from tarry.data.greedtok import count_words, ranked_tokens
 from tarry.data.sources import Document, TextSource
+from tarry.data.words import NUMBER, SENTENCE_END, UNKNOWN, WORD
 from tarry.files import json_bytes
 
 END_OF_TEXT = "<|endoftext|>"
@@ -64,10 +66,38 @@ def train_greedtok(source: TextSource, vocab_size: int, shortest: bool = False) 
     return _wrap_backend(backend, **{} if shortest else {MARK: RULE})
 
 
+def train_words(source: TextSource, vocab_size: int) -> Tokenizer:
+    """The most frequent words, in lower case and without punctuation. A number is N, and a sentence ends in "\\n".
+
+    A word that occurs once is left out, so that the model learns how often to expect an unknown one.
+    """
+    backend, normalizers = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token=UNKNOWN)), tokenizers.normalizers
+    backend.normalizer = normalizers.Sequence(
+        [
+            normalizers.Replace(tokenizers.Regex(rf"{SENTENCE_END}|\n\s*"), "\n"),
+            normalizers.NFKC(),
+            normalizers.Lowercase(),
+            normalizers.Replace("’", "'"),
+            normalizers.Replace(tokenizers.Regex(NUMBER), "N"),
+        ]
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(rf"\n|{WORD}"), "removed", invert=True)
+    counts = Counter[str]()
+    for piece in _sample(source):
+        text = backend.normalizer.normalize_str(piece.replace(END_OF_TEXT, " "))
+        counts.update(word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text))
+    words = dict.fromkeys([UNKNOWN, "\n", *(word for word, count in counts.most_common() if count > 1)])
+    vocabulary = {word: number for number, word in enumerate(islice(words, vocab_size - 1))}
+    backend.model = tokenizers.models.WordLevel(vocabulary, unk_token=UNKNOWN)
+    backend.add_special_tokens([END_OF_TEXT])
+    return _wrap_backend(backend)
+
+
 TRAINERS: dict[str, Callable[[TextSource, int], Tokenizer]] = {
     "bpe": train_bpe,
     "greedtok": train_greedtok,
     "greedtok-shortest": partial(train_greedtok, shortest=True),
+    "words": train_words,
 }
 
 

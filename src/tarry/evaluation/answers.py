@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel
 from tarry.data.rows import ABSENT, inputs_of
 from tarry.data.tasks.rows import TaskRows
 from tarry.data.tasks.task import Marking, Task
@@ -19,7 +19,7 @@ from tarry.progress import progress_bar
 
 
 def score_task(
-    model: Model, task: Task, budget: float | None, routing: Routing, hold: bool, progress: bool
+    model: AnyModel, task: Task, budget: float | None, routing: Routing, hold: bool, progress: bool
 ) -> Evaluation:
     """Scores each level of the task, and then a longer one. The overall figures leave the longer level out."""
     cases = [(variant, level) for variant in (task, task.longer()) for level in variant.levels]
@@ -50,7 +50,7 @@ def score_task(
 
 
 def score_answers(
-    model: Model, rows: Tensor, budget: float | None = None, marking: Marking = "whole", hold: bool = False
+    model: AnyModel, rows: Tensor, budget: float | None = None, marking: Marking = "whole", hold: bool = False
 ) -> Evaluation:
     """Scores encoded examples. A multiple-choice task gets no accuracy here, because many answers can be correct."""
     totals = EvaluationTotals(model, budget, "causal")

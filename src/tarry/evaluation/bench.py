@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from itertools import count, islice, product
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tarry.checkpoint.conversion import with_method
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tokenizing import byte_tokenizer, token_blocks
@@ -29,7 +29,7 @@ TEXT_READ = 1 << 18  # tokens from which the rows are taken, unless they need mo
 
 
 def bench(
-    model: Model,
+    model: AnyModel,
     budgets: Sequence[float] = (),
     *,
     batch_sizes: Sequence[int] = (1,),
@@ -48,6 +48,7 @@ def bench(
     puts every row on native or pytorch. Ratios are to the dense model, unless the model has a budget and does
     other work than that one at budget 1, as a loop does: then they are to its own budget 1.
     """
+    model = as_decoder(model, "bench")
     budgets, batch_sizes, contexts = map(_as_list, (budgets, batch_sizes, contexts))
     longest = model.config.shape.context
     new_tokens = min(DEFAULT_NEW_TOKENS, longest // 2) if new_tokens is None else new_tokens
@@ -147,9 +148,8 @@ def _speeds(measured: TimedModel, seconds: Seconds, dense: TimedModel, dense_sec
     prefill = _phase(measured.prefills, seconds.prefill, dense.prefills, dense_seconds.prefill)
     decode = _phase(measured.steps, seconds.decode, dense.steps, dense_seconds.decode)
     prefill["seconds_to_first_token"] = Range.of(seconds.prefill)._asdict()
-    decode["bandwidth_share"] = (
-        sum(_bytes_read(measured.model, x) for x in measured.steps) / sum(seconds.decode) / bandwidth
-    )
+    read = sum(_bytes_read(cast(Model, measured.model), step) for step in measured.steps)
+    decode["bandwidth_share"] = read / sum(seconds.decode) / bandwidth
     return {"prefill": prefill, "decode": decode}
 
 

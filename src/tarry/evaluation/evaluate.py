@@ -1,32 +1,41 @@
 """`tarry.evaluate` scores a model on text or on a generated task."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, Model, PlainModel, as_decoder
+from tarry.checkpoint.networks import default_settings
 from tarry.data.reading import ReadingSettings
-from tarry.data.sources import Paths
-from tarry.data.tasks import find_task
+from tarry.data.sources import Paths, TextSource
+from tarry.data.tasks import TASKS, find_task
 from tarry.data.tasks.knowledge import KnowledgeGraph
 from tarry.data.tasks.task import Task
+from tarry.data.tasks.trees import TreeTask
 from tarry.errors import TarryError
 from tarry.evaluation.answers import score_task
 from tarry.evaluation.choices import score_graph
 from tarry.evaluation.divergence import check_comparable, divergence_from
 from tarry.evaluation.ensemble import check_samples
+from tarry.evaluation.induction import parser_of, task_of
 from tarry.evaluation.latents import PosteriorMeans, describe_latents, has_latents
+from tarry.evaluation.parsing import first_sentences, task_sentences, with_tree_scores
 from tarry.evaluation.results import Evaluation
-from tarry.evaluation.rows import text_rows
+from tarry.evaluation.rows import reading_settings, text_rows
 from tarry.evaluation.scoring import score_rows
 from tarry.evaluation.uncertainty import MonteCarlo
 from tarry.model.decoder import Routing
+from tarry.model.plain.module import refuse_plain
+from tarry.model.plain.network import ConstituencyParser, PlainConfig
 from tarry.settings import split_into_sections
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
-    model: Model,
+    model: AnyModel,
     data: Paths,
     *,
     budget: float | None = None,
@@ -38,7 +47,7 @@ def evaluate(
     samples: int | None = None,
     seed: int = 0,
     progress: bool = False,
-    against: Model | None = None,
+    against: AnyModel | None = None,
     **reading: Any,
 ) -> Evaluation:
     """Scores the first `max_tokens` tokens of `data`, in non-overlapping windows of `context` tokens.
@@ -48,13 +57,14 @@ def evaluate(
     `samples` runs that many forward passes with independent noise, which fills in `uncertainty` and any `latents`.
     `against` is a base model, from whose predictions the divergence is measured.
     Conversations are scored one by one, on the assistant's turns. `reading` takes the data settings `encoding`,
-    `chat_template`, `scored_turns` and `too_long`.
+    `chat_template`, `scored_turns`, `too_long` and `read_trees`.
+    A model that induces trees is also scored on those of a treebank or a task.
     """
     reading = split_into_sections(reading, {"data": ReadingSettings})["data"]
     if against is not None:
         if find_task(data) or routing != "causal":
             raise TarryError("against compares causal predictions on text; give files, and leave out --teacher")
-        check_comparable(model, against)
+        check_comparable(as_decoder(model, "against"), as_decoder(against, "against"))
     if task := find_task(data):
         if (context, max_tokens, text_field) != (None, None, "text"):
             raise TarryError("context, max_tokens and text_field have no effect on a task; add ,examples=N to its name")
@@ -64,12 +74,19 @@ def evaluate(
             raise TarryError("samples and seed apply to text, not to a task; leave them out")
         return evaluate_task(model, task, budget, routing, hold, progress)
     if samples is not None:
+        refuse_plain(model, "samples")
         check_samples(samples)
     if samples is not None and routing != "causal":
         raise TarryError('samples are always routed causally; leave out --teacher, or routing="teacher"')
     read_rows = partial(text_rows, model, data, context, max_tokens, text_field=text_field, **reading)
     options: dict[str, Any] = {"budget": budget, "hold": hold, "seed": seed, "progress": progress}
-    divergence = None if against is None else divergence_from(against, model, read_rows(), **options)
+    if isinstance(model, PlainModel):
+        if model.config.is_classifier:
+            raise TarryError(f"{model.config.method} cannot score text: {model.why_not_left_to_right}")
+        source = TextSource(data, reading_settings(model, {"text_field": text_field, **reading}), max_tokens)
+        result = score_rows(model, read_rows(), routing=routing, **options)
+        return _with_treebank_scores(result, model, source, max_tokens, seed)
+    divergence = divergence_from(against, model, read_rows(), **options) if isinstance(against, Model) else None
     result = replace(score_rows(model, read_rows(), routing=routing, **options), against=divergence)
     if samples is None:
         return result
@@ -82,18 +99,52 @@ def evaluate(
     return replace(result, uncertainty=uncertainty, latents=latents)
 
 
+def _with_treebank_scores(
+    result: Evaluation, model: PlainModel, source: TextSource, max_tokens: int | None, seed: int
+) -> Evaluation:
+    if not source.treebanks or (parser := parser_of(model)) is None or task_of(model):
+        return result
+    wants_spans = isinstance(parser, ConstituencyParser)
+    read = list(first_sentences((x for treebank in source.treebanks for x in treebank.sentences()), max_tokens))
+    sentences = [sentence for sentence in read if (sentence.spans if wants_spans else sentence.heads) is not None]
+    if len(sentences) < len(read):
+        kind = "constituents, as in a .mrg file" if wants_spans else "dependencies, as in a .conllu file"
+        message = "%s induces %s; %d of the %d sentences have none, and count only towards the loss"
+        logger.warning(message, model.config.method, kind, len(read) - len(sentences), len(read))
+    return with_tree_scores(result, model, sentences, seed) if sentences else result
+
+
 def evaluate_task(
-    model: Model,
+    model: AnyModel,
     task: Task,
     budget: float | None = None,
     routing: Routing = "causal",
     hold: bool = False,
     progress: bool = False,
 ) -> Evaluation:
+    if isinstance(model, PlainModel):
+        check_task(model.config, task)
     if not isinstance(task, KnowledgeGraph):
-        return score_task(model, task, budget, routing, hold, progress)
+        result = score_task(model, task, budget, routing, hold, progress)
+        is_parsed = isinstance(model, PlainModel) and parser_of(model) and task_of(model)
+        return (
+            with_tree_scores(result, model, task_sentences(task))
+            if is_parsed and isinstance(task, TreeTask)
+            else result
+        )
     if routing != "causal":
         raise TarryError(
             'multiple-choice options are always scored causally; leave out --teacher, or routing="teacher"'
         )
-    return score_graph(model, task, budget, hold)
+    return score_graph(as_decoder(model, "the knowledge task"), task, budget, hold)
+
+
+def check_task(config: PlainConfig, task: Task) -> None:
+    default_settings(config.network, "tiny", on_task=True)  # This refuses a network that takes no task.
+    trained = TASKS.get(config.inputs.task or "")
+    if isinstance(task, KnowledgeGraph):
+        raise TarryError(
+            f"task:{task.name} is scored by a decoder, and {config.method} is not one; choose another task"
+        )
+    if config.is_classifier and getattr(trained, "atoms", None) != getattr(task, "atoms", None):
+        raise TarryError(f"this {config.method} classifies task:{config.inputs.task}, not task:{task.name}; give that")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths
 from tarry.errors import TarryError
@@ -38,12 +38,13 @@ FUNCTION_WORDS = frozenset(word for words in _CLOSED_CLASSES.values() for word i
 
 
 def gate_usage(
-    model: Model, data: Paths, *, budget: float | None = None, seed: int = 0, **reading: Any
+    model: AnyModel, data: Paths, *, budget: float | None = None, seed: int = 0, **reading: Any
 ) -> dict[str, Any]:
     """Measures the value gate of each layer and head, over all tokens and for each category of token.
 
     `reading` takes `context`, `max_tokens`, `text_field` and the like, as `evaluate` does.
     """
+    model = as_decoder(model, "the analysis of gates")
     heads, by_category = [], []
     for site, sums in _sum_gate_statistics(model, text_rows(model, data, **reading), budget, seed).items():
         token_counts, gate_sums = sums[:, 0], sums[:, 1]  # each is [categories, heads]
@@ -66,7 +67,7 @@ def gate_usage(
 
 
 def gate_intervention(
-    model: Model,
+    model: AnyModel,
     data: Paths,
     kind: Literal["zero", "mean"],
     *,
@@ -80,6 +81,7 @@ def gate_intervention(
 
     The means come from the start of the text, which neither kind scores. `reading` is as for `gate_usage`.
     """
+    model = as_decoder(model, "the analysis of gates")
     if kind not in ("zero", "mean"):
         raise TarryError(f"an intervention cannot be {kind!r}; choose zero or mean")
     reference, scored_rows = split_off_reference(text_rows(model, data, **reading), REFERENCE_TOKENS)

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.trace import Cost
 from tarry.model.decoder import Routing
 from tarry.model.output import Output
+from tarry.model.plain.network import LossKind
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,17 @@ class Evaluation:
     graph: dict[str, float] | None = None  # on the knowledge graph: memorisation, baselines and search entropy
     against: dict[str, Any] | None = None  # only with a base: the divergence from it, and the worst tokens
     weight_bytes_per_token: float = 0.0  # including the output head
+    loss_kind: LossKind = "causal"  # or "bound", which is at least the causal loss, or "masked"
+    f1: float | None = None  # This and the next two run from 0 to 100, and need a parser and true trees.
+    attachment: float | None = None
+    undirected_attachment: float | None = None
+    parsing: dict[str, Any] | None = None  # the scores of every read-out, and of trivial trees
 
 
 class EvaluationTotals:
     """Accumulates the loss, the cost and the routing statistics over batches."""
 
-    def __init__(self, model: Model, budget: float | None, routing: Routing) -> None:
+    def __init__(self, model: AnyModel, budget: float | None, routing: Routing) -> None:
         self.model, self.budget, self.routing = model, budget, routing
         self.loss_sum, self.scored_tokens, self.text_bytes, self.context = 0.0, 0, 0, 0
         self.cost, self.routing_stats = Cost(), RoutingStats()
@@ -67,6 +73,7 @@ class EvaluationTotals:
             context=self.context,
             bos=bool(tokenizer and tokenizer.start_ids),
             layers=self.routing_stats.by_layer(),
+            loss_kind=self.model.loss_kind,
         )
 
 

@@ -1,26 +1,27 @@
 """Cuts data into rows of token ids, one for each window or conversation that is scored, and batches them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, PlainModel
 from tarry.data.examples import rows_to_score
 from tarry.data.reading import ReadingSettings
-from tarry.data.rows import stack_rows
+from tarry.data.rows import Form, stack_rows
 from tarry.data.sources import Paths, TextSource
 from tarry.data.tasks import find_task
 from tarry.errors import TarryError
+from tarry.model.plain.network import LossKind
 
 DEFAULT_CONTEXT = 512
 TOKENS_PER_BATCH = 2048
 
 
 def text_rows(
-    model: Model, data: Paths, context: int | None = None, max_tokens: int | None = None, **reading: Any
+    model: AnyModel, data: Paths, context: int | None = None, max_tokens: int | None = None, **reading: Any
 ) -> Iterator[Tensor]:
     """Yields the first `max_tokens` tokens of `data`, in non-overlapping windows of `context` tokens.
 
@@ -30,16 +31,25 @@ def text_rows(
         raise TarryError("this analysis reads text, not a task; give files")
     if max_tokens is not None and max_tokens < 2:
         raise TarryError(f"max_tokens cannot be {max_tokens}; scoring needs at least 2")
-    settings, max_context = ReadingSettings.parse(reading), model.config.shape.context
+    settings, trained_context = reading_settings(model, reading), model.config.shape.context
     tokenizer, source = settings.with_chat_template(model.require_tokenizer()), TextSource(data, settings, max_tokens)
     if context is None:
-        context = max_context if source.has_conversations else min(max_context, DEFAULT_CONTEXT)
-    if not 2 <= context <= max_context:
-        raise TarryError(f"context cannot be {context}; this model takes 2 to {max_context}")
-    return (_checked(row, model) for row in rows_to_score(source, tokenizer, context, "context", max_tokens))
+        context = trained_context if source.has_conversations else min(trained_context, DEFAULT_CONTEXT)
+    if not 2 <= context <= model.context_limit:
+        raise TarryError(f"context cannot be {context}; this model takes 2 to {model.context_limit}")
+    rows = rows_to_score(source, tokenizer, context, "context", max_tokens, scored_form(model.loss_kind))
+    return (_checked(row, model) for row in rows)
 
 
-def _checked(row: Tensor, model: Model) -> Tensor:
+def reading_settings(model: AnyModel, reading: Mapping[str, Any]) -> ReadingSettings:
+    return ReadingSettings.parse({"read_trees": isinstance(model, PlainModel), **reading})
+
+
+def scored_form(loss_kind: LossKind) -> Form:
+    return "sentences" if loss_kind == "masked" else "windows"
+
+
+def _checked(row: Tensor, model: AnyModel) -> Tensor:
     model.require_tokenizer().check_ids(int(row.max()), model.config.shape.vocab_size)
     return row
 

@@ -1,26 +1,29 @@
 """Computes a model's next-token loss and its cost on rows of text."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, Model, PlainModel
 from tarry.data.rows import Batch
+from tarry.devices import fork_generators, seed_generators
 from tarry.evaluation.results import Evaluation, EvaluationTotals
 from tarry.evaluation.rows import batches
 from tarry.model.core.context import Hook
 from tarry.model.core.losses import chunks
 from tarry.model.decoder import Routing
+from tarry.model.output import Output
 from tarry.progress import progress_bar
 
-Scorer = Callable[[Model, Tensor, float | None], Evaluation]  # scores a model on held-out rows, at a budget
+Scorer = Callable[[Any, Tensor, float | None], Evaluation]  # scores a model on held-out rows, at a budget
 
 
 @torch.no_grad()
 def score_rows(
-    model: Model,
+    model: AnyModel,
     rows: Iterable[Tensor],
     budget: float | None = None,
     routing: Routing = "causal",
@@ -33,20 +36,36 @@ def score_rows(
 ) -> Evaluation:
     """Scores every target of each row, given the tokens before it. Each target's loss is appended to `losses`."""
     totals, tokenizer = EvaluationTotals(model, budget, routing), model.tokenizer
-    head = model.head_at(budget) if routing == "causal" else model.head
     with progress_bar("scoring", None, show=progress) as advance:
-        for batch in map(Batch.of, batches(rows)):
-            output = model(
-                batch.ids, batch.mask, budget=budget, logits="none", hold=hold, seed=seed, routing=routing, tap=tap
-            )
-            hidden, targets = batch.scored(output.hidden), batch.targets.to(model.device)
-            batch_losses: list[float] = []
-            for chunk in chunks(len(hidden), model.head.out_features, hidden.device):  # All logits would not fit.
-                batch_losses += F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none").tolist()
-            totals.add(output, len(hidden), sum(batch_losses))
+        for index, batch in enumerate(map(Batch.of, batches(rows))):
+            if isinstance(model, PlainModel):
+                model.check_budget(budget, hold, routing)
+                batch_losses, output = _plain_losses(model, batch, hash((seed, index)) % 2**32)
+            else:
+                batch_losses, output = _decoder_losses(model, batch, budget, routing, hold=hold, seed=seed, tap=tap)
+            totals.add(output, len(batch_losses), sum(batch_losses))
             if losses is not None:
                 losses += batch_losses
-            if tokenizer:
-                totals.text_bytes += sum(len(tokenizer.token_bytes(token)) for token in targets.tolist())
+            if tokenizer and not tokenizer.drops_text and model.loss_kind != "masked":
+                totals.text_bytes += sum(len(tokenizer.token_bytes(token)) for token in batch.targets.tolist())
             advance(totals.scored_tokens, f"tokens, loss {totals.loss_sum / totals.scored_tokens:.3f}")
     return totals.result()
+
+
+def _decoder_losses(
+    model: Model, batch: Batch, budget: float | None, routing: Routing, **options: Any
+) -> tuple[list[float], Output]:
+    output = model(batch.ids, batch.mask, budget=budget, logits="none", routing=routing, **options)
+    head = model.head_at(budget) if routing == "causal" else model.head
+    hidden, targets, losses = batch.scored(output.hidden), batch.targets.to(model.device), list[float]()
+    for chunk in chunks(len(hidden), model.head.out_features, hidden.device):  # All logits would not fit.
+        losses += F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none").tolist()
+    return losses, output
+
+
+def _plain_losses(model: PlainModel, batch: Batch, seed: int) -> tuple[list[float], Output]:
+    """The seed decides a masked model's masks, and the samples of a bound."""
+    with fork_generators(model.device), model.mode(training=False):
+        seed_generators(seed, model.device)
+        losses, output = model.token_losses(batch.ids, batch.mask, batch.all_targets())
+    return losses.tolist(), output

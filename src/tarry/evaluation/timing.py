@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel
 from tarry.model.decoding import CallRecord, DecodingBatch, Logits, RowOptions
 
 STEPS_PER_TURN = 8
@@ -27,7 +27,7 @@ class Engine(Protocol):
 class TimedModel:
     """A model at a budget, run as `generate` runs it. Its calls are kept, to be counted after the clock has stopped."""
 
-    def __init__(self, model: Model, budget: float | None = None) -> None:
+    def __init__(self, model: AnyModel, budget: float | None = None) -> None:
         self.model, self.budget, self.batch = model, budget, DecodingBatch(model)
         self.prefills: list[CallRecord] = []
         self.steps: list[CallRecord] = []

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from tarry.checkpoint.chat_template import chat_prompt
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel
 from tarry.errors import TarryError
 from tarry.evaluation.ensemble import Ensemble, sample_seeds
 from tarry.generation.detokenizer import Detokenizer
@@ -46,7 +46,7 @@ class Generation:
     tokens, and differ in the seed of a stochastic model, such as one with variational neurons.
     """
 
-    def __init__(self, model: Model, prompts: list[list[int]], sampling: Sampling, budget: float | None) -> None:
+    def __init__(self, model: AnyModel, prompts: list[list[int]], sampling: Sampling, budget: float | None) -> None:
         self.texts = ["" for _ in prompts]
         self.token_ids: list[list[int]] = [[] for _ in prompts]
         # An ending is "end" (an end token), "stop" (a stop string), "length" or "context".
@@ -106,7 +106,7 @@ class Generation:
         rows = [torch.tensor(ids) for ids in self._prompts for _ in range(self._samples)]
         padded = pad_sequence(rows, batch_first=True, padding_value=-1)
         logits = self._batch.prefill(padded, mask=padded >= 0)
-        if not self._model.depth.routes_prompts:
+        if not self._model.routes_prompts:
             self._prompt_cost = self._batch.calls.pop().cost
         return logits
 
@@ -148,7 +148,7 @@ class Generation:
         return text
 
     def _ending(self, index: int, token: int) -> str | None:
-        new_tokens, context = len(self.token_ids[index]), self._model.config.shape.context
+        new_tokens, context = len(self.token_ids[index]), self._model.context_limit
         if token in self._stop_ids:
             return "end"
         if self._detokenizers[index].stopped:
@@ -178,7 +178,7 @@ class Generation:
         return {token for token in ids if token is not None and not self._tokenizer.token_bytes(token)}
 
 
-def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None = None, **options: Any) -> Generation:
+def stream(model: AnyModel, prompts: str | Sequence[str], *, budget: float | None = None, **options: Any) -> Generation:
     """Continues prompts of any lengths as one batch, and yields the text in pieces.
 
     `budget` is the share of the blocks' work to do: 1 skips nothing, and None is the model's default.
@@ -193,17 +193,17 @@ def stream(model: Model, prompts: str | Sequence[str], *, budget: float | None =
         options["stop"] = [options["stop"]]
     # Splitting the options, even into one section, gives a misspelt one an error that names the nearest.
     sampling = Sampling.parse(split_into_sections(options, {"sampling": Sampling})["sampling"])
-    model.depth.policy(budget, sampling.hold)  # A bad budget is refused now, and not at the first piece.
+    model.check_budget(budget, sampling.hold)  # A bad budget is refused now, and not at the first piece.
     prompts = [prompts] if isinstance(prompts, str) else prompts
     return Generation(model, [_prompt_ids(model, prompt, sampling) for prompt in prompts], sampling, budget)
 
 
 @overload
-def generate(model: Model, prompts: str, *, budget: float | None = None, **options: Any) -> str: ...
+def generate(model: AnyModel, prompts: str, *, budget: float | None = None, **options: Any) -> str: ...
 @overload
-def generate(model: Model, prompts: Sequence[str], *, budget: float | None = None, **options: Any) -> list[str]: ...
+def generate(model: AnyModel, prompts: Sequence[str], *, budget: float | None = None, **options: Any) -> list[str]: ...
 def generate(
-    model: Model, prompts: str | Sequence[str], *, budget: float | None = None, **options: Any
+    model: AnyModel, prompts: str | Sequence[str], *, budget: float | None = None, **options: Any
 ) -> str | list[str]:
     """The continuation of each prompt. The options are those of `stream`."""
     generation = stream(model, prompts, budget=budget, **options)
@@ -212,8 +212,8 @@ def generate(
     return generation.texts[0] if isinstance(prompts, str) else generation.texts
 
 
-def _prompt_ids(model: Model, prompt: str, sampling: Sampling) -> list[int]:
-    tokenizer, context = model.require_tokenizer(), model.config.shape.context
+def _prompt_ids(model: AnyModel, prompt: str, sampling: Sampling) -> list[int]:
+    tokenizer, context = model.require_tokenizer(), model.context_limit
     if not isinstance(prompt, str):
         raise TarryError(f"a prompt must be a string, not {type(prompt).__name__}; for ids, call the model itself")
     if sampling.chat:  # The template writes any BOS token itself.

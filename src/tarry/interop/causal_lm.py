@@ -16,8 +16,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from tarry.checkpoint import format
 from tarry.checkpoint.greedtok import MARK
 from tarry.checkpoint.hub import locate
-from tarry.checkpoint.loading import MODEL_FILES, load
-from tarry.checkpoint.model import Model, untrained
+from tarry.checkpoint.loading import MODEL_FILES, load_decoder
+from tarry.checkpoint.model import Model, as_decoder, untrained
 from tarry.checkpoint.tokenizer import GENERATION_CONFIG, Tokenizer
 from tarry.errors import TarryError
 from tarry.interop.cache import TarryCache
@@ -68,6 +68,7 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
     @classmethod
     def wrap(cls, model: Model, **more: Any) -> Self:
         """Wrap a model that is already in memory. Keywords, such as `budget`, go into the config."""
+        model = as_decoder(model, "transformers")
         return cls(TarryConfig(method=model.config.method, settings=model.config.values(), **more), model)
 
     @classmethod
@@ -78,7 +79,7 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
         config_values = {name: options.pop(name, getattr(config, name, None)) for name in CONFIG_OPTIONS}
         config_values = {name: value for name, value in config_values.items() if value is not None}
         settings = config.parsed().values() if isinstance(config, TarryConfig) else None
-        model = load(folder, settings=settings, **_weights_and_device(options))
+        model = load_decoder(folder, "transformers", settings=settings, **_weights_and_device(options))
         wrapped = cls.wrap(model, name_or_path=str(pretrained_model_name_or_path), **config_values)
         if (folder / GENERATION_CONFIG).is_file():
             wrapped.generation_config.update(**GenerationConfig.from_pretrained(folder).to_diff_dict())

@@ -43,6 +43,8 @@ class TarryConfig(PreTrainedConfig):
     def parsed(self) -> ModelConfig:
         """Returns Tarry's validated config. It refuses a mirrored attribute that differs from its setting."""
         config = format.parse_config(self.to_dict(), Path(self.name_or_path, format.CONFIG))
+        if not isinstance(config, ModelConfig):
+            raise TarryError(f"transformers takes only decoders, and {self.method} is not one; use tarry.load")
         for name, alias in TRANSFORMERS_NAMES.items():
             value = getattr(config.shape, name)
             if getattr(self, alias, value) != value:

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from tarry.checkpoint.greedtok import MARK
 from tarry.checkpoint.loading import load
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.errors import TarryError, nearest
 from tarry.interop.causal_lm import TarryForCausalLM
 from tarry.model.core.trace import Cost
@@ -46,7 +46,8 @@ class TarryLM(HFLM):
             raise TarryError(f"the tarry back end has no option {name!r}; the nearest is {nearest(name, valid)!r}")
         if device.startswith("cuda") and not torch.cuda.is_available():  # The harness's command defaults to cuda.
             device = "auto"
-        model = pretrained if isinstance(pretrained, Model) else load(pretrained, weights=weights, device=device)
+        loaded = pretrained if isinstance(pretrained, AnyModel) else load(pretrained, weights=weights, device=device)
+        model = as_decoder(loaded, "the evaluation harness")
         self._tokenizer = model.require_tokenizer()
         self._total_cost = Cost()
         self._unpadded_lengths: dict[int, int] = {}  # by `_hash_without_padding` of an input

@@ -69,6 +69,9 @@ class ModelConfig:
         sections = {"model": self.shape, **self.settings}
         return {name: section.model_dump(mode="json") for name, section in sections.items()}
 
+    def changed(self, settings: Mapping[str, Any]) -> ModelConfig:
+        return ModelConfig.parse(self.method, self.values(), settings)
+
     def calibrated_values(self) -> dict[str, Any]:
         """The `values` that thresholds depend on."""
         values = self.values()

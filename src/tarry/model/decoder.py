@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, Literal, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +14,7 @@ from tarry.errors import TarryError
 from tarry.kernels.formulas import uniform_hash
 from tarry.model.config import ModelConfig
 from tarry.model.core.attention import Rotary
-from tarry.model.core.block import Block, FeedForward, Part, Pathway
+from tarry.model.core.block import Block, FeedForward, ParameterGroup, Part, Pathway
 from tarry.model.core.cache import Cache
 from tarry.model.core.context import ForwardContext, Hook, Readout, Seed
 from tarry.model.core.layers import Embedding, Linear, ScaledRMSNorm, scaled
@@ -29,7 +28,9 @@ from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.mixers.softmax import SoftmaxAttention
 from tarry.model.native.runner import NativeRunner
 from tarry.model.output import Output
-from tarry.model.padding import checked_inputs, last_real, repeat_positions, unpack
+from tarry.model.padding import checked_inputs, for_each_row, last_real, listed, repeat_positions, unpack
+from tarry.model.plain.module import refuse_plain
+from tarry.model.plain.network import LossKind
 from tarry.progress import progress_bar
 from tarry.settings import Settings
 
@@ -38,6 +39,8 @@ Routing = Literal["causal", "teacher"]  # "teacher" is the top-k routing of trai
 
 
 class Decoder(nn.Module):
+    loss_kind: LossKind = "causal"
+
     def __init__(self, config: ModelConfig) -> None:
         """The large weights are left uninitialised: `build` draws them, and `load` reads them."""
         super().__init__()
@@ -84,7 +87,7 @@ class Decoder(nn.Module):
             raise TarryError(f"logits cannot be {logits!r}; choose all, last or none")
         input_ids, mask = checked_inputs(input_ids, attention_mask, len(self.embedding.weight), self.device)
         rows, positions = len(input_ids), self.depth.positions_per_token
-        training = self._routes_by_top_k(routing, budget is None and cache is None and not any(_listed(hold)))
+        training = self._routes_by_top_k(routing, budget is None and cache is None and not any(listed(hold)))
         policy = SKIP_NOTHING if training else self.policy_for(rows, budget, hold)
         seeds = self.seed_for(rows, seed)
         if training and isinstance(seeds, Tensor):
@@ -192,14 +195,17 @@ class Decoder(nn.Module):
 
     def policy_for(self, rows: int, budget: Any, hold: Any) -> Policy:
         """The thresholds of a batch. `budget` and `hold` are each one value, or one for each row."""
-        budgets, holds = _for_each_row("budget", budget, rows), _for_each_row("hold", hold, rows)
+        budgets, holds = for_each_row("budget", budget, rows), for_each_row("hold", hold, rows)
         if len(budgets) == len(holds) == 1:
             return self.depth.policy(budgets[0], holds[0])
         budgets, holds = budgets * (rows // len(budgets)), holds * (rows // len(holds))
         return Policy.stack([self.depth.policy(*pair) for pair in zip(budgets, holds, strict=True)])
 
+    def check_budget(self, budget: float | None, hold: bool = False) -> None:
+        self.depth.policy(budget, hold)
+
     def seed_for(self, rows: int, seed: Any) -> Seed:
-        seeds = [value % 2**32 for value in _for_each_row("seed", seed, rows)]
+        seeds = [value % 2**32 for value in for_each_row("seed", seed, rows)]
         return seeds[0] if len(seeds) == 1 else send(torch.tensor(seeds), self.device)
 
     def new_cache(self) -> Cache:
@@ -217,6 +223,14 @@ class Decoder(nn.Module):
     def weights(self) -> str:
         """How the matrices are stored: float32, bfloat16 or int8."""
         return self.weight_format.name
+
+    @property
+    def context_limit(self) -> int:
+        return self.config.shape.context
+
+    @property
+    def routes_prompts(self) -> bool:
+        return self.depth.routes_prompts
 
     @property
     def is_calibrated(self) -> bool:
@@ -242,6 +256,13 @@ class Decoder(nn.Module):
 
     def parts(self) -> Iterator[Part]:
         return (module for module in self.modules() if isinstance(module, Part))
+
+    def embeddings(self) -> list[nn.Module]:
+        return [self.embedding]
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """A submodule's group gives way to that of a module that contains it, which is why the order is reversed."""
+        return [group for part in reversed(list(self.parts())) for group in part.parameter_groups()]
 
     @torch.no_grad()
     def after_step(self, done: int, total: int, measures: Iterable[Measure] = ()) -> None:
@@ -270,20 +291,6 @@ def _blocks(config: ModelConfig, shape: Shape, pathways: Sequence[Pathway]) -> I
         yield Block(shape, layer, pathway, mixer(shape, mixer_settings, layer), ffn(ffn_shape, ffn_settings, layer))
 
 
-def _listed(value: Any) -> list[Any]:
-    if isinstance(value, Tensor | np.ndarray):
-        value = value.tolist()
-    return list(value) if isinstance(value, list | tuple | range) else [value]
-
-
-def _for_each_row(name: str, value: Any, rows: int) -> list[Any]:
-    """One value if all rows have the same, and otherwise one for each row."""
-    values = _listed(value)
-    if len(values) not in (1, rows):
-        raise TarryError(f"{name} has {len(values)} values for {rows} rows; give one, or one for each row")
-    return values[:1] if all(other == values[0] for other in values[1:]) else values
-
-
 @torch.no_grad()
 def calibrate(
     model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = None, *, progress: bool = False
@@ -292,6 +299,7 @@ def calibrate(
 
     A few thousand tokens from many documents are enough. They run as one batch.
     """
+    refuse_plain(model, "calibration")
     input_ids, mask = checked_inputs(input_ids, attention_mask, len(model.embedding.weight), model.device)
     if mask is not None and not mask.any():
         raise TarryError("the calibration text is all padding; give it some real tokens")

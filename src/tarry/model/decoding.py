@@ -16,6 +16,7 @@ from tarry.model.core.cache import Cache
 from tarry.model.core.trace import Cost, Trace
 from tarry.model.decoder import Decoder
 from tarry.model.native.runner import NativeStep
+from tarry.model.plain.module import PlainModule
 
 Logits = NDArray[np.float32]  # [rows, vocabulary], for the token after each row's last
 
@@ -45,9 +46,9 @@ class DecodingBatch:
     module or a tensor that is replaced in the meantime.
     """
 
-    def __init__(self, model: Decoder, rows: Sequence[RowOptions] = ()) -> None:
+    def __init__(self, model: Decoder | PlainModule, rows: Sequence[RowOptions] = ()) -> None:
         self.model = model
-        self._cache = model.new_cache()
+        self._cache: Any = model.new_cache()  # A plain module's can only add and remove rows.
         self.rows: list[RowOptions] = []
         self.calls: list[CallRecord] = []  # The caller may empty this.
         self._native_step: NativeStep | None = None
@@ -64,15 +65,14 @@ class DecodingBatch:
         if cache is not None and cache.rows != len(rows):
             raise TarryError(f"the cache holds {cache.rows} rows but there are options for {len(rows)}; give one each")
         for budget, hold in {(row.budget, row.hold) for row in rows}:
-            self.model.depth.policy(budget, hold)  # A bad budget is refused here, before it can fail the whole batch.
+            self.model.check_budget(budget, hold)  # A bad budget is refused here, before it can fail the whole batch.
         self.cache.add_rows(len(rows) if cache is None else cache)
         self.rows, self._native_step = [*self.rows, *rows], None
 
     def remove_rows(self, rows: Sequence[int]) -> Cache:
         """Returns the cache of the removed rows."""
-        options = dict(zip(self.cache.row_list, self.rows, strict=True))
-        removed = self.cache.remove_rows(rows)
-        self.rows, self._native_step = [options[row] for row in self.cache.row_list], None
+        removed, kept = self.cache.remove_rows(rows), np.delete(np.arange(len(self.rows)), list(rows))
+        self.rows, self._native_step = [self.rows[index] for index in kept], None
         return removed
 
     def clear(self) -> None:
@@ -81,7 +81,7 @@ class DecodingBatch:
 
     def prefill(self, ids: Tensor, mask: Tensor | None = None) -> Logits:
         """Feeds ids [rows, time]. A row that is all padding stays as it is, and its logits mean nothing."""
-        return self._forward(ids, mask, self.model.depth.routes_prompts)
+        return self._forward(ids, mask, self.model.routes_prompts)
 
     def decode(self, ids: list[int]) -> Logits:
         """Feeds one token to each row. The ids are not checked, so they must be in the vocabulary."""
@@ -91,7 +91,7 @@ class DecodingBatch:
                 "give one id for each row, and add and remove rows through the batch"
             )
         if self._native_step is not None:
-            with self.cache.transaction(self.model.config, len(ids)):
+            with self._cache.transaction(self.model.config, len(ids)):
                 logits, trace = self._native_step(ids)
             self.calls.append(CallRecord(trace, "native", self._step_cost))
             return logits
@@ -109,6 +109,8 @@ class DecodingBatch:
     def _prepare_native_step(self) -> None:
         """If the last call ran natively, later steps can run the same kernels with much less Python around them."""
         model, last_call = self.model, self.calls[-1]
+        if not isinstance(model, Decoder):
+            return
         if last_call.path == "native" and model.depth.positions_per_token == 1 and _can_bypass_forward(model):
             budgets, holds, seeds = zip(*self.rows, strict=True)
             policy, seed = model.policy_for(len(self.rows), budgets, holds), model.seed_for(len(self.rows), seeds)

@@ -1,5 +1,8 @@
 """Converts between the caller's padded batches and the packed tokens inside the decoder."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +35,20 @@ def checked_inputs(
                 "use the model's own tokenizer"
             )
     return send(input_ids, device), None if mask is None else send(mask, device)
+
+
+def listed(value: Any) -> list[Any]:
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.tolist()
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def for_each_row(name: str, value: Any, rows: int) -> list[Any]:
+    """One value if all rows have the same, and otherwise one for each row."""
+    values = listed(value)
+    if len(values) not in (1, rows):
+        raise TarryError(f"{name} has {len(values)} values for {rows} rows; give one, or one for each row")
+    return values[:1] if all(other == values[0] for other in values[1:]) else values
 
 
 def repeat_positions(input_ids: Tensor, mask: Tensor | None, repeats: int) -> tuple[Tensor, Tensor | None]:

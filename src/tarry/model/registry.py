@@ -7,7 +7,7 @@ import traceback
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tarry.errors import TarryError, first_line, nearest
 from tarry.model.core.block import FeedForward, MethodPart, Mixer, Pathway
@@ -66,6 +66,7 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
 AXES: dict[str, type[MethodPart]] = {"depth": Depth, "pathway": Pathway, "mixer": Mixer, "feed-forward": FeedForward}
 ENTRY_POINT_GROUP = "tarry.methods"
 RESERVED = ("model", "train", "data", "retrofit", "probe", "prune", "hybrid")  # These name other things.
+PLAIN = ("lstm", "on-lstm", "ordered-memory", "som", "udgn", "avo", "trufl")  # in structure/ and latent/
 
 _registered = {method.name: method for method in BUILT_IN}
 
@@ -93,33 +94,23 @@ def register(method: M) -> M:
 
 
 def methods() -> list[str]:
-    """The registered names."""
+    """The registered names of the decoder's methods."""
     _load_entry_points()
     return list(_registered)
 
 
 def find(name: str) -> type[MethodPart]:
     if name not in methods():
+        if name in PLAIN:
+            raise TarryError(
+                f"{name} is a whole model, and not a part of the decoder, so it cannot be combined, added to a model "
+                f"or sized like one; use train --method {name}"
+            )
         raise TarryError(
-            f"there is no method {name!r}; the nearest is {nearest(name, _registered)!r} "
+            f"there is no method {name!r}; the nearest is {nearest(name, [*_registered, *PLAIN])!r} "
             "(a method of your own needs --plugin FILE)"
         )
     return _registered[name]
-
-
-def describe(name: str) -> dict[str, Any]:
-    """A method's axis, summary, source and settings."""
-    method = find(name)
-    return {
-        "name": name,
-        "axis": axis_of(method),
-        "summary": (method.__doc__ or "").strip().partition("\n")[0],
-        "source": method.source,
-        "settings": [
-            {"name": key, "default": None if field.is_required() else field.default, "help": field.description or ""}
-            for key, field in method.settings_type.model_fields.items()
-        ],
-    }
 
 
 def axis_of(method: type[MethodPart]) -> str:

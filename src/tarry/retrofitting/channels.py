@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.conversion import converted, with_method
-from tarry.checkpoint.loading import describe_source, load
+from tarry.checkpoint.loading import describe_source, load_decoder
 from tarry.checkpoint.model import Model
 from tarry.data.rows import ABSENT, Batch
 from tarry.errors import TarryError
@@ -61,7 +61,9 @@ class ChannelsRecipe(Recipe):
     student_writes_sample = True
 
     def load(self, source: str | Path, weights: str | None, device: str) -> Model:
-        return load(source, weights=weights or describe_source(source).frozen_weights, device=device)
+        return load_decoder(
+            source, "a retrofit", weights=weights or describe_source(source).frozen_weights, device=device
+        )
 
     def check_base(self, base: Model, source: str | Path) -> None:
         if (depth := base.config.part(Depth, Dense)[0]) not in (Dense, Channels):

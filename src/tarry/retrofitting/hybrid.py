@@ -22,7 +22,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from tarry.checkpoint.conversion import sharing
-from tarry.checkpoint.loading import load
+from tarry.checkpoint.loading import load_decoder
 from tarry.checkpoint.model import Model
 from tarry.data.rows import Batch
 from tarry.errors import TarryError
@@ -100,7 +100,7 @@ class HybridRecipe(Recipe):
         if hybrid.aligned is None:
             self._kernel_size = hybrid.convolution
             return with_linear_layers(base, range(self._layers), self._kernel_size, hybrid.align_rate, settings.seed)
-        aligned = load(hybrid.aligned, weights="float32", device="cpu")
+        aligned = load_decoder(hybrid.aligned, "a hybrid", weights="float32", device="cpu")
         self._kernel_size = self._checked_mixer_settings(aligned).convolution
         self._aligned_fingerprint = aligned.fingerprint()
         return self._with_attention_in((), aligned, settings.seed)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from tarry.checkpoint.conversion import converted
-from tarry.checkpoint.loading import default_weights, load
+from tarry.checkpoint.loading import default_weights, load_decoder
 from tarry.checkpoint.model import Model
 from tarry.data.rows import Batch
 from tarry.devices import choose_device
@@ -46,7 +46,9 @@ class Recipe:
 
     def load(self, source: str | Path, weights: str | None, device: str) -> Model:
         """Computing gradients and merging LoRA adapters both need one floating-point dtype throughout the model."""
-        model = load(source, weights=weights or default_weights(choose_device(device)), device=device)
+        model = load_decoder(
+            source, "a retrofit", weights=weights or default_weights(choose_device(device)), device=device
+        )
         return model.to(model.embedding.weight.dtype)
 
     def check_base(self, base: Model, source: str | Path) -> None:

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from tarry.checkpoint.loading import load
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel
 from tarry.data.sources import Paths
+from tarry.data.tasks import find_task
 from tarry.data.tasks.task import Task
 from tarry.devices import choose_device
 from tarry.errors import TarryError, first_line
@@ -52,7 +53,7 @@ def compare(
     Returns the contents of report.json, plus `folder`.
     """
     method_setting = {} if methods is None else {"methods": methods}
-    plan, candidates = read_plan({**(settings or {}), **more_settings, **method_setting})
+    plan, candidates = read_plan({**(settings or {}), **more_settings, **method_setting}, on_task=bool(find_task(data)))
     with RunFolder.claim(Path(out), {"method": "compare"}) as folder:
         try:
             comparison = Comparison(plan, folder, DataCache(folder, data, test, plan.test_tokens, progress), progress)
@@ -93,6 +94,12 @@ class Comparison:
                 ready.append(candidate)
             except Exception as error:
                 self._record_failure(candidate, error)
+        datasets = [self.data_cache.get(candidate) for candidate in candidates]
+        has_no_bytes = candidates[0].loss_kind == "masked" or any(data.tokenizer.drops_text for data in datasets)
+        if has_no_bytes and len({data.tokenizer_setting for data in datasets}) > 1:
+            raise TarryError(
+                "a masked loss, or one over words, is not comparable between tokenizers; give all the same"
+            )
         self.data_cache.trim_tests_to_same_bytes()
         return ready
 
@@ -221,9 +228,10 @@ class Comparison:
         return {
             "entrant": candidate.label,
             "method": candidate.method,
-            "layers": shape.layers,
+            "loss_kind": candidate.loss_kind,
+            "layers": getattr(shape, "layers", None),
             "width": shape.width,
-            "ffn_width": shape.ffn_width,
+            "ffn_width": getattr(shape, "ffn_width", None),
             "training_tokens": training_tokens(candidate, self.data_cache.get(candidate)),
             "parameters": cost.parameters,
             "training_flops": cost.training_flops,
@@ -264,5 +272,5 @@ def _run_id(candidate: Candidate) -> Record:
     return {"entrant": candidate.label, "seed": settings.seed, "learning_rate": settings.learning_rate}
 
 
-def _load_model(path: Path, candidate: Candidate) -> Model:
+def _load_model(path: Path, candidate: Candidate) -> AnyModel:
     return load(path, weights="float32", device=candidate.train_settings.device)

@@ -5,7 +5,7 @@ from pathlib import Path
 from tarry.files import write_bytes, write_json
 from tarry.study import plots
 from tarry.study.rendering import render_csv, render_html
-from tarry.study.summary import FRONTIER_COSTS, Record
+from tarry.study.summary import Record, known_costs
 
 GATE_LINE_STYLES = {"expected_gate": "-", "unexpected_gate": ":"}
 
@@ -29,7 +29,9 @@ def write_report(folder: Path, result: Record) -> None:
         write_bytes(folder / "gates.svg", gates)
 
     figures = {
-        "frontiers": {plots.COST_AXES[cost].title: plots.plot_frontier(rows, metric, cost) for cost in FRONTIER_COSTS},
+        "frontiers": {
+            plots.COST_AXES[cost].title: plots.plot_frontier(rows, metric, cost) for cost in known_costs(rows)
+        },
         "learning": plots.plot_curves(curves, {"validation_loss": "o-"}, "validation loss (nats)"),
         "gates": plots.plot_curves(curves, GATE_LINE_STYLES, "mean gate"),
     }
@@ -37,9 +39,9 @@ def write_report(folder: Path, result: Record) -> None:
         "comparison.html",
         **result,
         figures=figures,
-        metric_title=plots.METRIC_TITLES[metric],
+        metric_title=plots.metric_title(metric, rows[0].get("loss_kind", "causal")),
         candidate_colour=plots.candidate_colour,
-        cost_axes=plots.COST_AXES,
+        cost_axes={cost: plots.COST_AXES[cost] for cost in known_costs(rows)},
     )
     write_bytes(folder / "report.html", page)
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.data.sources import Paths
 from tarry.errors import TarryError
 from tarry.evaluation.rows import as_plain_text, batches, text_rows
@@ -70,7 +70,7 @@ def rank_correlation(x: Tensor, y: Tensor) -> float | None:
 
 @torch.no_grad()
 def diagnose(
-    model: Model,
+    model: AnyModel,
     data: Paths,
     *,
     budget: float | None = None,
@@ -86,6 +86,7 @@ def diagnose(
     correlation with the loss on the next token (`next_loss`) and on the token itself (`own_loss`).
     Each window's first token is left out, because it is the attention sink.
     """
+    model = as_decoder(model, "diagnose")
     covariances = defaultdict[tuple[Site, str], RunningCovariance](RunningCovariance)
     observations = defaultdict[tuple[Site, str], list[Tensor]](list)  # each is [(signal, next loss, own loss), tokens]
     tokens = 0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.chat_template import Message
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, as_decoder
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.chat_tokens import tokenize_conversation
 from tarry.data.conversations import Conversation, Record, conversation_fields, parse_conversation
@@ -48,7 +48,7 @@ HIDDEN_SIGNALS = {"selected", "foreseen", "weight_gap"}
 
 @torch.no_grad()
 def inspect(
-    model: Model,
+    model: AnyModel,
     text: str | Sequence[Message] | Record | Conversation,
     *,
     budget: float | None = None,
@@ -63,6 +63,7 @@ def inspect(
     A map has labelled `rows`, usually one per layer, with one value for each token. For a stochastic model, `samples`
     forward passes give a map of uncertainty too.
     """
+    model = as_decoder(model, "inspect")
     tokenizer = model.require_tokenizer()
     ids, limit = _ids_of(text, tokenizer), min(MAX_TOKENS, model.config.shape.context)
     if not text or len(ids) > limit:

@@ -3,16 +3,16 @@
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, PlainModel
 from tarry.data.tasks.task import Task
 from tarry.evaluation.evaluate import evaluate_task
 from tarry.evaluation.scoring import score_rows
-from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
+from tarry.evaluation.timing import Engine, TimedModel, time_in_turns, warm_up
 from tarry.study.prepared_data import PreparedData
 from tarry.training.folder import RunFolder
 
@@ -20,7 +20,7 @@ TIMING_ROUNDS, MAX_DECODED_TOKENS = 9, 32
 GATE_CURVES = ("expected_gate", "unexpected_gate")
 
 
-def score_on_test(model: Model, data: PreparedData) -> dict[str, Any]:
+def score_on_test(model: AnyModel, data: PreparedData) -> dict[str, Any]:
     """Scores the model at its default budget. `teacher_loss` is the loss under top-k routing, as in training."""
     if isinstance(data.test, Task):
         causal, top_k_loss = evaluate_task(model, data.test), None
@@ -48,7 +48,7 @@ def read_training_log(folder: Path, tokens: int) -> dict[str, Any]:
 class _PositionContender(TimedModel):
     """A timed model that is fed positions and looks up its own token ids, because tokenizers may differ."""
 
-    def __init__(self, model: Model, ids: Tensor) -> None:
+    def __init__(self, model: AnyModel, ids: Tensor) -> None:
         super().__init__(model)
         self._ids = ids.flatten()
 
@@ -59,22 +59,39 @@ class _PositionContender(TimedModel):
         return super().decode(self._ids[positions % len(self._ids)])
 
 
-def measure_speeds(models: Sequence[Model], datasets: Sequence[PreparedData]) -> list[dict[str, Any]]:
+class _Encoder(NamedTuple):
+    """A classifier or a masked model reads its input in one pass, and decodes nothing."""
+
+    model: AnyModel
+    ids: Tensor
+
+    @torch.no_grad()
+    def prefill(self, positions: Tensor) -> Any:
+        return self.model(self.ids.flatten()[positions % self.ids.numel()], logits="last").logits.cpu()
+
+    def decode(self, positions: Tensor) -> None:
+        pass
+
+
+def measure_speeds(models: Sequence[AnyModel], datasets: Sequence[PreparedData]) -> list[dict[str, Any]]:
     """Returns each model's milliseconds per token at batch size 1. The models are timed in turns."""
     length = max(2, min(data.training.row_length for data in datasets))
     decoded = min(MAX_DECODED_TOKENS, length // 2)
     context = length - decoded
     positions = torch.arange(TIMING_ROUNDS * length).view(TIMING_ROUNDS, 1, length)
-    timed_models = [
-        _PositionContender(model, data.training.timed) for model, data in zip(models, datasets, strict=True)
+    timed_models: list[Engine] = [
+        _Encoder(model, data.training.timed)
+        if isinstance(model, PlainModel) and model.why_not_left_to_right
+        else _PositionContender(model, data.training.timed)
+        for model, data in zip(models, datasets, strict=True)
     ]
     for timed in timed_models:
         warm_up(timed, positions[0], context)
     return [
         {
-            "decode_ms": 1000 * statistics.median(seconds.decode) / decoded,
+            "decode_ms": 1000 * statistics.median(seconds.decode) / decoded if isinstance(timed, TimedModel) else None,
             "prefill_ms": 1000 * statistics.median(seconds.prefill) / context,
-            "path": timed.steps[-1].path,
+            "path": timed.steps[-1].path if isinstance(timed, TimedModel) else "pytorch",
         }
         for timed, seconds in zip(timed_models, time_in_turns(timed_models, positions, context), strict=True)
     ]

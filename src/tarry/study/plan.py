@@ -15,16 +15,19 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
+from tarry.checkpoint.model import AnyConfig
+from tarry.checkpoint.networks import find_network
 from tarry.errors import TarryError
-from tarry.model.config import ModelConfig
+from tarry.model.plain.network import LossKind
 from tarry.settings import Settings, flatten, split_into_sections
 from tarry.training.settings import DataSettings, TrainSettings
-from tarry.training.setup import from_scratch_config, settings_sections
+from tarry.training.setup import from_scratch_config, parse_settings, sequence_length, settings_sections, with_defaults
 
 DEFAULT_METHODS = ("dense", "mod", "sdt", "stt", "cotformer", "satformer", "eve")
 DEFAULTS = {"model.context": 128, "train.steps": 150, "train.validation_tokens": 8192, "train.parallel": "none"}
 VALIDATIONS_PER_RUN = 5
 MAX_CANDIDATES = 200
+LOSS_KINDS = {"causal": "a causal loss", "bound": "only a bound on its loss", "masked": "a masked loss"}
 
 Match = Literal["shape", "parameters", "training-flops", "inference-flops"]
 
@@ -55,31 +58,36 @@ class Candidate:
     method: str
     settings: Mapping[str, Any]  # keyed by `section.name`
     sweep_point: Mapping[str, Any]  # the values of the swept settings that apply to this method
+    on_task: bool = False
 
     @property
     def label(self) -> str:
         return ", ".join([self.name, *(f"{key}={value}" for key, value in self.sweep_point.items())])
 
     @cached_property
-    def _by_section(self) -> dict[str, dict[str, Any]]:
-        return split_into_sections(self.settings, settings_sections(self.method))
+    def _parsed(self) -> tuple[dict[str, dict[str, Any]], TrainSettings, DataSettings]:
+        return parse_settings(self.method, self.settings, fine_tuning=False, on_task=self.on_task)
 
-    @cached_property
+    @property
     def train_settings(self) -> TrainSettings:
-        return TrainSettings.parse(self._by_section["train"])
+        return self._parsed[1]
 
-    @cached_property
+    @property
     def data_settings(self) -> DataSettings:
-        return DataSettings.parse(self._by_section["data"])
+        return self._parsed[2]
 
     @cached_property
-    def config(self) -> ModelConfig:
-        model_sections = {name: values for name, values in self._by_section.items() if name not in ("train", "data")}
-        return from_scratch_config(self.method, model_sections, self.train_settings, self.data_settings)
+    def config(self) -> AnyConfig:
+        return from_scratch_config(self.method, *self._parsed)
 
     @property
     def sequence_length(self) -> int:
-        return self.train_settings.row_length(self.config.shape.context, self.config.shape.context)
+        return sequence_length(self.config, self.train_settings)
+
+    @property
+    def loss_kind(self) -> LossKind:
+        network = find_network(self.method)
+        return network.loss_kind if network else "causal"
 
     def validate(self) -> None:
         try:
@@ -109,7 +117,7 @@ def baseline_of(candidate: Candidate, candidates: list[Candidate]) -> Candidate:
     return next(filter(is_at_same_point, candidates))
 
 
-def read_plan(settings: Mapping[str, Any]) -> tuple[CompareSettings, list[Candidate]]:
+def read_plan(settings: Mapping[str, Any], on_task: bool = False) -> tuple[CompareSettings, list[Candidate]]:
     """Returns the comparison's settings and its candidates, all validated before anything is trained.
 
     A shared or swept setting applies only to the candidates whose method has it.
@@ -129,11 +137,12 @@ def read_plan(settings: Mapping[str, Any]) -> tuple[CompareSettings, list[Candid
             )  # raises, and names the nearest
 
     candidates: list[Candidate] = []
+    defaults = DEFAULTS | _shared_conditions(list(methods.values()), on_task)
     for name, method in methods.items():
         sections = settings_sections(method)
         overrides = _with_full_names(groups.named.get(name, {}), method)
         shared = {key: value for key, value in groups.shared.items() if _has_setting(sections, key)}
-        base = DEFAULTS | _with_full_names(shared, method)
+        base = defaults | _with_full_names(shared, method)
         # A setting that a named candidate fixes is not swept for that candidate.
         swept_keys = [
             key
@@ -142,13 +151,26 @@ def read_plan(settings: Mapping[str, Any]) -> tuple[CompareSettings, list[Candid
         ]
         for values in product(*(groups.sweep[key] for key in swept_keys)):
             point = dict(zip(swept_keys, values, strict=True))
-            candidate = Candidate(name, method, base | _with_full_names(point, method) | overrides, point)
+            candidate = Candidate(name, method, base | _with_full_names(point, method) | overrides, point, on_task)
             _check_comparable(candidate, plan)
             validate_every = {"train.validate_every": candidate.train_settings.steps // VALIDATIONS_PER_RUN}
             candidates.append(replace(candidate, settings={**validate_every, **candidate.settings}))
             if len(candidates) > MAX_CANDIDATES:
                 raise TarryError(f"the comparison would have over {MAX_CANDIDATES} candidates; sweep fewer values")
+    if odd := next((x for x in candidates if x.loss_kind != candidates[0].loss_kind), None):
+        first, second = (f"{x.label} has {LOSS_KINDS[x.loss_kind]}" for x in (candidates[0], odd))
+        raise TarryError(f"{first} and {second}, which cannot be ranked together; compare them separately")
     return plan, candidates
+
+
+def _shared_conditions(methods: list[str], on_task: bool) -> dict[str, Any]:
+    """Plain modules have defaults of their own, but every candidate must see the first method's tokens and batches."""
+    if not any(map(find_network, methods)):
+        return {}
+    first = with_defaults(methods[0], {}, on_task)
+    conditions = {"train.batch_size": TrainSettings.parse(first["train"]).batch_size}
+    text = {"data.tokenizer": DataSettings.parse(first["data"]).tokenizer, "data.read_trees": True}
+    return conditions if on_task else conditions | text
 
 
 @dataclass

@@ -25,7 +25,8 @@ COST_AXES = {
     "decode_ms": CostAxis("decoding ms per token", 1),
     "kv_bytes_per_token": CostAxis("cache bytes per token", 1),
 }
-METRIC_TITLES = {"loss": "causal loss (nats)", "bits_per_byte": "causal bits per byte"}
+METRIC_TITLES = {"loss": "loss (nats)", "bits_per_byte": "bits per byte"}
+LOSS_KIND_TITLES = {"causal": "causal", "masked": "masked", "bound": "upper bound on"}
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b8860b", "#56b4e9", "#7f3c8d", "#555555", "#8c564b", "#8a9a00")
 HEAT_COLOUR_MAP = "YlOrRd"
 LABEL_DIRECTIONS = ((1, 0), (-1, 0), (1, 1), (1, -1))  # from a point to its number, in order of preference
@@ -53,12 +54,16 @@ def heat_colours(values: Sequence[float]) -> list[tuple[str, str]]:
     ]
 
 
+def metric_title(metric: str, loss_kind: str) -> str:
+    return f"{LOSS_KIND_TITLES[loss_kind]} {METRIC_TITLES[metric]}"
+
+
 def plot_frontier(rows: Sequence[Record], metric: str, cost: str, legend: bool = False) -> bytes:
     """Plots quality against cost. Each candidate is a numbered circle, filled if it is on the Pareto frontier."""
     title, unit = COST_AXES[cost]
     points = np.array([(row[cost] / unit, row[metric]) for row in rows])
     frontier = sorted(point for point, row in zip(points.tolist(), rows, strict=True) if cost in row["frontiers"])
-    with _figure(file := io.BytesIO(), _figure_size(len(rows), legend)) as axes:
+    with figure_axes(file := io.BytesIO(), _figure_size(len(rows), legend)) as axes:
         axes.step(*zip(*frontier, strict=True), where="post", color="#999999", linestyle="--", label="frontier")
         for index, (row, (x, y)) in enumerate(zip(rows, points, strict=True)):
             colour = candidate_colour(index)
@@ -69,7 +74,7 @@ def plot_frontier(rows: Sequence[Record], metric: str, cost: str, legend: bool =
         if spread := np.ptp(points[:, 1]):  # the y axis is limited so that one wide interval cannot squash the means
             low, high = axes.get_ylim()
             axes.set_ylim(max(low, points[:, 1].min() - spread), min(high, points[:, 1].max() + spread))
-        axes.set(xlabel=title, ylabel=METRIC_TITLES[metric])
+        axes.set(xlabel=title, ylabel=metric_title(metric, rows[0].get("loss_kind", "causal")))
         _label_points(axes, dict(enumerate(points)))
         if legend:
             axes.legend(**LEGEND_STYLE)
@@ -88,7 +93,7 @@ def plot_curves(
     ]
     if not lines:
         return None
-    with _figure(file := io.BytesIO(), _figure_size(len(lines), legend)) as axes:
+    with figure_axes(file := io.BytesIO(), _figure_size(len(lines), legend)) as axes:
         for index, label, name, points in lines:
             steps, means, _ = np.array(points, float).T
             entry, colour = f"{index + 1}  {label}: {name.removesuffix('_gate')}", candidate_colour(index)
@@ -107,7 +112,7 @@ def plot_heat_map(
     single_characters = max(map(len, tokens)) == 1
     column_width, margin = (0.13, 1.1) if single_characters else (0.17, 1.7)
     size = 2.6 + column_width * len(tokens), margin + 0.2 * len(rows)
-    with _figure(file := io.BytesIO(), size, file_format) as axes:
+    with figure_axes(file := io.BytesIO(), size, file_format) as axes:
         values = np.array(list(rows.values()), float)
         image = axes.imshow(values, HEAT_COLOUR_MAP, aspect="auto", interpolation="none", vmin=0)
         axes.set_xticks(range(len(tokens)), tokens, family="monospace")
@@ -122,7 +127,7 @@ def plot_heat_map(
 
 
 @contextmanager
-def _figure(file: io.BytesIO, size: tuple[float, float], file_format: str = "svg") -> Iterator[Axes]:
+def figure_axes(file: io.BytesIO, size: tuple[float, float], file_format: str = "svg") -> Iterator[Axes]:
     """Yields the axes of a new figure, and then saves the figure to `file`."""
     with matplotlib.rc_context(RC_PARAMS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tarry.checkpoint.loading import load
+from tarry.checkpoint.loading import load_decoder
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
 from tarry.errors import TarryError
 from tarry.evaluation.evaluate import evaluate
+from tarry.model.config import ModelConfig
 from tarry.settings import flatten, last_value
 from tarry.study.plan import Candidate
 from tarry.training.folder import RunFolder
@@ -43,6 +44,7 @@ def sweep_sizes(
         raise TarryError(f"tolerance cannot be {tolerance}; give 0 or more")
     shapes = {size: _parse_size(size) for size in sizes or DEFAULT_SIZES}
     method = method or last_value(settings, "train.method", "dense")
+    ModelConfig.sections(method)  # This refuses a method that is not the decoder's.
     for size, shape in shapes.items():  # every size is validated before any is trained
         Candidate(size, method, settings | shape, {}).validate()
 
@@ -50,7 +52,9 @@ def sweep_sizes(
     for size, shape in shapes.items():
         result = train(method, data=data, out=Path(out) / size, progress=progress, settings=settings | shape)
         folder = Path(result["folder"])
-        model = load(folder, weights="float32", device=last_value(settings, "train.device", "auto"))
+        model = load_decoder(
+            folder, "a sweep of sizes", weights="float32", device=last_value(settings, "train.device", "auto")
+        )
         validations = [line for line in RunFolder(folder).metrics() if "validation_loss" in line]
         best = min(validations, key=lambda line: line["validation_loss"])
         test = evaluate(model, data) if find_task(data) else None

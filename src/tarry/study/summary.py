@@ -92,8 +92,13 @@ def add_verdicts(
             row["verdict"] = None
         row["against_best"] = "best" if row is best else compare_pair(row["entrant"], best["entrant"])["verdict"]
         row["frontiers"] = [
-            cost for cost in FRONTIER_COSTS if not any(_dominates(other, row, metric, cost) for other in rows)
+            cost for cost in known_costs(rows) if not any(_dominates(other, row, metric, cost) for other in rows)
         ]
+
+
+def known_costs(rows: Sequence[Record]) -> list[str]:
+    """A model that does not decode has no time for it."""
+    return [cost for cost in FRONTIER_COSTS if all(row[cost] is not None for row in rows)]
 
 
 def _dominates(row: Record, other: Record, *keys: str) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from tarry.checkpoint.loading import load
+from tarry.checkpoint.loading import load_decoder
 from tarry.model.core.cache import Cache
 from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.trace import Cost
@@ -295,7 +295,7 @@ def cost_equals_independent_count(subject: Subject) -> None:
 def save_and_load(subject: Subject) -> None:
     with tempfile.TemporaryDirectory() as folder:
         subject.model.save(folder)
-        loaded = load(folder, device="cpu")
+        loaded = load_decoder(folder, "the contract", device="cpu")
     assert loaded.config == subject.model.config
     assert_close(loaded.state_dict(), subject.model.state_dict(), atol=0, rtol=0)
     with torch.no_grad():

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import build
+from tarry.checkpoint.model import as_decoder, build
 from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import calibrate
@@ -22,7 +22,7 @@ class Subject:
     """
 
     def __init__(self, method: str, **settings: Any) -> None:
-        self.model = build(method, **(SHAPE | settings)).eval()
+        self.model = as_decoder(build(method, **(SHAPE | settings)), "the contract").eval()
         self.random = torch.Generator().manual_seed(0)
         self.model.after_step(110, 200)  # This moves schedules off their initial values.
         with torch.no_grad():

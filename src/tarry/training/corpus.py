@@ -7,7 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.data.rows import Batch
+from tarry.data.rows import Batch, Form
+from tarry.data.sentences import split_into_sentences, split_with_trees
 from tarry.data.sources import TextSource
 from tarry.data.token_file import checksum, id_dtype, read_token_file, split_examples, write_token_file
 from tarry.data.windows import Windows, split
@@ -43,6 +44,7 @@ def prepare_corpus(
     validation_tokens: int,
     progress: bool,
     vocab_size: int | None = None,
+    form: Form = "windows",
 ) -> Corpus:
     """`vocab_size` is the model's, if that may be less than the tokenizer's."""
     write = partial(
@@ -53,17 +55,25 @@ def prepare_corpus(
         length + 1,
         vocab_size or tokenizer.vocab_size,
         progress,
+        form,
     )
     tokens_checksum = folder.group.on_rank_zero(partial(_ensure_token_file, folder, write))
     # Only rank 0 knows if a stored run reads its source as an earlier release did.
     dtype, has_conversations = folder.group.on_rank_zero(
-        lambda: (id_dtype(source, tokenizer), source.has_conversations)
+        lambda: (id_dtype(source, tokenizer, form), source.has_conversations)
     )
     ids = read_token_file(folder.tokens_path, dtype)
     shares = settings.held_out, settings.held_out_stretches
-    training, held_out = (
-        split_examples(ids, *shares) if has_conversations else split(ids, length, tokenizer.start_ids, *shares)
-    )
+    training: Windows
+    held_out: Windows
+    if has_conversations:
+        training, held_out = split_examples(ids, *shares)
+    elif form == "sentences":
+        training, held_out = split_into_sentences(ids, tokenizer, length, *shares)
+    elif form == "trees":
+        training, held_out = split_with_trees(ids, length, tokenizer.start_ids, *shares)
+    else:
+        training, held_out = split(ids, length, tokenizer.start_ids, *shares)
     folder.update_record(data=source.name, tokens=len(ids), tokens_checksum=tokens_checksum)
     calibration, validation = held_out.halves()
     return Corpus(training, calibration.spread(calibration_tokens), validation.spread(validation_tokens))

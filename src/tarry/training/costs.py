@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyModel, Model
 from tarry.model.core.layers import matrices
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings, TrainSettings
@@ -28,10 +28,10 @@ def track_saved_tensors() -> Iterator[dict[int, int]]:
         yield bytes_by_address
 
 
-def weight_memory(model: Model, settings: StepSettings, pretrained: bool, processes: int) -> dict[str, int]:
+def weight_memory(model: AnyModel, settings: StepSettings, pretrained: bool, processes: int) -> dict[str, int]:
     """Returns the bytes of weights, gradients and optimiser state that each process holds."""
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
-    if isinstance(settings, TrainSettings) and settings.lora:
+    if isinstance(settings, TrainSettings) and settings.lora and isinstance(model, Model):
         sides = sum(sum(module.weight.shape) for _, module in matrices(model.blocks))
         adapter_bytes = 4 * settings.lora_rank * sides
         return {"weights": weight_bytes + adapter_bytes, "gradients": adapter_bytes, "optimizer": 2 * adapter_bytes}

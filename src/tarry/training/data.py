@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import Model, PlainModel
 from tarry.data.rows import ABSENT, Batch, inputs_of
 from tarry.data.tasks.rows import TaskRows
 from tarry.evaluation.answers import score_answers
@@ -18,7 +19,7 @@ from tarry.model.output import Output
 from tarry.training.corpus import Corpus
 
 # An objective takes the model, a batch and the step's seed. It returns the mean loss and the model's output.
-Objective = Callable[[Model, Tensor, int], tuple[Tensor, Output]]
+Objective = Callable[[Any, Tensor, int], tuple[Tensor, Output]]
 Forward = Callable[[Model, Batch, int], Output]  # It takes the step's seed too.
 
 
@@ -34,6 +35,14 @@ def next_token_loss(
     batch = Batch.of(rows)
     output = forward(model, batch, seed)
     return cross_entropy(model.head, batch.scored(output.hidden), batch.targets), output
+
+
+def plain_loss(model: PlainModel, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
+    """A plain module defines its own loss. Its noise comes from the global generator, which the trainer seeds."""
+    batch = Batch.of(rows)
+    left_lengths = rows[..., 2] if rows.shape[2:] == (3,) else None
+    losses, output = model.token_losses(batch.ids, batch.mask, batch.all_targets(), left_lengths)
+    return losses.mean(), output
 
 
 def count_targets(rows: Tensor) -> int:

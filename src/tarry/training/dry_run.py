@@ -12,7 +12,7 @@ import torch
 
 from tarry.checkpoint.conversion import config_with_method, defaults_when_added
 from tarry.checkpoint.loading import describe_source
-from tarry.checkpoint.model import Model
+from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.tokenizing import TRAINERS
 from tarry.devices import choose_device
@@ -28,10 +28,11 @@ from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors, w
 from tarry.training.settings import TrainSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,
-    FINE_TUNING_LENGTH,
     base_model_path,
+    default_data,
     from_scratch_config,
     parse_settings,
+    sequence_length,
 )
 
 SHORT_LENGTH, LONG_LENGTH = 16, 32  # the lengths of the two measured passes
@@ -49,30 +50,35 @@ def dry_run(
     *,
     start_from: str | Path | None = None,
     processes: int = 1,
+    on_task: bool = False,
     settings: Mapping[str, Any] | None = None,
     **more_settings: Any,
 ) -> dict[str, Any]:
     """Estimate the parameters, FLOPs and memory per process of `train` with these settings.
 
-    It reads no data and no weights.
+    It reads no data and no weights. `on_task` selects the defaults that a plain module has for a task.
     """
     settings = {**(settings or {}), **more_settings}
     start_from = base_model_path(start_from, settings)
     base = None if start_from is None else _base_config(start_from, settings)
     method = method or last_value(settings, "train.method", base.method if base else DEFAULT_METHOD)
-    model_settings, train_settings, data_settings = parse_settings(method, settings, fine_tuning=base is not None)
+    on_task = on_task or bool(default_data(method, ()))
+    model_settings, train_settings, data_settings = parse_settings(method, settings, base is not None, on_task)
     batch_size = train_settings.batch_size
     if not 1 <= processes <= batch_size:
         raise TarryError(f"processes cannot be {processes}; give a number from 1 to batch_size, which is {batch_size}")
-    if base is not None:
+    config: AnyConfig
+    if isinstance(base, ModelConfig):
         config = config_with_method(base, method, defaults_when_added(base, method), model_settings)
+    elif base is not None:
+        config = base.changed(model_settings)
     else:
         config = from_scratch_config(method, model_settings, train_settings, data_settings)
         if data_settings.tokenizer not in ("bytes", *TRAINERS):
             vocab_size = Tokenizer.load(data_settings.tokenizer).vocab_size
-            config = ModelConfig.parse(method, config.values(), {"vocab_size": vocab_size})
-    length = train_settings.row_length(config.shape.context, FINE_TUNING_LENGTH if base else config.shape.context)
-    if train_settings.lora:
+            config = config.changed({"vocab_size": vocab_size})
+    length = sequence_length(config, train_settings, base is not None)
+    if train_settings.lora and isinstance(config, ModelConfig):
         train_settings = with_accumulation(train_settings, config.shape, length, processes)
     # The run may be meant for another machine, so a GPU that is named need not be here.
     is_cpu = (choose_device().type if train_settings.device == "auto" else train_settings.device).startswith("cpu")
@@ -81,7 +87,7 @@ def dry_run(
     )
 
 
-def _base_config(source: str | Path, settings: Mapping[str, Any]) -> ModelConfig:
+def _base_config(source: str | Path, settings: Mapping[str, Any]) -> AnyConfig:
     """Read the config of the model to fine-tune.
 
     If the settings state a hub model's whole shape, nothing is downloaded. `train` checks them against the real model.
@@ -94,10 +100,10 @@ def _base_config(source: str | Path, settings: Mapping[str, Any]) -> ModelConfig
 
 
 def _estimate(
-    config: ModelConfig, settings: TrainSettings, length: int, pretrained: bool, processes: int, device: torch.device
+    config: AnyConfig, settings: TrainSettings, length: int, pretrained: bool, processes: int, device: torch.device
 ) -> dict[str, Any]:
     with torch.random.fork_rng(devices=[]), use_kernels(False):
-        model = _model_with_shared_buffer(config)
+        model = _model_with_shared_buffer(config) if isinstance(config, ModelConfig) else new_model(config)
         model.activation_checkpointing = settings.activation_checkpointing
         short, long = _measure_pass(model, SHORT_LENGTH), _measure_pass(model, LONG_LENGTH)
 
@@ -145,8 +151,8 @@ def _model_with_shared_buffer(config: ModelConfig) -> Model:
     return model.train()
 
 
-def _measure_pass(model: Model, length: int) -> PassCost:
-    ids = torch.randint(min(USED_IDS, len(model.embedding.weight)), (1, length))
+def _measure_pass(model: AnyModel, length: int) -> PassCost:
+    ids = torch.randint(min(USED_IDS, model.config.shape.vocab_size), (1, length))
     with track_saved_tensors() as saved_bytes:
         output = model(ids, logits="none")
     return PassCost(output.cost.flops / length, sum(saved_bytes.values()))

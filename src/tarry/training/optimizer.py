@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from tarry.devices import bfloat16_pays
 from tarry.kernels.isa import cpu_has_bfloat16
 from tarry.model.core.block import ParameterGroup
-from tarry.model.decoder import Decoder
+from tarry.model.plain.module import PlainModule
+from tarry.model.trainable import Trainable
 from tarry.training.muon import Muon
 from tarry.training.settings import StepSettings
 from tarry.training.shards import full_tensor, is_sharded, shard_like
@@ -20,9 +21,9 @@ MASTER_WEIGHT_KEY = "float32"  # A checkpoint stores a master weight under this 
 MIN_BFLOAT16_WIDTH = 256  # On a CPU, a narrower model loses as much to conversions as its products gain.
 
 
-def trains_in_bfloat16(model: Decoder, settings: StepSettings) -> bool:
+def trains_in_bfloat16(model: Trainable, settings: StepSettings) -> bool:
     """Most CPUs emulate bfloat16 products, several times slower than they do float32 ones."""
-    if settings.precision != "auto":
+    if settings.precision != "auto" or isinstance(model, PlainModule):  # A recurrence would pile up rounding errors.
         return settings.precision == "bfloat16"
     if model.device.type == "cpu":
         return model.config.shape.width >= MIN_BFLOAT16_WIDTH and cpu_has_bfloat16()
@@ -40,7 +41,7 @@ def rate_factor(step: int, settings: StepSettings) -> float:
 
 
 def _algorithm_and_peak_rate(
-    weight: nn.Parameter, group: ParameterGroup | None, model: Decoder, settings: StepSettings, pretrained: bool
+    weight: nn.Parameter, group: ParameterGroup | None, model: Trainable, settings: StepSettings, pretrained: bool
 ) -> tuple[str, float]:
     """`group` is the parameter group that a method declares for this weight, or None for the backbone."""
     if group is not None:  # From scratch the backbone changes fast, and a router needs a high rate to keep up.
@@ -53,7 +54,7 @@ def _algorithm_and_peak_rate(
     # Muon's rate is on a different scale from AdamW's, so it is rescaled for the weights that stay with AdamW.
     if weight is model.head.weight:
         return "adamw", rate * 32 / width
-    if weight is model.embedding.weight:
+    if any(weight is embedding.weight for embedding in model.embeddings()):
         return "adamw", rate * 3
     return ("muon", rate) if weight.ndim == 2 else ("adamw", rate / 4)
 
@@ -62,15 +63,15 @@ class Optimizer:
     """Muon or AdamW for the blocks' matrices, and AdamW for everything else."""
 
     def __init__(
-        self, model: Decoder, settings: StepSettings, pretrained: bool, shards: Mapping[int, nn.Parameter] | None = None
+        self,
+        model: Trainable,
+        settings: StepSettings,
+        pretrained: bool,
+        shards: Mapping[int, nn.Parameter] | None = None,
     ) -> None:
         """Under FSDP, `shards` maps the id of a weight to this process's shard, which is updated in its place."""
         self.settings = settings
-        # A submodule's group gives way to that of a module that contains it, which is why the order is reversed.
-        declared_groups: dict[int, ParameterGroup] = {}
-        for part in reversed(list(model.parts())):
-            for declared in part.parameter_groups():
-                declared_groups |= {id(weight): declared for weight in declared.parameters}
+        declared_groups = {id(weight): group for group in model.parameter_groups() for weight in group.parameters}
 
         # Small updates would round away in bfloat16, so such a weight is updated through a float32 master copy.
         self._master_weights: dict[str, Tensor] = {}  # A float32 weight is its own master.

@@ -11,34 +11,42 @@ import torch
 from tarry.checkpoint import format
 from tarry.checkpoint.conversion import converted, fit_added_parts
 from tarry.checkpoint.loading import describe_source, load
-from tarry.checkpoint.model import Model, untrained
+from tarry.checkpoint.model import AnyConfig, AnyModel, Model, PlainModel, as_decoder, new_model, untrained
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.data.rows import Batch
 from tarry.data.sources import Paths
+from tarry.data.tasks import find_task
 from tarry.devices import check_memory, choose_device
+from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow, budget_table
-from tarry.model.config import ModelConfig
 from tarry.model.decoder import calibrate
 from tarry.settings import last_value
 from tarry.training.adapting import check_adaptable, save_adapters, train_adapters
 from tarry.training.best import warn_of_overfitting
 from tarry.training.costs import weight_memory
+from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.process_group import join_process_group
 from tarry.training.settings import DataSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,
-    FINE_TUNING_LENGTH,
     Source,
     base_model_path,
+    check_data,
+    default_data,
+    fitted_to_data,
     from_scratch_config,
     open_source,
     parse_settings,
+    sequence_length,
     source_identity,
     tokenizer_for,
     training_data_for,
 )
 from tarry.training.trainer import Trainer, check_can_train
+
+SAMPLE_TOKENS = 65_536  # from which a plain module may set its initial weights
 
 
 @dataclass
@@ -79,26 +87,27 @@ def train(
     base = None if start_from is None else _load_base(start_from, settings)
     pretrained = base is not None
     method = method or last_value(settings, "train.method", base.config.method if base else DEFAULT_METHOD)
-    model_settings, train_settings, data_settings = parse_settings(method, settings, fine_tuning=pretrained)
+    data = default_data(method, data)
+    model_settings, train_settings, data_settings = parse_settings(method, settings, pretrained, bool(find_task(data)))
     # A model that trains from scratch is built later, when its tokenizer is known.
-    model = None if base is None else converted(base, method, model_settings, train_settings.seed)
+    model = None if base is None else _continued(base, method, model_settings, train_settings.seed)
     config = model.config if model else from_scratch_config(method, model_settings, train_settings, data_settings)
-    length = train_settings.row_length(config.shape.context, FINE_TUNING_LENGTH if pretrained else config.shape.context)
+    length = sequence_length(config, train_settings, pretrained)
     if start_from is not None and base is not None and model is not None:
         model.tokenizer = data_settings.with_chat_template(base.require_tokenizer())
         if train_settings.lora:
-            check_adaptable(start_from, base, model)
+            check_adaptable(start_from, as_decoder(base, "lora"), as_decoder(model, "lora"))
     out = Path(out or f"runs/{config.method}")
 
     with join_process_group(train_settings.parallel, out, train_settings.device) as group:
         device = choose_device(train_settings.device)
         progress = progress and group.is_rank_zero
         check_can_train(train_settings, group)
-        with torch.random.fork_rng(devices=[]):
-            memory = weight_memory(model or Model(config), train_settings, pretrained, group.size)
+        memory = weight_memory(model or new_model(config), train_settings, pretrained, group.size)
         remedy = "choose a smaller one, or see what --dry-run says"
         check_memory(sum(memory.values()), device, "training this model", remedy)
         source = open_source(data, train_settings, data_settings)
+        check_data(config, source, pretrained)
         identity = {
             "method": config.method,
             "text": group.on_rank_zero(lambda: source_identity(source, RunFolder.recorded_text_identity(out))),
@@ -113,37 +122,54 @@ def train(
                 return {"folder": str(folder.path)} | result
             if model is None:
                 tokenizer_files = group.on_rank_zero(partial(_tokenizer_files, folder, data_settings, config, source))
-                model = _new_model(config, Tokenizer(tokenizer_files), train_settings.seed)
+                model = _new_model(config, Tokenizer(tokenizer_files), source, train_settings.seed)
             tokenizer = model.require_tokenizer()
             sizes = length, train_settings.validation_tokens
-            training_data = training_data_for(
-                folder, source, tokenizer, data_settings, *sizes, progress, model.config.shape.vocab_size
-            )
-            if start_from is not None and train_settings.lora:
+            training_data = training_data_for(folder, source, tokenizer, data_settings, *sizes, progress, model.config)
+            if start_from is not None and train_settings.lora and isinstance(model, Model):
                 trainer, adapters = train_adapters(model.to(device), train_settings, training_data, folder, progress)
                 save = partial(save_adapters, folder.path, model, adapters, start_from, train_settings.lora_alpha)
             else:
                 save = partial(format.save, folder.path, model, tokenizer)
                 group.on_rank_zero(partial(save, weights=False))
                 model.to(device)
-                if base is not None:
-                    fit_added_parts(model, base, *training_data.calibration)
+                _init_from_data(model, base, training_data)
                 state = partial(distinct_state, model)
                 trainer = Trainer(model, state, train_settings, training_data, folder, pretrained)
                 trainer.run(progress)
-            return {"folder": str(folder.path)} | group.on_rank_zero(partial(_finish, trainer, save, progress))
+            return {"folder": str(folder.path)} | group.on_rank_zero(partial(_finish, model, trainer, save, progress))
 
 
-def _load_base(source: str | Path, settings: Mapping[str, Any]) -> Model:
+def _load_base(source: str | Path, settings: Mapping[str, Any]) -> AnyModel:
     """Adapters leave the weights alone, so those can stay narrow."""
     trains_adapters = last_value(settings, "train.lora", "").lower() in ("true", "yes", "on", "1")
     weights = describe_source(source).frozen_weights if trains_adapters else None
     return load(source, weights=weights or "float32", device="cpu")
 
 
-def _tokenizer_files(
-    folder: RunFolder, settings: DataSettings, config: ModelConfig, source: Source
-) -> dict[str, bytes]:
+def _continued(base: AnyModel, method: str, settings: Mapping[str, Any], seed: int) -> AnyModel:
+    """The model that fine-tuning starts from."""
+    if isinstance(base, Model):
+        return converted(base, method, settings, seed)
+    if method != base.config.method:
+        raise TarryError(f"{base.config.method} is a whole model, and cannot become {method}; leave the method out")
+    model = new_model(base.config.changed(settings), base.tokenizer)
+    shapes, base_shapes = ({name: x.shape for name, x in each.state_dict().items()} for each in (model, base))
+    if shapes != base_shapes:
+        raise TarryError("these settings change the shapes of the trained weights; leave them out, or train anew")
+    model.load_state_dict(base.state_dict())
+    return model
+
+
+def _init_from_data(model: AnyModel, base: AnyModel | None, data: TrainingData) -> None:
+    if isinstance(model, Model) and isinstance(base, Model):
+        fit_added_parts(model, base, *data.calibration)
+    elif isinstance(model, PlainModel) and base is None:
+        sample = data.batch(0, max(1, SAMPLE_TOKENS // data.row_length), 0)
+        model.network.init_from_data(Batch.of(sample).targets.to(model.device))
+
+
+def _tokenizer_files(folder: RunFolder, settings: DataSettings, config: AnyConfig, source: Source) -> dict[str, bytes]:
     """A resumed run reads the tokenizer that it saved, which is complete if the config, written after it, exists."""
     if (folder.path / format.CONFIG).exists():
         return Tokenizer.load(folder.path).files
@@ -151,19 +177,20 @@ def _tokenizer_files(
 
 
 @torch.no_grad()
-def _new_model(config: ModelConfig, tokenizer: Tokenizer, seed: int) -> Model:
-    config = ModelConfig.parse(config.method, config.values(), {"vocab_size": tokenizer.vocab_size})
-    model = untrained(config, tokenizer, seed)
-    for block in model.block_list():  # Every block starts as the identity, which trains markedly faster.
+def _new_model(config: AnyConfig, tokenizer: Tokenizer, source: Source, seed: int) -> AnyModel:
+    model = untrained(fitted_to_data(config, tokenizer, source), tokenizer, seed)
+    # Every block starts as the identity, which trains markedly faster.
+    for block in model.block_list() if isinstance(model, Model) else ():
         for projection in block.output_maps():
             projection.weight.zero_()
     return model
 
 
-def _finish(trainer: Trainer, save: Callable[[], None], progress: bool) -> dict[str, Any]:
+def _finish(model: AnyModel, trainer: Trainer, save: Callable[[], None], progress: bool) -> dict[str, Any]:
     """Calibrate, save and evaluate the trained model, and return the run's result."""
-    model, folder, settings, data = trainer.model, trainer.folder, trainer.settings, trainer.data
-    calibrate(model, *data.calibration, progress=progress)
+    folder, settings, data = trainer.folder, trainer.settings, trainer.data
+    if isinstance(model, Model):
+        calibrate(model, *data.calibration, progress=progress)
     if not settings.keep_best:
         trainer.validate(settings.steps)
         warn_of_overfitting(folder)
@@ -171,7 +198,9 @@ def _finish(trainer: Trainer, save: Callable[[], None], progress: bool) -> dict[
 
     parameters = sum(weight.numel() for weight in model.parameters())
     timed_tokens = max(16, min(512, 4 * settings.steps, 10**10 // parameters))  # Timing stays short beside the run.
-    table = budget_table(model, data.validation, timed_tokens, progress, score=data.score, timed_rows=data.timed)
+    table = []
+    if isinstance(model, Model):
+        table = budget_table(model, data.validation, timed_tokens, progress, score=data.score, timed_rows=data.timed)
     result = {
         "method": model.config.method,
         "parameters": parameters,

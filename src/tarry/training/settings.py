@@ -24,7 +24,7 @@ MAY_CHANGE_ON_RESUME = {
 
 class DataSettings(ReadingSettings):
     tokenizer: str = "bytes"
-    """bytes; bpe, greedtok or greedtok-shortest (trained on the data, with vocab_size tokens); a folder or hub name."""
+    """bytes; bpe, greedtok, greedtok-shortest or words (trained, with vocab_size tokens); a folder or hub name."""
     held_out: float = Field(default=0.05, gt=0, lt=1)
     """The fraction of the text that is held out for validation and calibration."""
     held_out_stretches: PositiveInt = 16
@@ -109,7 +109,7 @@ class TrainSettings(StepSettings):
     start_from: str | None = None
     """The folder or hub name of a model to fine-tune."""
     size: str = "tiny"
-    """The model's preset size: tiny, small, medium, 130m, 340m, 760m or 1.3b."""
+    """The model's preset size: tiny, small, medium, 130m, 340m, 760m or 1.3b; for a plain module, tiny or paper."""
     lora: bool = False
     """Train LoRA adapters on the frozen model of start_from, and save only those."""
     lora_rank: PositiveInt = Field(default=8, le=limits.LORA_RANK)

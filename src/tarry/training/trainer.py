@@ -14,17 +14,17 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tarry.checkpoint.model import Model
 from tarry.devices import fork_generators, seed_generators
 from tarry.errors import TarryError
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.trace import Measure
+from tarry.model.trainable import Trainable
 from tarry.progress import progress_bar
 from tarry.training.best import BestWeights
 from tarry.training.data import Objective, TrainingData
@@ -42,7 +42,7 @@ OVERFITTING_EPOCHS, MIN_VALIDATIONS = 2, 5
 
 @dataclass
 class Trainer:
-    model: Model
+    model: Trainable
     checkpoint_state: Callable[[], Mapping[str, Tensor]]  # It returns the model's tensors that training can change.
     settings: StepSettings
     data: TrainingData
@@ -55,7 +55,7 @@ class Trainer:
     def run(self, progress: bool) -> None:
         """Train to the last step, starting from the folder's checkpoint if it has one."""
         settings, group, validate_every = self.settings, self.folder.group, self._validation_interval()
-        with closing(parallelise(group, self.model, settings.parallel)) as self._parallelism:
+        with closing(parallelise(group, cast(nn.Module, self.model), settings.parallel)) as self._parallelism:
             steps_done = self._start_or_resume()
             with (
                 _deferred_interrupt() as interrupted,
@@ -180,7 +180,7 @@ def check_can_train(settings: StepSettings, group: ProcessGroup) -> None:
 
 
 def accumulate_gradients(
-    model: Model,
+    model: Trainable,
     rows: Tensor,
     objective: Objective,
     settings: StepSettings,
@@ -228,11 +228,11 @@ def accumulate_gradients(
     return dict(total_losses)
 
 
-def gather_measures(measures: list[Measure], model: Model, group: ProcessGroup) -> list[Measure]:
+def gather_measures(measures: list[Measure], model: Trainable, group: ProcessGroup) -> list[Measure]:
     """Collect every process's measures, so that `model.after_step` makes the same changes in all of them."""
     if group.size == 1:
         return measures
-    parts: list[nn.Module] = list(model.parts())  # A module is sent as its index in this list.
+    parts = list(model.modules())  # A module is sent as its index in this list.
     sent = [(parts.index(measure.part), measure.name, measure.total.cpu(), measure.tokens) for measure in measures]
     received = chain.from_iterable(group.gather(sent))
     return [Measure(parts[index], name, total.to(model.device), tokens) for index, name, total, tokens in received]

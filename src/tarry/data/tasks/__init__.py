@@ -7,7 +7,8 @@ from tarry.data.tasks.addition import Addition
 from tarry.data.tasks.flip_flop import FlipFlop
 from tarry.data.tasks.hops import Hops
 from tarry.data.tasks.knowledge import KnowledgeGraph
-from tarry.data.tasks.logic import Logic
+from tarry.data.tasks.listops import ListOps
+from tarry.data.tasks.logic import Logic, PublishedLogic
 from tarry.data.tasks.permutations import Permutations
 from tarry.data.tasks.recall import Recall
 from tarry.data.tasks.task import Task
@@ -16,7 +17,8 @@ from tarry.settings import name_and_values, split_into_sections
 
 PREFIX = "task:"
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Hops, Addition, Permutations, Logic, Recall, FlipFlop, KnowledgeGraph)
+    task.name: task
+    for task in (Hops, Addition, Permutations, Logic, Recall, FlipFlop, KnowledgeGraph, ListOps, PublishedLogic)
 }
 
 

@@ -4,12 +4,18 @@
 or `>` is implied by the second, `^` each the other's negation, `|` never both, `v` never neither, or `#` none of these.
 """
 
+import zlib
+from collections import defaultdict
+from functools import lru_cache
+from itertools import islice, repeat
 from random import Random
 from typing import ClassVar, NamedTuple, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from tarry.data.tasks.task import Example, Levels, Task
+from tarry.data.tasks.task import Example, Levels, Split
+from tarry.data.tasks.trees import TreeTask
+from tarry.errors import TarryError
 
 VARIABLES = "abcdef"
 VARIABLES_PER_EXAMPLE = 4
@@ -18,6 +24,8 @@ HIGHEST_LEVEL = 12
 ASSIGNMENTS = 2 ** len(VARIABLES)
 ALWAYS = 2**ASSIGNMENTS - 1
 TRUTH = {name: sum(1 << row for row in range(ASSIGNMENTS) if row >> bit & 1) for bit, name in enumerate(VARIABLES)}
+# 15% are for testing, as published. Validation takes its share from the rest.
+PUBLISHED_SPLITS: list[Split] = [*["test"] * 3, "validation", *["training"] * 16]  # type: ignore[list-item]
 
 
 class Formula(NamedTuple):
@@ -49,8 +57,20 @@ def _relation(x: int, y: int) -> str:
     return "v" if is_exhaustive else "#"
 
 
-class Logic(Task):
+def _draw_pair(random: Random) -> tuple[int, Example] | None:
+    """Returns the level too. A tautology or a contradiction is rejected."""
+    variables = random.sample(VARIABLES, VARIABLES_PER_EXAMPLE)
+    x, y = (_draw_formula(random, variables, SIZE_BUDGET) for _ in range(2))
+    if {x.truth, y.truth} & {0, ALWAYS}:
+        return None
+    level = min(HIGHEST_LEVEL, max(x.operators, y.operators))
+    return level, Example.of(f"{x.text},{y.text}?", _relation(x.truth, y.truth))
+
+
+class Logic(TreeTask):
     name: ClassVar[str] = "logic"
+    separator, opening, closing, atoms = ",", "(", ")", VARIABLES + "&|~"
+    spelling: ClassVar = {"and": "&", "or": "|", "not": "~"}
 
     levels: Levels = (1, 2, 3, 4, 5, 6)
 
@@ -61,11 +81,42 @@ class Logic(Task):
         return self
 
     def attempt(self, random: Random, level: int) -> Example | None:
-        variables = random.sample(VARIABLES, VARIABLES_PER_EXAMPLE)
-        x, y = (_draw_formula(random, variables, SIZE_BUDGET) for _ in range(2))
-        if min(HIGHEST_LEVEL, max(x.operators, y.operators)) != level or {x.truth, y.truth} & {0, ALWAYS}:
-            return None
-        return Example.of(f"{x.text},{y.text}?", _relation(x.truth, y.truth))
+        drawn = _draw_pair(random)
+        return drawn[1] if drawn and drawn[0] == level else None
 
     def longer(self) -> Self:
         return self.model_copy(update={"levels": tuple(range(max(self.levels) + 1, HIGHEST_LEVEL + 1))})
+
+
+@lru_cache(maxsize=1)
+def _data_set(pairs: int) -> dict[tuple[int, Split], list[Example]]:
+    """The distinct pairs, by level and split. Those of two bare variables count as level 1."""
+    random, bins = Random(0), defaultdict(list)
+    draws = islice(filter(None, map(_draw_pair, repeat(random))), pairs)
+    for level, example in dict.fromkeys(draws):
+        bins[max(1, level), PUBLISHED_SPLITS[zlib.crc32(example.text.encode()) % len(PUBLISHED_SPLITS)]].append(example)
+    return bins
+
+
+class PublishedLogic(Logic):
+    """The data set of Bowman et al. (arXiv 1506.04834): a fixed one, in which levels keep their natural frequencies."""
+
+    name: ClassVar[str] = "published-logic"
+
+    pairs: int = Field(default=500_000, gt=0, le=2_000_000)
+    """The number that are drawn, before duplicates are removed."""
+
+    def draw(self, random: Random, level: int, split: Split) -> Example:
+        return random.choice(self._examples(level, split))
+
+    def draw_batch(self, random: Random, size: int) -> list[Example]:
+        weights = [len(self._examples(level, "training")) for level in self.levels]
+        return [self.draw(random, level, "training") for level in random.choices(self.levels, weights, k=size)]
+
+    def held_out(self, level: int, split: Split, count: int) -> list[Example]:
+        return self._examples(level, split)[:count]
+
+    def _examples(self, level: int, split: Split) -> list[Example]:
+        if not (examples := _data_set(self.pairs)[level, split]):
+            raise TarryError(f"{self.pairs:,} pairs give no {split} example at level {level}; raise pairs")
+        return examples

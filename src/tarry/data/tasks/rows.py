@@ -10,27 +10,33 @@ from torch import Tensor
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.rows import ABSENT, stack_rows
 from tarry.data.tasks.task import UNSCORED, Example, Task
+from tarry.data.tasks.trees import TreeTask
 from tarry.errors import TarryError
+from tarry.structure.trees import left_lengths
 
 
 class TaskRows:
-    def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
-        self.task, self._tokenizer = task, tokenizer
-        self._token_id = lru_cache(maxsize=None)(self._encode)
+    def __init__(self, task: Task, tokenizer: Tokenizer, with_trees: bool = False) -> None:
+        self.task, self._tokenizer, self._with_trees = task, tokenizer, with_trees
+        self.token_id = lru_cache(maxsize=None)(self._encode)
 
     def of(self, examples: Sequence[Example], answer_alone: bool = False) -> Tensor:
         rows = []
         for example in examples:
             targets = example.tested if answer_alone else example.targets
             prefix = [(token, ABSENT) for token in self._tokenizer.start_ids]
-            pairs = zip(map(self._token_id, example.text), map(self._token_id, targets), strict=True)
+            pairs = zip(map(self.token_id, example.text), map(self.token_id, targets), strict=True)
             rows.append(torch.tensor([*prefix, *pairs]))
         return stack_rows(rows)
 
     def batch(self, step: int, size: int, seed: int) -> Tensor:
         """Draws new examples that depend only on the arguments, so a resumed run needs no state."""
-        random = Random(f"{seed} {step}")
-        return self.of([self.task.draw(random, random.choice(self.task.levels), "training") for _ in range(size)])
+        examples = self.task.draw_batch(Random(f"{seed} {step}"), size)
+        if not (self._with_trees and isinstance(task := self.task, TreeTask)):
+            return self.of(examples)
+        prefix = [0] * len(self._tokenizer.start_ids)
+        trees = [torch.tensor(prefix + left_lengths(task.spans(text), len(text))) for text, *_ in examples]
+        return torch.cat([self.of(examples), stack_rows(trees)[..., None]], 2)
 
     def held_out(self, tokens: int) -> tuple[Tensor, Tensor]:
         """Returns calibration rows and validation rows from every level, each set of about this many tokens."""

@@ -87,6 +87,9 @@ class Task(Settings):
                 return example
         raise TarryError(f"{self.name} has next to no {split} examples at level {level}; change its levels or its size")
 
+    def draw_batch(self, random: Random, size: int) -> list[Example]:
+        return [self.draw(random, random.choice(self.levels), "training") for _ in range(size)]
+
     def held_out(self, level: int, split: Split, count: int) -> list[Example]:
         random = Random(f"{split} {level}")
         return [self.draw(random, level, split) for _ in range(count)]

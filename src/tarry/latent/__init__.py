@@ -1,0 +1,1 @@
+"""Latent-variable models, which give a bound on the likelihood."""

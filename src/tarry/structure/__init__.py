@@ -1,0 +1,1 @@
+"""Models that induce syntactic structure, each in its published form."""
