@@ -67,8 +67,8 @@ def test_avos_bound_tightens_towards_the_likelihood_of_its_own_samples():
     ids, targets = torch.randint(5, (2, 16, 8))
     likelihood = -model(2048)(ids).logits.gather(2, targets[..., None]).mean()
     loose, tight = (model(draws).token_losses(ids, None, targets)[0].mean() for draws in (1, 512))
-    assert loose > tight + 0.05
-    assert float(tight) == pytest.approx(float(likelihood), abs=0.05)
+    assert loose > tight + 0.01
+    assert float(tight) == pytest.approx(float(likelihood), abs=0.005)
 
 
 def boxes(low, high, concentration):

@@ -113,6 +113,7 @@ class Avo(Network):
         self.embedding = nn.Embedding(config.shape.vocab_size, width)
         self.lstm = nn.LSTM(width, width, self.settings.layers)
         self.prior, self.posterior = nn.Linear(width, 2 * size), nn.Linear(2 * width, 4 * size)
+        nn.init.zeros_(self.posterior.weight[: 2 * size])  # q_0 is an offset from the prior, and starts near it.
         self.chain = Chain(size, self.settings.transitions, hidden=4 * size, context=2 * size)
         self.from_context, self.from_latent = nn.Linear(width, width), nn.Linear(size, width, bias=False)
         self.head = nn.Linear(width, config.shape.vocab_size)
@@ -136,9 +137,9 @@ class Avo(Network):
     def losses(self, tokens: Packed, targets: Targets) -> Losses:
         """Minus the ELBO in training, and otherwise minus the tighter importance-weighted bound."""
         hidden, settings = self(tokens, self.initial_state(tokens.shape[0]))[0][targets.is_scored], self.settings
-        mean, raw_scale, *context = self.posterior(torch.cat([hidden, self.embedding(targets.ids)], 1)).chunk(4, 1)
-        start, chain_context = normal(mean, raw_scale), torch.cat(context, 1)
         model = self.prior(hidden), self.from_context(hidden), *self._decoder_weights()
+        offset, chain_context = self.posterior(torch.cat([hidden, self.embedding(targets.ids)], 1)).chunk(2, 1)
+        start = normal(*(model[0] + offset).chunk(2, 1))
 
         def log_weights() -> Tensor:
             return self.chain.sample(start, partial(self._log_joint, targets.ids, *model), chain_context)[1]

@@ -1,0 +1,104 @@
+"""Measures AVO on a mixture of Gaussians, and TRUFL's dequantisers on characters.
+
+    python benchmarks/latent.py modes dequantisers --text tinyshakespeare.txt --out runs/x
+
+Results are kept in the output folder, so the same command resumes.
+"""
+
+import argparse
+import math
+import statistics
+from functools import partial
+from pathlib import Path
+
+import torch
+from common import cached_json, print_header, print_row
+from torch import nn
+from torch.distributions import Normal
+
+import tarry
+from tarry.latent.avo import Chain, normal
+
+MODES, RADIUS, SCALE = 4, 3.0, 0.3
+ANGLES = 2 * math.pi * torch.arange(MODES) / MODES
+CENTRES = RADIUS * torch.stack([ANGLES.cos(), ANGLES.sin()], 1)
+KEPT_SHARE = 0.2 / MODES  # A mode is kept if it has a fifth of its true mass.
+TRANSITIONS, STEPS, BATCH = 5, 1500, 128
+
+
+def log_mixture(z):
+    return Normal(CENTRES, SCALE).log_prob(z[:, None]).sum(2).logsumexp(1) - math.log(MODES)
+
+
+def fit_mixture(annealed_share, seed):
+    """Returns the modes that are kept, and the ELBO. The target is normalised, so the ELBO is at most 0."""
+    torch.manual_seed(seed)
+    chain, first = Chain(2, TRANSITIONS), nn.Parameter(torch.zeros(2, 1, 2))
+    optimizer = torch.optim.Adam([first, *chain.parameters()], 3e-3, fused=True)
+    for step in range(STEPS):
+        optimizer.param_groups[0]["lr"] = 3e-3 * min(1, 2 * (1 - step / STEPS))
+        start = normal(*first.expand(-1, BATCH, -1))
+        if float(torch.rand(())) < annealed_share:
+            objective = chain.annealed_objectives(start, log_mixture).sum(0)
+        else:
+            objective = chain.sample(start, log_mixture)[1]
+        optimizer.zero_grad()
+        (-objective.mean()).backward()
+        optimizer.step()
+    with torch.no_grad():
+        z, log_weights = chain.sample(normal(*first.expand(-1, 20_000, -1)), log_mixture)
+    shares = (torch.cdist(z, CENTRES) < 3 * SCALE).float().mean(0)
+    return int((shares > KEPT_SHARE).sum()), float(log_weights.mean())
+
+
+def modes(arguments):
+    print_header("annealed batches", f"modes kept of {MODES}, by seed", "mean ELBO")
+    for share in (0, 0.2, 0.5):
+        paths = {seed: arguments.out / f"modes-{share}-{seed}.json" for seed in range(arguments.seeds)}
+        kept, elbos = zip(*(cached_json(paths[seed], partial(fit_mixture, share, seed)) for seed in paths), strict=True)
+        print_row(f"{share:.0%}", " ".join(map(str, kept)), f"{statistics.mean(elbos):.2f}")
+
+
+@torch.no_grad()
+def decoded_share(model, text):
+    """The share of characters that the most probable category of their z gives back."""
+    network, ids = model.network, torch.tensor(model.tokenizer.encode(text))
+    noise = torch.rand(len(ids), network.settings.latent_size, generator=torch.Generator().manual_seed(0))
+    z = network.dequantiser.sample(ids, noise)[0]
+    return float(((network.log_frequencies + network.dequantiser.log_densities(z)).argmax(1) == ids).float().mean())
+
+
+def dequantisers(arguments):
+    """The last tenth of the text is the test."""
+    text, train, test = arguments.text.read_text("utf-8"), arguments.out / "train.txt", arguments.out / "test.txt"
+    train.write_text(text[: -len(text) // 10], "utf-8")
+    test.write_text(text[-len(text) // 10 :], "utf-8")
+    runs = {name: ("trufl", {"dequantiser": name}) for name in ("truncated", "uniform", "gaussian")}
+    print_header("model", "parameters", "bits per character, at most", "decoded exactly")
+    for name, (method, settings) in (runs | {"avo": ("avo", {}), "vae": ("avo", {"transitions": 0})}).items():
+        folder, shared = arguments.out / f"characters-{name}", {"steps": arguments.steps, "device": "cpu"}
+        result = tarry.train(method, data=train, out=folder, progress=True, **shared, **settings)
+        model = tarry.load(folder, device="cpu")
+        bits = cached_json(folder / "test.json", lambda model=model: tarry.evaluate(model, test).bits_per_byte)
+        decoded = f"{decoded_share(model, text[-8192:]):.2%}" if method == "trufl" else ""
+        print_row(name, f"{result['parameters']:,}", f"{bits:.3f}", decoded)
+
+
+def main():
+    experiments = {x.__name__: x for x in (modes, dequantisers)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("experiments", nargs="+", choices=experiments)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--text", type=Path)
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=1500, help="of the models of characters")
+    arguments = parser.parse_args()
+    if arguments.text is None and "dequantisers" in arguments.experiments:
+        parser.error("dequantisers needs --text")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for name in arguments.experiments:
+        experiments[name](arguments)
+
+
+if __name__ == "__main__":
+    main()
