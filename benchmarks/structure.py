@@ -59,7 +59,9 @@ def print_perplexities(runs):
 
 def listops(arguments):
     methods = ("ordered-memory", "lstm")
-    print_levels({x: trained(arguments, f"listops-{x}", x, LISTOPS, LISTOPS, steps=arguments.steps or 5000) for x in methods})
+    print_levels(
+        {x: trained(arguments, f"listops-{x}", x, LISTOPS, LISTOPS, steps=arguments.steps or 5000) for x in methods}
+    )
 
 
 def logic(arguments):

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import tarry
 from tarry.checkpoint.format import FORMAT_VERSION
+from tarry.checkpoint.networks import NETWORKS, all_methods
 from tarry.testing import Subject
 from tarry.training.trainer import Trainer
 
@@ -33,6 +34,15 @@ def store_model(folder, method, weights="float32", **settings):
     ids = subject.ids[:1, :16].contiguous()
     expected = {"ids": ids, "budget": torch.tensor(subject.budget, dtype=torch.float64), "logits": subject.logits(ids)}
     save_file(expected, folder / "expected.safetensors")
+
+
+def store_plain(folder, method):
+    model, ids = tarry.build(method, vocab_size=33, width=8).eval(), torch.arange(16)[None] * 7 % 33
+    model.save(folder)
+    with torch.no_grad():
+        save_file(
+            {"ids": ids, "budget": torch.tensor(1.0), "logits": model(ids).logits}, folder / "expected.safetensors"
+        )
 
 
 def store_run(folder, tokenizer):
@@ -58,9 +68,9 @@ def store_run(folder, tokenizer):
 
 
 if __name__ == "__main__":
-    for name in tarry.methods():
+    for name in all_methods():
         if not any(RELEASED.glob(f"*/models/{name}")):
-            store_model(FLOAT_FOLDER / "models" / name, name)
+            (store_plain if name in NETWORKS else store_model)(FLOAT_FOLDER / "models" / name, name)
     # Its rows have two groups of inputs. None is blocked, so no rounding of an input can differ between processors.
     if not (quantized := INT8_FOLDER / "models" / "tied-int8").exists():
         store_model(quantized, "dense", "int8", tied=True, width=72, head_size=4, layers=2)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import tarry
 from tarry.checkpoint.format import FORMAT_VERSION
-from tarry.model.registry import BUILT_IN
+from tarry.model.registry import BUILT_IN, PLAIN
 
 RELEASED = Path(__file__).parent / "released"
 RUN = {"width": 8, "heads": 2, "kv_heads": 1, "ffn_width": 8, "layers": 2, "context": 16, "vocab_size": 264}
@@ -23,7 +23,7 @@ def stored(kind):
 
 
 def test_every_method_and_the_current_format_have_a_sample():
-    assert {method.name for method in BUILT_IN} <= {path.name for path in RELEASED.glob("*/models/*")}
+    assert {method.name for method in BUILT_IN} | set(PLAIN) <= {path.name for path in RELEASED.glob("*/models/*")}
     assert any((RELEASED / f"format-{FORMAT_VERSION}" / "models").iterdir())
 
 

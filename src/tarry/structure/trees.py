@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tarry.model.plain.network import Spans
-
+Spans = set[tuple[int, int]]  # a tree, as the start and the end of each constituent of two or more words
 ROOT = -1  # the head of a word that has none
 ROOT_PRICE = 1e6  # It is more than any tree's cost, so the best tree has a single root.
 

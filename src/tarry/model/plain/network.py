@@ -18,7 +18,6 @@ from tarry.settings import Settings, split_into_sections
 
 # Only a causal loss is a likelihood. A bound is at least that, and a masked loss sees both sides of a token.
 LossKind = Literal["causal", "bound", "masked"]
-Spans = set[tuple[int, int]]  # a tree, as the start and the end of each constituent of two or more words
 
 
 class PlainShape(Settings):
@@ -142,7 +141,7 @@ class ConstituencyParser(Network):
         raise NotImplementedError
 
     @staticmethod
-    def spans(scores: list[float]) -> Spans:
+    def spans(scores: list[float]) -> set[tuple[int, int]]:
         """The tree of one sentence, from its words' scores."""
         raise NotImplementedError
 
