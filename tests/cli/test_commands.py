@@ -9,6 +9,7 @@ import torch
 from helpers import ROOT, SMALL_RUN, as_flags
 
 import tarry
+from tarry.checkpoint.networks import NETWORKS
 from tarry.cli.config_file import read_config
 from tarry.cli.main import main
 
@@ -58,7 +59,7 @@ def test_generate(cli, run, trained):
 
 def test_methods(cli):
     described = json.loads(cli("methods", "--json")[1])
-    assert [method["name"] for method in described] == tarry.methods()
+    assert [method["name"] for method in described] == [*tarry.methods(), *NETWORKS]
     assert all(method["source"] and all(setting["help"] for setting in method["settings"]) for method in described)
     assert "capacity = 0.5" in cli("methods", "sdt")[1]
 

@@ -13,17 +13,17 @@ from tarry.checkpoint.greedtok import encode_word
 from tarry.data import greedtok
 from tarry.data.greedtok import count_words, ranked_tokens
 from tarry.data.sources import TextSource
-from tarry.data.tokenizing import TRAINERS
 
 TEXT = topics["specialnames"][:20_000]
 COUNTS = st.dictionaries(st.text("abc", min_size=1, max_size=9).map(str.encode), st.integers(1, 5), max_size=6)
+LOSSLESS = [name for name in TRAINERS if name != "words"]
 
 
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"
     path.write_text(TEXT, "utf-8")
-    return {name: train(TextSource(path), 600) for name, train in TRAINERS.items()}
+    return {name: TRAINERS[name](TextSource(path), 600) for name in LOSSLESS}
 
 
 def merged(pieces, token):
@@ -65,7 +65,7 @@ def test_lazy_training_equals_scoring_everything_and_encoding_equals_training(co
     assert lazy == chosen
 
 
-@pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.parametrize("name", LOSSLESS)
 @given(data=st.binary() | st.text().map(str.encode))
 @example(data=b"")
 @example(data=b"caf\xc3 \xed\xa0\x80 <|endoftext|>\n\x00" + b"object" * 50)

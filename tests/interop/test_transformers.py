@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tarry
 import tarry.hf
+from tarry.checkpoint.networks import NETWORKS
 
-SAMPLES = sorted((ROOT / "tests/checkpoint/released/format-1/models").iterdir())
+SAMPLES = sorted(x for x in (ROOT / "tests/checkpoint/released/format-1/models").iterdir() if x.name not in NETWORKS)
 PROMPTS = ["The cat sees ", "Zoë"]
 GREEDY = {"max_new_tokens": 12, "do_sample": False}
 
