@@ -269,6 +269,7 @@ def test_two_processes_train_it(method, parallel, runs, treebank, tmp_path):
     flags = ["--method", method, "--data", settings.pop("data"), "--out", tmp_path, "--json", *as_flags(settings)]
     finished = subprocess.run(**torchrun(2, "-m", "tarry", "train", *flags), capture_output=True)
     assert finished.returncode == 0, finished.stderr[-3000:]
-    alone = json.loads((runs(method) / "run.json").read_text())["result"]["validation"]["loss"]
+    data = options(method, treebank)["data"]
+    together, alone = (tarry.evaluate(tarry.load(x, device="cpu"), data).loss for x in (tmp_path, runs(method)))
     has_noise = method != "ordered-memory"  # Each process draws its own.
-    assert json.loads(finished.stdout)["validation"]["loss"] == pytest.approx(alone, rel=0.1 if has_noise else 1e-3)
+    assert together == pytest.approx(alone, rel=0.1 if has_noise else 1e-3)

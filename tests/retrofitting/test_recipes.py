@@ -101,6 +101,16 @@ def test_adapters_start_as_no_change_and_merge_exactly():
     assert sorted(model.state_dict()) == sorted(names)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_adapter_on_bfloat16_weights_passes_gradients_to_inputs_of_either_type(dtype):
+    frozen = tarry.build(vocab_size=9).blocks[0].ffn.output.bfloat16().requires_grad_(False)
+    x = torch.randn(3, frozen.in_features, dtype=dtype, requires_grad=True)
+    output = lora.LoRALinear(frozen, 2, 2, None, torch.Generator())(x)
+    output.sum().backward()
+    torch.testing.assert_close(output, x @ frozen.weight.to(dtype).T)
+    torch.testing.assert_close(x.grad, frozen.weight.to(dtype).sum(0).expand_as(x))
+
+
 @torch.no_grad()
 def test_pruning_finds_the_layers_that_do_nothing(tmp_path):
     sliding = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3, "num_hidden_layers": 5}

@@ -58,11 +58,11 @@ class _WidenedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Linear) -> Tensor:
         ctx.layer = layer
-        return linear(x, dense_weight(layer, torch.float32), layer.bias)
+        return linear(x, dense_weight(layer, x.dtype), layer.bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return linear(gradient, dense_weight(ctx.layer, torch.float32).T.to(gradient.dtype)), None
+        return linear(gradient, dense_weight(ctx.layer, gradient.dtype).T), None
 
 
 @contextmanager
