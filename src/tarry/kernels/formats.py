@@ -29,7 +29,7 @@ STEP_BYTES = 4 * COLUMNS  # the size of one step of a packed block; see simd/pac
 TILE_TOKENS = 6
 
 LIST_HEADER = 20  # bytes for each group in a token's lists of channels; see simd/channels.py
-LIST_SLACK = 64  # A list has room for this many more entries, which are only prefetched.
+LIST_SLACK = 128  # A list has room for this many more entries, which are only prefetched.
 MAX_LISTED_INPUTS = 1 << 16
 
 SPAN = 128  # Attention takes this many keys at a time.

@@ -22,7 +22,15 @@ from tarry.kernels.simd.tiles import dot_bytes, dot_words
 END, START, SCALE = 0, 8, 16  # offsets in a group's header; the first two have an int32 for each half
 # For each byte, the places of its set bits, in eight bytes. A load takes sixteen, so one more follows.
 SET_BITS = b"".join(bytes(bit for bit in range(8) if byte >> bit & 1).ljust(8, b"\0") for byte in range(257))
-AHEAD = 16  # A product prefetches this far along each list.
+FIRST_LINES = 16  # A product prefetches these at once, since its panel may be a thread's first.
+
+
+def _prefetching(b: Builder) -> tuple[int, int]:
+    """How far along each list a product prefetches, and to which level of the cache.
+
+    Zen 4's memory answers later than Zen 3's, and its L1 cache cannot wait for that many lines at a time.
+    """
+    return (64, 2) if b.isa.lanes == 16 else (16, 1)
 
 
 class List(NamedTuple):
@@ -56,7 +64,7 @@ def list_channels(b: Builder, record: Value, x: Value, reads: Value, size: Value
         b.store(scale, header, SCALE)
     # Each list goes on into the next panel, so that prefetching needs no branch.
     for listed, length in zip(lists, lengths, strict=True):
-        with b.loop(0, 2 * (AHEAD + 1), 2) as offset:
+        with b.loop(0, 2 * (_prefetching(b)[0] + 1), 2) as offset:
             channel = b.load(INT16, listed.channels, offset) + size.convert("trunc", INT16)
             b.store(channel, listed.channels + 2 * length.get(), offset)
 
@@ -98,7 +106,7 @@ class Reader:
         end = b.load(INT32, header, END).convert("zext", INT64)
         with b.loop(self.position.get(), end, 2) as index:
             for nth in (0, 1):
-                b.prefetch(self.line(index + (ahead + nth)), level=1)
+                b.prefetch(self.line(index + (ahead + nth)), level=_prefetching(b)[1])
             each_pair()
             x = b.load(INT16, self.listed.inputs, index).broadcast(size // 2)
             for offset in range(0, stride, size):
@@ -119,20 +127,20 @@ def multiply_channels(b: Builder, panel: Panel, record: Value, out: Value) -> No
 
 def _multiply(b: Builder, panel: Panel, columns: int, record: Value, out: Value) -> None:
     high, low = map(Reader, (b, b), (panel.high, panel.low), (columns, columns), _lists(record, panel.inputs))
-    prefetched = Variable(record.like(0))
+    prefetched, (ahead, level) = Variable(record.like(0)), _prefetching(b)
 
     def prefetch_low() -> None:
         """Scattered lines are slow to fetch, and a burst of them would hold up the high halves."""
-        index = prefetched.get().minimum(low.position.get() + AHEAD)
-        b.prefetch(low.line(index), level=1)
+        index = prefetched.get().minimum(low.position.get() + ahead)
+        b.prefetch(low.line(index), level=level)
         prefetched.set(index + 1)
 
-    for index in range(AHEAD):
+    for index in range(FIRST_LINES):
         b.prefetch(high.line(record.like(index)), level=1)
     with b.loop(0, panel.inputs // INPUT_GROUP) as group:
         header = record + group * LIST_HEADER
-        high_sums = high.sum_group(header, AHEAD, prefetch_low)
-        low_sums = low.sum_group(header + 4, AHEAD // 2, lambda: None)
+        high_sums = high.sum_group(header, ahead, prefetch_low)
+        low_sums = low.sum_group(header + 4, ahead // 2, lambda: None)
         scales = [scales_of_group(b, panel, column, group) for column in range(0, columns, COLUMNS)]
         input_scale = b.load(FLOAT, header, SCALE)
         for place, side in high_sums:
