@@ -8,7 +8,7 @@ setup: .venv/installed
 # The development environment pins PyTorch; the package itself accepts a range.
 .venv/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev,datasets,lm-eval,tensorboard]'
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev,datasets,lm-eval,serve,tensorboard]'
 	touch $@
 
 # The kernels compile while the linters run, or each test process would compile them again.

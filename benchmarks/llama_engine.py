@@ -145,21 +145,48 @@ class LlamaEngine:
             self._feed([[token] for token in column])
         return self._logits(len(ids))
 
-    def _feed(self, rows, every_token=False):
-        batch, length = self.batch, len(rows[0])
-        batch.n_tokens = len(rows) * length
-        for index in range(batch.n_tokens):
-            row, column = divmod(index, length)
-            batch.token[index], batch.pos[index] = rows[row][column], self.position + column
-            batch.n_seq_id[index], batch.seq_id[index][0], batch.logits[index] = (
-                1,
-                row,
-                every_token or column == length - 1,
-            )
-        self.position += length
+    def run(self, tokens):
+        """Each token is its id, its row, its position, and whether its logits are needed."""
+        batch = self.batch
+        batch.n_tokens = len(tokens)
+        for index, values in enumerate(tokens):
+            batch.token[index], batch.seq_id[index][0], batch.pos[index], batch.logits[index] = values
+            batch.n_seq_id[index] = 1
         if status := llama_cpp.llama_decode(self.context, batch):
             raise SystemExit(f"llama.cpp failed with status {status}")
+
+    def _feed(self, rows, every_token=False):
+        self.run(
+            [
+                (token, row, self.position + column, every_token or column == len(ids) - 1)
+                for row, ids in enumerate(rows)
+                for column, token in enumerate(ids)
+            ]
+        )
+        self.position += len(rows[0])
 
     def _logits(self, rows):
         pointer = llama_cpp.llama_get_logits(self.context)
         return torch.tensor(np.ctypeslib.as_array(pointer, (rows, self.model.vocab_size)))
+
+
+def continuous_batching(model, requests, rows, flash_attention):
+    """Decodes (ids, new tokens) pairs greedily. As in llama.cpp's server, prompts share a call with decoding rows."""
+    engine = LlamaEngine(model, rows, max(len(ids) + count for ids, count in requests), flash_attention)
+    waiting, running = requests[::-1], {}  # by row: the ids to feed, their position, and the tokens still to come
+    while waiting or running:
+        for row in range(rows):
+            if waiting and row not in running:
+                llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(engine.context), row, -1, -1)
+                ids, count = waiting.pop()
+                running[row] = ids, 0, count
+        running = dict(sorted(running.items()))
+        engine.run(
+            [
+                (token, row, position + column, column == len(ids) - 1)
+                for row, (ids, position, _) in running.items()
+                for column, token in enumerate(ids)
+            ]
+        )
+        chosen = zip(running.items(), engine._logits(len(running)).numpy().argmax(1).tolist(), strict=True)
+        running = {row: ([token], at + len(ids), left - 1) for (row, (ids, at, left)), token in chosen if left > 1}

@@ -1,9 +1,10 @@
 """Measures how much of the saving in FLOPs becomes a saving in time, in int8, against the same weights run densely.
 
     python benchmarks/skipping.py runs/x/predictive --data wikitext2-test.txt
+    python benchmarks/skipping.py runs/x/predictive --data wikitext2-test.txt --batches runs/x/channels
 
-SDT and STT are added to the same backbone and calibrated to capacity 0.5. They are not trained, because time depends
-only on how many tokens run.
+Other methods are added to the same backbone and calibrated. They are not trained, because time depends only on how many
+tokens run. With --batches, the table is each budgeted method's speed-up in decoding, as the batch grows.
 """
 
 import argparse
@@ -11,12 +12,14 @@ import tempfile
 from pathlib import Path
 
 import torch
+from common import print_header, print_row
 
 import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.evaluation.bench import spread_rows
 
 SHORT_CONTEXT = 32
+BATCH_SIZES = (1, 2, 4, 8, 32)
 
 
 def with_untrained_routers(base, method, text):
@@ -46,18 +49,38 @@ def report(model, budgets, arguments):
         print(f"| `{model.config.method}` | {budget:.2f} | {' | '.join(cells)} |", flush=True)
 
 
+def report_batches(model, budget, arguments):
+    shape = {"batch_sizes": BATCH_SIZES, "contexts": [SHORT_CONTEXT], "new_tokens": 24, "rounds": arguments.rounds}
+    rows = tarry.bench(model, [budget], data=arguments.data, path="native", **shape)["rows"]
+    timings = [row["decode"] for row in rows if row["budget_requested"] == budget]
+    speed_ups = (f"{timing['speed_up']['median']:.2f}" for timing in timings)
+    print_row(f"`{model.config.method}`", f"{timings[-1]['budget_realised']:.2f}", *speed_ups)
+
+
+def batches(arguments, base, text):
+    print_header("method", "realised budget", *(f"batch {size}" for size in BATCH_SIZES))
+    for folder, budget in ((arguments.batches, 0.5), (arguments.retrofit, 0.8), (arguments.retrofit, 0.6)):
+        report_batches(tarry.load(folder, weights="int8", device="cpu"), budget, arguments)
+    for method in ("mod", "sdt", "stt", "early-exit"):
+        report_batches(with_untrained_routers(base, method, text), 0.77, arguments)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("retrofit")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batches", metavar="CHANNELS", help="a retrofit of the same model with channel routing")
     arguments = parser.parse_args()
+    base = tarry.load(arguments.retrofit, weights="float32", device="cpu")
+    text = torch.tensor(base.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
+    if arguments.batches:
+        batches(arguments, base, text)
+        return
 
     print("Time saved ÷ FLOPs saved, and the speed-up\n")
     print("| | budget | prefill 512 | decode, batch 1 | batch 8 | batch 32 |\n" + "| --- " * 6 + "|")
     report(tarry.load(arguments.retrofit, weights="int8", device="cpu"), [0.8, 0.6], arguments)
-    base = tarry.load(arguments.retrofit, weights="float32", device="cpu")
-    text = torch.tensor(base.tokenizer.encode(arguments.data.read_text(encoding="utf-8")))
     for method in ("sdt", "stt"):
         model = with_untrained_routers(base, method, text)
         report(model, [model.default_budget], arguments)

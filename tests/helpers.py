@@ -2,6 +2,9 @@ import json
 import os
 import socket
 import sys
+import threading
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import tokenizers
@@ -125,3 +128,49 @@ def cached_tokens(cache):
     """For each site that has keys and values, how many each row holds."""
     keys = {key for key, slot in cache.named_slots() if slot.kv is not None}
     return {key[0]: [len(row.slots[key].kv) for row in cache.row_list] for key in keys}
+
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"enum": ["Oslo", "Zürich"]}},
+            "required": ["city"],
+            "additionalProperties": False,
+        },
+    },
+}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60  # This only keeps a failure from hanging.
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@contextmanager
+def serving(model, **values):
+    """A server on a free port of the loopback interface, with a `client` for it."""
+    import openai
+
+    from tarry.serving.server import Server, bind
+    from tarry.serving.settings import ServerSettings
+
+    settings = ServerSettings(name="tiny", port=0, **values)
+    with bind(settings) as listener:
+        server = Server(model, settings, listener)
+        server.address = listener.getsockname()
+        thread = threading.Thread(target=server.serve_until_stopped)
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            http = openai.DefaultHttpxClient(trust_env=False)
+            key = settings.api_key or "none"
+            with openai.OpenAI(base_url=server.url, api_key=key, max_retries=0, http_client=http) as server.client:
+                yield server
+        finally:
+            server.should_exit = True
+            thread.join()

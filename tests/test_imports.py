@@ -19,7 +19,7 @@ LAYERS = [
     ["data"],
     ["evaluation"],
     ["training", "generation"],
-    ["interop", "study", "retrofitting", "testing"],
+    ["interop", "serving", "study", "retrofitting", "testing"],
     ["hf", "harness"],
     ["cli", "__main__"],
 ]

@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _DEFINED_IN = {
     "Model": "checkpoint.model",
     "Past": "model.core.context",
+    "PrefixCache": "generation.prefix_cache",
     "Router": "model.depth.router",
     "RouterSettings": "model.depth.routing",
     "TarryError": "errors",
@@ -18,6 +19,7 @@ _DEFINED_IN = {
     "bench": "evaluation.bench",
     "build": "checkpoint.model",
     "calibrate": "model.decoder",
+    "chat": "generation.text",
     "compare": "study.comparison",
     "convert": "checkpoint.conversion",
     "describe": "checkpoint.networks",
@@ -43,6 +45,7 @@ _DEFINED_IN = {
 __all__ = [
     "Model",
     "Past",
+    "PrefixCache",
     "Router",
     "RouterSettings",
     "TarryError",
@@ -50,6 +53,7 @@ __all__ = [
     "bench",
     "build",
     "calibrate",
+    "chat",
     "compare",
     "convert",
     "describe",
@@ -84,7 +88,8 @@ if TYPE_CHECKING:
     from tarry.evaluation.bench import bench
     from tarry.evaluation.evaluate import evaluate
     from tarry.evaluation.gates import gate_intervention, gate_usage
-    from tarry.generation.text import generate, stream
+    from tarry.generation.prefix_cache import PrefixCache
+    from tarry.generation.text import chat, generate, stream
     from tarry.model.core.context import Past
     from tarry.model.core.dispatch import use_kernels
     from tarry.model.decoder import calibrate

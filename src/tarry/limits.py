@@ -11,6 +11,11 @@ EXPERTS = 1024
 LORA_RANK = 1024
 SENTENCE_TOKENS = 512  # of a sentence that is parsed
 DRAWS = 4096  # samples of a latent for each token
+TEMPLATE_STEPS = 2_000_000  # the iterations and calls of a chat template, for one conversation
+TOKEN_CHARACTERS = 64  # A prompt with more characters for each token of the context is refused unread.
+CHOICES = 64  # for one prompt
+TOP_LOGPROBS = 20
+SCHEMA_CHARACTERS = 100_000  # of a JSON schema, or of all tools
 # Text compresses about fivefold. A file may unpack to UNPACKED_BYTES plus UNPACKED_RATIO times its size.
 UNPACKED_BYTES, UNPACKED_RATIO = 200_000_000, 200
 

@@ -42,12 +42,12 @@ class Settings(BaseModel):
             if problem["type"] == "missing":
                 raise TarryError(f"the setting {name} is missing; give it a value") from None
             value = values.get(str(name))
-            raise TarryError(f"{name} cannot be {value!r}: {reason[0].lower()}{reason[1:]}") from None
+            raise TarryError(f"{name} cannot be {value!r:.200}: {reason[0].lower()}{reason[1:]}") from None
 
     def require_defaults(self, *names: str, because: str) -> None:
         """Raises if one of these settings is not at its default. Validators call it for settings with no effect."""
         for name in names:
-            if getattr(self, name) != type(self).model_fields[name].default:
+            if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
                 raise ValueError(f"{name} has no effect {because}; leave it out")
 
     refuse_changed = require_defaults  # Released plugins call it by this name.

@@ -1,14 +1,18 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
+import transformers
 from helpers import sentencepiece_like
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tarry
-from tarry.generation import text as generation_module
+from tarry.generation import sequence
 from tarry.generation.detokenizer import Detokenizer
-from tarry.generation.sampling import Sampling, sample
+from tarry.generation.sampling import Penalties, Sampling, model_defaults, sample
 
 PROMPTS = ["The cat sees the moon. A dog", "Z", "", "The café likes "]
 
@@ -56,7 +60,7 @@ def test_the_context_ends_a_generation_and_refuses_a_longer_prompt(trained, capl
 def test_the_end_token_stops_a_row_and_a_leading_space_is_kept(monkeypatch):
     model = tarry.build(tokenizer=sentencepiece_like())
     script = iter([*model.tokenizer.encode("the é", start=False), model.tokenizer.end_id])
-    monkeypatch.setattr(generation_module, "sample", lambda *arguments: next(script))
+    monkeypatch.setattr(sequence, "sample", lambda *arguments: next(script))
     assert tarry.generate(model, "a") == " the é"
     script = iter(model.tokenizer.encode("the<s>the", start=False))
     assert tarry.generate(model, "a", stop="<s>") == " the"
@@ -88,6 +92,8 @@ def test_bytes_that_form_no_character_are_never_shown():
         ({"temperature": 1, "top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"temperature": 1, "top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"temperature": 1, "top_k": 2, "top_p": 0.5}, [0, 1, 0, 0]),
+        ({"temperature": 1, "min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
+        ({"temperature": 0.5, "min_p": 0.6}, [0, 1, 0, 0]),
     ],
 )
 def test_samples_follow_the_filtered_distribution(options, expected):
@@ -95,3 +101,86 @@ def test_samples_follow_the_filtered_distribution(options, expected):
     counts = np.bincount([sample(logits, Sampling(**options), random) for _ in range(4000)], minlength=4)
     assert counts / 4000 == pytest.approx(expected, abs=0.025)
     assert (counts > 0).tolist() == [share > 0 for share in expected]
+
+
+def test_the_repetition_penalty_is_that_of_transformers():
+    logits, prompt, generated = torch.randn(1, 9, generator=torch.Generator().manual_seed(0)), [1, 2, 2], [5, 5, 0]
+    penalties = Penalties(Sampling(repetition_penalty=1.7), prompt)
+    for token in generated:
+        penalties.add(token)
+    expected = transformers.RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([prompt + generated]), logits)
+    assert penalties(logits[0].numpy()) == pytest.approx(expected[0].numpy())
+
+
+def test_frequency_and_presence_count_only_new_tokens():
+    penalties = Penalties(Sampling(frequency_penalty=0.5, presence_penalty=2, logit_bias={3: 4, 4: -100}), [0])
+    for token in (1, 1, 2):
+        penalties.add(token)
+    assert penalties(np.zeros(5, np.float32)).tolist() == [0, -3, -2.5, 4, -np.inf]
+
+
+@torch.no_grad()
+def test_log_probabilities_are_the_models_own(trained):
+    with tarry.stream(trained, "A dog", max_new_tokens=5, logprobs=3, temperature=2, presence_penalty=2) as generation:
+        list(generation)
+    expected = trained(torch.tensor([[*b"A dog", *generation.token_ids[0]]])).logits[0, 4:-1].log_softmax(1)
+    for row, (token, logprob, top) in zip(expected, generation.logprobs[0], strict=True):
+        assert logprob == pytest.approx(float(row[token]), abs=1e-4)
+        assert [other for other, _ in top] == row.topk(3).indices.tolist()
+
+
+def test_choices_equal_repeats_of_a_prompt_but_read_it_once(trained):
+    choices, repeats = (
+        tarry.stream(trained, "A dog", n=3, max_new_tokens=9),
+        tarry.stream(trained, ["A dog"] * 3, max_new_tokens=9),
+    )
+    list(choices), list(repeats)
+    assert (choices.texts, len(set(choices.texts))) == (repeats.texts, 3)
+    assert choices.cost.tokens == repeats.cost.tokens - 2 * len("A dog")
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_closed_or_abandoned_stream_frees_its_cache(trained, closes):
+    generation = tarry.stream(trained, "The", temperature=0)
+    next(generation), next(generation)
+    (batch,) = generation._engine._batches.values()
+    row, batch = weakref.ref(batch.cache.row_list[0]), None
+    gc.disable()
+    try:
+        if closes:
+            generation.close()
+            assert (list(generation), generation.endings, generation.cost.tokens) == ([], ["cancelled"], 4)
+        else:
+            del generation
+        assert row() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, {}),
+        ({"do_sample": True, "top_k": 0, "top_p": None}, {"temperature": 1, "top_k": None}),
+        ({"do_sample": False, "temperature": 0.7, "eos_token_id": 2}, {"temperature": 0}),
+        ({"temperature": 0.6, "repetition_penalty": 1.1}, {"temperature": 0.6, "repetition_penalty": 1.1}),
+    ],
+)
+def test_a_models_defaults_are_read_from_its_generation_config(config, expected):
+    assert model_defaults(config) == {"max_new_tokens": 4096} | expected
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"logit_bias": {9999: 1}}, "beyond the vocabulary"),
+        ({"logit_bias": dict.fromkeys(range(257), -100)}, "bans every token"),
+        ({"n": 10**9}, "n cannot be"),
+        ({"json_schema": {}, "stop": "}"}, "not both"),
+        ({"repetition_penality": 2}, "the nearest is 'repetition_penalty'"),
+        ({"prefix_cache": True}, "give a tarry.PrefixCache"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(trained, options, cause):
+    with pytest.raises(tarry.TarryError, match=cause):
+        tarry.generate(trained, "The", **options)

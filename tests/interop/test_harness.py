@@ -4,14 +4,16 @@ import json
 from functools import partialmethod
 
 import pytest
-from helpers import SMALL_RUN, sentencepiece_like, tiny_transformers_model
+from helpers import SMALL_RUN, sentencepiece_like, serving, tiny_transformers_model
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import tarry
+from tarry.data.tokenizing import byte_tokenizer
 from tarry.harness import TarryLM
+from tarry.testing import Subject
 
 RECORDS = [
     {"question": "The cat", "choices": [" sees rain.", " xq zzkw.", " vvv"], "answer": " sees"},
@@ -104,3 +106,18 @@ def test_padding_and_the_search_for_a_batch_size_are_not_counted(trained):
     alone, *batched = ([score for score, _ in back_end.loglikelihood(requests)] for back_end in back_ends)
     assert batched == [pytest.approx(alone, abs=1e-4)] * 2
     assert len({back_end.get_model_info()["budget_realised"] for back_end in back_ends}) == 1
+
+
+@pytest.mark.parametrize("method", ["sdt", "channels"])
+def test_scores_over_http_equal_those_of_the_back_end(tasks, tmp_path, method, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    model = Subject(method, vocab_size=257).model
+    model.tokenizer = byte_tokenizer()
+    model.save(tmp_path)
+    _, expected = evaluated(tasks, TarryLM(model, budget=0.8))
+    with serving(model, budget=0.8) as server:
+        arguments = {"model": "tiny", "base_url": f"{server.url}/completions", "tokenizer": str(tmp_path)}
+        arguments |= {"tokenizer_backend": "huggingface", "max_retries": 1}
+        _, answers = evaluated(tasks, "local-completions", model_args=arguments, batch_size=2)
+    assert likelihoods(answers) == pytest.approx(likelihoods(expected), abs=1e-3)
+    assert answers["write"] == [[text.replace("\ufffd", "") for text in sample] for sample in expected["write"]]

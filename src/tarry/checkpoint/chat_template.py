@@ -2,11 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextvars import ContextVar
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import count
 from typing import Any, NoReturn
 
+from tarry import limits
 from tarry.checkpoint.tokenizer import CHAT_TEMPLATE, GENERATION_CONFIG, TOOL_TEMPLATE, Tokenizer
 from tarry.errors import TarryError, first_line
 from tarry.files import json_bytes
@@ -22,12 +25,17 @@ GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 # Unicode reserves these code points for a program's own use, so no text has them.
 PLACEHOLDER, GENERATION_START, GENERATION_END = "\ufdd0", "\ufdd1", "\ufdd2"
 
+_steps = ContextVar[Iterator[int]]("template_steps")  # Jinja's sandbox does not limit a template's time.
+
 
 def chat_prompt(tokenizer: Tokenizer, message: str, system: str | None) -> str:
     """The conversation up to the start of the model's answer."""
+    return render(tokenizer, single_turn(message, system), add_generation_prompt=True)
+
+
+def single_turn(message: str, system: str | None) -> list[dict[str, Any]]:
     turns = (("system", system), ("user", message))
-    messages = [{"role": role, "content": text} for role, text in turns if text is not None]
-    return render(tokenizer, messages, add_generation_prompt=True)
+    return [{"role": role, "content": text} for role, text in turns if text is not None]
 
 
 def render(tokenizer: Tokenizer, messages: Sequence[Message], marks_generation: bool = False, **variables: Any) -> str:
@@ -35,6 +43,7 @@ def render(tokenizer: Tokenizer, messages: Sequence[Message], marks_generation: 
     source = template_source(tokenizer, has_tools=variables.get("tools") is not None)
     defaults = {"add_generation_prompt": False, "tools": None, "documents": None, **tokenizer.special_tokens}
     try:
+        _steps.set(count())
         return _compile(source, marks_generation).render({**defaults, **variables, "messages": messages})
     except Exception as error:  # A template is a program, and may raise anything.
         cause = first_line(error)
@@ -53,11 +62,28 @@ def template_source(tokenizer: Tokenizer, has_tools: bool = False) -> str:
 
 @lru_cache(maxsize=8)
 def _compile(source: str, marks_generation: bool) -> Any:
-    from jinja2 import TemplateError
+    from jinja2 import TemplateError, nodes
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def refuse(reason: str) -> NoReturn:
         raise TemplateError(reason)
+
+    def step(value: Any) -> Any:
+        if next(_steps.get()) > limits.TEMPLATE_STEPS:
+            refuse(f"it did not end within {limits.TEMPLATE_STEPS:,} steps")
+        return value
+
+    class Environment(ImmutableSandboxedEnvironment):
+        intercepted_binops = frozenset({"*", "**"})
+
+        def call(self, /, *arguments: Any, **keywords: Any) -> Any:
+            return step(super().call(*arguments, **keywords))
+
+        def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+            sizes = [len(x) if isinstance(x, Sized) else abs(x) for x in (left, right)]
+            if sizes[0] * sizes[1] ** (1 if operator == "*" else 4) > limits.RECORD_CHARACTERS:
+                refuse(f"the result of its {operator} is too large")
+            return super().call_binop(context, operator, left, right)
 
     def to_json(value: Any, **options: Any) -> str:  # Jinja's own filter would escape for HTML.
         return json.dumps(value, **{"ensure_ascii": False, **options})
@@ -65,14 +91,17 @@ def _compile(source: str, marks_generation: bool) -> Any:
     def generation(text: str) -> str:
         return GENERATION_START + text + GENERATION_END if marks_generation else text
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    environment = Environment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], optimized=False
     )
-    environment.filters |= {"tojson": to_json, "generation": generation}
+    environment.filters |= {"tojson": to_json, "generation": generation, "counted": partial(map, step)}
     environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return environment.from_string(
+    tree = environment.parse(
         GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source)
     )
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno, environment=environment)
+    return environment.from_string(tree)
 
 
 def with_template(tokenizer: Tokenizer, source: str) -> Tokenizer:

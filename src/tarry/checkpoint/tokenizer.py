@@ -133,12 +133,16 @@ class Tokenizer:
                 f"the model's vocab_size of {vocab_size}; remove it, or use the model's own tokenizer"
             )
 
-    def encode(self, text: str, *, start: bool = True) -> list[int]:
-        """With `start`, the ids begin with a BOS token if the tokenizer uses one."""
+    @staticmethod
+    def check_text(text: str) -> None:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise TarryError(f"the text is not valid Unicode at character {error.start}; give UTF-8") from None
+
+    def encode(self, text: str, *, start: bool = True) -> list[int]:
+        """With `start`, the ids begin with a BOS token if the tokenizer uses one."""
+        self.check_text(text)
         return (self.start_ids if start else []) + self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:

@@ -38,7 +38,9 @@ def quantize(
 def export(
     model: options.Model,
     out: Annotated[Path, Option(help="A new or empty folder.", metavar="DIR")],
-    weights: Annotated[str, Option(help="Write the weights as float32 or bfloat16.", metavar="W")] = "float32",
+    weights: Annotated[
+        str, Option(help="Write the weights as float32 or bfloat16.", metavar="W", callback=options.lower)
+    ] = "float32",
     json: options.Json = False,
 ) -> None:
     """Write a dense or pruned model as a plain transformers checkpoint, with any adapter merged."""

@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 import tarry
-from tarry.cli import interop_commands, options, output, study_commands
+from tarry.cli import generation_commands, interop_commands, options, output, study_commands
 from tarry.cli.evaluation_output import print_evaluation
 from tarry.cli.terminal import LogHandler, is_rank_zero, print_error, print_json
 from tarry.errors import TarryError
@@ -39,7 +39,9 @@ def _tarry(
 
 @app.command()
 def train(
-    method: Annotated[str | None, Option(help="The method; see `tarry methods`. [default: sdt]", metavar="M")] = None,
+    method: Annotated[
+        str | None, Option(help="The method; see `tarry methods`. [default: sdt]", metavar="M", callback=options.lower)
+    ] = None,
     data: options.DataOrTask = None,
     out: Annotated[Path | None, Option(help="The run's folder. [default: runs/M]", metavar="DIR")] = None,
     steps: options.Steps = None,
@@ -88,13 +90,17 @@ def retrofit(
         Option(
             help="The method to add, or prune, or hybrid. channels decodes fastest on a CPU. [default: predictive]",
             metavar="M",
+            callback=options.lower,
         ),
     ] = None,
     data: options.Data = None,
     steps: options.Steps = None,
     seed: options.Seed = None,
     budget: Annotated[
-        float | None, Option(help="The default budget; for prune, the share of layers to keep.", metavar="B")
+        float | None,
+        Option(
+            help="The default budget; for prune, the share of layers to keep.", metavar="B", parser=options.parse_budget
+        ),
     ] = None,
     max_loss: Annotated[
         str | None, Option(help="Default to the lowest budget that raises perplexity by at most this.", metavar="5%")
@@ -152,10 +158,16 @@ def evaluate(
     ] = None,
     chat_template: options.ChatTemplate = None,
     scored_turns: Annotated[
-        str | None, Option(help="Score the assistant's turns of a conversation, or all. [default: assistant]")
+        str | None,
+        Option(
+            help="Score the assistant's turns of a conversation, or all. [default: assistant]", callback=options.lower
+        ),
     ] = None,
     too_long: Annotated[
-        str | None, Option(help="What becomes of a conversation beyond --context: skip or cut. [default: skip]")
+        str | None,
+        Option(
+            help="What becomes of a conversation beyond --context: skip or cut. [default: skip]", callback=options.lower
+        ),
     ] = None,
     read_trees: Annotated[
         bool, Option("--read-trees", help="Read a treebank's sentences, as a plain module does, and not its markup.")
@@ -197,53 +209,7 @@ def evaluate(
         print_evaluation(result)
 
 
-@app.command()
-def generate(
-    model: options.Model,
-    prompts: Annotated[
-        list[str], Argument(help="One prompt is streamed; several run as a batch.", metavar="PROMPT...")
-    ],
-    budget: options.Budget = None,
-    hold: options.Hold = False,
-    chat: Annotated[bool, Option("--chat", help="Send the prompt as a message, in the model's chat template.")] = False,
-    system: Annotated[str | None, Option(help="A system message for --chat.")] = None,
-    max_new_tokens: Annotated[int, Option(help="The most tokens to generate per prompt.", metavar="N")] = 128,
-    temperature: Annotated[float, Option(help="The sampling temperature; 0 is greedy decoding.")] = 0.8,
-    top_k: Annotated[int | None, Option(help="Sample only from this many of the most likely tokens.")] = None,
-    top_p: Annotated[
-        float, Option(help="Sample only from the most likely tokens that add up to this probability.")
-    ] = 1.0,
-    seed: Annotated[int, Option(help="Seeds the sampling and the model's noise.", metavar="N")] = 0,
-    stop: Annotated[list[str] | None, Option(help="Stop generating at this text; repeatable.")] = None,
-    samples: Annotated[
-        int | None,
-        Option(help="Average this many Monte-Carlo samples, and report each token's uncertainty.", metavar="S"),
-    ] = None,
-    overrides: options.Overrides = None,
-    weights: options.Weights = None,
-    device: options.Device = "auto",
-    plugin: options.Plugins = None,
-    json: options.Json = False,
-) -> None:
-    """Continue a prompt, streaming the text."""
-    loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
-    generation = tarry.stream(
-        loaded,
-        prompts,
-        budget=budget,
-        hold=hold,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        stop=stop or (),
-        chat=chat,
-        system=system,
-        samples=samples,
-    )
-    requested = loaded.default_budget if budget is None else budget
-    output.print_generation(generation, prompts, requested, json, loaded.require_tokenizer().token_bytes)
+app.add_typer(generation_commands.app)
 
 
 @app.command()
@@ -251,7 +217,11 @@ def bench(
     model: options.Model,
     budget: Annotated[
         list[float] | None,
-        Option(help="A budget to time; repeatable. [default: the model's, 0.8 and 0.6]", metavar="B"),
+        Option(
+            help="A budget to time; repeatable. [default: the model's, 0.8 and 0.6]",
+            metavar="B",
+            parser=options.parse_budget,
+        ),
     ] = None,
     batch_size: Annotated[
         list[int] | None, Option(help="Rows per batch; repeatable. [default: 1]", metavar="N")
@@ -263,7 +233,9 @@ def bench(
         int | None, Option(help="Tokens to decode after the prefill. [default: 64]", metavar="N")
     ] = None,
     rounds: Annotated[int, Option(help="The number of timed rounds, each on different text.", metavar="N")] = 5,
-    path: Annotated[str, Option(help="The execution path: auto, native (Tarry's kernels) or pytorch.")] = "auto",
+    path: Annotated[
+        str, Option(help="The execution path: auto, native (Tarry's kernels) or pytorch.", callback=options.lower)
+    ] = "auto",
     data: options.Data = None,
     text_field: options.TextField = None,
     encoding: options.Encoding = None,
@@ -299,7 +271,7 @@ app.add_typer(interop_commands.app)
 
 @app.command()
 def methods(
-    name: Annotated[str | None, Argument(help="Show only this method.")] = None,
+    name: Annotated[str | None, Argument(help="Show only this method.", callback=options.lower)] = None,
     plugin: options.Plugins = None,
     json: options.Json = False,
 ) -> None:

@@ -17,6 +17,19 @@ def _load_plugins(paths: list[Path] | None) -> None:
         load_plugin(path)
 
 
+def parse_budget(text: str | float) -> float:
+    """Takes 0.5, 0,5 and 50%."""
+    number = str(text).strip().replace(",", ".")
+    try:
+        return float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
+    except ValueError:
+        raise TarryError(f"the budget cannot be {text!r}; give a share such as 0.5") from None
+
+
+def lower(text: str | None) -> str | None:
+    return text and text.strip().lower()
+
+
 DATA_HELP = "A file, a folder, a quoted glob pattern, dataset:NAME, or - for standard input"
 
 Model = Annotated[
@@ -34,12 +47,19 @@ DataOrTask = Annotated[
 Steps = Annotated[int | None, Option(help="The number of optimiser steps.", metavar="N")]
 Seed = Annotated[int | None, Option(help="Seeds the initial weights and the order of the data.", metavar="N")]
 Budget = Annotated[
-    float | None, Option(help="The share of the blocks' full compute to spend. [default: the model's]", metavar="B")
+    float | None,
+    Option(
+        help="The share of the blocks' full compute to spend. [default: the model's]", metavar="B", parser=parse_budget
+    ),
 ]
 Context = Annotated[int | None, Option(help="Tokens per scored window. [default: 512, or the model's context if less]")]
 Weights = Annotated[
     str | None,
-    Option(help="Load the weights as float32, bfloat16 or int8. [default: depends on the device]", metavar="W"),
+    Option(
+        help="Load the weights as float32, bfloat16 or int8. [default: depends on the device]",
+        metavar="W",
+        callback=lower,
+    ),
 ]
 TextField = Annotated[
     list[str] | None,
@@ -51,7 +71,7 @@ ChatTemplate = Annotated[
     Option(help="Render conversations by this: plain, a .jinja file or a model. [default: the model's]", metavar="T"),
 ]
 Hold = Annotated[bool, Option("--hold", help="Adapt the routing thresholds to the text, so that it meets the budget.")]
-Device = Annotated[str, Option(help="The PyTorch device: auto, cpu, cuda, mps, ...")]
+Device = Annotated[str, Option(help="The PyTorch device: auto, cpu, cuda, mps, ...", callback=lower)]
 Config = Annotated[Path | None, Option(help="Read settings from this TOML file.", metavar="FILE")]
 Assignments = Annotated[list[str] | None, Option("--set", help="Give one setting; repeatable.", metavar="KEY=VALUE")]
 Overrides = Annotated[

@@ -1,17 +1,13 @@
-"""Prints the results of `train`, `retrofit`, `bench`, `generate` and `methods`."""
+"""Prints the results of `train`, `retrofit`, `bench` and `methods`."""
 
 from __future__ import annotations
 
 import json
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
 
-from tarry.cli.terminal import Record, describe_budget, print_json, print_table
-
-if TYPE_CHECKING:
-    from tarry.generation.text import Generation
+from tarry.cli.terminal import Record, describe_budget, print_table
 from tarry.escaping import escape_unprintable
 
 LOSS_NAMES = {"causal": "loss", "bound": "upper bound on the loss", "masked": "masked loss"}
@@ -118,46 +114,6 @@ def _bench_cells(row: Record, phase: Record) -> dict[str, str]:
         "speed-up": f"{phase['speed_up']['median']:.2f}",
         "realised/ideal": f"{share_of_ideal['median']:.2f}" if share_of_ideal else "-",
     }
-
-
-def print_generation(
-    generation: Generation,
-    prompts: Sequence[str],
-    requested_budget: float | None,
-    as_json: bool,
-    token_bytes: Callable[[int], bytes],
-) -> None:
-    """Runs the generation to its end. A single prompt's text is printed as it arrives."""
-    streaming = not as_json and len(prompts) == 1
-    for piece in generation:
-        if streaming:
-            print(piece.text, end="", flush=True)
-    budgets = {"budget_requested": requested_budget, "budget_realised": generation.budget_realised}
-    if as_json:
-        print_json({"continuations": _continuations(generation, prompts)} | budgets)
-        return
-
-    print("" if streaming else "\n---\n".join(generation.texts), flush=True)
-    for ids, uncertainty in zip(generation.token_ids, generation.uncertainty, strict=True):
-        if uncertainty:
-            rows = [
-                [ascii(token_bytes(token).decode(errors="replace")), *(f"{value:.3f}" for value in metrics)]
-                for token, metrics in zip(ids, uncertainty, strict=True)
-            ]
-            print()
-            print_table(["token", "probability", "entropy", "mutual information", "variance", "flip rate"], rows)
-    print(f"tarry: {sum(map(len, generation.token_ids))} tokens at budget {describe_budget(budgets)}", file=sys.stderr)
-
-
-def _continuations(generation: Generation, prompts: Sequence[str]) -> list[dict[str, Any]]:
-    continuations = []
-    rows = zip(prompts, generation.texts, generation.token_ids, generation.endings, generation.uncertainty, strict=True)
-    for prompt, text, ids, ending, uncertainty in rows:
-        continuation: dict[str, Any] = {"prompt": prompt, "text": text, "token_ids": ids, "ending": ending}
-        if uncertainty:
-            continuation["uncertainty"] = [metrics._asdict() for metrics in uncertainty]
-        continuations.append(continuation)
-    return continuations
 
 
 def print_methods(methods: Iterable[Record]) -> None:

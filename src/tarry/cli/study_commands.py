@@ -18,7 +18,11 @@ app = typer.Typer()
 def compare(
     methods: Annotated[
         str | None,
-        Option(help="The methods; the first is the baseline. [default: dense and six others]", metavar="A,B,C"),
+        Option(
+            help="The methods; the first is the baseline. [default: dense and six others]",
+            metavar="A,B,C",
+            callback=options.lower,
+        ),
     ] = None,
     data: options.DataOrTask = None,
     test: Annotated[
@@ -175,7 +179,10 @@ def sizes(
     tolerance: Annotated[
         float, Option(help="A size is sufficient within this distance of the best validation loss.")
     ] = 0.01,
-    method: Annotated[str | None, Option(help="The method; see `tarry methods`. [default: dense]", metavar="M")] = None,
+    method: Annotated[
+        str | None,
+        Option(help="The method; see `tarry methods`. [default: dense]", metavar="M", callback=options.lower),
+    ] = None,
     steps: options.Steps = None,
     seed: options.Seed = None,
     config: options.Config = None,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tarry.escaping import escape_unprintable
+from tarry.escaping import escape_control_codes, escape_unprintable
 
 Record = Mapping[str, Any]
 
@@ -27,6 +27,11 @@ def print_error(message: str) -> int:
     """Prints the message on one line, and returns the exit status for a user's mistake."""
     print(f"tarry: error: {escape_unprintable(' '.join(message.splitlines()))}", file=sys.stderr)
     return 2
+
+
+def print_text(text: str) -> None:
+    """Prints what a model wrote. A terminal shows its control codes as text, and a pipe gets them unchanged."""
+    print(escape_control_codes(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def print_json(value: Any) -> None:

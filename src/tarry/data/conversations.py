@@ -100,13 +100,16 @@ def parse_conversation(record: Record, names: Sequence[str], place: str = "") ->
     else:
         turns, first_scored = _prompt_and_answer(fields, *names)
     system = next((fields[name] for name in SYSTEM_FIELDS if fields.get(name)), None)
-    messages = [_message(turn) for turn in turns]
+    messages = [parse_message(turn) for turn in turns]
     unscored = {index for index, turn in enumerate(turns) if index < first_scored or _is_excluded(turn)}
     if not messages:
         raise TarryError("the conversation has no messages; fix or remove the record")
     unscored = {index for index in unscored if messages[index]["role"] == "assistant"}
     if system and messages[0]["role"] != "system":
-        messages, unscored = [_message({"role": "system", "content": system}), *messages], {1 + i for i in unscored}
+        messages, unscored = (
+            [parse_message({"role": "system", "content": system}), *messages],
+            {1 + i for i in unscored},
+        )
     variables = _decoded(fields.get("chat_template_kwargs")) or {}
     if not isinstance(variables, dict):
         raise TarryError("chat_template_kwargs is not an object; fix or remove it")
@@ -130,8 +133,8 @@ def _prompt_and_answer(fields: Record, prompt_name: str, answer_name: str) -> tu
         prompt = [{"role": "user", "content": "\n\n".join(_text(part) for part in parts if part not in (None, ""))}]
     if answer is None:
         answer = [{"role": "assistant", "content": fields[answer_name]}]
-    elif len(answer) > len(prompt) and list(map(_message, answer[-1 - len(prompt) : -1])) == list(
-        map(_message, prompt)
+    elif len(answer) > len(prompt) and list(map(parse_message, answer[-1 - len(prompt) : -1])) == list(
+        map(parse_message, prompt)
     ):
         prompt, answer = answer[:-1], answer[-1:]  # Preference data may repeat its prompt.
     return [*turns, *prompt, *answer], len(turns) + len(prompt) if len(prompt) > 1 else 0
@@ -148,7 +151,7 @@ def _role(turn: Any) -> str:
     return ROLE_NAMES.get(role, role)
 
 
-def _message(turn: Any) -> dict[str, Any]:
+def parse_message(turn: Any) -> dict[str, Any]:
     if not isinstance(turn, Mapping):
         raise TarryError(f'a message is {repr(turn)[:40]}; write it as {{"role": ..., "content": ...}}')
     given = {key: value for key, value in turn.items() if value is not None}  # Parquet gives every message every key.

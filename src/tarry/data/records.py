@@ -55,14 +55,14 @@ class RecordReader:
         has_conversations = self.has_conversations
         for number, record in self.records():
             item: str | Conversation
-            if has_conversations and (names := self._conversation_fields(record)):
-                try:
-                    item = parse_conversation(record, names, self._place(number))
-                except TarryError as error:
-                    raise self.error(number, str(error)) from None
-                text = item.text()
-            else:
-                item = text = self._text(number, record)
+            try:
+                if has_conversations and (names := self._conversation_fields(record)):
+                    item = parse_conversation(record, names, self.place(number))
+                    text = item.text()
+                else:
+                    item = text = self.text_of(record)
+            except TarryError as error:
+                raise self.error(number, str(error)) from None
             if len(text) > limits.RECORD_CHARACTERS:
                 raise self.error(number, limits.TOO_LONG)
             try:
@@ -100,7 +100,7 @@ class RecordReader:
             logger.warning(notice, self.source, DEFAULT_FIELD, candidates[0].strip())
 
     def error(self, number: int, message: str) -> TarryError:
-        return TarryError(f"{self._place(number)}: {message}")
+        return TarryError(f"{self.place(number)}: {message}")
 
     def columns(self, names: Sequence[str] | Record) -> list[str]:
         return [name for field in self.fields for name in matching_names(names, field)]
@@ -123,7 +123,7 @@ class RecordReader:
         if unread:
             logger.warning("%s has conversations, and its fields %s are no part of them", self.source, sorted(unread))
 
-    def _place(self, number: int) -> str:
+    def place(self, number: int) -> str:
         return f"{self.source}, {self.unit} {number}"
 
     def _conversation_fields(self, record: Record) -> Fields:
@@ -136,17 +136,17 @@ class RecordReader:
         is_json_text = isinstance(value, str) and self.fields[0].lower() not in MESSAGE_FIELDS
         return () if is_json_text or not as_messages(value) else (given[0].strip().lower(),)
 
-    def _text(self, number: int, record: Record) -> str:
+    def text_of(self, record: Record) -> str:
         if missing := self.missing_fields(record):
             if self._has_conversations:
                 missing = f"no messages, or prompt and answer, among {str(list(record))[:200]}; fix or remove it"
             elif conversation_fields(record):
                 missing = "a conversation follows plain texts; save the two kinds in separate files"
-            raise self.error(number, missing)
+            raise TarryError(missing)
         for name in self.columns(record):
             if not isinstance(record[name], str):
                 value = "null" if record[name] is None else repr(record[name])[:40]
-                raise self.error(number, f"the field {name!r} is {value}, not a string; fix or remove the record")
+                raise TarryError(f"the field {name!r} is {value}, not a string; fix or remove the record")
         return "\n".join(record[name] for name in self.columns(record))
 
 

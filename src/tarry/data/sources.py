@@ -65,6 +65,10 @@ class TextSource:
         self._entries = self._open(self.settings)
 
     @property
+    def readers(self) -> list[Reader]:
+        return [entry.reader for entry in self._entries]
+
+    @property
     def has_conversations(self) -> bool:
         return any(isinstance(reader, RecordReader) and reader.has_conversations for reader, _ in self._entries)
 
@@ -78,7 +82,7 @@ class TextSource:
         return all(isinstance(reader, Treebank) and reader.is_bracketed for reader, _ in self._entries)
 
     def items(self) -> Iterator[Document | Conversation]:
-        return _items(entry.reader for entry in self._entries)
+        return _items(self.readers)
 
     def documents(self) -> Iterator[Document]:
         """A conversation gives its bare text, which serves to train a tokenizer or to time a model."""

@@ -1,1 +1,1 @@
-"""Sampling text with a cache."""
+"""Generating text: one engine with continuous batching, and the functions that call it."""

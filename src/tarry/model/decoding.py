@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tarry.errors import TarryError
+from tarry.kernels.instructions import CHUNK
 from tarry.model.core.cache import Cache
 from tarry.model.core.trace import Cost, Trace
 from tarry.model.decoder import Decoder
 from tarry.model.native.runner import NativeStep
+from tarry.model.output import costs_by_row
 from tarry.model.plain.module import PlainModule
 
-Logits = NDArray[np.float32]  # [rows, vocabulary], for the token after each row's last
+Logits = NDArray[np.float32]  # [tokens, vocabulary]
 
 
 class RowOptions(NamedTuple):
@@ -33,10 +35,17 @@ class CallRecord(NamedTuple):
     trace: Trace
     path: str  # "native" or "pytorch"
     fixed_cost: Cost  # the part of the cost that routing does not change
+    counts: list[int]  # the tokens of each row
+    scored: list[int]  # how many of those the head ran for
+    previews: Sequence[bool]
 
     @property
     def cost(self) -> Cost:
         return self.fixed_cost + Cost(**self.trace.totals())
+
+    @property
+    def row_costs(self) -> list[Cost]:
+        return costs_by_row(self.trace, self.fixed_cost, self.counts, self.scored, self.previews)
 
 
 class DecodingBatch:
@@ -52,7 +61,7 @@ class DecodingBatch:
         self.rows: list[RowOptions] = []
         self.calls: list[CallRecord] = []  # The caller may empty this.
         self._native_step: NativeStep | None = None
-        self._step_cost = Cost()
+        self._token_cost, self._previews = Cost(), list[bool]()
         self.add_rows(rows)
 
     @property
@@ -80,31 +89,48 @@ class DecodingBatch:
         self.remove_rows(range(len(self.rows)))
 
     def prefill(self, ids: Tensor, mask: Tensor | None = None) -> Logits:
-        """Feeds ids [rows, time]. A row that is all padding stays as it is, and its logits mean nothing."""
-        return self._forward(ids, mask, self.model.routes_prompts)
+        """Feeds ids [rows, time], and returns each row's last logits. A row that is all padding stays as it is."""
+        return self._forward(ids, mask, "last", self.model.routes_prompts)
 
-    def decode(self, ids: list[int]) -> Logits:
-        """Feeds one token to each row. The ids are not checked, so they must be in the vocabulary."""
-        if not len(ids) == len(self.rows) == self.cache.rows:
+    def feed(self, rows: Sequence[Sequence[int]], logits: Literal["all", "last", "none"]) -> Logits:
+        """Feeds any number of tokens to each row, at its budget."""
+        longest = max(map(len, rows))
+        ids = torch.tensor([[*row, *[-1] * (longest - len(row))] for row in rows])
+        return self._forward(ids, ids >= 0, logits, routes=True)
+
+    def decode(self, ids: list[int], counts: list[int] | None = None) -> Logits:
+        """Feeds one token to each row, or `counts` of them, and returns every token's logits.
+
+        The ids are not checked, so they must be in the vocabulary.
+        """
+        each = counts or [1] * len(ids)
+        if not len(each) == len(self.rows) == self.cache.rows or sum(each) != len(ids):
             raise TarryError(
                 f"the batch has {len(self.rows)} rows and its cache {self.cache.rows}, but there are {len(ids)} ids; "
                 "give one id for each row, and add and remove rows through the batch"
             )
-        if self._native_step is not None:
-            with self._cache.transaction(self.model.config, len(ids)):
-                logits, trace = self._native_step(ids)
-            self.calls.append(CallRecord(trace, "native", self._step_cost))
+        if self._native_step is not None and len(ids) <= CHUNK:
+            with self._cache.transaction(self.model.config, len(each)):
+                logits, trace = self._native_step(ids, counts)
+            self.calls.append(CallRecord(trace, "native", self._token_cost * len(ids), each, each, self._previews))
             return logits
-        logits = self._forward(torch.tensor(ids)[:, None], None, routes=True)
+        remaining = iter(ids)
+        logits = self.feed([[next(remaining) for _ in range(count)] for count in each], "all")
         self._prepare_native_step()
         return logits
 
     @torch.no_grad()
-    def _forward(self, ids: Tensor, mask: Tensor | None, routes: bool) -> Logits:
+    def _forward(
+        self, ids: Tensor, mask: Tensor | None, logits: Literal["all", "last", "none"], routes: bool
+    ) -> Logits:
         budgets, holds, seeds = zip(*self.rows, strict=True)
-        output = self.model(ids, mask, budgets if routes else 1, self.cache, logits="last", hold=holds, seed=seeds)
-        self.calls.append(CallRecord(output.trace, output.path, output.fixed_cost))
-        return output.logits[:, 0].float().cpu().numpy()
+        output = self.model(ids, mask, budgets if routes else 1, self.cache, logits=logits, hold=holds, seed=seeds)
+        counts, scored = output.row_counts()
+        self.calls.append(CallRecord(output.trace, output.path, output.fixed_cost, counts, scored, output.row_previews))
+        if output.logits is None:
+            return np.empty((0, 0), np.float32)
+        scores = output.logits.flatten(0, 1).float().cpu().numpy()
+        return scores if logits == "last" or mask is None or mask.all() else scores[mask.numpy().ravel()]
 
     def _prepare_native_step(self) -> None:
         """If the last call ran natively, later steps can run the same kernels with much less Python around them."""
@@ -114,7 +140,8 @@ class DecodingBatch:
         if last_call.path == "native" and model.depth.positions_per_token == 1 and _can_bypass_forward(model):
             budgets, holds, seeds = zip(*self.rows, strict=True)
             policy, seed = model.policy_for(len(self.rows), budgets, holds), model.seed_for(len(self.rows), seeds)
-            self._step_cost = last_call.fixed_cost
+            self._previews = list(last_call.previews)
+            self._token_cost = Cost(1, full_macs=model.depth.full_macs) + model.head_cost(1, any(self._previews))
             self._native_step = model.native.step_function(policy, self.cache, seed)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -27,31 +27,44 @@ class Output:
     @property
     def row_costs(self) -> list[Cost]:
         """The realised cost of each row. They add up to `cost`."""
-        (rows, time, _), fixed = self.hidden.shape, self.fixed_cost
+        return costs_by_row(self.trace, self.fixed_cost, *self.row_counts(), self.row_previews)
+
+    def row_counts(self) -> tuple[list[int], list[int]]:
+        """The number of tokens in each row, and the number that the head ran for."""
+        rows, time, _ = self.hidden.shape
         counts = [time] * rows if self.row_tokens is None else self.row_tokens.tolist()
-        scored = [1] * rows if self.last_only else counts
-        previewed = [
-            count * previews for count, previews in zip(scored, self.row_previews or [False] * rows, strict=True)
-        ]
-
-        def shares(total: int, parts: list[int]) -> list[int]:
-            each = total // max(1, sum(parts))
-            return [each * part for part in parts]
-
-        return [
-            Cost(count, head_macs=head, full_macs=full, skipped_head_halves=halves, **totals)
-            + Cost(bytes_per_weight=fixed.bytes_per_weight)
-            for count, head, full, halves, totals in zip(
-                counts,
-                shares(fixed.head_macs, scored),
-                shares(fixed.full_macs, counts),
-                shares(fixed.skipped_head_halves, previewed),
-                self.trace.row_totals(),
-                strict=True,
-            )
-        ]
+        return counts, [1] * rows if self.last_only else counts
 
     @property
     def auxiliary_loss(self) -> Tensor:
         """Add this to the language-model loss when training."""
         return self.trace.auxiliary_loss()
+
+
+def costs_by_row(
+    trace: Trace, fixed: Cost, counts: list[int], scored: list[int], previews: Sequence[bool]
+) -> list[Cost]:
+    previewed = [count * previews[row] if previews else 0 for row, count in enumerate(scored)]
+
+    def shares(total: int, parts: list[int]) -> list[int]:
+        each = total // max(1, sum(parts))
+        return [each * part for part in parts]
+
+    return [
+        Cost(
+            count,
+            head_macs=head,
+            full_macs=full,
+            skipped_head_halves=halves,
+            bytes_per_weight=fixed.bytes_per_weight,
+            **totals,
+        )
+        for count, head, full, halves, totals in zip(
+            counts,
+            shares(fixed.head_macs, scored),
+            shares(fixed.full_macs, counts),
+            shares(fixed.skipped_head_halves, previewed),
+            trace.row_totals(),
+            strict=True,
+        )
+    ]

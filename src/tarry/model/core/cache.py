@@ -54,11 +54,11 @@ class Row:
                 slot.mark()
         return cast(S, self.slots[key])
 
-    def copy(self) -> Row:
+    def copy(self, length: int | None = None) -> Row:
         twin = Row()
-        twin.length, twin.mark = self.length, self.mark
+        twin.length, twin.mark = (self.length, self.mark) if length is None else (length, None)
         for key, slot in self.slots.items():
-            twin._add(key, slot.copy())
+            twin._add(key, slot.copy(length))
         return twin
 
     def _add(self, key: SlotKey, slot: Slot) -> None:
@@ -89,6 +89,11 @@ class Cache:
     @property
     def allocated_bytes(self) -> int:
         return sum(slot.allocated_bytes for _, slot in self.named_slots())
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a row has a state that each token overwrites, so that it holds no prefix of its sequence."""
+        return any(row.state_slots for row in self.row_list)
 
     def named_slots(self) -> Iterator[tuple[SlotKey, Slot]]:
         for row in self.row_list:
@@ -123,6 +128,14 @@ class Cache:
 
     def clone(self) -> Cache:
         return self._with_rows([row.copy() for row in self._chosen(None)])
+
+    def prefix(self, tokens: int, in_place: bool) -> Cache:
+        """The cache of each row's first tokens. It must not be recurrent."""
+        length = tokens * self.positions_per_token
+        if not in_place:
+            return self._with_rows([row.copy(length) for row in self._chosen(None)])
+        self._finish(partial(_rewind_rows, dict.fromkeys(self._chosen(None), length)))
+        return self
 
     def mark(self, rows: Rows | None = None) -> None:
         """Lets `rewind` go back as far as here. Until the next mark, recurrent parts log the inputs of each token."""

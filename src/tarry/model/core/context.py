@@ -117,6 +117,7 @@ class ForwardContext:
         return normal_noise(*self._counter_and_seed(layout), noise_stream((self.site, "normal")), width)
 
     def _counter_and_seed(self, layout: Layout) -> tuple[Tensor, Seed]:
+        self.trace.uses_seed = True
         counter = layout.position if self.noise_offsets is None else layout.position + self.noise_offsets[layout.row]
         return counter, self.seed[layout.row] if isinstance(self.seed, Tensor) else self.seed
 

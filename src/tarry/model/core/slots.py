@@ -73,10 +73,13 @@ class TokenBuffer:
         """Drops the entries from this position on."""
         self.length[0] = self.count_before(position)
 
-    def copy(self) -> TokenBuffer:
+    def copy(self, position: int | None = None) -> TokenBuffer:
+        """Copies all entries, or those before a position."""
         twin = copy.copy(self)
         twin.length = self.length.copy()
-        twin._reallocate(len(self))
+        if position is not None:
+            twin.truncate(position)
+        twin._reallocate(len(twin))
         return twin
 
     def _reallocate(self, capacity: int) -> None:
@@ -107,9 +110,9 @@ class Slot(ABC):
         for buffer in self._buffers():
             buffer.truncate(position)
 
-    def copy(self) -> Self:
+    def copy(self, position: int | None = None) -> Self:
         twin = copy.copy(self)
-        twin.kv = None if self.kv is None else self.kv.copy()
+        twin.kv = None if self.kv is None else self.kv.copy(position)
         twin.log = None if self.log is None else self.log.copy()
         return twin
 
@@ -172,7 +175,8 @@ class StateSlot(Slot):
                 self.write(self.replay(self.checkpoint, self.log.tensors[0][:kept]) if kept else self.checkpoint)
             self.truncate(position)
 
-    def copy(self) -> Self:
+    def copy(self, position: int | None = None) -> Self:
+        assert position is None, "a state has no prefix"
         twin = super().copy()  # The checkpoint is never changed in place, so copies can share it.
         twin._state = _empty(self._state, len(self._state)).copy_(self._state)
         return twin

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, get_args
+from dataclasses import dataclass, field
+from operator import add
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -52,8 +53,14 @@ class Cost:
         return 2 * (self.block_macs + self.routing_macs + self.attention_macs + self.head_macs)
 
     def __add__(self, other: Cost) -> Cost:
-        sums = Cost(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
-        return replace(sums, bytes_per_weight=max(self.bytes_per_weight, other.bytes_per_weight))
+        sums: list[Any] = [*map(add, vars(self).values(), vars(other).values())]
+        sums[-1] = max(self.bytes_per_weight, other.bytes_per_weight)
+        return Cost(*sums)
+
+    def __mul__(self, times: int) -> Cost:
+        products = [value * times for value in vars(self).values()]
+        products[-1] = self.bytes_per_weight
+        return Cost(*products)
 
 
 def linear_macs(*modules: nn.Module | None) -> int:
@@ -127,6 +134,7 @@ def means_by_part(measures: Iterable[Measure]) -> dict[nn.Module, dict[str, Tens
 
 class Trace:
     positions_per_token = 1  # With pause tokens this is more, and `shape` and the origins count positions.
+    uses_seed = False  # whether any part drew noise
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.shape = shape  # the input's (batch, time)

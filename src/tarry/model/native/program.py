@@ -24,7 +24,8 @@ from tarry.model.native.recorder import Recorder
 from tarry.model.native.replay import ReplayedTrace, TraceColumns
 from tarry.model.native.tape import Tape, UnsupportedError, require
 
-NativeStep = Callable[[list[int]], tuple[NDArray[np.float32], Trace]]  # one token for each row -> logits and a trace
+# The ids, and how many each row has if that is not one -> every token's logits, and a trace.
+NativeStep = Callable[[list[int], list[int] | None], tuple[NDArray[np.float32], Trace]]
 
 EXAMPLE_TOKENS = 2  # With one token, an operation across tokens would look like one within a token.
 
@@ -126,28 +127,33 @@ class Program:
         return logits
 
     def step_function(self, policy: Policy, cache: Cache, seed: Seed) -> NativeStep | None:
-        """A decoding step for the cache's present rows, head included, with as little Python as possible.
+        """A decoding step for the cache's present rows and up to CHUNK tokens, with as little Python as possible.
 
         Reading the weights evicts everything from the processor's caches, so Python is ten times slower between steps.
         """
         rows, launcher, makers = cache.rows, self._launcher, self._tape.slots
         if not self._vocab_size or rows > CHUNK:
             return None
-        origin, ones, row_arrays = np.arange(rows), [1] * rows, _row_arrays(policy, seed)
-        observed, position = self._observed[:rows], self._position[:rows]
+        numbers, ones, row_arrays = np.arange(rows), [1] * rows, _row_arrays(policy, seed)
 
-        def step(ids: list[int]) -> tuple[NDArray[np.float32], Trace]:
-            binding, logits = bind(cache, makers), np.empty((rows, self._vocab_size), np.float32)
+        def step(ids: list[int], counts: list[int] | None) -> tuple[NDArray[np.float32], Trace]:
+            size, time, row, origin, position = len(ids), 1, numbers, numbers, cache.lengths
+            if counts:
+                time, row = max(counts), numbers.repeat(counts)
+                column = np.array([column for count in counts for column in range(count)])
+                origin, position = row * time + column, position[row] + column
+            binding, logits = bind(cache, makers), np.empty((size, self._vocab_size), np.float32)
             assert binding is not None
             with self._lock:
+                observed = self._observed[:size]
                 observed[...] = 0
-                launcher.ids[:rows], launcher.row[:rows] = ids, origin
-                launcher.position[:rows] = position[...] = cache.lengths
+                launcher.ids[:size], launcher.row[:size] = ids, row
+                launcher.position[:size] = self._position[:size] = position
                 self._words[self._logits_operands] = logits.__array_interface__["data"][0]
                 launcher.set_rows(binding.address, *row_arrays)
-                launcher.run(rows, len(launcher.program), binding.make_room)
-                trace = ReplayedTrace((rows, 1), self._columns, observed.copy(), origin)
-            cache.advance(ones)
+                launcher.run(size, len(launcher.program), binding.make_room)
+                trace = ReplayedTrace((rows, time), self._columns, observed.copy(), origin)
+            cache.advance(counts or ones)
             return logits, trace
 
         return step

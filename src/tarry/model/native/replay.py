@@ -57,6 +57,7 @@ class ReplayedTrace(Trace):
     ) -> None:
         self.shape, self.aux_losses, self.pooled_losses, self.measures = shape, [], [], []
         self._layout, self._observed, self._origin = layout, observed, origin
+        self.uses_seed = layout.recorded.uses_seed
 
     def totals(self, layer: int | None = None) -> dict[Kind, int]:
         if layer is not None:

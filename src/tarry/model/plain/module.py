@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,8 @@ from tarry.model.plain.sequences import Packed, State
 class RecurrentCache:
     """The state of each row, and the number of tokens that it has read."""
 
+    is_recurrent = True
+
     def __init__(self, network: Network) -> None:
         self.network = network
         self.state: State = self._initial(0)
@@ -30,6 +33,13 @@ class RecurrentCache:
     @property
     def rows(self) -> int:
         return len(self.state[0])
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.state)
+
+    def clone(self) -> RecurrentCache:
+        return copy.copy(self)  # A state is replaced, and never changed in place.
 
     def add_rows(self, rows: int | RecurrentCache = 1) -> None:
         """Appends this many empty rows, or moves all the rows of another cache here."""
@@ -102,9 +112,9 @@ class PlainModule(nn.Module):
             scored = len(last)
         cache.state = start + tokens.lengths, *state
         cost = self._cost(tokens) + self.head_cost(scored)
-        return Output(
-            scores, tokens.unpack(hidden), Trace(tokens.shape), "pytorch", cost, tokens.lengths, logits == "last"
-        )
+        trace = Trace(tokens.shape)
+        trace.uses_seed = self.loss_kind == "bound"  # Only a model with latents samples.
+        return Output(scores, tokens.unpack(hidden), trace, "pytorch", cost, tokens.lengths, logits == "last")
 
     def token_losses(
         self, ids: Tensor, mask: Tensor | None, targets: Tensor, left_lengths: Tensor | None = None

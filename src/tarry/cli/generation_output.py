@@ -1,0 +1,60 @@
+"""Prints the results of `generate`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from tarry.cli.terminal import Record, describe_budget, print_json, print_table, print_text
+
+if TYPE_CHECKING:
+    from tarry.generation.text import Generation
+
+
+def print_generation(
+    generation: Generation,
+    prompts: Sequence[str],
+    requested_budget: float | None,
+    as_json: bool,
+    token_bytes: Callable[[int], bytes],
+) -> None:
+    """Runs the generation to its end. A single prompt's text is printed as it arrives."""
+    streaming = not as_json and len(prompts) == 1
+    for piece in generation:
+        if streaming:
+            print_text(piece.text)
+    budgets = {"budget_requested": requested_budget, "budget_realised": generation.budget_realised}
+    if as_json:
+        pairs = zip(prompts, generation.sequences, strict=True)
+        print_json({"continuations": [{"prompt": prompt, **each.describe()} for prompt, each in pairs]} | budgets)
+        return
+
+    print_text(("" if streaming else "\n---\n".join(generation.texts)) + "\n")
+
+    def name(token: int) -> str:
+        return ascii(token_bytes(token).decode(errors="replace"))
+
+    for logprobs in filter(None, generation.logprobs):
+        print()
+        print_table(
+            ["token", "log-probability", "most likely"],
+            (
+                [name(token), f"{logprob:.3f}", ", ".join(f"{name(other)} {value:.3f}" for other, value in top)]
+                for token, logprob, top in logprobs
+            ),
+        )
+    for ids, uncertainty in zip(generation.token_ids, generation.uncertainty, strict=True):
+        if uncertainty:
+            rows = [
+                [name(token), *(f"{value:.3f}" for value in metrics)]
+                for token, metrics in zip(ids, uncertainty, strict=True)
+            ]
+            print()
+            print_table(["token", "probability", "entropy", "mutual information", "variance", "flip rate"], rows)
+    print(f"tarry: {sum(map(len, generation.token_ids))} tokens at budget {describe_budget(budgets)}", file=sys.stderr)
+
+
+def print_file_summary(result: Record) -> None:
+    resumed = f", of which {result['resumed_at']:,} were answered before" if result["resumed_at"] else ""
+    print(f"tarry: {result['prompts']:,} prompts{resumed}; {result['tokens']:,} new tokens", file=sys.stderr)

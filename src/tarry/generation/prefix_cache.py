@@ -1,0 +1,85 @@
+"""Keeps the caches of finished sequences, so that a prompt that begins like one is not read again."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tarry.errors import TarryError
+from tarry.model.decoding import RowOptions
+
+MAX_ENTRIES = 256
+SHORTEST_COPY = 8  # Fewer tokens are read again as quickly as they are copied.
+
+
+@dataclass(eq=False)
+class Entry:
+    model: object
+    rows: list[RowOptions]
+    uses_seed: bool
+    ids: NDArray[np.int64]  # the tokens in the cache
+    prompt_length: int
+    cache: Any
+    size: int
+
+    def shared_tokens(self, model: object, rows: list[RowOptions], ids: NDArray[np.int64]) -> int:
+        """How many of the first ids this entry can stand for."""
+        fields = None if self.uses_seed else -1
+        if model is not self.model or [row[:fields] for row in rows] != [row[:fields] for row in self.rows]:
+            return 0
+        length = min(len(ids), len(self.ids))
+        differences = np.flatnonzero(ids[:length] != self.ids[:length])
+        shared = int(differences[0]) if len(differences) else length
+        return 0 if self.cache.is_recurrent and shared < len(self.ids) else shared
+
+
+class PrefixCache:
+    """Holds up to `max_bytes`, and drops the least recently used first. Make a new one if the weights change.
+
+    An entry serves only the same model, budget and `hold`, and the same seed if the model drew noise.
+    """
+
+    def __init__(self, max_bytes: int = 1 << 30) -> None:
+        if isinstance(max_bytes, bool) or not isinstance(max_bytes, int | float) or not max_bytes >= 0:
+            raise TarryError(f"max_bytes cannot be {max_bytes!r}; give a number from 0")
+        self.max_bytes, self.allocated_bytes = max_bytes, 0
+        self._entries: list[Entry] = []  # The most recently used is last.
+        self._lock = threading.Lock()
+
+    def put(self, entry: Entry) -> None:
+        if entry.size > self.max_bytes:
+            return
+        with self._lock:
+            for other in list(self._entries):
+                is_covered = other.shared_tokens(entry.model, entry.rows, entry.ids) == len(other.ids)
+                if is_covered and (not entry.cache.is_recurrent or len(other.ids) == len(entry.ids)):
+                    self._remove(other)
+            self._entries.append(entry)
+            self.allocated_bytes += entry.size
+            while self.allocated_bytes > self.max_bytes or len(self._entries) > MAX_ENTRIES:
+                self._remove(self._entries[0])
+
+    def take(self, model: object, rows: list[RowOptions], ids: Sequence[int]) -> tuple[Any, int, bool] | None:
+        """A cache of the longest known prefix of the ids, its length, and whether it depends on the seed."""
+        with self._lock:
+            wanted = np.array(ids, np.int64)
+            lengths = {entry: entry.shared_tokens(model, rows, wanted) for entry in self._entries}
+            if (entry := max(lengths, key=lengths.__getitem__, default=None)) is None or not (length := lengths[entry]):
+                return None
+            # A conversation's next turn takes its cache over. Another prompt leaves the entry to its owner.
+            is_next_turn = length >= entry.prompt_length - 1
+            if not is_next_turn and length < SHORTEST_COPY:
+                return None
+            self._remove(entry)
+            if not is_next_turn:
+                self._entries.append(entry)
+                self.allocated_bytes += entry.size
+            cache = entry.cache if entry.cache.is_recurrent else entry.cache.prefix(length, in_place=is_next_turn)
+            return cache, length, entry.uses_seed
+
+    def _remove(self, entry: Entry) -> None:
+        self._entries.remove(entry)
+        self.allocated_bytes -= entry.size

@@ -1,0 +1,125 @@
+"""Decides which sequences run, within limits on rows and on the cache's memory, and which prompts are read next."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tarry.checkpoint.model import AnyModel
+from tarry.generation.sequence import Sequence
+from tarry.generation.speculation import LONGEST_DRAFT
+from tarry.kernels.instructions import CHUNK
+from tarry.model.core.slots import DECODING_HEADROOM
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int = 256  # A prompt whose choices need more rows runs alone.
+    cache_bytes: int | None = None  # of the running sequences
+    chunk: int = CHUNK  # the prompt tokens that are read between two decoding steps
+
+
+class RowSize(NamedTuple):
+    """The most that a row's cache takes, which is when it skips nothing."""
+
+    fixed: float = 0
+    per_token: float = 0
+
+    @staticmethod
+    @torch.no_grad()
+    def measure(model: AnyModel) -> "RowSize":
+        sizes = []
+        for tokens in (16, 32):
+            model(torch.zeros(1, tokens, dtype=torch.long), budget=1, cache=(cache := model.new_cache()), logits="none")
+            sizes.append(cache.allocated_bytes)
+        per_token = (sizes[1] - sizes[0]) / 16
+        return RowSize(sizes[0] + per_token * (DECODING_HEADROOM + LONGEST_DRAFT - 16), per_token)
+
+
+class Scheduler:
+    """Sequences start in their order of arrival. If memory runs out, the newest go back to wait, and start again."""
+
+    def __init__(self, model: AnyModel, limits: Limits) -> None:
+        self.limits, self.context = limits, model.context_limit
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self._row_size = RowSize() if limits.cache_bytes is None else RowSize.measure(model)
+        if limits.cache_bytes is not None and self._row_size.per_token:
+            fitting = (limits.cache_bytes - self._row_size.fixed) / self._row_size.per_token
+            self.context = min(self.context, int(fitting) - 1)
+        self._tokens_read = 0
+        self._due: dict[Sequence, int] = {}
+
+    @property
+    def cache_bytes(self) -> float:
+        return sum(map(self._bytes, self.running))
+
+    def admit(self) -> list[Sequence]:
+        """Returns the sequences that start now."""
+        admitted: list[Sequence] = []
+        if self.waiting:
+            rows, size = sum(map(_rows, self.running)), self.cache_bytes
+            while self.waiting:
+                first = self.waiting[0]
+                # The spare room keeps a sequence from being stopped as soon as it has started.
+                rows, size = rows + _rows(first), size + self._bytes(first, spare=DECODING_HEADROOM)
+                if self.running and (rows > self.limits.rows or self._exceeds_memory(size)):
+                    break
+                self.running.append(self.waiting.popleft())
+                admitted.append(first)
+        return admitted
+
+    def preempt(self) -> list[Sequence]:
+        """Returns the sequences that must give up their caches."""
+        preempted = []
+        while self.limits.cache_bytes and len(self.running) > 1 and self._exceeds_memory(self.cache_bytes):
+            preempted.append(self.running.pop())
+            self.waiting.appendleft(preempted[-1])
+        return preempted
+
+    def fork(self, sequence: Sequence) -> list[Sequence]:
+        """Starts a sequence's other choices, and returns those for whose caches there is room."""
+        forks, sequence.forks, started = sequence.forks, [], []
+        for fork in forks:
+            if self._exceeds_memory(self.cache_bytes + self._bytes(fork)):
+                self.waiting.appendleft(fork)
+            else:
+                self.running.append(fork)
+                started.append(fork)
+        return started
+
+    def next_chunks(self, unread: dict[Sequence, int], others_are_decoding: bool) -> dict[Sequence, int]:
+        """How many of each sequence's unread tokens to feed in one call.
+
+        This is fair queueing: a short prompt passes a long one, but only until the long one has waited its own length.
+        """
+        self._due = {sequence: self._due.get(sequence, self._tokens_read + size) for sequence, size in unread.items()}
+        order, limit = sorted(unread, key=self._due.__getitem__), self.limits.chunk if others_are_decoding else CHUNK
+        chunks: dict[Sequence, int] = {}
+        for sequence in order:
+            size = min(unread[sequence], limit - sum(chunks.values()))
+            padded = (len(chunks) + 1) * max([size, *chunks.values()])  # The PyTorch path attends over the padding.
+            if not size or padded > 2 * limit:
+                break
+            if sequence.request.scores_prompt == order[0].request.scores_prompt:  # Those need every token's logits.
+                chunks[sequence] = size
+        self._tokens_read += sum(chunks.values())
+        return chunks
+
+    def remove(self, sequence: Sequence) -> None:
+        self._due.pop(sequence, None)
+        for queue in (self.running, self.waiting):
+            if sequence in queue:
+                queue.remove(sequence)
+                return
+
+    def _bytes(self, sequence: Sequence, spare: int = 0) -> float:
+        return _rows(sequence) * (self._row_size.fixed + self._row_size.per_token * (sequence.length + spare))
+
+    def _exceeds_memory(self, size: float) -> bool:
+        return self.limits.cache_bytes is not None and size > self.limits.cache_bytes
+
+
+def _rows(sequence: Sequence) -> int:
+    return len(sequence.request.rows) * (1 + len(sequence.forks))

@@ -1,0 +1,1 @@
+"""An HTTP server for the generation engine, in OpenAI's protocol. It needs the `serve` extra."""

@@ -1,0 +1,151 @@
+"""OpenAI's requests, and their translation into the engine's options. A field that is not honoured is refused."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from tarry.serving.settings import STOP_CHARACTERS, STOP_STRINGS
+
+# These do not change the result.
+IGNORED = {
+    *("user", "metadata", "store", "service_tier", "prediction"),
+    *("safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
+}
+# These are accepted at the values that ask for nothing.
+NEUTRAL = {"modalities": ["text"], "suffix": "", "best_of": 1, "functions": [], "reasoning_effort": "none"}
+SAME_NAME = {
+    *("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
+    *("n", "hold", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+}
+COMPLETION_TOKENS = 16  # OpenAI's default
+
+Stop = Annotated[str, Field(max_length=STOP_CHARACTERS)]
+
+
+class HttpError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "authentication_error" if status == 401 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unset_fields(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None and name not in IGNORED}
+        return {name: value for name, value in given.items() if value != NEUTRAL.get(name)}
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    include_obfuscation: bool = False  # This pads chunks, and changes no result.
+
+
+class Schema(Strict):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # A schema is enforced either way.
+    schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+
+    @model_validator(mode="after")
+    def _schema_is_for_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type json_schema, and no other, takes a field json_schema")
+        return self
+
+
+class Body(Strict):
+    model: str | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    n: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=STOP_STRINGS)] | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    budget: float | None = None
+    hold: bool | None = None
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        try:
+            return cls.model_validate_json(content)
+        except ValidationError as error:
+            problem = max(error.errors()[:20], key=lambda problem: problem["type"].endswith("too_long"))
+            path = ".".join(part for part in map(str, problem["loc"]) if "[" not in part and part != "constrained-str")
+            if problem["type"] == "extra_forbidden":
+                raise HttpError(
+                    400, f"{path:.100} is not supported; leave it out", "unsupported_parameter", path
+                ) from None
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise HttpError(400, f"{path or 'the body':.100}: {reason}", param=path or None) from None
+
+    def options(self) -> dict[str, Any]:
+        """The sampling options that the request gives."""
+        options = {name: getattr(self, name) for name in self.model_fields_set & SAME_NAME}
+        options |= {} if self.max_tokens is None else {"max_new_tokens": self.max_tokens}
+        options |= {} if self.top_k is None else {"top_k": None if self.top_k in (0, -1) else self.top_k}
+        options |= {"top_k": 1, "top_p": 1} if self.top_p == 0 else {}
+        options |= {} if self.seed is None else {"seed": self.seed % 2**64}
+        options |= {"stop": self.stop} if self.stop else {}
+        if self.response_format and self.response_format.type != "text":
+            options["json_schema"] = (self.response_format.json_schema or Schema()).schema_
+        return options
+
+    def prompts(self) -> list[Any]:
+        raise NotImplementedError
+
+
+class ChatBody(Body):
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise HttpError(400, "top_logprobs needs logprobs to be true; set it", param="top_logprobs")
+        for message in self.messages:
+            if unread := [name for name in ("function_call", "audio") if message.get(name)]:
+                raise HttpError(400, f"a message's {unread[0]} is not supported; leave it out", param="messages")
+        options = super().options() | {"chat": True, "logprobs": self.top_logprobs if self.logprobs else None}
+        return options | ({} if self.max_completion_tokens is None else {"max_new_tokens": self.max_completion_tokens})
+
+    def prompts(self) -> list[Any]:
+        return [self.messages]
+
+
+class CompletionBody(Body):
+    prompt: str | list[int] | list[str] | list[list[int]]
+    logprobs: int | None = None
+    echo: bool = False
+
+    def options(self) -> dict[str, Any]:
+        return {"max_new_tokens": COMPLETION_TOKENS, "logprobs": self.logprobs} | super().options()
+
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)

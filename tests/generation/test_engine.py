@@ -1,0 +1,245 @@
+import numpy as np
+import pytest
+import torch
+
+import tarry
+from tarry.data.tokenizing import byte_tokenizer
+from tarry.generation.engine import Engine
+from tarry.generation.sampling import Sampling
+from tarry.generation.scheduler import Limits, RowSize
+from tarry.generation.sequence import Request
+from tarry.generation.speculation import DraftPrice, PromptLookup
+from tarry.testing import Subject
+
+# With few letters, drafts are often right and often wrong.
+LETTERS = {"logit_bias": dict.fromkeys(b"abc", 12), "temperature": 1.0, "logprobs": 0}
+PLAIN = ("on-lstm", "som", "avo")
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    monkeypatch.setattr(DraftPrice, "__call__", lambda self, rows: 0.02)
+
+
+def model_of(method):
+    if method in PLAIN:
+        return tarry.build(method, tokenizer=byte_tokenizer()).eval()
+    model = Subject(method, vocab_size=257).model
+    model.tokenizer = byte_tokenizer()
+    return model
+
+
+def choices_for(model, prompt, budget=None, **options):
+    request = Request(model, Sampling.of(options), budget)
+    return request.sequences(request.encode(prompt))
+
+
+def finish(engine):
+    while engine.is_busy:
+        engine.step()
+
+
+def alone(model, prompt, budget=None, engine=None, **options):
+    engine, choices = engine or Engine(model), choices_for(model, prompt, budget, **options)
+    engine.add(choices)
+    finish(engine)
+    return choices
+
+
+def results(choices):
+    assert [choice.error for choice in choices] == [None] * len(choices)
+    return [choice.logprobs for choice in choices]
+
+
+@pytest.mark.parametrize("method", [*tarry.methods(), "mod+eve", "sdt+deltanet"])
+def test_a_request_gets_the_same_bits_alone_as_under_load(method, cheap_drafts, monkeypatch):
+    """The load has other budgets, chunks, drafts, forks, shared prefixes and too little memory."""
+    monkeypatch.setattr("tarry.generation.scheduler.DECODING_HEADROOM", 0)
+    model = model_of(method)
+    lowest, routes = model.budget_range[0], model.budget_range[0] < 1
+    middle, shared = (lowest + 1) / 2, "abcabc the same start "
+    requests = [
+        (shared + "one", middle, {"max_new_tokens": 45}),
+        ("ab", 1, {"max_new_tokens": 60, "n": 2}),
+        ("a long prompt " * 4, (middle + 1) / 2, {"max_new_tokens": 40, "hold": routes and method != "channels"}),
+        ("c", middle, {"max_new_tokens": 50, "seed": 5}),
+        (shared + "two", middle, {"max_new_tokens": 9, "samples": 2}),
+        (shared + "one, and more", middle, {"max_new_tokens": 9}),
+    ]
+    size = RowSize.measure(model)
+    engine = Engine(model, Limits(5, int(4 * size.fixed + 170 * size.per_token), chunk=7), tarry.PrefixCache())
+    loaded, was_preempted = [], False
+    for prompt, budget, options in requests:
+        if "more" in prompt:
+            finish(engine)
+        loaded.append(choices_for(model, prompt, budget, speculate=True, **LETTERS | options))
+        engine.add(loaded[-1])
+        for _ in range(3 if "two" not in prompt else 400):
+            engine.step()
+            was_preempted |= any(sequence.token_ids for sequence in engine.scheduler.waiting)
+            assert engine.scheduler.cache_bytes <= engine.scheduler.limits.cache_bytes + 5 * 12 * size.per_token
+    finish(engine)
+
+    for choices, (prompt, budget, options) in zip(loaded, requests, strict=True):
+        assert results(choices) == results(alone(model, prompt, budget, **LETTERS | options))
+    sequences = [sequence for choices in loaded for sequence in choices]
+    assert 0 < sum(x.accepted_tokens for x in sequences) < sum(x.drafted_tokens for x in sequences)
+    assert sequences[-1].reused_tokens >= len(shared + "one")
+    assert was_preempted or not size.per_token
+
+
+@pytest.mark.parametrize("method", PLAIN)
+def test_a_plain_module_runs_in_the_engine(method):
+    model, options = model_of(method), LETTERS | {"max_new_tokens": 8, "speculate": True, "n": 2}
+    engine = Engine(model, Limits(4, 10**6, chunk=3), tarry.PrefixCache())
+    first, second = (choices_for(model, prompt, **options) for prompt in ("ab ab", "a longer one"))
+    for choices in (first, second):
+        engine.add(choices)
+        engine.step()
+    finish(engine)
+    third = alone(model, "ab ab ab", engine=engine, **options)
+    for prompt, choices in (("ab ab", first), ("a longer one", second), ("ab ab ab", third)):
+        assert [x.token_ids for x in choices] == [x.token_ids for x in alone(model, prompt, **options)]
+    assert third[0].reused_tokens == 5
+
+
+def test_a_long_prompt_stalls_neither_a_running_request_nor_a_short_prompt():
+    model = model_of("dense")
+    engine = Engine(model, Limits(chunk=8))
+    (running,), (long,), (short,) = (choices_for(model, x, **LETTERS) for x in ("a", "b" * 80, "c" * 4))
+    engine.add([running])
+    engine.step()
+    engine.add([long]), engine.add([short])
+    for _ in range(10):
+        engine.step()
+    assert (len(running.token_ids), len(short.token_ids), long.fed) == (6, 5, 5 * 8 - 4)
+
+
+def test_short_prompts_do_not_starve_a_long_one():
+    model = model_of("dense")
+    engine, (long,) = Engine(model, Limits(chunk=8)), choices_for(model, "b" * 40, max_new_tokens=1)
+    engine.add(choices_for(model, "a", **LETTERS))
+    engine.step()
+    engine.add([long])
+    for _ in range(30):
+        engine.add(choices_for(model, "c" * 8, max_new_tokens=1))
+        engine.step()
+    assert long.ending
+
+
+def test_one_failing_request_harms_no_other():
+    model = model_of("dense")
+
+    def refuse_z(module, inputs):
+        if ord("z") in inputs[0]:
+            raise RuntimeError("no z")
+
+    model.register_forward_pre_hook(refuse_z)
+    engine, options = Engine(model), {"max_new_tokens": 6}
+    good, in_prompt = choices_for(model, "ab", **LETTERS | options), choices_for(model, "z", n=2)
+    in_decoding, in_sampling = (
+        choices_for(model, "a", logit_bias=x) for x in ({122: 100}, dict.fromkeys(range(257), -100))
+    )
+    for choices in (in_prompt, good, in_decoding, in_sampling):
+        engine.add(choices)
+    finish(engine)
+    assert [str(x.error)[:4] for x in (*in_prompt, *in_decoding, *in_sampling)] == ["no z"] * 3 + ["logi"]
+    assert results(good) == results(alone(model, "ab", **LETTERS | options))
+
+
+def test_cancelling_frees_a_row_for_the_next_request():
+    model = model_of("dense")
+    engine, requests = Engine(model, Limits(rows=1)), [choices_for(model, prompt, **LETTERS) for prompt in "abc"]
+    for choices in requests:
+        engine.add(choices)
+    engine.step(), engine.step()
+    engine.cancel([*requests[0], *requests[1]])
+    assert (engine.step(), requests[0][0].ending, requests[0][0].cache) == (requests[2], "cancelled", None)
+
+
+def reused(model, cache, prompt, **options):
+    options = LETTERS | {"max_new_tokens": 5} | options
+    generation = tarry.stream(model, prompt, prefix_cache=cache, **options)
+    list(generation)
+    assert generation.logprobs == results(alone(model, prompt, **options))
+    return generation.sequences[0].reused_tokens, prompt + generation.texts[0]
+
+
+@pytest.mark.parametrize(("method", "expected"), [("mod", 16), ("stt", 16), ("channels", 12)])
+def test_the_next_turn_reads_only_what_is_new(method, expected):
+    """Channel routing reads prompts in full, so the tokens that it generated at a budget are read again."""
+    model, cache = model_of(method), tarry.PrefixCache()
+    _, text = reused(model, cache, "first prompt", budget=0.8)
+    assert reused(model, cache, text + " second", budget=0.8)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("method", "change", "is_reused"),
+    [
+        ("mod", {"seed": 1, "temperature": 0.3}, True),
+        ("mod", {"budget": 0.9}, False),
+        ("mod", {"hold": True}, False),
+        ("mod", {"samples": 2}, False),
+        ("random", {"seed": 1}, False),
+        ("random", {}, True),
+        ("mod+eve", {"seed": 1}, False),
+    ],
+)
+def test_the_prefix_cache_is_keyed_by_all_that_changes_the_result(method, change, is_reused):
+    model, cache = model_of(method), tarry.PrefixCache()
+    _, text = reused(model, cache, "first prompt", budget=0.8)
+    assert reused(model_of(method), cache, text + "!", budget=0.8)[0] == 0
+    assert bool(reused(model, cache, text + " second", **{"budget": 0.8} | change)[0]) == is_reused
+
+
+def test_a_shared_start_is_copied_and_the_least_recently_used_entry_goes():
+    model = model_of("dense")
+    cache = tarry.PrefixCache(2.5 * 18 * RowSize.measure(model).per_token)
+    _, text = reused(model, cache, "a shared start 1", max_new_tokens=1)
+    assert reused(model, cache, "a shared s ... 2", max_new_tokens=1)[0] == 10
+    assert reused(model, cache, text, max_new_tokens=1)[0] == 16
+    reused(model, cache, "something else 3", max_new_tokens=1)
+    assert 0 < cache.allocated_bytes <= cache.max_bytes
+    assert reused(model, cache, "a shared s ... 2", max_new_tokens=1)[0] == 10
+
+
+@torch.no_grad()
+def test_speculation_keeps_the_distribution(cheap_drafts):
+    """A chi-squared test of whole continuations against the model's exact probabilities."""
+    model, prompt, draws = model_of("dense"), "ababbabaab", 2560
+    options = {"logit_bias": {x: -100 for x in range(257) if x not in (97, 98)}, "temperature": 3.0, "speculate": True}
+    generation = tarry.stream(model, [prompt] * (draws // 64), n=64, max_new_tokens=4, **options)
+    list(generation)
+    assert (
+        0.2
+        < sum(x.accepted_tokens for x in generation.sequences) / sum(x.drafted_tokens for x in generation.sequences)
+        < 0.8
+    )
+
+    texts = [f"{number:04b}".translate({48: "a", 49: "b"}) for number in range(16)]
+    ids = torch.tensor([list((prompt + text).encode()) for text in texts])
+    logprobs = (model(ids).logits[:, -5:-1, 97:99] / 3).log_softmax(2).take_along_dim(ids[:, -4:, None] - 97, 2)
+    expected, observed = draws * logprobs.sum((1, 2)).exp().numpy(), np.array(list(map(generation.texts.count, texts)))
+    assert ((observed - expected) ** 2 / expected).sum() < 37.7  # the 99.9th percentile at 15 degrees of freedom
+
+
+def test_drafts_grow_while_they_are_right_and_stop_when_they_are_not():
+    passage = list(range(100, 160))
+    lookup = PromptLookup([*passage, 7, *passage[:2]])
+    assert lookup.draft(price=0.25, longest=20) == passage[2:3]
+    for token in passage[2:30]:
+        lookup.add(token)
+    assert (lookup.draft(price=0.25, longest=20), lookup.draft(0.25, longest=3)) == (passage[30:41], passage[30:33])
+    for start in range(30, 58, 3):
+        for token in (0, *passage[start : start + 2]):
+            lookup.add(token)
+    assert lookup.draft(price=0.25, longest=20) == []
+
+
+def test_the_price_of_a_draft_follows_the_clock():
+    price = DraftPrice()
+    for rows, each in ((1, 0.1), (8, 0.9)):
+        for _ in range(40):
+            price.observe(rows, 0, seconds=rows)
+            price.observe(rows, 4, seconds=rows + 4 * each)
+    assert (price(1), price(8), price(3)) == pytest.approx((0.1, 0.9, 1), abs=0.01)
