@@ -138,6 +138,14 @@ def test_chat_remembers_earlier_turns_without_reading_them_again(cli, instruct, 
     assert (notes.count("budget 1.000"), "there is no command /nothing" in notes) == (3, True)
 
 
+def test_a_cleared_chat_and_a_repeated_record_sample_anew(cli, instruct, monkeypatch, turns, tmp_path):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n/clear\nHi\n"))
+    cli("chat", instruct, *SHORT)
+    assert turns[0].token_ids != turns[1].token_ids
+    data = write_records(tmp_path / "in.jsonl", [{"messages": chat("a"), "chat_template_kwargs": {"x": 1}}] * 2)
+    assert len(set(texts(cli("generate", instruct, "--data", data, *SHORT)[1]))) == 2
+
+
 def test_the_budget_changes_in_a_chat(trained, monkeypatch, capsys, turns):
     trained.tokenizer = tarry.Tokenizer(
         trained.tokenizer.files | {"chat_template.jinja": b"{{ messages[-1].content }}"}

@@ -74,6 +74,7 @@ def test_a_conversation_has_the_ids_that_transformers_gives_it(instruct):
         ("<s>{{ messages[0].content }}</s>", ["a</s><s>the"]),
         ("<s>{{ messages[0].content | tojson }}</s>", ["</s> <s>"]),
         ("<s>{{ messages[0].content | tojson(ensure_ascii=true) }}</s>", ["</s>"]),
+        ("<s>{{ (messages | map(attribute='content') | list | string)[2:-2] }}</s>", ["</s> <"]),
         ("<s>{% for m in messages %}{{ m.content | trim }}{% endfor %}</s>", ["the </ ", "s> a"]),
         ("<s>{{ messages[0].content }}</s>", ["\U000f0000<\U000f0000/s></s>"]),
     ],

@@ -157,6 +157,18 @@ def test_cancelling_frees_a_row_for_the_next_request():
     assert (engine.step(), requests[0][0].ending, requests[0][0].cache) == (requests[2], "cancelled", None)
 
 
+def test_many_choices_take_the_free_rows_and_no_more():
+    model = model_of("dense")
+    engine, options = Engine(model, Limits(rows=3)), LETTERS | {"max_new_tokens": 5, "n": 6}
+    engine.add(choices_for(model, "a", **LETTERS))
+    engine.step()
+    engine.add(choices := choices_for(model, "b", **options))
+    engine.step(), engine.step()
+    assert (len(engine.scheduler.running), len(engine.scheduler.waiting)) == (3, 4)
+    finish(engine)
+    assert results(choices) == results(alone(model, "b", **options))
+
+
 def reused(model, cache, prompt, **options):
     options = LETTERS | {"max_new_tokens": 5} | options
     generation = tarry.stream(model, prompt, prefix_cache=cache, **options)

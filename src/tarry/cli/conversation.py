@@ -1,5 +1,6 @@
 """The loop of `tarry chat`."""
 
+import io
 import re
 import signal
 import sys
@@ -24,11 +25,15 @@ HELP = "/budget B changes the budget, /clear starts again, and /exit or Ctrl-D e
 
 class Conversation:
     def __init__(self, model: AnyModel, budget: float | None, options: dict[str, Any]) -> None:
-        # One seed serves the whole conversation, so that a model with noise can reuse its cache.
-        self._model, self._budget, self._sampling = model, budget, Sampling.of(chat_options(model, options))
+        self._model, self._budget, self._options = model, budget, options
+        self._clear()
         self._request().encode("Hello")  # A model that cannot chat is refused before anything is typed.
-        self._messages: list[dict[str, str]] = []
         self._prefix_cache = tarry.PrefixCache(4 << 30)
+
+    def _clear(self) -> None:
+        """One seed serves a whole conversation, so that a model with noise can reuse its cache."""
+        self._sampling = Sampling.of(chat_options(self._model, self._options))
+        self._messages: list[dict[str, str]] = []
 
     def run(self) -> None:
         for line in _lines():
@@ -52,7 +57,7 @@ class Conversation:
             shown = "the method's own rule" if requested is None else f"{requested:.3g}"
             return f"the budget is {shown}; this model reaches {lowest:.2f} to {highest:g}"
         if name == "clear":
-            self._messages = []
+            self._clear()
             return "the conversation starts again"
         if name not in ("help", "?"):
             raise TarryError(f"there is no command /{name}; type /help, or //{name} to send that text")
@@ -105,6 +110,8 @@ def _fitted(request: Request, messages: list[dict[str, str]]) -> tuple[list[dict
 
 def _lines() -> Iterator[str]:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        if isinstance(sys.stdin, io.TextIOWrapper):  # A bad byte then gets the tokenizer's message.
+            sys.stdin.reconfigure(errors="surrogateescape")
         yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin if line.strip())
         return
     from prompt_toolkit import PromptSession

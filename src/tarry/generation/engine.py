@@ -167,10 +167,7 @@ class Engine:
         if not isinstance(self.model, Decoder):  # A recurrent network checks a draft no faster than it decodes.
             return {}
         price *= 2 if batch.cache.is_recurrent else 1  # After a wrong draft, its rows feed some tokens twice.
-        drafts = {
-            x: x.lookup.draft(price, x.tokens_left - 1) for x in batch.sequences if x.lookup and x.fed == x.length - 1
-        }
-        return {sequence: draft for sequence, draft in drafts.items() if draft}
+        return {sequence: draft for sequence in batch.sequences if (draft := sequence.draft(price))}
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """The last token is always fed, since its logits are needed."""
@@ -202,8 +199,9 @@ class Engine:
         ids = np.array([*sequence.prompt, *sequence.token_ids][:length])
         prompt_length = min(length, len(sequence.prompt))
         assert self.prefix_cache is not None
+        lengths = prompt_length, sequence.fed
         self.prefix_cache.put(
-            Entry(self.model, request.prompt_rows, sequence.uses_seed, ids, prompt_length, cache, cache.allocated_bytes)
+            Entry(self.model, request.prompt_rows, sequence.uses_seed, ids, *lengths, cache, cache.allocated_bytes)
         )
 
     def _leave_batches(self, sequences: list[Sequence]) -> None:

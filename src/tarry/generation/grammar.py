@@ -66,14 +66,22 @@ def compile_grammar(tokenizer: Tokenizer, schema: Mapping[str, Any] | None, tool
 def _tool_rules(tools: Tools, schema: Mapping[str, Any] | None) -> list[str]:
     form, text = tools.format, json.dumps
     more = f"({text(form.separator)} call)*" if tools.allows_several and form.separator else ""
-    calls = (f"{text(name + form.middle)} {_json({'type': 'object', **each})}" for name, each in tools.schemas.items())
-    rules = [f"calls: call {more} {text(form.closing) if form.closing else ''}", "call: " + " | ".join(calls)]
+    arguments = [_json({"type": "object", **each}) for each in tools.schemas.values()]
+
+    def any_call(before: str) -> str:
+        pairs = zip(tools.schemas, arguments, strict=True)
+        return "(" + " | ".join(f"{text(before + name + form.middle)} {each}" for name, each in pairs) + ")"
+
+    rest, rules = f"{more} {text(form.closing) if form.closing else ''}", [f"call: {any_call('')}"] if more else []
     if tools.is_required or schema is not None:
         answer = "" if tools.is_required else f" | {_json(schema or {})}"
-        return [f"start: {text(form.opening)} calls{answer}", *rules]
-    rest = form.opening.removeprefix(form.trigger)
-    start = f"start: TEXT | triggered {text(rest) if rest else ''} calls"
-    return [start, f"triggered[lazy]: TEXT {text(form.trigger)}", r"TEXT: /(.|\n)*/", *rules]
+        return [f"start: {any_call(form.opening)} {rest}{answer}", *rules]
+    rules.append(r"TEXT: /(.|\n)*/")
+    if form.is_tagged:
+        start = f"start: TEXT | triggered {any_call(form.opening.removeprefix(form.trigger))} {rest}"
+        return [start, f"triggered[lazy]: TEXT {text(form.trigger)}", *rules]
+    no_call = f"NO_CALL: TEXT & ~(({' | '.join(map(text, tools.heads))}) TEXT)"
+    return [f"start: NO_CALL | {any_call(form.opening)} {rest}", no_call, *rules]
 
 
 def _json(schema: Mapping[str, Any]) -> str:

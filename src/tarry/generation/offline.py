@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -55,11 +55,13 @@ class Job:
 
     def _encoded(self, records: Iterable[PromptRecord]) -> Iterator[tuple[PromptRecord, Request, list[int]]]:
         shared: dict[bool, Request] = {}  # by whether the prompt is a conversation
+        repeats = Counter[int]()
         for record in records:
             try:
                 is_chat = not isinstance(record.prompt, str)
                 request = self._request(record) if record.variables or is_chat not in shared else shared[is_chat]
                 shared |= {} if record.variables else {is_chat: request}
+                request.repeats = repeats
                 yield record, request, request.encode(record.prompt)
             except TarryError as error:
                 raise TarryError(f"{record.place}: {error}") from None

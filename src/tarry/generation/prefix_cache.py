@@ -22,6 +22,7 @@ class Entry:
     uses_seed: bool
     ids: NDArray[np.int64]  # the tokens in the cache
     prompt_length: int
+    allocated_length: int  # the tokens that the cache once held
     cache: Any
     size: int
 
@@ -77,7 +78,8 @@ class PrefixCache:
             if not is_next_turn:
                 self._entries.append(entry)
                 self.allocated_bytes += entry.size
-            cache = entry.cache if entry.cache.is_recurrent else entry.cache.prefix(length, in_place=is_next_turn)
+            in_place = is_next_turn and entry.allocated_length <= 1.25 * length  # A copy frees the unused memory.
+            cache = entry.cache if entry.cache.is_recurrent else entry.cache.prefix(length, in_place)
             return cache, length, entry.uses_seed
 
     def _remove(self, entry: Entry) -> None:

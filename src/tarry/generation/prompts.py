@@ -1,6 +1,7 @@
 """Turns a text or a conversation into a prompt's ids. Text in a message never becomes a control token."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import count
@@ -17,6 +18,7 @@ from tarry.generation.tools import Tools
 Prompt = str | Sequence[Message]
 
 PRIVATE_USE = 0xF0000
+OWN_TAG = re.compile("think|reason|tool.?call", re.IGNORECASE)
 TEMPLATE_ARGUMENTS = {"messages", "tools", "add_generation_prompt", "tokenizer", "marks_generation"}
 
 
@@ -55,10 +57,12 @@ def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message], varia
     def marked(value: Any, control: Mapping[int, str]) -> Any:
         return _map_strings(value, lambda text: _mark_spellings(tokenizer, text, control, mark))
 
-    # A model's own turns keep the tags that it writes as text, such as those around its reasoning.
-    messages = [marked(each, special if each["role"] == "assistant" else special | in_template) for each in messages]
-    text = render(tokenizer, messages, add_generation_prompt=True, **marked(variables, special | in_template))
-    first, *parts = text.replace(json.dumps(mark)[1:-1], mark).split(mark)
+    # A model's own turns keep the tags that it writes as text, around its reasoning and its calls.
+    control = special | in_template
+    in_answers = special | {token: name for token, name in in_template.items() if not OWN_TAG.search(name)}
+    messages = [marked(each, in_answers if each["role"] == "assistant" else control) for each in messages]
+    text = render(tokenizer, messages, add_generation_prompt=True, **marked(variables, control))
+    first, *parts = re.split("|".join(re.escape(x) for x in (mark, json.dumps(mark)[1:-1], ascii(mark)[1:-1])), text)
     ids = tokenizer.encode(first, start=False)
     # After a line break, a SentencePiece-style tokenizer does not take a part for the start of a word.
     line_break = tokenizer.encode("\n", start=False)

@@ -15,7 +15,7 @@ from tarry.model.core.slots import DECODING_HEADROOM
 
 @dataclass(frozen=True)
 class Limits:
-    rows: int = 256  # A prompt whose choices need more rows runs alone.
+    rows: int = 256  # A sequence whose samples need more rows runs alone.
     cache_bytes: int | None = None  # of the running sequences
     chunk: int = CHUNK  # the prompt tokens that are read between two decoding steps
 
@@ -79,10 +79,11 @@ class Scheduler:
         return preempted
 
     def fork(self, sequence: Sequence) -> list[Sequence]:
-        """Starts a sequence's other choices, and returns those for whose caches there is room."""
+        """Starts a sequence's other choices, and returns those for which there is room. The rest wait."""
         forks, sequence.forks, started = sequence.forks, [], []
         for fork in forks:
-            if self._exceeds_memory(self.cache_bytes + self._bytes(fork)):
+            rows = sum(map(_rows, (*self.running, fork)))
+            if rows > self.limits.rows or self._exceeds_memory(self.cache_bytes + self._bytes(fork)):
                 self.waiting.appendleft(fork)
             else:
                 self.running.append(fork)
@@ -122,4 +123,4 @@ class Scheduler:
 
 
 def _rows(sequence: Sequence) -> int:
-    return len(sequence.request.rows) * (1 + len(sequence.forks))
+    return len(sequence.request.rows)

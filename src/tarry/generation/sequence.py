@@ -65,7 +65,7 @@ class Request:
             self.tokenizer.check_text(stop)
         named = (self.tokenizer.backend.token_to_id(stop) for stop in sampling.stop)
         self.stop_ids = self.tokenizer.stop_ids | {x for x in named if x is not None and not self.token_bytes(x)}
-        self._repeats = Counter[int]()
+        self.repeats = Counter[int]()
 
     def token_bytes(self, token: int) -> bytes:
         return self.tokenizer.token_bytes(token) or (self.grammar.spelt.get(token, b"") if self.grammar else b"")
@@ -87,8 +87,8 @@ class Request:
         The count makes choices, and repeats of one prompt, differ from each other.
         """
         digest, choices = zlib.crc32(str(prompt).encode()), self.sampling.n
-        self._repeats[digest] += choices
-        return [[self.sampling.seed, digest, self._repeats[digest] - choices + nth] for nth in range(choices)]
+        self.repeats[digest] += choices
+        return [[self.sampling.seed, digest, self.repeats[digest] - choices + nth] for nth in range(choices)]
 
     def sequences(self, prompt: list[int]) -> list[Sequence]:
         """The choices for a prompt."""
@@ -118,9 +118,9 @@ class Sequence:
         self.forks: list[Sequence] = []  # the other choices, until they get a copy of the prompt's cache
 
         self._generator, self._penalties = np.random.default_rng(seed), Penalties(sampling, prompt)
-        self._detokenizer = Detokenizer(sampling.stop)
+        self._detokenizer, self._written = Detokenizer(sampling.stop), b""
         self._grammar = request.grammar and request.grammar.copy()
-        self.lookup = PromptLookup(prompt) if sampling.speculate and not sampling.samples else None
+        self.lookup: PromptLookup | None = None  # It is large, so it is made at the first draft.
 
     @property
     def length(self) -> int:
@@ -149,6 +149,12 @@ class Sequence:
         lists["tool_calls"] = self.request.tools.read(self.text)[1]
         optional = {name: [each._asdict() for each in values] for name, values in lists.items() if values}
         return {"text": self.text, "token_ids": self.token_ids, "ending": self.ending} | optional
+
+    def draft(self, price: float) -> list[int]:
+        if not self.request.sampling.speculate or self.request.sampling.samples or self.fed < self.length - 1:
+            return []
+        self.lookup = self.lookup or PromptLookup(self.prompt + self.token_ids)
+        return self.lookup.draft(price, self.tokens_left - 1)
 
     def score_prompt(self, logits: Logits, start: int) -> None:
         """Takes the logits of the prompt's tokens from `start` on."""
@@ -193,6 +199,10 @@ class Sequence:
         self.token_ids.append(token)
         is_end = token in self.request.stop_ids
         if not is_end:
+            if self._detokenizer.stop and self.request.tools.schemas:
+                self._written += self.request.token_bytes(token)
+                if self.request.tools.has_begun_call(self._written.decode(errors="ignore")):
+                    self._detokenizer.stop = ()  # A stop string would cut the call short.
             self.text += self._detokenizer.add(self.request.token_bytes(token))
             self._penalties.add(token)
             if self._grammar:

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, overload
 
 from tarry.checkpoint.chat_template import Message
@@ -177,4 +177,4 @@ def fresh_seed() -> int:
 
 
 def _is_one_prompt(value: Any) -> bool:
-    return isinstance(value, str) or is_conversation(value)
+    return isinstance(value, str | Mapping) or is_conversation(value)  # A lone message is then refused.

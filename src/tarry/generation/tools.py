@@ -39,6 +39,11 @@ class CallFormat(NamedTuple):
     closing: str
 
     @property
+    def is_tagged(self) -> bool:
+        """Without a tag, as in Llama 3, a call looks like other JSON, so only a whole answer can be one."""
+        return bool(TAG.match(self.opening))
+
+    @property
     def trigger(self) -> str:
         """The text that commits the model to a call."""
         tag = TAG.match(self.opening)
@@ -95,6 +100,19 @@ class Tools:
         self._shown = [{"type": "function", "function": function} for function in functions]
         self.is_required = choice not in ("auto", "none")
         self.allows_several = sampling.parallel_tool_calls and not isinstance(choice, dict)
+        self._may_be_json = bool(self.schemas) and sampling.json_schema is not None and not self.is_required
+        if self._may_be_json and not self.format.is_tagged:
+            raise TarryError("this model's tool calls cannot be told from a JSON answer; set tool_choice or the schema")
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        """For each tool, the text of a first call up to its arguments."""
+        return tuple(self.format.opening + name + self.format.middle for name in self.schemas)
+
+    def has_begun_call(self, text: str) -> bool:
+        return self.is_required or (
+            self.format.trigger in text if self.format.is_tagged else text.startswith(self.heads)
+        )
 
     @property
     def format(self) -> CallFormat:
@@ -105,14 +123,20 @@ class Tools:
         return {"tools": self._shown} if self._shown and _template_shows_tools(self._tokenizer) else {}
 
     def read(self, text: str, is_complete: bool = True) -> tuple[str, list[ToolCall]]:
-        return self.format.read(text, is_complete) if self.schemas else (text, [])
+        if not self.schemas:
+            return text, []
+        only_at_start = not self.is_required and (self._may_be_json or not self.format.is_tagged)
+        if only_at_start and not text.startswith(self.heads):
+            may_become_call = not is_complete and any(head.startswith(text) for head in self.heads)
+            return "" if may_become_call else text, []
+        return self.format.read(text, is_complete)
 
     def messages_for_template(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """What the template would ignore is written into the messages as text."""
-        if any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             is_native = template_format(self._tokenizer) is not None
             messages = [_with_parsed_arguments(message) for message in messages]
-            messages = messages if is_native else list(map(_as_text, messages))
+            messages = messages if is_native else _all_as_text(messages)
         if self._shown and not self.template_variables:
             tools = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self._shown)
             text = INSTRUCTIONS.format(tools=tools, example=self.format.write([ToolCall("NAME", "{...}")]))
@@ -154,6 +178,17 @@ def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": calls}
 
 
+def _all_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Results that follow each other become one turn, since some templates need the roles to alternate."""
+    merged: list[dict[str, Any]] = []
+    for index, message in enumerate(map(_as_text, messages)):
+        if index and messages[index - 1]["role"] == "tool" and message["role"] == "user":
+            merged[-1]["content"] += "\n" + message["content"]
+        else:
+            merged.append(message)
+    return merged
+
+
 def _as_text(message: dict[str, Any]) -> dict[str, Any]:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
@@ -175,6 +210,8 @@ QUESTION = {"role": "user", "content": "Hello"}
 @lru_cache(maxsize=8)
 def _template_shows_tools(tokenizer: Tokenizer) -> bool:
     template_source(tokenizer, has_tools=True)  # A model without a template is refused here.
+    if template_format(tokenizer) is None and EXAMPLE_CALLS[0].name in _written_calls(tokenizer, EXAMPLE_CALLS[:1]):
+        return False  # It would teach a format that cannot be enforced.
     try:
         return EXAMPLE_CALLS[0].name in render(tokenizer, [QUESTION], tools=EXAMPLE_TOOLS)
     except TarryError:

@@ -50,7 +50,7 @@ class Service:
         app.add_api_route("/v1/chat/completions", self.chat, methods=["POST"])
         app.add_api_route("/v1/completions", self.complete, methods=["POST"])
         for kind in (HttpError, HTTPException, TarryError, ClientDisconnect, Exception):
-            app.add_exception_handler(kind, lambda _, error: error_response(_as_http_error(error)))
+            app.add_exception_handler(kind, _handle_error)
         app.add_middleware(Access, self.settings, self.metrics)
         if origins := self.settings.allowed_origins:
             app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
@@ -81,6 +81,7 @@ class Service:
     async def _answer(self, http: HttpRequest, kind: type[Body], response_kind: type[Response]) -> HttpResponse:
         arrived, body = time.monotonic(), kind.parse(await self._read_body(http))
         self._check_name(body.model)
+        await self.health()
         sampling = Sampling.of(chat_options(self.model, {"speculate": self.settings.speculate} | body.options()))
         choices = sampling.n * len(body.prompts())
         with self._place_in_queue(choices):
@@ -183,6 +184,11 @@ async def _events(job: Job, response: Response, include_usage: bool) -> AsyncIte
     elif include_usage:
         yield event(response.chunk([]) | {"usage": response.usage()})
     yield "data: [DONE]\n\n"
+
+
+async def _handle_error(_: HttpRequest, error: Exception) -> HttpResponse:
+    """A plain function would wait for the threads that encode prompts."""
+    return error_response(_as_http_error(error))
 
 
 def _as_http_error(error: Exception) -> HttpError:

@@ -1,10 +1,12 @@
 """Binds the socket, and runs the application until a signal asks it to stop."""
 
 import logging
+import os
 import signal
 import socket
 from functools import partial
 from ipaddress import ip_address
+from types import FrameType
 
 import uvicorn
 
@@ -61,13 +63,11 @@ class Server(uvicorn.Server):
         finally:
             self.service.worker.stop()
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:  # uvicorn would still wait for open connections.
+            os._exit(130)
+        self.should_exit = True
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         logger.warning("serving %s at %s", self.service.settings.name, self.url)
-
-
-def serve(model: AnyModel, settings: ServerSettings, listener: socket.socket) -> None:
-    server = Server(model, settings, listener)
-    # uvicorn raises the signal again once it has finished, which by default would end the process as a failure.
-    signal.signal(signal.SIGTERM, server.handle_exit)
-    server.serve_until_stopped()

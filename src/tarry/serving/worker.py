@@ -97,10 +97,11 @@ class Worker:
                     self._report(job)
             except Exception as error:  # The engine confines a model's errors to their sequences, so this is a bug.
                 logger.error("the engine failed, and starts again: %r", error)
-                self._engine = self._new_engine()
                 for job in set(self._jobs.values()):
-                    job.sequences[0].fail(error)
-                    self._finish(job)
+                    for sequence in job.sequences:
+                        sequence.fail(error)
+                    self._close(job)
+                self._engine = self._new_engine()
 
     def _start(self, job: Job) -> None:
         self._jobs |= dict.fromkeys(job.sequences, job)
@@ -119,9 +120,11 @@ class Worker:
             job.wake()
 
     def _finish(self, job: Job) -> None:
-        if job.is_done:
-            return
-        self._engine.cancel(job.sequences)
+        if not job.is_done:
+            self._engine.cancel(job.sequences)
+            self._close(job)
+
+    def _close(self, job: Job) -> None:
         for sequence in job.sequences:
             del self._jobs[sequence]
         self._metrics.count(job.prompts, time.monotonic() - job.arrived)
