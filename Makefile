@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := datasets lm-eval serve tensorboard
+LOWEST := --python .venv-lowest/bin/python
 
-.PHONY: setup test lint kernels test-slow test-installed demo
+.PHONY: setup test lint kernels test-slow test-installed test-lowest demo
 
 setup: .venv/installed
 
@@ -29,6 +31,16 @@ test-slow: kernels
 
 test-installed: setup
 	$(BIN)/pytest -m installed
+
+# The main tests again, with each dependency at the lowest version that pyproject.toml allows.
+test-lowest: setup
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip compile --quiet --upgrade --resolution lowest-direct $(LOWEST) $(addprefix --extra ,$(EXTRAS)) pyproject.toml \
+		--output-file .venv-lowest/constraints.txt
+	$(BIN)/uv pip install --quiet $(LOWEST) --constraints .venv-lowest/constraints.txt --editable . \
+		--requirements pyproject.toml $(addprefix --extra ,dev $(EXTRAS))
+	$(MAKE) kernels BIN=.venv-lowest/bin
+	.venv-lowest/bin/pytest --numprocesses 2
 
 demo: setup
 	$(BIN)/python examples/demo.py

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -172,7 +173,7 @@ def double(x):
 """
 
 
-@pytest.mark.parametrize("fault", ["nowhere to write", "a damaged cache", "a full disk"])
+@pytest.mark.parametrize("fault", ["nowhere to write", "a damaged cache", "zeroed code", "a full disk"])
 def test_kernels_run_whatever_is_wrong_with_their_cache(tmp_path, fault):
     """To make a cache folder unwritable, a file is put in its place, which works even for the superuser."""
     shutil.copytree(ROOT / "src" / "tarry", tmp_path / "tarry", ignore=shutil.ignore_patterns("__pycache__"))
@@ -187,8 +188,28 @@ def test_kernels_run_whatever_is_wrong_with_their_cache(tmp_path, fault):
     else:
         first, second = python(code, **environment), python(code, **environment)
         assert ("compiling the kernels" in first.stderr, second.stderr) == (True, "")
-        assert [os.truncate(path, 60) for path in tmp_path.glob("cache/**/*.nb?")]
+        if fault == "zeroed code":  # It still unpickles.
+            (path,) = tmp_path.glob("cache/**/*.nbc")
+            stored = path.read_bytes()
+            start = re.search(b"\x7fELF|\xcf\xfa\xed\xfe", stored).start()
+            path.write_bytes(stored[: start + 64] + bytes(1000) + stored[start + 1064 :])
+        else:
+            assert [os.truncate(path, 60) for path in tmp_path.glob("cache/**/*.nb?")]
     done = python(code, **environment)
     assert (done.stdout, done.returncode) == ("42\n", 0), done.stderr
     assert done.stderr.count("compiling the kernels") == 1
     assert ("set NUMBA_CACHE_DIR" in done.stderr) == (fault == "nowhere to write")
+
+
+def test_a_full_disk_under_tensorboard_is_one_line(corpus, tmp_path):
+    limited = WITH_FILE_SIZE_LIMIT.replace("50_000", "100")
+    settings = as_flags(RUN | {"checkpoint_every": 8, "log_every": 1})
+    done = python(limited, "SIG_IGN", "train", "--data", corpus, "--out", tmp_path, "--tensorboard", *settings)
+    assert_one_line_error(done, "events.out")
+
+
+def test_a_reader_that_closes_the_pipe_is_no_failure():
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert subprocess.run([sys.executable, "-u", "-m", "tarry", "methods"], stdout=writer, check=False).returncode == 0
+    os.close(writer)

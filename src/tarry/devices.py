@@ -1,8 +1,10 @@
 """Devices: which to compute on and in which type, their random generators, and whether a model fits in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import psutil
 import torch
@@ -10,18 +12,50 @@ from torch import Tensor
 
 from tarry.errors import TarryError, first_line
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """`auto` is CUDA, then MPS, then the CPU."""
+    """`auto` is CUDA or else the CPU. It is never MPS, where Tarry's kernels do not run."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = first_line(error).split(". ")[0]
         raise TarryError(f"cannot use the device {str(name)!r} ({cause}); try auto or cpu") from error
+
+
+def with_standard_defaults(function: Callable[P, R]) -> Callable[P, R]:
+    """Runs a function with the CPU and float32 as PyTorch's defaults, whatever its caller has set."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        dtype = torch.get_default_dtype()
+        if torch.compiler.is_compiling() or (dtype == torch.float32 and torch.get_default_device().type == "cpu"):
+            return function(*args, **kwargs)
+        try:
+            torch.set_default_dtype(torch.float32)
+            with torch.device("cpu"):
+                return function(*args, **kwargs)
+        finally:
+            torch.set_default_dtype(dtype)
+
+    return call
+
+
+def with_autograd(function: Callable[P, R]) -> Callable[P, R]:
+    """`with_standard_defaults` for a function that trains, which its caller's `no_grad` or autocast must not reach."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            return function(*args, **kwargs)
+
+    return with_standard_defaults(call)
 
 
 def bfloat16_pays(device: torch.device) -> bool:

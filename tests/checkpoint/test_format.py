@@ -97,6 +97,8 @@ def test_only_an_unreachable_hub_counts_as_unreachable(monkeypatch):
     for path, expected in (("", tarry.TarryError), ("/tree/abc", HubUnreachableError)):
         refusal.response = type("Response", (), {"status_code": 404, "url": f"/api/models/owner/model{path}"})
         assert fail_from(refusal) is expected
+    refusal.response = type("Response", (), {"status_code": 429})
+    assert fail_from(refusal) is HubUnreachableError
 
 
 def test_saving_keeps_a_tokenizer_that_is_not_ours_and_weights_that_it_would_round(trained, tmp_path):

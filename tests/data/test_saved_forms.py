@@ -12,14 +12,17 @@ import tracemalloc
 
 import datasets
 import pandas as pd
+import pyarrow
 import pytest
 import tokenizers
 from helpers import sentencepiece_like, write_records
+from pyarrow import parquet
 
 import tarry
 from tarry.data import text_file, tokenizing
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import TextSource
+from tarry.data.text_file import TextFile
 
 TEXTS = ["Zoë sees [the] moon, {twice}.", 'A "dog"\nlikes 日本', "tea"]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
@@ -209,3 +212,16 @@ def test_a_long_text_gets_one_word_start_mark(tmp_path, separator, monkeypatch):
 
 def test_a_lone_record_is_not_taken_for_a_table(tmp_path):
     assert read(write_records(tmp_path / "a.jsonl", [{"content": "a", "comments": [{"content": "b"}]}])) == ["a"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("start", ["", "a", "aa"])
+def test_reading_part_of_a_file_may_stop_inside_a_character(tmp_path, encoding, start):
+    (tmp_path / "a.txt").write_text(start + "今天天气很好" * 5000, encoding)
+    assert next(TextFile(tmp_path / "a.txt", needed=10_000).blocks()).startswith(start + "今天")
+
+
+def test_a_column_of_times_is_no_obstacle(tmp_path):
+    times = pyarrow.array([2**60], pyarrow.timestamp("us"))
+    parquet.write_table(pyarrow.table({"text": ["a b"], "created": times}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == ["a b"]

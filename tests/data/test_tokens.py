@@ -45,6 +45,13 @@ def test_token_bytes_spell_any_text(tokenizer, text):
     assert spelt == (" " * len(tokenizer.start_ids) + text).encode()  # SentencePiece opens with a space
 
 
+def test_a_token_outside_the_byte_alphabet_is_spelt_as_its_decoder_spells_it():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "a b": 1, "語": 2}, []))
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = tarry.Tokenizer({"tokenizer.json": backend.to_str().encode()})
+    assert [tokenizer.token_bytes(token).decode() for token in range(3)] == [backend.decode([x]) for x in range(3)]
+
+
 def test_documents_are_separated_by_the_tokenizers_own_marks(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": ""}\n{"text": "a"}\n')
     source, pieces = TextSource(tmp_path), sentencepiece_like()

@@ -5,7 +5,7 @@ import transformers
 from helpers import CHATML, chat, sentencepiece_like
 
 import tarry
-from tarry.checkpoint.chat_template import chat_prompt
+from tarry.checkpoint.chat_template import chat_prompt, render
 from tarry.generation.prompts import encode_conversation
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -122,3 +122,12 @@ def test_chat_draws_a_fresh_seed_and_takes_the_models_defaults(instruct):
 def test_bad_messages_are_refused(instruct, messages, cause):
     with pytest.raises(tarry.TarryError, match=cause):
         tarry.chat(tarry.load(instruct, device="cpu"), messages)
+
+
+@pytest.mark.parametrize("attempt", ["{{ dict.update(messages[0], role='x') }}", "{{ namespace(_a=1) }}"])
+def test_a_template_gets_no_more_than_in_transformers(instruct, attempt):
+    files = tarry.Tokenizer.load(instruct).files
+    allowed = b"{{ dict.fromkeys('a', 1) | tojson(false, none, (',', ':')) }}"
+    assert render(tarry.Tokenizer(files | {"chat_template.jinja": allowed}), chat("a")) == '{"a":1}'
+    with pytest.raises(tarry.TarryError, match="template"):
+        render(tarry.Tokenizer(files | {"chat_template.jinja": attempt.encode()}), chat("a"))

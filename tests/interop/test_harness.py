@@ -51,7 +51,9 @@ def likelihoods(answers):
 
 def test_scores_equal_those_of_the_hf_back_end(tasks, tmp_path, monkeypatch):
     monkeypatch.setattr(HFLM, "get_model_info", lambda self: {})  # It would ask the hub about a local folder.
-    tiny_transformers_model("llama").save_pretrained(tmp_path)
+    reference = tiny_transformers_model("llama")
+    reference.generation_config.suppress_tokens = list(range(100))
+    reference.save_pretrained(tmp_path)
     for name, content in sentencepiece_like().files.items():
         (tmp_path / name).write_bytes(content)
     options = {"model_args": {"pretrained": str(tmp_path)}, "batch_size": 2, "device": "cpu"}
@@ -121,3 +123,13 @@ def test_scores_over_http_equal_those_of_the_back_end(tasks, tmp_path, method, m
         _, answers = evaluated(tasks, "local-completions", model_args=arguments, batch_size=2)
     assert likelihoods(answers) == pytest.approx(likelihoods(expected), abs=1e-3)
     assert answers["write"] == [[text.replace("\ufffd", "") for text in sample] for sample in expected["write"]]
+
+
+def test_a_bos_token_is_added_on_request_and_the_name_of_the_cache_stays():
+    model, end = Subject("dense", vocab_size=257).model, "<|endoftext|>"
+    config = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end}).encode()
+    files = {"tokenizer_config.json": config, "additional_chat_templates/tool_use.jinja": b"x"}
+    model.tokenizer = tarry.Tokenizer(byte_tokenizer().files | files)
+    plain, with_bos = TarryLM(model), TarryLM(model, add_bos_token=True)
+    assert (plain.tok_encode("a"), with_bos.tok_encode("a")) == ([97], [256, 97])
+    assert plain.tokenizer_name == with_bos.tokenizer_name

@@ -93,8 +93,20 @@ def test_the_loss_is_that_of_transformers(tmp_path):
     ids, mask = torch.randint(300, (2, 9)), (torch.arange(9) < torch.tensor([[9], [5]])).long()
     inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
     model = tarry.hf.TarryForCausalLM.from_pretrained(tmp_path)
-    for more in ({}, {"num_items_in_batch": torch.tensor(40)}):
+    for more in ({}, {"num_items_in_batch": torch.tensor(40)}, {"shift_labels": inputs["labels"]}):
         assert_close(model(**inputs, **more).loss, reference(**inputs, **more).loss)
+    kept = {"logits_to_keep": torch.tensor([[0, 2], [1, 3]])}
+    assert_close(model(ids, **kept).logits, reference(ids, **kept).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_call_follows_the_config(run, model):
+    ids = torch.arange(10)[None]
+    first = model(ids[:, :8], position_ids=5 + ids[:, :8])
+    assert_close(model(ids[:, 8:], cache=first.cache, position_ids=5 + ids[:, 8:]).logits, model(ids).logits[:, 8:])
+    weight = model.tarry.blocks[0].mixer.key.weight
+    assert_close(*(torch.autograd.grad(model(ids, use_cache=use).logits.std(), weight) for use in (None, False)))
+    assert model.train()(ids).cache is None
+    assert len(AutoModelForCausalLM.from_pretrained(run, return_dict=False, use_cache=False)(ids)) == 2
 
 
 def trainer_for(model, tokenizer, corpus, folder, **options):
@@ -178,6 +190,17 @@ def test_saving_keeps_the_budget_and_the_tokenizer(run, tokenizer, tmp_path, tok
         (lambda model, ids: model.generate(ids, prompt_lookup_num_tokens=2, **GREEDY), "assisted decoding"),
         (lambda model, ids: model.generate(ids, assistant_model=copy.deepcopy(model), **GREEDY), "assisted decoding"),
         (lambda model, ids: AutoModelForCausalLM.from_pretrained(model.name_or_path, hidden_size=8), "only mirrors"),
+        (lambda model, ids: model(ids, budgte=0.7), "budgte"),
+        (lambda model, ids: model(ids, is_causal=False), "is_causal"),
+        (lambda model, ids: model(ids, seq_idx=torch.tensor([[0, 0, 1]])), "packed rows"),
+        (lambda model, ids: model(ids[:, -1:], torch.ones_like(ids)), "without a cache"),
+        (lambda model, ids: model(ids[:, :1], torch.tensor([[0, 1, 1, 1]]), cache=model(ids).cache), "hides cached"),
+        (lambda model, ids: model(ids, position_ids=ids - 1, cache=model(ids).cache), "continue the cache"),
+        (lambda model, ids: model.generate(ids, cache_implementation="paged"), "paged"),
+        (lambda model, ids: model.generate(ids, guidance_scale=2.0, budget=0.8), "guidance_scale"),
+        (lambda model, ids: model.generate(ids, transformers.GenerationConfig(budget=0.8)), "generation config"),
+        (lambda model, ids: model.save_pretrained("unused", variant="x"), "variant"),
+        (lambda model, ids: model.save_pretrained("unused", state_dict={}), "another state_dict"),
         (lambda model, ids: model.resize_token_embeddings(300), "resizing"),
         (lambda model, ids: model.from_pretrained(model.name_or_path, device_map={"a": 0, "b": 1}), "one device"),
         (lambda model, ids: model.from_pretrained(model.name_or_path, quantization_config={}), "weights='int8'"),

@@ -4,7 +4,8 @@ from torch import nn
 
 import tarry
 from tarry.kernels.instructions import CHUNK, EVERY_TOKEN
-from tarry.kernels.launch import LOCK, Launcher
+from tarry.kernels.launch import Launcher
+from tarry.kernels.process import LOCK
 from tarry.model.core.halves import choose_halves, halves_linear, whole_and_low
 from tarry.model.core.layers import Linear, convert_matrices
 from tarry.model.core.preview import previewed_logits

@@ -111,7 +111,7 @@ def test_linear_layers_that_share_an_input_run_together_only_where_that_is_safe(
     subject.model.native = NativeRunner()  # A computed weight would be missing only in a program's first run.
     native, twin = (subject.run_on(on, subject.ids).trace.signal("score") for on in (True, False))
     torch.testing.assert_close(native, twin, atol=1e-4, rtol=1e-4)
-    (program,) = subject.model.native._snapshot.programs.values()
+    (program,) = subject.model.native._programs.values()
     runs = [list(steps) for op, steps in groupby(program._launcher.program, lambda step: step["op"]) if op == Op.LINEAR]
     assert all(len({step["out"] for step in steps}) == len(steps) for steps in runs)
     assert max(map(len, runs)) == 3  # the queries, keys and values

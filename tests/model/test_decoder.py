@@ -111,7 +111,7 @@ def test_the_chunked_head_loss_equals_the_plain_one(monkeypatch):
     torch.testing.assert_close(*([x, *torch.autograd.grad(3 * x, [hidden, linear.weight])] for x in losses))
 
 
-@pytest.mark.parametrize(("cuda", "mps", "chosen"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")])
+@pytest.mark.parametrize(("cuda", "mps", "chosen"), [(True, True, "cuda"), (False, True, "cpu"), (False, False, "cpu")])
 def test_the_device_is_chosen_in_order(monkeypatch, cuda, mps, chosen):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)

@@ -98,6 +98,10 @@ def test_a_decoder_reads_a_treebanks_markup_unless_it_is_asked_not_to(trained, t
     assert sentences < markup / 3
 
 
+def test_a_word_may_end_in_a_backslash(tmp_path):
+    assert sentences_of(tmp_path / "a.mrg", rb"(S (N a\) (N b))") == [Sentence(["a\\", "b"], {(0, 2)})]
+
+
 def test_a_run_is_identified_by_its_trees_too(tmp_path):
     left, right = (source_of(tmp_path / "a.mrg", x).fingerprint() for x in ("(S (X a b) c)", "(S a (X b c))"))
     assert left != right

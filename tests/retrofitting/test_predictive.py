@@ -104,3 +104,23 @@ def test_the_probe_predicts_the_mean_and_not_the_geometric_mean():
     uneven = torch.where(torch.arange(4000) % 4 == 1, 1.9, 0.1)  # in the odd group: mean 1, geometric mean 0.44
     _, _, predicted = predictive._fit_log_mean(Ridge(group), group, torch.where(group[:, 0] > 0, uneven, 0.7))
     assert predicted[:2].exp().tolist() == pytest.approx([0.7, 1.0], rel=0.05)
+
+
+@pytest.mark.parametrize("other", ["eve", "moe"])
+def test_the_probes_pass_adds_none_of_a_blocks_own_losses(other):
+    subject = Subject(f"predictive+{other}")
+    trace = subject.model(subject.ids, routing="teacher").trace
+    terms = [loss.values for loss in trace.aux_losses] + [loss.sums for loss in trace.pooled_losses]
+    assert len(terms) > 2 * 8  # Each of the eight steps has two of its own.
+    assert all(term.requires_grad for term in terms)
+    assert all(measure.tokens < subject.ids.numel() for measure in trace.measures)
+
+
+def test_further_training_needs_a_new_calibration_and_keeps_the_default_budget():
+    subject = Subject("predictive")
+    model = subject.model
+    model.default_budget = 0.8
+    model.after_step(1, 2)
+    assert (model.is_calibrated, model.default_budget) == (False, 1)
+    tarry.calibrate(model, subject.ids)
+    assert model.default_budget == 0.8

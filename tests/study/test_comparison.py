@@ -8,6 +8,7 @@ from helpers import CrashError, as_flags
 import tarry
 from tarry.data.sources import TextSource
 from tarry.data.tokenizing import train_bpe
+from tarry.model import registry
 from tarry.study import comparison
 from tarry.study.plan import read_plan
 from tarry.training.trainer import Trainer
@@ -226,3 +227,15 @@ def test_mistakes_are_refused_before_any_run(cli, corpus, tmp_path, flags, messa
 def test_a_folder_with_other_files_is_left_alone(corpus, run):
     with pytest.raises(tarry.TarryError, match="holds another run"):
         tarry.compare(data=corpus, out=run)
+
+
+def test_a_plugin_that_reads_ahead_fails_and_a_recurrent_state_is_counted(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    scores = {"ahead": lambda self, x, past: x[:, 0].roll(-1), "behind": lambda self, x, past: past.previous(x[:, 0])}
+    for name, score in scores.items():
+        tarry.register(type(name, (tarry.Router,), {"name": name, "score": score}))
+    result = tarry.compare("deltanet,ahead,behind", data=corpus, out=tmp_path, seeds=1, **SMALL)
+    assert [(each["entrant"], "not causal" in each["error"]) for each in result["failures"]] == [("ahead", True)]
+    state = 4 * 2 * 32 * 8  # bytes, layers, width and the size of a head
+    assert state <= result["entrants"][0]["state_bytes"] <= 3 * state
+    assert result["entrants"][0]["kv_bytes_per_token"] == result["entrants"][0]["state_bytes"] / 32

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.study.diagnosis import RunningCovariance, rank_correlation
+from tarry.study.inspection_report import displayed_maps
 
 TEXT = "Zoë sees 日本.\nThe cat likes tea"
 HOSTILE = "=1+1 <img src=x onerror=alert(1)> [red]\x1b[2J\u202e :smile: $_$"
@@ -147,3 +148,12 @@ def test_the_command_diagnoses_any_model(cli, corpus, tmp_path, method):
     status, output, _ = cli("diagnose", tmp_path, "--data", corpus, "--max-tokens", 300)
     assert (status, "update_size" in output) == (0, True)
     assert ("residual_size" in output) == ("unexpected_change" in output) == (method == "stt")
+
+
+@pytest.mark.parametrize("method", ["predictive", "channels"])
+def test_a_shade_is_a_share_of_its_own_layers_cost(method):
+    model = calibrated(method)
+    full, low = (tarry.inspect(model, TEXT, budget=budget) for budget in (1, 0.7))
+    full, low = (np.array(list(displayed_maps(x)["compute"]["rows"].values())) for x in (full, low))
+    assert set(np.unique(full.round(3))) <= {0, 1}
+    assert 0.5 < low[low.max(1) > 0].mean() < 0.85

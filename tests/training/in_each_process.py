@@ -3,7 +3,6 @@
 import copy
 import json
 import sys
-from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,7 +29,8 @@ METHODS = {
     "eve": {"control_warmup": 0, "control_every": 1},
 }
 SKIPPING_CASES = ("no token in one process", "no gradient in one process")
-CASES = [*METHODS, *SKIPPING_CASES]
+TRAINING = {"checkpointing": {"activation_checkpointing": True}, "bfloat16": {"precision": "bfloat16"}}
+CASES = [*METHODS, *SKIPPING_CASES, *TRAINING]
 
 
 def loss_with_forced_skips(model, rows, seed):
@@ -43,7 +43,7 @@ def loss_with_forced_skips(model, rows, seed):
 def two_steps(model, rows, objective, group, settings):
     """Returns the losses, the first step's gradients, and the final state dict."""
     results = {}
-    with closing(parallelise(group, model, settings.parallel)) as parallelism:
+    with parallelise(group, model, settings.parallel) as parallelism:
         optimizer = Optimizer(model, settings, False, parallelism.shards)
         assert bool(parallelism.shards) == (settings.parallel == "fsdp")
         for step in range(2):
@@ -56,6 +56,7 @@ def two_steps(model, rows, objective, group, settings):
             optimizer.step(step)
             with parallelism.full_weights():
                 model.after_step(step + 1, 2, measures)
+                model.blocks[0].mixer.query.weight.detach().mul_(0.9)  # A schedule may edit a matrix.
     return results, model.state_dict()
 
 
@@ -63,19 +64,42 @@ def assert_group_matches_one_process(case, parallel, group):
     if case in SKIPPING_CASES:
         subject, objective = Subject("mod+moe", experts=3, routed_layers="all"), loss_with_forced_skips
     else:
-        subject, objective = Subject(case, **METHODS[case]), next_token_loss
+        subject = Subject("satformer") if case in TRAINING else Subject(case, **METHODS[case])
+        objective = next_token_loss
     model, rows = subject.model.train(), subject.random_ids(5, 12).clamp(min=1)
     rows[0, 0] = 0
     if case == "no gradient in one process":
         model.requires_grad_(False).blocks[1].requires_grad_(True)
-    alone = two_steps(copy.deepcopy(model), rows, objective, SINGLE_PROCESS, StepSettings(steps=2, learning_rate=0.003))
-    settings = StepSettings(steps=2, learning_rate=0.003, accumulation=2, parallel=parallel)
-    together = two_steps(model, rows, objective, group, settings)
+    common = {"steps": 2, "learning_rate": 0.003} | TRAINING.get(case, {})
+    model.activation_checkpointing = case == "checkpointing"
+    alone = two_steps(copy.deepcopy(model), rows, objective, SINGLE_PROCESS, StepSettings(**common))
+    together = two_steps(model, rows, objective, group, StepSettings(**common, accumulation=2, parallel=parallel))
+    if case == "bfloat16":
+        return assert_close(together[0]["gradients"], alone[0]["gradients"], atol=5e-3, rtol=2e-2)
     if case in SKIPPING_CASES:
         assert "blocks.1.mixer.query.weight" in alone[0]["gradients"]
         assert "blocks.3.mixer.query.weight" not in alone[0]["gradients"]
     assert_close(together[0].pop("gradients"), alone[0].pop("gradients"), atol=2e-6, rtol=1e-4)
     assert_close(together, alone, atol=2e-4, rtol=1e-3)
+
+
+def most_blocks_in_memory(group):
+    """The most that this process holds in full at once, as weights and as gradients, in a pass over eight."""
+    subject, counts = Subject("dense", layers=8), []
+    model, rows = subject.model.train(), subject.random_ids(4, 12)
+
+    def count(*_):
+        weights = [block.ffn.up.weight for block in model.blocks]
+        counts.append(
+            [sum(x.untyped_storage().nbytes() > 0 for x in weights), sum(x.grad is not None for x in weights)]
+        )
+
+    with parallelise(group, model, "fsdp") as parallelism:
+        for block in model.blocks:
+            block.ffn.register_forward_hook(count)
+            block.ffn.up.weight.register_post_accumulate_grad_hook(count)
+        accumulate_gradients(model, rows, next_token_loss, StepSettings(), parallelism=parallelism)
+    return [max(column) for column in zip(*counts, strict=True)]
 
 
 if __name__ == "__main__":
@@ -89,4 +113,5 @@ if __name__ == "__main__":
                     outcomes[f"{case}, {parallel}"] = "equal"
                 except AssertionError as error:
                     outcomes[f"{case}, {parallel}"] = str(error) or "failed"
+        outcomes["blocks"] = most_blocks_in_memory(group)
         (folder / f"{group.rank}-of-{group.size}.json").write_text(json.dumps(outcomes))

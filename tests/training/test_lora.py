@@ -59,6 +59,8 @@ def test_a_budgeted_model_keeps_its_budgets(instruct, chats, method, tmp_path, c
     wrapped = tarry.hf.TarryForCausalLM.from_pretrained(tmp_path / "base", budget=1, weights="float32")
     merged = tarry.load(tmp_path / "run", weights="float32", device="cpu")
     assert_same_logits(lambda ids: merged(ids, budget=1), peft.PeftModel.from_pretrained(wrapped, tmp_path / "run"))
+    auto = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run", budget=1, weights="float32")
+    assert_same_logits(lambda ids: merged(ids, budget=1), auto)
 
 
 def test_an_interrupted_run_resumes_to_the_same_adapter(instruct, chats, tmp_path, monkeypatch):

@@ -42,7 +42,7 @@ def test_gradients_and_steps_equal_those_of_one_process(tmp_path):
     run_to_completion(2, Path(__file__).with_name("in_each_process.py"), tmp_path)
     for rank in range(2):
         outcomes = json.loads((tmp_path / f"{rank}-of-2.json").read_text())
-        assert len(outcomes) == 16
+        assert (outcomes.pop("blocks"), len(outcomes)) == ([1, 1], 20)
         assert {case: outcome for case, outcome in outcomes.items() if outcome != "equal"} == {}
 
 
@@ -90,7 +90,7 @@ def test_retrofits_distil_as_one_process_does(corpus, tmp_path):
     common = {"steps": 3, "device": "cpu", "validation_tokens": 256, "data": str(corpus)}
     recipes = {
         "predictive": {"fit_tokens": 512, "calibration_tokens": 256},
-        "prune": {"budget": 0.75, "backbone": "full", "parallel": "fsdp"},
+        "prune": {"budget": 0.75, "backbone": "full", "parallel": "fsdp", "keep_best": True},
         "sdt": {"calibration_tokens": 256, "parallel": "fsdp"},
         "hybrid": {"fit_tokens": 512, "align_steps": 2, "keep": 1, "parallel": "fsdp"},
     }

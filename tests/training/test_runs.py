@@ -242,7 +242,7 @@ def test_tensorboard_shows_each_step_once_even_if_it_is_turned_on_later(corpus, 
 
 
 def test_a_missing_extra_is_named_before_the_run_begins(corpus, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(tarry.TarryError, match=r"pip install '\.\[tensorboard\]'"):
         tarry.train(data=corpus, out=tmp_path / "run", tensorboard=True, **SMALL_RUN)
     assert not (tmp_path / "run").exists()

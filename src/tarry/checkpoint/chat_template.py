@@ -64,6 +64,7 @@ def template_source(tokenizer: Tokenizer, has_tools: bool = False) -> str:
 def _compile(source: str, marks_generation: bool) -> Any:
     from jinja2 import TemplateError, nodes
     from jinja2.sandbox import ImmutableSandboxedEnvironment
+    from jinja2.utils import Namespace
 
     def refuse(reason: str) -> NoReturn:
         raise TemplateError(reason)
@@ -85,7 +86,19 @@ def _compile(source: str, marks_generation: bool) -> Any:
                 refuse(f"the result of its {operator} is too large")
             return super().call_binop(context, operator, left, right)
 
-    def to_json(value: Any, **options: Any) -> str:  # Jinja's own filter would escape for HTML.
+    class PublicNamespace(Namespace):
+        def __init__(self, /, *items: Any, **named: Any) -> None:
+            super().__init__()
+            for name, value in dict(*items, **named).items():
+                self[name] = value
+
+        def __setitem__(self, name: str, value: Any) -> None:
+            if str(name).startswith("_"):
+                refuse(f"a namespace cannot hold {name!r}")
+            super().__setitem__(name, value)
+
+    def to_json(value: Any, *given: Any, **options: Any) -> str:  # Jinja's own filter would escape for HTML.
+        options |= dict(zip(("ensure_ascii", "indent", "separators", "sort_keys"), given, strict=False))
         return json.dumps(value, **{"ensure_ascii": False, **options})
 
     def generation(text: str) -> str:
@@ -96,6 +109,10 @@ def _compile(source: str, marks_generation: bool) -> Any:
     )
     environment.filters |= {"tojson": to_json, "generation": generation, "counted": partial(map, step)}
     environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    # The class `dict` would give a template the methods that change its caller's messages.
+    make_dict: Any = lambda *items, **named: dict(*items, **named)  # noqa: E731
+    make_dict.fromkeys = dict.fromkeys
+    environment.globals |= {"namespace": PublicNamespace, "dict": make_dict}
     tree = environment.parse(
         GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source)
     )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tarry.checkpoint.loading import THRESHOLDS_PREFIX
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tensors import distinct_state
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Part
@@ -20,6 +21,7 @@ from tarry.model.padding import checked_inputs, repeat_positions
 from tarry.model.registry import find
 
 
+@with_standard_defaults
 def convert(model: AnyModel, method: str, input_ids: Tensor | None = None, *, seed: int = 0, **settings: Any) -> Model:
     """The model with another method, ready to train. The two share their pretrained tensors, uncopied.
 

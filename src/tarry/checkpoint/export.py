@@ -15,6 +15,7 @@ from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.greedtok import MARK
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tensors import distinct_state, scales_of
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, json_bytes
 from tarry.model.core.shape import Shape
@@ -23,6 +24,7 @@ from tarry.model.core.weights import dequantize, storage_name
 logger = logging.getLogger(__name__)
 
 
+@with_standard_defaults
 def export(model: AnyModel, folder: str | Path) -> str:
     """Writes a checkpoint that transformers loads without Tarry. Returns its `model_type`."""
     model = as_decoder(model, "export")

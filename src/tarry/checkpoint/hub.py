@@ -45,6 +45,8 @@ def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False, 
         refusal = getattr(response, "status_code", 500)
         if refusal == 404 and "/tree/" in str(getattr(response, "url", "")):  # A mirror can lag behind a new commit.
             raise HubUnreachableError(f"the hub knows {source} but does not list its files; try again later") from error
+        if refusal in (402, 408, 429):
+            raise HubUnreachableError(f"the hub is limiting downloads ({refusal}); try again later") from error
         if refusal < 500:
             raise TarryError(f"{source} is not a folder, and the hub refused it ({refusal}); check the name") from error
         raise HubUnreachableError(

@@ -17,7 +17,7 @@ from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, as_decoder, new_model
 from tarry.checkpoint.tensors import MismatchError, distinct_state, fill
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
-from tarry.devices import bfloat16_pays, check_memory, choose_device
+from tarry.devices import bfloat16_pays, check_memory, choose_device, with_standard_defaults
 from tarry.errors import TarryError
 from tarry.files import read_json
 from tarry.model.config import ModelConfig
@@ -51,6 +51,7 @@ class Description(NamedTuple):
         return self.quantized or ("bfloat16" if is_large else None)
 
 
+@with_standard_defaults
 def load(
     source: str | Path,
     *,

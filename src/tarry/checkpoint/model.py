@@ -10,7 +10,7 @@ import torch
 from tarry.checkpoint import format
 from tarry.checkpoint.networks import build_network, default_settings, find_network
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.devices import check_memory, explain_allocation_error
+from tarry.devices import check_memory, explain_allocation_error, with_standard_defaults
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import init_weights
@@ -37,6 +37,7 @@ class _WithTokenizer:
             raise TarryError("this model has no tokenizer.json, so it takes ids and not text; set model.tokenizer")
         return self.tokenizer
 
+    @with_standard_defaults
     def save(self, folder: str | Path) -> None:
         folder, model = Path(folder).expanduser(), cast(Trainable, self)
         format.check_replaceable(folder, model)

@@ -196,7 +196,7 @@ class Tokenizer:
             return b""
         if token not in self._added_ids:
             if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
-                return bytes(BYTE_ALPHABET.index(char) for char in name)
+                return bytes(map(BYTE_ALPHABET.index, name)) if set(name).issubset(BYTE_ALPHABET) else name.encode()
             if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
                 return bytes.fromhex(name[3:5])
         word = self.encode("a", start=False)  # a token that is decoded alone may lose its leading space

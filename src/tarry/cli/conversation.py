@@ -70,6 +70,7 @@ class Conversation:
         request, messages = self._request(), [*self._messages, {"role": "user", "content": text}]
         messages, ids = _fitted(request, messages)
         generation, times = Generation(request, [ids], self._prefix_cache), [time.perf_counter()]
+        generation.rechecks_model = False
         # Stopping between two steps keeps the cache whole, for the next turn.
         previous = signal.signal(signal.SIGINT, lambda *_: generation.close())
         try:

@@ -130,6 +130,7 @@ def generate(
         return
     texts = [text if literal else _with_line_breaks(text) or "" for text in prompts or ()]
     generation = tarry.stream(loaded, texts, budget=budget, **sampling)
+    generation.rechecks_model = False
     requested, token_bytes = loaded.default_budget if budget is None else budget, loaded.require_tokenizer().token_bytes
     generation_output.print_generation(
         generation, [x for x in texts for _ in range(choices)], requested, json, token_bytes

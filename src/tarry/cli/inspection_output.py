@@ -9,14 +9,14 @@ from rich.text import Text
 
 from tarry.cli.terminal import Record
 from tarry.errors import TarryError
-from tarry.study.inspection_report import HeatMap, display_text
+from tarry.study.inspection_report import HeatMap, display_text, displayed_maps
 
 UNICODE_SHADES, ASCII_SHADES = "·░▒▓█", ".:+*#"
 
 
 def print_inspection(result: Record, map_names: Sequence[str]) -> None:
     """Prints the text, coloured by each token's compute, and then the named maps."""
-    tokens, maps = result["tokens"], result["maps"]
+    tokens, maps = result["tokens"], displayed_maps(result)
     if unknown := [name for name in map_names if name not in (*maps, "all")]:
         raise TarryError(f"this model has no map {unknown[0]!r}; choose from {', '.join(maps)}, or all")
     if "all" in map_names:
@@ -24,22 +24,27 @@ def print_inspection(result: Record, map_names: Sequence[str]) -> None:
 
     console, text = Console(highlight=False, markup=False, emoji=False), Text()
     compute = [token["compute"] for token in tokens]
-    for token, (background, foreground) in zip(tokens, HeatMap.from_rows([compute]).colours[0], strict=True):
+    for token, (background, foreground) in zip(
+        tokens, HeatMap.from_rows([compute], is_share=True).colours[0], strict=True
+    ):
         text.append(_encodable(display_text(token["text"]), console), f"{foreground} on {background}")
     console.print(text)
     compute_range = f"from {min(compute):.2f} to {max(compute):.2f}"
     console.print(f"\nRealised budget {result['budget_realised']:.3f}; compute per token ranges {compute_range}.")
     for name in map_names:
-        _print_map(console, tokens, maps[name], from_zero=name == "compute")
+        _print_map(console, tokens, maps[name], is_share=name == "compute")
     if others := [name for name in maps if name not in map_names]:
         console.print(f"\nOther maps, with --show or in --out page.html: {', '.join(others)}")
 
 
-def _print_map(console: Console, tokens: Sequence[Record], token_map: Record, from_zero: bool) -> None:
-    heat_map = HeatMap.from_rows(token_map["rows"].values(), from_zero)
+def _print_map(console: Console, tokens: Sequence[Record], token_map: Record, is_share: bool) -> None:
+    heat_map = HeatMap.from_rows(token_map["rows"].values(), is_share)
     shades = UNICODE_SHADES if console.encoding.startswith("utf") else ASCII_SHADES
     title = token_map["title"] + (", under top-k routing" if token_map["sees_future"] else "")
-    console.print(_encodable(f"\n{title}: {heat_map.low:.3g} {shades} {heat_map.high:.3g}", console))
+    legend = f"{heat_map.low:.3g} {shades} {heat_map.high:.3g}"
+    if is_share:
+        legend = "  ".join(f"{shade} {index / (len(shades) - 1):.0%}" for index, shade in enumerate(shades))
+    console.print(_encodable(f"\n{title}: {legend}", console))
 
     labels = [_encodable(token["label"], console) for token in tokens]
     widths = [max(1, cell_len(label)) for label in labels]

@@ -297,8 +297,10 @@ def main(arguments: list[str] | None = None) -> int:
     except TarryError as error:
         return print_error(str(error))
     except typer.TyperException as error:
-        return print_error(f"{error.format_message().rstrip('.')} (see --help)")
-    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
+        return print_error(f"{error.format_message().replace('Value error, ', '').rstrip('.')} (see --help)")
+    except (BrokenPipeError, SystemExit) as error:  # Typer and Rich exit if a reader, such as `head`, closes the pipe.
+        if isinstance(error, SystemExit) and not isinstance(error.__context__, BrokenPipeError):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:

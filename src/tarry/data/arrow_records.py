@@ -29,7 +29,13 @@ class ArrowReader(RecordReader):
             self._columns = self.columns(names)
 
     def records(self) -> Iterator[tuple[int, Record]]:
+        from pyarrow.types import is_temporal
+
         with self._open() as (_, batches):
+            # A time is no text, and Python cannot hold all of Arrow's.
+            batches = (
+                x.select([i for i, field in enumerate(x.schema) if not is_temporal(field.type)]) for x in batches
+            )
             characters = 0
             for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
                 # Parquet stores a repeated value once, so the sizes in its metadata can be far too small.
@@ -57,6 +63,6 @@ class ArrowReader(RecordReader):
                 else:
                     table = ipc.open_stream(file)
                     yield table.schema.names, table
-        except (ArrowException, OSError, UnicodeDecodeError) as error:
+        except (ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
             cause = first_line(error).split(". ")[0]
             raise TarryError(f"{self._path} is not whole {kind} ({cause}); restore it or download it again") from error

@@ -178,7 +178,7 @@ class _Opener(NamedTuple):
 
     def source(self, source: str) -> list[Entry]:
         if source.startswith(streamed.PREFIX):
-            return [Entry(streamed.DatasetReader(source, self.fields))]
+            return [Entry(streamed.DatasetReader(Path(source).as_posix() if os.name == "nt" else source, self.fields))]
         if source == STANDARD_INPUT:
             return [Entry(self.standard_input())]
         path = Path(source).expanduser()

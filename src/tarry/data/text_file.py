@@ -1,6 +1,7 @@
 """Reading a file as text, whatever its compression, encoding and line ends."""
 
 import bz2
+import codecs
 import gzip
 import io
 import logging
@@ -9,7 +10,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ ENCODINGS = ["utf_8", "cp1252", "utf_8_sig", "utf_16", "utf_32", "utf_16_le", "u
 MAY_BE_GARBLED = "if it is damaged or in another encoding, its text is garbled: set encoding, or save the file as UTF-8"
 DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
 ZSTD_MAGIC = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd writes the second
+UTF8_CONTINUATIONS = range(0x80, 0xC0)
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as errors="surrogateescape" gives it
 
 
@@ -93,11 +95,13 @@ class TextFile:
         """Yields the first block and a few that are not ASCII, since bytesense copies a long stream to disk."""
         with self._open() as (file, stream):
             blocks = islice(self._read(file, stream, SAMPLE_BLOCK), self._count_needed(SAMPLE_BLOCK))
-            yield next(blocks, b"")
+            yield (first := next(blocks, b""))
             for count, block in enumerate(block for block in blocks if not block.isascii()):
                 yield block
                 if count >= 3 and block[-2:].isascii():  # The sample must not end inside a character.
                     return
+            if b"\0" not in first and not first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                yield bytes(takewhile(UTF8_CONTINUATIONS.__contains__, stream.read(3)))
 
     def _read(self, file: io.BufferedReader, stream: Any, size: int) -> Iterator[Any]:
         total = 0

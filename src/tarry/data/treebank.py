@@ -98,7 +98,8 @@ def _constituents(text: str) -> Sentence:
     from nltk import Tree
 
     words, spans = list[str](), Spans()
-    pending: list[tuple[Any, str | None]] = [(Tree.fromstring(text), None)]  # a node, with its tag if it is a word
+    tree = Tree.fromstring(text.replace("\\)", "\\ )"))  # NLTK would take a backslash for an escape.
+    pending: list[tuple[Any, str | None]] = [(tree, None)]  # a node, with its tag if it is a word
     while pending:
         node, tag = pending.pop()
         if isinstance(node, int):  # The constituent that started at this word ends here.

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tarry import limits
 from tarry.checkpoint.conversion import with_method
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tokenizing import byte_tokenizer, token_blocks
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.evaluation import machine
 from tarry.evaluation.timing import STEPS_PER_TURN, Range, Seconds, TimedModel, time_in_turns, warm_up
@@ -28,6 +30,7 @@ MIN_SAVING = 0.02  # The time saved is not divided by a share of FLOPs saved tha
 TEXT_READ = 1 << 18  # tokens from which the rows are taken, unless they need more
 
 
+@with_standard_defaults
 def bench(
     model: AnyModel,
     budgets: Sequence[float] = (),
@@ -106,6 +109,12 @@ def _check(path: str, longest: int, **counts: Sequence[int]) -> None:
     for name, values in counts.items():
         if not values or not all(isinstance(value, int) and value > 0 for value in values):
             raise TarryError(f"{name} cannot be {', '.join(map(str, values)) or 'empty'}; give whole numbers from 1")
+    tokens = max(counts["batch_size"]) * (max(counts["context"]) + counts["new_tokens"][0])
+    if counts["rounds"][0] > limits.REPEATS or tokens > limits.EXAMPLES:
+        raise TarryError(
+            f"a timing has at most {limits.REPEATS:,} rounds of {limits.EXAMPLES:,} tokens; "
+            "lower rounds, batch_size or new_tokens"
+        )
     if max(counts["context"]) > longest:
         raise TarryError(f"context cannot be {max(counts['context'])}; this model takes 1 to {longest}")
 

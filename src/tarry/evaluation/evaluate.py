@@ -14,6 +14,7 @@ from tarry.data.tasks import TASKS, find_task
 from tarry.data.tasks.knowledge import KnowledgeGraph
 from tarry.data.tasks.task import Task
 from tarry.data.tasks.trees import TreeTask
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.evaluation.answers import score_task
 from tarry.evaluation.choices import score_graph
@@ -34,6 +35,7 @@ from tarry.settings import split_into_sections
 logger = logging.getLogger(__name__)
 
 
+@with_standard_defaults
 def evaluate(
     model: AnyModel,
     data: Paths,

@@ -12,6 +12,7 @@ from torch import Tensor
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.evaluation.rows import as_plain_text, batches, split_off_reference, text_rows
 from tarry.evaluation.scoring import score_rows
@@ -37,6 +38,7 @@ _CLOSED_CLASSES = {
 FUNCTION_WORDS = frozenset(word for words in _CLOSED_CLASSES.values() for word in words.split())
 
 
+@with_standard_defaults
 def gate_usage(
     model: AnyModel, data: Paths, *, budget: float | None = None, seed: int = 0, **reading: Any
 ) -> dict[str, Any]:
@@ -66,6 +68,7 @@ def gate_usage(
     return {"heads": heads, "dead_share": dead_share, "categories": by_category}
 
 
+@with_standard_defaults
 def gate_intervention(
     model: AnyModel,
     data: Paths,

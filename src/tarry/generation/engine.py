@@ -34,6 +34,7 @@ class Engine:
         self._batches = defaultdict[Kind, Batch](partial(Batch, model))
         self._prices = defaultdict[Kind, DraftPrice](DraftPrice)
         self._has_just_read = False
+        self._version = prefix_cache and prefix_cache.version_of(model)
 
     @property
     def is_busy(self) -> bool:
@@ -70,6 +71,17 @@ class Engine:
             self._run(self._decode, decoding)
         self._retire(changed)
         return changed
+
+    def recheck(self) -> None:
+        """Call this between steps if the model may have changed."""
+        for batch in self._batches.values():
+            batch.recheck()
+        if (
+            self.prefix_cache
+            and self.scheduler.waiting
+            and self.prefix_cache.version_of(self.model) is not self._version
+        ):
+            self.prefix_cache = None
 
     def sum_costs(self) -> None:
         """Brings the running sequences' costs up to date."""
@@ -166,6 +178,8 @@ class Engine:
     def _drafts(self, batch: Batch, price: float) -> dict[Sequence, list[int]]:
         if not isinstance(self.model, Decoder):  # A recurrent network checks a draft no faster than it decodes.
             return {}
+        if self.model.device.type != "cpu" and len(batch.rows) > 1:  # PyTorch would pad and copy every row's cache.
+            return {}
         price *= 2 if batch.cache.is_recurrent else 1  # After a wrong draft, its rows feed some tokens twice.
         return {sequence: draft for sequence in batch.sequences if (draft := sequence.draft(price))}
 
@@ -174,7 +188,7 @@ class Engine:
         request = sequence.request
         if self.prefix_cache is None or request.scores_prompt:
             return
-        if found := self.prefix_cache.take(self.model, request.prompt_rows, sequence.prompt[:-1]):
+        if found := self.prefix_cache.take(self._version, request.prompt_rows, sequence.prompt[:-1]):
             sequence.cache, sequence.fed, sequence.uses_seed = found
             sequence.reused_tokens = sequence.reused_tokens or sequence.fed
 
@@ -201,7 +215,7 @@ class Engine:
         assert self.prefix_cache is not None
         lengths = prompt_length, sequence.fed
         self.prefix_cache.put(
-            Entry(self.model, request.prompt_rows, sequence.uses_seed, ids, *lengths, cache, cache.allocated_bytes)
+            Entry(self._version, request.prompt_rows, sequence.uses_seed, ids, *lengths, cache, cache.allocated_bytes)
         )
 
     def _leave_batches(self, sequences: list[Sequence]) -> None:

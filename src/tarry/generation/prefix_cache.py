@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import nn
 
 from tarry.errors import TarryError
 from tarry.model.decoding import RowOptions
+from tarry.model.native.snapshot import Snapshot
 
 MAX_ENTRIES = 256
 SHORTEST_COPY = 8  # Fewer tokens are read again as quickly as they are copied.
@@ -17,7 +19,7 @@ SHORTEST_COPY = 8  # Fewer tokens are read again as quickly as they are copied.
 
 @dataclass(eq=False)
 class Entry:
-    model: object
+    version: object  # of the model that filled the cache
     rows: list[RowOptions]
     uses_seed: bool
     ids: NDArray[np.int64]  # the tokens in the cache
@@ -26,10 +28,10 @@ class Entry:
     cache: Any
     size: int
 
-    def shared_tokens(self, model: object, rows: list[RowOptions], ids: NDArray[np.int64]) -> int:
+    def shared_tokens(self, version: object, rows: list[RowOptions], ids: NDArray[np.int64]) -> int:
         """How many of the first ids this entry can stand for."""
         fields = None if self.uses_seed else -1
-        if model is not self.model or [row[:fields] for row in rows] != [row[:fields] for row in self.rows]:
+        if version is not self.version or [row[:fields] for row in rows] != [row[:fields] for row in self.rows]:
             return 0
         length = min(len(ids), len(self.ids))
         differences = np.flatnonzero(ids[:length] != self.ids[:length])
@@ -38,9 +40,9 @@ class Entry:
 
 
 class PrefixCache:
-    """Holds up to `max_bytes`, and drops the least recently used first. Make a new one if the weights change.
+    """Holds up to `max_bytes`, and drops the least recently used first.
 
-    An entry serves only the same model, budget and `hold`, and the same seed if the model drew noise.
+    An entry serves only the same, unchanged model, budget and `hold`, and the same seed if the model drew noise.
     """
 
     def __init__(self, max_bytes: int = 1 << 30) -> None:
@@ -48,14 +50,29 @@ class PrefixCache:
             raise TarryError(f"max_bytes cannot be {max_bytes!r}; give a number from 0")
         self.max_bytes, self.allocated_bytes = max_bytes, 0
         self._entries: list[Entry] = []  # The most recently used is last.
+        self._versions: dict[nn.Module, tuple[Snapshot, list[object]]] = {}
         self._lock = threading.Lock()
+
+    def version_of(self, model: nn.Module) -> object:
+        """An object that stays the same until the model changes. Entries of earlier versions are dropped."""
+        with self._lock:
+            known = self._versions.pop(model, None)
+            if known is None or not (known[0].is_current() and known[0].sample_values() == known[1]):
+                known = (snapshot := Snapshot(model)), snapshot.sample_values()
+            used = {id(entry.version) for entry in self._entries}
+            self._versions = {other: version for other, version in self._versions.items() if id(version) in used}
+            self._versions[model] = known
+            current = set(map(id, self._versions.values()))
+            for entry in [entry for entry in self._entries if id(entry.version) not in current]:
+                self._remove(entry)
+            return known
 
     def put(self, entry: Entry) -> None:
         if entry.size > self.max_bytes:
             return
         with self._lock:
             for other in list(self._entries):
-                is_covered = other.shared_tokens(entry.model, entry.rows, entry.ids) == len(other.ids)
+                is_covered = other.shared_tokens(entry.version, entry.rows, entry.ids) == len(other.ids)
                 if is_covered and (not entry.cache.is_recurrent or len(other.ids) == len(entry.ids)):
                     self._remove(other)
             self._entries.append(entry)
@@ -63,11 +80,11 @@ class PrefixCache:
             while self.allocated_bytes > self.max_bytes or len(self._entries) > MAX_ENTRIES:
                 self._remove(self._entries[0])
 
-    def take(self, model: object, rows: list[RowOptions], ids: Sequence[int]) -> tuple[Any, int, bool] | None:
+    def take(self, version: object, rows: list[RowOptions], ids: Sequence[int]) -> tuple[Any, int, bool] | None:
         """A cache of the longest known prefix of the ids, its length, and whether it depends on the seed."""
         with self._lock:
             wanted = np.array(ids, np.int64)
-            lengths = {entry: entry.shared_tokens(model, rows, wanted) for entry in self._entries}
+            lengths = {entry: entry.shared_tokens(version, rows, wanted) for entry in self._entries}
             if (entry := max(lengths, key=lengths.__getitem__, default=None)) is None or not (length := lengths[entry]):
                 return None
             # A conversation's next turn takes its cache over. Another prompt leaves the entry to its owner.

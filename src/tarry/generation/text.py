@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, overload
 
 from tarry.checkpoint.chat_template import Message
 from tarry.checkpoint.model import AnyModel
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.generation.engine import Engine
 from tarry.generation.prefix_cache import PrefixCache
@@ -37,6 +38,7 @@ class Generation:
         self._rows = {sequence: row for row, sequence in enumerate(self.sequences)}
         self._pieces: deque[Piece] = deque()
         self._is_closed = self._is_running = False
+        self.rechecks_model = True  # A loop that leaves the model alone between pieces may turn this off, for speed.
 
         self.texts = ["" for _ in self.sequences]
         self.token_ids = [sequence.token_ids for sequence in self.sequences]
@@ -48,9 +50,12 @@ class Generation:
     def __iter__(self) -> Self:
         return self
 
+    @with_standard_defaults
     def __next__(self) -> Piece:
         self._is_running = True
         try:
+            if self.rechecks_model and not self._pieces:
+                self._engine.recheck()
             while not self._pieces and not self._is_closed and self._engine.is_busy:
                 self._step()
         except BaseException:  # An interrupted step may be half done, so no cache is kept.
@@ -112,6 +117,7 @@ class Generation:
                 logger.warning(message, len(sequence.token_ids), sequence.request.context)
 
 
+@with_standard_defaults
 def stream(
     model: AnyModel,
     prompts: Prompt | Iterable[Prompt],
@@ -153,6 +159,7 @@ def generate(
 def generate(model: AnyModel, prompts: Any, *, budget: float | None = None, **options: Any) -> str | list[str]:
     """The continuation of a prompt, or a list if there are several prompts or choices. The options are `stream`'s."""
     generation = stream(model, prompts, budget=budget, **options)
+    generation.rechecks_model = False
     deque(generation, maxlen=0)
     return generation.texts[0] if _is_one_prompt(prompts) and len(generation.texts) == 1 else generation.texts
 

@@ -17,12 +17,19 @@ class TarryCache(transformers.Cache):
         super().__init__(layers=[])
         self.slots = slots
         self.columns = 0  # the length of the input so far, including padding
+        # For each row, how far the caller's position_ids have been from its count of tokens, and of columns.
+        self.position_offsets: dict[int, tuple[set[int], set[int]]] = {}
+
+    @property
+    def token_counts(self) -> list[int]:
+        return (self.slots.lengths // self.slots.positions_per_token).tolist()
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.columns
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.slots = self.slots.select_rows(beam_idx)
+        self.slots, offsets = self.slots.select_rows(beam_idx), self.position_offsets
+        self.position_offsets = {new: offsets[old] for new, old in enumerate(beam_idx.tolist()) if old in offsets}
 
     batch_select_indices = reorder_cache
 
@@ -30,6 +37,7 @@ class TarryCache(transformers.Cache):
         self.reorder_cache(torch.arange(self.slots.rows).repeat_interleave(repeats))
 
     def reset(self) -> None:
+        self.position_offsets = {}
         self.slots, self.columns = Cache(self.slots.owner, self.slots.positions_per_token), 0
 
     def crop(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -12,27 +12,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
 
 from tarry.checkpoint import format
 from tarry.checkpoint.greedtok import MARK
 from tarry.checkpoint.hub import locate
-from tarry.checkpoint.loading import MODEL_FILES, load_decoder
+from tarry.checkpoint.loading import MODEL_FILES, describe_source, load_decoder
 from tarry.checkpoint.model import Model, as_decoder, untrained
 from tarry.checkpoint.tokenizer import GENERATION_CONFIG, Tokenizer
-from tarry.errors import TarryError
+from tarry.interop import arguments
+from tarry.interop.arguments import IGNORE_INDEX, OUTPUT_OPTIONS, refuse
 from tarry.interop.cache import TarryCache
 from tarry.interop.config import TarryConfig
 from tarry.model.core.trace import Cost, Measure
-from tarry.model.core.weights import storage_name
 
 logger = logging.getLogger(__name__)
 
-IGNORE_INDEX = -100  # A label with this value is not scored.
-
-# `from_pretrained` copies the first options to the config, passes the second to the hub, and ignores the third.
-CONFIG_OPTIONS = ("budget", "hold", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
+# `from_pretrained` copies the first options to the config, and passes the second to the hub.
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+CONFIG_OPTIONS = ("budget", "hold", "use_cache", *TOKEN_IDS, *OUTPUT_OPTIONS)
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
-IGNORED_OPTIONS = {"trust_remote_code", "low_cpu_mem_usage", "use_safetensors", "weights_only", "adapter_kwargs"}
 
 
 @dataclass
@@ -56,11 +55,12 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
         self._keys_to_ignore_on_save = {"head.weight"} if model.config.shape.tied else set()
         self.train(model.training)
         if (tokenizer := model.tokenizer) is not None:
-            config.bos_token_id = config.bos_token_id or next(iter(tokenizer.start_ids), None)
-            config.eos_token_id = tokenizer.end_id if config.eos_token_id is None else config.eos_token_id
-            self.generation_config.update(
-                eos_token_id=sorted(tokenizer.stop_ids) or None, pad_token_id=tokenizer.end_id
-            )
+            given = {name: value for name in TOKEN_IDS if (value := getattr(config, name)) is not None}
+            config.bos_token_id = given.get("bos_token_id", next(iter(tokenizer.start_ids), None))
+            config.eos_token_id = given.get("eos_token_id", tokenizer.end_id)
+            saved = GenerationConfig.from_dict(dict(tokenizer.generation_config)).to_diff_dict()
+            ids = {"eos_token_id": sorted(tokenizer.stop_ids) or None, "pad_token_id": tokenizer.end_id}
+            self._set_generation_defaults(saved | ids | given)
             if MARK in tokenizer.config:
                 logger.warning("transformers cannot encode text as GreedTok does; use model.tarry.tokenizer")
         model.depth.policy(config.budget, config.hold)  # This raises if the budget is out of reach.
@@ -75,22 +75,28 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **options: Any) -> Self:
         """Load any model that `tarry.load` can, with the same checks. It also takes `budget`, `hold` and `weights`."""
         config = options.pop("config", None)
+        adapter = options.pop("adapter_kwargs", None) or {}
+        if adapter_path := adapter.get("_adapter_model_path"):  # The Auto class has put the base in its place.
+            pretrained_model_name_or_path, options["revision"] = adapter_path, adapter.get("revision")
         folder = _locate_model(pretrained_model_name_or_path, options)
         config_values = {name: options.pop(name, getattr(config, name, None)) for name in CONFIG_OPTIONS}
         config_values = {name: value for name, value in config_values.items() if value is not None}
         settings = config.parsed().values() if isinstance(config, TarryConfig) else None
-        model = load_decoder(folder, "transformers", settings=settings, **_weights_and_device(options))
+        if adapter_path and settings == describe_source(folder).config.values():
+            settings = None  # The base's settings would tie a head that the adapter unties.
+        model = load_decoder(folder, "transformers", settings=settings, **arguments.weights_and_device(options))
         wrapped = cls.wrap(model, name_or_path=str(pretrained_model_name_or_path), **config_values)
-        if (folder / GENERATION_CONFIG).is_file():
-            wrapped.generation_config.update(**GenerationConfig.from_pretrained(folder).to_diff_dict())
-        token_ids = {name: value for name, value in config_values.items() if name.endswith("token_id")}
-        wrapped.generation_config.update(**token_ids)
+        saved = (
+            GenerationConfig.from_pretrained(folder).to_diff_dict() if (folder / GENERATION_CONFIG).is_file() else {}
+        )
+        wrapped._set_generation_defaults(saved | {name: x for name, x in config_values.items() if name in TOKEN_IDS})
         return wrapped
 
     def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **options: Any) -> None:
         """Save in Tarry's format, which both libraries load. The config's budget becomes the saved model's default."""
-        if options.get("push_to_hub"):
-            _refuse("push_to_hub while saving", "save, and then upload the folder")
+        if self._hf_peft_config_loaded:  # transformers saves only the adapter.
+            return super().save_pretrained(save_directory, is_main_process, **options)
+        arguments.check_saving_options(self.tarry, options)
         if not is_main_process:
             return
         model, folder = self.tarry, Path(save_directory)
@@ -112,6 +118,11 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Generate in eval mode, so that routing is causal even though Trainer leaves a model in training mode."""
+        if kwargs.get("cache_implementation") == "paged":
+            refuse("the paged cache", "leave cache_implementation out")
+        scale = kwargs.get("guidance_scale", (kwargs.get("generation_config") or self.generation_config).guidance_scale)
+        if scale not in (None, 1) and any(kwargs.get(name) is not None for name in ("budget", "hold")):
+            refuse("guidance_scale with a call's budget or hold", "set them in model.config")
         was_training = self.training
         try:
             return GenerationMixin.generate(self.eval(), *args, **kwargs)
@@ -138,10 +149,23 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
         hold: bool | None = None,
         seed: int | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        position_ids: Tensor | None = None,  # Trainer removes the columns that are not named here.
         **options: Any,
     ) -> Any:
         """Routing is causal, except in training mode without a budget or a cache, where it is as in `tarry.train`."""
-        cache = options.pop("past_key_values", cache)
+        cache = _one_cache(cache, options.pop("past_key_values", None))
+        options |= {
+            name: getattr(self.config, name, None)
+            for name in (*OUTPUT_OPTIONS, "is_causal")
+            if options.get(name) is None
+        }
+        arguments.check_forward_options(options)
+        if labels is not None and hasattr(self, "_loss_function"):
+            refuse("another loss_function", "compute the loss from the logits")
+        if input_ids is None:
+            refuse("a call without input_ids", "pass them")
+        if use_cache is None:  # A cache rules out top-k routing and activation checkpointing.
+            use_cache = self.config.use_cache and not self.training and labels is None
         is_training_pass = self.training and cache is None and not use_cache and budget is None and not hold
         if budget is None and not is_training_pass:
             budget = self.config.budget
@@ -151,7 +175,9 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
             seed = int(torch.randint(2**31, ())) if is_training_pass else 0
         if cache is None and use_cache:
             cache = TarryCache(self.tarry.new_cache())
-        input_ids, mask = _checked_inputs(input_ids, attention_mask, cache, options)
+        mask = arguments.mask_of_new_tokens(input_ids, attention_mask, cache)
+        if position_ids is not None:
+            arguments.check_positions(position_ids, input_ids, mask, cache)
 
         only_last = isinstance(logits_to_keep, int) and logits_to_keep == 1 and labels is None
         slots = None if cache is None else cache.slots
@@ -163,10 +189,10 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
             )
             loss = None
             if labels is not None:
-                loss = _loss(output.logits, labels, mask, output.auxiliary_loss, num_items_in_batch)
-            logits = output.logits[
-                :, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            ]
+                if (targets := options.get("shift_labels")) is None:
+                    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+                loss = _loss(output.logits, targets, mask, output.auxiliary_loss, num_items_in_batch)
+            logits = slice_logits_to_keep(output.logits, logits_to_keep)
         if cache is not None:
             cache.columns += input_ids.shape[1]
         if self.measures is not None and is_training_pass:
@@ -187,11 +213,25 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
     def init_weights(self) -> None:
         """The wrapped model is already loaded or initialised, so this does nothing."""
 
+    @property
+    def is_activation_checkpointing(self) -> bool:
+        return self.tarry.activation_checkpointing
+
     def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("every_n_layers") not in (None, 1) or kwargs.get("offload"):
+            refuse("checkpointing only some layers, or offloading", "leave every_n_layers and offload out")
         self.tarry.activation_checkpointing = True
 
     def activation_checkpointing_disable(self) -> None:
         self.tarry.activation_checkpointing = False
+
+    def _set_generation_defaults(self, values: dict[str, Any]) -> None:
+        """transformers refuses to save a flawed config only if the user has changed it."""
+        self.generation_config.update(**values)
+        self.generation_config._original_object_hash = hash(self.generation_config)
+
+    def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
+        """Positions follow from the mask and the cache."""
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -199,23 +239,26 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
 
     def _validate_generation_mode(self, mode: Any, generation_config: Any, *args: Any, **kwargs: Any) -> None:
         if (implementation := generation_config.cache_implementation) is not None:
-            _refuse(f"the {implementation} cache", "leave cache_implementation out")
+            refuse(f"the {implementation} cache", "leave cache_implementation out")
         if generation_config.is_assistant or mode == "assisted_generation":
-            _refuse("assisted decoding", "generate without it")
+            refuse("assisted decoding", "generate without it")
+        for name in ("budget", "hold"):
+            if getattr(generation_config, name, None) is not None:
+                refuse(f"{name} in a generation config", "pass it to generate, or set it in model.config")
         super()._validate_generation_mode(mode, generation_config, *args, **kwargs)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse("resizing the vocabulary", "pad with an existing token, such as EOS")
+        refuse("resizing the vocabulary", "pad with an existing token, such as EOS")
 
     def _replicate_for_data_parallel(self) -> NoReturn:
-        _refuse("nn.DataParallel", "start a process for each GPU with torchrun")
+        refuse("nn.DataParallel", "start a process for each GPU with torchrun")
 
 
 def _loss(
-    logits: Tensor, labels: Tensor, mask: Tensor | None, aux_loss: Tensor, num_items_in_batch: Tensor | int | None
+    logits: Tensor, targets: Tensor, mask: Tensor | None, aux_loss: Tensor, num_items_in_batch: Tensor | int | None
 ) -> Tensor:
     """The next-token loss plus the auxiliary loss. `num_items_in_batch` counts the targets of all micro-batches."""
-    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX).to(logits.device)
+    targets = targets.to(logits.device)
     if mask is not None:
         targets = targets.masked_fill(mask.to(logits.device) == 0, IGNORE_INDEX)
     num_targets = (targets != IGNORE_INDEX).sum()
@@ -224,25 +267,13 @@ def _loss(
     return (summed_loss + aux_loss * num_targets) / denominator
 
 
-def _checked_inputs(
-    input_ids: Tensor | None, mask: Tensor | None, cache: Any, options: dict[str, Any]
-) -> tuple[Tensor, Tensor | None]:
-    """Refuse unsupported inputs. Returns the ids, and the mask without the columns of cached tokens."""
-    if input_ids is None or options.get("inputs_embeds") is not None:
-        _refuse("inputs_embeds", "pass input_ids")
-    for name in ("output_attentions", "output_hidden_states"):
-        if options.get(name):
-            _refuse(f"{name}, since different tokens run different layers", "use tarry.inspect")
+def _one_cache(cache: Any, past_key_values: Any) -> TarryCache | None:
+    if cache is not None and past_key_values is not None:
+        refuse("both cache and past_key_values", "pass only cache")
+    cache = past_key_values if cache is None else cache
     if cache is not None and not isinstance(cache, TarryCache):
-        _refuse(f"a {type(cache).__name__}", "pass use_cache=True, and then the cache that is returned")
-    if mask is not None and mask.ndim != 2:
-        _refuse("an attention_mask that is not 2D", "pass one of shape [batch, time]")
-    mask = None if mask is None else mask[:, -input_ids.shape[1] :]
-    if (positions := options.get("position_ids")) is not None:
-        not_padding = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask.bool()
-        if ((positions.diff() != 1) & not_padding[:, 1:] & not_padding[:, :-1]).any():
-            _refuse("position_ids that restart, as in packed rows", "pad the rows instead")
-    return input_ids, mask
+        refuse(f"a {type(cache).__name__}", "pass use_cache=True, and then the cache that is returned")
+    return cache
 
 
 def _locate_model(source: str | Path, options: dict[str, Any]) -> Path:
@@ -251,24 +282,3 @@ def _locate_model(source: str | Path, options: dict[str, Any]) -> Path:
     hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     files = [Path(subfolder, name).as_posix() for name in MODEL_FILES]
     return locate(source, files, large=True, **hub_options) / subfolder
-
-
-def _weights_and_device(options: dict[str, Any]) -> dict[str, Any]:
-    """Translate the remaining options of `from_pretrained` for `tarry.load`, and refuse those that it cannot honour."""
-    dtype, legacy_dtype = options.pop("dtype", None), options.pop("torch_dtype", None)
-    weights, device_map = options.pop("weights", None), options.pop("device_map", None)
-    for name, value in options.items():
-        if value not in (None, False) and name not in IGNORED_OPTIONS and not name.startswith("_"):
-            _refuse(name, "pass weights='int8'" if "quant" in name or "bit" in name else "leave it out")
-    devices = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
-    if len(devices) != 1:
-        raise TarryError("a Tarry model runs on one device; give a device_map that names only one")
-    dtype = dtype or legacy_dtype
-    if weights is None and dtype not in (None, "auto"):
-        weights = storage_name(dtype)
-    (device,) = devices
-    return {"weights": weights, "device": torch.device(device) if isinstance(device, int) else device or "cpu"}
-
-
-def _refuse(feature: str, remedy: str) -> NoReturn:
-    raise TarryError(f"a Tarry model does not support {feature}; {remedy}")

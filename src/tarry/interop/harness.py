@@ -1,6 +1,7 @@
 """A back end for lm-evaluation-harness. It extends the harness's `hf` back end, so that scores are comparable."""
 
 import logging
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -48,16 +49,26 @@ class TarryLM(HFLM):
             device = "auto"
         loaded = pretrained if isinstance(pretrained, AnyModel) else load(pretrained, weights=weights, device=device)
         model = as_decoder(loaded, "the evaluation harness")
+        if weights not in (None, model.weights):
+            raise TarryError(f"this model is already in {model.weights}; load it with weights={weights!r}")
         self._tokenizer = model.require_tokenizer()
         self._total_cost = Cost()
         self._unpadded_lengths: dict[int, int] = {}  # by `_hash_without_padding` of an input
         with TemporaryDirectory() as folder:
             for name, content in self._tokenizer.files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_bytes(content)
-            tokenizer = AutoTokenizer.from_pretrained(folder)
+            bos = {} if options.get("add_bos_token") is None else {"add_bos_token": options["add_bos_token"]}
+            tokenizer = AutoTokenizer.from_pretrained(folder, **bos)
         wrapped = TarryForCausalLM.wrap(model, budget=budget, hold=hold)
         wrapped.register_forward_hook(self._add_cost, with_kwargs=True)
         super().__init__(wrapped, backend="causal", tokenizer=tokenizer, **options)
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness names its cached prompts by this."""
+        content = repr((sorted(self._tokenizer.files.items()), sorted(self.chat_template_args.items())))
+        return f"tarry-{sha256(content.encode()).hexdigest()[:16]}"
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness adds these entries to the `config` of its results."""
@@ -96,7 +107,7 @@ class TarryLM(HFLM):
     def _model_call(self, inps: Tensor) -> Tensor:
         lengths = [self._unpadded_lengths.get(_hash_without_padding(ids), len(ids)) for ids in inps.tolist()]
         mask = torch.arange(inps.shape[1], device=inps.device) < inps.new_tensor(lengths)[:, None]
-        return self.model(inps, mask).logits
+        return self.model(inps, mask, use_cache=False).logits
 
     def _detect_batch_size(self, *args: Any, **kwargs: Any) -> int:
         """The trial passes that find a batch size do not count towards the realised budget."""

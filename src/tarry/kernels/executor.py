@@ -252,5 +252,8 @@ def _run_thread(address: int) -> None:
 @entry_point
 def execute(address: int, threads: int) -> None:
     """Runs the frame at `address` from its instruction `at`: to the end, or to the first slot that lacks room."""
-    for _ in prange(threads):
+    if threads == 1:  # This needs no thread pool, which a forked process has lost.
         _run_thread(address)
+    else:
+        for _ in prange(threads):
+            _run_thread(address)

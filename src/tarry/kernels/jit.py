@@ -1,16 +1,20 @@
 """Compiles the kernels once, into a cache that is keyed by their source."""
 
+import _thread
 import hashlib
 import logging
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.serialize import dumps
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +43,43 @@ def kernel(*, reorder: bool = False, inline: bool = False) -> Callable[[Callable
     )
 
 
+@contextmanager
+def keep_interrupts() -> Iterator[None]:
+    """LLVM calls back into Python, and an exception in a callback or a finalizer is only printed."""
+    previous_hook, timers = sys.unraisablehook, []
+
+    def hook(report: Any) -> None:
+        if report.exc_type is not KeyboardInterrupt:
+            return previous_hook(report)
+        timers.append(threading.Timer(0.05, _thread.interrupt_main))
+        timers[-1].start()
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous_hook
+        if timers:
+            timers[-1].cancel()
+            raise KeyboardInterrupt
+
+
+class _Checksummed(CompileResultCacheImpl):  # type: ignore[misc]
+    """Damaged machine code would unpickle, and then crash LLVM."""
+
+    def reduce(self, result: Any) -> tuple[bytes, bytes]:
+        payload = dumps(super().reduce(result))
+        return hashlib.sha256(payload).digest(), payload
+
+    def rebuild(self, context: Any, stored: tuple[bytes, bytes]) -> Any:
+        checksum, payload = stored
+        return super().rebuild(context, pickle.loads(payload)) if hashlib.sha256(payload).digest() == checksum else None
+
+
 class _TolerantCache(FunctionCache):  # type: ignore[misc]
     """A damaged file or a full disk costs a compilation, and no more."""
+
+    _impl_class = _Checksummed
 
     def load_overload(self, *arguments: Any) -> Any:
         try:
@@ -53,7 +92,7 @@ class _TolerantCache(FunctionCache):  # type: ignore[misc]
         return None
 
     def save_overload(self, *arguments: Any) -> None:
-        with suppress(OSError, EOFError, UnpicklingError):
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
             super().save_overload(*arguments)
 
 

@@ -10,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tarry.kernels import process
 from tarry.kernels.attention import PARTIALS_BYTES, attention_workspace
 from tarry.kernels.executor import execute
 from tarry.kernels.formats import LINE, Storage
 from tarry.kernels.instructions import BLOCK, CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, KINDS, ONCE, QUEUE, Op
 from tarry.kernels.isa import InstructionSet, instruction_set
+from tarry.kernels.jit import keep_interrupts
 from tarry.kernels.linear import linear_workspace
 from tarry.kernels.simd.library import load_library
 
@@ -22,25 +24,29 @@ Indices = NDArray[np.int64]
 
 WORD = {name: field[1] // 8 for name, field in (FRAME.fields or {}).items()}  # each field's index in the frame
 
-# One launch at a time: Numba's fallback threading layer aborts the process if two threads enter it, and a
-# program's scratch memory is shared. A launch uses all cores anyway.
-LOCK = threading.RLock()
-
 _thread = threading.local()
 
 
-@cache
 def _start_thread_pool() -> None:
     threads = torch.get_num_threads()
     numba.get_num_threads()
     torch.set_num_threads(threads)  # If both use one OpenMP runtime, starting Numba's pool resets this.
 
 
+@cache
+def _compile() -> None:
+    process.install_hooks()
+    _start_thread_pool()
+    with keep_interrupts():
+        execute.compile((numba.int64, numba.int64))
+
+
 def _threads() -> int:
     """The executor uses as many threads as PyTorch, so that one setting governs both."""
+    if process.is_forked:
+        return 1
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if getattr(_thread, "count", None) != threads:
-        _start_thread_pool()
         numba.set_num_threads(threads)
         _thread.count = threads
     return threads
@@ -65,9 +71,10 @@ def _workspace_bytes(program: NDArray[np.void]) -> int:
 
 
 class Launcher:
-    """A program with the executor's working memory. Hold LOCK from filling in the tokens to reading the results."""
+    """A program with the executor's working memory. Hold the lock from filling in tokens to reading results."""
 
     def __init__(self, program: NDArray[np.void], groups: int, isa: InstructionSet) -> None:
+        _compile()
         self.program = program
         self.ids, self.row, self.position = np.zeros((3, CHUNK), np.int64)  # Tokens are packed row after row.
         self._members, self._sizes = np.zeros((groups, CHUNK), np.int64), np.zeros(groups, np.int64)
@@ -77,7 +84,9 @@ class Launcher:
         self._address = self._frame.ctypes.data
         workspace_bytes = _workspace_bytes(program)
         self._workspace = _aligned(numba.config.NUMBA_NUM_THREADS * workspace_bytes)
-        arrays = {"program": program, "members": self._members, "sizes": self._sizes, "library": load_library(isa)}
+        with keep_interrupts():
+            library = load_library(isa)
+        arrays = {"program": program, "members": self._members, "sizes": self._sizes, "library": library}
         arrays |= {"workspace": self._workspace, "blocks": self._blocks, "partials": _partials, "queues": _queues}
         for name, array in (arrays | {"ids": self.ids, "row": self.row, "position": self.position}).items():
             self._frame[name] = array.ctypes.data
@@ -128,7 +137,8 @@ def linear(x: Tensor, weight: Tensor, scales: Tensor | None = None, storage: int
     out, tokens = x.new_empty((*x.shape[:-1], outputs)), x.numel() // inputs
     width = isa.quantized_width(storage, outputs, inputs)
     quantized = x.new_empty(min(tokens, CHUNK), width)
-    with LOCK:
+    weight, scales = weight.detach(), None if scales is None else scales.detach()  # These keep the storages alive.
+    with process.LOCK:
         launcher = _single_layer(isa, inputs)
         quantize, step = launcher.program
         launcher.program["storage"], quantize["width"] = storage, width

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
-from typing import Any, Literal, cast
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from tarry.devices import send
+from tarry.devices import send, with_standard_defaults
 from tarry.errors import TarryError
 from tarry.kernels.formulas import uniform_hash
 from tarry.model.config import ModelConfig
@@ -62,6 +62,7 @@ class Decoder(nn.Module):
         self.activation_checkpointing = False
         self.native = NativeRunner()
 
+    @with_standard_defaults
     def forward(
         self,
         input_ids: Tensor,
@@ -93,7 +94,10 @@ class Decoder(nn.Module):
         if training and isinstance(seeds, Tensor):
             raise TarryError("top-k routing takes one seed for the batch; give one, or set routing='causal'")
 
-        with nullcontext() if cache is None else cache.transaction(self.config, rows):
+        with (
+            nullcontext() if cache is None else cache.lock,
+            nullcontext() if cache is None else cache.transaction(self.config, rows),
+        ):
             inputs = repeat_positions(input_ids, mask, positions)
             native = None if training or tap else self.native.run(self, *inputs, policy, cache, seeds)
             packed, trace = native or self.run_pytorch(*inputs, policy, cache, training, seeds, tap)
@@ -273,6 +277,11 @@ class Decoder(nn.Module):
                 part.observe(done, observed[part])
             part.after_step(done, total)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.native.drop_if_stale()
+        return self
+
     def _routes_by_top_k(self, routing: Routing | None, is_possible: bool) -> bool:
         if routing not in (None, "causal", "teacher"):
             raise TarryError(f"routing cannot be {routing!r}; choose causal or teacher")
@@ -291,6 +300,7 @@ def _blocks(config: ModelConfig, shape: Shape, pathways: Sequence[Pathway]) -> I
         yield Block(shape, layer, pathway, mixer(shape, mixer_settings, layer), ffn(ffn_shape, ffn_settings, layer))
 
 
+@with_standard_defaults
 @torch.no_grad()
 def calibrate(
     model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = None, *, progress: bool = False

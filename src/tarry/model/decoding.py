@@ -51,8 +51,8 @@ class CallRecord(NamedTuple):
 class DecodingBatch:
     """Call `prefill` with the prompts, and then `decode` for each token. `cache.rewind` takes tokens back.
 
-    After the first `decode` of a set of rows, native steps bypass `model.forward` and its checks. They do not notice a
-    module or a tensor that is replaced in the meantime.
+    After the first `decode` of a set of rows, native steps bypass `model.forward` and its checks. So call `recheck`
+    whenever code that may change the model has run.
     """
 
     def __init__(self, model: Decoder | PlainModule, rows: Sequence[RowOptions] = ()) -> None:
@@ -110,14 +110,20 @@ class DecodingBatch:
                 "give one id for each row, and add and remove rows through the batch"
             )
         if self._native_step is not None and len(ids) <= CHUNK:
-            with self._cache.transaction(self.model.config, len(each)):
-                logits, trace = self._native_step(ids, counts)
-            self.calls.append(CallRecord(trace, "native", self._token_cost * len(ids), each, each, self._previews))
-            return logits
+            with self._cache.lock, self._cache.transaction(self.model.config, len(each)):
+                result = self._native_step(ids, counts)
+            if result is not None:
+                logits, trace = result
+                self.calls.append(CallRecord(trace, "native", self._token_cost * len(ids), each, each, self._previews))
+                return logits
         remaining = iter(ids)
         logits = self.feed([[next(remaining) for _ in range(count)] for count in each], "all")
-        self._prepare_native_step()
+        self._previews = list(self.calls[-1].previews)
+        self._prepare_native_step(self.calls[-1].path == "native")
         return logits
+
+    def recheck(self) -> None:
+        self._prepare_native_step(self._native_step is not None)
 
     @torch.no_grad()
     def _forward(
@@ -132,17 +138,15 @@ class DecodingBatch:
         scores = output.logits.flatten(0, 1).float().cpu().numpy()
         return scores if logits == "last" or mask is None or mask.all() else scores[mask.numpy().ravel()]
 
-    def _prepare_native_step(self) -> None:
+    @torch.no_grad()
+    def _prepare_native_step(self, was_native: bool) -> None:
         """If the last call ran natively, later steps can run the same kernels with much less Python around them."""
-        model, last_call = self.model, self.calls[-1]
-        if not isinstance(model, Decoder):
-            return
-        if last_call.path == "native" and model.depth.positions_per_token == 1 and _can_bypass_forward(model):
+        model, self._native_step = self.model, None
+        if was_native and isinstance(model, Decoder) and _can_bypass_forward(model):
             budgets, holds, seeds = zip(*self.rows, strict=True)
             policy, seed = model.policy_for(len(self.rows), budgets, holds), model.seed_for(len(self.rows), seeds)
-            self._previews = list(last_call.previews)
             self._token_cost = Cost(1, full_macs=model.depth.full_macs) + model.head_cost(1, any(self._previews))
-            self._native_step = model.native.step_function(policy, self.cache, seed)
+            self._native_step = model.native.step_function(model, policy, self.cache, seed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_native_step": None}  # The step is bound to this batch's cache, and not to a copy.
@@ -151,4 +155,5 @@ class DecodingBatch:
 def _can_bypass_forward(model: Decoder) -> bool:
     """A hook or a wrapper expects to see every call."""
     is_original = getattr(model.forward, "__func__", None) is Decoder.forward
-    return is_original and not model._forward_hooks and not model._forward_pre_hooks
+    has_hooks = model._forward_hooks or model._forward_pre_hooks
+    return is_original and not has_hooks and model.depth.positions_per_token == 1

@@ -21,6 +21,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.checkpoint.conversion import sharing
 from tarry.checkpoint.loading import load_decoder
 from tarry.checkpoint.model import Model
@@ -63,7 +64,7 @@ class HybridSettings(Settings):
     """The new mixers' peak learning rate during alignment."""
     distil_rate: PositiveFloat = 1e-3
     """The new mixers' peak learning rate during distillation."""
-    convolution: int = Field(default=1, ge=1)
+    convolution: int = Field(default=1, ge=1, le=limits.WINDOW)
     """The kernel size of the new mixers' short convolutions; 1 is no convolution."""
     aligned: str | None = None
     """A hybrid of the same model, made with keep=0. Its mixers are reused, and alignment is skipped."""

@@ -86,6 +86,7 @@ class PredictiveRecipe(Recipe):
         if settings.steps:  # Tuning needs thresholds to route by, and a default budget below 1 to validate at.
             calibrate(model, *corpus.calibration_inputs(), progress=progress)
             model.default_budget = max(0.8, model.budget_range[0])
+            cast(Predictive, model.depth).keeps_thresholds = True
         return model
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths, TextSource
+from tarry.devices import with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow
 from tarry.model.depth.router import RouterDepth
@@ -53,6 +54,7 @@ class StoredResult:
     budgets: list[BudgetRow]
 
 
+@with_autograd
 def retrofit(
     model: str | Path,
     method: str | None = None,

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from tarry import limits
 from tarry.data.reading import ReadingSettings
 from tarry.training.settings import StepSettings
 
@@ -22,19 +23,19 @@ class RetrofitSettings(StepSettings, ReadingSettings):
     """A depth method, or prune or hybrid."""
     steps: NonNegativeInt = 0
     """Optimiser steps of tuning, which follows any fit."""
-    batch_size: PositiveInt = 4
+    batch_size: PositiveInt = Field(default=4, le=limits.EXAMPLES)
     """Sequences per tuning step, over all processes."""
     sequence_length: int | None = Field(default=None, ge=2)
     """Tokens per sequence; by default 256, or the model's context if that is less."""
     checkpoint_every: PositiveInt = 20
     """Steps between checkpoints."""
-    validation_tokens: PositiveInt = 4096
+    validation_tokens: PositiveInt = Field(default=4096, le=limits.TOKENS)
     """Held-out tokens on which the final table of budgets is measured."""
-    calibration_tokens: PositiveInt = 8192
+    calibration_tokens: PositiveInt = Field(default=8192, le=limits.TOKENS)
     """Other held-out tokens, which set the routers' thresholds or choose the layers of a hybrid."""
     fit_tokens: int = Field(default=16_384, ge=2, le=MAX_FIT_TOKENS)
     """Training tokens on which new modules are fitted by regression, or on which prune ranks the layers."""
-    sample_tokens: PositiveInt = 24_576
+    sample_tokens: PositiveInt = Field(default=24_576, le=limits.TOKENS)
     """Tokens of text that the model generates if no data is given."""
     too_long: Literal["skip", "cut"] = "cut"
     """Whether a conversation that does not fit is left out, or loses its end. Either is reported."""
@@ -44,7 +45,7 @@ class RetrofitSettings(StepSettings, ReadingSettings):
     """Whether tuning leaves the pretrained weights frozen, adapts them with LoRA, or trains them in full."""
     objective: Literal["distil", "lm"] = "distil"
     """The loss of tuning: the KL divergence from the base model, or the language-model loss."""
-    lora_rank: PositiveInt = 16
+    lora_rank: PositiveInt = Field(default=16, le=limits.LORA_RANK)
     """The rank of the LoRA adapters."""
     lora_alpha: PositiveFloat = 32.0
     """An adapter's output is scaled by lora_alpha / lora_rank."""

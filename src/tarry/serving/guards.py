@@ -26,14 +26,21 @@ class Access:
         self._app, self._settings, self._metrics = app, settings, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def count(status: int) -> None:
+            route = getattr(scope.get("route"), "path", "none")  # A client's own paths would be unbounded labels.
+            self._metrics.responses.labels(route, status).inc()
+
         async def count_and_send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                route = getattr(scope.get("route"), "path", "none")  # A client's own paths would be unbounded labels.
-                self._metrics.responses.labels(route, message["status"]).inc()
+                count(message["status"])
             await send(message)
 
         refusal = self._refusal(scope["path"], Headers(scope=scope))
-        await (error_response(refusal) if refusal else self._app)(scope, receive, count_and_send)
+        try:
+            await (error_response(refusal) if refusal else self._app)(scope, receive, count_and_send)
+        except Exception:  # FastAPI answers an unexpected error outside all middleware.
+            count(500)
+            raise
 
     def _refusal(self, path: str, headers: Headers) -> HttpError | None:
         """CORS would only hide the answer from a page. Browsers name their origin in every POST, so it is refused."""

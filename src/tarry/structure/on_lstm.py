@@ -76,7 +76,7 @@ class Layer(nn.Module):
     def __init__(self, inputs: int, units: int, chunk: int | None, weight_dropout: float) -> None:
         """Without `chunk` it is a plain LSTM."""
         super().__init__()
-        self.units, self.chunk, self.weight_dropout = units, chunk or 0, weight_dropout
+        self.units, self.chunk, self.weight_dropout = units, min(chunk or 0, units), weight_dropout
         self.levels = -(-units // chunk) if chunk else 0
         self.input = nn.Linear(inputs, 4 * units + 2 * self.levels)
         self.recurrent = nn.Linear(units, 4 * units + 2 * self.levels, bias=False)

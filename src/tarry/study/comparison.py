@@ -17,7 +17,7 @@ from tarry.checkpoint.model import AnyModel
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
 from tarry.data.tasks.task import Task
-from tarry.devices import choose_device
+from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError, first_line
 from tarry.evaluation.machine import describe_device
 from tarry.files import read_json, write_json
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 SETUP_SECONDS_PER_RUN = 3
 
 
+@with_autograd
 def compare(
     methods: str | Sequence[str] | None = None,
     *,
@@ -189,6 +190,7 @@ class Comparison:
                 baseline = candidates[0]
             row = self._describe(candidate) | {"learning_rate": seed_runs[0]["learning_rate"]}
             row |= summary.mean_over_seeds(seed_runs) | speed
+            row["kv_bytes_per_token"] += row["state_bytes"] / self.data_cache.get(candidate).training.row_length
             row["against"] = None if baseline is candidate else baseline.label
             rows.append(row)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.data.sources import Paths
+from tarry.devices import with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.rows import as_plain_text, batches, text_rows
 from tarry.model.core.cache import Site
@@ -68,6 +69,7 @@ def rank_correlation(x: Tensor, y: Tensor) -> float | None:
     return float(torch.corrcoef(torch.stack(ranks))[0, 1])
 
 
+@with_autograd
 @torch.no_grad()
 def diagnose(
     model: AnyModel,

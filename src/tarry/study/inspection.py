@@ -14,6 +14,7 @@ from tarry.checkpoint.model import AnyModel, as_decoder
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.chat_tokens import tokenize_conversation
 from tarry.data.conversations import Conversation, Record, conversation_fields, parse_conversation
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.escaping import escape_unprintable
 from tarry.evaluation.ensemble import check_samples
@@ -46,6 +47,7 @@ COLUMN_LABELS = {"value_gate": (", head {}", 0), "attention_to_pass": (" → {}"
 HIDDEN_SIGNALS = {"selected", "foreseen", "weight_gap"}
 
 
+@with_standard_defaults
 @torch.no_grad()
 def inspect(
     model: AnyModel,
@@ -60,8 +62,8 @@ def inspect(
 
     `text` may be a conversation, as a list of messages or as a record of a data file.
 
-    A map has labelled `rows`, usually one per layer, with one value for each token. For a stochastic model, `samples`
-    forward passes give a map of uncertainty too.
+    A map has labelled `rows`, usually one per layer, with one value for each token. The map of compute also has each
+    row's `full` cost. For a stochastic model, `samples` forward passes give a map of uncertainty too.
     """
     model = as_decoder(model, "inspect")
     tokenizer = model.require_tokenizer()
@@ -96,7 +98,7 @@ def inspect(
     is_deterministic = reseeded.hidden.equal(output.hidden)
     rows |= _prediction_rows(MonteCarlo(model, 1 if is_deterministic else samples, seed, budget, hold), ids)
 
-    maps = {
+    maps: dict[str, Any] = {
         name: {
             "title": TITLES.get(name, name.replace("_", " ").capitalize()),
             "sees_future": name in non_causal,
@@ -104,6 +106,10 @@ def inspect(
         }
         for name in sorted(rows, key=[*TITLES, *rows].index)
     }
+    unskipped = macs_per_token(model(batch, budget=1, seed=seed, routing="causal", **options).trace)
+    for site, label in zip(compute, rows["compute"], strict=True):
+        at_most = float(unskipped[site].max()) / model.depth.full_macs if site in unskipped else 0
+        maps["compute"].setdefault("full", {})[label] = max(at_most, float(compute[site].max()))
     tokens = _describe_tokens(ids, tokenizer)
     for token, total in zip(tokens, torch.stack(list(compute.values())).sum(0).tolist(), strict=True):
         token["compute"] = total

@@ -1,11 +1,12 @@
 """`tarry.save_inspection` writes an inspection as an HTML page, an image, CSV or JSON."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.escaping import escape_unprintable
 from tarry.files import json_bytes, make_folder, write_bytes
@@ -24,14 +25,25 @@ class HeatMap(NamedTuple):
     colours: list[list[tuple[str, str]]]  # the background colour and the text colour of each cell
 
     @staticmethod
-    def from_rows(rows: Iterable[Sequence[float | None]], from_zero: bool = False) -> "HeatMap":
+    def from_rows(rows: Iterable[Sequence[float | None]], is_share: bool = False) -> "HeatMap":
+        """A share's scale is from 0 to 1, or to more if routers cost extra."""
         values = np.array(list(rows), float)
         finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-        low, high = 0.0 if from_zero else float(finite.min()), float(finite.max())
+        low, high = (0.0, max(1.0, float(finite.max()))) if is_share else (float(finite.min()), float(finite.max()))
         if high - low <= 1e-6 * abs(high):  # such a narrow scale would make rounding errors look like a pattern
             low = min(0.0, low)
         normalised = ((values - low) / ((high - low) or 1)).tolist()
         return HeatMap(low, high, normalised, [plots.heat_colours(row) for row in normalised])
+
+
+def displayed_maps(inspection: Mapping[str, Any]) -> dict[str, Any]:
+    """Compute is shown as a share of each row's own full cost, so that a shade means the same in every row."""
+    compute = inspection["maps"]["compute"]
+    full = compute.get("full") or {label: max(row) for label, row in compute["rows"].items()}
+    rows = {label: [value / (full[label] or 1) for value in row] for label, row in compute["rows"].items()}
+    return inspection["maps"] | {
+        "compute": compute | {"rows": rows, "title": "Compute, as a share of each layer's full cost"}
+    }
 
 
 def display_text(text: str) -> str:
@@ -44,6 +56,7 @@ def check_suffix(path: Path) -> None:
         raise TarryError(f"cannot tell which format to write to {path}; end its name with one of {', '.join(SUFFIXES)}")
 
 
+@with_standard_defaults
 def save_inspection(inspection: dict[str, Any], path: str | Path) -> None:
     """Writes the result of `inspect` in the format that the suffix of `path` names.
 
@@ -59,22 +72,20 @@ def save_inspection(inspection: dict[str, Any], path: str | Path) -> None:
     elif file_format == "json":
         content = json_bytes(inspection)
     else:
-        compute, labels = inspection["maps"]["compute"], [token["label"] for token in inspection["tokens"]]
+        compute, labels = displayed_maps(inspection)["compute"], [token["label"] for token in inspection["tokens"]]
         content = plots.plot_heat_map(compute["rows"], labels, compute["title"], file_format)
     make_folder(path.parent)
     write_bytes(path, content)
 
 
 def _as_html(inspection: dict[str, Any]) -> bytes:
-    heat_maps = {
-        name: HeatMap.from_rows(token_map["rows"].values(), from_zero=name == "compute")
-        for name, token_map in inspection["maps"].items()
-    }
+    maps = displayed_maps(inspection)
+    heat_maps = {name: HeatMap.from_rows(each["rows"].values(), name == "compute") for name, each in maps.items()}
     return render_html(
         "inspection.html",
-        **inspection,
+        **inspection | {"maps": maps},
         heat_maps=heat_maps,
-        total_compute=HeatMap.from_rows([[token["compute"] for token in inspection["tokens"]]]),
+        total_compute=HeatMap.from_rows([[token["compute"] for token in inspection["tokens"]]], is_share=True),
         gradient=[background for background, _ in plots.heat_colours([0, 0.25, 0.5, 0.75, 1])],
         display_text=display_text,
     )

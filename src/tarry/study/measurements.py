@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import AnyModel, PlainModel
+from tarry.checkpoint.model import AnyModel, Model, PlainModel
 from tarry.data.tasks.task import Task
+from tarry.errors import TarryError
 from tarry.evaluation.evaluate import evaluate_task
 from tarry.evaluation.scoring import score_rows
 from tarry.evaluation.timing import Engine, TimedModel, time_in_turns, warm_up
@@ -22,6 +23,8 @@ GATE_CURVES = ("expected_gate", "unexpected_gate")
 
 def score_on_test(model: AnyModel, data: PreparedData) -> dict[str, Any]:
     """Scores the model at its default budget. `teacher_loss` is the loss under top-k routing, as in training."""
+    if isinstance(model, Model) and not all(type(part).__module__.startswith("tarry.") for part in model.parts()):
+        check_causality(model)
     if isinstance(data.test, Task):
         causal, top_k_loss = evaluate_task(model, data.test), None
     else:
@@ -29,6 +32,34 @@ def score_on_test(model: AnyModel, data: PreparedData) -> dict[str, Any]:
         top_k_loss = score_rows(model, data.test, routing="teacher").loss if causal.layers else causal.loss
     names = ("loss", "bits_per_byte", "accuracy", "budget_realised", "flops_per_token", "kv_bytes_per_token", "levels")
     return {name: getattr(causal, name) for name in names} | {"teacher_loss": top_k_loss}
+
+
+@torch.no_grad()
+def check_causality(model: Model) -> None:
+    """A plugin may read later tokens, and its loss would then look better than any that it could decode with."""
+    shape, generator = model.config.shape, torch.Generator().manual_seed(0)
+    length = min(64, shape.context)
+    first, second = torch.randint(shape.vocab_size, (2, 1, length), generator=generator)
+
+    def values(ids: Tensor, end: int) -> Tensor:
+        output = model(ids, logits="none", routing="causal")
+        scores = output.trace.signal("score").values()
+        return torch.cat([x[:, :end].flatten().float().nan_to_num() for x in (output.hidden, *scores)])
+
+    for cut in {1, length // 2, length - 1}:
+        before, after = values(first, cut), values(torch.cat([first[:, :cut], second[:, cut:]], 1), cut)
+        if before.shape == after.shape and not torch.allclose(before, after, atol=1e-3, rtol=1e-3):
+            raise TarryError("it is not causal: later tokens change its earlier results; run tarry.testing on it")
+
+
+def state_bytes(timed: Engine) -> int:
+    """What a sequence holds in recurrent states, whose size does not grow with its length."""
+    if not isinstance(timed, TimedModel):
+        return 0
+    if isinstance(timed.model, PlainModel):
+        return timed.batch.cache.allocated_bytes
+    slots = [slot for row in timed.batch.cache.row_list for slot in row.state_slots]
+    return sum(slot.state.nbytes for slot in slots if slot.kv is None)
 
 
 def read_training_log(folder: Path, tokens: int) -> dict[str, Any]:
@@ -74,7 +105,7 @@ class _Encoder(NamedTuple):
 
 
 def measure_speeds(models: Sequence[AnyModel], datasets: Sequence[PreparedData]) -> list[dict[str, Any]]:
-    """Returns each model's milliseconds per token at batch size 1. The models are timed in turns."""
+    """Returns each model's milliseconds per token at batch size 1, timed in turns, and its state's size."""
     length = max(2, min(data.training.row_length for data in datasets))
     decoded = min(MAX_DECODED_TOKENS, length // 2)
     context = length - decoded
@@ -92,6 +123,7 @@ def measure_speeds(models: Sequence[AnyModel], datasets: Sequence[PreparedData])
             "decode_ms": 1000 * statistics.median(seconds.decode) / decoded if isinstance(timed, TimedModel) else None,
             "prefill_ms": 1000 * statistics.median(seconds.prefill) / context,
             "path": timed.steps[-1].path if isinstance(timed, TimedModel) else "pytorch",
+            "state_bytes": state_bytes(timed),
         }
         for timed, seconds in zip(timed_models, time_in_turns(timed_models, positions, context), strict=True)
     ]

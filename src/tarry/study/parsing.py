@@ -7,6 +7,7 @@ from typing import Any
 
 from tarry.checkpoint.model import AnyModel
 from tarry.data.words import is_punctuation, split_sentences
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.escaping import escape_unprintable
 from tarry.evaluation.induction import induce, require_parser, task_of
@@ -17,6 +18,7 @@ DRAWING_SUFFIXES = (".svg", ".png", ".pdf")
 MAX_DRAWN_SENTENCES = 20
 
 
+@with_standard_defaults
 def parse(
     model: AnyModel, text: str, *, readout: str | None = None, out: str | Path | None = None
 ) -> list[dict[str, Any]]:

@@ -13,8 +13,9 @@ from functools import cached_property
 from itertools import product
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from tarry import limits
 from tarry.checkpoint.model import AnyConfig
 from tarry.checkpoint.networks import find_network
 from tarry.errors import TarryError
@@ -35,13 +36,13 @@ Match = Literal["shape", "parameters", "training-flops", "inference-flops"]
 class CompareSettings(Settings):
     methods: tuple[str, ...] = ()
     """The methods or named candidates to compare. The first is the baseline, to which the others are matched."""
-    seeds: PositiveInt = 3
+    seeds: PositiveInt = Field(default=3, le=limits.REPEATS)
     """The number of seeds with which each candidate is trained."""
     match: Match = "shape"
     """The quantity that is made equal to the baseline's, by changing each candidate's width."""
     learning_rates: tuple[PositiveFloat, ...] = ()
     """Each candidate tries these with its first seed, and keeps the one with the lowest validation loss."""
-    test_tokens: PositiveInt = 65_536
+    test_tokens: PositiveInt = Field(default=65_536, le=limits.TOKENS)
     """The number of tokens of the test text that are scored."""
 
     @field_validator("methods", "learning_rates", mode="before")

@@ -114,7 +114,7 @@ def plot_heat_map(
     size = 2.6 + column_width * len(tokens), margin + 0.2 * len(rows)
     with figure_axes(file := io.BytesIO(), size, file_format) as axes:
         values = np.array(list(rows.values()), float)
-        image = axes.imshow(values, HEAT_COLOUR_MAP, aspect="auto", interpolation="none", vmin=0)
+        image = axes.imshow(values, HEAT_COLOUR_MAP, aspect="auto", interpolation="none", vmin=0, vmax=1)
         axes.set_xticks(range(len(tokens)), tokens, family="monospace")
         for label in axes.get_xticklabels():
             label.set_rotation(90 if len(label.get_text()) > 1 else 0)

@@ -8,6 +8,7 @@ from typing import Any
 from tarry.checkpoint.loading import load_decoder
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
+from tarry.devices import with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.evaluate import evaluate
 from tarry.model.config import ModelConfig
@@ -21,6 +22,7 @@ HEAD_SIZE = 64
 SHAPE_SETTINGS = {"size", "width", "layers", "heads", "kv_heads", "ffn_width"}
 
 
+@with_autograd
 def sweep_sizes(
     data: Paths,
     *,

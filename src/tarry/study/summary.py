@@ -86,11 +86,15 @@ def add_verdicts(
             difference["verdict"] = "held-out texts differ"
         return difference
 
+    against_best = {row["entrant"]: compare_pair(row["entrant"], best["entrant"])["verdict"] for row in rows}
+    del against_best[best["entrant"]]
+    # The lowest mean is called best only if every other is clearly worse.
+    against_best[best["entrant"]] = next((verdict for verdict in against_best.values() if verdict != "worse"), "best")
     for row in rows:
         row |= compare_pair(row["entrant"], row["against"])
         if row["against"] not in runs:
             row["verdict"] = None
-        row["against_best"] = "best" if row is best else compare_pair(row["entrant"], best["entrant"])["verdict"]
+        row["against_best"] = against_best[row["entrant"]]
         row["frontiers"] = [
             cost for cost in known_costs(rows) if not any(_dominates(other, row, metric, cost) for other in rows)
         ]

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tarry.checkpoint.loading import load_decoder
 from tarry.model.core.cache import Cache
-from tarry.model.core.dispatch import use_kernels
+from tarry.model.core.dispatch import ObservingMode, use_kernels
 from tarry.model.core.trace import Cost
 from tarry.model.output import Output
 from tarry.testing.reference import MaskedDense
@@ -63,7 +62,7 @@ def _addresses(cache: Cache, row: int) -> list[int]:
     return [x.data_ptr() for x in (*states, *(x for buffer in buffers if len(buffer) for x in buffer.tensors))]
 
 
-class _Interrupt(TorchFunctionMode):
+class _Interrupt(ObservingMode):
     """Counts the operations on tensors, and raises KeyboardInterrupt at one of them."""
 
     def __init__(self, at: int | None = None) -> None:

@@ -54,7 +54,7 @@ class Subject:
         # A user's score may use operations that have no kernel, unless its router sets `must_run_natively`.
         is_required = all(part.must_run_natively for part in self.model.parts())
         if native and has_tokens and is_required:
-            assert output.path == "native", "the call fell back to PyTorch; the `tarry` logger says why at level INFO"
+            assert output.path == "native", "the call fell back to PyTorch; a warning of the `tarry` logger says why"
         assert native or output.path == "pytorch"
         return output
 

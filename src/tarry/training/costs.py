@@ -10,6 +10,7 @@ from tarry.checkpoint.model import AnyModel, Model
 from tarry.model.core.layers import matrices
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings, TrainSettings
+from tarry.training.shards import ROOT, units_of
 
 FORWARD_PASSES_PER_STEP = 3  # A step costs about three forward passes, because the backward pass costs two.
 
@@ -37,7 +38,9 @@ def weight_memory(model: AnyModel, settings: StepSettings, pretrained: bool, pro
         return {"weights": weight_bytes + adapter_bytes, "gradients": adapter_bytes, "optimizer": 2 * adapter_bytes}
     optimizer_bytes = Optimizer(model, settings, pretrained).state_bytes()
     if settings.parallel == "fsdp" and processes > 1:
-        # During a step, a process holds the full weights and gradients as well as its shard of them.
-        weight_bytes += weight_bytes // processes
+        # Beside its shards, a process holds the matrices outside the blocks, and up to two blocks.
+        sizes = {unit: sum(model.get_parameter(x).nbytes for x in names) for unit, names in units_of(model).items()}
+        sharded, root = sum(sizes.values()), sizes.pop(ROOT, 0)
+        weight_bytes += sharded // processes - sharded + root + sum(sorted(sizes.values())[-2:])
         optimizer_bytes //= processes
     return {"weights": weight_bytes, "gradients": weight_bytes, "optimizer": optimizer_bytes}

@@ -15,7 +15,7 @@ from tarry.checkpoint.loading import describe_source
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.tokenizing import TRAINERS
-from tarry.devices import choose_device
+from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.dispatch import use_kernels
@@ -45,6 +45,7 @@ class PassCost(NamedTuple):
     saved_bytes: int  # tensors that autograd saves for the backward pass
 
 
+@with_autograd
 def dry_run(
     method: str | None = None,
     *,

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ class RunFolder:
         for key in ("identity", "result"):
             if not isinstance(self.record.get(key, {}), dict):
                 raise TarryError(f"{path / RUN} is damaged (its {key} is no JSON object); restore it from a copy")
-        self._exit_stack: ExitStack | None = None  # `claim` sets it, and closes it when the run ends.
+        self._is_claimed = False
         self._tensorboard: TensorBoardLogger | None = None
 
     @staticmethod
@@ -70,7 +71,7 @@ class RunFolder:
                 raise TarryError(f"not every process sees {path}; choose a folder that all the machines share")
             folder = RunFolder(path, group)
             folder.record["identity"] = identity
-            folder._exit_stack = stack
+            folder._is_claimed = True
             yield folder
 
     @staticmethod
@@ -95,8 +96,11 @@ class RunFolder:
         finally:
             if not (path / RUN).exists():  # A run that fails before it writes its record leaves nothing behind.
                 for name in (TOKENS, SAMPLE, RUN_MARK):
-                    (path / name).unlink(missing_ok=True)
+                    with suppress(PermissionError):  # Windows cannot delete an open file.
+                        (path / name).unlink(missing_ok=True)
             lock.release()
+            if os.name == "nt" and (path / RUN).exists():  # There, releasing the lock removes its file.
+                (path / RUN_MARK).touch()
             for folder in new_folders:
                 with suppress(OSError):  # Only empty folders are removed.
                     folder.rmdir()
@@ -173,8 +177,8 @@ class RunFolder:
 
     def start_tensorboard(self) -> None:
         """Copy the metrics so far to TensorBoard, and log later ones there too. Inner folders do not log there."""
-        if self.group.is_rank_zero and self._exit_stack is not None:
-            self._tensorboard = self._exit_stack.enter_context(closing(TensorBoardLogger(self.path / TENSORBOARD)))
+        if self.group.is_rank_zero and self._is_claimed:
+            self._tensorboard = TensorBoardLogger(self.path / TENSORBOARD)
             for line in self.metrics():
                 self._tensorboard.log(line)
 
@@ -217,7 +221,8 @@ class RunFolder:
                 if path.is_dir():
                     shutil.rmtree(path)
                 else:
-                    path.unlink()
+                    with suppress(PermissionError):  # Windows keeps the mapped tokens until the command is repeated.
+                        path.unlink()
 
 
 def _as_flat_json(identity: Mapping[str, Any]) -> dict[str, Any]:

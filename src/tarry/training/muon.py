@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from tarry.devices import bfloat16_pays
-from tarry.training.shards import full_tensor, shard_like
+from tarry.training.shards import full_tensor, is_sharded, shard_like
 
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_ITERATIONS = 5
@@ -47,10 +47,10 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             weights_by_shape = defaultdict(list)  # Matrices of one shape are orthogonalised as one batch.
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    weights_by_shape[weight.shape].append(weight)
-            for (rows, columns), weights in weights_by_shape.items():
+            for index, weight in enumerate(group["params"]):
+                if weight.grad is not None:  # Sharded matrices go one by one, since each is gathered in full.
+                    weights_by_shape[*weight.shape, index * is_sharded(weight)].append(weight)
+            for (rows, columns, _), weights in weights_by_shape.items():
                 updates = torch.stack([full_tensor(self._nesterov(weight, group["momentum"])) for weight in weights])
                 updates = orthogonalise(updates, group["in_bfloat16"])
                 for weight, update in zip(weights, updates, strict=True):

@@ -17,7 +17,7 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.rows import Batch
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
-from tarry.devices import check_memory, choose_device
+from tarry.devices import capacity, check_memory, choose_device, with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow, budget_table
 from tarry.model.decoder import calibrate
@@ -66,6 +66,7 @@ class StoredResult:
     budgets: list[BudgetRow]
 
 
+@with_autograd
 def train(
     method: str | None = None,
     *,
@@ -132,10 +133,13 @@ def train(
             else:
                 save = partial(format.save, folder.path, model, tokenizer)
                 group.on_rank_zero(partial(save, weights=False))
-                model.to(device)
+                is_sharded = train_settings.parallel == "fsdp" and group.size > 1
+                if not is_sharded or 2 * sum(weight.nbytes for weight in model.parameters()) < capacity(device):
+                    model.to(device)
                 _init_from_data(model, base, training_data)
+                del base  # It shares the weights that FSDP would free.
                 state = partial(distinct_state, model)
-                trainer = Trainer(model, state, train_settings, training_data, folder, pretrained)
+                trainer = Trainer(model, state, train_settings, training_data, folder, pretrained, device=device)
                 trainer.run(progress)
             return {"folder": str(folder.path)} | group.on_rank_zero(partial(_finish, model, trainer, save, progress))
 

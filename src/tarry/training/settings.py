@@ -27,7 +27,7 @@ class DataSettings(ReadingSettings):
     """bytes; bpe, greedtok, greedtok-shortest or words (trained, with vocab_size tokens); a folder or hub name."""
     held_out: float = Field(default=0.05, gt=0, lt=1)
     """The fraction of the text that is held out for validation and calibration."""
-    held_out_stretches: PositiveInt = 16
+    held_out_stretches: PositiveInt = Field(default=16, le=limits.EXAMPLES)
     """The text is cut into this many equal parts, and the end of each is held out."""
 
 
@@ -36,7 +36,7 @@ class StepSettings(Settings):
 
     steps: PositiveInt = 500
     """The number of optimiser steps."""
-    batch_size: PositiveInt = 8
+    batch_size: PositiveInt = Field(default=8, le=limits.EXAMPLES)
     """Sequences per step, over all processes."""
     sequence_length: int | None = Field(default=None, ge=2)
     """Tokens per sequence; by default the model's context, and at most 512 for a pretrained model."""
@@ -72,7 +72,7 @@ class StepSettings(Settings):
     """Steps between lines of metrics.jsonl."""
     validate_every: NonNegativeInt = 100
     """Steps between validations; 0 validates only at the end."""
-    validation_tokens: PositiveInt = 16_384
+    validation_tokens: PositiveInt = Field(default=16_384, le=limits.TOKENS)
     """Held-out tokens for each validation. Calibration uses as many other held-out tokens."""
     checkpoint_every: PositiveInt = 100
     """Steps between checkpoints."""

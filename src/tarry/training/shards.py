@@ -3,9 +3,22 @@
 `torch.distributed.tensor` is slow to import, so a DTensor is recognised by its methods and not by its type.
 """
 
+from collections import defaultdict
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+ROOT = ""  # the unit of the matrices outside the blocks, which stays gathered during a pass
+
+
+def units_of(model: nn.Module) -> dict[str, list[str]]:
+    """The names of the matrices that FSDP shards, by unit. The weights of a unit must have one dtype."""
+    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    dtype, units = max(trainable.values(), key=Tensor.numel).dtype, defaultdict[str, list[str]](list)
+    for name, weight in trainable.items():
+        if weight.ndim > 1 and weight.dtype == dtype:
+            units[name.split(".")[1] if name.startswith("blocks.") else ROOT].append(name)
+    return units
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -1,23 +1,30 @@
 """Copy the lines of a run's metrics.jsonl to TensorBoard."""
 
 import shutil
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tarry.errors import require
+from tarry.errors import TarryError, require
+from tarry.files import make_folder
 
 SITE_KEYS = ("layer", "repeat", "step")  # In a layer's metrics, these keys say where in the model they were measured.
 
 
-def require_summary_writer() -> Any:
-    return require("torch.utils.tensorboard", "tensorboard", "to log for TensorBoard").SummaryWriter
+def require_tensorboard() -> None:
+    require("tensorboard", "tensorboard", "to log for TensorBoard")
 
 
 class TensorBoardLogger:
+    """It writes in the caller's thread. PyTorch's `SummaryWriter` has its own, which a full disk kills."""
+
     def __init__(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)  # Old logs may hold steps that a resumed run repeats.
-        self._writer = require_summary_writer()(str(folder), purge_step=0, flush_secs=10)
+        make_folder(folder)
+        self._path = folder / f"events.out.tfevents.{int(time.time())}.tarry"
+        self._write(file_version="brain.Event:2")
+        self._write(step=0, session_log={"status": "START"})  # A running TensorBoard then forgets the old steps.
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         phase = "validation" if "validation_loss" in metrics else "training"
@@ -27,9 +34,15 @@ class TensorBoardLogger:
         for layer in metrics.get("layers", ()):
             site = " ".join(f"{key} {layer[key]}" for key in SITE_KEYS if key in layer)
             values_by_tag |= {f"{phase} {name}/{site}": value for name, value in layer.items() if name not in SITE_KEYS}
-        for tag, value in values_by_tag.items():
-            if isinstance(value, int | float):
-                self._writer.add_scalar(tag, value, metrics["step"])
+        scalars = [{"tag": tag, "simple_value": x} for tag, x in values_by_tag.items() if isinstance(x, int | float)]
+        self._write(step=metrics["step"], summary={"value": scalars})
 
-    def close(self) -> None:
-        self._writer.close()
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        try:
+            with self._path.open("ab") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        except OSError as error:
+            raise TarryError(f"cannot write {self._path}: {error.strerror}") from error

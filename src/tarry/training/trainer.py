@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -33,7 +33,7 @@ from tarry.training.optimizer import Optimizer, rate_factor, trains_in_bfloat16
 from tarry.training.parallel import Parallelism, parallelise
 from tarry.training.process_group import ProcessGroup
 from tarry.training.settings import StepSettings
-from tarry.training.tensorboard import require_summary_writer
+from tarry.training.tensorboard import require_tensorboard
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +50,15 @@ class Trainer:
     pretrained: bool = True  # A pretrained model gets lower default learning rates, and AdamW.
     title: str = "training"  # the label of the progress bar
     is_frozen: bool = False  # whether only adapters train, so that the method's schedules and thresholds must stay
+    device: torch.device | None = None  # With FSDP, it may differ from where the model is before and after.
     kept_step: int | None = None  # With `keep_best`, `run` sets it.
 
     def run(self, progress: bool) -> None:
         """Train to the last step, starting from the folder's checkpoint if it has one."""
         settings, group, validate_every = self.settings, self.folder.group, self._validation_interval()
-        with closing(parallelise(group, cast(nn.Module, self.model), settings.parallel)) as self._parallelism:
-            steps_done = self._start_or_resume()
+        steps_done = self.folder.checkpoint.restore(self.checkpoint_state())
+        with parallelise(group, cast(nn.Module, self.model), settings.parallel, self.device) as self._parallelism:
+            self._start_or_resume(steps_done)
             with (
                 _deferred_interrupt() as interrupted,
                 progress_bar(self.title, settings.steps, show=progress, start=steps_done) as advance,
@@ -66,15 +68,16 @@ class Trainer:
                     loss = self._step(step)
                     advance(step, f"loss {loss:.3f}")
                     if validate_every and step % validate_every == 0 and step < settings.steps:
-                        group.on_rank_zero(partial(self._validate_and_keep, step))
+                        self._parallelism.on_rank_zero(partial(self._validate_and_keep, step))
                     should_stop = any(group.gather(interrupted.is_set()))
                     if should_stop or step % settings.checkpoint_every == 0 or step == settings.steps:
                         self._save_checkpoint(step)
                     if should_stop:
                         raise KeyboardInterrupt
+            del self._optimizer
+        self._parallelism = Parallelism(group)
         if any(group.gather(interrupted.is_set())):  # The signal came during the last checkpoint.
             raise KeyboardInterrupt
-        del self._parallelism, self._optimizer
         self.model.eval()
         if settings.keep_best:
             group.on_rank_zero(partial(self._validate_and_keep, settings.steps))
@@ -91,7 +94,7 @@ class Trainer:
     def _validate_and_keep(self, step: int) -> None:
         loss = self.validate(step)
         if self.settings.keep_best:
-            BestWeights(self.folder).offer(step, loss, self.checkpoint_state())
+            BestWeights(self.folder).offer(step, loss, self._parallelism.whole(self.checkpoint_state()))
 
     def validate(self, step: int) -> float:
         score = self.data.score(self.model, self.data.validation, None)
@@ -101,10 +104,8 @@ class Trainer:
         self.folder.log(step=step, **quality, budget_realised=score.budget_realised, layers=score.layers)
         return score.loss
 
-    def _start_or_resume(self) -> int:
-        """Build the optimiser, restore any checkpoint, and return the number of steps already done."""
-        with self._parallelism.full_weights():
-            steps_done = self.folder.checkpoint.restore(self.checkpoint_state())
+    def _start_or_resume(self, steps_done: int) -> None:
+        """Build the optimiser, and restore its state from any checkpoint."""
         self._optimizer = Optimizer(self.model, self.settings, self.pretrained, self._parallelism.shards)
         self.folder.group.on_every_rank(partial(self._optimizer.restore, self.folder.checkpoint.optimizer_state()))
         self.model.train()
@@ -115,7 +116,6 @@ class Trainer:
             logger.warning("resuming %s at step %d", self.folder.path, steps_done)
         else:
             self._save_checkpoint(0)
-        return steps_done
 
     def _step(self, step: int) -> float:
         """Take one optimiser step, and return its loss. `step` counts from 1, as in the logs."""
@@ -135,7 +135,7 @@ class Trainer:
         if not math.isfinite(sum(losses.values()) + gradient_norm):
             raise self._divergence_error("the loss or its gradient", step)
         self._optimizer.step(step_index)
-        with self._parallelism.full_weights():  # Under FSDP, this also gathers the weights for validation.
+        with self._parallelism.full_weights():
             if not self.is_frozen:
                 self.model.after_step(step, settings.steps, measures)
 
@@ -156,7 +156,7 @@ class Trainer:
         if step:
             # No loss has been computed since the last update, and even finite weights can overflow in a forward pass.
             row = self.data.validation[:1]
-            loss = self.folder.group.on_rank_zero(lambda: self.data.score(self.model, row, None).loss)
+            loss = self._parallelism.on_rank_zero(lambda: self.data.score(self.model, row, None).loss)
             if not math.isfinite(loss):
                 raise self._divergence_error("the loss", step)
         self.folder.checkpoint.save(step, self.checkpoint_state(), self._optimizer.state(), self._parallelism)
@@ -171,7 +171,7 @@ class Trainer:
 def check_can_train(settings: StepSettings, group: ProcessGroup) -> None:
     """Refuse settings that the loop would fail on, before anything is written."""
     if settings.tensorboard:
-        require_summary_writer()
+        require_tensorboard()
     if settings.batch_size < group.size:
         raise TarryError(
             f"a batch_size of {settings.batch_size} cannot be split among {group.size} processes; "
@@ -203,7 +203,8 @@ def accumulate_gradients(
 
     def weighted_loss(micro_batch: Tensor) -> Tensor:
         share, loss_share = len(micro_batch) / len(rows), loss_terms(micro_batch) / loss_terms(rows)
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=use_bfloat16):
+        # Inside another autocast, the cached casts of the weights would outlive the step.
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=use_bfloat16, cache_enabled=False):
             loss, output = objective(model, micro_batch.to(model.device), seed)
         local_losses["loss"] += loss.detach() * loss_share
         for name, aux_loss in output.trace.losses().items():

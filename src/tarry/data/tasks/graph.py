@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from tarry import limits
 from tarry.errors import TarryError
 from tarry.settings import Settings
 
@@ -24,9 +25,9 @@ End = tuple[int, bool]  # a relation, and whether its edge is outgoing
 class GraphSettings(Settings):
     entities: int = Field(default=1000, ge=20, le=100_000)
     relations: int = Field(default=10, ge=3, le=10_000)
-    rules: PositiveInt = 5
+    rules: PositiveInt = Field(default=5, le=limits.REPEATS)
     """The number of rules that imply edges."""
-    triples: int = Field(default=10_000, ge=10)
+    triples: int = Field(default=10_000, ge=10, le=limits.EXAMPLES)
     """The number of triples in the training set."""
     deducible: float = Field(default=0.5, ge=0, lt=1)
     """The share of training triples that follow from a rule."""

@@ -9,8 +9,9 @@ from functools import lru_cache
 from random import Random
 from typing import ClassVar, NamedTuple, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
+from tarry import limits
 from tarry.data.tasks.graph import Edges, GraphSettings, Rule, Triple, grow_graph
 from tarry.data.tasks.task import Example, Levels, Marking, Split, Task
 from tarry.errors import TarryError
@@ -75,7 +76,7 @@ class KnowledgeGraph(Task, GraphSettings):
     marking: ClassVar[Marking] = "choice"
 
     levels: Levels = (1,)
-    examples: PositiveInt = 1000
+    examples: PositiveInt = Field(default=1000, le=limits.EXAMPLES)
     """Questions in a test, if the graph has as many."""
 
     @model_validator(mode="after")

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
+from tarry import limits
 from tarry.errors import TarryError
 from tarry.settings import Settings
 
@@ -69,7 +70,7 @@ class Task(Settings):
 
     levels: Levels
     """The difficulties that training mixes evenly."""
-    examples: PositiveInt = 256
+    examples: PositiveInt = Field(default=256, le=limits.EXAMPLES)
     """Held-out examples for each level in a test."""
 
     def attempt(self, random: Random, level: int) -> Example | None:

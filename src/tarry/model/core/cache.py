@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, wraps
 from itertools import islice
 from numbers import Integral
 from types import TracebackType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from tarry.errors import TarryError
 from tarry.model.core.slots import Slot, StateSlot
 from tarry.model.core.tokens import Layout
 
+P = ParamSpec("P")
+R = TypeVar("R")
 S = TypeVar("S", bound=Slot)
 Rows = Sequence[int] | Tensor  # row numbers, or a boolean mask over the rows
 
@@ -67,6 +70,15 @@ class Row:
             self.state_slots.append(slot)
 
 
+def _locked(method: Callable[Concatenate[Cache, P], R]) -> Callable[Concatenate[Cache, P], R]:
+    @wraps(method)
+    def call(cache: Cache, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with cache.lock:
+            return method(cache, *args, **kwargs)
+
+    return call
+
+
 class Cache:
     """Made by `model.new_cache()` and filled in place. If it has no rows, a call gives it as many as the input has."""
 
@@ -76,6 +88,7 @@ class Cache:
         self.row_list: list[Row] = []
         self.binding: Any = None  # the addresses of the rows' bindings, while they are valid
         self._unfinished: Callable[[], None] | None = None
+        self.lock = threading.RLock()  # A call holds it, so that no other thread frees what the executor is reading.
 
     @property
     def rows(self) -> int:
@@ -99,6 +112,7 @@ class Cache:
         for row in self.row_list:
             yield from row.slots.items()
 
+    @_locked
     def add_rows(self, rows: int | Cache = 1) -> None:
         """Appends this many empty rows, or moves all the rows of another cache here. Nothing is copied."""
         self._finish()
@@ -106,29 +120,32 @@ class Cache:
             self._check_owner(rows.owner)
             if rows is self:
                 raise TarryError("a cache cannot take its own rows; add cache.clone() instead")
-            rows._finish()
-            added, rows.row_list, rows.binding = rows.row_list, [], None
+            added = rows.remove_rows(range(rows.rows)).row_list
         elif isinstance(rows, Integral) and rows >= 0:
             added = [Row() for _ in range(rows)]
         else:
             raise TarryError(f"cannot add {rows!r} rows; give a number from 0, or another cache")
         self.row_list, self.binding = self.row_list + added, None
 
+    @_locked
     def remove_rows(self, rows: Rows) -> Cache:
         """Moves these rows into a new cache, and returns it. The others keep their order. Nothing is copied."""
         removed = self._with_rows(list(dict.fromkeys(self._chosen(rows))))
         self.row_list, self.binding = [row for row in self.row_list if row not in removed.row_list], None
         return removed
 
+    @_locked
     def select_rows(self, rows: Rows) -> Cache:
         """A new cache with copies of these rows, which may repeat."""
         if not (chosen := self._chosen(rows)):
             raise TarryError(f"cannot select rows [] of a cache that has {self.rows}")
         return self._with_rows([row.copy() for row in chosen])
 
+    @_locked
     def clone(self) -> Cache:
         return self._with_rows([row.copy() for row in self._chosen(None)])
 
+    @_locked
     def prefix(self, tokens: int, in_place: bool) -> Cache:
         """The cache of each row's first tokens. It must not be recurrent."""
         length = tokens * self.positions_per_token
@@ -137,6 +154,7 @@ class Cache:
         self._finish(partial(_rewind_rows, dict.fromkeys(self._chosen(None), length)))
         return self
 
+    @_locked
     def mark(self, rows: Rows | None = None) -> None:
         """Lets `rewind` go back as far as here. Until the next mark, recurrent parts log the inputs of each token."""
         for row in self._chosen(rows):
@@ -147,6 +165,7 @@ class Cache:
                 slot.mark()
             row.mark = row.length
 
+    @_locked
     def unmark(self, rows: Rows | None = None) -> None:
         """Frees the checkpoints and logs that `mark` started."""
         for row in self._chosen(rows):
@@ -154,6 +173,7 @@ class Cache:
             for slot in row.state_slots:
                 slot.unmark()
 
+    @_locked
     def rewind(self, tokens: int | Sequence[int] | Tensor | None = None) -> None:
         """Forgets the last `tokens` tokens: one number, or one for each row. By default, marked rows go to the mark."""
         self._finish()
@@ -229,7 +249,10 @@ class Cache:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles a clone, because sending a tensor to another process moves its storage from under the executor."""
-        return vars(self.clone())
+        return vars(self.clone()) | {"lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.RLock())
 
 
 def _rewind_rows(lengths: dict[Row, int]) -> None:

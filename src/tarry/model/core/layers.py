@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tarry.errors import TarryError
 from tarry.model.core import products
-from tarry.model.core.dispatch import is_plain, kernels_allowed, primitive
+from tarry.model.core.dispatch import has_storage, is_plain, kernels_allowed, primitive
 from tarry.model.core.weights import FORMATS_BY_DTYPE, INT8, SCALES_TYPE, WeightFormat, dequantize, format_of
 
 INIT_STD = 0.02
@@ -48,6 +48,16 @@ def dense_weight(linear: nn.Linear, dtype: torch.dtype) -> Tensor:
     """The layer's weight, ready to multiply inputs of this type."""
     weight = linear.weight
     return dequantize(weight, getattr(linear, "scales", None), dtype) if _is_narrower(weight, dtype) else weight
+
+
+def is_readable_matrix(weight: Tensor, scales: Tensor | None, inputs: int | None = None) -> bool:
+    """Whether the kernels can read it without going past the end of its memory."""
+    if not (is_plain(weight, FORMATS_BY_DTYPE) and weight.ndim == 2 and weight.is_contiguous() and has_storage(weight)):
+        return False
+    if scales is not None and not (is_plain(scales, [SCALES_TYPE]) and scales.is_contiguous() and has_storage(scales)):
+        return False
+    scales_shape = None if scales is None else scales.shape
+    return inputs in (None, weight.shape[1]) and scales_shape == format_of(weight).scales_shape(weight.shape)
 
 
 def _is_narrower(weight: Tensor, dtype: torch.dtype) -> bool:
@@ -91,14 +101,7 @@ class Linear(_Matrix, nn.Linear):
             return replaced
         weight, scales = self.weight, self.scales
         narrower = _is_narrower(weight, input.dtype)
-        if (
-            kernels_allowed()
-            and input.shape[-1] == weight.shape[1]
-            and is_plain(input)
-            and is_plain(weight, FORMATS_BY_DTYPE)
-            and weight.is_contiguous()
-            and (scales is None or is_plain(scales, [SCALES_TYPE]))
-        ):
+        if kernels_allowed() and is_plain(input) and is_readable_matrix(weight, scales, input.shape[-1]):
             from tarry.kernels.launch import linear  # Importing Numba is slow, so it waits until now.
 
             output = linear(input, weight, scales, FORMATS_BY_DTYPE[weight.dtype].kernel)

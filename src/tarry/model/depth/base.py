@@ -124,7 +124,7 @@ class BudgetedDepth(Depth):
 
     @property
     def default_budget(self) -> float | None:
-        return self.thresholds.default_budget or self.fallback_budget
+        return (self.is_calibrated and self.thresholds.default_budget) or self.fallback_budget
 
     def set_default_budget(self, budget: float | None) -> None:
         self.policy(budget)  # This refuses a budget that a call would refuse.

@@ -46,9 +46,9 @@ KVByLayer = dict[int, list[Any]]  # for each layer of the core, the keys and val
 class LoopSettings(Settings):
     repeats: int = Field(default=3, gt=0, le=limits.LAYERS)
     """Passes through the core of repeated layers."""
-    layers_before: NonNegativeInt = 0
+    layers_before: NonNegativeInt = Field(default=0, le=limits.LAYERS)
     """Reserved layers that run once, before the core."""
-    layers_after: NonNegativeInt = 0
+    layers_after: NonNegativeInt = Field(default=0, le=limits.LAYERS)
     """Reserved layers that run once, after the core."""
     pass_norm: bool = False
     """Whether one shared LayerNorm follows every pass."""
@@ -57,9 +57,9 @@ class LoopSettings(Settings):
 
 
 class LnLoopSettings(LoopSettings):
-    layers_before: NonNegativeInt = 2
+    layers_before: NonNegativeInt = Field(default=2, le=limits.LAYERS)
     """Reserved layers that run once, before the core."""
-    layers_after: NonNegativeInt = 1
+    layers_after: NonNegativeInt = Field(default=1, le=limits.LAYERS)
     """Reserved layers that run once, after the core."""
     pass_norm: bool = True
     """Whether one shared LayerNorm follows every pass."""

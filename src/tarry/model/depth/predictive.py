@@ -26,7 +26,7 @@ from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.layers import Linear, gated
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
-from tarry.model.core.trace import linear_macs
+from tarry.model.core.trace import Trace, linear_macs
 from tarry.model.depth.base import BudgetedDepth, decide_below_full_budget, run_blocks
 from tarry.model.depth.router import ROUTERS, Router
 from tarry.model.depth.routing import Placement, RouterSettings
@@ -165,8 +165,10 @@ class SkippableStep(Part):
     def _add_losses(self, tokens: Tokens, score: Tensor, ctx: ForwardContext, block: Block) -> None:
         """In ordinary training, the stand-in learns the step's output, and the router the stand-in's relative error."""
         layout, x = tokens.layout, tokens.hidden.detach()
+        extra = Trace(ctx.trace.shape)  # The block's own losses have no gradient here, and would dilute the real ones.
         with torch.no_grad():
-            target = self.run_full(tokens, replace(ctx, counts_kv=False), block).hidden.float()
+            target = self.run_full(tokens, replace(ctx, trace=extra, counts_kv=False), block).hidden.float()
+        ctx.trace.costs += extra.costs
         error = (x + self.stand_in(x) - target).square().sum(-1) / target.square().sum(-1)
         ctx.add_cost("routing_macs", layout, self.stand_in_macs)
         ctx.add_aux_loss("stand_in", 1.0, layout, error)
@@ -183,6 +185,7 @@ class Predictive(BudgetedDepth):
     source = "Tarry"
     settings_type = PredictiveSettings
     fallback_budget = 1.0
+    keeps_thresholds = False  # Distillation sets this, because it routes by them. It calibrates again at its end.
 
     @classmethod
     def check(cls, shape: Shape, settings: PredictiveSettings) -> None:
@@ -221,4 +224,6 @@ class Predictive(BudgetedDepth):
         return self.thresholds.equal_thresholds(budgets, scores)
 
     def after_step(self, done: int, total: int) -> None:
-        """The thresholds are kept, because distillation routes by them. It calibrates again at its end."""
+        """The default budget stays, and applies again after calibration."""
+        if not self.keeps_thresholds:
+            self.thresholds.calibrated.fill_(False)

@@ -19,9 +19,10 @@ from typing import Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.model.core.block import FullPrecision, ParameterGroup, Part
 from tarry.model.core.context import Past
 from tarry.model.core.layers import Linear
@@ -37,7 +38,7 @@ INITIAL_RAW_BETAS = (-0.3, -0.6)  # β_ce and β_cu before their softplus, if th
 class SurpriseSettings(RoutedLayerSettings):
     predictor_factor: PositiveFloat = 1 / 16
     """Hidden size of the prior or transition network, as a share of the width."""
-    surprise_window: PositiveInt = 100
+    surprise_window: PositiveInt = Field(default=100, le=limits.WINDOW)
     """Tokens in the moving average that defines an unexpected change."""
     beta_schedule: Literal["cosine", "linear", "learned"] = "cosine"
     """How the gate's inverse temperatures rise."""

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tarry.devices import send
 from tarry.errors import TarryError
 from tarry.model.core.block import FullPrecision
 from tarry.model.core.cache import Cache, Site
@@ -71,7 +72,7 @@ class ThresholdTable(FullPrecision):
         table = self.table.cpu().numpy()  # This runs in every call, and NumPy has less overhead.
         row = max(0.0, float(budget) - self.lowest) / (self.ceiling - self.lowest) * (TABLE_ROWS - 1)
         below, above = table[int(row) : int(row) + 2, None]
-        return Policy(torch.from_numpy(below + (above - below) * (row % 1)).to(self.table.device), bool(hold))
+        return Policy(send(torch.from_numpy(below + (above - below) * (row % 1)), self.table.device), bool(hold))
 
     def check(self, budget: float) -> None:
         if not isinstance(budget, Real) or not min(1, self.lowest - 1e-9) <= budget <= 1:

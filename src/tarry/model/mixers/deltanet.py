@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.model.core.block import FullPrecision, ParameterGroup
 from tarry.model.core.cache import Cache, SlotKey, read_states, write_states
 from tarry.model.core.context import ForwardContext
@@ -45,7 +46,7 @@ BLOCK = 32
 
 
 class DeltaSettings(LayerSettings):
-    convolution: int = Field(default=4, ge=1)
+    convolution: int = Field(default=4, ge=1, le=limits.WINDOW)
     """Taps of the causal convolutions on queries, keys and values; 1 is none."""
     negative_eigenvalues: bool = False
     """Let β reach 2, so that a token can reflect the state. Parity and permutations need this."""

@@ -3,30 +3,34 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from tarry.kernels.instructions import SLOT
 from tarry.model.core.cache import Cache, Row, SlotKey
 from tarry.model.core.slots import Slot, StateSlot, TokenBuffer
 
-SlotMakers = Mapping[SlotKey, Callable[[], Slot]]  # the slots of a program, in the order of their numbers
+
+class SlotPlan:
+    """The slots of a program, in the order of their numbers."""
+
+    def __init__(self, makers: Mapping[SlotKey, Callable[[], Slot]]) -> None:
+        self.makers, self.forms = makers, [_form(make()) for make in makers.values()]
 
 
 class RowBinding:
-    def __init__(self, row: Row, makers: SlotMakers) -> None:
-        self.makers = makers
-        self.slots = [row.slot(key, make) for key, make in makers.items()]
+    def __init__(self, row: Row, plan: SlotPlan) -> None:
+        self.plan = plan
+        self.slots = [row.slot(key, make) for key, make in plan.makers.items()]
         self.table = np.array([_describe(slot) for slot in self.slots], SLOT)
         self.address: int = self.table.ctypes.data
-        stored = [slot.state for slot in self.slots if isinstance(slot, StateSlot)]
-        stored += [slot.kv.tensors[0] for slot in self.slots if slot.kv is not None]
-        self.is_readable = all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in stored)
+        self.is_readable = (
+            list(map(_form, self.slots)) == plan.forms
+        )  # The model may have changed since it filled them.
 
 
 class Binding:
-    def __init__(self, rows: list[RowBinding], makers: SlotMakers) -> None:
-        self.makers, self._rows = makers, rows
+    def __init__(self, rows: list[RowBinding], plan: SlotPlan) -> None:
+        self.plan, self._rows = plan, rows
         self._addresses = np.array([row.address for row in rows], np.int64)
         self.address: int = self._addresses.ctypes.data
 
@@ -37,17 +41,25 @@ class Binding:
                 row.table[slot] = _describe(row.slots[slot])
 
 
-def bind(cache: Cache, makers: SlotMakers) -> Binding | None:
+def bind(cache: Cache, plan: SlotPlan) -> Binding | None:
     """Returns None if the executor cannot read the cache."""
-    if cache.binding is None or cache.binding.makers is not makers:
+    if cache.binding is None or cache.binding.plan is not plan:
         cache.binding = None
         for row in cache.row_list:
-            if row.binding is None or row.binding.makers is not makers:
-                row.binding = RowBinding(row, makers)
+            if row.binding is None or row.binding.plan is not plan:
+                row.binding = RowBinding(row, plan)
             if not row.binding.is_readable:
                 return None
-        cache.binding = Binding([row.binding for row in cache.row_list], makers)
+        cache.binding = Binding([row.binding for row in cache.row_list], plan)
     return cache.binding
+
+
+def _form(slot: Slot) -> list[object]:
+    """All that the instructions assume of a slot."""
+    if slot.kv is not None:
+        return [type(slot), *((x.shape[1:], x.dtype, x.device) for x in slot.kv.tensors)]
+    assert isinstance(slot, StateSlot)
+    return [type(slot), slot.state.shape, slot.state.dtype, slot.state.device, slot.log_width]
 
 
 def _describe(slot: Slot) -> tuple[int, tuple[int, ...], tuple[int, ...]]:

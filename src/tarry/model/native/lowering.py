@@ -14,7 +14,8 @@ from torch import Tensor
 
 from tarry.kernels.formats import Storage, blocked_rows, lists_width
 from tarry.kernels.instructions import ONCE, Op
-from tarry.model.core.weights import SCALES_TYPE, format_of
+from tarry.model.core.layers import is_readable_matrix
+from tarry.model.core.weights import format_of
 from tarry.model.native.tape import Tape, Value, common_group, require
 
 Operand = Tensor | float
@@ -242,6 +243,7 @@ def lower_linear(
     per_token = tape.value(x).group != ONCE and tape.value(weight).group == ONCE
     require(per_token and x.ndim >= weight.ndim == 2, "a linear layer that is not applied to whole tokens")
     (outputs, inputs), value = weight.shape, tape.value(x)
+    require(x.shape[-1] == inputs, "a weight that does not fit its input")
     out = tape.new(result.shape[1:].numel(), value.group)
     storage = _storage(weight)
     for segment in range(value.width // inputs):
@@ -273,6 +275,7 @@ def lower_embedding(
 ) -> Value:
     group = tape.lookup(ids)
     require(isinstance(group, int), "an embedding of something other than the token")
+    require(options.get("max_norm") is None, "an embedding with max_norm")
     out = tape.new(weight.shape[1], group)
     tape.emit(
         Op.EMBED,
@@ -286,9 +289,7 @@ def lower_embedding(
 
 
 def _matrix(tape: Tape, weight: Tensor, scales: Tensor | None) -> dict[str, Value]:
-    require(
-        format_of(weight).is_quantized == (scales is not None and scales.dtype == SCALES_TYPE), "int8 in plain rows"
-    )
+    require(is_readable_matrix(weight, scales), "a matrix that is not stored as the kernels read it")
     return {"b": tape.value(weight)} | ({} if scales is None else {"c": tape.value(scales)})
 
 

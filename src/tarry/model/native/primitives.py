@@ -65,6 +65,7 @@ def _quantized_embedding(tape: Tape, ids: Tensor, weight: Tensor, scales: Tensor
 @records(halves.choose_halves)
 def _choose_halves(tape: Tape, x: Tensor, worth: Tensor, price: Tensor) -> tuple[Tensor, Tensor]:
     value, (reads, skipped) = tape.value(x), halves.choose_halves(x, worth, price)
+    require(worth.shape == (2, value.width), "a channel's worth that does not fit its input")
     out, count = tape.new(2 * value.width, value.group), tape.new(1, value.group)
     operands = {"out": out, "a": value, "b": tape.value(price), "c": tape.value(worth), "d": count}
     tape.emit(Op.CHOOSE_HALVES, out.group, out.width, operands, size=value.width)
@@ -83,6 +84,7 @@ def _previewed_logits(
     tape: Tape, x: Tensor, reads: Tensor, weight: Tensor, scales: Tensor | None, count: int
 ) -> Tensor:
     value, panels = tape.value(x), -(-len(weight) // PANEL)
+    require(reads.shape == (2, 2, value.width) and 0 < count <= panels, "a preview that does not fit the head")
     out, best, peaks = (tape.new(width, value.group) for width in (len(weight), panels, panels))
     first, rest = (tape.value(reads).part(start, 2 * value.width) for start in (0, 2 * value.width))
     emit_halves_linear(tape, out, value, first, weight, scales)

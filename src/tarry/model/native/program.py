@@ -11,21 +11,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from tarry.kernels import process
 from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, INSTRUCTION, Op
 from tarry.model.core.cache import Cache
 from tarry.model.core.context import ForwardContext, Seed
-from tarry.model.core.dispatch import use_kernels
+from tarry.model.core.dispatch import has_storage, use_kernels
 from tarry.model.core.policy import Policy
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
 from tarry.model.native.assembler import assemble, group_linear_layers
-from tarry.model.native.binding import bind
+from tarry.model.native.binding import SlotPlan, bind
 from tarry.model.native.recorder import Recorder
 from tarry.model.native.replay import ReplayedTrace, TraceColumns
 from tarry.model.native.tape import Tape, UnsupportedError, require
 
 # The ids, and how many each row has if that is not one -> every token's logits, and a trace.
-NativeStep = Callable[[list[int], list[int] | None], tuple[NDArray[np.float32], Trace]]
+# It gives None, and does nothing, if the weights or the cache may have moved.
+NativeStep = Callable[[list[int], list[int] | None], tuple[NDArray[np.float32], Trace] | None]
 
 EXAMPLE_TOKENS = 2  # With one token, an operation across tokens would look like one within a token.
 
@@ -51,11 +53,14 @@ class Recordable(Protocol):
 
 
 class Program:
+    """Its callers hold the lock, from checking that it is still valid until it returns."""
+
     def __init__(self, decoder: Recordable, policy: Policy) -> None:
         """It serves every policy with this one's flags. Raises UnsupportedError if an operation has no kernel."""
         tape = self._tape = Tape()  # The tape keeps alive the constants that the instructions point to.
         weights = [*chain(decoder.parameters(), decoder.buffers())]
         require(all(type(weight) in (Tensor, nn.Parameter) for weight in weights), "a subclass of Tensor")
+        require(all(map(has_storage, weights)), "a weight whose memory was freed")
         self._storages = [weight.untyped_storage() for weight in weights]
         for weight in weights:
             tape.share(weight)
@@ -81,15 +86,15 @@ class Program:
         self._hidden, self._position = scratch[:, : result.width], scratch[:, result.width]
         self._observed = scratch[:, result.width + 1 :][:, : self._columns.width]
 
-        from tarry.kernels.launch import LOCK, Launcher  # Importing Numba is slow, so it waits until now.
+        from tarry.kernels.launch import Launcher  # Importing Numba is slow, so it waits until now.
 
-        self._launcher, self._lock = Launcher(table, tape.groups, tape.isa), LOCK
+        self._launcher, self._slots = Launcher(table, tape.groups, tape.isa), SlotPlan(tape.slots)
 
     def run(
         self, input_ids: Tensor, mask: Tensor | None, policy: Policy, cache: Cache, seed: Seed
     ) -> tuple[Tensor, Trace] | None:
         """Returns the final hidden states [tokens, width] and the trace, or None if it cannot read the cache."""
-        if (binding := bind(cache, self._tape.slots)) is None:
+        if (binding := bind(cache, self._slots)) is None:
             return None
         # This is NumPy, because it has much less overhead than PyTorch on small arrays.
         (rows, time), ids = input_ids.shape, input_ids.numpy().ravel()
@@ -104,13 +109,12 @@ class Program:
         observed = np.empty((len(ids), self._columns.width), np.float32)
         for start in range(0, len(ids), CHUNK):  # Each chunk finds the earlier ones in the cache.
             chunk, size = slice(start, start + CHUNK), min(CHUNK, len(ids) - start)
-            with self._lock:
-                self._observed[:size] = 0
-                launcher.ids[:size], launcher.row[:size] = ids[chunk], row[chunk]
-                launcher.position[:size] = self._position[:size] = position[chunk]
-                launcher.set_rows(binding.address, *row_arrays)
-                launcher.run(size, self._length_without_head, binding.make_room)
-                hidden[chunk], observed[chunk] = self._hidden[:size], self._observed[:size]
+            self._observed[:size] = 0
+            launcher.ids[:size], launcher.row[:size] = ids[chunk], row[chunk]
+            launcher.position[:size] = self._position[:size] = position[chunk]
+            launcher.set_rows(binding.address, *row_arrays)
+            launcher.run(size, self._length_without_head, binding.make_room)
+            hidden[chunk], observed[chunk] = self._hidden[:size], self._observed[:size]
         cache.advance(counts)
         return torch.from_numpy(hidden), ReplayedTrace((rows, time), self._columns, observed, origin)
 
@@ -121,9 +125,8 @@ class Program:
         logits, launcher = hidden.new_empty(len(hidden), self._vocab_size), self._launcher
         for start in range(0, len(hidden), CHUNK):
             chunk = hidden[start : start + CHUNK].detach().numpy()
-            with self._lock:
-                self._hidden[: len(chunk)], self._words[self._logits_operands] = chunk, logits[start].data_ptr()
-                launcher.run(len(chunk), len(launcher.program), start=self._length_without_head)
+            self._hidden[: len(chunk)], self._words[self._logits_operands] = chunk, logits[start].data_ptr()
+            launcher.run(len(chunk), len(launcher.program), start=self._length_without_head)
         return logits
 
     def step_function(self, policy: Policy, cache: Cache, seed: Seed) -> NativeStep | None:
@@ -131,20 +134,21 @@ class Program:
 
         Reading the weights evicts everything from the processor's caches, so Python is ten times slower between steps.
         """
-        rows, launcher, makers = cache.rows, self._launcher, self._tape.slots
+        rows, launcher, moves = cache.rows, self._launcher, process.moves
         if not self._vocab_size or rows > CHUNK:
             return None
         numbers, ones, row_arrays = np.arange(rows), [1] * rows, _row_arrays(policy, seed)
 
-        def step(ids: list[int], counts: list[int] | None) -> tuple[NDArray[np.float32], Trace]:
+        def step(ids: list[int], counts: list[int] | None) -> tuple[NDArray[np.float32], Trace] | None:
             size, time, row, origin, position = len(ids), 1, numbers, numbers, cache.lengths
             if counts:
                 time, row = max(counts), numbers.repeat(counts)
                 column = np.array([column for count in counts for column in range(count)])
                 origin, position = row * time + column, position[row] + column
-            binding, logits = bind(cache, makers), np.empty((size, self._vocab_size), np.float32)
-            assert binding is not None
-            with self._lock:
+            logits = np.empty((size, self._vocab_size), np.float32)
+            with process.LOCK:
+                if process.moves != moves or (binding := bind(cache, self._slots)) is None:
+                    return None
                 observed = self._observed[:size]
                 observed[...] = 0
                 launcher.ids[:size], launcher.row[:size] = ids, row
@@ -176,6 +180,7 @@ def _record_head(tape: Tape, decoder: Recordable, policy: Policy, hidden: Tensor
         require(preview is None or policy.unrouted_rows == "none", "two heads")
         logits, last = tape.value(head(hidden)), tape.instructions[-1]
         require(last.op == Op.LINEAR and last.operands["out"] == logits, "more than a product")
+        require(logits.width == decoder.config.shape.vocab_size <= len(decoder.embedding.weight), "a resized head")
         words, fields = [], list(INSTRUCTION.names or ())
         for index, step in enumerate(tape.instructions[length:], length):
             for name in [name for name, value in step.operands.items() if value == logits]:

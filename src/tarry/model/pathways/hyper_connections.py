@@ -9,9 +9,10 @@ In the dynamic form, each token adds s * tanh(RMSNorm(H[i]) W) to the static m, 
 """
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from tarry import limits
 from tarry.model.core.block import MethodPart, ParameterGroup, Pathway, Stack, Step
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
@@ -26,7 +27,7 @@ DYNAMIC_SCALE = 0.01
 
 
 class HyperSettings(Settings):
-    streams: PositiveInt = 4
+    streams: PositiveInt = Field(default=4, le=limits.STREAMS)
     """Copies of the residual."""
     dynamic_connections: bool = True
     """Whether each token adjusts the weights."""

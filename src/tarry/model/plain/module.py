@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.kernels.formulas import uniform_hash
 from tarry.model.core.block import ParameterGroup
@@ -69,6 +70,7 @@ class PlainModule(nn.Module):
         self.config, self.network = config, network
         self._macs_per_token = network.macs_per_token()
 
+    @with_standard_defaults
     def forward(
         self,
         input_ids: Tensor,
