@@ -43,9 +43,10 @@ def test_a_frontier_has_the_candidates_that_none_dominates():
         }
         for name, (loss, flops, ms) in points.items()
     ]
-    summary.add_verdicts(rows, {name: runs(point[0], point[0]) for name, point in points.items()}, "loss")
+    results = {name: runs(point[0], point[0]) for name, point in points.items()}
+    summary.add_verdicts(rows, results, "loss")
     everywhere = list(summary.FRONTIER_COSTS)
     assert [row["frontiers"] for row in rows] == [everywhere, ["flops_per_token"], ["decode_ms"], everywhere]
     assert [row["against_best"] for row in rows] == ["within noise", "worse", "worse", "within noise"]
-    summary.add_verdicts(rows[:3], runs, "loss")
+    summary.add_verdicts(rows[:3], results, "loss")
     assert rows[0]["against_best"] == "best"

@@ -14,11 +14,10 @@ from tarry.model.depth import mod
 from tarry.testing import Subject
 from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
-from tarry.training.parallel import parallelise
 from tarry.training.process_group import SINGLE_PROCESS, join_process_group
 from tarry.training.settings import StepSettings
 from tarry.training.shards import full_tensor
-from tarry.training.trainer import accumulate_gradients
+from tarry.training.trainer import accumulate_gradients, parallelise
 
 METHODS = {
     "sdt": {"tied": True, "beta_schedule": "learned"},

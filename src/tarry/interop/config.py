@@ -36,6 +36,7 @@ class TarryConfig(PreTrainedConfig):
     pad_token_id: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
+        kwargs.pop("weights", None)  # As an attribute, it would swallow the argument of `from_pretrained`.
         shape = (self.settings or {}).get("model", {})
         mirrored = {alias: shape[name] for name, alias in TRANSFORMERS_NAMES.items() if name in shape}
         super().__post_init__(**kwargs | mirrored)

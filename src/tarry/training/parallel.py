@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from tarry.checkpoint.tensors import distinct_state
 from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
-from tarry.training.shards import units_of
 
 T = TypeVar("T")
 
@@ -92,28 +91,7 @@ class DDPParallelism(Parallelism):
         del self._ddp  # Deleting the wrapper removes its hooks.
 
 
-@contextmanager
-def parallelise(
-    group: ProcessGroup, model: nn.Module, strategy: str, device: torch.device | None = None
-) -> Iterator[Parallelism]:
-    """`strategy` is the setting `parallel`. FSDP can train on a `device` that could not hold the whole model."""
-    if group.size > 1:
-        _broadcast(model)
-    parallelism, succeeded = Parallelism(), False
-    if group.size > 1 and strategy == "fsdp" and units_of(model):
-        from tarry.training.fsdp import FSDPParallelism  # FSDP is slow to import.
-
-        parallelism = FSDPParallelism(group, model, device or next(model.parameters()).device)
-    elif group.size > 1:
-        parallelism = DDPParallelism(group, [weight for weight in model.parameters() if weight.requires_grad])
-    try:
-        yield parallelism
-        succeeded = True
-    finally:
-        parallelism.close(succeeded)
-
-
-def _broadcast(model: nn.Module) -> None:
+def broadcast_weights(model: nn.Module) -> None:
     """Weights that were fitted to data may round differently by device."""
     for tensor in distinct_state(model).values():
         dist.broadcast(tensor, 0)

@@ -30,9 +30,10 @@ from tarry.training.best import BestWeights
 from tarry.training.data import Objective, TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.optimizer import Optimizer, rate_factor, trains_in_bfloat16
-from tarry.training.parallel import Parallelism, parallelise
+from tarry.training.parallel import DDPParallelism, Parallelism, broadcast_weights
 from tarry.training.process_group import ProcessGroup
 from tarry.training.settings import StepSettings
+from tarry.training.shards import units_of
 from tarry.training.tensorboard import require_tensorboard
 
 logger = logging.getLogger(__name__)
@@ -258,3 +259,24 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def parallelise(
+    group: ProcessGroup, model: nn.Module, strategy: str, device: torch.device | None = None
+) -> Iterator[Parallelism]:
+    """`strategy` is the setting `parallel`. FSDP can train on a `device` that could not hold the whole model."""
+    if group.size > 1:
+        broadcast_weights(model)
+    parallelism, succeeded = Parallelism(), False
+    if group.size > 1 and strategy == "fsdp" and units_of(model):
+        from tarry.training.fsdp import FSDPParallelism  # FSDP is slow to import.
+
+        parallelism = FSDPParallelism(group, model, device or next(model.parameters()).device)
+    elif group.size > 1:
+        parallelism = DDPParallelism(group, [weight for weight in model.parameters() if weight.requires_grad])
+    try:
+        yield parallelism
+        succeeded = True
+    finally:
+        parallelism.close(succeeded)
