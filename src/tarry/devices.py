@@ -35,7 +35,7 @@ def with_standard_defaults(function: Callable[P, R]) -> Callable[P, R]:
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         dtype = torch.get_default_dtype()
-        if torch.compiler.is_compiling() or (dtype == torch.float32 and torch.get_default_device().type == "cpu"):
+        if torch.compiler.is_compiling() or (dtype == torch.float32 and torch.empty(0).is_cpu):
             return function(*args, **kwargs)
         try:
             torch.set_default_dtype(torch.float32)

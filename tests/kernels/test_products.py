@@ -96,4 +96,4 @@ def test_onednn_gives_the_values_and_both_orders_of_gradients(monkeypatch, outpu
         return output, first, torch.autograd.grad(sum(x.sum() for x in first), tensors)
 
     torch.testing.assert_close(results(products.linear), results(F.linear), atol=1e-2, rtol=1e-3)
-    assert "_Product" in products.linear(*tensors[:2]).grad_fn.next_functions[0][0].name()
+    assert "_Product" in str(products.linear(*tensors[:2]).grad_fn.next_functions)

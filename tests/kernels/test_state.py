@@ -299,6 +299,7 @@ def default_device(device):
         yield
     finally:
         torch.set_default_device(None)
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)  # PyTorch 2.9 later trips over a None here.
 
 
 MODES = {

@@ -55,7 +55,8 @@ def two_steps(model, rows, objective, group, settings):
             optimizer.step(step)
             with parallelism.full_weights():
                 model.after_step(step + 1, 2, measures)
-                model.blocks[0].mixer.query.weight.detach().mul_(0.9)  # A schedule may edit a matrix.
+                matrix = next(weight for weight in model.blocks[0].parameters() if weight.ndim > 1)
+                matrix.detach().mul_(0.9)  # A schedule may edit a matrix.
     return results, model.state_dict()
 
 
