@@ -180,7 +180,7 @@ class Benchmark:
             for prompt in tasks[name]:
                 options = {"budget": self.budget, "temperature": temperature, "max_new_tokens": 200}
                 pair = [tarry.stream(self.model, user(prompt), speculate=flag, **options) for flag in (False, True)]
-                plain, drafting = decode_in_turns(pair)
+                plain, drafting = decode_in_turns(pair, all)
                 assert pair[0].token_ids == pair[1].token_ids
                 ratios.append(plain / drafting)
                 counts.update(drafted=pair[1].sequences[0].drafted_tokens, right=pair[1].sequences[0].accepted_tokens)
@@ -208,7 +208,7 @@ class Benchmark:
             options = {"budget": self.budget, "seed": seed, "max_new_tokens": 200}
             free = tarry.stream(self.model, prompt, logit_bias=self.no_end, **options)
             held = tarry.stream(self.model, prompt, json_schema=PERSON, **options)
-            seconds = decode_in_turns([free, held])
+            seconds = decode_in_turns([free, held], any)
             tokens = [len(generation.token_ids[0]) - 1 for generation in (free, held)]
             ratios.append(tokens[1] / seconds[1] / (tokens[0] / seconds[0]))
             if held.endings == ["end"]:
@@ -276,12 +276,12 @@ def summary(values, digits=2):
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def decode_in_turns(generations):
-    """The seconds that each takes after its first piece. They take short turns, until the last has ended."""
+def decode_in_turns(generations, until):
+    """The seconds that each takes after its first piece. They take short turns, until any or all have ended."""
     seconds, goal = [0.0] * len(generations), 0
     for generation in generations:
         next(generation, None)
-    while not generations[-1].endings[0]:
+    while not until(generation.endings[0] for generation in generations):
         goal += TOKENS_PER_TURN
         for index, generation in enumerate(generations):
             start = time.perf_counter()
