@@ -22,11 +22,14 @@ COMPILING = "compiling the kernels for this processor, which takes up to a minut
 
 
 def cache_folder(pattern: str) -> Path:
-    """The name is a hash of all kernel files, because Numba checks a function's own file but not its callees'."""
+    """The name is a hash of all kernel files, because Numba checks a function's own file but not its callees'.
+
+    Numba's version is in it too, or two environments would overwrite each other's code.
+    """
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob(pattern)))
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     root = Path(numba.config.CACHE_DIR) if numba.config.CACHE_DIR else user_cache / "tarry" / "kernels"
-    return root / hashlib.sha256(sources).hexdigest()[:16]
+    return root / hashlib.sha256(sources + numba.__version__.encode()).hexdigest()[:16]
 
 
 CACHE_FOLDER = cache_folder("*.py")
