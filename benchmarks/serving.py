@@ -188,7 +188,7 @@ class Benchmark:
 
     def self_drafting(self):
         """Greedy decoding at budget 1, with no engine around it, which favours the drafts."""
-        prompts = [tarry.stream(self.model, user(question)).sequences[0].prompt for question in QUESTIONS]
+        prompts = [self.model.tokenizer.encode(text)[:32] for text in self.paragraphs[:6]]
         print_header("draft budget", *(f"speed-up, {length} drafted" for length in (1, 2, 3)))
         for budget in (0.5, 0.4, 0.3):
             cells = []

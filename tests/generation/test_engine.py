@@ -9,6 +9,7 @@ from tarry.generation.sampling import Sampling
 from tarry.generation.scheduler import Limits, RowSize
 from tarry.generation.sequence import Request
 from tarry.generation.speculation import DraftPrice, PromptLookup
+from tarry.model.core.slots import TokenBuffer
 from tarry.testing import Subject
 
 # With few letters, drafts are often right and often wrong.
@@ -183,6 +184,17 @@ def test_the_next_turn_reads_only_what_is_new(method, expected):
     model, cache = model_of(method), tarry.PrefixCache()
     _, text = reused(model, cache, "first prompt", budget=0.8)
     assert reused(model, cache, text + " second", budget=0.8)[0] == expected
+
+
+def test_a_short_next_turn_does_not_copy_the_cache_before_its_first_token(monkeypatch):
+    model, cache, copies = model_of("dense"), tarry.PrefixCache(), []
+    _, text = reused(model, cache, "x" * 80, max_new_tokens=1)
+    reallocate = TokenBuffer._reallocate
+    monkeypatch.setattr(TokenBuffer, "_reallocate", lambda x, size: (copies.append(len(x)), reallocate(x, size)))
+    generation = tarry.stream(model, text + "eight...", prefix_cache=cache, **LETTERS | {"max_new_tokens": 3})
+    next(generation)
+    assert generation.sequences[0].reused_tokens == 80
+    assert not any(copies)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from tarry.model.decoder import Decoder
 from tarry.model.decoding import Logits
 
 MOST_UNFED = 2 * LONGEST_DRAFT  # A sequence with more tokens to catch up on is read as a prompt is.
+ROOM_FOR_NEXT_TURN = 1 / 8  # Growing a cache copies it, so that is done after an answer and not before the next.
 
 Kind = tuple[bool, bool]  # whether rows are at budget 1, and whether they hold their budget
 
@@ -210,6 +211,7 @@ class Engine:
             cache.prefix(length, in_place=True)
         if isinstance(self.model, Decoder):
             cache.unmark()
+            cache.make_room(ROOM_FOR_NEXT_TURN)
         ids = np.array([*sequence.prompt, *sequence.token_ids][:length])
         prompt_length = min(length, len(sequence.prompt))
         assert self.prefix_cache is not None

@@ -155,6 +155,14 @@ class Cache:
         return self
 
     @_locked
+    def make_room(self, share: float) -> None:
+        """Makes room for this share of each row's keys and values again."""
+        for row in self._chosen(None):
+            row.binding = self.binding = None
+            for buffer in [slot.kv for slot in row.slots.values() if slot.kv is not None]:
+                buffer.reserve(int(share * len(buffer)))
+
+    @_locked
     def mark(self, rows: Rows | None = None) -> None:
         """Lets `rewind` go back as far as here. Until the next mark, recurrent parts log the inputs of each token."""
         for row in self._chosen(rows):
