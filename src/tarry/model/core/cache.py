@@ -156,7 +156,7 @@ class Cache:
 
     @_locked
     def make_room(self, share: float) -> None:
-        """Makes room for this share of each row's keys and values again."""
+        """Grows each buffer of keys and values, if needed, so that it can take `share` times its length more."""
         for row in self._chosen(None):
             row.binding = self.binding = None
             for buffer in [slot.kv for slot in row.slots.values() if slot.kv is not None]:
