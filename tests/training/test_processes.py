@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -44,6 +45,24 @@ def test_gradients_and_steps_equal_those_of_one_process(tmp_path):
         outcomes = json.loads((tmp_path / f"{rank}-of-2.json").read_text())
         assert (outcomes.pop("blocks"), len(outcomes)) == ([1, 1], 20)
         assert {case: outcome for case, outcome in outcomes.items() if outcome != "equal"} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the names of threads from /proc")
+def test_no_thread_of_a_process_group_is_left_to_abort_the_shutdown(corpus, tmp_path):
+    script = f"""
+import atexit, os, pathlib
+gloo_runs = lambda: any("gloo" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
+report = pathlib.Path(__file__).with_name(os.environ["RANK"] + ".txt")
+atexit.register(lambda: report.write_text(f"{{after_training}}, then {{gloo_runs()}}"))
+import tarry
+tarry.train("dense", data={str(corpus)!r}, out={str(tmp_path / "run")!r}, **{SMALL_RUN})
+after_training = gloo_runs()
+"""
+    (tmp_path / "script.py").write_text(script)
+    run_to_completion(2, tmp_path / "script.py")
+    for rank in range(2):
+        assert (tmp_path / f"{rank}.txt").read_text() == "True, then False"
 
 
 def stop_after(steps, launch, folder, stop):

@@ -1,14 +1,15 @@
 """The processes that `torchrun` started for one run. Without `torchrun`, the group has a single process."""
 
 import atexit
+import importlib
 import logging
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,7 +34,7 @@ class ProcessGroup:
 
     rank: int = 0
     size: int = 1
-    torch_group: Any = None  # the `torch.distributed` group that carries the objects; None is the default group
+    torch_group: weakref.ref[Any] | None = None  # the group that carries the objects; None is the default group
 
     @property
     def is_rank_zero(self) -> bool:
@@ -44,7 +45,7 @@ class ProcessGroup:
         """Returns every process's value, in the order of their ranks."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.torch_group)
+            dist.all_gather_object(values, value, self.torch_group and self.torch_group())
         return values
 
     def on_every_rank(self, function: Callable[[], T]) -> list[T]:
@@ -87,11 +88,11 @@ def join_process_group(parallel: str, out: Path, device: str = "auto") -> Iterat
     if os.environ.get("RANK") == "0":
         logger.warning("joining %s processes; for each to train alone, set parallel=none", os.environ["WORLD_SIZE"])
     try:
-        folders = set(_world_group().gather(str(out)))
-        group = _world_group() if len(folders) == 1 else SINGLE_PROCESS
-        was_nonzero_rank = not group.is_rank_zero
-        _check_devices(group, choose_device(device))
-        yield group
+        with _world_group() as world:
+            group = world if len(set(world.gather(str(out)))) == 1 else SINGLE_PROCESS
+            was_nonzero_rank = not group.is_rank_zero
+            _check_devices(group, choose_device(device))
+            yield group
     except RuntimeError as error:
         if not PEER_LOST.search(str(error)):
             raise
@@ -108,9 +109,18 @@ def _check_devices(group: ProcessGroup, device: torch.device) -> None:
         raise TarryError("two processes would share a GPU; start one process per GPU, and leave device at auto")
 
 
-@cache
-def _world_group() -> ProcessGroup:
+@contextmanager
+def _world_group() -> Iterator[ProcessGroup]:
+    """Keeps no reference to PyTorch's groups, because a group's threads stop only when it is freed.
+
+    A thread that releases its last tensors while Python shuts down aborts the process.
+    """
     if not dist.is_initialized():
+        importlib.import_module("torch.distributed.nn")  # Imported later, it keeps the group as a default argument.
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return ProcessGroup(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=TIMEOUT))
+    torch_group = weakref.ref(dist.new_group(backend="gloo", timeout=TIMEOUT))
+    try:
+        yield ProcessGroup(dist.get_rank(), dist.get_world_size(), torch_group)
+    finally:
+        dist.destroy_process_group(torch_group())
