@@ -142,6 +142,8 @@ class Benchmark:
 
     def compare(self, title, cases, names):
         """A case is ids, and the index of the first that is scored. A name is a budget or a format."""
+        for kind in set(names) & set(FORMATS):
+            self.gguf(kind)  # Making a file takes a float32 copy, which may not fit beside the base.
         scorers, totals = cache(self.scorer), {name: torch.zeros(5, dtype=torch.float64) for name in names}
         for index, (ids, first) in enumerate(cases):
             base_logits = cache(partial(lambda ids: self.base()(ids[None, :-1]).logits[0], ids))

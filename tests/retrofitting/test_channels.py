@@ -105,6 +105,20 @@ def test_inspect_shows_each_layers_share_and_a_first_token_that_reads_everything
     assert list(shown["maps"]["compute"]["rows"]) == ["layer 0", "layer 1"]
 
 
+@pytest.mark.parametrize("kernels", [True, False])
+@torch.no_grad()
+def test_repeats_of_the_first_token_are_attention_sinks_too(model, kernels):
+    ids = torch.tensor([[7, 7, 7, 9, 7], [9, 7, 7, 7, 7]])
+    cache = model.new_cache()
+    with tarry.use_kernels(kernels):
+        steps = [model(column[:, None], budget=0.4 if t else 1, cache=cache) for t, column in enumerate(ids.T)]
+        whole, full = model(ids, budget=0.4), model(ids, budget=1)
+    expected = [[True, True, True, False, False], [True, False, False, False, False]]
+    assert [[step.row_costs[row].budget == 1 for step in steps] for row in range(2)] == expected
+    assert ((whole.hidden - full.hidden).abs().amax(-1) < 1e-2).tolist() == expected
+    assert (whole.path == "native", cache.is_recurrent) == (kernels, False)
+
+
 def test_hold_keeps_each_token_nearer_to_the_budget(model, prose):
     text = prose.read_text("utf-8")[:100]
     free, held = (

@@ -3,7 +3,7 @@
 Every token runs every block. But in each product y = W x, it reads the int8 weights of input channel i in full, at
 4 bits, or not at all:
 
-    read a half of channel i    if x_i² worth_i > price, or the token is a row's first
+    read a half of channel i    if x_i² worth_i > price, or the token is an attention sink
 
 x_i² worth_i estimates the KL divergence that leaving the half out would add, for each output that it has. One price
 holds for the whole model. `tarry.retrofit` fits the worth.
@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from tarry.errors import TarryError
 from tarry.kernels.formats import MAX_LISTED_INPUTS
+from tarry.model.core.attention import KVView, attend, write_kv
 from tarry.model.core.block import Block, FullPrecision, MethodPart
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.halves import choose_halves, halves_linear, whole_and_low
@@ -46,6 +47,7 @@ GROUPS = {
     "ffn_output": ("ffn.output",),
 }
 HOLD_LIMIT = 2.0  # Holding a budget changes the log of the price by at most this.
+COMPARED_CHANNELS = 16  # This many channels of their embeddings tell two tokens apart.
 
 # A float32's bits from this one up are its bin in a histogram, which has eight bins for each power of 2.
 BIN_SHIFT = 20
@@ -125,9 +127,12 @@ class Channels(BudgetedDepth):
         return {name: group for name, group in self.layers.named_modules() if isinstance(group, ChannelGroup)}
 
     def forward(self, tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> Tokens:
-        if ctx.training or ctx.policy.unrouted_rows == "all":
+        if ctx.training:
             return run_blocks(tokens, blocks, ctx)
-        tokens = tokens.with_state(skipped=tokens.layout.zeros())
+        history = _write_embeddings(tokens, ctx)  # A later call may route this row.
+        if ctx.policy.unrouted_rows == "all":
+            return run_blocks(tokens, blocks, ctx)
+        tokens = tokens.with_state(skipped=tokens.layout.zeros(), is_sink=_is_sink(tokens, history).float())
         for block in blocks:
             if block.layer == 0 or ctx.policy.holds:
                 tokens = tokens.with_state(price=self._price(tokens, block.layer, ctx))
@@ -145,8 +150,7 @@ class Channels(BudgetedDepth):
         if ctx.policy.holds:
             shortfall = (expected - tokens.state["skipped"]) * (expected >= 0)
             price = price * (gain * shortfall).clamp(-HOLD_LIMIT, HOLD_LIMIT).exp()
-        # A row's first token is the attention sink, so it gets a negative price and reads everything.
-        return torch.minimum(price, tokens.layout.position.float() * 1e30 - 1)
+        return torch.minimum(price, (1 - tokens.state["is_sink"]) * 1e30 - 1)  # A negative price reads everything.
 
     def _run_block(self, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tokens:
         groups = {linear: group for group in self._groups(block) for linear in group.linears}
@@ -214,6 +218,27 @@ class Channels(BudgetedDepth):
         slope_of_rest = (skipped_at(0.5) - skipped_at(-0.5))[:, ::-1].cumsum(1)[:, ::-1]
         columns = np.broadcast_arrays(np.exp(log_prices)[:, None], before, 1 / slope_of_rest.clip(1e-4))
         self.thresholds.fill(np.stack(columns, -1))
+
+
+def _compared(tokens: Tokens) -> Tensor:
+    return tokens.hidden[:, :COMPARED_CHANNELS].float().unflatten(-1, (1, -1))
+
+
+def _write_embeddings(tokens: Tokens, ctx: ForwardContext) -> KVView:
+    """They are cached as values and not as a running sum, so that a prefix of the cache stays valid."""
+    values = _compared(tokens)
+    ctx.add_cost("kv_bytes", tokens.layout, 2 * values.shape[-1] * values.element_size())
+    return write_kv(values, values, tokens.layout, ctx.cache, (ctx.site, "embeddings"))
+
+
+def _is_sink(tokens: Tokens, history: KVView) -> Tensor:
+    """[tokens] of bool, for a row's first token and for repeats that follow it, whose hidden states equal the first's.
+
+    A query of zeros gives the mean of the embeddings so far, and those tokens lie within 1% of it.
+    """
+    own = _compared(tokens)
+    gap = attend(0 * own, tokens.layout, (history,), 0)[0] - own
+    return gap.flatten(1).square().sum(-1) <= 1e-4 * own.flatten(1).square().sum(-1)
 
 
 def _groups_of(block: Block) -> nn.ModuleDict:
