@@ -9,54 +9,60 @@ import argparse
 import math
 import statistics
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
 from common import cached_json, print_header, print_row
-from torch import nn
 from torch.distributions import Normal
 
 import tarry
-from tarry.latent.avo import Chain, normal
+from tarry.latent.avo import Chain
 
-MODES, RADIUS, SCALE = 4, 3.0, 0.3
+MODES = 4
 ANGLES = 2 * math.pi * torch.arange(MODES) / MODES
-CENTRES = RADIUS * torch.stack([ANGLES.cos(), ANGLES.sin()], 1)
+MIXTURES = ((2.0, 0.4), (3.0, 0.3))  # the radius of the circle that the modes lie on, and their standard deviation
 KEPT_SHARE = 0.2 / MODES  # A mode is kept if it has a fifth of its true mass.
-TRANSITIONS, STEPS, BATCH = 5, 1500, 128
+TRANSITIONS, STEPS, BATCH, RATE = 5, 1000, 128, 3e-3
+FIRST_SEED = 10  # Lower seeds chose these settings.
 
 
-def log_mixture(z):
-    return Normal(CENTRES, SCALE).log_prob(z[:, None]).sum(2).logsumexp(1) - math.log(MODES)
-
-
-def fit_mixture(annealed_share, seed):
+def fit_mixture(radius, scale, annealed_share, seed):
     """Returns the modes that are kept, and the ELBO. The target is normalised, so the ELBO is at most 0."""
+    centres = radius * torch.stack([ANGLES.cos(), ANGLES.sin()], 1)
+
+    def log_mixture(z):
+        return Normal(centres, scale).log_prob(z[:, None]).sum(2).logsumexp(1) - math.log(MODES)
+
+    def start(samples):
+        """It is fixed, because one that the ELBO trains moves onto a mode and takes every annealed target along."""
+        return Normal(torch.zeros(samples, 2), 1.0)
+
     torch.manual_seed(seed)
-    chain, first = Chain(2, TRANSITIONS), nn.Parameter(torch.zeros(2, 1, 2))
-    optimizer = torch.optim.Adam([first, *chain.parameters()], 3e-3, fused=True)
+    chain = Chain(2, TRANSITIONS)
+    optimizer = torch.optim.Adam(chain.parameters(), RATE, fused=True)
     for step in range(STEPS):
-        optimizer.param_groups[0]["lr"] = 3e-3 * min(1, 2 * (1 - step / STEPS))
-        start = normal(*first.expand(-1, BATCH, -1))
+        optimizer.param_groups[0]["lr"] = RATE * min(1, 2 * (1 - step / STEPS))
         if float(torch.rand(())) < annealed_share:
-            objective = chain.annealed_objectives(start, log_mixture).sum(0)
+            objective = chain.annealed_objectives(start(BATCH), log_mixture).sum(0)
         else:
-            objective = chain.sample(start, log_mixture)[1]
+            objective = chain.sample(start(BATCH), log_mixture)[1]
         optimizer.zero_grad()
         (-objective.mean()).backward()
         optimizer.step()
     with torch.no_grad():
-        z, log_weights = chain.sample(normal(*first.expand(-1, 20_000, -1)), log_mixture)
-    shares = (torch.cdist(z, CENTRES) < 3 * SCALE).float().mean(0)
+        z, log_weights = chain.sample(start(20_000), log_mixture)
+    shares = (torch.cdist(z, centres) < 3 * scale).float().mean(0)
     return int((shares > KEPT_SHARE).sum()), float(log_weights.mean())
 
 
 def modes(arguments):
-    print_header("annealed batches", f"modes kept of {MODES}, by seed", "mean ELBO")
-    for share in (0, 0.2, 0.5):
-        paths = {seed: arguments.out / f"modes-{share}-{seed}.json" for seed in range(arguments.seeds)}
-        kept, elbos = zip(*(cached_json(paths[seed], partial(fit_mixture, share, seed)) for seed in paths), strict=True)
-        print_row(f"{share:.0%}", " ".join(map(str, kept)), f"{statistics.mean(elbos):.2f}")
+    print_header("radius, deviation", "annealed batches", f"modes kept of {MODES}, by seed", "mean ELBO")
+    for mixture, share in product(MIXTURES, (0, 0.2, 1)):
+        runs = [(*mixture, share, FIRST_SEED + index) for index in range(arguments.seeds)]
+        paths = [arguments.out / f"modes-{'-'.join(map(str, run))}.json" for run in runs]
+        kept, elbos = zip(*map(cached_json, paths, (partial(fit_mixture, *run) for run in runs)), strict=True)
+        print_row("{}, {}".format(*mixture), f"{share:.0%}", " ".join(map(str, kept)), f"{statistics.mean(elbos):.2f}")
 
 
 @torch.no_grad()

@@ -14,18 +14,16 @@ from pathlib import Path
 from common import cached_json, print_header, print_row
 
 import tarry
-from tarry.study.measurements import read_training_log
 
 LISTOPS, LOGIC = "task:listops,examples=400", "task:published-logic,examples=1000"
 
 
 def trained(arguments, name, method, data, test, **settings):
-    """Returns the run's test scores, with its parameters and minutes of training."""
+    """Returns the run's test scores, with its number of parameters."""
     folder = arguments.out / name
     result = tarry.train(method, data=data, out=folder, progress=True, **{"device": "cpu"} | settings)
     scores = cached_json(folder / "test.json", lambda: asdict(tarry.evaluate(tarry.load(folder, device="cpu"), test)))
-    minutes = read_training_log(folder, result["tokens"])["training_seconds"] / 60
-    return scores | {"cost": (f"{result['parameters']:,}", f"{minutes:.0f}")}
+    return scores | {"parameters": f"{result['parameters']:,}"}
 
 
 def split(arguments, name, suffix):
@@ -35,11 +33,11 @@ def split(arguments, name, suffix):
 def print_levels(runs):
     levels = next(iter(runs.values()))["levels"]
     names = [f"{'longer: ' * level['longer']}{level['level']}" for level in levels]
-    print_header("accuracy by level", "parameters", "minutes", *names, "F1")
+    print_header("accuracy by level", "parameters", *names, "F1")
     for name, run in runs.items():
         f1 = "" if run["f1"] is None else f"{run['f1']:.1f}"
-        print_row(name, *run["cost"], *(f"{100 * level['accuracy']:.1f}" for level in run["levels"]), f1)
-    print_row("majority", "", "", *(f"{100 * level['majority']:.1f}" for level in levels), "")
+        print_row(name, run["parameters"], *(f"{100 * level['accuracy']:.1f}" for level in run["levels"]), f1)
+    print_row("majority", "", *(f"{100 * level['majority']:.1f}" for level in levels), "")
     print_trees({name: run for name, run in runs.items() if run["parsing"]})
 
 
@@ -52,21 +50,25 @@ def print_trees(runs):
 
 
 def print_perplexities(runs):
-    print_header("model", "parameters", "minutes", "perplexity")
+    print_header("model", "parameters", "perplexity")
     for name, run in runs.items():
-        print_row(name, *run["cost"], f"{run['perplexity']:.1f}")
+        print_row(name, run["parameters"], f"{run['perplexity']:.1f}")
 
 
 def listops(arguments):
-    methods = ("ordered-memory", "lstm")
-    print_levels(
-        {x: trained(arguments, f"listops-{x}", x, LISTOPS, LISTOPS, steps=arguments.steps or 5000) for x in methods}
-    )
+    """Short lists come first, because they teach the operators at a fraction of the cost."""
+    runs, steps = {}, arguments.steps or 1500
+    for method in ("ordered-memory", "lstm"):
+        short = arguments.out / f"listops-short-{method}"
+        tarry.train(method, data=f"{LISTOPS},levels=1-2", out=short, steps=steps, device="cpu", progress=True)
+        later = {"start_from": short, "optimizer": "muon", "learning_rate": 0.004, "steps": steps}
+        runs[method] = trained(arguments, f"listops-{method}", method, LISTOPS, LISTOPS, **later)
+    print_levels(runs)
 
 
 def logic(arguments):
     methods = ("ordered-memory", "on-lstm", "lstm")
-    print_levels({x: trained(arguments, f"logic-{x}", x, LOGIC, LOGIC, steps=arguments.steps or 5000) for x in methods})
+    print_levels({x: trained(arguments, f"logic-{x}", x, LOGIC, LOGIC, steps=arguments.steps or 2500) for x in methods})
 
 
 def on_lstm(arguments):

@@ -107,7 +107,7 @@ class Lstm(Network):
     settings_type: ClassVar[type[Settings]] = LstmSettings
     is_encoder = True
     text_defaults: ClassVar = {"width": 128, "context": 64, "tokenizer": "words", "batch_size": 32}
-    task_defaults: ClassVar = {"width": 64, "context": 64, "batch_size": 64, "layers": 1} | {
+    task_defaults: ClassVar = {"width": 64, "context": 64, "batch_size": 128, "learning_rate": 0.01, "layers": 1} | {
         name: 0.0 for name in LstmSettings.model_fields if name.endswith(("_dropout", "_weight"))
     }
     paper_defaults: ClassVar = {"width": 400, "context": 70, "layers": 3, "input_dropout": 0.5, "hidden_dropout": 0.3}

@@ -100,7 +100,7 @@ class OrderedMemory(ConstituencyParser):
     source = "arXiv 1910.13466"
     settings_type = MemorySettings
     is_encoder = True
-    task_defaults: ClassVar = {"width": 64, "context": 64, "batch_size": 64}
+    task_defaults: ClassVar = {"width": 64, "context": 64, "batch_size": 128, "learning_rate": 0.01}
     paper_defaults: ClassVar = {"width": 128, "slots": 21, "dropout": 0.1, "batch_size": 128}
     spans = staticmethod(split_at_gaps)
 
