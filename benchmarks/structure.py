@@ -61,7 +61,7 @@ def listops(arguments):
     for method in ("ordered-memory", "lstm"):
         short = arguments.out / f"listops-short-{method}"
         tarry.train(method, data=f"{LISTOPS},levels=1-2", out=short, steps=steps, device="cpu", progress=True)
-        later = {"start_from": short, "optimizer": "muon", "learning_rate": 0.004, "steps": steps}
+        later = {"start_from": short, "optimizer": "muon", "learning_rate": 0.004, "steps": steps * 4 // 3}
         runs[method] = trained(arguments, f"listops-{method}", method, LISTOPS, LISTOPS, **later)
     print_levels(runs)
 
