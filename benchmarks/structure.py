@@ -57,11 +57,11 @@ def print_perplexities(runs):
 
 def listops(arguments):
     """Short lists come first, because they teach the operators at a fraction of the cost."""
-    runs, steps = {}, arguments.steps or 1500
+    runs, steps = {}, arguments.steps or 3000
     for method in ("ordered-memory", "lstm"):
         short = arguments.out / f"listops-short-{method}"
         tarry.train(method, data=f"{LISTOPS},levels=1-2", out=short, steps=steps, device="cpu", progress=True)
-        later = {"start_from": short, "optimizer": "muon", "learning_rate": 0.004, "steps": steps * 4 // 3}
+        later = {"start_from": short, "optimizer": "muon", "learning_rate": 0.004, "steps": steps // 2}
         runs[method] = trained(arguments, f"listops-{method}", method, LISTOPS, LISTOPS, **later)
     print_levels(runs)
 

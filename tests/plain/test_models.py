@@ -121,6 +121,20 @@ def test_generation_carries_the_state_and_a_prompt_continues_as_it_does_alone(me
     assert model(torch.tensor([prompt + new[:-1]])).logits[0, len(prompt) - 1 :].argmax(1).tolist() == new
 
 
+@pytest.mark.parametrize("task", [LISTOPS, "task:published-logic,pairs=20000,examples=8"])
+@pytest.mark.parametrize("method", ["lstm", "on-lstm", "ordered-memory", "som"])
+def test_it_trains_on_each_task_that_has_trees(method, task, tmp_path):
+    tarry.train(method, data=task, out=tmp_path, **RUN | {"steps": 1})
+    result = tarry.evaluate(tarry.load(tmp_path, device="cpu"), task)
+    assert result.loss > 0
+    assert (result.f1 is None) == (method == "lstm")
+
+
+def test_an_lstm_classifier_counts_the_multiply_adds_of_its_layers():
+    config = tarry.build("lstm", vocab_size=20, width=8, hidden_width=16, layers=1).config
+    assert untrained(config.changed({}, Inputs(task="listops")), None, 0).network.macs_per_token() == 4 * 16 * (8 + 16)
+
+
 def test_som_learns_the_trees_of_a_treebank(treebank, tmp_path):
     tarry.train("som", out=tmp_path, **options("som", treebank) | {"steps": 60, "slots": 4, "checkpoint_every": 60})
     result = tarry.evaluate(tarry.load(tmp_path), treebank / "trees.mrg", max_tokens=300)
@@ -245,7 +259,7 @@ def test_a_comparison_gives_all_the_same_tokens_and_matches_sizes(treebank, tmp_
 def test_classifiers_are_compared_without_a_decoding_time(cli, tmp_path):
     flags = ["--methods", "ordered-memory,lstm", "--data", LISTOPS, "--out", tmp_path, *as_flags(COMPARISON)]
     status, output, _ = cli("compare", *flags)
-    assert (status, "accuracy" in output, "decode" in output) == (0, True, False)
+    assert (status, "accuracy" in output, "decode" in output, "Failed" in output) == (0, True, False, False)
     assert "decoding" not in (tmp_path / "report.html").read_text()
 
 

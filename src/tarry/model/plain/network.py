@@ -102,7 +102,7 @@ class Network(nn.Module):
     task_defaults: ClassVar[Mapping[str, Any] | None] = None
     paper_defaults: ClassVar[Mapping[str, Any] | None] = None  # what `size=paper` changes
 
-    head: nn.Linear
+    head: nn.Linear  # A classifier's encoder may have none.
     output_width: int  # of an encoder's hidden states
     induces_trees = True  # A parser's baseline may not.
 
@@ -131,7 +131,7 @@ class Network(nn.Module):
 
     def macs_per_token(self) -> int:
         """The multiply-adds in linear layers other than the head, if each runs once for a token."""
-        layers = [x for x in self.modules() if not isinstance(x, nn.Embedding) and x is not self.head]
+        layers = [x for name, x in self.named_modules() if not isinstance(x, nn.Embedding) and name != "head"]
         return sum(weight.numel() for x in layers for weight in x.parameters(recurse=False) if weight.ndim == 2)
 
 
