@@ -74,9 +74,10 @@ def logic(arguments):
 def on_lstm(arguments):
     """The untrained model shows what the rule for reading trees gives by itself."""
     data, test = [split(arguments, "train", ".mrg"), *arguments.text], split(arguments, "test", ".mrg")
-    runs = {x: trained(arguments, x, x, data, test, steps=arguments.steps or 3000) for x in ("on-lstm", "lstm")}
+    shape, steps = {"width": 96, "hidden_width": 192}, arguments.steps or 2000
+    runs = {x: trained(arguments, x, x, data, test, steps=steps, vocab_size=4000, **shape) for x in ("on-lstm", "lstm")}
     print_perplexities(runs)
-    untrained = tarry.build("on-lstm", tokenizer=tarry.Tokenizer.load(arguments.out / "on-lstm"))
+    untrained = tarry.build("on-lstm", tokenizer=tarry.Tokenizer.load(arguments.out / "on-lstm"), **shape)
     print_trees({"on-lstm": runs["on-lstm"], "untrained": asdict(tarry.evaluate(untrained, test))})
 
 
@@ -90,8 +91,8 @@ def som(arguments):
 
 def udgn(arguments):
     data, test = [split(arguments, "train", ".conllu"), *arguments.text], split(arguments, "test", ".conllu")
-    steps = arguments.steps or 4000
-    runs = {x: trained(arguments, f"udgn-{x}", "udgn", data, test, graph=x, steps=steps) for x in ("parser", "uniform")}
+    settings = {"steps": arguments.steps or 6000, "vocab_size": 2000}
+    runs = {x: trained(arguments, f"udgn-{x}", "udgn", data, test, graph=x, **settings) for x in ("parser", "uniform")}
     print_perplexities(runs)
     print_trees({"udgn": runs["parser"]})
 

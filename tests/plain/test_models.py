@@ -135,6 +135,15 @@ def test_an_lstm_classifier_counts_the_multiply_adds_of_its_layers():
     assert untrained(config.changed({}, Inputs(task="listops")), None, 0).network.macs_per_token() == 4 * 16 * (8 + 16)
 
 
+def test_an_lstm_starts_at_the_frequencies_of_its_tokens(tmp_path):
+    (tmp_path / "text.txt").write_text("aaab" * 1000)
+    settings = RUN | {"steps": 1, "learning_rate": 1e-6, "tokenizer": "bytes"}
+    tarry.train("lstm", data=tmp_path / "text.txt", out=tmp_path / "run", **settings)
+    model = tarry.load(tmp_path / "run", device="cpu")
+    ids = model.tokenizer.encode("ab")
+    assert model(torch.tensor([ids])).logits[0, -1].softmax(0)[ids].tolist() == pytest.approx([0.75, 0.25], abs=0.02)
+
+
 def test_som_learns_the_trees_of_a_treebank(treebank, tmp_path):
     tarry.train("som", out=tmp_path, **options("som", treebank) | {"steps": 60, "slots": 4, "checkpoint_every": 60})
     result = tarry.evaluate(tarry.load(tmp_path), treebank / "trees.mrg", max_tokens=300)

@@ -127,6 +127,11 @@ class Lstm(Network):
             self.head = nn.Linear(width, config.shape.vocab_size)
             self.head.weight = self.embedding.weight
 
+    def init_from_data(self, ids: Tensor) -> None:
+        """The head's bias starts at the tokens' frequencies, which the layers would otherwise saturate to learn."""
+        counts = ids.bincount(minlength=self.head.out_features) + 0.5
+        self.head.bias.data.copy_((counts / counts.sum()).log())
+
     def initial_state(self, rows: int) -> State:
         return tuple(self.embedding.weight.new_zeros(rows, units) for units in self.sizes[1:] for _ in "hc")
 

@@ -97,8 +97,10 @@ class Udgn(DependencyParser):
     source = "ACL 2022"
     settings_type = UdgnSettings
     loss_kind = "masked"
-    text_defaults: ClassVar = {"width": 128, "context": 64, "tokenizer": "words", "batch_size": 64, "clip": 0.25}
+    text_defaults: ClassVar = {"width": 64, "context": 64, "tokenizer": "words", "batch_size": 64, "clip": 0.25}
+    text_defaults |= {"layers": 3, "dropout": 0.0, "attention_dropout": 0.0}  # A short run does not overfit.
     paper_defaults: ClassVar = {"width": 512, "layers": 8, "parser_layers": 3, "context": 128}
+    paper_defaults |= {"dropout": 0.2, "attention_dropout": 0.1}
 
     def __init__(self, config: PlainConfig) -> None:
         super().__init__(config)
