@@ -56,13 +56,16 @@ def print_perplexities(runs):
 
 
 def listops(arguments):
-    """Short lists come first, because they teach the operators at a fraction of the cost."""
+    """Short lists come first, because they teach the operators at a fraction of the cost.
+
+    They get a shallow stack, since with slots to spare the memory learns to put off sums, and keeps those wrong trees.
+    """
     runs, steps = {}, arguments.steps or 3000
-    for method in ("ordered-memory", "lstm"):
-        short = arguments.out / f"listops-short-{method}"
-        tarry.train(method, data=f"{LISTOPS},levels=1-2", out=short, steps=steps, device="cpu", progress=True)
+    for method, shallow, deep in (("ordered-memory", {"slots": 3}, {"slots": 10}), ("lstm", {}, {})):
+        short, data = arguments.out / f"listops-short-{method}", f"{LISTOPS},levels=1-2"
+        tarry.train(method, data=data, out=short, steps=steps, device="cpu", progress=True, **shallow)
         later = {"start_from": short, "optimizer": "muon", "learning_rate": 0.004, "steps": steps // 2}
-        runs[method] = trained(arguments, f"listops-{method}", method, LISTOPS, LISTOPS, **later)
+        runs[method] = trained(arguments, f"listops-{method}", method, LISTOPS, LISTOPS, **later, **deep)
     print_levels(runs)
 
 
