@@ -80,6 +80,7 @@ def dequantisers(arguments):
     train.write_text(text[: -len(text) // 10], "utf-8")
     test.write_text(text[-len(text) // 10 :], "utf-8")
     runs = {name: ("trufl", {"dequantiser": name}) for name in ("truncated", "uniform", "gaussian")}
+    runs["flatter"] = "trufl", {"concentration": 2}
     print_header("model", "parameters", "bits per character, at most", "decoded exactly")
     for name, (method, settings) in (runs | {"avo": ("avo", {}), "vae": ("avo", {"transitions": 0})}).items():
         folder, shared = arguments.out / f"characters-{name}", {"steps": arguments.steps, "device": "cpu"}

@@ -38,7 +38,7 @@ class TruflSettings(Settings):
     """Learned boxes; or a baseline: fixed boxes that tile the space, or learned Gaussians."""
     latent_size: int = Field(default=4, gt=0, le=64)
     """Dimensions of z."""
-    concentration: float = Field(default=2.0, ge=1, le=100)
+    concentration: float = Field(default=5.0, ge=1, le=100)
     """How far the density in a learned box is drawn to its centre; 1 is uniform."""
     components: PositiveInt = 32
     """Logistics in the prior's mixture."""
