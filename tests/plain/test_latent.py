@@ -113,7 +113,8 @@ def test_disjoint_boxes_decode_exactly_and_gaussians_do_not():
 
 @torch.no_grad()
 def test_trufl_rejects_draws_outside_every_box_and_its_bound_holds():
-    model = tarry.build("trufl", vocab_size=3, width=8, latent_size=1, draws=4096).eval()
+    """An untrained prior is flat within a box, so the bound is close only if the box's density is fairly flat too."""
+    model = tarry.build("trufl", vocab_size=3, width=8, latent_size=1, draws=4096, concentration=2).eval()
     network, ids = model.network, torch.zeros(300, 1).long()
     network.dequantiser.place(torch.tensor([[0.05], [0.3], [0.7]]), torch.tensor([[0.15], [0.5], [0.8]]))
     accepted = network.decoded_draws(torch.zeros(1, 8), torch.tensor([7])).sum() / 4096

@@ -161,6 +161,14 @@ def test_fine_tuning_starts_from_the_weights_and_keeps_the_method(runs, treebank
             tarry.train(out=tmp_path / "other", **shared | settings)
 
 
+def test_a_trained_memory_can_go_on_with_more_slots(runs, tmp_path):
+    shared = {"data": LISTOPS, "steps": 1, "validation_tokens": 64, "learning_rate": 1e-4}
+    tarry.train(start_from=runs("ordered-memory"), out=tmp_path, slots=7, **shared)
+    base, tuned = (tarry.load(folder, device="cpu") for folder in (runs("ordered-memory"), tmp_path))
+    assert (base.config.settings.slots, tuned.config.settings.slots) == (4, 7)
+    torch.testing.assert_close(tuned.state_dict(), base.state_dict(), atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("method", "arguments", "message"),
     [
