@@ -132,7 +132,7 @@ class Channels(BudgetedDepth):
         history = _write_embeddings(tokens, ctx)  # A later call may route this row.
         if ctx.policy.unrouted_rows == "all":
             return run_blocks(tokens, blocks, ctx)
-        tokens = tokens.with_state(skipped=tokens.layout.zeros(), is_sink=_is_sink(tokens, history).float())
+        tokens = tokens.with_state(skipped=tokens.layout.zeros(), is_sink=_is_sink(tokens, history, ctx).float())
         for block in blocks:
             if block.layer == 0 or ctx.policy.holds:
                 tokens = tokens.with_state(price=self._price(tokens, block.layer, ctx))
@@ -231,14 +231,15 @@ def _write_embeddings(tokens: Tokens, ctx: ForwardContext) -> KVView:
     return write_kv(values, values, tokens.layout, ctx.cache, (ctx.site, "embeddings"))
 
 
-def _is_sink(tokens: Tokens, history: KVView) -> Tensor:
+def _is_sink(tokens: Tokens, history: KVView, ctx: ForwardContext) -> Tensor:
     """[tokens] of bool, for a row's first token and for repeats that follow it, whose hidden states equal the first's.
 
     A query of zeros gives the mean of the embeddings so far, and those tokens lie within 1% of it.
     """
     own = _compared(tokens)
-    gap = attend(0 * own, tokens.layout, (history,), 0)[0] - own
-    return gap.flatten(1).square().sum(-1) <= 1e-4 * own.flatten(1).square().sum(-1)
+    mean, key_counts = attend(0 * own, tokens.layout, (history,), 0)
+    ctx.add_cost("attention_macs", tokens.layout, 2 * own.shape[-1], times=key_counts)
+    return (mean - own).flatten(1).square().sum(-1) <= 1e-4 * own.flatten(1).square().sum(-1)
 
 
 def _groups_of(block: Block) -> nn.ModuleDict:
