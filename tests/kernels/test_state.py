@@ -356,8 +356,9 @@ def test_forked_workers_generate_as_their_parent_does():
 
 
 LOST_INTERRUPT = """
-import ctypes, time
+import ctypes, signal, time
 from tarry.kernels.jit import keep_interrupts
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
 @ctypes.CFUNCTYPE(None)
 def callback():
     raise KeyboardInterrupt

@@ -30,9 +30,9 @@ from tarry.model.core.layers import Linear, replacing_linear_layers
 from tarry.model.core.policy import RATE, SKIP_NOTHING, SPREAD, THRESHOLD, row_values
 from tarry.model.core.preview import HeadPreview
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
+from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import HALVES_PER_WEIGHT, linear_macs
-from tarry.model.depth.base import BudgetedDepth, run_blocks
+from tarry.model.depth.base import BudgetedDepth, decide_below_full_budget, run_blocks
 from tarry.model.depth.thresholds import Array, Run
 from tarry.settings import Settings
 
@@ -132,7 +132,9 @@ class Channels(BudgetedDepth):
         history = _write_embeddings(tokens, ctx)  # A later call may route this row.
         if ctx.policy.unrouted_rows == "all":
             return run_blocks(tokens, blocks, ctx)
-        tokens = tokens.with_state(skipped=tokens.layout.zeros(), is_sink=_is_sink(tokens, history, ctx).float())
+        finds_sinks = partial(_is_sink, history=history, ctx=ctx)
+        is_sink = decide_below_full_budget(finds_sinks, tokens.hidden, tokens.layout, ctx)
+        tokens = tokens.with_state(skipped=tokens.layout.zeros(), is_sink=is_sink.float())
         for block in blocks:
             if block.layer == 0 or ctx.policy.holds:
                 tokens = tokens.with_state(price=self._price(tokens, block.layer, ctx))
@@ -220,25 +222,25 @@ class Channels(BudgetedDepth):
         self.thresholds.fill(np.stack(columns, -1))
 
 
-def _compared(tokens: Tokens) -> Tensor:
-    return tokens.hidden[:, :COMPARED_CHANNELS].float().unflatten(-1, (1, -1))
+def _compared(embeddings: Tensor) -> Tensor:
+    return embeddings[:, :COMPARED_CHANNELS].float().unflatten(-1, (1, -1))
 
 
 def _write_embeddings(tokens: Tokens, ctx: ForwardContext) -> KVView:
     """They are cached as values and not as a running sum, so that a prefix of the cache stays valid."""
-    values = _compared(tokens)
+    values = _compared(tokens.hidden)
     ctx.add_cost("kv_bytes", tokens.layout, 2 * values.shape[-1] * values.element_size())
     return write_kv(values, values, tokens.layout, ctx.cache, (ctx.site, "embeddings"))
 
 
-def _is_sink(tokens: Tokens, history: KVView, ctx: ForwardContext) -> Tensor:
+def _is_sink(embeddings: Tensor, layout: Layout, history: KVView, ctx: ForwardContext) -> Tensor:
     """[tokens] of bool, for a row's first token and for repeats that follow it, whose hidden states equal the first's.
 
     A query of zeros gives the mean of the embeddings so far, and those tokens lie within 1% of it.
     """
-    own = _compared(tokens)
-    mean, key_counts = attend(0 * own, tokens.layout, (history,), 0)
-    ctx.add_cost("attention_macs", tokens.layout, 2 * own.shape[-1], times=key_counts)
+    own = _compared(embeddings)
+    mean, key_counts = attend(0 * own, layout, (history,), 0)
+    ctx.add_cost("attention_macs", layout, 2 * own.shape[-1], times=key_counts)
     return (mean - own).flatten(1).square().sum(-1) <= 1e-4 * own.flatten(1).square().sum(-1)
 
 
