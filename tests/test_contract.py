@@ -12,6 +12,7 @@ from tarry.testing import CHECKS, Subject
 from tarry.testing.contract import SPLITS, cached_equals_uncached
 
 SEQUENTIAL = ("stick-breaking", "path", "deltanet")
+EXEMPTIONS = {"layers": 6, "runs_first_token": True, "spared_layers": [3]}
 VARIANTS = [
     ("dense", {"tied": True, "qk_norm": False, "qkv_bias": True, "ffn_bias": True, "windows": [5, 0, 5, 1]}),
     ("mod", {"routed_layers": "all", "capacity": 0.25, "update_weight": "sigmoid", "decide_by": "score"}),
@@ -19,6 +20,7 @@ VARIANTS = [
     ("sdt", {"decide_by": "gate", "beta_schedule": "learned", "surprise_window": 5}),
     ("sdt", {"routed_layers": [2], "capacity": 0.8, "surprise_window": 1}),
     ("stt", {"routed_layers": [1, 2, 3], "causal_weight": "one", "surprise_window": 5}),
+    *((method, EXEMPTIONS) for method in ("mod", "sdt", "stt-dynamic")),
     ("predictive", {"keys": "drop", "routed_layers": [1, 2], "ffn_bias": True}),
     ("predictive", {"router": "random", "windows": [4, 0, 4, 0]}),
     ("channels", {"vocab_size": 300, "exact_logits": 128, "tied": True, "qkv_bias": True, "ffn_bias": True}),
@@ -36,7 +38,7 @@ VARIANTS = [
     ("cotformer+hyper-connections", {"streams": 2, "dynamic_connections": False, "repeats": 2}),
     ("mod+eve", {"memory": True, "learned_prior": True}),
     ("eve", {"unit_mean": "swiglu", "homeostat": False}),
-    ("eve", {"stochastic": False, "memory": True}),
+    ("eve", {"stochastic": False, "memory": True, "dropout": 0.2}),
     *((method, {}) for method in ("sdt+satformer", "cotformer+satformer", "stt+eve", "sdt+satformer+eve")),
     *((method, {}) for method in ("sdt+deltanet", "mod+stick-breaking")),
     (

@@ -45,14 +45,39 @@ def store_plain(folder, method):
         )
 
 
+def stopping_step(self, done, real=Trainer._step):
+    if done == 5:
+        raise KeyboardInterrupt
+    return real(self, done)
+
+
+def run_with_defaults(method, folder, out):
+    """A run that leaves to their defaults the settings in tarry.training.changed_defaults."""
+    common = {"data": folder / "text.txt", "out": out, "validation_tokens": 64, "device": "cpu"}
+    tuning = {"steps": 6, "checkpoint_every": 3}
+    if method in ("dense", "eve"):
+        return tarry.train(method, **SHAPE | {"layers": 6 if method == "dense" else 1, "context": 16} | common | tuning)
+    more = {"early-exit": {"fit_tokens": 256}, "hybrid": tuning | {"align_steps": 1, "fit_tokens": 256}}
+    return tarry.retrofit(folder / "dense", method, calibration_tokens=64, **common | more.get(method, tuning))
+
+
+def store_earlier_defaults(folder):
+    """Run this with the release whose defaults the samples are to have."""
+    folder.mkdir()
+    (folder / "text.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(80)))
+    run_with_defaults("dense", folder, folder / "dense")
+    expected = {}
+    for method in ("eve", "mod", "sdt", "hybrid", "early-exit"):
+        with tempfile.TemporaryDirectory() as out:
+            run_with_defaults(method, folder, out)
+            expected[method] = tarry.load(out, device="cpu")(torch.arange(48, 56)[None], budget=1).hidden.detach()
+        with patch.object(Trainer, "_step", stopping_step), suppress(KeyboardInterrupt):
+            run_with_defaults(method, folder, folder / method)
+    save_file(expected, folder / "expected.safetensors")
+
+
 def store_run(folder, tokenizer):
     """Stopped half-way, beside the logits that it should end with."""
-
-    def step(self, done, real=Trainer._step):
-        if done == 5:
-            raise KeyboardInterrupt
-        return real(self, done)
-
     (folder / "data").mkdir(parents=True)
     (folder / "data" / "a.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(40)))
     (folder / "data" / "b.csv").write_text("id,text\n1,Runs of format 1 began without their tables.\n")
@@ -63,7 +88,7 @@ def store_run(folder, tokenizer):
     ids = torch.tensor([model.tokenizer.encode("12 squared is")])
     with torch.no_grad():
         save_file({"ids": ids, "logits": model(ids, budget=1).logits}, folder / "expected.safetensors")
-    with patch.object(Trainer, "_step", step), suppress(KeyboardInterrupt):
+    with patch.object(Trainer, "_step", stopping_step), suppress(KeyboardInterrupt):
         tarry.train("stt", data=folder / "data", out=folder / "run", **settings)
 
 
@@ -79,3 +104,5 @@ if __name__ == "__main__":
     for name in ("bpe", "greedtok"):
         if not (FLOAT_FOLDER / "runs" / name).exists():
             store_run(FLOAT_FOLDER / "runs" / name, name)
+    if not (earlier := FLOAT_FOLDER / "earlier-defaults").exists():
+        store_earlier_defaults(earlier)

@@ -1,10 +1,12 @@
 """What earlier releases stored still opens. store_released.py adds the samples of a new format or method."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from checkpoint.store_released import run_with_defaults
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -45,3 +47,20 @@ def test_a_stored_run_goes_on_to_the_same_model(folder, tmp_path, caplog):
     assert model.tokenizer.encode("12 squared is") == expected["ids"][0].tolist()
     with torch.no_grad():
         assert_close(model(expected["ids"], budget=1).logits, expected["logits"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["eve", "mod", "sdt", "hybrid", "early-exit"])
+def test_a_stored_run_keeps_the_defaults_that_it_started_with(method, tmp_path):
+    def hidden(name):
+        run_with_defaults(method, folder, tmp_path / name)
+        with torch.no_grad():
+            return tarry.load(tmp_path / name, device="cpu")(torch.arange(48, 56)[None], budget=1).hidden
+
+    folder = RELEASED / "format-1" / "earlier-defaults"
+    shutil.copytree(folder / method, tmp_path / "stored")
+    expected = load_file(folder / "expected.safetensors")[method]
+    for _ in range(2):  # The second call finds it finished.
+        assert_close(hidden("stored"), expected, atol=1e-3, rtol=0)
+    hidden("new")
+    stored, new = (json.loads((tmp_path / name / "run.json").read_text())["identity"] for name in ("stored", "new"))
+    assert stored != new

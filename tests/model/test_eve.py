@@ -51,6 +51,26 @@ def test_without_noise_it_is_its_twin():
     assert not output.trace.losses()
 
 
+@pytest.mark.parametrize(("routing", "samples"), [("teacher", 4), ("causal", 12)])
+def test_the_noise_is_that_of_a_mean_of_samples(routing, samples):
+    subject = Subject("eve")
+    single = with_method(subject.model, "eve", {"training_samples": 1, "scoring_samples": 1}, seed=0)
+    noise, single_noise = (exposed(x, subject.ids, routing=routing)[0][0]["noise"] for x in (subject.model, single))
+    assert single_noise.var().item() == pytest.approx(1, abs=0.15)
+    assert_close(noise * math.sqrt(samples), single_noise)
+
+
+def test_dropout_acts_in_training_alone_and_keeps_the_mean():
+    subject, seen = Subject("eve", stochastic=False, dropout=0.25), []
+    subject.model.blocks[0].ffn.mean.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    subject.model.eval()(subject.ids, routing="teacher")
+    subject.model.train()(subject.ids)
+    whole, dropped = seen
+    assert whole.all()
+    assert (dropped == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+    assert_close(dropped[dropped != 0], whole[dropped != 0] / 0.75)
+
+
 def test_it_costs_what_swiglu_would():
     costs = [tarry.build(method, vocab_size=9).blocks[0].ffn.macs for method in ("eve", "dense")]
     assert costs[0] == pytest.approx(costs[1], rel=0.005)

@@ -8,6 +8,7 @@ import tarry
 from tarry.retrofitting import hybrid
 from tarry.retrofitting.distillation import KLScorer
 from tarry.retrofitting.layerwise import embedded
+from tarry.retrofitting.recall import with_quotations
 from tarry.training.trainer import Trainer
 
 QUICK = {"fit_tokens": 1024, "calibration_tokens": 256}
@@ -40,7 +41,7 @@ def test_each_stage_brings_the_model_nearer_to_the_base(retrofit, teacher, rows)
     assert divergences == sorted(set(divergences), reverse=True)
 
 
-@pytest.mark.parametrize("more", [{}, {"selection": "even"}, {"selection": "sensitivity"}, {"swap_steps": 2}])
+@pytest.mark.parametrize("more", [{}, {"selection": "even"}, {"selection": "sensitivity"}, {"swap_steps": 0}])
 def test_the_command_keeps_the_chosen_layers_and_the_backbone_as_they_were(cli, base, prose, teacher, tmp_path, more):
     settings = as_flags(QUICK | more | {"align_steps": 2, "validation_tokens": 256, "device": "cpu"})
     command = ["retrofit", base, "--method", "hybrid", "--keep", 2, "--steps", 2, "--data", prose, "--out", tmp_path]
@@ -109,6 +110,25 @@ def test_both_scores_find_the_only_layer_whose_attention_matters(teacher, rows):
     assert linear.fingerprint() == before
 
 
+def test_a_row_quotes_its_earlier_spans_latest_first():
+    ids = torch.tensor([[*range(40)], [*range(20), *[-1] * 20]])
+    assert with_quotations(ids, 0.5).tolist() == [
+        [*range(20), *range(16, 20), *range(8, 16), *range(8)],
+        [*range(10), 8, 9, *range(8), *[-1] * 20],
+    ]
+    assert with_quotations(ids, 0.1)[0].tolist() == [*range(36), *range(32, 36)]
+    assert with_quotations(ids, 0).equal(ids)
+
+
+def test_by_default_each_swap_trains_and_is_scored_on_quotations(retrofit, monkeypatch):
+    seen, real_call = [], hybrid.TuningLoss.__call__
+    monkeypatch.setattr(hybrid.TuningLoss, "__call__", lambda *x: seen.append(x[2]) or real_call(*x))
+    monkeypatch.setattr(hybrid, "KLScorer", lambda base, rows: seen.append(rows) or KLScorer(base, rows))
+    retrofit("hybrid", steps=0, align_steps=1, **QUICK)
+    assert len(seen) == 1 + 4 * 8
+    assert all(rows[:, -8:].equal(rows[:, rows.shape[1] % 2 :][:, :8]) for rows in seen)
+
+
 def test_only_kept_layers_keep_their_windows_and_biases_carry_over(tmp_path):
     sliding = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
     tiny_transformers_model("qwen2", **sliding).save_pretrained(tmp_path)
@@ -164,6 +184,7 @@ def test_one_alignment_serves_any_number_of_kept_layers(retrofit, tmp_path, monk
         ({"keep": -1}, "keep cannot be -1"),
         ({"budget": 0.5}, "budget has no effect on hybrid"),
         ({"selection": "even", "swap_steps": 1}, "unless selection is kl"),
+        ({"selection": "even", "recall_share": 0.2}, "recall_share has no effect"),
         ({"steps": 0, "backbone": "lora"}, "without tuning steps"),
     ],
 )

@@ -59,10 +59,12 @@ def test_there_is_one_copy_of_a_frozen_base_and_checkpoints_leave_it_out(retrofi
     assert model.head.weight is model.embedding.weight
 
 
-@pytest.mark.parametrize("settings", [{}, {"steps": 3}, {"decide_by": "confidence", "exits": [1]}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"steps": 3, "backbone": "frozen"}, {"decide_by": "confidence", "exits": [1]}]
+)
 @pytest.mark.slow
 def test_early_exit_is_fitted_to_a_frozen_model(retrofit, base, prose, settings):
-    model, result = retrofit("early-exit", **settings)
+    model, result = retrofit("early-exit", **{"steps": 0} | settings)
     rows = torch.tensor(list(prose.read_bytes()[:4096])).view(64, 64)
     unfitted = with_method(tarry.load(base, device="cpu"), "early-exit", model.config.values(), seed=0)
     tarry.calibrate(unfitted.eval(), rows)
@@ -70,6 +72,14 @@ def test_early_exit_is_fitted_to_a_frozen_model(retrofit, base, prose, settings)
     assert result["budgets"][1]["loss"] == pytest.approx(result["budgets"][0]["loss"], abs=1e-5)
     assert result["budgets"][3]["budget_realised"] == pytest.approx(0.8, abs=0.04)
     assert score_rows(model, rows, 0.8).loss < score_rows(unfitted, rows, 0.8).loss
+
+
+@pytest.mark.slow
+def test_by_default_the_exits_train_with_the_model(retrofit, base, prose):
+    tuned, fitted = retrofit("early-exit")[0], retrofit("early-exit", "fitted", steps=0)[0]
+    rows = torch.tensor(list(prose.read_bytes()[:4096])).view(64, 64)
+    assert changed_backbone(base, tuned)
+    assert score_rows(tuned, rows, 0.7).loss < score_rows(fitted, rows, 0.7).loss
 
 
 @pytest.mark.parametrize(

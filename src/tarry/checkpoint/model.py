@@ -90,9 +90,7 @@ def build(
     """An untrained model. `settings` are the shape's (`vocab_size`, `width`, ...) and the method's own."""
     vocabulary = {} if tokenizer is None else {"vocab_size": _vocab_size(tokenizer)}
     if (network := find_network(method)) is None:
-        return untrained(
-            ModelConfig.parse(method, {"model": size_preset(size) | vocabulary}, settings), tokenizer, seed
-        )
+        return untrained(ModelConfig.new(method, {"model": size_preset(size) | vocabulary}, settings), tokenizer, seed)
     on_task = network.text_defaults is None
     end_id = tokenizer.line_break_id if tokenizer else None
     inputs = Inputs(task="listops") if on_task else Inputs(sentence_end_id=end_id)

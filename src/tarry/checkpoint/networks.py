@@ -6,6 +6,7 @@ from typing import Any
 from tarry.errors import TarryError
 from tarry.latent.avo import Avo
 from tarry.latent.trufl import Trufl
+from tarry.model.config import ModelConfig, method_name
 from tarry.model.plain.network import Network, PlainConfig
 from tarry.model.registry import axis_of, find, methods
 from tarry.structure.classifier import Classifier
@@ -41,6 +42,12 @@ def default_settings(network: type[Network], size: str, on_task: bool) -> Mappin
     return {**defaults, **sizes[size]}
 
 
+def canonical_name(method: str) -> str:
+    """The name that a model of this method reports."""
+    network = find_network(method)
+    return network.name if network else method_name(ModelConfig.sections(method))
+
+
 def all_methods() -> list[str]:
     return list(dict.fromkeys([*methods(), *NETWORKS]))
 
@@ -49,7 +56,7 @@ def describe(name: str) -> dict[str, Any]:
     """A method's axis, summary, source and settings."""
     network = find_network(name)
     method = network or find(name)
-    defaults = (network.text_defaults or network.task_defaults or {}) if network else {}
+    defaults = (network.text_defaults or network.task_defaults or {}) if network else find(name).scratch_defaults
     return {
         "name": name,
         "axis": "plain module" if network else axis_of(find(name)),

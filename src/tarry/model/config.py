@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 from typing import Any, TypeVar
@@ -59,10 +59,15 @@ class ModelConfig:
         config.mixers()  # This refuses two mixers in one layer.
         return config
 
+    @staticmethod
+    def new(method: str, *sources: Mapping[str, Any]) -> ModelConfig:
+        """Like `parse`, for a model that is trained from scratch."""
+        defaults = {name: find(name).scratch_defaults for name in ModelConfig.sections(method) if name != "model"}
+        return ModelConfig.parse(method, defaults, *sources)
+
     @property
     def method(self) -> str:
-        included = {other for name in self.settings for other in find(name).includes}
-        return "+".join(name for name in self.settings if name not in included)
+        return method_name(self.settings)
 
     def values(self) -> dict[str, Any]:
         """Every setting, by section, in the form that `parse` reads."""
@@ -99,6 +104,13 @@ class ModelConfig:
                             f"give each its own, as in {name}.mixer_layers=[{layer}]"
                         )
         return by_layer
+
+
+def method_name(sections: Iterable[str]) -> str:
+    """The name of the method with these sections of settings. It leaves out the methods that others include."""
+    names = [name for name in sections if name != "model"]
+    included = {other for name in names for other in find(name).includes}
+    return "+".join(name for name in names if name not in included)
 
 
 def _is_per_layer(part: type[MethodPart]) -> bool:

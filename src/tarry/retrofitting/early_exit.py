@@ -1,4 +1,4 @@
-"""Fit the exits of `early-exit` to a frozen model, by ridge regression.
+"""Fit the exits of `early-exit` by ridge regression. Tuning then trains them and the model together.
 
 With h the normalised hidden state at an exit, and h_last that after the last layer:
 
@@ -6,7 +6,7 @@ With h the normalised hidden state at an exit, and h_last that after the last la
     probe:        w · h + b ≈ log(KL(last layer's prediction || exit's prediction) + floor)
 """
 
-from typing import Any, ClassVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -24,7 +24,6 @@ from tarry.training.folder import RunFolder
 
 
 class EarlyExitRecipe(Recipe):
-    defaults: ClassVar[dict[str, Any]] = {}
     unused_settings = ()
 
     def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:

@@ -7,7 +7,8 @@ The student keeps softmax attention in K of the teacher's layers, and has Gated 
 2. Alignment. Each mixer gets the teacher's input to its layer, and learns to match the teacher's output:
        loss = mean over layers and tokens of ‖y_student - y_teacher‖ / √width    (not squared, as in the authors' code)
 3. Selection. Layer l scores  I(l) = -KL(teacher || the all-linear student with attention restored in layer l alone),
-   after `swap_steps` of distillation. The K layers with the highest scores keep their attention.
+   after `swap_steps` of distillation. The K layers with the highest scores keep their attention. Short prose hardly
+   needs attention, so by default the rows of this stage quote themselves (recall.py), which is ours.
 4. Distillation. The hybrid trains on KL(teacher || student). This is the tuning that all recipes share, in `job.py`.
 """
 
@@ -38,6 +39,7 @@ from tarry.model.output import Output
 from tarry.progress import Advance, progress_bar
 from tarry.retrofitting.distillation import KLScorer, TuningLoss
 from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, plain_context, run_blocks
+from tarry.retrofitting.recall import OnQuotations, with_quotations
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
@@ -49,6 +51,11 @@ from tarry.training.folder import RunFolder
 from tarry.training.trainer import Trainer
 
 OPEN_GATE_BIAS = 1.2785  # SiLU of this is 1.
+SELECTION_DEFAULTS: dict[str, dict[str, Any]] = {
+    "kl": {"swap_steps": 8, "recall_share": 0.5},
+    "sensitivity": {"recall_share": 0.5},
+    "even": {},
+}
 
 
 class HybridSettings(Settings):
@@ -57,7 +64,9 @@ class HybridSettings(Settings):
     selection: Literal["kl", "sensitivity", "even"] = "kl"
     """How they are chosen: by KL with one layer restored, by estimated KL with one replaced, or evenly spaced."""
     swap_steps: NonNegativeInt = 0
-    """Distillation steps for each restored layer, before its KL divergence is measured."""
+    """Distillation steps for each restored layer, before its KL divergence is measured; 8 if selection is kl."""
+    recall_share: float = Field(default=0.0, ge=0, le=0.5)
+    """The share of each row that quotes the rest while layers are scored; 0.5 if they are."""
     align_steps: NonNegativeInt = 100
     """Steps in which each new mixer learns to match the attention that it replaces."""
     align_rate: PositiveFloat = 3e-3
@@ -69,10 +78,14 @@ class HybridSettings(Settings):
     aligned: str | None = None
     """A hybrid of the same model, made with keep=0. Its mixers are reused, and alignment is skipped."""
 
+    stored_if_changed = frozenset({"recall_share"})
+
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
         if self.keep == 0:
-            self.require_defaults("selection", "swap_steps", because="when no layer is kept")
+            self.require_defaults("selection", "swap_steps", "recall_share", because="when no layer is kept")
+        if self.selection == "even":
+            self.require_defaults("recall_share", because="when selection is even")
         if self.selection != "kl":
             self.require_defaults("swap_steps", because="unless selection is kl")
         if self.aligned is not None:
@@ -91,12 +104,14 @@ class HybridRecipe(Recipe):
 
     def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:
         """Returns the all-linear student."""
-        self._teacher = base
-        self._hybrid = hybrid = HybridSettings.parse(method_settings[self.name])
+        self._teacher, given = base, method_settings[self.name]
+        self._hybrid = hybrid = HybridSettings.parse(given)
         self._layers = base.config.shape.layers
         self._keep = self._layers // 4 if hybrid.keep is None else hybrid.keep
         if self._keep >= self._layers:
             raise TarryError(f"keep cannot be {self._keep}: the model has {self._layers} layers; keep fewer")
+        if self._keep:
+            self._hybrid = hybrid = HybridSettings.parse({**SELECTION_DEFAULTS[hybrid.selection], **given})
         self._aligned_fingerprint: str | None = None
         if hybrid.aligned is None:
             self._kernel_size = hybrid.convolution
@@ -149,10 +164,11 @@ class HybridRecipe(Recipe):
         self, all_linear: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool
     ) -> Tensor:
         """Returns a score for each layer. The higher it is, the more the layer needs softmax attention."""
-        rows = Batch.of(corpus.calibration).ids
+        rows = with_quotations(Batch.of(corpus.calibration).ids, self._hybrid.recall_share)
         if self._hybrid.selection == "sensitivity":
             return sensitivity_scores(self._teacher, all_linear, rows, settings.seed)
-        scorer, distillation = KLScorer(self._teacher, rows), TuningLoss(training_forward, self._teacher)
+        scorer = KLScorer(self._teacher, rows)
+        distillation = OnQuotations(TuningLoss(training_forward, self._teacher), self._hybrid.recall_share)
         swap_settings = settings.model_copy(update={"steps": self._hybrid.swap_steps})
 
         def trained_swap_score(layer: int) -> dict[str, Tensor]:

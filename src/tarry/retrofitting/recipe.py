@@ -15,7 +15,6 @@ from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Mixer
 from tarry.model.depth.base import Depth
-from tarry.model.depth.surprise import SurpriseSettings
 from tarry.model.registry import find
 from tarry.retrofitting.settings import TUNING_SETTINGS, RetrofitSettings
 from tarry.settings import Settings
@@ -27,7 +26,7 @@ MethodSettings = Mapping[str, Mapping[str, Any]]  # the user's values for a reci
 
 
 class Recipe:
-    """This base class is the recipe of SDT, STT and MoD: add the method's untrained modules, and tune."""
+    """On its own, this base class adds a depth method's untrained modules, and tunes."""
 
     defaults: ClassVar[dict[str, Any]] = {"steps": 40, "backbone": "lora"}  # These override RetrofitSettings' defaults.
     unused_settings: ClassVar[tuple[str, ...]] = ("fit_tokens",)  # These are refused, as they would have no effect.
@@ -59,11 +58,6 @@ class Recipe:
         """Check the settings, and return the model that `fit` starts from. It runs before anything is written."""
         if not settings.steps:
             raise TarryError(f"{self.name} starts untrained, so steps cannot be 0; give a positive number")
-        # The papers hold β constant for 100 steps. That is a tenth of their runs, but could be all of a short one.
-        for name, section in self.sections().items():
-            if issubclass(section, SurpriseSettings) and method_settings[name].get("beta_schedule") != "learned":
-                with_warmup = {"beta_warmup": min(100, settings.steps // 10), **method_settings[name]}
-                method_settings = {**method_settings, name: with_warmup}
         return self._add_method(base, self.name, method_settings, settings)
 
     def identity(self) -> dict[str, Any]:

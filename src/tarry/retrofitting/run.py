@@ -13,6 +13,7 @@ from tarry.devices import with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow
 from tarry.model.depth.router import RouterDepth
+from tarry.model.depth.routing import ExemptionSettings
 from tarry.model.registry import find
 from tarry.retrofitting.channels import ChannelsRecipe
 from tarry.retrofitting.early_exit import EarlyExitRecipe
@@ -21,9 +22,11 @@ from tarry.retrofitting.job import RetrofitJob
 from tarry.retrofitting.predictive import CustomRouterRecipe, PredictiveRecipe
 from tarry.retrofitting.prune import PruneRecipe
 from tarry.retrofitting.recipe import Recipe
+from tarry.retrofitting.routing import RoutingRecipe
 from tarry.retrofitting.sample_text import check_can_generate
 from tarry.retrofitting.settings import DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
-from tarry.settings import last_value, split_into_sections
+from tarry.settings import Settings, last_value, split_into_sections
+from tarry.training.changed_defaults import earlier_defaults
 from tarry.training.folder import RunFolder
 from tarry.training.process_group import join_process_group
 from tarry.training.trainer import check_can_train
@@ -73,9 +76,11 @@ def retrofit(
     recipe = _find_recipe(method or last_value(settings, "retrofit.method", "predictive"))
     if "keep" in settings and not any("keep" in section.model_fields for section in recipe.sections().values()):
         raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")
-    method_settings = split_into_sections(settings, {"retrofit": RetrofitSettings, **recipe.sections()})
-    run_settings = _parse_settings(method_settings.pop("retrofit"), recipe, has_data=bool(data))
     out = Path(out)
+    sections: dict[str, type[Settings]] = {"retrofit": RetrofitSettings, **recipe.sections()}
+    given, earlier = split_into_sections(settings, sections), earlier_defaults(out, sections)
+    run_settings = _parse_settings(given.pop("retrofit"), recipe, earlier["retrofit"], has_data=bool(data))
+    method_settings = {name: earlier[name] | values for name, values in given.items()}
 
     with join_process_group(run_settings.parallel, out, run_settings.device) as group:
         check_can_train(run_settings, group)
@@ -123,13 +128,18 @@ def _find_recipe(name: str) -> Recipe:
         return RECIPES[name](name)
     if "+" not in name and issubclass(find(name), RouterDepth):
         return CustomRouterRecipe(name)
+    if "+" not in name and issubclass(find(name).settings_type, ExemptionSettings):
+        return RoutingRecipe(name)
     return Recipe(name)
 
 
-def _parse_settings(user_values: Mapping[str, Any], recipe: Recipe, has_data: bool) -> RetrofitSettings:
+def _parse_settings(
+    user_values: Mapping[str, Any], recipe: Recipe, earlier: Mapping[str, Any], has_data: bool
+) -> RetrofitSettings:
     """Apply the recipe's defaults, and refuse any setting that would have no effect."""
     overridden = BUDGET_SETTINGS if user_values.keys() & BUDGET_SETTINGS else ()
-    values = {name: value for name, value in recipe.defaults.items() if name not in overridden} | dict(user_values)
+    values = {name: value for name, value in recipe.defaults.items() if name not in overridden}
+    values |= {**earlier, **user_values}
     why_unused = dict.fromkeys(recipe.unused_settings, f"on {recipe.name}")
     why_unused |= (
         {"sample_tokens": "with data"} if has_data else dict.fromkeys(ReadingSettings.model_fields, "without data")

@@ -33,6 +33,7 @@ from tarry.training.tensorboard import TensorBoardLogger
 
 logger = logging.getLogger(__name__)
 
+DEFAULTS_VERSION = 2  # A record without one is older; see changed_defaults.py.
 TOKENS = "tokens.bin"
 SAMPLE = "sample.jsonl"  # the text that a model generates when a retrofit is given no data
 METRICS = "metrics.jsonl"
@@ -70,7 +71,7 @@ class RunFolder:
             if not all(group.gather((path / RUN_MARK).exists())):
                 raise TarryError(f"not every process sees {path}; choose a folder that all the machines share")
             folder = RunFolder(path, group)
-            folder.record["identity"] = identity
+            folder.record = (folder.record or {"defaults_version": DEFAULTS_VERSION}) | {"identity": identity}
             folder._is_claimed = True
             yield folder
 

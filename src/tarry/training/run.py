@@ -10,8 +10,9 @@ import torch
 
 from tarry.checkpoint import format
 from tarry.checkpoint.conversion import converted, fit_added_parts
-from tarry.checkpoint.loading import describe_source, load
+from tarry.checkpoint.loading import describe_source, load, load_decoder
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, PlainModel, as_decoder, new_model, untrained
+from tarry.checkpoint.networks import canonical_name
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.rows import Batch
@@ -24,9 +25,11 @@ from tarry.model.decoder import calibrate
 from tarry.settings import last_value
 from tarry.training.adapting import check_adaptable, save_adapters, train_adapters
 from tarry.training.best import warn_of_overfitting
+from tarry.training.changed_defaults import earlier_defaults
 from tarry.training.costs import weight_memory
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
+from tarry.training.frozen_embeddings import copy_and_freeze
 from tarry.training.process_group import join_process_group
 from tarry.training.settings import DataSettings
 from tarry.training.setup import (
@@ -40,6 +43,7 @@ from tarry.training.setup import (
     open_source,
     parse_settings,
     sequence_length,
+    settings_sections,
     source_identity,
     tokenizer_for,
     training_data_for,
@@ -90,6 +94,9 @@ def train(
     method = method or last_value(settings, "train.method", base.config.method if base else DEFAULT_METHOD)
     data = default_data(method, data)
     model_settings, train_settings, data_settings = parse_settings(method, settings, pretrained, bool(find_task(data)))
+    out = Path(out or f"runs/{canonical_name(method)}")
+    earlier = earlier_defaults(out, settings_sections(method))
+    model_settings = {name: earlier[name] | values for name, values in model_settings.items()}
     # A model that trains from scratch is built later, when its tokenizer is known.
     model = None if base is None else _continued(base, method, model_settings, train_settings.seed)
     config = model.config if model else from_scratch_config(method, model_settings, train_settings, data_settings)
@@ -98,7 +105,7 @@ def train(
         model.tokenizer = data_settings.with_chat_template(base.require_tokenizer())
         if train_settings.lora:
             check_adaptable(start_from, as_decoder(base, "lora"), as_decoder(model, "lora"))
-    out = Path(out or f"runs/{config.method}")
+    donor = _load_donor(train_settings.frozen_embeddings)
 
     with join_process_group(train_settings.parallel, out, train_settings.device) as group:
         device = choose_device(train_settings.device)
@@ -115,6 +122,7 @@ def train(
             "start_from": base.fingerprint() if base else None,
             "train": train_settings.identity("method", "size"),
             "data": data_settings.model_dump(exclude={"encoding"}),
+            **({"frozen_embeddings": donor.fingerprint()} if donor else {}),
             **data_settings.template_identity(model.tokenizer if model else None),
         } | config.values()
 
@@ -124,6 +132,8 @@ def train(
             if model is None:
                 tokenizer_files = group.on_rank_zero(partial(_tokenizer_files, folder, data_settings, config, source))
                 model = _new_model(config, Tokenizer(tokenizer_files), source, train_settings.seed)
+                if donor is not None:
+                    copy_and_freeze(as_decoder(model, "frozen_embeddings"), donor)
             tokenizer = model.require_tokenizer()
             sizes = length, train_settings.validation_tokens
             training_data = training_data_for(folder, source, tokenizer, data_settings, *sizes, progress, model.config)
@@ -137,7 +147,7 @@ def train(
                 if not is_sharded or 2 * sum(weight.nbytes for weight in model.parameters()) < capacity(device):
                     model.to(device)
                 _init_from_data(model, base, training_data)
-                del base  # It shares the weights that FSDP would free.
+                del base, donor  # The base shares the weights that FSDP would free.
                 state = partial(distinct_state, model)
                 trainer = Trainer(model, state, train_settings, training_data, folder, pretrained, device=device)
                 trainer.run(progress)
@@ -149,6 +159,10 @@ def _load_base(source: str | Path, settings: Mapping[str, Any]) -> AnyModel:
     trains_adapters = last_value(settings, "train.lora", "").lower() in ("true", "yes", "on", "1")
     weights = describe_source(source).frozen_weights if trains_adapters else None
     return load(source, weights=weights or "float32", device="cpu")
+
+
+def _load_donor(source: str | None) -> Model | None:
+    return load_decoder(source, "frozen_embeddings", weights="float32", device="cpu") if source else None
 
 
 def _continued(base: AnyModel, method: str, settings: Mapping[str, Any], seed: int) -> AnyModel:

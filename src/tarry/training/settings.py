@@ -110,6 +110,8 @@ class TrainSettings(StepSettings):
     """The folder or hub name of a model to fine-tune."""
     size: str = "tiny"
     """The model's preset size: tiny, small, medium, 130m, 340m, 760m or 1.3b; for a plain module, tiny or paper."""
+    frozen_embeddings: str | None = None
+    """A model whose tokenizer, embedding and head a new model takes, and does not train. It fixes the width."""
     lora: bool = False
     """Train LoRA adapters on the frozen model of start_from, and save only those."""
     lora_rank: PositiveInt = Field(default=8, le=limits.LORA_RANK)
@@ -117,7 +119,7 @@ class TrainSettings(StepSettings):
     lora_alpha: PositiveFloat = 16.0
     """An adapter's output is scaled by lora_alpha / lora_rank."""
 
-    stored_if_changed = StepSettings.stored_if_changed | {"lora", "lora_rank", "lora_alpha"}
+    stored_if_changed = StepSettings.stored_if_changed | {"frozen_embeddings", "lora", "lora_rank", "lora_alpha"}
 
     @model_validator(mode="after")
     def _check_lora(self) -> Self:

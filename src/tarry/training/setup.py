@@ -25,6 +25,7 @@ from tarry.settings import Settings, last_value, split_into_sections
 from tarry.training.corpus import prepare_corpus
 from tarry.training.data import TrainingData, count_targets, plain_loss
 from tarry.training.folder import RunFolder
+from tarry.training.frozen_embeddings import settings_of_donor
 from tarry.training.settings import DataSettings, TrainSettings
 
 DEFAULT_METHOD = "sdt"
@@ -55,7 +56,13 @@ def with_defaults(
     """Sorts the settings into sections. A plain module has defaults of its own, which depend on the kind of data."""
     sections = settings_sections(method)
     given = split_into_sections(settings, sections)
-    if (network := find_network(method)) is None:
+    network = find_network(method)
+    if donor := given["train"].get("frozen_embeddings"):
+        if network or fine_tuning:
+            raise TarryError("frozen_embeddings is for a decoder that trains from scratch; leave it out")
+        given["train"]["frozen_embeddings"] = str(donor)
+        return settings_of_donor(str(donor), given)
+    if network is None:
         return given
     size = "tiny" if fine_tuning else given["train"].get("size", "tiny")
     defaults = split_into_sections(default_settings(network, str(size), on_task), sections)
@@ -134,7 +141,7 @@ def from_scratch_config(
         config = PlainConfig.parse(network, inputs, {"vocab_size": vocab_size}, model_settings)
     else:
         defaults = {"model": size_preset(train_settings.size) | {"vocab_size": vocab_size}}
-        config = ModelConfig.parse(method, defaults, model_settings)
+        config = ModelConfig.new(method, defaults, model_settings)
     if has_words and config.shape.vocab_size < FEWEST_WORDS:
         raise TarryError(f"vocab_size must be at least {FEWEST_WORDS}, for a word beside the special tokens")
     if not has_words and config.shape.vocab_size < BYTE_VOCAB_SIZE:

@@ -71,7 +71,8 @@ class MethodPart(Part):
     settings_type: ClassVar[type[Settings]] = Settings
     has_experts: ClassVar[bool] = False  # whether it has linear layers that only some tokens pass through
     includes: ClassVar[tuple[str, ...]] = ()  # methods on other axes that always come with this one
-    pretrained_defaults: ClassVar[dict[str, Any]] = {}  # settings under which adding it leaves a model unchanged
+    pretrained_defaults: ClassVar[dict[str, Any]] = {}  # for when it is added to a pretrained model
+    scratch_defaults: ClassVar[dict[str, Any]] = {}  # for a new model; a saved one that lacks them has the fields' own
 
     @classmethod
     def check(cls, shape: Shape, settings: Any) -> None:

@@ -116,6 +116,11 @@ class ForwardContext:
         """[tokens, width] of standard normal noise, which is a hash of the seed, the site and the position."""
         return normal_noise(*self._counter_and_seed(layout), noise_stream((self.site, "normal")), width)
 
+    def dropout(self, values: Tensor, rate: float, layout: Layout) -> Tensor:
+        """Dropout on values [tokens, width], by a hash like that of `normal`."""
+        stream = noise_stream((self.site, "dropout"))
+        return values * (channel_noise(*self._counter_and_seed(layout), stream, values.shape[1]) >= rate) / (1 - rate)
+
     def _counter_and_seed(self, layout: Layout) -> tuple[Tensor, Seed]:
         self.trace.uses_seed = True
         counter = layout.position if self.noise_offsets is None else layout.position + self.noise_offsets[layout.row]

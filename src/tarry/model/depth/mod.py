@@ -9,8 +9,7 @@ causal router learns to predict S by binary cross-entropy, and decides in its pl
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat
 
@@ -18,14 +17,14 @@ from tarry.model.core.block import Block, ParameterGroup
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens, select_top_k
+from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
-from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RouterSettings
+from tarry.model.depth.routing import CausalRouter, ExemptionSettings, RoutedDepth, RoutedLayer, RouterSettings
 
 
-class ModSettings(RouterSettings):
+class ModSettings(ExemptionSettings, RouterSettings):
     update_weight: Literal["score", "sigmoid"] = "score"
-    """The factor on a selected token's update: the raw score, or its sigmoid, which is bounded."""
+    """The factor on a selected token's update: the raw score, or its sigmoid, as on a pretrained model."""
     decide_by: Literal["router", "score"] = "router"
     """What makes the causal decision: a separate causal router, or the score itself under an auxiliary loss."""
     causal_loss: PositiveFloat = 0.01
@@ -49,11 +48,11 @@ class ModLayer(RoutedLayer):
         ctx.add_cost("routing_macs", layout, self.macs)
         ctx.record(layout, weight=weight)
         if ctx.training:
-            selected = select_top_k(score, layout, self.settings.capacity)
+            selected = self.select_top_k(score, layout, ctx)
             self.add_causal_loss(causal_score, selected, layout, ctx, self.settings.causal_loss)
         else:
             selected = self.select_by_threshold(causal_score, layout, ctx)
-        return tokens.run_on(selected, partial(block, ctx=ctx), weight)
+        return self.run_selected(tokens, selected, block, weight, ctx)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         # The rate is low even from scratch, because the score scales whole updates.
@@ -68,3 +67,5 @@ class MixtureOfDepths(RoutedDepth):
     source = "arXiv 2404.02258"
     settings_type = ModSettings
     layer_type = ModLayer
+    # A pretrained model's states are large, so the raw score would multiply its updates many times over.
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True, "update_weight": "sigmoid"}

@@ -6,14 +6,20 @@ F is the block's update, computed on the selected tokens alone, so a skipped tok
 In training, S is the top-k of each row, which looks at the future. Everywhere else, S is the tokens whose causal score
 reaches a threshold, and calibration sets that threshold from the budget. A budget is the share of the blocks'
 multiply-adds (MACs) that tokens spend on average, so budget 1 skips nothing.
+
+A pretrained model breaks if its first token, the attention sink, is skipped, or if a few sensitive layers are. Both can
+be exempted, which the papers do not do.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, Literal, cast
 
+import numpy as np
 import torch.nn.functional as F
-from pydantic import Field, PositiveFloat, field_validator
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
@@ -21,9 +27,9 @@ from tarry.model.core.block import Block, ParameterGroup, Part
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Layout, Tokens, select
+from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
 from tarry.model.depth.base import BudgetedDepth, run_blocks
-from tarry.model.depth.thresholds import Run
+from tarry.model.depth.thresholds import Array, Run, Scores, ThresholdTable
 from tarry.settings import Settings
 
 Placement = Literal["alternate", "all"] | tuple[int, ...]
@@ -62,6 +68,22 @@ class RouterSettings(RoutedLayerSettings):
     """The share of each row's tokens that a routed layer runs in training."""
 
 
+class ExemptionSettings(RoutedLayerSettings):
+    runs_first_token: bool = False
+    """Whether a row's first token always runs, with weight 1; true on a pretrained model."""
+    spared_layers: tuple[NonNegativeInt, ...] = ()
+    """Routed layers that run every token with weight 1 while the others can meet the budget; a retrofit finds them."""
+
+    stored_if_changed = frozenset({"runs_first_token", "spared_layers"})
+
+    def check_layers(self, shape: Shape, method: str) -> None:
+        super().check_layers(shape, method)
+        if not set(self.spared_layers) < set(routed := self.layers(shape)):
+            raise TarryError(
+                f"spared_layers cannot be {list(self.spared_layers)}; give some of the routed layers {routed}, not all"
+            )
+
+
 class CausalRouter(Part):
     """An MLP that learns to predict top-k's choice. Its input is detached, so it never changes the language model."""
 
@@ -90,15 +112,27 @@ class RoutedLayer(Part):
         super().__init__()
         self.settings = settings
         self.index = index  # This router's column in the table of thresholds.
+        can_exempt = isinstance(settings, ExemptionSettings)
+        self.runs_first_token = can_exempt and settings.runs_first_token
+        self.is_spared = can_exempt and settings.layers(shape)[index] in settings.spared_layers
 
     def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         raise NotImplementedError
 
+    def select_top_k(self, score: Tensor, layout: Layout, ctx: ForwardContext) -> Layout:
+        """The decision in training."""
+        if self.runs_first_token:
+            score = score.masked_fill(layout.position < 1, math.inf)
+        return select_top_k(score, layout, self.settings.capacity)
+
     def select_by_threshold(self, score: Tensor, layout: Layout, ctx: ForwardContext) -> Layout:
         """The causal decision, which prefill, decoding and scoring all use."""
-        runs = ctx.route(self.index, score, layout)
+        runs = self.with_first_token(ctx.route(self.index, score, layout), layout)
         ctx.record(layout, score=score, selected=runs)
         return select(runs, layout)
+
+    def with_first_token(self, runs: Tensor, layout: Layout) -> Tensor:
+        return runs | (layout.position < 1) if self.runs_first_token else runs
 
     def add_causal_loss(
         self, logit: Tensor, selected: Layout, layout: Layout, ctx: ForwardContext, weight: float
@@ -106,15 +140,35 @@ class RoutedLayer(Part):
         """Trains a causal logit [tokens] to predict whether top-k selected the token."""
         target = layout.mask_of(selected)
         loss = F.binary_cross_entropy_with_logits(logit.float(), target, reduction="none")
-        ctx.add_aux_loss("causal", weight, layout, loss)
+        ctx.add_aux_loss("causal", weight, layout, loss, after_first(layout) if self.runs_first_token else None)
+        self.record_selection(logit, selected, layout, ctx)
         # The signal `foreseen` is what the causal router would have selected.
-        ctx.record(layout, score=logit, selected=target, foreseen=logit >= self.default_threshold)
+        ctx.record(layout, foreseen=self.with_first_token(logit >= self.default_threshold, layout) | self.is_spared)
+
+    def record_selection(self, score: Tensor, selected: Layout, layout: Layout, ctx: ForwardContext) -> None:
+        ctx.record(layout, score=score, selected=layout.zeros() + 1 if self.is_spared else layout.mask_of(selected))
+
+    def run_selected(
+        self, tokens: Tokens, selected: Layout, block: Block, weight: Tensor | None, ctx: ForwardContext
+    ) -> Tokens:
+        """The selected tokens become x + weight * (block(x) - x)."""
+        if self.is_spared:  # Its router still learns, for the budgets that need it.
+            return block(tokens, ctx) if ctx.training else tokens.run_on(selected, partial(block, ctx=ctx))
+        if self.runs_first_token and weight is not None:
+            weight = 1 + after_first(tokens.layout) * (weight - 1)
+        return tokens.run_on(selected, partial(block, ctx=ctx), weight)
+
+
+def after_first(layout: Layout) -> Tensor:
+    """[tokens] of 0.0 for a row's first token, and 1.0 for the others."""
+    return (layout.position > 0).float()
 
 
 class RoutedDepth(BudgetedDepth):
     """Puts a `layer_type` around each routed block. The other blocks stay dense."""
 
     layer_type: ClassVar[type[RoutedLayer]]
+    shares_threshold: ClassVar[bool] = False  # whether the layers have one threshold, in place of one rate
 
     @classmethod
     def check(cls, shape: Shape, settings: RoutedLayerSettings) -> None:
@@ -145,8 +199,23 @@ class RoutedDepth(BudgetedDepth):
             next_block = layer + 1
         return run_blocks(tokens, blocks[next_block:], ctx)
 
+    def allocate_rates(self, budgets: Array, scores: Scores) -> Array:
+        """Spared layers skip tokens only once the others skip all of theirs."""
+        rates, spared, ceiling = np.zeros((len(budgets), len(scores))), self._spared(), self.thresholds.lowest
+        for group in filter(len, (np.flatnonzero(spared), np.flatnonzero(~spared))):
+            savings = self.thresholds.savings[group]
+            ceiling += savings.sum()
+            table = ThresholdTable(savings.tolist(), ceiling, 0.0)
+            allocate = table.equal_thresholds if self.shares_threshold else table.equal_rates
+            rates[:, group] = allocate(budgets, [scores[index] for index in group])
+        return rates
+
+    def _spared(self) -> NDArray[np.bool_]:
+        return np.array([cast(RoutedLayer, layer).is_spared for layer in self.routes.values()])
+
     def calibrate(self, run: Run) -> None:
         """The default budget becomes the one that matches the capacity of training."""
         super().calibrate(run)
         if isinstance(self.settings, RouterSettings) and self.default_budget is None:
-            self.set_default_budget(min(1.0, self.thresholds.budget_at_rate(self.settings.capacity)))
+            rates = np.where(self._spared(), 1, self.settings.capacity)
+            self.set_default_budget(min(1.0, self.thresholds.budget_at_rate(rates)))

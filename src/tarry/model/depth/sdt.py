@@ -15,8 +15,7 @@ Hidden states are packed as [tokens, width]. A row is one sequence of the batch,
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -24,7 +23,7 @@ from tarry.errors import TarryError
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens, select_top_k
+from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RoutedLayerSettings, RouterSettings
 from tarry.model.depth.surprise import Predictor, SurpriseGate, SurpriseSettings, score_of_gate
@@ -67,15 +66,14 @@ class SdtPair(RoutedLayer):
         ctx.add_cost("routing_macs", layout, self.macs)
 
         if ctx.training:
-            selected = select_top_k(surprise.score, layout, self.settings.capacity)  # The score ranks as g does.
+            selected = self.select_top_k(surprise.score, layout, ctx)  # The score ranks as g does.
             if self.causal_router is None:
-                ctx.record(layout, score=causal_score, selected=layout.mask_of(selected))
+                self.record_selection(causal_score, selected, layout, ctx)
             else:
                 self.add_causal_loss(causal_score, selected, layout, ctx, self.settings.causal_loss)
         else:
             selected = self.select_by_threshold(causal_score, layout, ctx)
-        # The selected tokens become y + g * (dynamic_layer(y) - y).
-        return tokens.run_on(selected, partial(dynamic_layer, ctx=ctx), weight=surprise.gate)
+        return self.run_selected(tokens, selected, dynamic_layer, surprise.gate, ctx)
 
 
 class SubjectiveDepth(RoutedDepth):
@@ -85,6 +83,7 @@ class SubjectiveDepth(RoutedDepth):
     source = "arXiv 2511.21408"
     settings_type = SdtSettings
     layer_type = SdtPair
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
 
     @classmethod
     def check(cls, shape: Shape, settings: RoutedLayerSettings) -> None:

@@ -13,8 +13,7 @@ the update by 1. By default we scale it by the router's estimate of g_t, which i
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -24,11 +23,10 @@ from torch import Tensor
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
+from tarry.model.core.tokens import Layout, Tokens, select
 from tarry.model.core.trace import linear_macs
 from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RouterSettings
 from tarry.model.depth.surprise import Predictor, Surprise, SurpriseGate, SurpriseSettings, score_of_gate
-from tarry.model.depth.thresholds import Array, Scores
 
 
 class TimescaleSettings(SurpriseSettings):
@@ -65,7 +63,7 @@ class SttLayer(RoutedLayer):
 
         if not ctx.training:
             weight = logits[:, 1].sigmoid() if self.predicts_weight else None
-            return tokens.run_on(self.select_by_threshold(logits[:, 0], layout, ctx), partial(block, ctx=ctx), weight)
+            return self.run_selected(tokens, self.select_by_threshold(logits[:, 0], layout, ctx), block, weight, ctx)
 
         y = block(tokens, replace(ctx, counts_kv=False)).hidden
         surprise = self.gate(y - x, self.transition(past.previous(y)), past)
@@ -74,10 +72,10 @@ class SttLayer(RoutedLayer):
         self.add_causal_loss(logits[:, 0], selected, layout, ctx, self.settings.causal_loss)
         self._add_weight_loss(logits, surprise.gate.detach(), selected, layout, ctx)
         # The block runs again, because selected tokens must not attend to keys that decoding will not have.
-        return tokens.run_on(selected, partial(block, ctx=ctx), weight=surprise.gate)
+        return self.run_selected(tokens, selected, block, surprise.gate, ctx)
 
     def select_in_training(self, surprise: Surprise, layout: Layout, ctx: ForwardContext) -> Layout:
-        return select_top_k(surprise.score, layout, self.settings.capacity)
+        return self.select_top_k(surprise.score, layout, ctx)
 
     def _add_weight_loss(
         self, logits: Tensor, gate: Tensor, selected: Layout, layout: Layout, ctx: ForwardContext
@@ -94,7 +92,8 @@ class SttLayer(RoutedLayer):
 class DynamicSttLayer(SttLayer):
     def select_in_training(self, surprise: Surprise, layout: Layout, ctx: ForwardContext) -> Layout:
         ctx.add_aux_loss("sparsity", self.settings.sparsity_loss, layout, surprise.gate)
-        return select(surprise.score >= score_of_gate(self.settings.gate_threshold), layout)
+        runs = surprise.score >= score_of_gate(self.settings.gate_threshold)
+        return select(self.with_first_token(runs, layout), layout)
 
 
 class SubjectiveTimescale(RoutedDepth):
@@ -104,6 +103,7 @@ class SubjectiveTimescale(RoutedDepth):
     source = "arXiv 2511.21408"
     settings_type = SttSettings
     layer_type = SttLayer
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
 
 
 class DynamicSubjectiveTimescale(RoutedDepth):
@@ -113,7 +113,5 @@ class DynamicSubjectiveTimescale(RoutedDepth):
     source = "arXiv 2511.21408"
     settings_type = DynamicSttSettings
     layer_type = DynamicSttLayer
-
-    def allocate_rates(self, budgets: Array, scores: Scores) -> Array:
-        """A shared threshold keeps the differences in rate that the layers learned."""
-        return self.thresholds.equal_thresholds(budgets, scores)
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
+    shares_threshold = True  # This keeps the differences in rate that the layers learned.

@@ -27,7 +27,7 @@ from tarry.model.core.block import FullPrecision, ParameterGroup, Part
 from tarry.model.core.context import Past
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
-from tarry.model.depth.routing import RoutedLayerSettings
+from tarry.model.depth.routing import ExemptionSettings, after_first
 
 # The initial values are the authors'.
 INITIAL_OFFSET = 1.025  # o
@@ -35,7 +35,7 @@ INITIAL_MULTIPLIER = 1.1  # m
 INITIAL_RAW_BETAS = (-0.3, -0.6)  # β_ce and β_cu before their softplus, if they are learned
 
 
-class SurpriseSettings(RoutedLayerSettings):
+class SurpriseSettings(ExemptionSettings):
     predictor_factor: PositiveFloat = 1 / 16
     """Hidden size of the prior or transition network, as a share of the width."""
     surprise_window: PositiveInt = Field(default=100, le=limits.WINDOW)
@@ -119,7 +119,9 @@ class SurpriseGate(FullPrecision):
         # `tarry.diagnose` reads Δ - P through this hook, to test the assumption of isotropy.
         difference = ctx.apply_hook(layout, residual=update - prediction)["residual"]
         prediction_error = difference.square().mean(-1)  # D_ch
-        recent_error = past.moving_mean(static_error.detach(), self.settings.surprise_window)
+        # An attention sink's update can be a thousand times the others', so an exempt first token is left out.
+        counted = after_first(layout) if self.settings.runs_first_token else None
+        recent_error = self._moving_mean(static_error.detach(), counted, past)
         expected_change = static_error - prediction_error + (offset + 1e-10).log()  # CE; 1e-10 keeps the log finite
         unexpected_change = static_error - multiplier * recent_error  # CU
 
@@ -131,9 +133,15 @@ class SurpriseGate(FullPrecision):
         ctx.record(layout, expected_gate=expected, unexpected_gate=unexpected, gate=gate)
         if ctx.training:  # This is D_ch again, with Δ detached so that the loss does not pull Δ towards P.
             error = (prediction - update.detach()).square().mean(-1)
-            ctx.add_aux_loss("prediction", self.settings.prediction_loss, layout, error)
+            ctx.add_aux_loss("prediction", self.settings.prediction_loss, layout, error, counted)
         # Since 1 - g = σ(-a) σ(-b), -ln(1 - g) is softplus(a) + softplus(b).
         return Surprise(gate, score=F.softplus(expected_logit) + F.softplus(unexpected_logit))
+
+    def _moving_mean(self, values: Tensor, mask: Tensor | None, past: Past) -> Tensor:
+        window = self.settings.surprise_window
+        if mask is None:
+            return past.moving_mean(values, window)
+        return past.moving_mean(values * mask, window) / (past.moving_mean(mask, window) + 1e-10)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("gate", list(self.parameters()), self.settings.gate_learning_rate)]

@@ -49,9 +49,9 @@ class ThresholdTable(FullPrecision):
         """The budget of each row of the table."""
         return np.linspace(self.lowest, self.ceiling, TABLE_ROWS)
 
-    def budget_at_rate(self, rate: float) -> float:
-        """The budget when every router selects this share of its tokens."""
-        return self.lowest + rate * self.savings.sum()
+    def budget_at_rate(self, rate: float | Array) -> float:
+        """The budget when the routers select this share of their tokens, or these shares."""
+        return float(self.lowest + (rate * self.savings).sum())
 
     @property
     def default_budget(self) -> float | None:

@@ -2,7 +2,7 @@
 
 Each unit's activation is a sample from a Gaussian. With h = GELU(W x + b):
 
-    μ = affine(h),  log σ = clamp(affine(h), -6, 2),  z = μ + σ ε      with ε ~ Normal(0, 1)
+    μ = affine(h),  log σ = clamp(affine(h), -6, 2),  z = μ + σ ε      with ε the mean of M draws from Normal(0, 1)
     loss = cross-entropy + Σ_i β_i KL(Normal(μ_i, σ_i²) || prior) + band_loss * (the distance of mean μ² from a band)
 
 Two options are off by default. The memory adds g m to μ, where m is an exponential moving average of earlier μ with
@@ -41,6 +41,12 @@ class EveSettings(ControlSettings):
     """Units in a block, and the width of the GELU layer; by default they cost what SwiGLU would."""
     initial_sigma: float = Field(default=0.8, ge=0.003, le=7)  # Outside LOG_SIGMA_RANGE it gets no gradient.
     """Where σ starts. On a pretrained model it is 0.01, as a share of the neuron's root mean square."""
+    training_samples: PositiveInt = 1
+    """M, the draws that each activation averages in training; 1 on a pretrained model."""
+    scoring_samples: PositiveInt = 1
+    """M in scoring and decoding; 1 on a pretrained model."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The rate of dropout on the GELU layer."""
     memory: bool = False
     """Whether a unit's μ also reads an exponential moving average of its earlier values."""
     learned_prior: bool = False
@@ -48,10 +54,12 @@ class EveSettings(ControlSettings):
     band_loss: NonNegativeFloat = 0.004
     """Weight of the penalty on units whose mean μ² is outside the band; 0 on a pretrained model."""
 
+    stored_if_changed = frozenset({"training_samples", "scoring_samples", "dropout"})
+
     @model_validator(mode="after")
     def _all_apply(self) -> Self:
         if self.unit_mean == "swiglu":
-            self.require_defaults("units", because="when the units are SwiGLU's neurons")
+            self.require_defaults("units", "dropout", because="when the units are SwiGLU's neurons")
             if self.homeostat and self.stochastic:
                 raise ValueError("the homeostat rescales an affine μ, which swiglu units lack; set homeostat=false")
         return self
@@ -117,6 +125,7 @@ class Eve(FeedForward):
     name = "eve"
     source = "arXiv 2603.28219"
     settings_type = EveSettings
+    scratch_defaults: ClassVar[dict[str, Any]] = {"training_samples": 4, "scoring_samples": 12}
     pretrained_defaults: ClassVar[dict[str, Any]] = {
         "unit_mean": "swiglu",
         "initial_sigma": 0.01,
@@ -150,13 +159,16 @@ class Eve(FeedForward):
         self.macs, self.needs_data_init = linear_macs(self), self.scale is not None
 
     def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
-        layout, (mean, log_sigma), average = tokens.layout, self._posterior(normed, ctx), None
+        layout, average = tokens.layout, None
+        mean, log_sigma = self._posterior(normed, layout, ctx)
         if self.memory is not None:
             mean, average = self.memory(mean, layout, ctx)
         latent = mean
         if log_sigma is not None:
             log_sigma = (log_sigma + math.log(self.settings.initial_sigma)).clamp(*LOG_SIGMA_RANGE)
-            latents = {"latent_mean": mean, "latent_sigma": log_sigma.exp(), "noise": ctx.normal(layout, self.units)}
+            samples = self.settings.training_samples if ctx.training else self.settings.scoring_samples
+            noise = ctx.normal(layout, self.units) * samples**-0.5  # This is distributed as the mean of that many.
+            latents = {"latent_mean": mean, "latent_sigma": log_sigma.exp(), "noise": noise}
             if ctx.training or ctx.hook:
                 relative = (mean, log_sigma) if self.prior is None else self.prior(mean, log_sigma, average)
                 divergence = kl_from_standard_normal(*relative)
@@ -168,10 +180,12 @@ class Eve(FeedForward):
             latent = torch.addcmul(self.scale.centre, self.scale.spread, latent)
         return self.output(latent.to(normed.dtype))
 
-    def _posterior(self, normed: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor | None]:
+    def _posterior(self, normed: Tensor, layout: Layout, ctx: ForwardContext) -> tuple[Tensor, Tensor | None]:
         """Returns μ without the memory, and log σ minus its initial value."""
         if self.mean is not None:
             hidden = F.gelu(self.up(normed))
+            if self.settings.dropout and self.training and ctx.training:
+                hidden = ctx.dropout(hidden, self.settings.dropout, layout)
             return self.mean(hidden).float(), None if self.log_sigma is None else self.log_sigma(hidden).float()
         assert self.gate is not None
         assert self.scale is not None

@@ -1,0 +1,43 @@
+"""Prose mixed with associative recall, as text, so that a language model has to learn both.
+
+A recall document lists pairs of a key and a value, such as `AxBq`, and then repeats them in new orders. Tests have 32
+pairs. Training also has shorter lists, without which no model starts to recall.
+"""
+
+import json
+from random import Random
+from string import ascii_lowercase, ascii_uppercase, digits
+
+import torch
+from filelock import FileLock
+
+PAIRS, TRAINED_PAIRS = 32, (4, 8, 16, 32)
+KEYS, VALUES = ascii_uppercase + digits, ascii_lowercase
+PROSE_BETWEEN = 128  # characters, which is as long as a recall document
+
+
+def document(random, count):
+    pairs = [key + random.choice(VALUES) for key in random.sample(KEYS, count)]
+    return "".join(pair for _ in range(2 * PAIRS // count) for pair in random.sample(pairs, count))
+
+
+def mixed_text(run):
+    """Writes the training text once, and returns its path."""
+    random, path = Random("training"), run.out / "prose-and-recall.jsonl"
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            prose = " ".join(json.loads(line)["text"] for line in run.prose.read_bytes().splitlines())
+            pieces = [prose[start : start + PROSE_BETWEEN] for start in range(0, len(prose), PROSE_BETWEEN)]
+            documents = [document(random, random.choice(TRAINED_PAIRS)) for _ in pieces]
+            lines = [json.dumps({"text": text}) for both in zip(pieces, documents, strict=True) for text in both]
+            path.write_text("\n".join(lines))
+    return path
+
+
+@torch.no_grad()
+def recall_accuracy(run, model, documents=128, **options):
+    """The percentage of the repeated values that are the model's first choice."""
+    random = Random(run.split)
+    ids = torch.tensor([[model.tokenizer.end_id, *document(random, PAIRS).encode()] for _ in range(documents)])
+    is_correct = model(ids[:, :-1], **options).logits.argmax(-1) == ids[:, 1:]
+    return 100 * is_correct[:, 2 * PAIRS + 1 :: 2].float().mean().item()

@@ -1,0 +1,90 @@
+"""Do SDT and STT retrofit a pretrained model better than MoD does, and better than a shuffled score?
+
+Every run is `tarry retrofit` with its defaults. It times them, so it needs an idle machine.
+"""
+
+import time
+
+from experiment import print_table, run_experiment
+
+import tarry
+from tarry.evaluation.scoring import score_rows
+from tarry.model.depth.sdt import SdtPair, SubjectiveDepth
+
+BASE, BUDGET = "HuggingFaceTB/SmolLM2-135M", 0.8
+LENGTH, TOKENS = 512, 16_384
+CANDIDATES = {
+    "SDT": {"method": "sdt"},
+    "STT": {"method": "stt"},
+    "MoD": {"method": "mod"},
+    "SDT, shuffled": {"method": "shuffled-sdt"},
+}
+
+
+class ShuffledPair(SdtPair):
+    """Noise takes the score's place in every selection. The gate still scales the selected tokens' updates."""
+
+    def select_top_k(self, score, layout, ctx):
+        return super().select_top_k(ctx.uniform(layout, (ctx.site, "shuffle")), layout, ctx)
+
+    def select_by_threshold(self, score, layout, ctx):
+        return super().select_by_threshold(ctx.uniform(layout, (ctx.site, "shuffle")), layout, ctx)
+
+
+@tarry.register
+class ShuffledSdt(SubjectiveDepth):
+    """SDT with a random choice of tokens."""
+
+    name = "shuffled-sdt"
+    layer_type = ShuffledPair
+
+
+def measure(run):
+    start = time.monotonic()
+    tarry.retrofit(BASE, data=run.prose, out=run.folder, seed=run.seed, device="cpu", settings=run.settings)
+    minutes = (time.monotonic() - start) / 60
+    base, model = (tarry.load(source, device="cpu") for source in (BASE, run.folder))
+    rows = run.rows(base, LENGTH, TOKENS)
+    base_score, causal, top_k = (
+        score_rows(base, rows),
+        score_rows(model, rows, BUDGET),
+        score_rows(model, rows, routing="teacher"),
+    )
+    return {
+        "minutes": minutes,
+        "base perplexity": base_score.perplexity,
+        "budget": causal.budget_realised,
+        "ratio": causal.perplexity / base_score.perplexity,
+        "ratio as trained": score_rows(model, rows).perplexity / base_score.perplexity,
+        "top-k ratio": top_k.perplexity / base_score.perplexity,
+    }
+
+
+def report(results):
+    baselines = ("MoD", "SDT, shuffled")
+    print_table(
+        [
+            "router",
+            "minutes",
+            "realised budget",
+            "perplexity ÷ base",
+            *(f"minus {name}" for name in baselines),
+            "at the trained capacity",
+            "the same by top-k, not causal",
+        ],
+        [
+            [
+                name,
+                f"{results.mean(name, 'minutes'):.1f}",
+                f"{results.mean(name, 'budget'):.3f}",
+                results.interval(name, "ratio", 2),
+                *(results.difference(name, baseline, "ratio", 2) for baseline in baselines),
+                *(f"{results.mean(name, metric):.2f}" for metric in ("ratio as trained", "top-k ratio")),
+            ]
+            for name in results
+        ],
+    )
+
+
+if __name__ == "__main__":
+    run_experiment(__doc__, CANDIDATES, measure, report, seeds=3, workers=1)

@@ -1,0 +1,75 @@
+"""On a pretrained model, MoD, SDT and STT exempt the first token and the sensitive layers."""
+
+import pytest
+import torch
+
+import tarry
+from tarry.testing import Subject
+
+ROUTED = ["mod", "sdt", "stt", "stt-dynamic"]
+
+
+def selections(model, ids, **options):
+    with torch.no_grad():
+        return {site.layer: x for site, x in model(ids, **options).trace.signal("selected").items()}
+
+
+@pytest.mark.parametrize("method", ROUTED)
+@pytest.mark.parametrize("routing", ["causal", "teacher"])
+@torch.no_grad()
+def test_the_first_token_is_treated_as_by_the_base(method, routing):
+    subject = Subject("dense")
+    model = tarry.convert(subject.model, method)
+    tarry.calibrate(model, subject.ids)
+    budget = model.budget_range[0] if routing == "causal" else None
+    logits, base_logits = model(subject.ids, budget=budget, routing=routing).logits, subject.logits(subject.ids)
+    torch.testing.assert_close(logits[:, 0], base_logits[:, 0], atol=1e-4, rtol=0)
+    assert not torch.allclose(logits[:, 1:], base_logits[:, 1:], atol=0.01)
+
+
+def test_the_first_token_is_left_out_of_the_moving_mean():
+    subject = Subject("sdt", runs_first_token=True)
+    changes = subject.run(subject.ids).trace.signal("unexpected_change")
+    # The second token is the only one in its window, so its static error is also the mean: CU = (1 - m) D_st.
+    updates = []
+    subject.model.depth.routes["1"].gate.register_forward_pre_hook(lambda _, inputs: updates.append(inputs[0]))
+    subject.run_on(False, subject.ids)
+    static_error = updates[0].view(*subject.ids.shape, -1)[:, 1].square().mean(-1)
+    multiplier = torch.nn.functional.softplus(subject.model.depth.routes["1"].gate.raw_multiplier.detach())
+    torch.testing.assert_close(next(iter(changes.values()))[:, 1], (1 - multiplier) * static_error, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ROUTED)
+def test_a_spared_layer_skips_tokens_only_once_the_other_skips_all(method):
+    subject = Subject(method)
+    model, ids = tarry.convert(subject.model, method, spared_layers=[3]), subject.random_ids(8, 32)
+    tarry.calibrate(model, ids)
+    lowest, ceiling = model.budget_range[0], model.depth.thresholds.ceiling
+    assert lowest == subject.model.budget_range[0]
+    for share, expected in ((0.75, (0.5, 1)), (0.25, (0, 0.5))):
+        selected = selections(model, ids, budget=lowest + share * (ceiling - lowest))
+        assert (selected[1].mean().item(), selected[3].mean().item()) == pytest.approx(expected, abs=0.12)
+    assert selections(model, ids, routing="teacher")[3].all()
+    if method != "stt-dynamic":
+        assert model.default_budget == pytest.approx(lowest + 0.75 * (ceiling - lowest), abs=1e-5)
+
+
+@pytest.mark.parametrize("sensitive", [1, 3])
+def test_a_retrofit_spares_the_layer_that_matters(base, prose, tmp_path, sensitive):
+    model = tarry.load(base, device="cpu")
+    with torch.no_grad():
+        for layer in {0, 1, 2, 3} - {sensitive}:
+            for projection in model.blocks[layer].output_maps():
+                projection.weight.mul_(1e-3)
+    model.save(tmp_path / "base")
+    small = {"data": prose, "steps": 1, "validation_tokens": 256, "calibration_tokens": 256, "routed_layers": "all"}
+    tarry.retrofit(tmp_path / "base", "stt", out=tmp_path / "run", **small)
+    assert tarry.load(tmp_path / "run").config.settings["stt"].spared_layers == (sensitive,)
+    with pytest.raises(tarry.TarryError, match="holds another run"):
+        tarry.retrofit(tmp_path / "base", "stt", out=tmp_path / "run", spared_layers=[], **small)
+
+
+@pytest.mark.parametrize("layers", [[2], [1, 3]])
+def test_spared_layers_are_some_of_the_routed(layers):
+    with pytest.raises(tarry.TarryError, match=r"give some of the routed layers \[1, 3\], not all"):
+        tarry.build("sdt", vocab_size=9, spared_layers=layers)
