@@ -28,7 +28,7 @@ VARIANTS = [
     ("cotformer", {"repeats": 2, "layers_after": 1, "depth_embedding": "table", "windows": [5, 0, 5, 1]}),
     ("adaptive-cotformer", {"repeats": 4, "layers_before": 0, "layers_after": 2}),
     ("sut", {"repeats": 3, "halting_threshold": 0.7, "experts": 3, "attention_experts": 3}),
-    ("early-exit", {"exits": [1, 3], "tied": True}),
+    ("early-exit", {"exits": [1, 3], "tied": True, "probe_factor": 0}),
     ("early-exit", {"decide_by": "confidence", "exits": [1, 2]}),
     ("mod+moe", {"experts": 3, "active_experts": 1}),
     ("satformer", {"gate_function": "softmax-sigmoid", "gate_bias": True, "reading_layers": 2, "start_shut": True}),

@@ -13,7 +13,7 @@ from tarry.model.core.policy import Policy
 
 LENGTH, LAYERS, EXITS = 128, 8, [2, 4, 6]
 BUDGETS = (0.45, 0.6, 0.75, 0.9)
-SHARED = NARROW | {"context": LENGTH, "steps": 1500, "batch_size": 16, "validation_tokens": 16_384}
+SHARED = NARROW | {"context": LENGTH, "steps": 1000, "batch_size": 16, "validation_tokens": 16_384}
 CANDIDATES = {
     "early exit": SHARED | {"method": "early-exit", "layers": LAYERS, "exits": EXITS},
     **{f"dense, {layers} layers": SHARED | {"method": "dense", "layers": layers} for layers in (*EXITS, LAYERS)},

@@ -9,13 +9,14 @@ from dataclasses import replace
 from experiment import print_table, run_experiment
 from filelock import FileLock
 
-from tarry.evaluation.uncertainty import MonteCarlo
+import tarry
 
-LENGTH, TRAINING_BYTES, PASSES = 64, 140_000, 8
+LENGTH, PART_BYTES, PASSES = 64, 140_000, 8
 DONOR = {"method": "dense", "tokenizer": "bpe", "vocab_size": 2048, "tied": True, "layers": 2, "context": 128}
 DONOR |= {"steps": 1000, "batch_size": 16}
 SHARED = {"method": "eve", "layers": 3, "context": LENGTH, "batch_size": 16, "steps": 600}
-SHARED |= {"keep_best": True, "validate_every": 40, "held_out": 0.15}
+SHARED |= {"keep_best": True, "validate_every": 20, "held_out": 0.15}
+SHARED |= {"control_warmup": 0}  # The default would outlast the steps before the best epoch.
 CANDIDATES = {
     "twin": SHARED | {"stochastic": False},
     "twin with dropout": SHARED | {"stochastic": False, "dropout": 0.3},
@@ -25,55 +26,41 @@ CANDIDATES = {
 
 
 def measure(run):
-    donor, text = run.out / "donor", run.out / "small.txt"
+    donor, plays = run.out / "donor", (run.data / "tinyshakespeare.txt").read_bytes()
     with FileLock(run.out / "donor.lock"):
         replace(run, seed=0).train(run.prose, donor, DONOR)
-        if not text.exists():
-            text.write_text((run.data / "tinyshakespeare.txt").read_text("utf-8")[:TRAINING_BYTES])
-    model = run.train(text, settings=run.settings | {"frozen_embeddings": str(donor)})
-    rest = (run.data / "tinyshakespeare.txt").read_text("utf-8")[TRAINING_BYTES:]
-    rows = run.rows(
-        model, LENGTH, 16_384, rest[: len(rest) // 2] if run.split == "validation" else rest[len(rest) // 2 :]
-    )
-    monte_carlo, curve = (
-        MonteCarlo(model, PASSES if model.config.settings["eve"].stochastic else 1),
-        run.curve("validation_loss"),
-    )
-    return monte_carlo.mean_metrics(rows) | {
+        for index, name in enumerate(("training", "validation", "test")):
+            if not (path := run.out / f"{name}.txt").exists():
+                path.write_bytes(plays[index * PART_BYTES : (index + 1) * PART_BYTES])
+    model = run.train(run.out / "training.txt", settings=run.settings | {"frozen_embeddings": str(donor)})
+    score = tarry.evaluate(model, run.out / f"{run.split}.txt", max_tokens=16_384, samples=PASSES)
+    curve = run.curve("validation_loss")
+    return score.uncertainty | {
+        "useful depth": score.latents and score.latents["useful_depth"],
         "overfitting": curve[max(curve)] - min(curve.values()),
-        "best step": min(curve, key=curve.get),
     }
 
 
 def report(results):
+    metrics = {"Monte-Carlo NLL": "monte_carlo_nll", "ECE": "ece", "CVaR-NLL": "cvar_nll"}
     print_table(
-        [
-            "model",
-            "loss",
-            "minus twin",
-            "minus twin with dropout",
-            "ECE",
-            "minus twin",
-            "CVaR-NLL",
-            "minus twin",
-            "overfitting",
-            "best step",
-        ],
+        ["model", "one pass", *(x for title in metrics for x in (title, "minus twin")), "overfitting", "useful depth"],
         [
             [
                 name,
-                results.interval(name, "cross_entropy"),
-                *(results.difference(name, baseline, "cross_entropy") for baseline in ("twin", "twin with dropout")),
-                f"{results.mean(name, 'ece'):.3f}",
-                results.difference(name, "twin", "ece"),
-                f"{results.mean(name, 'cvar_nll'):.2f}",
-                results.difference(name, "twin", "cvar_nll", 2),
+                f"{results.mean(name, 'cross_entropy'):.3f}",
+                *(
+                    cell
+                    for metric in metrics.values()
+                    for cell in (f"{results.mean(name, metric):.3f}", results.difference(name, "twin", metric))
+                ),
                 f"{results.mean(name, 'overfitting'):.2f}",
-                f"{results.mean(name, 'best step'):.0f}",
+                f"{results.mean(name, 'useful depth'):.1f}" if name.startswith("EVE") else "",
             ]
             for name in results
         ],
     )
+    print("\nEVE minus the twin with dropout:", results.difference("EVE", "twin with dropout", "monte_carlo_nll"))
 
 
 if __name__ == "__main__":

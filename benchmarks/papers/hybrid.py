@@ -19,7 +19,7 @@ TEACHER = NARROW | {
     "ffn_width": 128,
     "layers": 8,
     "context": LENGTH,
-    "steps": 1200,
+    "steps": 800,
     "batch_size": 8,
 }
 SHARED = {"keep": 2, "steps": 100, "calibration_tokens": 8192}
@@ -51,16 +51,16 @@ def measure(run):
 
 
 def report(results):
-    baselines = ("even spacing", "untrained swaps")
     print_table(
-        ["selector", "layers kept, by seed", "recall, %", *(f"minus {name}" for name in baselines), "loss on prose"],
+        ["selector", "layers kept, by seed", "recall, %", "minus even", "loss on prose", "minus even"],
         [
             [
                 name,
-                "; ".join(", ".join(map(str, layers)) for layers in results.values(name, "layers").values()),
+                "; ".join(" ".join(map(str, layers)) for layers in results.values(name, "layers").values()),
                 results.interval(name, "recall", 1),
-                *(results.difference(name, baseline, "recall", 1) for baseline in baselines),
+                results.difference(name, "even spacing", "recall", 1),
                 results.interval(name, "loss"),
+                results.difference(name, "even spacing", "loss"),
             ]
             for name in results
         ],

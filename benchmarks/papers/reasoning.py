@@ -10,7 +10,7 @@ from tarry.data.tasks import find_task
 from tarry.data.tasks.entropy import search_entropy
 from tarry.evaluation.answers import score_answers
 
-ENTITIES, WIDTHS = (300, 600, 1200), (8, 16, 32, 64, 128)
+ENTITIES, WIDTHS = (300, 600, 1200), (4, 8, 16, 24, 32, 64)
 CANDIDATES = {
     f"{entities} entities, width {width}": {
         "entities": entities,
@@ -25,7 +25,7 @@ CANDIDATES = {
 def measure(run):
     settings = dict(run.settings)
     entities = settings.pop("entities")
-    task = f"task:graph,entities={entities},triples={10 * entities},seed={run.seed}"
+    task = f"task:graph,entities={entities},triples={6 * entities},seed={run.seed}"
     model = run.train(task, settings=settings)
     return {
         "loss": score_answers(model, run.examples(model, task, 1)).loss,

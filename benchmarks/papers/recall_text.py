@@ -35,9 +35,15 @@ def mixed_text(run):
 
 
 @torch.no_grad()
-def recall_accuracy(run, model, documents=128, **options):
-    """The percentage of the repeated values that are the model's first choice."""
-    random = Random(run.split)
-    ids = torch.tensor([[model.tokenizer.end_id, *document(random, PAIRS).encode()] for _ in range(documents)])
+def recall_accuracy(run, model, gap=0, documents=128, **options):
+    """The percentage of the repeated values that are the model's first choice.
+
+    `gap` bytes of prose, which training never has there, come between the list and its repetition.
+    """
+    random, prose, rows = Random(run.split), run.held_out_text.read_bytes(), []
+    for _ in range(documents):
+        text, start = document(random, PAIRS).encode(), random.randrange(len(prose) - gap)
+        rows.append([model.tokenizer.end_id, *text[: 2 * PAIRS], *prose[start : start + gap], *text[2 * PAIRS :]])
+    ids = torch.tensor(rows)
     is_correct = model(ids[:, :-1], **options).logits.argmax(-1) == ids[:, 1:]
-    return 100 * is_correct[:, 2 * PAIRS + 1 :: 2].float().mean().item()
+    return 100 * is_correct[:, 1 - 2 * PAIRS :: 2].float().mean().item()

@@ -9,14 +9,14 @@ from recall_text import mixed_text, recall_accuracy
 from tarry.evaluation.rows import text_rows
 from tarry.evaluation.scoring import score_rows
 
-LENGTH = 256
+LENGTH, GAP = 256, 64
 SHARED = NARROW | {
     "heads": 2,
     "kv_heads": 2,
     "ffn_width": 128,
     "layers": 12,
     "context": LENGTH,
-    "steps": 800,
+    "steps": 600,
     "batch_size": 8,
 }
 CANDIDATES = {
@@ -48,19 +48,29 @@ def measure(run):
     text = mixed_text(run)
     model = run.train(text)
     rows = run.rows(model, LENGTH, 65_536)
-    result = {"loss": score_rows(model, rows).loss, "recall": recall_accuracy(run, model)}
+    result = {"loss": score_rows(model, rows).loss, "recall": recall_accuracy(run, model, GAP)}
+    result["recall as trained"] = recall_accuracy(run, model)
     if model.config.method == "satformer":
         hook = gates_at_their_mean(model, text)
         result["loss at the mean"] = score_rows(model, rows, tap=hook).loss
-        result["recall at the mean"] = recall_accuracy(run, model, tap=hook)
+        result["recall at the mean"] = recall_accuracy(run, model, GAP, tap=hook)
     return result
 
 
 def report(results):
     print_table(
-        ["model", "recall, %", "minus dense", "minus ResFormer", "loss on prose", "minus dense", "minus ResFormer"],
         [
-            [name]
+            "model",
+            "recall as trained, %",
+            "across prose",
+            "minus dense",
+            "minus ResFormer",
+            "loss on prose",
+            "minus dense",
+            "minus ResFormer",
+        ],
+        [
+            [name, results.interval(name, "recall as trained", 1)]
             + [
                 cell
                 for metric, digits in (("recall", 1), ("loss", 3))
@@ -79,4 +89,4 @@ def report(results):
 
 
 if __name__ == "__main__":
-    run_experiment(__doc__, CANDIDATES, measure, report, seeds=3)
+    run_experiment(__doc__, CANDIDATES, measure, report, seeds=5)

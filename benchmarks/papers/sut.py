@@ -11,10 +11,9 @@ from experiment import NARROW, difference, print_table, run_experiment
 from tarry.data.rows import ABSENT, inputs_of
 
 TASK, TRAINED, LONGER = "task:logic,levels=1-3", (1, 2, 3), (4, 5, 6)
-SHARED = NARROW | {"layers": 4, "steps": 8000, "batch_size": 32}
+SHARED = NARROW | {"layers": 4, "steps": 4000, "batch_size": 64}
 CANDIDATES = {
     "dense": SHARED | {"method": "dense"},
-    "Block Universal": SHARED | {"method": "universal", "layers": 1, "repeats": 4},
     "SUT": SHARED | {"method": "sut", "experts": 4, "attention_experts": 4},
 }
 
@@ -60,10 +59,9 @@ def report(results):
     print_table(["accuracy by operators, %", *levels, "4 to 6", "minus dense"], rows)
     if "SUT" in results:
         growth = difference(results.values("SUT", lambda run: run["steps"][-1] - run["steps"][0]).values(), 2)
-        print(
-            f"\nSUT's expected steps by operators: {', '.join(by_level('SUT', 'steps', 2))}; last minus first {growth}"
-        )
+        steps = ", ".join(by_level("SUT", "steps", 2))
+        print(f"\nSUT's expected steps, by operators: {steps}. The last minus the first is {growth}.")
 
 
 if __name__ == "__main__":
-    run_experiment(__doc__, CANDIDATES, measure, report, seeds=3)
+    run_experiment(__doc__, CANDIDATES, measure, report, seeds=5)

@@ -54,6 +54,13 @@ def test_a_spared_layer_skips_tokens_only_once_the_other_skips_all(method):
         assert model.default_budget == pytest.approx(lowest + 0.75 * (ceiling - lowest), abs=1e-5)
 
 
+def test_spared_layers_give_way_in_reverse_order():
+    subject = Subject("mod", routed_layers="all", spared_layers=[2, 0, 3])
+    lowest, ceiling = subject.model.budget_range[0], subject.model.depth.thresholds.ceiling
+    selected = selections(subject.model, subject.ids, budget=lowest + 0.625 * (ceiling - lowest))
+    assert [selected[layer].mean().item() for layer in range(4)] == pytest.approx([1, 0, 1, 0.5], abs=0.15)
+
+
 @pytest.mark.parametrize("sensitive", [1, 3])
 def test_a_retrofit_spares_the_layer_that_matters(base, prose, tmp_path, sensitive):
     model = tarry.load(base, device="cpu")
@@ -64,12 +71,12 @@ def test_a_retrofit_spares_the_layer_that_matters(base, prose, tmp_path, sensiti
     model.save(tmp_path / "base")
     small = {"data": prose, "steps": 1, "validation_tokens": 256, "calibration_tokens": 256, "routed_layers": "all"}
     tarry.retrofit(tmp_path / "base", "stt", out=tmp_path / "run", **small)
-    assert tarry.load(tmp_path / "run").config.settings["stt"].spared_layers == (sensitive,)
+    assert tarry.load(tmp_path / "run").config.settings["stt"].spared_layers[0] == sensitive
     with pytest.raises(tarry.TarryError, match="holds another run"):
         tarry.retrofit(tmp_path / "base", "stt", out=tmp_path / "run", spared_layers=[], **small)
 
 
-@pytest.mark.parametrize("layers", [[2], [1, 3]])
+@pytest.mark.parametrize("layers", [[2], [1, 3], [1, 1]])
 def test_spared_layers_are_some_of_the_routed(layers):
-    with pytest.raises(tarry.TarryError, match=r"give some of the routed layers \[1, 3\], not all"):
+    with pytest.raises(tarry.TarryError, match=r"list some of the routed layers \[1, 3\], once each"):
         tarry.build("sdt", vocab_size=9, spared_layers=layers)

@@ -66,5 +66,6 @@ def _fit_exit(exit_head: Exit, model: Model, hidden: Tensor, last_hidden: Tensor
         return
     predicted, target = model.norm(exit_head.translate(hidden)), model.norm(last_hidden)
     kl = for_each_token(model.head, predicted, lambda logits, chunk: kl_divergences(logits, model.head(target[chunk])))
+    regression = Ridge(exit_head.probe_features(hidden).float())
     weight, bias = regression.solve((kl + DIVERGENCE_FLOOR).log()[:, None])
     exit_head.probe.load_state_dict({"weight": weight, "bias": bias})

@@ -39,6 +39,10 @@ class Recipe:
         self.name = name
         self.extra_results: dict[str, Any] = {}  # `fit` may put entries here for the run's result.
 
+    def defaults_given(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the defaults that suit the user's values for the section `retrofit`."""
+        return self.defaults
+
     def sections(self) -> dict[str, type[Settings]]:
         """Returns the sections of settings that the recipe accepts, other than `retrofit`."""
         return {name: section for name, section in ModelConfig.sections(self.name).items() if name != "model"}

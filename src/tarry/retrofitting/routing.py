@@ -3,8 +3,9 @@
 Before tuning, the routed layers that the model can least do without are spared. This step is ours.
 """
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from tarry.checkpoint.conversion import with_method
 from tarry.checkpoint.model import Model
 from tarry.data.rows import Batch
 from tarry.model.core.tokens import select
-from tarry.model.depth.routing import ExemptionSettings
+from tarry.model.depth.routing import ExemptionSettings, RouterSettings
 from tarry.model.depth.surprise import SurpriseSettings
 from tarry.progress import Advance, progress_bar
 from tarry.retrofitting.distillation import KLScorer
@@ -23,22 +24,29 @@ from tarry.retrofitting.settings import RetrofitSettings
 from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
 
-SPARED_SHARE = 0.25  # of the routed layers
+SPARED_SHARE = 0.5  # of the routed layers
+CAPACITY = 0.2  # With half of the alternate layers spared, this gives a budget near 0.8.
+LORA_RATE = 4e-3
 RANKING_TOKENS = 1024
 
 
 class RoutingRecipe(Recipe):
+    defaults: ClassVar[dict[str, Any]] = {"steps": 60, "backbone": "lora"}
+
+    def defaults_given(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return self.defaults | ({"learning_rate": LORA_RATE} if values.get("backbone", "lora") == "lora" else {})
+
     def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:
-        given = dict(method_settings[self.name])
+        given, section = dict(method_settings[self.name]), self.sections()[self.name]
         # The papers hold β constant for 100 steps. That is a tenth of their runs, but could be all of a short one.
-        if issubclass(self.sections()[self.name], SurpriseSettings) and given.get("beta_schedule") != "learned":
+        if issubclass(section, SurpriseSettings) and given.get("beta_schedule") != "learned":
             given.setdefault("beta_warmup", min(100, settings.steps // 10))
-        model = super().build(base, {self.name: given}, settings)
-        self._base = base
-        self._routed = cast(ExemptionSettings, model.config.settings[self.name]).layers(base.config.shape)
+        self._base, self._routed = base, cast(ExemptionSettings, section.parse(given)).layers(base.config.shape)
         is_chosen = "spared_layers" in given or not isinstance(given.get("routed_layers", ""), str)
-        self._spared_count = 0 if is_chosen else round(SPARED_SHARE * len(self._routed))
-        return model
+        self._spared_count = 0 if is_chosen else int(SPARED_SHARE * len(self._routed))
+        if self._spared_count and issubclass(section, RouterSettings):
+            given.setdefault("capacity", CAPACITY)
+        return super().build(base, {self.name: given}, settings)
 
     def identity(self) -> dict[str, Any]:
         return {"spared_count": self._spared_count} if self._spared_count else {}
@@ -53,7 +61,7 @@ class RoutingRecipe(Recipe):
         with progress_bar("ranking layers", len(self._routed), show=progress) as advance:
             measure = partial(skipping_divergences, self._base, rows, self._routed, advance)
             divergences = folder.cached_stage("layers", lambda: {"divergences": measure()})["divergences"]
-        spared = sorted(self._routed[index] for index in divergences.topk(self._spared_count).indices)
+        spared = [self._routed[index] for index in divergences.topk(self._spared_count).indices]
         self.extra_results = {"spared_layers": spared}
         return with_method(model, self.name, {"spared_layers": spared}, seed=settings.seed)
 

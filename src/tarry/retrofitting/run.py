@@ -138,7 +138,7 @@ def _parse_settings(
 ) -> RetrofitSettings:
     """Apply the recipe's defaults, and refuse any setting that would have no effect."""
     overridden = BUDGET_SETTINGS if user_values.keys() & BUDGET_SETTINGS else ()
-    values = {name: value for name, value in recipe.defaults.items() if name not in overridden}
+    values = {name: value for name, value in recipe.defaults_given(user_values).items() if name not in overridden}
     values |= {**earlier, **user_values}
     why_unused = dict.fromkeys(recipe.unused_settings, f"on {recipe.name}")
     why_unused |= (

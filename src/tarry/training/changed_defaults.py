@@ -7,15 +7,13 @@ from typing import Any
 from tarry.settings import Settings
 from tarry.training.folder import RunFolder
 
-ROUTING = ("runs_first_token", "spared_layers")
+EXEMPTIONS, TUNING = ("runs_first_token", "spared_layers"), ("steps", "learning_rate")
 CHANGED: dict[str, dict[str, tuple[str, ...]]] = {  # by method, and then by section
-    "mod": {"mod": (*ROUTING, "update_weight")},
-    "sdt": {"sdt": ROUTING},
-    "stt": {"stt": ROUTING},
-    "stt-dynamic": {"stt-dynamic": ROUTING},
+    "mod": {"mod": (*EXEMPTIONS, "update_weight"), "retrofit": TUNING},
+    **{name: {name: EXEMPTIONS, "retrofit": TUNING} for name in ("sdt", "stt", "stt-dynamic")},
     "eve": {"eve": ("training_samples", "scoring_samples")},
     "hybrid": {"hybrid": ("swap_steps", "recall_share")},
-    "early-exit": {"retrofit": ("steps", "backbone")},
+    "early-exit": {"early-exit": ("probe_factor", "exit_learning_rate"), "retrofit": ("steps", "backbone")},
 }
 
 

@@ -3,19 +3,20 @@
 An exit translates an intermediate state x for the model's own final norm and head. With n = RMSNorm(x):
 
     p_exit = softmax(Head(FinalNorm(n + W n + b)))      trained on KL(p_last || p_exit)
-    score = a linear probe's estimate of log KL(p_last || p_exit), or else -log max p_exit
+    score = a probe's estimate of log KL(p_last || p_exit), or else -log max p_exit
 
 A token leaves at the first exit where its score is below the threshold. Each layer above that exit makes the token's
 keys and values from its exit state, so later tokens can still attend to it.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
@@ -38,10 +39,14 @@ class ExitSettings(Settings):
     """After how many layers a token may leave; by default at three depths, spread over the upper half."""
     decide_by: Literal["probe", "confidence"] = "probe"
     """What keeps a token going: a probe's estimate of the exit's error, or low confidence, which costs a head."""
+    probe_factor: NonNegativeFloat = 0.0
+    """Hidden size of a probe, as a share of the width; 0 is a linear probe, as on a pretrained model."""
     exit_loss: PositiveFloat = 0.3
     """Weight of the exits' mean KL divergence from the last layer's prediction."""
     exit_learning_rate: PositiveFloat = 1e-3
-    """Peak AdamW rate of the exits' heads and probes."""
+    """Peak AdamW rate of the exits' heads and probes; 0.001 on a pretrained model."""
+
+    stored_if_changed = frozenset({"probe_factor"})
 
     def exit_layers(self, shape: Shape) -> list[int]:
         default = {max(1, shape.layers * sixths // 6) for sixths in (3, 4, 5)}
@@ -55,9 +60,12 @@ class Exit(Part):
         self.settings, self.layer, self.index = settings, layer, index
         self.norm = nn.RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
         self.translation = Linear(shape.width, shape.width, bias=True, std=0)
-        self.probe = Linear(shape.width, 1, bias=True) if settings.decide_by == "probe" else None
+        has_probe, hidden = settings.decide_by == "probe", math.ceil(settings.probe_factor * shape.width)
+        self.probe_hidden = Linear(shape.width, hidden, bias=True) if has_probe and hidden else None
+        self.probe = Linear(hidden or shape.width, 1, bias=True) if has_probe else None
         self.translation_macs = linear_macs(self.translation)
-        self.decision_macs = shape.width if self.probe else self.translation_macs + shape.width * shape.vocab_size
+        probe_macs = linear_macs(self) - self.translation_macs
+        self.decision_macs = probe_macs if has_probe else self.translation_macs + shape.width * shape.vocab_size
         self.must_run_natively = self.probe is not None  # Confidence runs the head in chunks, which is not recorded.
 
     def forward(self, tokens: Tokens, ctx: ForwardContext) -> Tokens:
@@ -69,10 +77,14 @@ class Exit(Part):
         normed = self.norm(hidden)
         return normed + self.translation(normed)
 
+    def probe_features(self, hidden: Tensor) -> Tensor:
+        normed = self.norm(hidden)
+        return normed if self.probe_hidden is None else F.gelu(self.probe_hidden(normed))
+
     def score(self, hidden: Tensor, readout: Readout) -> Tensor:
         """[tokens, width] -> [tokens]. A higher score means that leaving here would be worse."""
         if self.probe is not None:
-            return self.probe(self.norm(hidden.detach())).float().squeeze(-1)
+            return self.probe(self.probe_features(hidden.detach())).float().squeeze(-1)
         final = readout.norm(self.translate(hidden))
         return for_each_token(readout.head, final, lambda logits, _: -logits.log_softmax(-1).amax(-1))
 
@@ -106,6 +118,7 @@ class EarlyExit(BudgetedDepth):
     name = "early-exit"
     source = "after Tan and Sim, ICASSP 2016"
     settings_type = ExitSettings
+    scratch_defaults: ClassVar[dict[str, Any]] = {"probe_factor": 0.25, "exit_learning_rate": 5e-3}
     halts = True
     calibration_runs = 7
     fallback_budget = 1.0

@@ -18,7 +18,6 @@ from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 from torch import Tensor, nn
 
@@ -72,16 +71,15 @@ class ExemptionSettings(RoutedLayerSettings):
     runs_first_token: bool = False
     """Whether a row's first token always runs, with weight 1; true on a pretrained model."""
     spared_layers: tuple[NonNegativeInt, ...] = ()
-    """Routed layers that run every token with weight 1 while the others can meet the budget; a retrofit finds them."""
+    """Routed layers with weight 1, which skip only if a budget needs it, the last listed first; a retrofit sets it."""
 
     stored_if_changed = frozenset({"runs_first_token", "spared_layers"})
 
     def check_layers(self, shape: Shape, method: str) -> None:
         super().check_layers(shape, method)
-        if not set(self.spared_layers) < set(routed := self.layers(shape)):
-            raise TarryError(
-                f"spared_layers cannot be {list(self.spared_layers)}; give some of the routed layers {routed}, not all"
-            )
+        routed, spared = self.layers(shape), list(self.spared_layers)
+        if not set(spared) < set(routed) or len(set(spared)) < len(spared):
+            raise TarryError(f"spared_layers cannot be {spared}; list some of the routed layers {routed}, once each")
 
 
 class CausalRouter(Part):
@@ -179,6 +177,8 @@ class RoutedDepth(BudgetedDepth):
         self.settings = settings
         routed = {layer: self.make_layer(shape, index) for index, layer in enumerate(settings.layers(shape))}
         self.routes = nn.ModuleDict({str(layer): routed_layer for layer, routed_layer in routed.items()})
+        spared_layers = settings.spared_layers if isinstance(settings, ExemptionSettings) else ()
+        self.spared = [routed[layer].index for layer in spared_layers]
         self.add_thresholds(
             saved_macs=[blocks[layer].macs for layer in routed],
             router_macs=sum(routed_layer.macs for routed_layer in routed.values()),
@@ -200,9 +200,10 @@ class RoutedDepth(BudgetedDepth):
         return run_blocks(tokens, blocks[next_block:], ctx)
 
     def allocate_rates(self, budgets: Array, scores: Scores) -> Array:
-        """Spared layers skip tokens only once the others skip all of theirs."""
-        rates, spared, ceiling = np.zeros((len(budgets), len(scores))), self._spared(), self.thresholds.lowest
-        for group in filter(len, (np.flatnonzero(spared), np.flatnonzero(~spared))):
+        """A spared layer skips tokens only once the unspared layers, and those listed after it, skip all of theirs."""
+        rates, ceiling = np.zeros((len(budgets), len(scores))), self.thresholds.lowest
+        unspared = [index for index in range(len(scores)) if index not in self.spared]
+        for group in (*([index] for index in self.spared), unspared):
             savings = self.thresholds.savings[group]
             ceiling += savings.sum()
             table = ThresholdTable(savings.tolist(), ceiling, 0.0)
@@ -210,12 +211,10 @@ class RoutedDepth(BudgetedDepth):
             rates[:, group] = allocate(budgets, [scores[index] for index in group])
         return rates
 
-    def _spared(self) -> NDArray[np.bool_]:
-        return np.array([cast(RoutedLayer, layer).is_spared for layer in self.routes.values()])
-
     def calibrate(self, run: Run) -> None:
         """The default budget becomes the one that matches the capacity of training."""
         super().calibrate(run)
         if isinstance(self.settings, RouterSettings) and self.default_budget is None:
-            rates = np.where(self._spared(), 1, self.settings.capacity)
+            rates = np.full(len(self.routes), self.settings.capacity)
+            rates[self.spared] = 1
             self.set_default_budget(min(1.0, self.thresholds.budget_at_rate(rates)))
