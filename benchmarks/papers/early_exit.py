@@ -33,7 +33,7 @@ def loss_at_fixed_exit(model, rows, index):
 
 
 def measure(run):
-    model = run.train(run.prose)
+    model = run.train(run.training_prose)
     rows = run.rows(model, LENGTH)
     if model.config.method == "dense":
         return {"loss": score_rows(model, rows).loss}

@@ -12,10 +12,12 @@ import time
 import tomllib
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
+from itertools import cycle
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 import tarry
 from tarry.data.tasks import find_task
@@ -51,8 +53,25 @@ class Run:
         return self.data / "prose.jsonl"
 
     @property
-    def held_out_text(self):
-        return self.data / ("wikitext2-test.txt" if self.split == "test" else "wikitext2-valid.txt")
+    def wikitext(self):
+        return (self.data / f"wikitext2-{'test' if self.split == 'test' else 'valid'}.txt").read_text("utf-8")
+
+    def documents(self, split):
+        """Of every twenty documents of the prose, one is for testing and one for validation."""
+        lines, splits = self.prose.read_bytes().splitlines(), ["test", "validation", *["training"] * 18]
+        return [json.loads(line)["text"] for line, name in zip(lines, cycle(splits)) if name == split]
+
+    def shared_file(self, name, make_documents):
+        """Returns the path of a file of documents, which the first run to need it writes."""
+        path = self.out / f"{name}.jsonl"
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                path.write_text("".join(json.dumps({"text": text}) + "\n" for text in make_documents()))
+        return path
+
+    @property
+    def training_prose(self):
+        return self.shared_file("prose", lambda: self.documents("training"))
 
     def train(self, data, folder=None, settings=None):
         """By default it trains this run's own model."""
@@ -66,8 +85,8 @@ class Run:
         return {line["step"]: line[name] for line in lines if "validation_loss" in line}
 
     def rows(self, model, length, tokens=131_072, text=None):
-        """Rows of `length` targets from all over a text, which by default is WikiText-2's held-out split."""
-        ids = torch.tensor(model.tokenizer.encode(text or self.held_out_text.read_text("utf-8")))
+        """Rows of `length` targets from all over a text, which by default is the held-out prose."""
+        ids = torch.tensor(model.tokenizer.encode(text or "\n".join(self.documents(self.split))))
         return spread_rows(ids, tokens // length, length + 1)
 
     def examples(self, model, task, level, count=1000):

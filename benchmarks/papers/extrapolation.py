@@ -14,7 +14,7 @@ CANDIDATES = {
 
 
 def measure(run):
-    model = run.train(run.prose)
+    model = run.train(run.training_prose)
     rows = run.rows(model, LENGTHS[-1], 65_536)
     # Every length scores the same targets.
     windows = {length: rows.unfold(1, length + 1, length).flatten(0, 1) for length in LENGTHS}

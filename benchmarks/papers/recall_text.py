@@ -4,12 +4,10 @@ A recall document lists pairs of a key and a value, such as `AxBq`, and then rep
 pairs. Training also has shorter lists, without which no model starts to recall.
 """
 
-import json
 from random import Random
 from string import ascii_lowercase, ascii_uppercase, digits
 
 import torch
-from filelock import FileLock
 
 PAIRS, TRAINED_PAIRS = 32, (4, 8, 16, 32)
 KEYS, VALUES = ascii_uppercase + digits, ascii_lowercase
@@ -22,16 +20,12 @@ def document(random, count):
 
 
 def mixed_text(run):
-    """Writes the training text once, and returns its path."""
-    random, path = Random("training"), run.out / "prose-and-recall.jsonl"
-    with FileLock(f"{path}.lock"):
-        if not path.exists():
-            prose = " ".join(json.loads(line)["text"] for line in run.prose.read_bytes().splitlines())
-            pieces = [prose[start : start + PROSE_BETWEEN] for start in range(0, len(prose), PROSE_BETWEEN)]
-            documents = [document(random, random.choice(TRAINED_PAIRS)) for _ in pieces]
-            lines = [json.dumps({"text": text}) for both in zip(pieces, documents, strict=True) for text in both]
-            path.write_text("\n".join(lines))
-    return path
+    def documents():
+        random, prose = Random("training"), " ".join(run.documents("training"))
+        for start in range(0, len(prose), PROSE_BETWEEN):
+            yield from (prose[start : start + PROSE_BETWEEN], document(random, random.choice(TRAINED_PAIRS)))
+
+    return run.shared_file("prose-and-recall", documents)
 
 
 @torch.no_grad()
@@ -40,7 +34,7 @@ def recall_accuracy(run, model, gap=0, documents=128, **options):
 
     `gap` bytes of prose, which training never has there, come between the list and its repetition.
     """
-    random, prose, rows = Random(run.split), run.held_out_text.read_bytes(), []
+    random, prose, rows = Random(run.split), " ".join(run.documents(run.split)).encode(), []
     for _ in range(documents):
         text, start = document(random, PAIRS).encode(), random.randrange(len(prose) - gap)
         rows.append([model.tokenizer.end_id, *text[: 2 * PAIRS], *prose[start : start + gap], *text[2 * PAIRS :]])

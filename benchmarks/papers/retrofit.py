@@ -44,7 +44,7 @@ def measure(run):
     tarry.retrofit(BASE, data=run.prose, out=run.folder, seed=run.seed, device="cpu", settings=run.settings)
     minutes = (time.monotonic() - start) / 60
     base, model = (tarry.load(source, device="cpu") for source in (BASE, run.folder))
-    rows = run.rows(base, LENGTH, TOKENS)
+    rows = run.rows(base, LENGTH, TOKENS, run.wikitext)
     base_score, causal, top_k = (
         score_rows(base, rows),
         score_rows(model, rows, BUDGET),

@@ -61,19 +61,23 @@ def test_spared_layers_give_way_in_reverse_order():
     assert [selected[layer].mean().item() for layer in range(4)] == pytest.approx([1, 0, 1, 0.5], abs=0.15)
 
 
-@pytest.mark.parametrize("sensitive", [1, 3])
-def test_a_retrofit_spares_the_layer_that_matters(base, prose, tmp_path, sensitive):
+@pytest.mark.parametrize(
+    ("method", "scales", "routed", "spared"),
+    [("stt", [1, 0.3, 0, 1], (1, 2), (1,)), ("mod", [1, 1, 0.3, 0], (2, 3), (2,)), ("sdt", [1, 0, 0, 1], (1, 3), (3,))],
+)
+def test_a_retrofit_routes_the_layers_that_matter_least(base, prose, tmp_path, method, scales, routed, spared):
     model = tarry.load(base, device="cpu")
     with torch.no_grad():
-        for layer in {0, 1, 2, 3} - {sensitive}:
-            for projection in model.blocks[layer].output_maps():
-                projection.weight.mul_(1e-3)
+        for block, scale in zip(model.blocks, scales, strict=True):
+            for projection in block.output_maps():
+                projection.weight.mul_(scale)
     model.save(tmp_path / "base")
-    small = {"data": prose, "steps": 1, "validation_tokens": 256, "calibration_tokens": 256, "routed_layers": "all"}
-    tarry.retrofit(tmp_path / "base", "stt", out=tmp_path / "run", **small)
-    assert tarry.load(tmp_path / "run").config.settings["stt"].spared_layers[0] == sensitive
+    small = {"data": prose, "steps": 1, "validation_tokens": 256, "calibration_tokens": 256}
+    tarry.retrofit(tmp_path / "base", method, out=tmp_path / "run", **small)
+    settings = tarry.load(tmp_path / "run").config.settings[method]
+    assert (settings.routed_layers, settings.spared_layers) == (routed, spared)
     with pytest.raises(tarry.TarryError, match="holds another run"):
-        tarry.retrofit(tmp_path / "base", "stt", out=tmp_path / "run", spared_layers=[], **small)
+        tarry.retrofit(tmp_path / "base", method, out=tmp_path / "run", spared_layers=[], **small)
 
 
 @pytest.mark.parametrize("layers", [[2], [1, 3], [1, 1]])

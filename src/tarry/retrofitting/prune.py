@@ -1,5 +1,6 @@
 """Greedy layer pruning, which is the baseline that routing has to beat."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -44,11 +45,9 @@ class PruneRecipe(Recipe):
         return 0.9 * settings.fit_tokens * evaluations
 
     def fit(self, model: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
-        removals, rows = _count_removals(model, settings), rows_to_fit_on(corpus, settings)
-        evaluations = count_evaluations(model.config.shape.layers, removals)
-        with progress_bar("ranking layers", evaluations, show=progress) as advance:
-            stage = folder.cached_stage("layers", lambda: {"removed": layers_to_remove(model, rows, removals, advance)})
-        removed = stage["removed"].tolist()
+        removed = rank_layers(
+            model, rows_to_fit_on(corpus, settings), _count_removals(model, settings), folder, progress
+        )
         folder.update_record(removed_layers=removed)
         return without_layers(model, removed)
 
@@ -57,13 +56,27 @@ def _count_removals(base: Model, settings: RetrofitSettings) -> int:
     return round((1 - (settings.budget or 1)) * base.config.shape.layers)
 
 
+def rank_layers(
+    model: Model, rows: Tensor, removals: int, folder: RunFolder, progress: bool, among: Sequence[int] | None = None
+) -> list[int]:
+    """Runs `layers_to_remove` as a stage of a run."""
+    evaluations = count_evaluations(len(among or model.blocks), removals)
+    with progress_bar("ranking layers", evaluations, show=progress) as advance:
+        stage = folder.cached_stage(
+            "layers", lambda: {"removed": layers_to_remove(model, rows, removals, advance, among)}
+        )
+    return stage["removed"].tolist()
+
+
 def count_evaluations(layers: int, removals: int) -> int:
     """Returns the number of times that `layers_to_remove` measures a KL divergence."""
     return layers + sum(min(RESCORED_CANDIDATES, layers - removed) for removed in range(1, removals))
 
 
 @torch.no_grad()
-def layers_to_remove(base: Model, rows: Tensor, removals: int, advance: Advance) -> Tensor:
+def layers_to_remove(
+    base: Model, rows: Tensor, removals: int, advance: Advance, among: Sequence[int] | None = None
+) -> Tensor:
     """Repeatedly choose the layer whose removal adds least to the KL divergence from the base on rows [batch, time].
 
     A layer can matter more once its neighbour is gone, so the best few candidates are scored again each time.
@@ -74,7 +87,9 @@ def layers_to_remove(base: Model, rows: Tensor, removals: int, advance: Advance)
     kl_increase: dict[int, float] = {}  # by layer, as last measured
     current_kl, evaluations = 0.0, 0
     while len(removed) < removals:
-        candidates = sorted(kept, key=kl_increase.__getitem__)[:RESCORED_CANDIDATES] if kl_increase else kept
+        candidates = [layer for layer in kept if among is None or layer in among]
+        if kl_increase:
+            candidates = sorted(candidates, key=kl_increase.__getitem__)[:RESCORED_CANDIDATES]
         tokens = scorer.embedded_rows  # The candidates share one pass through the layers before them.
         for index, layer in enumerate(kept[: kept.index(max(candidates)) + 1]):
             if layer in candidates:
