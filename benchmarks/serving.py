@@ -1,4 +1,4 @@
-"""Measures the generation engine and its server, and prints the tables of docs/results/serving.md.
+"""Measures the generation engine and its server, and prints the tables of docs/speed.md.
 
     pip install gguf llama-cpp-python    # for `clients`; from source, so that it is compiled for this processor
     python benchmarks/serving.py one-client clients turns speculation schema soak --text wikitext2-test.txt --out runs/x
