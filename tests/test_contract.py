@@ -20,7 +20,7 @@ VARIANTS = [
     ("sdt", {"decide_by": "gate", "beta_schedule": "learned", "surprise_window": 5}),
     ("sdt", {"routed_layers": [2], "capacity": 0.8, "surprise_window": 1}),
     ("stt", {"routed_layers": [1, 2, 3], "causal_weight": "one", "surprise_window": 5}),
-    *((method, EXEMPTIONS) for method in ("mod", "sdt", "stt-dynamic")),
+    *((method, EXEMPTIONS) for method in ("mod", "sdt", "stt")),
     ("predictive", {"keys": "drop", "routed_layers": [1, 2], "ffn_bias": True}),
     ("predictive", {"router": "random", "windows": [4, 0, 4, 0]}),
     ("channels", {"vocab_size": 300, "exact_logits": 128, "tied": True, "qkv_bias": True, "ffn_bias": True}),
@@ -83,6 +83,10 @@ def test_contract(case, clause):
     subject = subject_for(case, trains=clause in TRAINING_CLAUSES)
     if clause == "cached_equals_uncached":  # The cases take turns at the lengths of prefill.
         cached_equals_uncached(subject, [*SPLITS[case % 16 : -2 : 16], *SPLITS[-2:]])
+    elif clause == "every_parameter_gets_a_gradient" and CASES[case][1] == EXEMPTIONS:
+        # A spared layer has weight 1, so nothing trains what only its weight depends on.
+        with pytest.raises(AssertionError, match=r"reaches \[('depth\.routes\.3\.(gate|router)\.\w+'(, )?)+\]"):
+            CHECKS[clause](subject)
     else:
         CHECKS[clause](subject)
 

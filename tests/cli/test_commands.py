@@ -29,11 +29,11 @@ def test_settings_come_from_the_preset_then_the_file_then_set_then_flags(cli, co
 
 
 def test_the_demos_settings_train_on_the_built_in_text_and_print_the_table(cli, tmp_path):
-    flags = as_flags(SMALL_RUN | {"vocab_size": 300})
+    flags = as_flags(SMALL_RUN)
     status, printed, progress = cli("train", "--config", ROOT / "examples" / "demo.toml", "--out", tmp_path, *flags)
     assert status == 0
     assert "tokens/s (native)" in printed
-    assert [line.split()[0] for line in printed.splitlines()[-5:]] == ["1.00", "0.90", "0.80", "0.70", "0.60"]
+    assert [line.split()[0] for line in printed.splitlines()[-6:]] == ["1.00", "0.90", "0.80", "0.70", "0.60", "0.50"]
     assert "8/8" in progress
 
 

@@ -41,8 +41,10 @@ def test_the_papers_recipe(retrofit, base, tmp_path, method, backbone, objective
     assert (model.config.method, result["budgets"][3]["budget_realised"]) == (method, pytest.approx(0.8, abs=0.04))
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
     assert backbone == "frozen" or sum(losses[-8:]) < sum(losses[:8])
-    untrained = with_method(tarry.load(base, device="cpu"), method, {}, seed=0).depth
-    assert not any(weight.equal(untrained.get_parameter(name)) for name, weight in model.depth.named_parameters())
+    (spared,) = result["spared_layers"]
+    untrained = with_method(tarry.load(base, device="cpu"), method, model.config.values(), seed=0).depth
+    trained = {name: x for name, x in model.depth.named_parameters() if not name.startswith(f"routes.{spared}.")}
+    assert not any(weight.equal(untrained.get_parameter(name)) for name, weight in trained.items())
 
 
 @pytest.mark.parametrize(("backbone", "shared"), [("frozen", True), ("lora", True), ("full", False)])
@@ -208,7 +210,8 @@ def test_max_loss_does_not_decide_from_few_tokens(retrofit, caplog):
 
 
 def test_beta_reaches_its_end_in_a_short_run(retrofit):
-    assert retrofit("stt", steps=5)[0].depth.routes["1"].gate.betas.tolist() == [100, 100]
+    routes = retrofit("stt", steps=5)[0].depth.routes.values()
+    assert [route.gate.betas.tolist() for route in routes] == [[100, 100]] * 2
 
 
 @pytest.mark.slow

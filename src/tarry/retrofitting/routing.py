@@ -10,7 +10,7 @@ from typing import Any, ClassVar, cast
 from tarry.checkpoint.conversion import with_method
 from tarry.checkpoint.model import Model
 from tarry.data.rows import Batch
-from tarry.model.depth.routing import ExemptionSettings, RoutedDepth, RouterSettings
+from tarry.model.depth.routing import CausalRouterSettings, RoutedDepth, RouterSettings
 from tarry.model.depth.surprise import SurpriseSettings
 from tarry.model.registry import find
 from tarry.retrofitting.prune import count_evaluations, rank_layers
@@ -21,12 +21,13 @@ from tarry.training.folder import RunFolder
 
 SPARED_SHARE = 0.5  # of the routed layers
 CAPACITY = 0.2  # In a quarter of the layers, this gives a budget near 0.8.
+ROUTER_FACTOR = 1 / 32  # Wider causal routers cost more quality, in the work that pays for them, than they gain.
 LORA_RATE = 4e-3
-RANKING_TOKENS = 1024
+RANKING_TOKENS = 768
 
 
 class RoutingRecipe(Recipe):
-    defaults: ClassVar[dict[str, Any]] = {"steps": 60, "backbone": "lora"}
+    defaults: ClassVar[dict[str, Any]] = {"steps": 60, "backbone": "lora", "calibration_tokens": 4096}
 
     def defaults_given(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return self.defaults | ({"learning_rate": LORA_RATE} if values.get("backbone", "lora") == "lora" else {})
@@ -36,8 +37,10 @@ class RoutingRecipe(Recipe):
         # The papers hold β constant for 100 steps. That is a tenth of their runs, but could be all of a short one.
         if issubclass(method.settings_type, SurpriseSettings) and given.get("beta_schedule") != "learned":
             given.setdefault("beta_warmup", min(100, settings.steps // 10))
+        if given.get("decide_by", "router") == "router":
+            given.setdefault("router_factor", ROUTER_FACTOR)
 
-        routed = cast(ExemptionSettings, method.settings_type.parse(given)).layers(base.config.shape)
+        routed = cast(CausalRouterSettings, method.settings_type.parse(given)).layers(base.config.shape)
         is_chosen = "spared_layers" in given or not isinstance(given.get("routed_layers", ""), str)
         self._routed_count, self._spared_count = len(routed), 0 if is_chosen else int(SPARED_SHARE * len(routed))
         # Each of SDT's routed layers needs a dense one before it, so they stay alternate.

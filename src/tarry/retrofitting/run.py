@@ -13,7 +13,7 @@ from tarry.devices import with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow
 from tarry.model.depth.router import RouterDepth
-from tarry.model.depth.routing import ExemptionSettings
+from tarry.model.depth.routing import CausalRouterSettings
 from tarry.model.registry import find
 from tarry.retrofitting.channels import ChannelsRecipe
 from tarry.retrofitting.early_exit import EarlyExitRecipe
@@ -128,7 +128,7 @@ def _find_recipe(name: str) -> Recipe:
         return RECIPES[name](name)
     if "+" not in name and issubclass(find(name), RouterDepth):
         return CustomRouterRecipe(name)
-    if "+" not in name and issubclass(find(name).settings_type, ExemptionSettings):
+    if "+" not in name and issubclass(find(name).settings_type, CausalRouterSettings):
         return RoutingRecipe(name)
     return Recipe(name)
 

@@ -7,10 +7,11 @@ from typing import Any
 from tarry.settings import Settings
 from tarry.training.folder import RunFolder
 
-EXEMPTIONS, TUNING = ("runs_first_token", "spared_layers"), ("steps", "learning_rate")
+ROUTING = ("router_factor", "runs_first_token", "spared_layers")
+TUNING = ("steps", "learning_rate", "calibration_tokens")
 CHANGED: dict[str, dict[str, tuple[str, ...]]] = {  # by method, and then by section
-    "mod": {"mod": (*EXEMPTIONS, "update_weight"), "retrofit": TUNING},
-    **{name: {name: EXEMPTIONS, "retrofit": TUNING} for name in ("sdt", "stt", "stt-dynamic")},
+    "mod": {"mod": (*ROUTING, "update_weight"), "retrofit": TUNING},
+    **{name: {name: ROUTING, "retrofit": TUNING} for name in ("sdt", "stt", "stt-dynamic")},
     "eve": {"eve": ("training_samples", "scoring_samples")},
     "hybrid": {"hybrid": ("swap_steps", "recall_share")},
     "early-exit": {"early-exit": ("probe_factor", "exit_learning_rate"), "retrofit": ("steps", "backbone")},

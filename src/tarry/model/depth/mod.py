@@ -19,10 +19,10 @@ from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
-from tarry.model.depth.routing import CausalRouter, ExemptionSettings, RoutedDepth, RoutedLayer, RouterSettings
+from tarry.model.depth.routing import CausalRouter, CausalRouterSettings, RoutedDepth, RoutedLayer, RouterSettings
 
 
-class ModSettings(ExemptionSettings, RouterSettings):
+class ModSettings(CausalRouterSettings, RouterSettings):
     update_weight: Literal["score", "sigmoid"] = "score"
     """The factor on a selected token's update: the raw score, or its sigmoid, as on a pretrained model."""
     decide_by: Literal["router", "score"] = "router"

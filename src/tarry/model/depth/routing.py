@@ -67,13 +67,17 @@ class RouterSettings(RoutedLayerSettings):
     """The share of each row's tokens that a routed layer runs in training."""
 
 
-class ExemptionSettings(RoutedLayerSettings):
+class CausalRouterSettings(RoutedLayerSettings):
+    """The settings that MoD, SDT and STT share, and that a user's router lacks."""
+
+    router_factor: PositiveFloat = 0.25
+    """Hidden size of a causal router, as a share of the width; 1/32 in a retrofit."""
     runs_first_token: bool = False
     """Whether a row's first token always runs, with weight 1; true on a pretrained model."""
     spared_layers: tuple[NonNegativeInt, ...] = ()
     """Routed layers with weight 1, which skip only if a budget needs it, the last listed first; a retrofit sets it."""
 
-    stored_if_changed = frozenset({"runs_first_token", "spared_layers"})
+    stored_if_changed = frozenset({"router_factor", "runs_first_token", "spared_layers"})
 
     def check_layers(self, shape: Shape, method: str) -> None:
         super().check_layers(shape, method)
@@ -85,11 +89,12 @@ class ExemptionSettings(RoutedLayerSettings):
 class CausalRouter(Part):
     """An MLP that learns to predict top-k's choice. Its input is detached, so it never changes the language model."""
 
-    def __init__(self, inputs: int, shape: Shape, settings: RoutedLayerSettings, outputs: int = 1) -> None:
+    def __init__(self, inputs: int, shape: Shape, settings: CausalRouterSettings, outputs: int = 1) -> None:
         super().__init__()
         self.learning_rate = settings.router_learning_rate
-        self.hidden = Linear(inputs, max(1, shape.width // 4), bias=True)
-        self.output = Linear(max(1, shape.width // 4), outputs, bias=True)
+        hidden = max(1, int(settings.router_factor * shape.width))
+        self.hidden = Linear(inputs, hidden, bias=True)
+        self.output = Linear(hidden, outputs, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
         """[tokens, inputs] -> logits [tokens, outputs]."""
@@ -110,7 +115,7 @@ class RoutedLayer(Part):
         super().__init__()
         self.settings = settings
         self.index = index  # This router's column in the table of thresholds.
-        can_exempt = isinstance(settings, ExemptionSettings)
+        can_exempt = isinstance(settings, CausalRouterSettings)
         self.runs_first_token = can_exempt and settings.runs_first_token
         self.is_spared = can_exempt and settings.layers(shape)[index] in settings.spared_layers
 
@@ -150,7 +155,7 @@ class RoutedLayer(Part):
         self, tokens: Tokens, selected: Layout, block: Block, weight: Tensor | None, ctx: ForwardContext
     ) -> Tokens:
         """The selected tokens become x + weight * (block(x) - x)."""
-        if self.is_spared:  # Its router still learns, for the budgets that need it.
+        if self.is_spared:  # Its causal router still learns, for the budgets that need it.
             return block(tokens, ctx) if ctx.training else tokens.run_on(selected, partial(block, ctx=ctx))
         if self.runs_first_token and weight is not None:
             weight = 1 + after_first(tokens.layout) * (weight - 1)
@@ -177,7 +182,7 @@ class RoutedDepth(BudgetedDepth):
         self.settings = settings
         routed = {layer: self.make_layer(shape, index) for index, layer in enumerate(settings.layers(shape))}
         self.routes = nn.ModuleDict({str(layer): routed_layer for layer, routed_layer in routed.items()})
-        spared_layers = settings.spared_layers if isinstance(settings, ExemptionSettings) else ()
+        spared_layers = settings.spared_layers if isinstance(settings, CausalRouterSettings) else ()
         self.spared = [routed[layer].index for layer in spared_layers]
         self.add_thresholds(
             saved_macs=[blocks[layer].macs for layer in routed],

@@ -38,7 +38,8 @@ class SdtSettings(SurpriseSettings, RouterSettings):
     @model_validator(mode="after")
     def _reject_unused_router_settings(self) -> Self:
         if self.decide_by == "gate":
-            self.require_defaults("causal_loss", "router_learning_rate", because="without a causal router")
+            unused = ("causal_loss", "router_factor", "router_learning_rate")
+            self.require_defaults(*unused, because="without a causal router")
         return self
 
 

@@ -65,12 +65,15 @@ class SttLayer(RoutedLayer):
             weight = logits[:, 1].sigmoid() if self.predicts_weight else None
             return self.run_selected(tokens, self.select_by_threshold(logits[:, 0], layout, ctx), block, weight, ctx)
 
-        y = block(tokens, replace(ctx, counts_kv=False)).hidden
+        dense = block(tokens, replace(ctx, counts_kv=self.is_spared))
+        y = dense.hidden
         surprise = self.gate(y - x, self.transition(past.previous(y)), past)
         ctx.add_cost("routing_macs", layout, self.transition_macs)
         selected = self.select_in_training(surprise, layout, ctx)
         self.add_causal_loss(logits[:, 0], selected, layout, ctx, self.settings.causal_loss)
         self._add_weight_loss(logits, surprise.gate.detach(), selected, layout, ctx)
+        if self.is_spared:
+            return dense
         # The block runs again, because selected tokens must not attend to keys that decoding will not have.
         return self.run_selected(tokens, selected, block, surprise.gate, ctx)
 

@@ -27,7 +27,7 @@ from tarry.model.core.block import FullPrecision, ParameterGroup, Part
 from tarry.model.core.context import Past
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
-from tarry.model.depth.routing import ExemptionSettings, after_first
+from tarry.model.depth.routing import CausalRouterSettings, after_first
 
 # The initial values are the authors'.
 INITIAL_OFFSET = 1.025  # o
@@ -35,7 +35,7 @@ INITIAL_MULTIPLIER = 1.1  # m
 INITIAL_RAW_BETAS = (-0.3, -0.6)  # β_ce and β_cu before their softplus, if they are learned
 
 
-class SurpriseSettings(ExemptionSettings):
+class SurpriseSettings(CausalRouterSettings):
     predictor_factor: PositiveFloat = 1 / 16
     """Hidden size of the prior or transition network, as a share of the width."""
     surprise_window: PositiveInt = Field(default=100, le=limits.WINDOW)
