@@ -24,13 +24,12 @@ RUNS = {
     "predictive": ("", (*BUDGETS, 0.5)),
     "predictive-tuned": ("--steps 20", BUDGETS),
     **{f"prune-{budget}-tuned": (f"--method prune --budget {budget} --steps 20", (1,)) for budget in BUDGETS},
-    "sdt": ("--method sdt", (0.9, 0.8)),
     "predictive-no-data": ("", (0.8,)),
     "predictive-drop": ("--set keys=drop", (0.8,)),
     "random": ("--method random", (0.8,)),
-    "early-exit": ("--method early-exit", (0.9, 0.8)),
+    "early-exit": ("--method early-exit --steps 0", (0.9, 0.8)),
 }
-ON_LAMBADA = {("predictive", 0.9), ("predictive", 0.8), ("prune-0.8-tuned", 1), ("sdt", 0.8)}
+ON_LAMBADA = {("predictive", 0.9), ("predictive", 0.8), ("prune-0.8-tuned", 1)}
 
 
 def fit(name, arguments):

@@ -43,6 +43,7 @@ def report(arguments, models, tokens):
 
 def scratch(arguments):
     run = {"context": CONTEXT, "tokenizer": "bpe", "vocab_size": 2048, "steps": 600, "batch_size": 16}
+    run |= {"training_samples": 1, "scoring_samples": 1}
     models = {
         title: train_and_load(arguments, f"eve-{stochastic}", "eve", arguments.train, stochastic=stochastic, **run)
         for title, stochastic in (("`eve`", True), ("deterministic `eve`", False))
