@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from tarry.model.core.tokens import select
-from tarry.model.depth import mod
+from tarry.model.depth import routing
 from tarry.testing import Subject
 from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
@@ -35,7 +35,7 @@ CASES = [*METHODS, *SKIPPING_CASES, *TRAINING]
 def loss_with_forced_skips(model, rows, seed):
     """Only rows that start with id 0 run the first three layers, and no row runs the last."""
     admitted = iter([*[rows[:, 0] == 0] * 3, rows[:, 0] < 0])
-    with patch.object(mod, "select_top_k", lambda _, layout, __: select(next(admitted)[layout.row], layout)):
+    with patch.object(routing, "select_top_k", lambda _, layout, __: select(next(admitted)[layout.row], layout)):
         return next_token_loss(model, rows, seed)
 
 
