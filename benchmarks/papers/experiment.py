@@ -27,6 +27,7 @@ from tarry.evaluation.bench import spread_rows
 from tarry.study.plan import digest
 from tarry.study.summary import mean_and_margin
 
+CORES = os.cpu_count()
 NARROW = {"width": 64, "ffn_width": 192, "heads": 4, "kv_heads": 2}
 QUIET = {"device": "cpu", "validate_every": 0, "validation_tokens": 4096}
 
@@ -158,7 +159,6 @@ def _setting(text):
 
 
 def run_experiment(description, candidates, measure, report, seeds, workers=None):
-    cores = os.cpu_count()
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of the texts in docs/data.md")
     parser.add_argument("--out", type=Path, default=Path("runs/papers"), help="the same command resumes from here")
@@ -166,7 +166,7 @@ def run_experiment(description, candidates, measure, report, seeds, workers=None
     parser.add_argument("--only", nargs="+", choices=candidates, default=list(candidates), metavar="CANDIDATE")
     parser.add_argument("--split", choices=("validation", "test"), default="test", help="tune on validation")
     parser.add_argument("--set", type=_setting, nargs="+", default=[], metavar="KEY=TOML", help="changes every run")
-    parser.add_argument("--workers", type=int, default=workers or cores, help="runs at a time")
+    parser.add_argument("--workers", type=int, default=workers or CORES, help="runs at a time")
     parser.add_argument("--threads", type=int, help="for each run; by default the workers share the cores")
     arguments = parser.parse_args()
 
@@ -182,7 +182,7 @@ def run_experiment(description, candidates, measure, report, seeds, workers=None
         records = map(json.loads, log.read_text().splitlines() if log.exists() else ())
         return next((record for record in records if run.key.items() <= record.items()), None)
 
-    threads = arguments.threads or max(1, cores // arguments.workers)
+    threads = arguments.threads or max(1, CORES // arguments.workers)
     with ProcessPoolExecutor(arguments.workers, get_context("spawn"), max_tasks_per_child=1) as pool:
         arguments.out.mkdir(parents=True, exist_ok=True)
         pending = [pool.submit(_timed, measure, run, threads) for run in runs if record_of(run) is None]

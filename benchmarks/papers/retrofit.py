@@ -1,11 +1,12 @@
 """Do SDT and STT retrofit a pretrained model better than MoD does, and better than a shuffled score?
 
-Every run is `tarry retrofit` with its defaults. It times them, so it needs an idle machine.
+Every run is `tarry retrofit` with its defaults. Its time is reported only if it had all the cores.
 """
 
 import time
 
-from experiment import print_table, run_experiment
+import numpy as np
+from experiment import CORES, interval, print_table, run_experiment
 
 import tarry
 from tarry.evaluation.scoring import score_rows
@@ -45,19 +46,18 @@ def measure(run):
     minutes = (time.monotonic() - start) / 60
     base, model = (tarry.load(source, device="cpu") for source in (BASE, run.folder))
     rows = run.rows(base, LENGTH, TOKENS, run.wikitext)
-    base_score, causal, top_k = (
-        score_rows(base, rows),
-        score_rows(model, rows, BUDGET),
-        score_rows(model, rows, routing="teacher"),
-    )
-    return {
-        "minutes": minutes,
-        "base perplexity": base_score.perplexity,
-        "budget": causal.budget_realised,
-        "ratio": causal.perplexity / base_score.perplexity,
-        "ratio as trained": score_rows(model, rows).perplexity / base_score.perplexity,
-        "top-k ratio": top_k.perplexity / base_score.perplexity,
+    base_score, requested = score_rows(base, rows), score_rows(model, rows, BUDGET)
+    # Each router misses the budget in its own way, so they are compared where the realised budget is the target.
+    corrected = score_rows(model, rows, 2 * BUDGET - requested.budget_realised)
+    line = np.polyfit(*zip(*((x.budget_realised, x.loss) for x in (requested, corrected)), strict=True), 1)
+    losses = {
+        "ratio as requested": requested.loss,
+        "ratio": np.polyval(line, BUDGET),
+        "ratio as trained": score_rows(model, rows).loss,
+        "top-k ratio": score_rows(model, rows, routing="teacher").loss,
     }
+    ratios = {name: float(np.exp(loss - base_score.loss)) for name, loss in losses.items()}
+    return ratios | {"minutes": minutes, "base perplexity": base_score.perplexity, "budget": requested.budget_realised}
 
 
 def report(results):
@@ -68,6 +68,7 @@ def report(results):
             "minutes",
             "realised budget",
             "perplexity ÷ base",
+            f"at a realised {BUDGET}",
             *(f"minus {name}" for name in baselines),
             "at the trained capacity",
             "the same by top-k, not causal",
@@ -75,8 +76,9 @@ def report(results):
         [
             [
                 name,
-                f"{results.mean(name, 'minutes'):.1f}",
+                interval((x["minutes"] for x in results.by_candidate[name].values() if x["threads"] == CORES), 1),
                 f"{results.mean(name, 'budget'):.3f}",
+                f"{results.mean(name, 'ratio as requested'):.2f}",
                 results.interval(name, "ratio", 2),
                 *(results.difference(name, baseline, "ratio", 2) for baseline in baselines),
                 *(f"{results.mean(name, metric):.2f}" for metric in ("ratio as trained", "top-k ratio")),

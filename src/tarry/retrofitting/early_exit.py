@@ -59,13 +59,11 @@ def fit_exits(model: Model, rows: Tensor) -> dict[str, Tensor]:
 
 def _fit_exit(exit_head: Exit, model: Model, hidden: Tensor, last_hidden: Tensor) -> None:
     normed = exit_head.norm(hidden).float()
-    regression = Ridge(normed)
-    weight, bias = regression.solve(exit_head.norm(last_hidden).float() - normed)
+    weight, bias = Ridge(normed).solve(exit_head.norm(last_hidden).float() - normed)
     exit_head.translation.load_state_dict({"weight": weight, "bias": bias})
     if exit_head.probe is None:
         return
     predicted, target = model.norm(exit_head.translate(hidden)), model.norm(last_hidden)
     kl = for_each_token(model.head, predicted, lambda logits, chunk: kl_divergences(logits, model.head(target[chunk])))
-    regression = Ridge(exit_head.probe_features(hidden).float())
-    weight, bias = regression.solve((kl + DIVERGENCE_FLOOR).log()[:, None])
+    weight, bias = Ridge(exit_head.probe_features(hidden).float()).solve((kl + DIVERGENCE_FLOOR).log()[:, None])
     exit_head.probe.load_state_dict({"weight": weight, "bias": bias})

@@ -86,6 +86,12 @@ class CausalRouterSettings(RoutedLayerSettings):
             raise TarryError(f"spared_layers cannot be {spared}; list some of the routed layers {routed}, once each")
 
 
+def _spared_routers(shape: Shape, settings: Any) -> list[int]:
+    """The spared layers, as indices among the routed ones."""
+    spared = settings.spared_layers if isinstance(settings, CausalRouterSettings) else ()
+    return [settings.layers(shape).index(layer) for layer in spared]
+
+
 class CausalRouter(Part):
     """An MLP that learns to predict top-k's choice. Its input is detached, so it never changes the language model."""
 
@@ -115,9 +121,8 @@ class RoutedLayer(Part):
         super().__init__()
         self.settings = settings
         self.index = index  # This router's column in the table of thresholds.
-        can_exempt = isinstance(settings, CausalRouterSettings)
-        self.runs_first_token = can_exempt and settings.runs_first_token
-        self.is_spared = can_exempt and settings.layers(shape)[index] in settings.spared_layers
+        self.runs_first_token = isinstance(settings, CausalRouterSettings) and settings.runs_first_token
+        self.is_spared = index in _spared_routers(shape, settings)
 
     def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         raise NotImplementedError
@@ -182,8 +187,7 @@ class RoutedDepth(BudgetedDepth):
         self.settings = settings
         routed = {layer: self.make_layer(shape, index) for index, layer in enumerate(settings.layers(shape))}
         self.routes = nn.ModuleDict({str(layer): routed_layer for layer, routed_layer in routed.items()})
-        spared_layers = settings.spared_layers if isinstance(settings, CausalRouterSettings) else ()
-        self.spared = [routed[layer].index for layer in spared_layers]
+        self.spared = _spared_routers(shape, settings)
         self.add_thresholds(
             saved_macs=[blocks[layer].macs for layer in routed],
             router_macs=sum(routed_layer.macs for routed_layer in routed.values()),

@@ -72,7 +72,7 @@ class SttLayer(RoutedLayer):
         selected = self.select_in_training(surprise, layout, ctx)
         self.add_causal_loss(logits[:, 0], selected, layout, ctx, self.settings.causal_loss)
         self._add_weight_loss(logits, surprise.gate.detach(), selected, layout, ctx)
-        if self.is_spared:
+        if self.is_spared:  # Every token runs, so the dense pass is already the result.
             return dense
         # The block runs again, because selected tokens must not attend to keys that decoding will not have.
         return self.run_selected(tokens, selected, block, surprise.gate, ctx)
