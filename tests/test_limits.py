@@ -10,7 +10,7 @@ from helpers import SMALL_RUN, tiny_transformers_model
 from pyarrow import parquet
 
 import tarry
-from tarry import devices, limits
+from tarry import limits, memory
 from tarry.cli.config_file import read_config
 from tarry.data.sources import TextSource
 
@@ -90,7 +90,7 @@ def test_a_model_too_large_for_memory_is_not_loaded(tmp_path):
 
 
 def test_a_model_that_fits_but_could_not_be_trained_is_refused_before_the_text_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "capacity", lambda device: 400_000)
+    monkeypatch.setattr(memory, "capacity", lambda device: 400_000)
     tarry.build(vocab_size=257, width=32, ffn_width=64)
     with pytest.raises(tarry.TarryError, match="training this model needs"):
         tarry.train(data=tmp_path / "absent.txt", out=tmp_path / "run", **SMALL_RUN)
@@ -124,3 +124,8 @@ def test_preparing_ten_times_the_text_takes_no_more_memory(tmp_path, unit):
         path.write_text(unit * int(path.parent.name))
     small, large = map(int, subprocess.check_output([sys.executable, "-c", PREPARE, *paths]).split())
     assert large < small + 1_000_000
+
+
+def test_a_wavelength_of_zero_is_refused():
+    with pytest.raises(tarry.TarryError, match="wavelengths above 0"):
+        tarry.build(vocab_size=20, rope_scaling="llama3", rope_factor=8, rope_ramp=[0, 100])

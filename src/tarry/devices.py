@@ -1,12 +1,10 @@
-"""Devices: which to compute on and in which type, their random generators, and whether a model fits in memory."""
+"""Devices: which to compute on and in which type, and their random generators."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import wraps
-from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -14,8 +12,6 @@ from tarry.errors import TarryError, first_line
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -58,7 +54,7 @@ def with_autograd(function: Callable[P, R]) -> Callable[P, R]:
     return with_standard_defaults(call)
 
 
-def bfloat16_pays(device: torch.device) -> bool:
+def prefers_bfloat16(device: torch.device) -> bool:
     """Whether a whole model should be bfloat16. On a CPU its activations stay float32, for the kernels."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -78,30 +74,3 @@ def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-
-
-def capacity(device: torch.device) -> int:
-    """The device's total memory. It is not the free memory, so that nothing which could run is refused."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    memory = psutil.virtual_memory().total
-    for path in CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # There is no limit.
-            memory = min(memory, int(path.read_text()))
-    return memory + psutil.swap_memory().total
-
-
-def check_memory(needed: int, device: torch.device, what: str, remedy: str) -> None:
-    if device.type != "meta" and needed > (held := capacity(device)):
-        raise TarryError(f"{what} needs {needed / 1e9:,.1f} GB, and {device} has {held / 1e9:,.1f} GB; {remedy}")
-
-
-@contextmanager
-def explain_allocation_error() -> Iterator[None]:
-    """Uninitialised tensors take no memory yet, but the system refuses to reserve one that could never fit."""
-    try:
-        yield
-    except (RuntimeError, TypeError) as error:
-        if not any(sign in str(error).lower() for sign in ("allocate memory", "overflow")):
-            raise
-        raise TarryError("one of this model's tensors is larger than the machine's memory; check its shape") from error

@@ -71,3 +71,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if limits.nests_too_deeply(value):
         raise TarryError(f"{path} is damaged (it nests over {limits.NESTING} levels deep); restore it from a copy")
     return value
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or Infinity, so those become null."""
+    return json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None), indent=indent)

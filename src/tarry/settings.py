@@ -1,6 +1,6 @@
 """The base class for typed settings, and helpers that sort `key=value` pairs into sections."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_serializer
@@ -60,6 +60,17 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def merge_into_sections(
+    sources: Iterable[Mapping[str, Any]], sections: Mapping[str, type[Settings]]
+) -> dict[str, dict[str, Any]]:
+    """Later sources override earlier ones."""
+    values: dict[str, dict[str, Any]] = {name: {} for name in sections}
+    for source in sources:
+        for name, given in split_into_sections(source, sections).items():
+            values[name] |= given
+    return values
 
 
 def split_into_sections(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]) -> dict[str, dict[str, Any]]:

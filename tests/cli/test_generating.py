@@ -5,9 +5,11 @@ import json
 import signal
 import sys
 
+import pyarrow
 import pytest
 from filelock import FileLock
 from helpers import chat, write_records
+from pyarrow import parquet
 
 import tarry
 from tarry.cli.conversation import Conversation
@@ -68,6 +70,9 @@ def texts(lines):
     [
         ("prompts.txt", "\ufeffA long one, é\r\n\r\nB\r\nB"),
         ("prompts.csv", 'id,Prompt\n1,"A long one, é"\n2,B\n3,B\n'),
+        ("lone.csv", "Prompt\nA long one, é\nB\nB\n"),
+        ("labelled.csv", 'prompt,kind\n"A long one, é",x\nB,x\nB,y\n'),
+        ("content.jsonl", '{"content": "A long one, é"}\n{"content": "B"}\n{"content": "B"}\n'),
         ("prompts.json", '["A long one, é", "B", "B"]'),
         ("prompts.jsonl", '{"question": "A long one, é", "answer": "x"}\n{"text": "B"}\n{"prompt": "B", "id": 1}\n'),
     ],
@@ -77,6 +82,36 @@ def test_a_file_gives_the_texts_of_its_prompts_in_order(cli, instruct, tmp_path,
     status, printed, _ = cli("generate", instruct, "--data", tmp_path / name, *SHORT)
     expected = tarry.generate(tarry.load(instruct), ["A long one, é", "B", "B"], max_new_tokens=8)
     assert (status, texts(printed)) == (0, expected)
+
+
+@pytest.mark.parametrize("name", ["in.parquet", "in.parquet.gzip"])
+def test_a_parquet_record_is_returned_whole(cli, instruct, tmp_path, name):
+    records = [{"id": 7, "text": "a"}]
+    parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / name, compression="gzip")
+    assert json.loads(cli("generate", instruct, "--data", tmp_path / name, *SHORT)[1])["input"] == records[0]
+
+
+def test_a_named_field_is_the_prompt_even_if_it_is_the_default(cli, instruct, tmp_path):
+    data = write_records(tmp_path / "in.jsonl", [{"question": "A", "text": "B"}])
+    printed = cli("generate", instruct, "--data", data, "--text-field", "text", *SHORT)[1]
+    assert texts(printed) == tarry.generate(tarry.load(instruct), ["B"], max_new_tokens=8)
+
+
+def test_a_records_template_variables_add_to_the_commands(cli, instruct, tmp_path):
+    model = tarry.load(instruct)
+    model.tokenizer = tarry.Tokenizer(model.tokenizer.files | {"chat_template.jinja": b"{{ x }}{{ y }}"})
+    model.save(tmp_path / "model")
+    data = write_records(tmp_path / "in.jsonl", [{"messages": chat("a"), "chat_template_kwargs": {"y": "c"}}])
+    flags = ("--chat", "--chat-template-kwargs", '{"x": "a", "y": "b"}', *SHORT)
+    printed = cli("generate", tmp_path / "model", "--data", data, *flags)[1]
+    assert texts(printed) == tarry.generate(model, ["ac"], max_new_tokens=8)
+
+
+@pytest.mark.parametrize("command", ["generate", "eval"])
+def test_a_record_cannot_set_the_templates_own_arguments(cli, instruct, tmp_path, command):
+    record = {"messages": chat("a", "b"), "chat_template_kwargs": {"tokenizer": 1}}
+    status, _, error = cli(command, instruct, "--data", write_records(tmp_path / "in.jsonl", [record]))
+    assert (status, "line 1: chat_template_kwargs cannot set tokenizer" in error) == (2, True)
 
 
 def test_a_conversation_in_a_file_is_answered_without_its_last_answer(cli, instruct, tmp_path):

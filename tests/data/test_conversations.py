@@ -13,6 +13,7 @@ from tarry.data.chat_tokens import tokenize_conversation
 from tarry.data.conversations import Conversation
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import TextSource
+from tarry.study import measurements
 from tarry.training.data import count_targets, next_token_loss
 from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients
@@ -295,8 +296,8 @@ def test_compare_takes_conversations(chats, tmp_path):
 
 def test_a_run_that_began_on_one_field_of_its_records_resumes_on_it(tmp_path, caplog):
     path = write_records(tmp_path / "a.jsonl", [{"question": "Which of the two is larger?", "answer": "B"}])
-    begun_on, source = TextSource(path, ReadingSettings(text_field="question")).fingerprint(), TextSource(path)
-    assert source.fingerprint() != begun_on == source.fingerprint(begun_on)
+    stored, source = TextSource(path, ReadingSettings(text_field="question")).fingerprint(), TextSource(path)
+    assert source.fingerprint() != stored == source.fingerprint(stored)
     assert (source.has_conversations, "with only the field 'question'" in caplog.text) == (False, True)
 
 
@@ -308,6 +309,37 @@ def test_what_is_no_part_of_the_rows_is_named(model, tmp_path, caplog):
     for record in ({"messages": PAIR, "tools": [{"name": "f"}]}, [PAIR[0], {"role": "assistant", "tool_calls": [{}]}]):
         with pytest.raises(tarry.TarryError, match="line 1: the chat template ignores its tool"):
             tarry.evaluate(model, write_records(tmp_path / "a.jsonl", [record]))
+
+
+def test_an_edited_template_is_noticed_from_scratch_too(chats, tmp_path):
+    settings = {"data": chats, "chat_template": str(tmp_path / "t.jinja"), "steps": 1, "width": 32, "layers": 1}
+    folders = []
+    for template in (CHATML, PLAIN_TEMPLATE):
+        (tmp_path / "t.jinja").write_text(template)
+        report = tarry.compare("dense", out=tmp_path / "comparison", seeds=1, keep_best=True, **settings)
+        folders.append(tmp_path / "comparison" / report["runs"][0]["folder"])
+    assert [(folder / "chat_template.jinja").read_text() for folder in folders] == [CHATML, PLAIN_TEMPLATE]
+
+    for _ in range(2):
+        tarry.train("dense", out=tmp_path / "run", **settings)
+    (tmp_path / "t.jinja").write_text(CHATML)
+    with pytest.raises(tarry.TarryError, match="another chat template"):
+        tarry.train("dense", out=tmp_path / "run", **settings)
+
+
+def test_candidates_that_share_a_tokenizer_are_tested_with_their_own_templates(chats, tmp_path, monkeypatch):
+    templates, score_on_test = [], measurements.score_on_test
+
+    def recording(model, data):
+        templates.append(data.tokenizer.chat_templates["default"])
+        return score_on_test(model, data)
+
+    monkeypatch.setattr(measurements, "score_on_test", recording)
+    (tmp_path / "t.jinja").write_text(CHATML)
+    sweep = {"chat_template": ["plain", str(tmp_path / "t.jinja")]}
+    settings = {"tokenizer": "bpe", "vocab_size": 270, "steps": 1, "width": 32, "layers": 1}
+    tarry.compare("dense", data=chats, out=tmp_path / "out", seeds=1, sweep=sweep, **settings)
+    assert templates == [PLAIN_TEMPLATE, CHATML]
 
 
 def test_a_run_does_not_resume_with_an_edited_template(instruct, chats, tmp_path):

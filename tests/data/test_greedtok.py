@@ -13,7 +13,7 @@ from tarry.checkpoint.greedtok import encode_word
 from tarry.data import greedtok
 from tarry.data.greedtok import count_words, ranked_tokens
 from tarry.data.sources import TextSource
-from tarry.data.tokenizing import TRAINERS
+from tarry.data.tokenizer_training import TRAINERS
 
 TEXT = topics["specialnames"][:20_000]
 COUNTS = st.dictionaries(st.text("abc", min_size=1, max_size=9).map(str.encode), st.integers(1, 5), max_size=6)

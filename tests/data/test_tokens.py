@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tarry
-from tarry.data import text_file, tokenizing
+from tarry.data import text_file, tokenizer_training, tokenizing
 from tarry.data.sources import TextSource
 from tarry.data.token_file import id_dtype, read_token_file, write_token_file
-from tarry.data.tokenizing import TRAINERS, byte_tokenizer, token_blocks
+from tarry.data.tokenizer_training import TRAINERS
+from tarry.data.tokenizing import byte_tokenizer, token_blocks
 from tarry.data.windows import consecutive_rows, split
 
 TEXT = topics["specialnames"][:20_000]
@@ -104,6 +105,6 @@ def test_the_short_cut_for_bytes_gives_the_tokenizers_ids(text):
 
 
 def test_a_tokenizer_is_trained_on_an_even_sample_of_a_large_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "SAMPLE", 500)
+    monkeypatch.setattr(tokenizer_training, "SAMPLE", 500)
     (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "{number:04}"}}\n' for number in range(1000)))
-    assert tokenizing._sample(TextSource(tmp_path)) == [f"{number:04}" for number in range(0, 1000, 8)]
+    assert tokenizer_training._sample(TextSource(tmp_path)) == [f"{number:04}" for number in range(0, 1000, 8)]

@@ -112,3 +112,8 @@ def test_a_model_with_no_budget_is_compared_with_the_dense_one_and_not_with_itse
     dense, routed = (row["decode"] for row in result["rows"])
     ratio = routed["tokens_per_second"]["median"] / dense["tokens_per_second"]["median"]
     assert routed["speed_up"]["median"] == pytest.approx(ratio)
+
+
+def test_batch_sizes_may_be_an_array(run):
+    result = tarry.bench(tarry.load(run), [1], batch_sizes=torch.tensor([1, 2]), contexts=[4], new_tokens=2, rounds=1)
+    assert {row["batch_size"] for row in result["rows"]} == {1, 2}

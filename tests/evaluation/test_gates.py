@@ -6,7 +6,8 @@ from helpers import SMALL_RUN
 
 import tarry
 from tarry.data.sources import TextSource
-from tarry.data.tokenizing import byte_tokenizer, train_bpe
+from tarry.data.tokenizer_training import train_bpe
+from tarry.data.tokenizing import byte_tokenizer
 from tarry.evaluation.gates import CATEGORIES, categorise
 from tarry.evaluation.rows import text_rows
 from tarry.evaluation.scoring import score_rows

@@ -8,7 +8,7 @@ from tarry.generation.engine import Engine
 from tarry.generation.sampling import Sampling
 from tarry.generation.scheduler import Limits, RowSize
 from tarry.generation.sequence import Request
-from tarry.generation.speculation import DraftPrice, PromptLookup
+from tarry.generation.speculation import DraftCost, PromptLookup
 from tarry.model.core.slots import TokenBuffer
 from tarry.testing import Subject
 
@@ -19,7 +19,7 @@ PLAIN = ("on-lstm", "som", "avo")
 
 @pytest.fixture
 def cheap_drafts(monkeypatch):
-    monkeypatch.setattr(DraftPrice, "__call__", lambda self, rows: 0.02)
+    monkeypatch.setattr(DraftCost, "__call__", lambda self, rows: 0.02)
 
 
 def model_of(method):
@@ -250,20 +250,20 @@ def test_speculation_keeps_the_distribution(cheap_drafts):
 def test_drafts_grow_while_they_are_right_and_stop_when_they_are_not():
     passage = list(range(100, 160))
     lookup = PromptLookup([*passage, 7, *passage[:2]])
-    assert lookup.draft(price=0.25, longest=20) == passage[2:3]
+    assert lookup.draft(cost=0.25, longest=20) == passage[2:3]
     for token in passage[2:30]:
         lookup.add(token)
-    assert (lookup.draft(price=0.25, longest=20), lookup.draft(0.25, longest=3)) == (passage[30:41], passage[30:33])
+    assert (lookup.draft(cost=0.25, longest=20), lookup.draft(0.25, longest=3)) == (passage[30:41], passage[30:33])
     for start in range(30, 58, 3):
         for token in (0, *passage[start : start + 2]):
             lookup.add(token)
-    assert lookup.draft(price=0.25, longest=20) == []
+    assert lookup.draft(cost=0.25, longest=20) == []
 
 
 def test_the_price_of_a_draft_follows_the_clock():
-    price = DraftPrice()
+    cost = DraftCost()
     for rows, each in ((1, 0.1), (8, 0.9)):
         for _ in range(40):
-            price.observe(rows, 0, seconds=rows)
-            price.observe(rows, 4, seconds=rows + 4 * each)
-    assert (price(1), price(8), price(3)) == pytest.approx((0.1, 0.9, 1), abs=0.01)
+            cost.observe(rows, 0, seconds=rows)
+            cost.observe(rows, 4, seconds=rows + 4 * each)
+    assert (cost(1), cost(8), cost(3)) == pytest.approx((0.1, 0.9, 1), abs=0.01)

@@ -64,6 +64,7 @@ RECORDABLE = {
     "comparisons": lambda x, p: torch.maximum(x[:, 0], x[:, 1]) + (x[..., 2] < 0).float() - (x[:, 3] > x[:, 4]).float(),
     "heads": lambda x, p: (x.view(len(x), 4, -1) * x[:, 4:8, None]).sum(-1).minimum(x[:, :4]).mean(1),
     "norm": lambda x, p: F.rms_norm(torch.cat([x[:, 3:9], x.mean(-1, keepdim=True)], 1), (7,))[:, 6],
+    "splits": lambda x, p: x.split(4, dim=-1)[1].unbind(-1)[2] + x.split([3, x.shape[1] - 3], 1)[0].sum(-1),
     "two histories": lambda x, p: p.previous(x[:, 0]) + p.previous(p.previous(x)).sum(-1),
     "position": lambda x, p: x[:, 0] + p.position.float().cos() + p.moving_mean(x[:, :3], 2)[:, 1],
 }
@@ -71,6 +72,7 @@ UNRECORDABLE = {
     "a branch on values": lambda x, p: x[:, 0] if x.sum(-1)[0] > 1e9 else x[:, 1],
     "a new tensor": lambda x, p: (x * torch.linspace(0, 1, x.shape[1])).sum(-1),
     "an unknown argument": lambda x, p: F.gelu(x, approximate="tanh").add(x, alpha=2).sum(-1),
+    "a strided split": lambda x, p: x.unflatten(1, (-1, 2)).split(1, dim=-1)[0].flatten(1).sum(-1),
     "a strided slice": lambda x, p: x[:, ::2].sum(-1),
     "in place": lambda x, p: F.relu(x - 0.01, inplace=True).sum(-1),
     "integer division": lambda x, p: x[:, 0] + p.position // 3,

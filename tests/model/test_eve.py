@@ -7,7 +7,7 @@ from torch.distributions import Normal, kl_divergence
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.model.core.context import normal_noise
+from tarry.model.core.noise import normal_noise
 from tarry.model.feedforward.eve_control import Controllers, ControlSettings
 from tarry.testing import Subject
 from tarry.testing.contract import assert_close

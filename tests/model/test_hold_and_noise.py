@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tarry
-from tarry.model.core.context import noise
+from tarry.model.core.noise import noise
 from tarry.testing import Subject
 
 

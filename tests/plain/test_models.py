@@ -304,3 +304,17 @@ def test_two_processes_train_it(method, parallel, runs, treebank, tmp_path):
     together, alone = (tarry.evaluate(tarry.load(x, device="cpu"), data).loss for x in (tmp_path, runs(method)))
     has_noise = method != "ordered-memory"  # Each process draws its own.
     assert together == pytest.approx(alone, rel=0.1 if has_noise else 1e-3)
+
+
+def test_a_mask_removes_the_rows_that_it_marks():
+    model = tarry.build("lstm", vocab_size=20)
+    cache = model.new_cache()
+    model(torch.ones(3, 3, dtype=torch.long), torch.ones(3, 3).tril(), cache=cache)
+    removed = cache.remove_rows([False, False, True])
+    assert (cache.state[0].tolist(), removed.state[0].tolist()) == ([1, 2], [3])
+
+
+@pytest.mark.parametrize("method", ["lstm", "dense"])
+def test_a_mask_that_is_no_tensor_is_refused(method):
+    with pytest.raises(tarry.TarryError, match="attention_mask must be a tensor, not list"):
+        tarry.build(method, vocab_size=20)(torch.ones(1, 2, dtype=torch.long), [[1, 0]])

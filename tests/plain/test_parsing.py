@@ -11,12 +11,14 @@ from nltk import Tree
 import tarry
 from tarry import TarryError
 from tarry.data.reading import ReadingSettings
-from tarry.data.sentences import TREE_BITS, sentence_rows, split_into_sentences, tree_entries
+from tarry.data.sentences import sentence_rows, split_into_sentences
 from tarry.data.sources import TextSource
 from tarry.data.tasks import find_task
 from tarry.data.tasks.listops import ListOps
 from tarry.data.tasks.logic import Logic
-from tarry.data.tokenizing import byte_tokenizer, token_blocks, train_words
+from tarry.data.tokenizer_training import train_words
+from tarry.data.tokenizing import byte_tokenizer, token_blocks
+from tarry.data.tree_windows import TREE_BITS, tree_entries
 from tarry.data.treebank import Sentence
 from tarry.data.words import split_sentences
 from tarry.evaluation.parsing import CONSTITUENCY_BASELINES, DEPENDENCY_BASELINES, attachment_scores, span_scores

@@ -7,7 +7,7 @@ from helpers import CrashError, as_flags
 
 import tarry
 from tarry.data.sources import TextSource
-from tarry.data.tokenizing import train_bpe
+from tarry.data.tokenizer_training import train_bpe
 from tarry.model import registry
 from tarry.study import comparison
 from tarry.study.plan import read_plan

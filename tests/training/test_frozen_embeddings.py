@@ -24,6 +24,14 @@ def test_a_checkpoint_with_unused_rows_can_give_them(instruct, corpus, tmp_path)
     assert model.embedding.weight.equal(donor.embedding.weight[:259])
 
 
+def test_a_dry_run_counts_no_gradients_or_optimiser_state_for_them(run):
+    shape = tarry.load(run).config.shape
+    frozen = tarry.dry_run("dense", frozen_embeddings=str(run))["memory"]
+    trained = tarry.dry_run("dense", width=shape.width, tied=shape.tied)["memory"]
+    size = 4 * shape.vocab_size * shape.width * (1 if shape.tied else 2)
+    assert [trained[name] - frozen[name] for name in ("weights", "gradients", "optimizer")] == [0, size, 2 * size]
+
+
 def test_a_comparison_can_share_them(run, corpus, tmp_path):
     report = tarry.compare("dense,eve", data=corpus, out=tmp_path, seeds=1, frozen_embeddings=str(run), **RUN)
     assert not report["failures"]

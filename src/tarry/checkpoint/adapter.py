@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.families import FAMILIES, Family
-from tarry.checkpoint.tensors import open_tensors, write_tensors
+from tarry.checkpoint.tensors import open_tensors, save_tensors
 from tarry.errors import TarryError, first_line
-from tarry.files import atomic_write, read_json, write_json
+from tarry.files import read_json, write_json
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-THRESHOLDS = "adapter_thresholds.safetensors"  # Tarry's addition: a budgeted model's, calibrated with the adapter
+# PEFT has no such file. It holds the routing thresholds that were calibrated with the adapter.
+THRESHOLDS = "adapter_thresholds.safetensors"
 FILES = (CONFIG, WEIGHTS, THRESHOLDS)
 
 PREFIX = "base_model.model."
@@ -159,6 +160,5 @@ def write_adapter(
         "rank_pattern": {module: count * rank for module, count in fused.items()},
         "alpha_pattern": {module: count * alpha for module, count in fused.items()},
     }
-    with atomic_write(folder / WEIGHTS) as temporary:
-        write_tensors(temporary, tensors)
+    save_tensors(folder / WEIGHTS, tensors)
     write_json(folder / CONFIG, config)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache, partial
@@ -36,6 +36,12 @@ def chat_prompt(tokenizer: Tokenizer, message: str, system: str | None) -> str:
 def single_turn(message: str, system: str | None) -> list[dict[str, Any]]:
     turns = (("system", system), ("user", message))
     return [{"role": role, "content": text} for role, text in turns if text is not None]
+
+
+def check_variables(variables: Iterable[str], *reserved: str) -> None:
+    """Refuses the names that are arguments of `render`, or that the caller sets itself."""
+    if taken := {"messages", "tokenizer", "marks_generation", *reserved}.intersection(variables):
+        raise TarryError(f"chat_template_kwargs cannot set {min(taken)}; leave it out")
 
 
 def render(tokenizer: Tokenizer, messages: Sequence[Message], marks_generation: bool = False, **variables: Any) -> str:
@@ -122,7 +128,7 @@ def _compile(source: str, marks_generation: bool) -> Any:
 
 
 def with_template(tokenizer: Tokenizer, source: str) -> Tokenizer:
-    """The tokenizer with another template. The token with which that ends an answer also ends a generation."""
+    """Returns the tokenizer with another template. The token that ends an answer in it becomes a stop token."""
     files = {name: content for name, content in tokenizer.files.items() if name != TOOL_TEMPLATE}
     changed = Tokenizer(files | {CHAT_TEMPLATE: source.encode()})
     messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]

@@ -12,8 +12,8 @@ from tarry.checkpoint.tensors import distinct_state
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
-from tarry.model.core.block import Part
 from tarry.model.core.layers import init_weights, matrices
+from tarry.model.core.part import Part
 from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.depth.base import Dense, Depth
 from tarry.model.depth.cotformer import LoopedDepth

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tarry.checkpoint import format, huggingface
 from tarry.checkpoint.families import FAMILIES, Family
-from tarry.checkpoint.greedtok import MARK
+from tarry.checkpoint.greedtok import GREEDTOK_KEY
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tensors import distinct_state, scales_of
 from tarry.devices import with_standard_defaults
@@ -46,7 +46,7 @@ def export(model: AnyModel, folder: str | Path) -> str:
     if tokenizer is not None:
         config["bos_token_id"] = next(iter(tokenizer.start_ids), None)
         config["eos_token_id"] = sorted(tokenizer.stop_ids) if len(tokenizer.stop_ids) > 1 else tokenizer.end_id
-        if MARK in tokenizer.config:
+        if GREEDTOK_KEY in tokenizer.config:
             logger.warning("transformers will split text by the shortest encoding, and not as GreedTok does")
         if config["model_type"] == "qwen2" and "Qwen2" not in tokenizer.config.get("tokenizer_class", "Qwen2"):
             logger.warning("AutoTokenizer gives any qwen2 model Qwen's rules; use PreTrainedTokenizerFast for this one")

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import tokenizers
 
-MARK, RULE = "tarry_encoding", "greedtok"  # the key and value in tokenizer_config.json that select this encoder
+GREEDTOK_KEY, GREEDTOK_VALUE = "tarry_encoding", "greedtok"  # In tokenizer_config.json, these select this encoder.
 MAX_TOKEN_LENGTH = 16
 MAX_CACHED_WORD_LENGTH = 64
 

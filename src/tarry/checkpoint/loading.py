@@ -17,9 +17,10 @@ from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, as_decoder, new_model
 from tarry.checkpoint.tensors import MismatchError, distinct_state, fill
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
-from tarry.devices import bfloat16_pays, check_memory, choose_device, with_standard_defaults
+from tarry.devices import choose_device, prefers_bfloat16, with_standard_defaults
 from tarry.errors import TarryError
 from tarry.files import read_json
+from tarry.memory import check_memory
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import allocate_matrices
 from tarry.model.core.shape import Shape
@@ -73,7 +74,7 @@ def load(
     if not isinstance(stored.config, ModelConfig):
         return _load_plain(stored, weights, settings).to(device)
     weight_format = FORMATS[weights or stored.quantized or default_weights(device)]
-    model = _uninitialised(stored.config, settings)
+    model = new_model(stored.config.changed(settings or {}))
     needed = weight_format.dtype.itemsize * sum(weight.numel() for weight in model.parameters())
     check_memory(needed, device, f"{source} in {weight_format.name}", "choose narrower weights or a smaller model")
 
@@ -81,7 +82,7 @@ def load(
     folder = locate(stored.base, MODEL_FILES, large=True)
     files = _WeightFiles(folder, stored, stored.config)
     if files.config != stored.config:
-        model = _uninitialised(files.config, settings)
+        model = new_model(files.config.changed(settings or {}))
     model.tokenizer = (stored.adapter and Tokenizer.read(stored.adapter.folder, folder)) or Tokenizer.read(folder)
     _allocate(model, weight_format, device)
     is_changed = model.config.calibrated_values() != files.config.calibrated_values()
@@ -106,9 +107,9 @@ def _load_plain(stored: Description, weights: str | None, settings: Mapping[str,
     if weights not in (None, "float32") or stored.adapter:
         raise TarryError(f"{stored.config.method} runs only on its own float32 weights; narrower ones need a decoder")
     folder = locate(stored.base, MODEL_FILES, large=True)
-    model, path = new_model(stored.config.changed(settings or {}), Tokenizer.read(folder)), _own_weights(folder)
+    model, path = new_model(stored.config.changed(settings or {}), Tokenizer.read(folder)), _tarry_weights_file(folder)
     with _blaming_changes(settings if model.config != stored.config else None):
-        fill(distinct_state(model), [path], partial(_own_names, path))
+        fill(distinct_state(model), [path], partial(_tarry_names, path))
     return model.eval()
 
 
@@ -123,7 +124,7 @@ def _blaming_changes(settings: Mapping[str, Any] | None) -> Iterator[None]:
         raise TarryError(f"the saved tensors do not fit a change of {changes}; leave it out, or train again") from error
 
 
-def _own_weights(folder: Path) -> Path:
+def _tarry_weights_file(folder: Path) -> Path:
     """The file of a folder in Tarry's format."""
     if (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists():
         logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
@@ -131,7 +132,7 @@ def _own_weights(folder: Path) -> Path:
     return folder / format.WEIGHTS
 
 
-def _own_names(path: Path, stored: str) -> tuple[str, ...]:
+def _tarry_names(path: Path, stored: str) -> tuple[str, ...]:
     return format.names_in_checkpoint(stored) if path.name == format.CHECKPOINT else (stored,)
 
 
@@ -145,7 +146,7 @@ class _WeightFiles:
             self._paths = huggingface.weight_files(folder)
             self.config, self._tied_source = huggingface.resolve_tie(self.config, self._paths)
         else:
-            self._paths = [_own_weights(folder)]
+            self._paths = [_tarry_weights_file(folder)]
         self._is_stored_tied = self.config.shape.tied
         if self._adapter:
             self.config = self.config.changed(self._adapter.shape_changes())
@@ -174,7 +175,7 @@ class _WeightFiles:
 
     def _names(self, stored: str) -> tuple[str, ...]:
         if not self._family:
-            return _own_names(self._paths[0], stored)
+            return _tarry_names(self._paths[0], stored)
         if stored.endswith("rotary_emb.inv_freq"):  # It follows from the config.
             return ()
         names = self._family.tarry_names(stored)
@@ -190,13 +191,8 @@ class _WeightFiles:
         return merged
 
 
-def _uninitialised(config: ModelConfig, settings: Mapping[str, Any] | None) -> Model:
-    with torch.random.fork_rng(devices=[]):
-        return Model(config.changed(settings or {}))
-
-
 def default_weights(device: torch.device) -> str:
-    return "bfloat16" if bfloat16_pays(device) else "float32"
+    return "bfloat16" if prefers_bfloat16(device) else "float32"
 
 
 def _allocate(model: Model, weight_format: WeightFormat, device: torch.device) -> None:

@@ -10,8 +10,9 @@ import torch
 from tarry.checkpoint import format
 from tarry.checkpoint.networks import build_network, default_settings, find_network
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.devices import check_memory, explain_allocation_error, with_standard_defaults
+from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
+from tarry.memory import check_memory, explain_allocation_error
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import init_weights
 from tarry.model.core.shape import size_preset
@@ -99,6 +100,10 @@ def build(
     return untrained(PlainConfig.parse(network, inputs, defaults | vocabulary, settings), tokenizer, seed)
 
 
+@overload
+def new_model(config: ModelConfig, tokenizer: Tokenizer | None = None) -> Model: ...
+@overload
+def new_model(config: AnyConfig, tokenizer: Tokenizer | None = None) -> AnyModel: ...
 def new_model(config: AnyConfig, tokenizer: Tokenizer | None = None) -> AnyModel:
     """Its weights are still to be drawn or read. The global generator is left as it was."""
     with torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""The methods that are plain modules, and not parts of the decoder."""
+"""Looks up any method by name: a plain module, or a part of the decoder."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +28,7 @@ def build_network(config: PlainConfig) -> Network:
 
 
 def default_settings(network: type[Network], size: str, on_task: bool) -> Mapping[str, Any]:
-    """Those of a run from scratch, under bare names."""
+    """Returns the default settings of a run from scratch, under bare names."""
     if (defaults := network.task_defaults if on_task else network.text_defaults) is None:
         remedy = "give text" if on_task else "use --data task:listops or task:logic"
         reason = (

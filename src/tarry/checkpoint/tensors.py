@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tarry.errors import TarryError, first_line
+from tarry.files import atomic_write, make_folder
 from tarry.model.core.weights import INT8, dequantize_plain, format_of
 from tarry.model.trainable import Trainable
 
@@ -45,6 +46,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) ->
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
     path.chmod(mode)  # safetensors makes its files private, whatever the umask.
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+    """Replaces the file atomically."""
+    make_folder(path.parent)
+    with atomic_write(path) as temporary:
+        write_tensors(temporary, tensors, **metadata)
 
 
 def shard_paths(path: Path, step: int, count: int) -> list[Path]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import tokenizers
 
-from tarry.checkpoint.greedtok import MARK, RULE, GreedTokEncoder
+from tarry.checkpoint.greedtok import GREEDTOK_KEY, GREEDTOK_VALUE, GreedTokEncoder
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.special_tokens import add_missing_tokens, merged_config, named_tokens
 from tarry.errors import TarryError, first_line
@@ -54,9 +54,9 @@ class Tokenizer:
             raise ValueError(f"the eos_token_id of {GENERATION_CONFIG} is {eos_ids!r}, and not ids")
         self._added_ids = set(self.backend.get_added_tokens_decoder())
         self._bytes_cache: dict[int, bytes] = {}
-        if self.config.get(MARK, RULE) != RULE:
-            raise ValueError(f"its {MARK} is {self.config[MARK]!r}, which this release does not know")
-        self._greedtok = GreedTokEncoder(self.backend) if MARK in self.config else None
+        if self.config.get(GREEDTOK_KEY, GREEDTOK_VALUE) != GREEDTOK_VALUE:
+            raise ValueError(f"its {GREEDTOK_KEY} is {self.config[GREEDTOK_KEY]!r}, which this release does not know")
+        self._greedtok = GreedTokEncoder(self.backend) if GREEDTOK_KEY in self.config else None
 
     @staticmethod
     def load(source: str | Path) -> Tokenizer:
@@ -67,7 +67,7 @@ class Tokenizer:
 
     @staticmethod
     def read(folder: Path, model_folder: Path | None = None) -> Tokenizer | None:
-        """Returns None if the folder has no tokenizer.json. An adapter's folder comes with its base's."""
+        """Returns None if the folder has no tokenizer.json. For an adapter, `model_folder` is its base's."""
         files = {name: read_small_file(folder / name) for name in FILES if (folder / name).is_file()}
         if "tokenizer.json" not in files:
             return None
@@ -157,10 +157,14 @@ class Tokenizer:
             encoding = self.backend.encode(text, add_special_tokens=False)
             return encoding.ids, encoding.offsets
         ids = self._greedtok(text)
-        sizes = (len(self.token_bytes(token) or str(self.backend.id_to_token(token)).encode()) for token in ids)
+        sizes = (len(self.token_bytes_or_name(token)) for token in ids)
         characters = [index for index, char in enumerate(text) for _ in char.encode()]  # of each byte
         edges = pairwise(accumulate(sizes, initial=0))
         return ids, [(characters[start], characters[end - 1] + 1) for start, end in edges]
+
+    def token_bytes_or_name(self, token: int) -> bytes:
+        """A special token has no bytes, so it gives its name."""
+        return self.token_bytes(token) or (self.backend.id_to_token(token) or "").encode()
 
     def encode_bytes(self, data: bytes) -> list[int]:
         """Returns ids whose `token_bytes` join to exactly `data`. A special token's name is encoded as plain text."""
@@ -231,7 +235,7 @@ def _as_llama_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _generation_config(folder: Path, model_config: Mapping[str, Any]) -> dict[str, bytes]:
-    """A model's own. As in transformers, one that has none takes its end tokens from config.json."""
+    """Returns the model's generation_config.json or, as in transformers, one made from config.json's EOS ids."""
     if (folder / GENERATION_CONFIG).is_file():
         return {GENERATION_CONFIG: read_small_file(folder / GENERATION_CONFIG)}
     eos_ids = model_config.get("eos_token_id")

@@ -1,1 +1,1 @@
-"""The command line. Each command parses its arguments, calls one public function and prints the result."""
+"""The command line: parsing arguments and printing results."""

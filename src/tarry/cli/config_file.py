@@ -1,4 +1,4 @@
-"""Reading settings from a TOML file."""
+"""Reading the small files that a command names: settings in TOML, and JSON schemas."""
 
 import re
 import tomllib
@@ -13,16 +13,20 @@ from tarry.errors import TarryError
 LONG_KEY = re.compile(rf"^[^.=#\n]*+(?:\.[^.=#\n\],]++){{{limits.NESTING},}}+[=\]]", re.MULTILINE)
 
 
+def read_text(path: Path) -> str:
+    """A block of a file is longer than the limit, so one is enough."""
+    text = next(TextFile(path, needed=limits.SETTINGS_BYTES).blocks(), "")
+    if len(text) > limits.SETTINGS_BYTES:
+        raise _too_large(path)
+    return text
+
+
 def read_config(path: Path) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > limits.SETTINGS_BYTES:
         raise _too_large(path)
     if path.exists() and not path.is_file():
         raise TarryError(f"{path} is not a regular file; save the settings to a file")
-    text = ""
-    for block in TextFile(path).blocks():
-        text += block
-        if len(text) > limits.SETTINGS_BYTES:  # a compressed file can pass the first check
-            raise _too_large(path)
+    text = read_text(path)
     try:
         values = None if LONG_KEY.search(text) else tomllib.loads(text)
     except RecursionError:
@@ -35,4 +39,6 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _too_large(path: Path) -> TarryError:
-    return TarryError(f"{path} has over {limits.SETTINGS_BYTES:,} bytes, too many for a config; check the path")
+    return TarryError(
+        f"{path} has over {limits.SETTINGS_BYTES:,} bytes, too many for a config or a schema; check the path"
+    )

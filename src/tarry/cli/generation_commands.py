@@ -120,7 +120,9 @@ def generate(
         from tarry.data.reading import ReadingSettings
         from tarry.generation.offline import Job
 
-        reading = ReadingSettings.parse({"text_field": options.text_fields(text_field), "encoding": encoding})
+        reading = ReadingSettings.parse(
+            options.given(text_field=text_field and options.text_fields(text_field), encoding=encoding)
+        )
         job = Job(loaded, parsed, budget, has_random_seed=_is_random(seed))
         result = job.run(lambda: read_prompts(data, reading), out.expanduser() if out else sys.stdout.buffer, bool(out))
         if json and out:
@@ -131,10 +133,7 @@ def generate(
     texts = [text if literal else _with_line_breaks(text) or "" for text in prompts or ()]
     generation = tarry.stream(loaded, texts, budget=budget, **sampling)
     generation.rechecks_model = False
-    requested, token_bytes = loaded.default_budget if budget is None else budget, loaded.require_tokenizer().token_bytes
-    generation_output.print_generation(
-        generation, [x for x in texts for _ in range(choices)], requested, json, token_bytes
-    )
+    generation_output.print_generation(generation, [x for x in texts for _ in range(choices)], json)
 
 
 @app.command()
@@ -250,17 +249,11 @@ def _with_line_breaks(text: str | None) -> str | None:
 
 def _read_json(source: str | None) -> Any:
     """Takes an object, or the name of a file that has one."""
-    from tarry import limits
-    from tarry.data.text_file import TextFile
+    from tarry.cli.config_file import read_text
 
     if source is None:
         return None
-    text = source
-    if not source.lstrip().startswith("{"):
-        blocks = TextFile(Path(source).expanduser(), needed=limits.SETTINGS_BYTES).blocks()
-        text = ""
-        while len(text) <= limits.SETTINGS_BYTES and (block := next(blocks, "")):
-            text += block
+    text = source if source.lstrip().startswith("{") else read_text(Path(source).expanduser())
     try:
         return json_module.loads(text)
     except (ValueError, RecursionError) as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tarry.cli.terminal import Record, describe_budget, print_json, print_table, print_text
@@ -12,19 +12,13 @@ if TYPE_CHECKING:
     from tarry.generation.text import Generation
 
 
-def print_generation(
-    generation: Generation,
-    prompts: Sequence[str],
-    requested_budget: float | None,
-    as_json: bool,
-    token_bytes: Callable[[int], bytes],
-) -> None:
+def print_generation(generation: Generation, prompts: Sequence[str], as_json: bool) -> None:
     """Runs the generation to its end. A single prompt's text is printed as it arrives."""
-    streaming = not as_json and len(prompts) == 1
+    request, streaming = generation.sequences[0].request, not as_json and len(prompts) == 1
     for piece in generation:
         if streaming:
             print_text(piece.text)
-    budgets = {"budget_requested": requested_budget, "budget_realised": generation.budget_realised}
+    budgets = {"budget_requested": request.budget, "budget_realised": generation.budget_realised}
     if as_json:
         pairs = zip(prompts, generation.sequences, strict=True)
         print_json({"continuations": [{"prompt": prompt, **each.describe()} for prompt, each in pairs]} | budgets)
@@ -33,7 +27,7 @@ def print_generation(
     print_text(("" if streaming else "\n---\n".join(generation.texts)) + "\n")
 
     def name(token: int) -> str:
-        return ascii(token_bytes(token).decode(errors="replace"))
+        return ascii(request.tokenizer.token_bytes(token).decode(errors="replace"))
 
     for logprobs in filter(None, generation.logprobs):
         print()

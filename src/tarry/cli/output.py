@@ -50,7 +50,7 @@ def print_retrofit(result: Record) -> None:
     else:
         kind = f"{result['method']}, at budget {default_budget:.3g} by default"
     text = "text that the model generated" if result["own_text"] else "the data"
-    print(f"{result['folder']}: {result['base']} as {kind}")
+    print(escape_unprintable(f"{result['folder']}: {result['base']} as {kind}"))
     print(f"On {result['held_out_tokens']:,} held-out tokens of {text}:\n")
     _print_budget_table(result["budgets"])
     if fragile := result.get("fragile"):

@@ -1,4 +1,4 @@
-"""The commands that run experiments or look inside a model: `compare`, `inspect`, `diagnose` and `sizes`."""
+"""The commands that run experiments or look inside a model: `compare`, `inspect`, `diagnose`, `parse` and `sizes`."""
 
 from pathlib import Path
 from typing import Annotated, Any

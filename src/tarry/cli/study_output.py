@@ -37,7 +37,7 @@ def print_comparison(result: Record) -> None:
     print(f"\nScores are {kind}, on {result['scored_on']} data, with 95% intervals over seeds. Costs are per token.")
     for run in result["failures"]:
         print(escape_unprintable(f"Failed: {run['entrant']}, seed {run['seed']}: {run['error']}"))
-    print(f"Report: {Path(result['folder'], 'report.html')}")
+    print(escape_unprintable(f"Report: {Path(result['folder'], 'report.html')}"))
 
 
 def print_size_sweep(result: Record) -> None:

@@ -1,12 +1,12 @@
 """Helpers for printing. Results go to standard output, and everything else goes to standard error."""
 
-import json
 import logging
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tarry.escaping import escape_control_codes, escape_unprintable
+from tarry.files import strict_json
 
 Record = Mapping[str, Any]
 
@@ -35,8 +35,7 @@ def print_text(text: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    # JSON has no NaN or Infinity, so those become null.
-    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2))
+    print(strict_json(value, indent=2))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -43,12 +43,16 @@ class ArrowReader(RecordReader):
                 check_unpacked_size(self._path, self._size, characters)
                 yield number, record
 
+    def whole_records(self) -> Iterator[tuple[int, Record]]:
+        self._columns = None
+        return self.records()
+
     @contextmanager
     def _open(self) -> Iterator[tuple[list[str], Iterator[Any]]]:
         """Yields the columns' names, and batches of rows."""
         from pyarrow import ArrowException, ipc, parquet
 
-        kind = "Parquet" if self._path.suffix.lower() == ".parquet" else "Arrow"
+        kind = "Parquet" if ".parquet" in map(str.lower, self._path.suffixes) else "Arrow"
         try:
             with self._path.open("rb") as file:
                 if kind == "Parquet":

@@ -14,6 +14,7 @@ from tarry.checkpoint.chat_template import (
     GENERATION_START,
     GENERATION_TAG,
     PLACEHOLDER,
+    check_variables,
     render,
     template_source,
 )
@@ -61,6 +62,7 @@ def _render_with_spans(conversation: Conversation, tokenizer: Tokenizer) -> tupl
         edges = np.cumsum([0, *(len(message["content"]) for message in messages)]).tolist()
         return "".join(message["content"] for message in messages), [(edges[i], edges[i + 1]) for i in answers], False
 
+    check_variables(variables)
     text = render(tokenizer, messages, **variables)
     _check_all_is_rendered(conversation, tokenizer, text)
     if GENERATION_TAG.search(template_source(tokenizer, "tools" in variables)) and not conversation.unscored:
@@ -105,7 +107,7 @@ class ConversationTokenizer:
     def __init__(self, tokenizer: Tokenizer, length: int, settings: ReadingSettings, length_setting: str) -> None:
         self._tokenizer, self._length, self._settings = tokenizer, length, settings
         self._length_setting = length_setting  # the name by which the user raises `length`
-        self._read = self._used = self._longest = 0
+        self._read = self._longest = 0
         self._counts, self._first_places = Counter[str](), dict[str, str]()
 
     def __call__(self, conversation: Conversation) -> Iterator[Example]:
@@ -133,11 +135,10 @@ class ConversationTokenizer:
             self._count(f"are too long, and {'lost their end' if is_cut else 'were left out'}", conversation)
             if not is_cut:
                 return
-        self._used += 1
         end = 1 + np.flatnonzero(scored[: self._length])[-1]
         yield ids[:end], scored[:end]
 
-    def report(self, has_other_rows: bool = False) -> None:
+    def report(self, has_rows: bool) -> None:
         """Warns of the conversations that were left out or cut. It raises if that leaves nothing."""
         for problem, count in self._counts.items():
             message = f"{count} of {self._read} conversations {problem} (the first: {self._first_places[problem]})"
@@ -146,7 +147,7 @@ class ConversationTokenizer:
                 message += f"; the longest has {self._longest} tokens: raise {self._length_setting}{other}"
             elif "no answer" in problem:
                 message += "; add the assistant's turn, or set scored_turns=all"
-            if not self._used and not has_other_rows:
+            if not has_rows:
                 raise TarryError(message)
             logger.warning("%s", message)
 

@@ -124,7 +124,11 @@ def _prompt_and_answer(fields: Record, prompt_name: str, answer_name: str) -> tu
     history = _decoded(fields.get("history")) or []
     if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
         raise TarryError("history is not a list of [prompt, answer] pairs; fix or remove it")
-    turns = [{"role": role, "content": text} for pair in history for role, text in zip(ROLES[2:], pair, strict=False)]
+    turns = [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
     prompt, answer = (_turns(fields[name]) for name in (prompt_name, answer_name))
     if prompt is None:
         parts = [fields[prompt_name], *(fields.get(name) for name in CONTEXT_FIELDS if name != prompt_name)]

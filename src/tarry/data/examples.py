@@ -1,4 +1,4 @@
-"""A source's documents and conversations as separate rows, none of which sees another."""
+"""A source as rows: one for each conversation, and windows over its joined documents."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -37,7 +37,7 @@ def examples(
         tokens += len(example[0])
         if limit is not None and tokens >= limit:
             break
-    fit.report(has_other_rows=tokens > 0)
+    fit.report(has_rows=tokens > 0)
 
 
 def rows_to_score(

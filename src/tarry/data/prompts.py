@@ -11,7 +11,7 @@ from tarry.data.conversations import (
     conversation_fields,
     parse_conversation,
 )
-from tarry.data.reading import DEFAULT_FIELD, ReadingSettings
+from tarry.data.reading import ReadingSettings
 from tarry.data.records import RecordReader, matching_names
 from tarry.data.sources import Paths, TextSource
 from tarry.data.text_file import TextFile
@@ -35,9 +35,9 @@ def read_prompts(paths: Paths, settings: ReadingSettings) -> Iterator[PromptReco
                     yield PromptRecord(f"{reader.name}, line {number}", {"prompt": text}, text, {})
             continue
         assert isinstance(reader, RecordReader)
-        for number, record in reader.records():
+        for number, record in reader.whole_records():
             try:
-                prompt, variables = _prompt(record, reader, settings.text_field != DEFAULT_FIELD)
+                prompt, variables = _prompt(record, reader, "text_field" in settings.model_fields_set)
             except TarryError as error:
                 raise reader.error(number, str(error)) from None
             yield PromptRecord(reader.place(number), record, prompt, variables)
@@ -49,9 +49,11 @@ def _prompt(record: Record, reader: RecordReader, is_named: bool) -> tuple[Any, 
     if named and (len(named) > 1 or not as_messages(record[named[0]])):
         return reader.text_of(record), {}
     if not named and (is_named or not any(matching_names(record, x) for x in (*MESSAGE_FIELDS, *PROMPT_FIELDS))):
+        if not reader.columns(record):
+            reader.choose_fields()
         return reader.text_of(record), {}
     answered = {**record, "completion": ""}
-    if not (fields := tuple(name.strip().lower() for name in named) or conversation_fields(answered)[:2]):
+    if not (fields := tuple(name.strip().lower() for name in named) or conversation_fields(answered)):
         return reader.text_of(record), {}
     conversation = parse_conversation(answered, fields)
     messages = conversation.messages[: -1 if conversation.messages[-1]["role"] == "assistant" else None]

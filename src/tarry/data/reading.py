@@ -48,7 +48,7 @@ class ReadingSettings(Settings):
         return codecs.lookup(str(value)).name if value else None
 
     def template_identity(self, tokenizer: Tokenizer | None) -> dict[str, str]:
-        """What tells a run that the file of its template was edited."""
+        """Returns a hash of the chat template, so that a resumed run notices an edit."""
         if self.chat_template is None or tokenizer is None:
             return {}
         return {"chat template": hashlib.sha256(template_source(tokenizer).encode()).hexdigest()[:16]}

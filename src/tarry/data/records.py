@@ -45,9 +45,13 @@ class RecordReader:
         """Yields each record with its number."""
         raise NotImplementedError
 
+    def whole_records(self) -> Iterator[tuple[int, Record]]:
+        """As `records`, which may leave out the fields that hold no text."""
+        return self.records()
+
     @property
     def has_conversations(self) -> bool:
-        """Whether any of the first records is one."""
+        """Whether any of the first records is a conversation."""
         self.choose_fields()
         return bool(self._has_conversations)
 

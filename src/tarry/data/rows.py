@@ -53,3 +53,8 @@ def stack_rows(rows: Sequence[Tensor]) -> Tensor:
 def inputs_of(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the input ids of paired rows, and their mask."""
     return rows[..., 0], rows[..., 0] != ABSENT
+
+
+def unpadded_row(ids: Tensor, mask: Tensor) -> Tensor:
+    """[1, time] of real tokens, for timing, which needs at least two."""
+    return ids[mask].repeat(2)[None, : max(2, ids.shape[1])]

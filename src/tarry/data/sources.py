@@ -94,27 +94,27 @@ class TextSource:
             raise TarryError(f"{self.name} has no record {number}; give a number from 1 to its count of records")
         return item if isinstance(item, Conversation) else next(iter(item), "")
 
-    def fingerprint(self, begun_on: object = None) -> str:
+    def fingerprint(self, stored: object = None) -> str:
         """Hashes the text, so that files may be moved or saved in another encoding.
 
-        `begun_on` is a stored run's fingerprint. If an earlier release's way of reading matches it, that is used.
+        `stored` is a stored run's fingerprint. If an earlier release's way of reading matches it, that is used.
         """
         try:
             digest = _hash_text(self._entries)
         except TarryError:
-            if begun_on is None or not self._read_as_before(begun_on):
+            if stored is None or not self._read_as_before(stored):
                 raise
-            return str(begun_on)
-        if begun_on not in (None, digest) and self._read_as_before(begun_on):
-            return str(begun_on)
+            return str(stored)
+        if stored not in (None, digest) and self._read_as_before(stored):
+            return str(stored)
         if digest is None:
             raise TarryError(f"there is no text in {self.name}; give a file that has some")
         return digest
 
-    def _read_as_before(self, begun_on: object) -> bool:
+    def _read_as_before(self, stored: object) -> bool:
         for difference, entries in self._earlier_readings():
             with suppress(TarryError):
-                if _hash_text(entries) == begun_on:
+                if _hash_text(entries) == stored:
                     logger.warning("this run began %s, so it goes on in that way", difference)
                     self._entries = entries
                     return True

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from tarry import limits
-from tarry.data.conversations import Record, conversation_fields
+from tarry.data.conversations import PROMPT_FIELDS, Record, conversation_fields
 from tarry.data.reading import DEFAULT_FIELD
 from tarry.data.records import CONVERSATION_FIELD, SAMPLE_RECORDS, Fields, RecordReader, common_names, matching_names
 from tarry.data.text_file import NotTextError, TextFile
@@ -84,7 +84,9 @@ class TableReader(RecordReader):
         if len(header.text_columns) > 1:
             remedy = "set text_field to one of them, and make its name unique"
             raise NotTextError(f"{location}: the columns {header.text_columns} could each be the text; {remedy}")
-        if header.text_columns:
+        if self.fields == (DEFAULT_FIELD,) and len(header.cells) == 1 and _prompt_names(header.cells):
+            self.fields = (header.cells[0],)
+        elif header.text_columns:
             may_converse = conversation_fields(dict.fromkeys(header.cells, "[]"))  # Only the cells can tell.
             if may_converse and not any(self._rows()):
                 raise NotTextError(f"there is no text below the header of {self.source}; give a file that has some")
@@ -92,7 +94,8 @@ class TableReader(RecordReader):
         elif self.may_guess and self.fields == (DEFAULT_FIELD,) and not header.has_number:
             # Without a known name, only a column of numbers shows that the row above it is a header.
             rows = [row for _, row in islice(self._rows(), SAMPLE_RECORDS)]
-            if any(all(map(NUMBER.fullmatch, column)) for column in zip(*rows, strict=False)):
+            has_numbers = any(all(map(NUMBER.fullmatch, column)) for column in zip(*rows, strict=False))
+            if has_numbers or _prompt_names(header.cells):
                 self.choose_fields(dict(zip(header.cells, row, strict=False)) for row in rows)
         self.choose_fields([])
         if not self.has_conversations and (missing := self.missing_fields(header.cells)):
@@ -163,4 +166,10 @@ def _split_row(lines: Sequence[str], start: int, delimiter: str, field: str) -> 
     if not text_columns and field in (DEFAULT_FIELD, CONVERSATION_FIELD):
         text_columns = common_names(cells) if field == DEFAULT_FIELD else []
         text_columns = text_columns or list(conversation_fields(dict.fromkeys(cells, "[]"))[:1])
+        if field == DEFAULT_FIELD and len(cells) == 1:
+            text_columns = text_columns or _prompt_names(cells)
     return Row(start + 1, start + reader.line_num, delimiter, cells, text_columns)
+
+
+def _prompt_names(cells: Sequence[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip().lower() in PROMPT_FIELDS]

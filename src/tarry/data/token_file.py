@@ -18,10 +18,10 @@ from torch import Tensor
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.examples import examples
 from tarry.data.rows import Form, paired_row, stack_rows
-from tarry.data.sentences import TREE_BITS, tree_entries
 from tarry.data.sources import TextSource
 from tarry.data.text_file import BLOCK
 from tarry.data.tokenizing import token_blocks
+from tarry.data.tree_windows import TREE_BITS, tree_entries
 from tarry.data.windows import Indices, Windows, split_indices
 from tarry.errors import TarryError
 from tarry.files import atomic_write

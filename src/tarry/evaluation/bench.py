@@ -100,6 +100,7 @@ def spread_rows(text: Tensor, rows: int, length: int) -> Tensor:
 
 
 def _as_list(values: Any) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
     return list(values) if isinstance(values, Iterable) else [] if values is None else [values]
 
 

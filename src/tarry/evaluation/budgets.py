@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tarry.checkpoint.model import Model
 from tarry.evaluation.results import Evaluation
-from tarry.evaluation.scoring import Scorer, score_rows
+from tarry.evaluation.scoring import Scorer
 from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
 from tarry.progress import progress_bar
 
@@ -32,10 +32,11 @@ def budget_table(
     model: Model,
     rows: Tensor,
     timed_tokens: int,
-    progress: bool = False,
+    progress: bool,
     base: tuple[Model, Evaluation] | None = None,
-    score: Scorer = score_rows,
-    timed_rows: Tensor | None = None,
+    *,
+    score: Scorer,
+    timed_rows: Tensor,
 ) -> list[BudgetRow]:
     """Measures the model on held-out `rows` [batch, time], at each of its method's `table_budgets` that it can reach.
 
@@ -49,7 +50,7 @@ def budget_table(
             cases.append((model, budget))
             scores.append(score(model, rows, budget))
             advance(done, "")
-        speeds = _decoding_speeds(cases, rows if timed_rows is None else timed_rows, timed_tokens)
+        speeds = _decoding_speeds(cases, timed_rows, timed_tokens)
         advance(len(budgets) + 1, "")
     return [
         BudgetRow(

@@ -14,7 +14,6 @@ from tarry.errors import TarryError
 from tarry.evaluation.results import perplexity
 from tarry.evaluation.rows import batches
 from tarry.model.core.losses import chunks, kl_divergences
-from tarry.model.plain.module import refuse_plain
 from tarry.progress import progress_bar
 
 WORST_TOKENS = 10
@@ -22,7 +21,6 @@ SHOWN_CONTEXT = 8  # tokens
 
 
 def check_comparable(model: Model, base: Model) -> None:
-    refuse_plain(base, "against")
     if not isinstance(base, Model):
         raise TarryError(f"against must be a model, not {type(base).__name__}; pass tarry.load(...)")
     vocabulary, base_vocabulary = (each.require_tokenizer().backend.get_vocab() for each in (model, base))

@@ -1,6 +1,6 @@
 """Scores induced trees against true ones, beside trees that need no model. Scores run from 0 to 100.
 
-F1 is over unlabelled spans of two or more words, without the whole sentence, so shorter sentences than three words are
+F1 is over unlabelled spans of two or more words, without the whole sentence, so sentences of under three words are
 left out. `f1` is the mean over sentences, as in the ON-LSTM paper, and `corpus_f1` pools all spans.
 """
 

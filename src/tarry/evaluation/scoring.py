@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.checkpoint.model import AnyModel, Model, PlainModel
@@ -13,7 +12,7 @@ from tarry.devices import fork_generators, seed_generators
 from tarry.evaluation.results import Evaluation, EvaluationTotals
 from tarry.evaluation.rows import batches
 from tarry.model.core.context import Hook
-from tarry.model.core.losses import chunks
+from tarry.model.core.losses import token_cross_entropies
 from tarry.model.decoder import Routing
 from tarry.model.output import Output
 from tarry.progress import progress_bar
@@ -57,10 +56,8 @@ def _decoder_losses(
 ) -> tuple[list[float], Output]:
     output = model(batch.ids, batch.mask, budget=budget, logits="none", routing=routing, **options)
     head = model.head_at(budget) if routing == "causal" else model.head
-    hidden, targets, losses = batch.scored(output.hidden), batch.targets.to(model.device), list[float]()
-    for chunk in chunks(len(hidden), model.head.out_features, hidden.device):  # All logits would not fit.
-        losses += F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none").tolist()
-    return losses, output
+    hidden, targets = batch.scored(output.hidden), batch.targets.to(model.device)
+    return token_cross_entropies(head, hidden, targets, model.head.out_features).tolist(), output
 
 
 def _plain_losses(model: PlainModel, batch: Batch, seed: int) -> tuple[list[float], Output]:

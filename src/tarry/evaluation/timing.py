@@ -14,7 +14,7 @@ from tarry.model.decoding import CallRecord, DecodingBatch, Logits, RowOptions
 STEPS_PER_TURN = 8
 
 
-class Engine(Protocol):
+class Timeable(Protocol):
     """Each call returns only when its work is done."""
 
     def prefill(self, ids: Tensor) -> object:
@@ -64,7 +64,7 @@ class Seconds:
 
 
 def time_in_turns(
-    engines: Sequence[Engine], rounds: Tensor, context: int, between: Callable[[], object] = lambda: None
+    engines: Sequence[Timeable], rounds: Tensor, context: int, between: Callable[[], object] = lambda: None
 ) -> list[Seconds]:
     """For each of rounds [round, batch, time], prefills `context` tokens and decodes the rest. Warm up first."""
     times = [Seconds() for _ in engines]
@@ -87,7 +87,7 @@ def time_in_turns(
     return times
 
 
-def warm_up(engine: Engine, ids: Tensor, context: int) -> None:
+def warm_up(engine: Timeable, ids: Tensor, context: int) -> None:
     """Compiling, recording and the first touch of memory should not be timed."""
     engine.prefill(ids[:, :context])
     engine.decode(ids[:, context:])

@@ -15,15 +15,15 @@ class Batch(DecodingBatch):
     def __init__(self, model: AnyModel) -> None:
         super().__init__(model)
         self.sequences: list[Sequence] = []
-        self._read_prompts: set[Sequence] = set()
+        self._prefilling: set[Sequence] = set()
 
     def join(self, sequence: Sequence) -> None:
         self.sum_costs()
-        request, reads_prompt = sequence.request, sequence.fed < len(sequence.prompt)
-        rows: list[RowOptions] = request.prompt_rows if reads_prompt else request.rows
+        request, is_prefilling = sequence.request, sequence.fed < len(sequence.prompt)
+        rows: list[RowOptions] = request.prompt_rows if is_prefilling else request.rows
         self.add_rows(rows, sequence.cache)
         self.sequences.append(sequence)
-        self._read_prompts |= {sequence} if reads_prompt else set()
+        self._prefilling |= {sequence} if is_prefilling else set()
         sequence.cache = None
 
     def leave(self, sequences: Collection[Sequence]) -> None:
@@ -33,7 +33,7 @@ class Batch(DecodingBatch):
             rows = [row for row, owner in enumerate(self.owners()) if owner is sequence]
             sequence.cache = self.remove_rows(rows)
             self.sequences.remove(sequence)
-            self._read_prompts.discard(sequence)
+            self._prefilling.discard(sequence)
 
     def owners(self) -> list[Sequence]:
         """The sequence of each row."""
@@ -55,7 +55,7 @@ class Batch(DecodingBatch):
         for call in calls:
             for sequence, cost in zip(owners, call.row_costs, strict=True):
                 sequence.uses_seed |= call.trace.uses_seed
-                if sequence in self._read_prompts:
+                if sequence in self._prefilling:
                     sequence.prompt_cost += cost
                 else:
                     sequence.decoding_cost += cost

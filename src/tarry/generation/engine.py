@@ -17,7 +17,7 @@ from tarry.generation.batch import COST_INTERVAL, Batch
 from tarry.generation.prefix_cache import Entry, PrefixCache
 from tarry.generation.scheduler import Limits, Scheduler
 from tarry.generation.sequence import Sequence
-from tarry.generation.speculation import LONGEST_DRAFT, DraftPrice
+from tarry.generation.speculation import LONGEST_DRAFT, DraftCost
 from tarry.model.decoder import Decoder
 from tarry.model.decoding import Logits
 
@@ -33,8 +33,8 @@ class Engine:
     def __init__(self, model: AnyModel, limits: Limits | None = None, prefix_cache: PrefixCache | None = None) -> None:
         self.model, self.prefix_cache, self.scheduler = model, prefix_cache, Scheduler(model, limits or Limits())
         self._batches = defaultdict[Kind, Batch](partial(Batch, model))
-        self._prices = defaultdict[Kind, DraftPrice](DraftPrice)
-        self._has_just_read = False
+        self._draft_costs = defaultdict[Kind, DraftCost](DraftCost)
+        self._has_just_prefilled = False
         self._version = prefix_cache and prefix_cache.version_of(model)
 
     @property
@@ -60,13 +60,13 @@ class Engine:
             sequence.cache, sequence.fed = None, 0
         for sequence in self.scheduler.admit():
             self._reuse_prefix(sequence)
-        unread = {sequence: size for sequence in self.scheduler.running if (size := _unread(sequence))}
+        unread = {sequence: size for sequence in self.scheduler.running if (size := _tokens_to_prefill(sequence))}
         decoding = [sequence for sequence in self.scheduler.running if sequence not in unread]
-        self._has_just_read = bool(unread) and not (decoding and self._has_just_read)
-        if self._has_just_read:
+        self._has_just_prefilled = bool(unread) and not (decoding and self._has_just_prefilled)
+        if self._has_just_prefilled:
             chunks = self.scheduler.next_chunks(unread, others_are_decoding=bool(decoding))
             changed = [each for sequence in chunks for each in (sequence, *sequence.forks)]
-            self._run(partial(self._read, chunks), list(chunks))
+            self._run(partial(self._prefill, chunks), list(chunks))
         else:
             changed = decoding
             self._run(self._decode, decoding)
@@ -110,7 +110,7 @@ class Engine:
         row = (request.prompt_rows if sequence.fed < len(sequence.prompt) else request.rows)[0]
         return row.budget == 1 or self.model.budget_range[0] == 1, row.hold
 
-    def _read(self, chunks: dict[Sequence, int], sequences: list[Sequence]) -> None:
+    def _prefill(self, chunks: dict[Sequence, int], sequences: list[Sequence]) -> None:
         self._leave_batches(sequences)
         batch, scores = Batch(self.model), sequences[0].request.scores_prompt
         ends_prompt = any(not x.token_ids and x.fed + chunks[x] == len(x.prompt) for x in sequences)
@@ -146,13 +146,13 @@ class Engine:
 
     def _decode(self, sequences: list[Sequence]) -> None:
         key = self._kind(sequences[0])
-        batch, price = self._batches[key], self._prices[key]
+        batch, cost = self._batches[key], self._draft_costs[key]
         is_steady = set(batch.sequences) == set(sequences)
         if not is_steady:
             batch.leave(set(batch.sequences) - set(sequences))
             for sequence in [sequence for sequence in sequences if sequence not in batch.sequences]:
                 batch.join(sequence)
-        start, drafts = time.perf_counter(), self._drafts(batch, price(len(batch.rows)))
+        start, drafts = time.perf_counter(), self._drafts(batch, cost(len(batch.rows)))
         fed = {sequence: sequence.unfed + drafts.get(sequence, []) for sequence in batch.sequences}
         rows = [fed[sequence] for sequence in batch.owners()]
         if drafts:
@@ -160,7 +160,7 @@ class Engine:
         ids = [token for row in rows for token in row]
         logits = batch.decode(ids, list(map(len, rows)) if len(ids) > len(rows) else None)
         if is_steady:  # The first step of a batch also prepares the later ones.
-            price.observe(len(rows), len(ids) - len(rows), time.perf_counter() - start)
+            cost.observe(len(rows), len(ids) - len(rows), time.perf_counter() - start)
 
         rejected = {}
         for sequence, part in zip(fed, batch.by_sequence(logits, list(map(len, fed.values()))), strict=True):
@@ -176,13 +176,13 @@ class Engine:
             sequence.fed += len(tokens) - rejected[sequence]
         batch.sum_costs(at_least=COST_INTERVAL)
 
-    def _drafts(self, batch: Batch, price: float) -> dict[Sequence, list[int]]:
+    def _drafts(self, batch: Batch, cost: float) -> dict[Sequence, list[int]]:
         if not isinstance(self.model, Decoder):  # A recurrent network checks a draft no faster than it decodes.
             return {}
         if self.model.device.type != "cpu" and len(batch.rows) > 1:  # PyTorch would pad and copy every row's cache.
             return {}
-        price *= 2 if batch.cache.is_recurrent else 1  # After a wrong draft, its rows feed some tokens twice.
-        return {sequence: draft for sequence in batch.sequences if (draft := sequence.draft(price))}
+        cost *= 2 if batch.cache.is_recurrent else 1  # After a wrong draft, its rows feed some tokens twice.
+        return {sequence: draft for sequence in batch.sequences if (draft := sequence.draft(cost))}
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """The last token is always fed, since its logits are needed."""
@@ -225,7 +225,7 @@ class Engine:
             batch.leave(sequences)
 
 
-def _unread(sequence: Sequence) -> int:
+def _tokens_to_prefill(sequence: Sequence) -> int:
     """The tokens to read before it can decode: its prompt, and after a preemption the tokens that it had."""
     if sequence.fed < len(sequence.prompt):
         return len(sequence.prompt) - sequence.fed

@@ -80,7 +80,7 @@ def _tool_rules(tools: Tools, schema: Mapping[str, Any] | None) -> list[str]:
     if form.is_tagged:
         start = f"start: TEXT | triggered {any_call(form.opening.removeprefix(form.trigger))} {rest}"
         return [start, f"triggered[lazy]: TEXT {text(form.trigger)}", *rules]
-    no_call = f"NO_CALL: TEXT & ~(({' | '.join(map(text, tools.heads))}) TEXT)"
+    no_call = f"NO_CALL: TEXT & ~(({' | '.join(map(text, tools.call_prefixes))}) TEXT)"
     return [f"start: NO_CALL | {any_call(form.opening)} {rest}", no_call, *rules]
 
 

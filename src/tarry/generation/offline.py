@@ -14,14 +14,14 @@ from filelock import FileLock, Timeout
 
 from tarry.checkpoint.model import AnyModel
 from tarry.data.prompts import PromptRecord
-from tarry.devices import capacity
 from tarry.errors import TarryError
-from tarry.files import make_folder
+from tarry.files import make_folder, strict_json
 from tarry.generation.engine import Engine
 from tarry.generation.prefix_cache import PrefixCache
 from tarry.generation.sampling import Sampling
 from tarry.generation.scheduler import Limits
 from tarry.generation.sequence import Request, Sequence, realised_budget
+from tarry.memory import capacity
 from tarry.progress import progress_bar
 
 ROWS = 32
@@ -47,7 +47,7 @@ class Job:
             for index, (record, choices) in enumerate(self._answered(read(), done), done):
                 result = {"index": index, "input": record.record, "choices": [choice.describe() for choice in choices]}
                 result |= {"budget_requested": choices[0].request.budget, "budget_realised": realised_budget(choices)}
-                file.write(_json_line(result | {"key": keys[index]}))
+                file.write(strict_json(result | {"key": keys[index]}).encode() + b"\n")
                 file.flush()
                 tokens += sum(len(choice.token_ids) for choice in choices)
                 show(index + 1, "")
@@ -69,7 +69,8 @@ class Job:
     def _request(self, record: PromptRecord) -> Request:
         options, variables = self._sampling.model_dump(exclude_defaults=True), dict(record.variables)
         if not isinstance(record.prompt, str):
-            options |= {"chat": True, "tools": variables.pop("tools", None), "chat_template_kwargs": variables}
+            options |= {"chat": True, "tools": variables.pop("tools", None)}
+            options["chat_template_kwargs"] = self._sampling.chat_template_kwargs | variables
         return Request(self._model, Sampling.parse(options), self._budget, self._engine.scheduler.context)
 
     def _answered(self, records: Iterable[PromptRecord], done: int) -> Iterator[tuple[PromptRecord, list[Sequence]]]:
@@ -92,12 +93,6 @@ class Job:
     def _key(self, record: PromptRecord) -> str:
         content = json.dumps([self._identity, record.prompt, record.variables], default=str)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
-
-
-def _json_line(value: Any) -> bytes:
-    """JSON has no NaN or Infinity, so those become null."""
-    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
-    return json.dumps(finite).encode() + b"\n"
 
 
 @contextmanager

@@ -30,8 +30,9 @@ class Entry:
 
     def shared_tokens(self, version: object, rows: list[RowOptions], ids: NDArray[np.int64]) -> int:
         """How many of the first ids this entry can stand for."""
-        fields = None if self.uses_seed else -1
-        if version is not self.version or [row[:fields] for row in rows] != [row[:fields] for row in self.rows]:
+        if not self.uses_seed and len(rows) == len(self.rows):
+            rows = [row._replace(seed=cached.seed) for row, cached in zip(rows, self.rows, strict=True)]
+        if version is not self.version or rows != self.rows:
             return 0
         length = min(len(ids), len(self.ids))
         differences = np.flatnonzero(ids[:length] != self.ids[:length])

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from tarry import limits
-from tarry.checkpoint.chat_template import Message, render, single_turn
+from tarry.checkpoint.chat_template import Message, check_variables, render, single_turn
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.conversations import parse_message
 from tarry.errors import TarryError
@@ -18,8 +18,7 @@ from tarry.generation.tools import Tools
 Prompt = str | Sequence[Message]
 
 PRIVATE_USE = 0xF0000
-OWN_TAG = re.compile("think|reason|tool.?call", re.IGNORECASE)
-TEMPLATE_ARGUMENTS = {"messages", "tools", "add_generation_prompt", "tokenizer", "marks_generation"}
+ASSISTANT_TAG = re.compile("think|reason|tool.?call", re.IGNORECASE)
 
 
 class PromptTooLongError(TarryError):
@@ -33,8 +32,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling, tool
         ids = tokenizer.encode(prompt)
     else:
         messages = tools.messages_for_template(_messages(prompt, sampling.system))
-        if taken := TEMPLATE_ARGUMENTS & set(sampling.chat_template_kwargs):
-            raise TarryError(f"chat_template_kwargs cannot set {min(taken)}; leave it out")
+        check_variables(sampling.chat_template_kwargs, "tools", "add_generation_prompt")
         _check_characters(tokenizer, sum(len(message["content"]) for message in messages), context)
         ids = encode_conversation(tokenizer, messages, sampling.chat_template_kwargs | tools.template_variables)
     if not ids:
@@ -59,7 +57,7 @@ def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message], varia
 
     # A model's own turns keep the tags that it writes as text, around its reasoning and its calls.
     control = special | in_template
-    in_answers = special | {token: name for token, name in in_template.items() if not OWN_TAG.search(name)}
+    in_answers = special | {token: name for token, name in in_template.items() if not ASSISTANT_TAG.search(name)}
     messages = [marked(each, in_answers if each["role"] == "assistant" else control) for each in messages]
     text = render(tokenizer, messages, add_generation_prompt=True, **marked(variables, control))
     first, *parts = re.split("|".join(re.escape(x) for x in (mark, json.dumps(mark)[1:-1], ascii(mark)[1:-1])), text)

@@ -48,7 +48,7 @@ class Scheduler:
         if limits.cache_bytes is not None and self._row_size.per_token:
             fitting = (limits.cache_bytes - self._row_size.fixed) / self._row_size.per_token
             self.context = min(self.context, int(fitting) - 1)
-        self._tokens_read = 0
+        self._tokens_prefilled = 0
         self._due: dict[Sequence, int] = {}
 
     @property
@@ -95,7 +95,9 @@ class Scheduler:
 
         This is fair queueing: a short prompt passes a long one, but only until the long one has waited its own length.
         """
-        self._due = {sequence: self._due.get(sequence, self._tokens_read + size) for sequence, size in unread.items()}
+        self._due = {
+            sequence: self._due.get(sequence, self._tokens_prefilled + size) for sequence, size in unread.items()
+        }
         order, limit = sorted(unread, key=self._due.__getitem__), self.limits.chunk if others_are_decoding else CHUNK
         chunks: dict[Sequence, int] = {}
         for sequence in order:
@@ -105,7 +107,7 @@ class Scheduler:
                 break
             if sequence.request.scores_prompt == order[0].request.scores_prompt:  # Those need every token's logits.
                 chunks[sequence] = size
-        self._tokens_read += sum(chunks.values())
+        self._tokens_prefilled += sum(chunks.values())
         return chunks
 
     def remove(self, sequence: Sequence) -> None:

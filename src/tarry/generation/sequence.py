@@ -1,4 +1,4 @@
-"""One continuation of one prompt: its tokens, how it samples the next, and when it ends."""
+"""A request, and each continuation of its prompts: its tokens, how it samples the next, and when it ends."""
 
 from __future__ import annotations
 
@@ -150,11 +150,11 @@ class Sequence:
         optional = {name: [each._asdict() for each in values] for name, values in lists.items() if values}
         return {"text": self.text, "token_ids": self.token_ids, "ending": self.ending} | optional
 
-    def draft(self, price: float) -> list[int]:
+    def draft(self, cost: float) -> list[int]:
         if not self.request.sampling.speculate or self.request.sampling.samples or self.fed < self.length - 1:
             return []
         self.lookup = self.lookup or PromptLookup(self.prompt + self.token_ids)
-        return self.lookup.draft(price, self.tokens_left - 1)
+        return self.lookup.draft(cost, self.tokens_left - 1)
 
     def score_prompt(self, logits: Logits, start: int) -> None:
         """Takes the logits of the prompt's tokens from `start` on."""

@@ -11,7 +11,7 @@ NGRAMS = (4, 2)
 LONGEST_MATCH = 8  # Longer matches are counted with these.
 LONGEST_DRAFT = 11
 PRIOR_TRIALS = 3
-FORGETTING = 0.95
+DECAY = 0.95
 
 
 class PromptLookup:
@@ -28,22 +28,22 @@ class PromptLookup:
         ids, match = self._ids, self._match
         self._ends |= {tuple(ids[-n:]): len(ids) for n in NGRAMS}
         is_hit = match > 0 and ids[self._next] == token
-        self._hits[match] = FORGETTING * self._hits[match] + is_hit
-        self._trials[match] = FORGETTING * self._trials[match] + 1
+        self._hits[match] = DECAY * self._hits[match] + is_hit
+        self._trials[match] = DECAY * self._trials[match] + 1
         ids.append(token)
         if is_hit:
             self._next, self._match = self._next + 1, min(match + 1, LONGEST_MATCH)
         else:
             self._look_up()
 
-    def draft(self, price: float, longest: int) -> list[int]:
-        """The tokens whose chance of being accepted is above `price`."""
+    def draft(self, cost: float, longest: int) -> list[int]:
+        """The tokens whose chance of being accepted is above `cost`."""
         chance, draft = float(self._match > 0), list[int]()
         while len(draft) < min(longest, LONGEST_DRAFT):
             match, index = min(self._match + len(draft), LONGEST_MATCH), self._next + len(draft)
             prior = match / (match + 4)
             chance *= (self._hits[match] + PRIOR_TRIALS * prior) / (self._trials[match] + PRIOR_TRIALS)
-            if chance <= price:
+            if chance <= cost:
                 break
             draft.append(self._ids[index] if index < len(self._ids) else draft[index - len(self._ids)])
         return draft
@@ -55,7 +55,7 @@ class PromptLookup:
         self._match = next((size for size in range(longest) if ids[end - 1 - size] != ids[-1 - size]), longest)
 
 
-class DraftPrice:
+class DraftCost:
     """The time that a drafted token adds to a step, relative to the time for each token of a step without drafts.
 
     It is measured for each batch size. It nears 1 where arithmetic is the cost, and drafts then stop.
@@ -72,10 +72,10 @@ class DraftPrice:
         plain = self._seconds.get(rows, seconds)
         if not drafted:
             self._seconds[rows] = plain + 0.2 * (min(seconds, 2 * plain) - plain)
-            self._excess[rows] *= 0.998  # A price that stopped all drafts is tried again in time.
+            self._excess[rows] *= 0.998  # A cost that stopped all drafts is tried again in time.
         elif rows in self._seconds:
-            price = min(max((seconds / plain - 1) * rows / drafted, 0.05), 2)
-            self._excess[rows] += 0.15 * (price - self(rows))
+            cost = min(max((seconds / plain - 1) * rows / drafted, 0.05), 2)
+            self._excess[rows] += 0.15 * (cost - self(rows))
 
 
 def _first_guess(rows: int) -> float:

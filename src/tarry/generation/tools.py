@@ -105,13 +105,13 @@ class Tools:
             raise TarryError("this model's tool calls cannot be told from a JSON answer; set tool_choice or the schema")
 
     @property
-    def heads(self) -> tuple[str, ...]:
+    def call_prefixes(self) -> tuple[str, ...]:
         """For each tool, the text of a first call up to its arguments."""
         return tuple(self.format.opening + name + self.format.middle for name in self.schemas)
 
     def has_begun_call(self, text: str) -> bool:
         return self.is_required or (
-            self.format.trigger in text if self.format.is_tagged else text.startswith(self.heads)
+            self.format.trigger in text if self.format.is_tagged else text.startswith(self.call_prefixes)
         )
 
     @property
@@ -126,8 +126,8 @@ class Tools:
         if not self.schemas:
             return text, []
         only_at_start = not self.is_required and (self._may_be_json or not self.format.is_tagged)
-        if only_at_start and not text.startswith(self.heads):
-            may_become_call = not is_complete and any(head.startswith(text) for head in self.heads)
+        if only_at_start and not text.startswith(self.call_prefixes):
+            may_become_call = not is_complete and any(prefix.startswith(text) for prefix in self.call_prefixes)
             return "" if may_become_call else text, []
         return self.format.read(text, is_complete)
 

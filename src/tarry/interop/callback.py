@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch.distributed as dist
-from torch.nn.utils.rnn import pad_sequence
 from transformers import TrainerCallback
 
+from tarry.data.rows import ABSENT, stack_rows
 from tarry.errors import TarryError
 from tarry.interop.causal_lm import TarryForCausalLM
 from tarry.model.decoder import calibrate
+from tarry.training.parallel import gather_measures
 from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
-from tarry.training.trainer import gather_measures
 
 CALIBRATION_TOKENS = 8192
 
@@ -70,8 +70,8 @@ class TarryCallback(TrainerCallback):
             tokens += len(rows[-1])
             if tokens >= CALIBRATION_TOKENS:
                 break
-        padded = pad_sequence(rows, batch_first=True, padding_value=-1)
-        calibrate(self._model.tarry, padded, padded >= 0)
+        padded = stack_rows(rows)
+        calibrate(self._model.tarry, padded, padded != ABSENT)
 
 
 def _find_tarry_model(model: Any) -> TarryForCausalLM | None:

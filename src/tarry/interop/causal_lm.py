@@ -15,7 +15,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
 from tarry.checkpoint import format
-from tarry.checkpoint.greedtok import MARK
+from tarry.checkpoint.greedtok import GREEDTOK_KEY
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.loading import MODEL_FILES, describe_source, load_decoder
 from tarry.checkpoint.model import Model, as_decoder, untrained
@@ -28,7 +28,7 @@ from tarry.model.core.trace import Cost, Measure
 
 logger = logging.getLogger(__name__)
 
-# `from_pretrained` copies the first options to the config, and passes the second to the hub.
+# `from_pretrained` copies CONFIG_OPTIONS to the config, and passes HUB_OPTIONS to the hub.
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 CONFIG_OPTIONS = ("budget", "hold", "use_cache", *TOKEN_IDS, *OUTPUT_OPTIONS)
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
@@ -61,9 +61,9 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
             saved = GenerationConfig.from_dict(dict(tokenizer.generation_config)).to_diff_dict()
             ids = {"eos_token_id": sorted(tokenizer.stop_ids) or None, "pad_token_id": tokenizer.end_id}
             self._set_generation_defaults(saved | ids | given)
-            if MARK in tokenizer.config:
+            if GREEDTOK_KEY in tokenizer.config:
                 logger.warning("transformers cannot encode text as GreedTok does; use model.tarry.tokenizer")
-        model.depth.policy(config.budget, config.hold)  # This raises if the budget is out of reach.
+        model.check_budget(config.budget, config.hold)
 
     @classmethod
     def wrap(cls, model: Model, **more: Any) -> Self:
@@ -133,7 +133,7 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
         """A method that reads prompts at budget 1 in `tarry.generate` does so here too, if there is a cache."""
         inputs = GenerationMixin.prepare_inputs_for_generation(self, *args, **kwargs)
-        if kwargs.get("is_first_iteration") and kwargs.get("use_cache") and not self.tarry.depth.routes_prompts:
+        if kwargs.get("is_first_iteration") and kwargs.get("use_cache") and not self.tarry.routes_prompts:
             inputs["budget"] = 1
         return inputs
 

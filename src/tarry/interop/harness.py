@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
-from tarry.checkpoint.greedtok import MARK
+from tarry.checkpoint.greedtok import GREEDTOK_KEY
 from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.errors import TarryError, nearest
@@ -83,14 +83,14 @@ class TarryLM(HFLM):
         }
 
     def tok_encode(self, string: str, *args: Any, left_truncate_len: int | None = None, **kwargs: Any) -> Any:
-        if MARK not in self._tokenizer.config:
+        if GREEDTOK_KEY not in self._tokenizer.config:
             return super().tok_encode(string, *args, left_truncate_len=left_truncate_len, **kwargs)
         return self._tokenizer.encode(string)[-(left_truncate_len or 0) :]  # transformers cannot encode GreedTok.
 
     def tok_batch_encode(
         self, strings: list[str], padding_side: str = "left", left_truncate_len: int | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        if MARK not in self._tokenizer.config:
+        if GREEDTOK_KEY not in self._tokenizer.config:
             return super().tok_batch_encode(strings, padding_side, left_truncate_len, **kwargs)
         rows = [torch.tensor(self.tok_encode(string, left_truncate_len=left_truncate_len)) for string in strings]
         padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=padding_side)

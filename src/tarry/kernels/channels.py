@@ -86,7 +86,7 @@ def multiply_masked(step: Any, row: int, buffer: int, tokens: Any, start: int, e
 
 @kernel()
 def _write_low_halves(step: Any, row: int, buffer: int) -> None:
-    """They follow the row. A float's high half is that of the int8 weight that it would be quantized to."""
+    """The low halves follow the row. A float's high half is that of the int8 weight that it would be quantized to."""
     size, weights, low = step.size, floats(buffer), buffer + 4 * step.size
     groups = -(-size // WEIGHT_GROUP)
     for group in range(groups):

@@ -60,5 +60,5 @@ def lists_width(inputs: int) -> int:
 
 
 def place_in_panel(output: Any) -> Any:
-    """It takes an integer or a tensor, and swaps the base-4 digits a and b."""
+    """An output's place in its panel, for an integer or a tensor: the base-4 digits a and b are swapped."""
     return output & COLUMNS | output << 2 & 48 | output >> 2 & 12 | output & 3

@@ -118,7 +118,7 @@ BLOCK = np.dtype(_integers("first", "count", "first_task", "tasks", "partials", 
 LIBRARY = np.dtype(
     [
         *_integers("lanes", "integer_bytes", "group_bytes", "stream_tokens"),
-        *_integers("multiply_float32", "multiply_bfloat16", "multiply_rounded"),
+        *_integers("multiply_float32", "multiply_bfloat16", "multiply_bfloat16_inputs"),
         *_integers("multiply_int8", "stream_int8", "multiply_packed"),
         *_integers("pack_int8", "pack_keys", "quantize_int8", "quantize_bfloat16", "softmax", "merge"),
         *_integers("list_channels", "multiply_channels"),

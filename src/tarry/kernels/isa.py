@@ -10,7 +10,7 @@ from tarry.errors import TarryError
 from tarry.kernels.formats import INPUT_GROUP, Storage, blocked_rows
 
 VARIABLE = "TARRY_ISA"
-MIN_ROUNDED_INPUTS = 256  # With fewer, adding up the lanes takes much of the time, so bfloat16 products gain little.
+MIN_BFLOAT16_INPUTS = 256  # With fewer, adding up the lanes takes much of the time, so bfloat16 products gain little.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class InstructionSet:
         """The room, in floats, for a token's inputs to a matrix once quantized. It is 0 if they stay float32."""
         if storage == Storage.INT8 and blocked_rows(outputs, inputs):
             return inputs // INPUT_GROUP * self.group_bytes // 4
-        if storage == Storage.BFLOAT16 and self.has_bfloat16 and inputs >= MIN_ROUNDED_INPUTS:
+        if storage == Storage.BFLOAT16 and self.has_bfloat16 and inputs >= MIN_BFLOAT16_INPUTS:
             return (inputs + -inputs % self.lanes) // 2
         return 0
 

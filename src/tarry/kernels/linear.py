@@ -135,7 +135,7 @@ def _multiply_rows(library: Any, step: Any, weights: int, first: int, last: int,
     function, storage, input_bytes = library.multiply_float32, 4, 4
     if step.storage == Storage.BFLOAT16:
         function, storage, input_bytes = (
-            (library.multiply_rounded, 2, 2) if step.d else (library.multiply_bfloat16, 2, 4)
+            (library.multiply_bfloat16_inputs, 2, 2) if step.d else (library.multiply_bfloat16, 2, 4)
         )
     size, stride = step.size, step.size * storage
     block = 64 * -(-size // (64 * -(-size * input_bytes // ROW_BLOCK_BYTES)))

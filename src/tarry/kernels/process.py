@@ -12,7 +12,7 @@ import torch
 # program's scratch memory is shared. A launch uses all cores anyway.
 LOCK = threading.RLock()
 
-# `share_memory_` and multiprocessing's queues call these. They free memory that a reference does not keep alive.
+# `share_memory_` and multiprocessing's queues call these. They free a storage's memory even while it is referenced.
 MOVING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_")
 
 moves = 0  # how many times a storage has moved to shared memory

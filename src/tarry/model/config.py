@@ -8,10 +8,11 @@ from itertools import permutations
 from typing import Any, TypeVar
 
 from tarry.errors import TarryError
-from tarry.model.core.block import MethodPart, Mixer
+from tarry.model.core.block import Mixer
+from tarry.model.core.part import MethodPart
 from tarry.model.core.shape import Shape
 from tarry.model.registry import axis_of, find
-from tarry.settings import Settings, split_into_sections
+from tarry.settings import Settings, merge_into_sections
 
 P = TypeVar("P", bound=MethodPart)
 
@@ -44,10 +45,7 @@ class ModelConfig:
     def parse(method: str, *sources: Mapping[str, Any]) -> ModelConfig:
         """Builds a config from mappings of settings, in which later mappings override earlier ones."""
         sections = ModelConfig.sections(method)
-        values: dict[str, dict[str, Any]] = {name: {} for name in sections}
-        for source in sources:
-            for name, given in split_into_sections(source, sections).items():
-                values[name] |= given
+        values = merge_into_sections(sources, sections)
         shape = Shape.parse(values.pop("model"))
         settings = {name: sections[name].parse(given) for name, given in values.items()}
         for name, method_settings in settings.items():

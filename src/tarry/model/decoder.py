@@ -14,10 +14,12 @@ from tarry.errors import TarryError
 from tarry.kernels.formulas import uniform_hash
 from tarry.model.config import ModelConfig
 from tarry.model.core.attention import Rotary
-from tarry.model.core.block import Block, FeedForward, ParameterGroup, Part, Pathway
+from tarry.model.core.block import Block, FeedForward, Pathway
 from tarry.model.core.cache import Cache
-from tarry.model.core.context import ForwardContext, Hook, Readout, Seed
+from tarry.model.core.context import ForwardContext, Hook, Readout
 from tarry.model.core.layers import Embedding, Linear, ScaledRMSNorm, scaled
+from tarry.model.core.noise import Seed
+from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
@@ -27,14 +29,13 @@ from tarry.model.depth.base import Dense, Depth
 from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.mixers.softmax import SoftmaxAttention
 from tarry.model.native.runner import NativeRunner
-from tarry.model.output import Output
+from tarry.model.output import LogitsMode, Output, check_logits_mode
 from tarry.model.padding import checked_inputs, for_each_row, last_real, listed, repeat_positions, unpack
 from tarry.model.plain.module import refuse_plain
 from tarry.model.plain.network import LossKind
 from tarry.progress import progress_bar
 from tarry.settings import Settings
 
-Logits = Literal["all", "last", "none"]
 Routing = Literal["causal", "teacher"]  # "teacher" is the top-k routing of training, which is not causal.
 
 
@@ -69,7 +70,7 @@ class Decoder(nn.Module):
         attention_mask: Tensor | None = None,
         budget: float | Sequence[float | None] | None = None,
         cache: Cache | None = None,
-        logits: Logits = "all",
+        logits: LogitsMode = "all",
         *,
         hold: bool | Sequence[bool] = False,
         seed: int | Sequence[int] = 0,
@@ -84,8 +85,7 @@ class Decoder(nn.Module):
         Routing is causal, except in training mode with no budget and no cache, where it is top-k.
         `tap` is a hook that receives intermediate tensors, such as gates, and may return replacements.
         """
-        if logits not in ("all", "last", "none"):
-            raise TarryError(f"logits cannot be {logits!r}; choose all, last or none")
+        check_logits_mode(logits)
         input_ids, mask = checked_inputs(input_ids, attention_mask, len(self.embedding.weight), self.device)
         rows, positions = len(input_ids), self.depth.positions_per_token
         training = self._routes_by_top_k(routing, budget is None and cache is None and not any(listed(hold)))
@@ -118,13 +118,10 @@ class Decoder(nn.Module):
 
     def head_at(self, budget: float | None) -> Callable[[Tensor], Tensor]:
         """What turns final hidden states into the logits of a call at this budget."""
-        return self._preview if self.previews_at(budget) else self.head
-
-    def previews_at(self, budget: float | None) -> bool:
-        return bool(self._row_previews(self.depth.policy(budget), 1))
+        return self._preview if self._row_previews(self.depth.policy(budget), 1) else self.head
 
     def head_cost(self, tokens: int, previewed: int = 0) -> Cost:
-        """Of the logits of this many tokens, of which some were previewed."""
+        """The cost of the logits of `tokens` tokens, of which `previewed` were previewed."""
         return Cost(
             head_macs=tokens * self.head.in_features * self.head.out_features,
             skipped_head_halves=previewed * self.depth.preview.skipped_halves if self.depth.preview else 0,

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from tarry.model.core.cache import Cache
 from tarry.model.core.trace import Cost, Trace
 from tarry.model.decoder import Decoder
 from tarry.model.native.runner import NativeStep
-from tarry.model.output import costs_by_row
+from tarry.model.output import LogitsMode, costs_by_row
 from tarry.model.plain.module import PlainModule
 
 Logits = NDArray[np.float32]  # [tokens, vocabulary]
@@ -92,7 +92,7 @@ class DecodingBatch:
         """Feeds ids [rows, time], and returns each row's last logits. A row that is all padding stays as it is."""
         return self._forward(ids, mask, "last", self.model.routes_prompts)
 
-    def feed(self, rows: Sequence[Sequence[int]], logits: Literal["all", "last", "none"]) -> Logits:
+    def feed(self, rows: Sequence[Sequence[int]], logits: LogitsMode) -> Logits:
         """Feeds any number of tokens to each row, at its budget."""
         longest = max(map(len, rows))
         ids = torch.tensor([[*row, *[-1] * (longest - len(row))] for row in rows])
@@ -126,9 +126,7 @@ class DecodingBatch:
         self._prepare_native_step(self._native_step is not None)
 
     @torch.no_grad()
-    def _forward(
-        self, ids: Tensor, mask: Tensor | None, logits: Literal["all", "last", "none"], routes: bool
-    ) -> Logits:
+    def _forward(self, ids: Tensor, mask: Tensor | None, logits: LogitsMode, routes: bool) -> Logits:
         budgets, holds, seeds = zip(*self.rows, strict=True)
         output = self.model(ids, mask, budgets if routes else 1, self.cache, logits=logits, hold=holds, seed=seeds)
         counts, scored = output.row_counts()

@@ -2,10 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from torch import Tensor
 
+from tarry.errors import TarryError
 from tarry.model.core.trace import Cost, Trace
+
+LogitsMode = Literal["all", "last", "none"]
+
+
+def check_logits_mode(logits: str) -> None:
+    if logits not in get_args(LogitsMode):
+        raise TarryError(f"logits cannot be {logits!r}; choose all, last or none")
 
 
 @dataclass(frozen=True, eq=False)

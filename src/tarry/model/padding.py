@@ -21,6 +21,8 @@ def checked_inputs(
         raise TarryError(f"input_ids must be [batch, time] with at least one token, not {list(input_ids.shape)}")
     mask = None
     if attention_mask is not None:
+        if not isinstance(attention_mask, Tensor):
+            raise TarryError(f"attention_mask must be a tensor, not {type(attention_mask).__name__}")
         if attention_mask.shape != input_ids.shape:
             raise TarryError(
                 f"attention_mask is {list(attention_mask.shape)} but input_ids is {list(input_ids.shape)}; "

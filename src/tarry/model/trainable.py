@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import nn
 
-from tarry.model.core.block import ParameterGroup
+from tarry.model.core.part import ParameterGroup
 from tarry.model.core.trace import Measure
 from tarry.model.core.weights import WeightFormat
 

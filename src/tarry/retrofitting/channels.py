@@ -27,7 +27,7 @@ from tarry.checkpoint.model import Model
 from tarry.data.rows import ABSENT, Batch
 from tarry.errors import TarryError
 from tarry.model.core.layers import Linear, convert_matrices, matrices
-from tarry.model.core.losses import for_each_token, kl_divergences, mean_head_loss
+from tarry.model.core.losses import detached_kl_divergences, mean_head_loss
 from tarry.model.core.policy import SKIP_NOTHING, THRESHOLD
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.weights import INT8
@@ -106,7 +106,10 @@ class ChannelsRecipe(Recipe):
 
 @torch.no_grad()
 def mean_squares(model: Model, rows: Tensor, seed: int, advance: Advance) -> dict[str, Tensor]:
-    """On rows [batch, time], of each routed layer's `.input`, `.input_gradient` and `.output_gradient`, by its name."""
+    """Returns the mean squares, over rows [batch, time], of each routed layer's input and its two gradients.
+
+    The keys are the layer's name with `.input`, `.input_gradient` or `.output_gradient`.
+    """
     depth, generator = cast(Channels, model.depth), torch.Generator(model.device).manual_seed(seed)
     names = {module: name for name, module in matrices(model)}
     squares: dict[str, Tensor] = {}
@@ -182,9 +185,7 @@ def protection_factors(model: Model, rows: Tensor, advance: Advance) -> dict[str
         for index, (group, worth) in enumerate(zip(groups, worths, strict=True)):
             group.worth.copy_(worth * (factors[index] if index in routed else UNROUTED))
         hidden = model(rows, mask, budget=budget, logits="none").hidden[mask]
-        divergence = for_each_token(
-            model.head, hidden, lambda logits, chunk: kl_divergences(logits, model.head(reference[chunk]))
-        ).mean()
+        divergence = detached_kl_divergences(model.head, hidden, reference).mean()
         advance(next(passes), f"passes, KL divergence {divergence:.3f}")
         return float(divergence) - TOLERATED_RATIO * estimates[list(routed)].sum()
 

@@ -12,7 +12,7 @@ from tarry.model.core.block import Block
 from tarry.model.core.losses import kl_divergences, mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.output import Output
-from tarry.retrofitting.layerwise import embedded, run_blocks
+from tarry.retrofitting.layerwise import embedded, run_unrouted
 from tarry.training.data import Forward, next_token_loss
 
 
@@ -34,13 +34,13 @@ class KLScorer:
         self.base = base
         (self.embedded_rows,) = embedded(base, rows, rows.numel())
         with torch.no_grad():
-            self._base_hidden = base.norm(run_blocks(base.block_list(), self.embedded_rows).hidden)
+            self._base_hidden = base.norm(run_unrouted(base.block_list(), self.embedded_rows).hidden)
 
     @torch.no_grad()
     def __call__(self, blocks: Sequence[Block], inputs: Tokens | None = None) -> Tensor:
         """To start in the middle of a model, pass the `inputs` of the first of `blocks`."""
         inputs = self.embedded_rows if inputs is None else inputs
-        hidden = self.base.norm(run_blocks(blocks, inputs).hidden)
+        hidden = self.base.norm(run_unrouted(blocks, inputs).hidden)
         return mean_kl(self.base.head, self._base_hidden, self.base.head, hidden)
 
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.model.core.losses import for_each_token, kl_divergences
+from tarry.model.core.losses import detached_kl_divergences
 from tarry.model.depth.early_exit import DIVERGENCE_FLOOR, EarlyExit, Exit
 from tarry.progress import progress_bar
-from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, run_blocks
+from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, run_unrouted
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.settings import RetrofitSettings
@@ -47,7 +47,7 @@ def fit_exits(model: Model, rows: Tensor) -> dict[str, Tensor]:
     batches, next_layer = embedded(model, rows, TOKENS_PER_BATCH), 0
     hidden_states = []  # at each exit, and then after the last layer
     for layer in [*(exit_head.layer for exit_head in exits), len(blocks)]:
-        batches = [run_blocks(blocks[next_layer:layer], tokens) for tokens in batches]
+        batches = [run_unrouted(blocks[next_layer:layer], tokens) for tokens in batches]
         next_layer = layer
         # A row's first token is left out, because as the attention sink it is unlike the others.
         hidden_states.append(torch.cat([tokens.hidden[tokens.layout.position > 0] for tokens in batches]))
@@ -64,6 +64,6 @@ def _fit_exit(exit_head: Exit, model: Model, hidden: Tensor, last_hidden: Tensor
     if exit_head.probe is None:
         return
     predicted, target = model.norm(exit_head.translate(hidden)), model.norm(last_hidden)
-    kl = for_each_token(model.head, predicted, lambda logits, chunk: kl_divergences(logits, model.head(target[chunk])))
+    kl = detached_kl_divergences(model.head, predicted, target)
     weight, bias = Ridge(exit_head.probe_features(hidden).float()).solve((kl + DIVERGENCE_FLOOR).log()[:, None])
     exit_head.probe.load_state_dict({"weight": weight, "bias": bias})

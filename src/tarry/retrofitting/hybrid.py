@@ -38,7 +38,7 @@ from tarry.model.mixers.sequential import ShortConvolution
 from tarry.model.output import Output
 from tarry.progress import Advance, progress_bar
 from tarry.retrofitting.distillation import KLScorer, TuningLoss
-from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, plain_context, run_blocks
+from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, plain_context, run_unrouted
 from tarry.retrofitting.recall import OnQuotations, with_quotations
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
@@ -66,7 +66,7 @@ class HybridSettings(Settings):
     swap_steps: NonNegativeInt = 0
     """Distillation steps for each restored layer, before its KL divergence is measured; 8 if selection is kl."""
     recall_share: float = Field(default=0.0, ge=0, le=0.5)
-    """The share of each row that quotes the rest while layers are scored; 0.5 if they are."""
+    """The share of each row that repeats earlier spans while layers are scored; 0.5 unless selection is even."""
     align_steps: NonNegativeInt = 100
     """Steps in which each new mixer learns to match the attention that it replaces."""
     align_rate: PositiveFloat = 3e-3
@@ -128,6 +128,8 @@ class HybridRecipe(Recipe):
         hybrid = self._hybrid
         step_tokens = settings.batch_size * settings.row_length(model.config.shape.context, DEFAULT_SEQUENCE_LENGTH)
         alignment = 0 if self._aligned_fingerprint else 1.2 * settings.fit_tokens + 2 * hybrid.align_steps * step_tokens
+        if not self._keep:
+            return alignment
         swaps = self._layers * (0.7 * settings.calibration_tokens + 3.3 * hybrid.swap_steps * step_tokens)
         return alignment + {"kl": swaps, "sensitivity": 4 * settings.calibration_tokens, "even": 0}[hybrid.selection]
 
@@ -330,7 +332,7 @@ def untrained_swap_scores(scorer: KLScorer, all_linear: Model, advance: Advance)
     student_blocks, tokens, scores = all_linear.block_list(), scorer.embedded_rows, []
     for layer, teacher_block in enumerate(scorer.base.block_list()):
         scores.append(-scorer([teacher_block, *student_blocks[layer + 1 :]], tokens))
-        tokens = run_blocks([student_blocks[layer]], tokens)
+        tokens = run_unrouted([student_blocks[layer]], tokens)
         advance(layer + 1, "")
     return torch.stack(scores)
 

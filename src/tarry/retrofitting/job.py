@@ -146,8 +146,8 @@ class RetrofitJob:
             TIMED_TOKENS,
             self.progress,
             (self.base, base_score),
-            self.token_losses.score,
-            corpus.timed_rows(),
+            score=self.token_losses.score,
+            timed_rows=corpus.timed_rows(),
         )
         return {
             "method": self.recipe.name,

@@ -30,7 +30,7 @@ def plain_context(tokens: Tokens) -> ForwardContext:
     return ForwardContext(Trace((tokens.layout.rows, tokens.layout.longest)), SKIP_NOTHING)
 
 
-def run_blocks(blocks: Sequence[Block], tokens: Tokens) -> Tokens:
+def run_unrouted(blocks: Sequence[Block], tokens: Tokens) -> Tokens:
     for block in blocks:
         tokens = block(tokens, plain_context(tokens))
     return tokens

@@ -33,7 +33,7 @@ from tarry.model.core.context import Past
 from tarry.model.core.tokens import Tokens
 from tarry.model.decoder import calibrate
 from tarry.model.depth.predictive import (
-    ERROR_QUANTILES,
+    SCORE_QUANTILES,
     ConstantStandIn,
     NarrowStandIn,
     Predictive,
@@ -45,7 +45,7 @@ from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.output import Output
 from tarry.model.registry import find
 from tarry.progress import progress_bar
-from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, count_tokens, embedded, plain_context, run_blocks
+from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, count_tokens, embedded, plain_context, run_unrouted
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
@@ -117,7 +117,7 @@ def fit_predictive(model: Model, rows: Tensor, folder: RunFolder, seed: int, pro
     with progress_bar("fitting stand-ins", len(steps), show=progress) as advance:
         for index, step in enumerate(steps):
             block = blocks[step.layer]
-            inputs = [run_blocks(blocks[next_layer : step.layer], tokens) for tokens in batches]
+            inputs = [run_unrouted(blocks[next_layer : step.layer], tokens) for tokens in batches]
             batches = [step.run_full(tokens, plain_context(tokens), block) for tokens in inputs]
             sensitivity = Sensitivity.of_step(measured, index, model.device)
             fit = partial(_fit_step, step, block, inputs, batches, sensitivity)
@@ -158,7 +158,7 @@ def _fit_step(
         token_weights = not_sink * (is_easy + HARD_TOKEN_WEIGHT)
 
     log_saving = math.log(step.saved_macs / block.macs)
-    quantile_levels = torch.linspace(0, 1, ERROR_QUANTILES, device=x.device)
+    quantile_levels = torch.linspace(0, 1, SCORE_QUANTILES, device=x.device)
     step.harm.copy_(predicted_log_kl.quantile(quantile_levels) - log_saving)
     if isinstance(step.router, Probe):
         step.router.linear.load_state_dict({"weight": weight, "bias": bias - log_saving})

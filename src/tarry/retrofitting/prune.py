@@ -12,7 +12,7 @@ from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.progress import Advance, progress_bar
 from tarry.retrofitting.distillation import KLScorer
-from tarry.retrofitting.layerwise import run_blocks
+from tarry.retrofitting.layerwise import run_unrouted
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.settings import RetrofitSettings
 from tarry.settings import Settings
@@ -97,7 +97,7 @@ def layers_to_remove(
                 kl_increase[layer] = float(scorer(later_blocks, tokens)) - current_kl
                 evaluations += 1
                 advance(evaluations, "")
-            tokens = run_blocks([blocks[layer]], tokens)
+            tokens = run_unrouted([blocks[layer]], tokens)
         best = min(candidates, key=kl_increase.__getitem__)
         removed.append(best)
         kept.remove(best)

@@ -21,7 +21,7 @@ from tarry.training.folder import RunFolder
 
 SPARED_SHARE = 0.5  # of the routed layers
 CAPACITY = 0.2  # In a quarter of the layers, this gives a budget near 0.8.
-ROUTER_FACTOR = 1 / 32  # The routers of all the routed layers are paid for in skipped tokens.
+ROUTER_FACTOR = 1 / 32  # Routers are small because their multiply-adds count towards the budget.
 LORA_RATE = 4e-3
 RANKING_TOKENS = 768
 

@@ -29,7 +29,7 @@ from tarry.model.core.losses import mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.decoder import Decoder
 from tarry.progress import Advance
-from tarry.retrofitting.layerwise import count_tokens, embedded, plain_context, run_blocks
+from tarry.retrofitting.layerwise import count_tokens, embedded, plain_context, run_unrouted
 
 TOKENS_PER_BACKWARD_PASS = 512  # This is small, because the pass keeps the activations of every layer.
 SAMPLED_DIRECTIONS = 1024  # the number of tokens from which c is estimated
@@ -113,9 +113,9 @@ def _forward(model: Decoder, steps: Sequence[BlockStep], tokens: Tokens) -> tupl
     blocks, next_layer, step_outputs = model.block_list(), 0, []
     recompute = tokens.layout.size > TOKENS_PER_BACKWARD_PASS  # A single row can exceed the limit.
     for step in steps:
-        tokens = run_blocks(blocks[next_layer : step.layer], tokens)
+        tokens = run_unrouted(blocks[next_layer : step.layer], tokens)
         ctx = replace(plain_context(tokens), recompute=recompute)
         tokens = ctx.run(partial(step.run_full, block=blocks[step.layer]), tokens)
         step_outputs.append(tokens.hidden.requires_grad_())
         next_layer = step.layer + 1
-    return step_outputs, model.norm(run_blocks(blocks[next_layer:], tokens).hidden)
+    return step_outputs, model.norm(run_unrouted(blocks[next_layer:], tokens).hidden)

@@ -187,7 +187,7 @@ async def _events(job: Job, response: Response, include_usage: bool) -> AsyncIte
 
 
 async def _handle_error(_: HttpRequest, error: Exception) -> HttpResponse:
-    """A plain function would wait for the threads that encode prompts."""
+    """It is async because Starlette runs a sync handler in the thread pool, behind prompts that are being encoded."""
     return error_response(_as_http_error(error))
 
 

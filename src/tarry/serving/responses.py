@@ -75,13 +75,8 @@ class Response:
         choice.tokens += len(new)
         return new
 
-    def _token_bytes(self, token: int) -> bytes:
-        """A special token shows its name."""
-        tokenizer = self._request.tokenizer
-        return tokenizer.token_bytes(token) or (tokenizer.backend.id_to_token(token) or "").encode()
-
     def _token_text(self, token: int) -> str:
-        return self._token_bytes(token).decode(errors="backslashreplace")
+        return self._request.tokenizer.token_bytes_or_name(token).decode(errors="backslashreplace")
 
 
 class ChatResponse(Response):
@@ -124,7 +119,7 @@ class ChatResponse(Response):
             return None
 
         def entry(token: int, logprob: float) -> Json:
-            content = list(self._token_bytes(token))
+            content = list(self._request.tokenizer.token_bytes_or_name(token))
             return {"token": self._token_text(token), "logprob": max(LOWEST_LOGPROB, logprob), "bytes": content}
 
         return {

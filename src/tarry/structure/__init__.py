@@ -1,1 +1,1 @@
-"""Models that induce syntactic structure, each in its published form."""
+"""Models that induce syntactic structure, with one file for each paper."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import AnyModel
+from tarry.checkpoint.tokenizer import CHAT_TEMPLATE
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
 from tarry.data.tasks.task import Task
@@ -254,10 +255,11 @@ class Comparison:
         identity = digest(candidate.identity(), data.training_identity)
         method = re.sub(r"\s", "", candidate.method)
         path = self.folder.path / "runs" / f"{method}-seed{candidate.train_settings.seed}-{identity}"
-        # The settings hold only the tokenizer's name, and its content may have changed since the run.
-        with suppress(OSError):
-            if (path / "tokenizer.json").read_bytes() != (current := data.tokenizer.files["tokenizer.json"]):
-                return path.with_name(f"{path.name}-{digest(current.hex())}")
+        # The settings hold only the names of the tokenizer and the template, which may have changed since the run.
+        for name in ("tokenizer.json", CHAT_TEMPLATE):
+            with suppress(OSError):
+                if (path / name).read_bytes() != (current := data.tokenizer.files.get(name, b"")):
+                    path = path.with_name(f"{path.name}-{digest(current.hex())}")
         return path
 
     def _measurements_path(self, candidate: Candidate) -> Path:

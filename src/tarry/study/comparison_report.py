@@ -39,7 +39,7 @@ def write_report(folder: Path, result: Record) -> None:
         "comparison.html",
         **result,
         figures=figures,
-        metric_title=plots.metric_title(metric, rows[0].get("loss_kind", "causal")),
+        metric_title=plots.metric_title(metric, rows[0]["loss_kind"]),
         candidate_colour=plots.candidate_colour,
         cost_axes={cost: plots.COST_AXES[cost] for cost in known_costs(rows)},
     )

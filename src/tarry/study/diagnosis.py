@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
@@ -18,7 +17,7 @@ from tarry.devices import with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.rows import as_plain_text, batches, text_rows
 from tarry.model.core.cache import Site
-from tarry.model.core.losses import chunks
+from tarry.model.core.losses import token_cross_entropies
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Signal
 from tarry.progress import progress_bar
@@ -152,7 +151,4 @@ def _signals_and_losses(model: Model, batch: Tensor, budget: float | None) -> tu
     targets = batch[:, 1:].flatten().to(model.device)
 
     head, hidden = model.head_at(budget), output.hidden.flatten(0, 1)
-    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-    for chunk in chunks(len(hidden), model.head.out_features, hidden.device):
-        losses[chunk] = F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none")
-    return signals, losses.cpu()
+    return signals, token_cross_entropies(head, hidden, targets, model.head.out_features).cpu()

@@ -178,7 +178,7 @@ def _describe_tokens(ids: list[int], tokenizer: Tokenizer) -> list[dict[str, Any
     """A token's `text` has the characters that it completes, and its `label` shows its own bytes."""
     decoder, tokens = codecs.getincrementaldecoder("utf-8")("replace"), []
     for token in ids:
-        token_bytes = tokenizer.token_bytes(token) or (tokenizer.backend.id_to_token(token) or "").encode()
+        token_bytes = tokenizer.token_bytes_or_name(token)
         label = escape_unprintable(token_bytes.decode(errors="backslashreplace"))
         tokens.append({"id": token, "text": decoder.decode(token_bytes), "label": label})
     return tokens

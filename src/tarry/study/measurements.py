@@ -13,7 +13,7 @@ from tarry.data.tasks.task import Task
 from tarry.errors import TarryError
 from tarry.evaluation.evaluate import evaluate_task
 from tarry.evaluation.scoring import score_rows
-from tarry.evaluation.timing import Engine, TimedModel, time_in_turns, warm_up
+from tarry.evaluation.timing import Timeable, TimedModel, time_in_turns, warm_up
 from tarry.study.prepared_data import PreparedData
 from tarry.training.folder import RunFolder
 
@@ -52,7 +52,7 @@ def check_causality(model: Model) -> None:
             raise TarryError("it is not causal: later tokens change its earlier results; run tarry.testing on it")
 
 
-def state_bytes(timed: Engine) -> int:
+def state_bytes(timed: Timeable) -> int:
     """What a sequence holds in recurrent states, whose size does not grow with its length."""
     if not isinstance(timed, TimedModel):
         return 0
@@ -76,7 +76,7 @@ def read_training_log(folder: Path, tokens: int) -> dict[str, Any]:
     return {"training_seconds": tokens / max(1, tokens_per_second), "curves": curves}
 
 
-class _PositionContender(TimedModel):
+class _TimedByPosition(TimedModel):
     """A timed model that is fed positions and looks up its own token ids, because tokenizers may differ."""
 
     def __init__(self, model: AnyModel, ids: Tensor) -> None:
@@ -110,10 +110,10 @@ def measure_speeds(models: Sequence[AnyModel], datasets: Sequence[PreparedData])
     decoded = min(MAX_DECODED_TOKENS, length // 2)
     context = length - decoded
     positions = torch.arange(TIMING_ROUNDS * length).view(TIMING_ROUNDS, 1, length)
-    timed_models: list[Engine] = [
+    timed_models: list[Timeable] = [
         _Encoder(model, data.training.timed)
         if isinstance(model, PlainModel) and model.why_not_left_to_right
-        else _PositionContender(model, data.training.timed)
+        else _TimedByPosition(model, data.training.timed)
         for model, data in zip(models, datasets, strict=True)
     ]
     for timed in timed_models:

@@ -133,9 +133,8 @@ def read_plan(settings: Mapping[str, Any], on_task: bool = False) -> tuple[Compa
         all_sections |= settings_sections(method)
     for key in (*groups.shared, *groups.sweep):
         if not _has_setting(all_sections, key):
-            split_into_sections(
-                {key: None}, all_sections | {"compare": CompareSettings}
-            )  # raises, and names the nearest
+            # This raises, and names the nearest setting.
+            split_into_sections({key: None}, all_sections | {"compare": CompareSettings})
 
     candidates: list[Candidate] = []
     defaults = DEFAULTS | _shared_conditions(list(methods.values()), on_task)
@@ -154,7 +153,8 @@ def read_plan(settings: Mapping[str, Any], on_task: bool = False) -> tuple[Compa
             point = dict(zip(swept_keys, values, strict=True))
             candidate = Candidate(name, method, base | _with_full_names(point, method) | overrides, point, on_task)
             _check_comparable(candidate, plan)
-            validate_every = {"train.validate_every": candidate.train_settings.steps // VALIDATIONS_PER_RUN}
+            interval = max(1, candidate.train_settings.steps // VALIDATIONS_PER_RUN)
+            validate_every = {"train.validate_every": interval}
             candidates.append(replace(candidate, settings={**validate_every, **candidate.settings}))
             if len(candidates) > MAX_CANDIDATES:
                 raise TarryError(f"the comparison would have over {MAX_CANDIDATES} candidates; sweep fewer values")

@@ -74,7 +74,7 @@ def plot_frontier(rows: Sequence[Record], metric: str, cost: str, legend: bool =
         if spread := np.ptp(points[:, 1]):  # the y axis is limited so that one wide interval cannot squash the means
             low, high = axes.get_ylim()
             axes.set_ylim(max(low, points[:, 1].min() - spread), min(high, points[:, 1].max() + spread))
-        axes.set(xlabel=title, ylabel=metric_title(metric, rows[0].get("loss_kind", "causal")))
+        axes.set(xlabel=title, ylabel=metric_title(metric, rows[0]["loss_kind"]))
         _label_points(axes, dict(enumerate(points)))
         if legend:
             axes.legend(**LEGEND_STYLE)

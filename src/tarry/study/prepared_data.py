@@ -15,7 +15,7 @@ from tarry.data.examples import rows_to_score
 from tarry.data.sources import Paths, TextSource
 from tarry.data.tasks import find_task
 from tarry.data.tasks.task import Task
-from tarry.data.tokenizing import TRAINERS
+from tarry.data.tokenizer_training import TRAINERS
 from tarry.errors import TarryError
 from tarry.evaluation.rows import scored_form
 from tarry.files import make_folder, write_json
@@ -120,10 +120,11 @@ class DataCache:
         if not done_marker.exists():
             self._folder.update_record()  # a folder that has files but no run record would be refused on resuming
             make_folder(folder)
-            for file, content in tokenizer_for(candidate.data_settings, candidate.config, source).files.items():
+            untemplated = candidate.data_settings.model_copy(update={"chat_template": None})
+            for file, content in tokenizer_for(untemplated, candidate.config, source).files.items():
                 (folder / file).write_bytes(content)
             write_json(done_marker, {"data": source.name})
-        return Tokenizer.load(folder), str(folder.resolve())
+        return candidate.data_settings.with_chat_template(Tokenizer.load(folder)), str(folder.resolve())
 
 
 def _token_end_offsets(data: PreparedData) -> list[int]:

@@ -25,7 +25,7 @@ from tarry.training.trainer import accumulate_gradients
 
 Clause = Callable[[Subject], None]
 CHECKS: dict[str, Clause] = {}
-TEXTS = 8  # A method that decides for each channel must meet some clauses on only one of this many texts.
+TEXTS = 8  # With a decision for each channel, a clause passes if it holds on any of this many texts.
 SPLITS = [[0, cut, TIME] for cut in range(1, TIME)] + [list(range(TIME + 1)), [0, 3, 4, 11, 12, 13, 30, TIME]]
 
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4, equal_nan=False)
@@ -204,17 +204,17 @@ def a_failed_call_leaves_the_cache(subject: Subject) -> None:
         cache = subject.model.new_cache()
         if start:
             subject.run_on(native, subject.ids[:, :start], cache=cache, hold=True)
-        lengths, twin = cache.lengths.tolist(), cache.clone()
+        lengths, clone = cache.lengths.tolist(), cache.clone()
         subject.run_on(native, other_ids, hold=True)  # The first call records, which takes more operations.
         with _Interrupt() as counter:
-            subject.run_on(native, other_ids, cache=twin, hold=True)
+            subject.run_on(native, other_ids, cache=clone, hold=True)
         for fifths in (5, 4, 3, 2, 1):
-            twin = cache.clone()
+            clone = cache.clone()
             with suppress(KeyboardInterrupt), _Interrupt(at=counter.operations * fifths // 5):
-                subject.run_on(native, other_ids, cache=twin, hold=True)
-            assert twin.lengths.tolist() == lengths
+                subject.run_on(native, other_ids, cache=clone, hold=True)
+            assert clone.lengths.tolist() == lengths
             assert_close(
-                subject.run_on(native, subject.ids[:, start:], cache=twin, hold=True).logits, expected[:, start:]
+                subject.run_on(native, subject.ids[:, start:], cache=clone, hold=True).logits, expected[:, start:]
             )
 
 
@@ -260,13 +260,13 @@ def gathered_equals_masked(subject: Subject) -> None:
 @clause
 @despite_flips
 def kernels_equal_pytorch(subject: Subject) -> None:
-    native, twin = (subject.run_on(path, subject.ids[:, :20]) for path in (True, False))
-    assert_close((native.logits, native.hidden), (twin.logits, twin.hidden))
-    assert native.cost == twin.cost
-    for name in {signal.name for signal in twin.trace.signals}:
-        assert_close(native.trace.signal(name), twin.trace.signal(name), equal_nan=True)
+    native, pytorch = (subject.run_on(path, subject.ids[:, :20]) for path in (True, False))
+    assert_close((native.logits, native.hidden), (pytorch.logits, pytorch.hidden))
+    assert native.cost == pytorch.cost
+    for name in {signal.name for signal in pytorch.trace.signals}:
+        assert_close(native.trace.signal(name), pytorch.trace.signal(name), equal_nan=True)
     for layer in range(subject.model.config.shape.layers):
-        assert native.trace.totals(layer) == twin.trace.totals(layer)
+        assert native.trace.totals(layer) == pytorch.trace.totals(layer)
 
 
 @clause

@@ -20,7 +20,7 @@ class MaskedDense(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.attention_macs = self.skipped_halves = 0
-        self.extra_macs = 0  # what the twins of products by halves multiply, beyond a dense product
+        self.extra_macs = 0  # what PyTorch's products by halves multiply, beyond a dense product
         self._masks: dict[Layout, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,10 +11,9 @@ from torch import Tensor
 from tarry.checkpoint import adapter, format
 from tarry.checkpoint.loading import THRESHOLDS_PREFIX, describe_source
 from tarry.checkpoint.model import Model
-from tarry.checkpoint.tensors import distinct_state, write_tensors
+from tarry.checkpoint.tensors import distinct_state, save_tensors
 from tarry.data.rows import Batch
 from tarry.errors import TarryError
-from tarry.files import atomic_write
 from tarry.model.core.shape import Shape
 from tarry.model.output import Output
 from tarry.training.data import TrainingData
@@ -83,8 +82,7 @@ def save_adapters(
     """The base is named by its absolute path, or by its hub name."""
     local = Path(source).expanduser()
     if thresholds := {name: x for name, x in distinct_state(model).items() if name.startswith(THRESHOLDS_PREFIX)}:
-        with atomic_write(folder / adapter.THRESHOLDS) as temporary:
-            write_tensors(temporary, thresholds)
+        save_tensors(folder / adapter.THRESHOLDS, thresholds)
     format.write_folder(folder, model.require_tokenizer().files, None)
     base = str(local.resolve() if local.is_dir() else source)
     adapter.write_adapter(folder, base, describe_source(source).family, layers, alpha)

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from tarry.checkpoint.tensors import fill, open_tensors, write_tensors
-from tarry.files import atomic_write
+from tarry.checkpoint.tensors import fill, open_tensors, save_tensors
 from tarry.training.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -16,15 +15,14 @@ NOTABLE_RISE = 0.1  # nats
 
 
 class BestWeights:
-    """They are kept in the run's folder, so that a resumed run has them too."""
+    """The weights with the lowest held-out loss, kept in the run's folder so that a resumed run has them."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._path = folder.scratch("best.safetensors")
 
-    def offer(self, step: int, loss: float, weights: Mapping[str, Tensor]) -> None:
+    def save_if_best(self, step: int, loss: float, weights: Mapping[str, Tensor]) -> None:
         if loss < self._best()[1]:
-            with atomic_write(self._path) as temporary:
-                write_tensors(temporary, weights, step=str(step), loss=repr(loss))
+            save_tensors(self._path, weights, step=str(step), loss=repr(loss))
 
     def restore(self, weights: Mapping[str, Tensor]) -> int:
         """Loads them in place, and returns their step."""

@@ -1,4 +1,4 @@
-"""Defaults that have changed since the first release. An older run resumes with the values that it started with."""
+"""Defaults that changed in version 2 of the run record. An older run resumes with the values that it started with."""
 
 from collections.abc import Mapping
 from pathlib import Path

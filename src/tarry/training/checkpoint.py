@@ -13,9 +13,8 @@ from pathlib import Path
 from torch import Tensor
 
 from tarry.checkpoint import format
-from tarry.checkpoint.tensors import SHARDS, fill, open_tensors, shard_paths, write_tensors
+from tarry.checkpoint.tensors import SHARDS, fill, open_tensors, save_tensors, shard_paths
 from tarry.errors import TarryError
-from tarry.files import atomic_write, make_folder
 from tarry.training.parallel import Parallelism
 from tarry.training.process_group import ProcessGroup
 
@@ -38,7 +37,7 @@ class Checkpoint:
         local_shard = parallelism.checkpoint_shard(tensors)
         if local_shard is not None:
             shard_files = shard_paths(self.path, step, self.group.size)
-            self.group.on_every_rank(partial(_write_atomically, shard_files[self.group.rank], local_shard))
+            self.group.on_every_rank(partial(save_tensors, shard_files[self.group.rank], local_shard))
             tensors = {name: tensor for name, tensor in tensors.items() if name not in local_shard}
         self.group.on_rank_zero(partial(self._commit, step, tensors, shard_files))
 
@@ -49,7 +48,7 @@ class Checkpoint:
             metadata = {"step": str(step), "metrics_bytes": str(log.tell())}
             if shard_files:
                 metadata["shards"] = str(len(shard_files))
-            _write_atomically(self.path, tensors, **metadata)
+            save_tensors(self.path, tensors, **metadata)
         current_folders = {file.parent for file in shard_files}
         for stale_folder in set(self.path.parent.glob(f"{SHARDS}*")) - current_folders:
             shutil.rmtree(stale_folder)
@@ -84,9 +83,3 @@ class Checkpoint:
                 for name in file.keys():  # noqa: SIM118
                     if name.startswith(OPTIMIZER_PREFIX):
                         yield name.removeprefix(OPTIMIZER_PREFIX), file.get_tensor(name)
-
-
-def _write_atomically(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    make_folder(path.parent)
-    with atomic_write(path) as temporary:
-        write_tensors(temporary, tensors, **metadata)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.data.rows import Batch, Form
-from tarry.data.sentences import split_into_sentences, split_with_trees
+from tarry.data.rows import Batch, Form, unpadded_row
+from tarry.data.sentences import split_into_sentences
 from tarry.data.sources import TextSource
 from tarry.data.token_file import checksum, id_dtype, read_token_file, split_examples, write_token_file
+from tarry.data.tree_windows import split_with_trees
 from tarry.data.windows import Windows, split
 from tarry.errors import TarryError
 from tarry.training.folder import RunFolder
@@ -30,7 +31,7 @@ class Corpus(NamedTuple):
     def timed_rows(self) -> Tensor:
         """Ids [batch, time] without padding."""
         ids, mask = Batch.of(self.validation)[:2]
-        return self.validation if mask is None else ids[mask].repeat(2)[None, : max(2, ids.shape[1])]
+        return self.validation if mask is None else unpadded_row(ids, mask)
 
 
 def prepare_corpus(

@@ -37,10 +37,14 @@ def weight_memory(model: AnyModel, settings: StepSettings, pretrained: bool, pro
         adapter_bytes = 4 * settings.lora_rank * sides
         return {"weights": weight_bytes + adapter_bytes, "gradients": adapter_bytes, "optimizer": 2 * adapter_bytes}
     optimizer_bytes = Optimizer(model, settings, pretrained).state_bytes()
+    frozen_bytes = 0
+    if isinstance(settings, TrainSettings) and settings.frozen_embeddings and isinstance(model, Model):
+        frozen_bytes = sum(weight.nbytes for weight in {model.embedding.weight, model.head.weight})
+        optimizer_bytes -= 2 * frozen_bytes  # They would have had AdamW's two moments.
     if settings.parallel == "fsdp" and processes > 1:
         # Beside its shards, a process holds the matrices outside the blocks, and up to two blocks.
         sizes = {unit: sum(model.get_parameter(x).nbytes for x in names) for unit, names in units_of(model).items()}
         sharded, root = sum(sizes.values()), sizes.pop(ROOT, 0)
         weight_bytes += sharded // processes - sharded + root + sum(sorted(sizes.values())[-2:])
         optimizer_bytes //= processes
-    return {"weights": weight_bytes, "gradients": weight_bytes, "optimizer": optimizer_bytes}
+    return {"weights": weight_bytes, "gradients": weight_bytes - frozen_bytes, "optimizer": optimizer_bytes}

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.checkpoint.model import Model, PlainModel
-from tarry.data.rows import ABSENT, Batch, inputs_of
+from tarry.data.rows import ABSENT, Batch, inputs_of, unpadded_row
 from tarry.data.tasks.rows import TaskRows
 from tarry.evaluation.answers import score_answers
 from tarry.evaluation.scoring import Scorer, score_rows
@@ -93,7 +93,6 @@ class TrainingData:
     def from_task(rows: TaskRows, held_out_tokens: int) -> "TrainingData":
         calibration, validation = rows.held_out(held_out_tokens)
         ids, mask = inputs_of(calibration)
-        unpadded_ids = ids[mask].repeat(2)  # Timing needs at least two tokens.
         return TrainingData(
             batch=rows.batch,
             row_length=round(int(mask.sum()) / len(ids)),
@@ -101,5 +100,5 @@ class TrainingData:
             validation=validation,
             score=partial(score_answers, marking=rows.task.marking),
             calibration=(ids, mask),
-            timed=unpadded_ids[None, : max(2, ids.shape[1])],
+            timed=unpadded_row(ids, mask),
         )

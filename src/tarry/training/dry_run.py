@@ -14,7 +14,7 @@ from tarry.checkpoint.conversion import config_with_method, defaults_when_added
 from tarry.checkpoint.loading import describe_source
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.data.tokenizing import TRAINERS
+from tarry.data.tokenizer_training import TRAINERS
 from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig

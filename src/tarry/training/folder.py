@@ -22,10 +22,10 @@ from torch import Tensor
 
 from tarry.checkpoint import adapter, format
 from tarry.checkpoint.format import RUN
-from tarry.checkpoint.tensors import SCRATCH, open_tensors, write_tensors
+from tarry.checkpoint.tensors import SCRATCH, open_tensors, save_tensors
 from tarry.data.locating import RUN_MARK
 from tarry.errors import TarryError
-from tarry.files import PARTIAL, atomic_write, make_folder, read_json, write_json
+from tarry.files import PARTIAL, make_folder, read_json, write_json
 from tarry.settings import flatten
 from tarry.training.checkpoint import Checkpoint
 from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
@@ -58,8 +58,7 @@ class RunFolder:
     @staticmethod
     def recorded_text_identity(path: Path) -> Any:
         """Returns the fingerprint of the text that the folder's run trains on, or None if the folder has no run."""
-        identity = RunFolder(path.expanduser()).record.get("identity")
-        return identity.get("text") if isinstance(identity, dict) else None
+        return RunFolder(path.expanduser()).record.get("identity", {}).get("text")
 
     @staticmethod
     @contextmanager
@@ -149,8 +148,7 @@ class RunFolder:
 
         def store(computed: Mapping[str, Tensor]) -> dict[str, Tensor]:
             tensors = {key: tensor.cpu() for key, tensor in computed.items()}
-            with atomic_write(path) as temporary:
-                write_tensors(temporary, tensors)
+            save_tensors(path, tensors)
             shutil.rmtree(self.scratch(name), ignore_errors=True)
             return tensors
 

@@ -51,7 +51,7 @@ class FSDPParallelism(Parallelism):
 
     def __init__(self, group: ProcessGroup, model: nn.Module, device: torch.device) -> None:
         super().__init__(group)
-        self._model, self._home = model, next(model.parameters()).device
+        self._model, self._original_device = model, next(model.parameters()).device
         self._mesh = init_device_mesh(device.type, (group.size,))
         self._units: dict[str, Any] = {}
         self._matrices: list[nn.Parameter] = []
@@ -103,16 +103,16 @@ class FSDPParallelism(Parallelism):
             with _Observer(self._run_operation):
                 yield
         except (TarryError, OSError):  # The others will be told of it, so they must not be left waiting.
-            self._serve_the_others()
+            self._join()
             raise
-        self._serve_the_others()
+        self._join()
 
     def _run_operation(self, operation: Any, args: Any, kwargs: Any) -> Any:
         given = [x for each in (*args, *kwargs.values()) for x in (each if isinstance(each, list | tuple) else [each])]
         found = [self._unit_of.get(_storage(x)) for x in given if isinstance(x, Tensor) and not x.is_sparse]
         needed = {entry[0] for entry in found if entry}
         if needed - self._gathered:
-            self._meet(needed)
+            self._synchronize(needed)
         if operation._schema.is_mutable:
             self._edited |= needed
         result = operation(*args, **kwargs)
@@ -127,13 +127,13 @@ class FSDPParallelism(Parallelism):
             return tensor.detach()
         return source, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
-    def _serve_the_others(self) -> None:
-        while self._meet(None):
+    def _join(self) -> None:
+        while self._synchronize(None):
             pass
         self._casts.clear()
 
     @torch.no_grad()
-    def _meet(self, needed: set[str] | None) -> bool:
+    def _synchronize(self, needed: set[str] | None) -> bool:
         """`needed` is None if this process has finished. Returns whether any has not."""
         with_gradients = {index for index, weight in enumerate(self._matrices) if weight.grad is not None}
         requests, gradients = zip(*self.group.gather((needed, with_gradients)), strict=True)
@@ -177,7 +177,7 @@ class FSDPParallelism(Parallelism):
         for weight, total in zip(weights, flat.split([x.numel() for x in weights]), strict=True):
             weight.grad = total.view_as(weight).to(weight.dtype)
 
-    def whole(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def full_state(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def checkpoint_shard(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -196,12 +196,14 @@ class FSDPParallelism(Parallelism):
             unit = self._units.pop(min(self._units))
             unit.unshard()
             weights = list(unit.weights)
-            self._replace(weights, [nn.Parameter(weight.detach().to(self._home, copy=True)) for weight in weights])
+            self._replace(
+                weights, [nn.Parameter(weight.detach().to(self._original_device, copy=True)) for weight in weights]
+            )
             unit.reshard()
             for weight in weights:
                 self.shards.pop(id(weight)).to_local().untyped_storage().resize_(0)  # type: ignore[attr-defined]
         if succeeded:
-            self._model.to(self._home)
+            self._model.to(self._original_device)
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:

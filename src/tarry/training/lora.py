@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.block import ParameterGroup, Part
 from tarry.model.core.layers import Linear, dense_weight
+from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.products import linear
 from tarry.model.core.weights import format_of
 from tarry.model.decoder import Decoder
@@ -35,8 +35,8 @@ class LoRALinear(Part):
         self.up = nn.Parameter(self.down.new_zeros(frozen.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        is_widened = torch.is_grad_enabled() and x.is_cpu and self.frozen.weight.dtype != torch.float32
-        output = _WidenedLinear.apply(x, self.frozen) if is_widened else self.frozen(x)
+        dequantizes = torch.is_grad_enabled() and x.is_cpu and self.frozen.weight.dtype != torch.float32
+        output = _DequantizedLinear.apply(x, self.frozen) if dequantizes else self.frozen(x)
         reduced = F.linear(x.to(self.down.dtype), self.down) * self.scale
         if torch.is_grad_enabled() and x.ndim == 2 and output.dtype == reduced.dtype == self.up.dtype:
             return output.addmm(reduced, self.up.T)
@@ -52,8 +52,8 @@ class LoRALinear(Part):
         format_of(weight).quantize(merged, weight, self.frozen.scales, "a merged weight")
 
 
-class _WidenedLinear(torch.autograd.Function):
-    """A frozen layer with narrow weights. They are widened again in the backward pass, so that no wide copy is kept."""
+class _DequantizedLinear(torch.autograd.Function):
+    """A frozen low-precision layer. The backward pass dequantizes it again, so that no float32 copy is kept."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Linear) -> Tensor:

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry.devices import bfloat16_pays
+from tarry.devices import prefers_bfloat16
 from tarry.training.shards import full_tensor, is_sharded, shard_like
 
+MOMENTUM = 0.95
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_ITERATIONS = 5
 
@@ -29,7 +30,7 @@ def orthogonalise(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices  # A wide matrix has the smaller X Xᵀ.
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = x.bfloat16() if in_bfloat16 or bfloat16_pays(x.device) else x
+    x = x.bfloat16() if in_bfloat16 or prefers_bfloat16(x.device) else x
     a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(NEWTON_SCHULZ_ITERATIONS):
         gram = x @ x.mT
@@ -39,9 +40,9 @@ def orthogonalise(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float = 0.95, in_bfloat16: bool = False) -> None:
+    def __init__(self, groups: Iterable[dict[str, Any]], in_bfloat16: bool = False) -> None:
         """A GPU that has bfloat16 always iterates in it. `in_bfloat16` makes a CPU do so too."""
-        super().__init__(groups, {"momentum": momentum, "in_bfloat16": in_bfloat16})
+        super().__init__(groups, {"in_bfloat16": in_bfloat16})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -51,16 +52,16 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is not None:  # Sharded matrices go one by one, since each is gathered in full.
                     weights_by_shape[*weight.shape, index * is_sharded(weight)].append(weight)
             for (rows, columns, _), weights in weights_by_shape.items():
-                updates = torch.stack([full_tensor(self._nesterov(weight, group["momentum"])) for weight in weights])
+                updates = torch.stack([full_tensor(self._nesterov(weight)) for weight in weights])
                 updates = orthogonalise(updates, group["in_bfloat16"])
                 for weight, update in zip(weights, updates, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.sub_(shard_like(weight, update), alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
-    def _nesterov(self, weight: Any, momentum: float) -> Tensor:
+    def _nesterov(self, weight: Any) -> Tensor:
         """Advance the weight's momentum, and return its Nesterov update."""
         state = self.state[weight]
         if not state:
             state["velocity"] = torch.zeros_like(weight)
-        state["velocity"].lerp_(weight.grad, 1 - momentum)
-        return weight.grad.lerp(state["velocity"], momentum)
+        state["velocity"].lerp_(weight.grad, 1 - MOMENTUM)
+        return weight.grad.lerp(state["velocity"], MOMENTUM)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tarry.devices import bfloat16_pays
+from tarry.devices import prefers_bfloat16
 from tarry.kernels.isa import cpu_has_bfloat16
-from tarry.model.core.block import ParameterGroup
+from tarry.model.core.part import ParameterGroup
 from tarry.model.plain.module import PlainModule
 from tarry.model.trainable import Trainable
 from tarry.training.muon import Muon
@@ -27,7 +27,7 @@ def trains_in_bfloat16(model: Trainable, settings: StepSettings) -> bool:
         return settings.precision == "bfloat16"
     if model.device.type == "cpu":
         return model.config.shape.width >= MIN_BFLOAT16_WIDTH and cpu_has_bfloat16()
-    return bfloat16_pays(model.device)
+    return prefers_bfloat16(model.device)
 
 
 def rate_factor(step: int, settings: StepSettings) -> float:

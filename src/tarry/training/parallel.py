@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tarry.checkpoint.tensors import distinct_state
+from tarry.model.core.trace import Measure
+from tarry.model.trainable import Trainable
 from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
 
 T = TypeVar("T")
@@ -52,7 +55,7 @@ class Parallelism:
 
         return self.group.on_every_rank(run)[0]
 
-    def whole(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def full_state(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Within `full_weights`, returns the model's tensors in a form that can be written to a file."""
         return tensors
 
@@ -95,3 +98,13 @@ def broadcast_weights(model: nn.Module) -> None:
     """Weights that were fitted to data may round differently by device."""
     for tensor in distinct_state(model).values():
         dist.broadcast(tensor, 0)
+
+
+def gather_measures(measures: list[Measure], model: Trainable, group: ProcessGroup) -> list[Measure]:
+    """Collect every process's measures, so that `model.after_step` makes the same changes in all of them."""
+    if group.size == 1:
+        return measures
+    parts = list(model.modules())  # A module is sent as its index in this list.
+    sent = [(parts.index(measure.part), measure.name, measure.total.cpu(), measure.tokens) for measure in measures]
+    received = chain.from_iterable(group.gather(sent))
+    return [Measure(parts[index], name, total.to(model.device), tokens) for index, name, total, tokens in received]

@@ -18,9 +18,10 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.rows import Batch
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
-from tarry.devices import capacity, check_memory, choose_device, with_autograd
+from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow, budget_table
+from tarry.memory import capacity, check_memory
 from tarry.model.decoder import calibrate
 from tarry.settings import last_value
 from tarry.training.adapting import check_adaptable, save_adapters, train_adapters
@@ -127,6 +128,8 @@ def train(
         } | config.values()
 
         with RunFolder.claim(out, identity, group) as folder:
+            if not pretrained:
+                _check_template_is_unchanged(folder, data_settings)
             if (result := folder.result(StoredResult)) is not None:
                 return {"folder": str(folder.path)} | result
             if model is None:
@@ -156,7 +159,7 @@ def train(
 
 def _load_base(source: str | Path, settings: Mapping[str, Any]) -> AnyModel:
     """Adapters leave the weights alone, so those can stay narrow."""
-    trains_adapters = last_value(settings, "train.lora", "").lower() in ("true", "yes", "on", "1")
+    trains_adapters = last_value(settings, "train.lora", "").lower() in ("true", "t", "yes", "y", "on", "1")
     weights = describe_source(source).frozen_weights if trains_adapters else None
     return load(source, weights=weights or "float32", device="cpu")
 
@@ -187,6 +190,14 @@ def _init_from_data(model: AnyModel, base: AnyModel | None, data: TrainingData) 
         model.network.init_from_data(Batch.of(sample).targets.to(model.device))
 
 
+def _check_template_is_unchanged(folder: RunFolder, settings: DataSettings) -> None:
+    """A run from scratch has no tokenizer yet when its identity is taken, so that lacks the template's hash."""
+    if settings.chat_template and (folder.path / format.CONFIG).exists():
+        saved = Tokenizer.load(folder.path)
+        if settings.template_identity(saved) != settings.template_identity(settings.with_chat_template(saved)):
+            raise TarryError(f"{folder.path} holds a run with another chat template; choose a new folder")
+
+
 def _tokenizer_files(folder: RunFolder, settings: DataSettings, config: AnyConfig, source: Source) -> dict[str, bytes]:
     """A resumed run reads the tokenizer that it saved, which is complete if the config, written after it, exists."""
     if (folder.path / format.CONFIG).exists():
@@ -209,8 +220,10 @@ def _finish(model: AnyModel, trainer: Trainer, save: Callable[[], None], progres
     folder, settings, data = trainer.folder, trainer.settings, trainer.data
     if isinstance(model, Model):
         calibrate(model, *data.calibration, progress=progress)
-    if not settings.keep_best:
-        trainer.validate(settings.steps)
+    if settings.keep_best:
+        validation = data.score(model, data.validation, None)
+    else:
+        validation = trainer.validate(settings.steps)
         warn_of_overfitting(folder)
     save()
 
@@ -224,7 +237,7 @@ def _finish(model: AnyModel, trainer: Trainer, save: Callable[[], None], progres
         "parameters": parameters,
         "steps": settings.steps,
         "tokens": settings.steps * settings.batch_size * data.row_length,
-        "validation": asdict(data.score(model, data.validation, None)),
+        "validation": asdict(validation),
         "budgets": [asdict(row) for row in table],
     }
     if settings.keep_best:

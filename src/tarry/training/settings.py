@@ -45,7 +45,7 @@ class StepSettings(Settings):
     optimizer: Literal["muon", "adamw"] | None = None
     """The optimiser of the blocks' matrices; by default muon from scratch, and adamw for a pretrained model."""
     learning_rate: PositiveFloat | None = None
-    """The backbone's peak learning rate; the default depends on the optimiser and the width."""
+    """The peak learning rate of the backbone or its adapters; the default depends on the optimiser and the width."""
     schedule: Literal["trapezoid", "cosine"] = "trapezoid"
     """The learning rate after warm-up: constant and then linear decay over the second half, or cosine decay."""
     warmup: float = Field(default=0.02, ge=0, le=1)
@@ -57,7 +57,7 @@ class StepSettings(Settings):
     clip: PositiveFloat = 1.0
     """The gradient norm at which each parameter group is clipped."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The dtype of matrix products; auto is bfloat16 where that is faster. Weights stay float32."""
+    """The dtype of matrix products; auto is bfloat16 where that is faster. Updates are applied in float32."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     seed: int = Field(default=0, ge=0, lt=2**63)

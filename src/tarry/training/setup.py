@@ -14,7 +14,8 @@ from tarry.data.tasks import find_task
 from tarry.data.tasks.rows import TaskRows
 from tarry.data.tasks.task import Task
 from tarry.data.tasks.trees import TreeTask
-from tarry.data.tokenizing import TRAINERS, byte_tokenizer
+from tarry.data.tokenizer_training import TRAINERS
+from tarry.data.tokenizing import byte_tokenizer
 from tarry.errors import TarryError
 from tarry.evaluation.evaluate import check_task
 from tarry.evaluation.rows import scored_form

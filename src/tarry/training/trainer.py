@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -22,6 +21,7 @@ from torch import Tensor, nn
 
 from tarry.devices import fork_generators, seed_generators
 from tarry.errors import TarryError
+from tarry.evaluation.results import Evaluation
 from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.trace import Measure
 from tarry.model.trainable import Trainable
@@ -30,7 +30,7 @@ from tarry.training.best import BestWeights
 from tarry.training.data import Objective, TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.optimizer import Optimizer, rate_factor, trains_in_bfloat16
-from tarry.training.parallel import DDPParallelism, Parallelism, broadcast_weights
+from tarry.training.parallel import DDPParallelism, Parallelism, broadcast_weights, gather_measures
 from tarry.training.process_group import ProcessGroup
 from tarry.training.settings import StepSettings
 from tarry.training.shards import units_of
@@ -93,17 +93,17 @@ class Trainer:
         return settings.validate_every
 
     def _validate_and_keep(self, step: int) -> None:
-        loss = self.validate(step)
+        loss = self.validate(step).loss
         if self.settings.keep_best:
-            BestWeights(self.folder).offer(step, loss, self._parallelism.whole(self.checkpoint_state()))
+            BestWeights(self.folder).save_if_best(step, loss, self._parallelism.full_state(self.checkpoint_state()))
 
-    def validate(self, step: int) -> float:
+    def validate(self, step: int) -> Evaluation:
         score = self.data.score(self.model, self.data.validation, None)
         quality = {"validation_loss": score.loss}
         if score.accuracy is not None:
             quality["accuracy"] = score.accuracy
         self.folder.log(step=step, **quality, budget_realised=score.budget_realised, layers=score.layers)
-        return score.loss
+        return score
 
     def _start_or_resume(self, steps_done: int) -> None:
         """Build the optimiser, and restore its state from any checkpoint."""
@@ -228,16 +228,6 @@ def accumulate_gradients(
     if measures is not None:
         measures += gather_measures(local_measures, model, parallelism.group)
     return dict(total_losses)
-
-
-def gather_measures(measures: list[Measure], model: Trainable, group: ProcessGroup) -> list[Measure]:
-    """Collect every process's measures, so that `model.after_step` makes the same changes in all of them."""
-    if group.size == 1:
-        return measures
-    parts = list(model.modules())  # A module is sent as its index in this list.
-    sent = [(parts.index(measure.part), measure.name, measure.total.cpu(), measure.tokens) for measure in measures]
-    received = chain.from_iterable(group.gather(sent))
-    return [Measure(parts[index], name, total.to(model.device), tokens) for index, name, total, tokens in received]
 
 
 @contextmanager

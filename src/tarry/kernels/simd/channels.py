@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LIST_HEADER, PANEL, list_capacity
 from tarry.kernels.simd.builder import BOOL, FLOAT, INT8, INT16, INT32, INT64, Builder, Value, Variable, vector
-from tarry.kernels.simd.packing import Panel, scales_of_group, widen_scales, zip_lanes
+from tarry.kernels.simd.packing import Panel, scales_of_group, upcast_scales, zip_lanes
 from tarry.kernels.simd.quantizing import quantize_group
 from tarry.kernels.simd.tiles import dot_bytes, dot_words
 
@@ -148,6 +148,6 @@ def _multiply(b: Builder, panel: Panel, columns: int, record: Value, out: Value)
                 totals = dot_words(b, pairs, pairs.like([16, 1] * (pairs.lanes // 2)))
                 block, column = place // COLUMNS, 32 * side + 16 * part + place % COLUMNS // 4
                 floats, target = vector(FLOAT, totals.lanes), out + 4 * (COLUMNS * block + column)
-                scale = widen_scales(b.load(vector(INT16, totals.lanes), scales[block], 2 * column))
+                scale = upcast_scales(b.load(vector(INT16, totals.lanes), scales[block], 2 * column))
                 scaled = totals.convert("sitofp", floats) * input_scale.broadcast(totals.lanes)
                 b.store(b.multiply_add(scaled, scale, b.load(floats, target)), target)

@@ -23,7 +23,7 @@ from tarry.kernels.simd import blocks, channels, packing, quantizing, rows, soft
 from tarry.kernels.simd.builder import Builder, Prefetcher, Value
 
 FUNCTIONS: list[Callable[..., None]] = [
-    *(rows.multiply_float32, rows.multiply_bfloat16, rows.multiply_rounded),
+    *(rows.multiply_float32, rows.multiply_bfloat16, rows.multiply_bfloat16_inputs),
     *(blocks.multiply_int8, blocks.stream_int8, blocks.multiply_packed, packing.pack_int8, packing.pack_keys),
     *(quantizing.quantize_int8, quantizing.quantize_bfloat16, softmax.softmax, softmax.merge),
     *(channels.list_channels, channels.multiply_channels),

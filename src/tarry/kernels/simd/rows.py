@@ -26,11 +26,11 @@ def multiply_float32(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetc
 
 
 def multiply_bfloat16(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher) -> None:
-    """The weights are widened, and the inputs are float32."""
+    """The weights are upcast, and the inputs are float32."""
     _multiply(b, rows, tokens, prefetcher, (2, 4))
 
 
-def multiply_rounded(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher) -> None:
+def multiply_bfloat16_inputs(b: Builder, rows: Rows, tokens: Tokens, prefetcher: Prefetcher) -> None:
     """The weights and the inputs are both bfloat16. Only a processor that can multiply those calls it."""
     if b.isa.has_bfloat16:
         _multiply(b, rows, tokens, prefetcher, (2, 2))

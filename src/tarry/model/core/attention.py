@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tarry.model.core.block import FullPrecision
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.dispatch import primitive
+from tarry.model.core.part import FullPrecision
 from tarry.model.core.shape import Shape
 from tarry.model.core.slots import KVSlot, TokenBuffer
 from tarry.model.core.tokens import Layout

@@ -1,4 +1,4 @@
-"""A transformer block, and the base classes of the parts that methods put into it.
+"""A transformer block, and the interfaces of the methods that go into it.
 
     x = x + mixer(norm(x))    the "mix" step: attention or a replacement for it
     x = x + ffn(norm(x))      the "feed_forward" step
@@ -10,78 +10,18 @@ Some families also, or instead, normalise or scale each step's output.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from torch import Tensor, nn
 
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import scaled
+from tarry.model.core.part import MethodPart
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
-from tarry.settings import Settings
 
 Step = Literal["mix", "feed_forward"]
 Norm = Callable[[Tensor], Tensor]
-
-
-class ParameterGroup(NamedTuple):
-    """Parameters that AdamW trains at a learning rate of their own. Groups with the same name are merged."""
-
-    name: str
-    parameters: list[nn.Parameter]
-    learning_rate: float | None  # None means the default for newly added parameters.
-
-
-class Part(nn.Module):
-    """A module with optional hooks for the trainer."""
-
-    needs_data_init = False  # whether, when added to a pretrained model, it needs a pass with `ctx.data_init`
-    must_run_natively = True  # whether the contract suite fails if the native executor cannot run the model
-
-    def parameter_groups(self) -> list[ParameterGroup]:
-        """Parameters that are in no group are trained with the backbone."""
-        return []
-
-    def init_identity(self) -> None:
-        """Called when the part is added to a trained model, whose output it should not change yet."""
-
-    def after_step(self, done: int, total: int) -> None:
-        """Advances schedules after `done` of `total` optimiser steps. Their state belongs in buffers."""
-
-    def observe(self, done: int, means: dict[str, Tensor]) -> None:
-        """Called before `after_step`, with the batch means of what this part gave to `ctx.measure`."""
-
-
-class FullPrecision(Part):
-    """A part whose tensors stay float32 when the model is cast, because rounding them changes its behaviour."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def move_only(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
-
-        return super()._apply(move_only, recurse)
-
-
-class MethodPart(Part):
-    """The class that a method registers. The first line of its docstring is the method's summary."""
-
-    name: ClassVar[str]
-    source: ClassVar[str] = ""
-    settings_type: ClassVar[type[Settings]] = Settings
-    has_experts: ClassVar[bool] = False  # whether it has linear layers that only some tokens pass through
-    includes: ClassVar[tuple[str, ...]] = ()  # methods on other axes that always come with this one
-    pretrained_defaults: ClassVar[dict[str, Any]] = {}  # for when it is added to a pretrained model
-    scratch_defaults: ClassVar[dict[str, Any]] = {}  # for a new model; a saved one that lacks them has the fields' own
-
-    @classmethod
-    def check(cls, shape: Shape, settings: Any) -> None:
-        """Raises a TarryError if the settings do not fit the shape."""
-
-    @classmethod
-    def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
-        """The reason why this method cannot be combined with `other` under its settings, if there is one."""
-        return None
 
 
 class Stack(NamedTuple):

@@ -58,11 +58,11 @@ class Row:
         return cast(S, self.slots[key])
 
     def copy(self, length: int | None = None) -> Row:
-        twin = Row()
-        twin.length, twin.mark = (self.length, self.mark) if length is None else (length, None)
+        clone = Row()
+        clone.length, clone.mark = (self.length, self.mark) if length is None else (length, None)
         for key, slot in self.slots.items():
-            twin._add(key, slot.copy(length))
-        return twin
+            clone._add(key, slot.copy(length))
+        return clone
 
     def _add(self, key: SlotKey, slot: Slot) -> None:
         self.slots[key] = slot
@@ -242,13 +242,7 @@ class Cache:
         self._finish()
         if rows is None:
             return self.row_list
-        given = np.array(rows.tolist() if isinstance(rows, Tensor) else list(rows))
-        if given.dtype == bool and len(given) != self.rows:
-            raise TarryError(f"a mask of {len(given)} cannot select rows of a cache that has {self.rows}")
-        numbers = (np.flatnonzero(given) if given.dtype == bool else given).astype(np.int64).tolist()
-        if not all(0 <= number < self.rows for number in numbers):
-            raise TarryError(f"cannot select rows {numbers} of a cache that has {self.rows}")
-        return [self.row_list[number] for number in numbers]
+        return [self.row_list[number] for number in row_numbers(rows, self.rows)]
 
     def _with_rows(self, rows: list[Row]) -> Cache:
         cache = Cache(self.owner, self.positions_per_token)
@@ -311,3 +305,14 @@ def write_states(slots: Sequence[StateSlot], states: Tensor, log: Tensor, layout
         slots[row].write(states[row])
         if (buffer := slots[row].log) is not None:
             buffer.append(layout.position[tokens], log[tokens])
+
+
+def row_numbers(rows: Rows, count: int) -> list[int]:
+    """Takes indices or a mask, for a cache of `count` rows."""
+    given = np.array(rows.tolist() if isinstance(rows, Tensor) else list(rows))
+    if given.dtype == bool and len(given) != count:
+        raise TarryError(f"a mask of {len(given)} cannot select rows of a cache that has {count}")
+    numbers: list[int] = (np.flatnonzero(given) if given.dtype == bool else given).astype(np.int64).tolist()
+    if not all(0 <= number < count for number in numbers):
+        raise TarryError(f"cannot select rows {numbers} of a cache that has {count}")
+    return numbers

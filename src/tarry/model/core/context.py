@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,17 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tarry.kernels.formulas import channel_hash, uniform_hash
 from tarry.model.core import history
 from tarry.model.core.cache import Cache, Site, SlotKey
-from tarry.model.core.dispatch import primitive
+from tarry.model.core.noise import Seed, channel_noise, noise, noise_stream, normal_noise
 from tarry.model.core.policy import Policy
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import AuxLoss, CostEntry, Kind, Measure, PooledLoss, Signal, Trace
 
 # A hook receives intermediate tensors, each [tokens, ...], and may return replacements for some of them.
 Hook = Callable[[Site, Layout, dict[str, Tensor]], dict[str, Tensor]]
-Seed = int | Tensor  # one for all rows, or one for each
 
 
 class Readout(NamedTuple):
@@ -153,29 +149,3 @@ class Past:
     def _next_key(self) -> SlotKey:
         self._uses += 1
         return self.ctx.site, f"past {self._uses}"
-
-
-def noise_stream(key: SlotKey) -> int:
-    (layer, repeat, step), name = key
-    return zlib.crc32(f"{layer} {repeat} {step} {name}".encode())
-
-
-@primitive
-def noise(position: Tensor, seed: Seed, stream: int) -> Tensor:
-    """position [tokens] -> [tokens], uniform on [0, 1)."""
-    return uniform_hash(position, seed, stream).float() / 2**24
-
-
-@primitive
-def channel_noise(position: Tensor, seed: Seed, stream: int, width: int) -> Tensor:
-    """position [tokens] -> [tokens, width], uniform on [0, 1)."""
-    channel = torch.arange(width, device=position.device)
-    return channel_hash(uniform_hash(position, seed, stream)[:, None], channel).float() / 2**24
-
-
-def normal_noise(position: Tensor, seed: Seed, stream: int, width: int) -> Tensor:
-    """position [tokens] -> [tokens, width], standard normal, by the Box-Muller transform."""
-    half = (width + 1) // 2
-    uniform = channel_noise(position, seed, stream, 2 * half)
-    radius, angle = (-2 * (1 - uniform[:, :half]).log()).sqrt(), 2 * math.pi * uniform[:, half:]
-    return torch.cat([radius * angle.cos(), radius * angle.sin()], 1)[:, :width]

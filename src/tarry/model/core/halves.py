@@ -21,13 +21,13 @@ def choose_halves(x: Tensor, worth: Tensor, price: Tensor) -> tuple[Tensor, Tens
 
 @primitive
 def halves_linear(x: Tensor, reads: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
-    """The PyTorch twin of the kernels' product. It reads every weight, and masks the inputs."""
+    """The PyTorch version of the kernels' product. It reads every weight, and masks the inputs."""
     (whole, low), (reads_high, reads_low) = whole_and_low(weight, scales, x.dtype), reads.unbind(1)
 
     def product(inputs: Tensor, rows: slice) -> Tensor:
         return F.linear(inputs * reads_high, whole[rows]) + F.linear(inputs * (reads_low - reads_high), low[rows])
 
-    return product(x, slice(None)) if scales is None else INT8.with_rounded_inputs(product, x, weight)
+    return product(x, slice(None)) if scales is None else INT8.with_quantized_inputs(product, x, weight)
 
 
 def whole_and_low(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

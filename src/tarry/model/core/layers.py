@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
+from tarry.kernels.formats import LINE
 from tarry.model.core import products
 from tarry.model.core.dispatch import has_storage, is_plain, kernels_allowed, primitive
 from tarry.model.core.weights import FORMATS_BY_DTYPE, INT8, SCALES_TYPE, WeightFormat, dequantize, format_of
 
 INIT_STD = 0.02
 MIN_QUANTIZED_ROWS = 3  # A matrix with fewer rows computes a router's scores, which are worth keeping exact.
-ALIGNMENT = 64  # bytes
 
 Replacement = Callable[["Linear", Tensor], Tensor | None]  # a layer and its input -> its output, or None for the usual
 _replacement: ContextVar[Replacement | None] = ContextVar("tarry_linear", default=None)
@@ -197,8 +197,8 @@ def _empty_tensors(shapes: list[torch.Size], dtype: torch.dtype, device: torch.d
         yield from (torch.empty(shape, dtype=dtype, device=device) for shape in shapes)
         return
     sizes = [shape.numel() * dtype.itemsize for shape in shapes]
-    memory, start = np.empty(sum(sizes) + ALIGNMENT * len(sizes), np.uint8), 0
+    memory, start = np.empty(sum(sizes) + LINE * len(sizes), np.uint8), 0
     for shape, size in zip(shapes, sizes, strict=True):
-        start += -(memory.ctypes.data + start) % ALIGNMENT
+        start += -(memory.ctypes.data + start) % LINE
         yield torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
         start += size

@@ -34,6 +34,14 @@ def cross_entropy(head: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
     return mean_head_loss(head, hidden, lambda logits, chunk: F.cross_entropy(logits, targets[chunk], reduction="sum"))
 
 
+def token_cross_entropies(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
+    """[tokens]. `head` may be a model's `head_at` some budget."""
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    for chunk in chunks(len(hidden), vocab_size, hidden.device):
+        losses[chunk] = F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none")
+    return losses
+
+
 def for_each_token(head: nn.Linear, hidden: Tensor, function: ChunkLoss) -> Tensor:
     """[tokens], without gradients. `function` returns one value for each token of a chunk."""
     # Small results allocated among the large logits would fragment the heap, so this is filled in place.
@@ -48,6 +56,11 @@ def kl_divergences(logits: Tensor, target_logits: Tensor) -> Tensor:
     """[tokens]: KL(target || prediction), from two sets of logits [tokens, vocabulary]."""
     predicted, target = logits.float().log_softmax(-1), target_logits.float().log_softmax(-1)
     return F.kl_div(predicted, target, reduction="none", log_target=True).sum(-1)
+
+
+def detached_kl_divergences(head: nn.Linear, hidden: Tensor, target: Tensor) -> Tensor:
+    """[tokens]: KL(target || hidden) for two sets of final states."""
+    return for_each_token(head, hidden, lambda logits, chunk: kl_divergences(logits, head(target[chunk])))
 
 
 def token_kl_divergences(head: nn.Linear, hidden: Tensor, target: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@
     logits  = preview + the other low halves      in the panels with the highest previews
     logits  = preview                             in the other panels
 
-A panel is 128 consecutive tokens, whose weights share cache lines, so one of them costs as much as all.
+A panel is 128 consecutive vocabulary entries. Their weights share cache lines, so one costs as much to read as all.
 """
 
 import math
@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tarry.kernels.formats import PANEL
-from tarry.model.core.block import FullPrecision
 from tarry.model.core.dispatch import primitive
 from tarry.model.core.halves import halves_linear, whole_and_low
 from tarry.model.core.layers import Linear
+from tarry.model.core.part import FullPrecision
 from tarry.model.core.shape import Shape
 
 WHOLE_CHANNELS = 1 / 16  # In SmolLM2, these make over half of the error of 4 bits.

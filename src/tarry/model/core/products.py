@@ -24,7 +24,7 @@ def onednn_pays() -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`."""
+    """Computes `F.linear`, through oneDNN where that is faster."""
     if (
         torch.compiler.is_compiling()
         or not (is_plain(x) and is_plain(weight) and x.shape[-1] == weight.shape[1])

@@ -65,7 +65,7 @@ class Shape(Settings):
     embedding_scale: PositiveFloat = 1.0
     """Multiplies the embeddings."""
     attention_scale: PositiveFloat | None = None
-    """Multiplies softmax attention's scores; by default, one over the root of head_size."""
+    """Multiplies softmax attention's scores, but not PaTH's; by default, one over the root of head_size."""
     residual_scale: PositiveFloat = 1.0
     """Multiplies every update to the residual stream."""
     logit_scale: PositiveFloat = 1.0
@@ -104,6 +104,8 @@ class Shape(Settings):
             self.require_defaults("rope_factor", "rope_ramp", because="without rope_scaling")
         elif self.rope_scaling != "linear" and self.rope_ramp[0] >= self.rope_ramp[1]:
             raise ValueError(f"{self.rope_scaling} scaling needs a rope_ramp of two rising numbers")
+        elif self.rope_scaling == "llama3" and self.rope_ramp[0] <= 0:
+            raise ValueError("llama3 scaling needs a rope_ramp of wavelengths above 0")
         return self
 
 

@@ -75,12 +75,12 @@ class TokenBuffer:
 
     def copy(self, position: int | None = None) -> TokenBuffer:
         """Copies all entries, or those before a position."""
-        twin = copy.copy(self)
-        twin.length = self.length.copy()
+        clone = copy.copy(self)
+        clone.length = self.length.copy()
         if position is not None:
-            twin.truncate(position)
-        twin._reallocate(len(twin))
-        return twin
+            clone.truncate(position)
+        clone._reallocate(len(clone))
+        return clone
 
     def _reallocate(self, capacity: int) -> None:
         length, resized = len(self), []
@@ -111,10 +111,10 @@ class Slot(ABC):
             buffer.truncate(position)
 
     def copy(self, position: int | None = None) -> Self:
-        twin = copy.copy(self)
-        twin.kv = None if self.kv is None else self.kv.copy(position)
-        twin.log = None if self.log is None else self.log.copy()
-        return twin
+        clone = copy.copy(self)
+        clone.kv = None if self.kv is None else self.kv.copy(position)
+        clone.log = None if self.log is None else self.log.copy()
+        return clone
 
     @abstractmethod
     def rewind(self, position: int) -> None:
@@ -177,6 +177,6 @@ class StateSlot(Slot):
 
     def copy(self, position: int | None = None) -> Self:
         assert position is None, "a state has no prefix"
-        twin = super().copy()  # The checkpoint is never changed in place, so copies can share it.
-        twin._state = _empty(self._state, len(self._state)).copy_(self._state)
-        return twin
+        clone = super().copy()  # The checkpoint is never changed in place, so copies can share it.
+        clone._state = _empty(self._state, len(self._state)).copy_(self._state)
+        return clone

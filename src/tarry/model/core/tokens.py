@@ -55,6 +55,13 @@ class Layout:
         """[tokens] of 0.0. Unlike `torch.zeros`, this can be recorded for the native executor."""
         return self.position.float() * 0
 
+    def ones(self) -> Tensor:
+        return self.zeros() + 1
+
+    def is_first(self) -> Tensor:
+        """[tokens]: whether a token is the first of its row. The native executor cannot record `==`."""
+        return self.position < 1
+
     def to_rows(self, packed: Tensor, fill: float = 0) -> Tensor:
         """[tokens, ...] -> [rows, longest, ...], padded on the right."""
         shape = (self.rows, self.longest, *packed.shape[1:])

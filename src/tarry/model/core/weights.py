@@ -62,13 +62,13 @@ class WeightFormat:
         return weight.to(dtype)
 
     def linear(self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-        """The PyTorch twin of the kernels' product. It rounds x as they do, unless x is on a GPU or takes gradients."""
-        if _rounds_inputs(x) and instruction_set().quantized_width(self.kernel, *weight.shape):
+        """The kernels' product in PyTorch. It rounds x as they do, unless x is on a GPU or takes gradients."""
+        if _quantizes_inputs(x) and instruction_set().quantized_width(self.kernel, *weight.shape):
             x = x.bfloat16().float()
         return F.linear(x, weight.to(x.dtype), bias)
 
 
-def _rounds_inputs(x: Tensor) -> bool:
+def _quantizes_inputs(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and not torch.compiler.is_compiling()
 
 
@@ -146,13 +146,13 @@ class Int8Format(WeightFormat):
 
     def linear(self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
         dense = self.dequantize(weight, scales, x.dtype)
-        output = self.with_rounded_inputs(lambda inputs, rows: F.linear(inputs, dense[rows]), x, weight)
+        output = self.with_quantized_inputs(lambda inputs, rows: F.linear(inputs, dense[rows]), x, weight)
         return output if bias is None else output + bias.to(output.dtype)
 
-    def with_rounded_inputs(self, product: Callable[[Tensor, slice], Tensor], x: Tensor, weight: Tensor) -> Tensor:
+    def with_quantized_inputs(self, product: Callable[[Tensor, slice], Tensor], x: Tensor, weight: Tensor) -> Tensor:
         """Joins `product(inputs, rows)` over the weight's rows. The blocked rows get x as the kernels round it."""
         blocked = blocked_rows(*weight.shape)
-        if not (blocked and _rounds_inputs(x)):
+        if not (blocked and _quantizes_inputs(x)):
             return product(x, slice(None))
         groups = _grouped(x, INPUT_GROUP)
         peaks = groups.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)

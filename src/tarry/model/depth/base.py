@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, MethodPart, Stack
+from tarry.model.core.block import Block, Stack
 from tarry.model.core.context import ForwardContext
+from tarry.model.core.part import MethodPart
 from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.preview import HeadPreview
 from tarry.model.core.shape import Shape
@@ -154,7 +155,7 @@ def decide_below_full_budget(
     """[tokens] of bool from `decide(hidden, layout)`. Tokens of rows at budget 1 get True, and pay for no router."""
     if ctx.policy.unrouted_rows != "some":
         return decide(hidden, layout)
-    routed, runs = select(ctx.policy.is_routed(layout), layout), layout.zeros() + 1
+    routed, runs = select(ctx.policy.is_routed(layout), layout), layout.ones()
     if routed.size:
         runs = scatter(runs, routed, decide(gather(hidden, routed), routed).float())
     return runs > 0

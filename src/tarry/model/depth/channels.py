@@ -23,10 +23,11 @@ from torch import Tensor, nn
 from tarry.errors import TarryError
 from tarry.kernels.formats import MAX_LISTED_INPUTS
 from tarry.model.core.attention import KVView, attend, write_kv
-from tarry.model.core.block import Block, FullPrecision, MethodPart
+from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.halves import choose_halves, halves_linear, whole_and_low
 from tarry.model.core.layers import Linear, replacing_linear_layers
+from tarry.model.core.part import FullPrecision, MethodPart
 from tarry.model.core.policy import RATE, SKIP_NOTHING, SPREAD, THRESHOLD, row_values
 from tarry.model.core.preview import HeadPreview
 from tarry.model.core.shape import Shape
@@ -191,7 +192,8 @@ class Channels(BudgetedDepth):
         counts, tokens = np.zeros((len(groups), BINS)), np.zeros((len(groups), 1))
 
         def count(index: int, module: nn.Module, inputs: tuple[Tensor]) -> None:
-            x = inputs[0][:: -(-len(inputs[0]) // HISTOGRAM_TOKENS) | 1]  # Rows tend to have even lengths.
+            # The stride is odd, so that rows of even length are not all sampled at the same positions.
+            x = inputs[0][:: -(-len(inputs[0]) // HISTOGRAM_TOKENS) | 1]
             scores = x.float().square()[:, None] * groups[index].worth
             if not scores.isfinite().all():
                 raise TarryError(f"the inputs of layer {groups[index].layer} are not finite")
@@ -227,7 +229,7 @@ def _compared(embeddings: Tensor) -> Tensor:
 
 
 def _write_embeddings(tokens: Tokens, ctx: ForwardContext) -> KVView:
-    """They are cached as values and not as a running sum, so that a prefix of the cache stays valid."""
+    """The embeddings are cached as values, not as a running sum, so that a prefix of the cache stays valid."""
     values = _compared(tokens.hidden)
     ctx.add_cost("kv_bytes", tokens.layout, 2 * values.shape[-1] * values.element_size())
     return write_kv(values, values, tokens.layout, ctx.cache, (ctx.site, "embeddings"))

@@ -31,9 +31,10 @@ from torch import Tensor, nn
 
 from tarry import limits
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, ParameterGroup, Stack
+from tarry.model.core.block import Block, Stack
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import INIT_STD, Linear
+from tarry.model.core.part import ParameterGroup
 from tarry.model.core.policy import Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, gather, select, select_top_k

@@ -20,10 +20,11 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, ParameterGroup, Part
+from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext, Readout
 from tarry.model.core.layers import Linear
 from tarry.model.core.losses import for_each_token, token_kl_divergences
+from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, gather, scatter, select
 from tarry.model.core.trace import AuxLoss, linear_macs
@@ -92,7 +93,7 @@ class Exit(Part):
         """[tokens] of bool: whether each token goes on past this exit."""
         ctx.add_cost("routing_macs", layout, self.decision_macs)
         score = self.score(hidden, cast(Readout, ctx.readout))
-        continues = ctx.route(self.index, score + SINK_BONUS * (layout.position < 1).float(), layout)
+        continues = ctx.route(self.index, score + SINK_BONUS * layout.is_first().float(), layout)
         ctx.record(layout, score=score, selected=continues)
         return continues
 
@@ -152,7 +153,7 @@ class EarlyExit(BudgetedDepth):
         tokens = run_blocks(tokens, blocks[: self.segments[0].start], ctx)
         if ctx.training or ctx.policy.unrouted_rows == "all":
             return self._run_to_the_end(tokens, blocks, ctx)
-        layout, is_active = tokens.layout, tokens.layout.zeros() + 1
+        layout, is_active = tokens.layout, tokens.layout.ones()
         active, leaving = select(is_active > 0, layout), []
         for exit, segment in zip(self.exit_list(), self.segments, strict=True):
             if active.size:

@@ -13,9 +13,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat
 
-from tarry.model.core.block import Block, ParameterGroup
+from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
+from tarry.model.core.part import ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs

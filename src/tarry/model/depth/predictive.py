@@ -21,9 +21,10 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, FullPrecision, ParameterGroup, Part, input_norm, output_norm, residual_update
+from tarry.model.core.block import Block, input_norm, output_norm, residual_update
 from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.layers import Linear, gated
+from tarry.model.core.part import FullPrecision, ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
 from tarry.model.core.trace import Trace, linear_macs
@@ -35,7 +36,7 @@ from tarry.settings import Settings
 
 Step = Literal["mix", "feed_forward", "block"]
 
-ERROR_QUANTILES = 257
+SCORE_QUANTILES = 257
 LARGE_MODEL_MACS = 20_000_000
 
 
@@ -126,7 +127,7 @@ class SkippableStep(Part):
         neurons = max(1, round(settings.stand_in_width * shape.ffn_width))
         self.stand_in = ConstantStandIn(shape) if step == "mix" else NarrowStandIn(shape, neurons)
         self.router = settings.router_type()(shape, settings.settings_of_router())
-        self.register_buffer("harm", torch.linspace(-1, 1, ERROR_QUANTILES))
+        self.register_buffer("harm", torch.linspace(-1, 1, SCORE_QUANTILES))
         self.router_macs, self.stand_in_macs = linear_macs(self.router), linear_macs(self.stand_in)
         step_macs = {"mix": block.mixer.mix_macs, "feed_forward": block.ffn.macs, "block": block.macs}[step]
         self.saved_macs = step_macs - self.stand_in_macs
@@ -154,7 +155,7 @@ class SkippableStep(Part):
             runs = layout.mask_of(select_top_k(score, layout, self.settings.capacity)) > 0
         else:
             runs = ctx.route(self.index, score, layout)
-        runs = runs | (layout.position < 1)  # A row's first token is the attention sink, so it always runs.
+        runs = runs | layout.is_first()  # A row's first token is the attention sink, so it always runs.
         ctx.record(layout, score=score, selected=runs)
         return runs
 

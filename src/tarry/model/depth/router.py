@@ -1,16 +1,16 @@
 """Routing methods that are only a score function: the public `Router` class, and the random baseline."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, MethodPart, ParameterGroup
+from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext, Past
+from tarry.model.core.part import MethodPart, ParameterGroup
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens, select_top_k
+from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.depth.routing import RoutedDepth, RoutedLayer, RouterSettings
 from tarry.settings import Settings
@@ -78,11 +78,11 @@ class RouterLayer(RoutedLayer):
         score = self.router(tokens.hidden, Past(layout, ctx))
         ctx.add_cost("routing_macs", layout, self.macs)
         if ctx.training:
-            selected = select_top_k(score, layout, self.settings.capacity)
-            ctx.record(layout, score=score, selected=layout.mask_of(selected))
+            selected = self.select_top_k(score, layout, ctx)
+            self.record_selection(score, selected, layout, ctx)
         else:
             selected = self.select_by_threshold(score, layout, ctx)
-        return tokens.run_on(selected, partial(block, ctx=ctx), self.router.weight(score))
+        return self.run_selected(tokens, selected, block, self.router.weight(score), ctx)
 
 
 class RouterDepth(RoutedDepth):

@@ -22,9 +22,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, ParameterGroup, Part
+from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
+from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
 from tarry.model.depth.base import BudgetedDepth, run_blocks
@@ -130,7 +131,7 @@ class RoutedLayer(Part):
     def select_top_k(self, score: Tensor, layout: Layout, ctx: ForwardContext) -> Layout:
         """The decision in training."""
         if self.runs_first_token:
-            score = score.masked_fill(layout.position < 1, math.inf)
+            score = score.masked_fill(layout.is_first(), math.inf)
         return select_top_k(score, layout, self.settings.capacity)
 
     def select_by_threshold(self, score: Tensor, layout: Layout, ctx: ForwardContext) -> Layout:
@@ -140,7 +141,7 @@ class RoutedLayer(Part):
         return select(runs, layout)
 
     def with_first_token(self, runs: Tensor, layout: Layout) -> Tensor:
-        return runs | (layout.position < 1) if self.runs_first_token else runs
+        return runs | layout.is_first() if self.runs_first_token else runs
 
     def add_causal_loss(
         self, logit: Tensor, selected: Layout, layout: Layout, ctx: ForwardContext, weight: float
@@ -154,7 +155,7 @@ class RoutedLayer(Part):
         ctx.record(layout, foreseen=self.with_first_token(logit >= self.default_threshold, layout) | self.is_spared)
 
     def record_selection(self, score: Tensor, selected: Layout, layout: Layout, ctx: ForwardContext) -> None:
-        ctx.record(layout, score=score, selected=layout.zeros() + 1 if self.is_spared else layout.mask_of(selected))
+        ctx.record(layout, score=score, selected=layout.ones() if self.is_spared else layout.mask_of(selected))
 
     def run_selected(
         self, tokens: Tokens, selected: Layout, block: Block, weight: Tensor | None, ctx: ForwardContext
@@ -226,4 +227,4 @@ class RoutedDepth(BudgetedDepth):
         if isinstance(self.settings, RouterSettings) and self.default_budget is None:
             rates = np.full(len(self.routes), self.settings.capacity)
             rates[self.spared] = 1
-            self.set_default_budget(min(1.0, self.thresholds.budget_at_rate(rates)))
+            self.set_default_budget(min(1.0, self.thresholds.budget_at_rates(rates)))

@@ -23,9 +23,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from tarry import limits
-from tarry.model.core.block import FullPrecision, ParameterGroup, Part
 from tarry.model.core.context import Past
-from tarry.model.core.layers import Linear
+from tarry.model.core.layers import Linear, gated
+from tarry.model.core.part import FullPrecision, ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.depth.routing import CausalRouterSettings, after_first
 
@@ -80,7 +80,7 @@ class Predictor(Part):
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm(x)
-        return self.output(F.silu(self.gate(normed)) * self.up(normed))
+        return self.output(gated(self.gate(normed), self.up(normed), "silu"))
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("predictor", list(self.parameters()), self.learning_rate)]

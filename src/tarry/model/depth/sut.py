@@ -21,9 +21,10 @@ from torch import Tensor, nn
 
 from tarry import limits
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, ParameterGroup, Part, Stack
+from tarry.model.core.block import Block, Stack
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
+from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens, gather, scatter, select
 from tarry.model.core.trace import linear_macs

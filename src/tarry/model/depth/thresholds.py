@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tarry.devices import send
 from tarry.errors import TarryError
-from tarry.model.core.block import FullPrecision
 from tarry.model.core.cache import Cache, Site
+from tarry.model.core.part import FullPrecision
 from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.tokens import Layout
 
@@ -49,9 +49,9 @@ class ThresholdTable(FullPrecision):
         """The budget of each row of the table."""
         return np.linspace(self.lowest, self.ceiling, TABLE_ROWS)
 
-    def budget_at_rate(self, rate: float | Array) -> float:
-        """The budget when the routers select this share of their tokens, or these shares."""
-        return float(self.lowest + (rate * self.savings).sum())
+    def budget_at_rates(self, rates: Array) -> float:
+        """The budget when the routers select these shares of their tokens."""
+        return float(self.lowest + (rates * self.savings).sum())
 
     @property
     def default_budget(self) -> float | None:

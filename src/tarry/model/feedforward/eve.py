@@ -18,10 +18,11 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from tarry.model.core.block import FeedForward, FullPrecision, ParameterGroup
+from tarry.model.core.block import FeedForward
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.history import ema
 from tarry.model.core.layers import Linear, gated
+from tarry.model.core.part import FullPrecision, ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import linear_macs

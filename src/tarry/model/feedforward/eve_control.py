@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from tarry.model.core.block import FullPrecision
+from tarry.model.core.part import FullPrecision
 from tarry.settings import Settings
 
 ACTIVE_DIVERGENCE = 1e-4  # A unit with a smaller KL is indistinguishable from its prior.
@@ -92,9 +92,8 @@ class Controllers(FullPrecision):
         _update_average(self.divergence, divergence.clamp(min=0), DIVERGENCE_RATE)
         _update_average(self.active, active, DIVERGENCE_RATE)
         error = self.divergence - self.divergence.clamp(*self.settings.kl_targets)
-        error = torch.where(
-            self.active < MIN_ACTIVE_SHARE, error - error.abs() - 0.5, error
-        )  # A collapsed unit's β falls.
+        # A collapsed unit's β falls.
+        error = torch.where(self.active < MIN_ACTIVE_SHARE, error - error.abs() - 0.5, error)
         weights = (self.kl_weights * (THERMOSTAT_GAIN * error.clamp(max=1)).exp()).clamp(*KL_WEIGHT_RANGE)
         self.kl_weights.copy_(weights.clamp(weights.mean() / KL_WEIGHT_SPREAD, weights.mean() * KL_WEIGHT_SPREAD))
 

@@ -18,10 +18,11 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from tarry import limits
-from tarry.model.core.block import FeedForward, Part
+from tarry.model.core.block import FeedForward
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.dispatch import primitive
 from tarry.model.core.layers import Linear
+from tarry.model.core.part import Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens, select
 from tarry.model.core.trace import linear_macs

@@ -20,11 +20,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from tarry import limits
-from tarry.model.core.block import FullPrecision, ParameterGroup
 from tarry.model.core.cache import Cache, SlotKey, read_states, write_states
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.dispatch import primitive
 from tarry.model.core.layers import Linear
+from tarry.model.core.part import FullPrecision, ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.slots import StateSlot
 from tarry.model.core.tokens import Layout, Tokens

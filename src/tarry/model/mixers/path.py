@@ -205,9 +205,8 @@ class PathAttention(SequentialMixer, SoftmaxAttention):
         mapped = self.direction_out(self.direction_in(normed))
         directions = l2_normalised_heads(F.silu(self.convolution(mapped, layout, ctx)), self.head_size)
         betas = 2 * self.strength(normed).float().sigmoid()
-        ctx.add_cost(
-            "kv_bytes", layout, 2 * self.key.out_features * 4
-        )  # Keys stay float32, since rounding would add up.
+        # Keys stay float32, since rounding would add up.
+        ctx.add_cost("kv_bytes", layout, 2 * self.key.out_features * 4)
         return reflect_and_write_kv(keys, values, directions, betas, layout, ctx.cache, (ctx.site, "path"))
 
     def forward(self, normed: Tensor, tokens: Tokens, kv: PathView, ctx: ForwardContext) -> Tensor:  # type: ignore[override]

@@ -14,9 +14,10 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import MethodPart, Mixer, ParameterGroup, Part
+from tarry.model.core.block import Mixer
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.history import short_convolution
+from tarry.model.core.part import MethodPart, ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout
 from tarry.model.depth.base import Depth

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tarry.kernels.formats import LINE
 from tarry.kernels.instructions import CHUNK, INSTRUCTION, KINDS, Op
 from tarry.model.native.tape import Instruction, Register, Value
 
-CACHE_LINE = 16  # floats
+FLOATS_PER_LINE = LINE // 4
 
 
 def group_linear_layers(instructions: Sequence[Instruction]) -> list[Instruction]:
@@ -52,9 +53,9 @@ def assemble(
 ) -> tuple[NDArray[np.void], NDArray[np.float32]]:
     """Returns the table, and the scratch memory [tokens, floats], which starts with the pinned registers."""
     offsets, floats = _allocate(instructions, pinned)
-    floats |= CACHE_LINE  # With an even number of lines, tokens would compete for the same cache sets.
-    storage = np.zeros(CHUNK * floats + CACHE_LINE, np.float32)
-    start = -storage.ctypes.data // 4 % CACHE_LINE
+    floats |= FLOATS_PER_LINE  # With an even number of lines, tokens would compete for the same cache sets.
+    storage = np.zeros(CHUNK * floats + FLOATS_PER_LINE, np.float32)
+    start = -storage.ctypes.data // 4 % FLOATS_PER_LINE
     scratch = storage[start : start + CHUNK * floats].reshape(CHUNK, floats)
 
     table = np.zeros(len(instructions), INSTRUCTION)
@@ -113,4 +114,4 @@ def _is_whole_copy(step: Instruction) -> bool:
 
 
 def _whole_lines(floats: int) -> int:
-    return -(-floats // CACHE_LINE) * CACHE_LINE
+    return -(-floats // FLOATS_PER_LINE) * FLOATS_PER_LINE

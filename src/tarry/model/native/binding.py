@@ -23,9 +23,8 @@ class RowBinding:
         self.slots = [row.slot(key, make) for key, make in plan.makers.items()]
         self.table = np.array([_describe(slot) for slot in self.slots], SLOT)
         self.address: int = self.table.ctypes.data
-        self.is_readable = (
-            list(map(_form, self.slots)) == plan.forms
-        )  # The model may have changed since it filled them.
+        # The model may have changed since it filled them.
+        self.is_readable = list(map(_form, self.slots)) == plan.forms
 
 
 class Binding:

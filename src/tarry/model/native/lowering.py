@@ -157,10 +157,15 @@ def _zeros(tape: Tape, result: Tensor, x: Tensor, *size: Any) -> Value:
     return out
 
 
-@lowers("unbind", "split")
-def _pieces(tape: Tape, results: Sequence[Tensor], x: Tensor, *args: Any, dim: int = 0) -> list[Value]:
+@lowers("split")
+def _split(tape: Tape, results: Sequence[Tensor], x: Tensor, sizes: Any, dim: int = 0) -> list[Value]:
+    return _pieces(tape, results, x, dim)
+
+
+@lowers("unbind")
+def _pieces(tape: Tape, results: Sequence[Tensor], x: Tensor, dim: int = 0) -> list[Value]:
     value, widths = tape.value(x), [piece.shape[1:].numel() for piece in results]
-    require(value.group != ONCE and (dim == 1 or args[-1:] == (1,)) and sum(widths) == value.width, "an uneven split")
+    require(value.group != ONCE and dim % x.ndim == 1, "a split along a dimension other than 1")
     return [value.part(sum(widths[:index]), width) for index, width in enumerate(widths)]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tarry.kernels.formats import PANEL
 from tarry.kernels.instructions import Op
-from tarry.model.core import attention, context, halves, history, layers, policy, preview, tokens
+from tarry.model.core import attention, halves, history, layers, noise, policy, preview, tokens
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.slots import KVSlot
 from tarry.model.core.tokens import Layout
@@ -121,16 +121,16 @@ def _row_values(tape: Tape, values: Tensor, router: int, layout: Layout) -> Tens
     return tape.define(result, out)
 
 
-@records(context.noise)
+@records(noise.noise)
 def _noise(tape: Tape, position: Tensor, seed: int, stream: int) -> Tensor:
     value = tape.compute(Op.NOISE, 1, tape.value(position), target=stream)
-    return tape.define(context.noise(position, seed, stream), value)
+    return tape.define(noise.noise(position, seed, stream), value)
 
 
-@records(context.channel_noise)
+@records(noise.channel_noise)
 def _channel_noise(tape: Tape, position: Tensor, seed: int, stream: int, width: int) -> Tensor:
     value = tape.compute(Op.CHANNEL_NOISE, width, tape.value(position), target=stream)
-    return tape.define(context.channel_noise(position, seed, stream, width), value)
+    return tape.define(noise.channel_noise(position, seed, stream, width), value)
 
 
 def _history(tape: Tape, op: Op, values: Tensor, length: int, key: SlotKey, operand: Tensor | None = None) -> Value:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from tarry.kernels import process
 from tarry.kernels.instructions import CHUNK, EVERY_TOKEN, INSTRUCTION, Op
 from tarry.model.core.cache import Cache
-from tarry.model.core.context import ForwardContext, Seed
+from tarry.model.core.context import ForwardContext
 from tarry.model.core.dispatch import has_storage, use_kernels
+from tarry.model.core.noise import Seed
 from tarry.model.core.policy import Policy
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace

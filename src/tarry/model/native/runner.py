@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from tarry.kernels import process
 from tarry.model.core.cache import Cache
-from tarry.model.core.context import Seed
 from tarry.model.core.dispatch import is_plain, kernels_allowed
+from tarry.model.core.noise import Seed
 from tarry.model.core.policy import Policy
 from tarry.model.core.trace import Trace
 from tarry.model.native.program import NativeStep, Program, Recordable

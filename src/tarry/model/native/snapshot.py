@@ -113,7 +113,7 @@ class Snapshot:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Those of its lambdas and comprehensions are included."""
+    """Yields the bytecode of `code`, with that of its lambdas and comprehensions."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         yield from _instructions(constant) if isinstance(constant, CodeType) else ()

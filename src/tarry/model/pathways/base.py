@@ -8,9 +8,10 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.model.core.block import MethodPart, Pathway, Stack
+from tarry.model.core.block import Pathway, Stack
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.dispatch import primitive
+from tarry.model.core.part import MethodPart
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.depth.base import Depth

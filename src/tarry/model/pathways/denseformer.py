@@ -10,8 +10,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from tarry.model.core.block import ParameterGroup, Stack, Step
+from tarry.model.core.block import Stack, Step
 from tarry.model.core.context import ForwardContext
+from tarry.model.core.part import ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.pathways.base import HistoryPathway

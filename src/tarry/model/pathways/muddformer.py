@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.block import Norm, ParameterGroup, Stack, Step
+from tarry.model.core.block import Norm, Stack, Step
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
+from tarry.model.core.part import ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs

@@ -11,8 +11,9 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from tarry.model.core.block import ParameterGroup, Part, Stack
+from tarry.model.core.block import Stack
 from tarry.model.core.context import ForwardContext
+from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.pathways.base import ValuePathway, ValueSettings

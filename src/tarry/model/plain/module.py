@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.kernels.formulas import uniform_hash
-from tarry.model.core.block import ParameterGroup
+from tarry.model.core.cache import Rows, row_numbers
+from tarry.model.core.part import ParameterGroup
 from tarry.model.core.trace import AuxLoss, Cost, Measure, Trace
 from tarry.model.core.weights import FORMATS
-from tarry.model.output import Output
+from tarry.model.output import LogitsMode, Output, check_logits_mode
 from tarry.model.padding import checked_inputs, for_each_row, listed
 from tarry.model.plain.network import LossKind, Network, PlainConfig, Targets
 from tarry.model.plain.sequences import Packed, State
@@ -50,8 +51,9 @@ class RecurrentCache:
             added = self._initial(rows)
         self.state = tuple(torch.cat(pair) for pair in zip(self.state, added, strict=True))
 
-    def remove_rows(self, rows: Sequence[int]) -> RecurrentCache:
+    def remove_rows(self, rows: Rows) -> RecurrentCache:
         """Moves these rows into a new cache, and returns it."""
+        rows = row_numbers(rows, self.rows)
         removed, kept = RecurrentCache(self.network), sorted(set(range(self.rows)) - set(rows))
         removed.state, self.state = (tuple(x[list(chosen)] for x in self.state) for chosen in (rows, kept))
         return removed
@@ -77,7 +79,7 @@ class PlainModule(nn.Module):
         attention_mask: Tensor | None = None,
         budget: Any = None,
         cache: RecurrentCache | None = None,
-        logits: str = "all",
+        logits: LogitsMode = "all",
         *,
         hold: Any = False,
         seed: int | Sequence[int] = 0,
@@ -87,8 +89,7 @@ class PlainModule(nn.Module):
 
         There is dropout in training mode, unless there is a cache or `routing` is "causal".
         """
-        if logits not in ("all", "last", "none"):
-            raise TarryError(f"logits cannot be {logits!r}; choose all, last or none")
+        check_logits_mode(logits)
         has_mask_token = self.loss_kind == "masked"
         ids, mask = checked_inputs(
             input_ids, attention_mask, self.config.shape.vocab_size + has_mask_token, self.device

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tarry.kernels.formulas import channel_hash
 from tarry.model.plain.sequences import Packed, State
-from tarry.settings import Settings, split_into_sections
+from tarry.settings import Settings, merge_into_sections
 
 # Only a causal loss is a likelihood. A bound is at least that, and a masked loss sees both sides of a token.
 LossKind = Literal["causal", "bound", "masked"]
@@ -32,7 +32,7 @@ class PlainShape(Settings):
 class Inputs(Settings):
     """What the training data decides about a network."""
 
-    task: str | None = None  # if it is one that has trees
+    task: str | None = None  # the task's name, if it has trees
     separator_id: NonNegativeInt | None = None  # the token between the two sequences of a task's example
     sentence_end_id: NonNegativeInt | None = None
     has_trees: bool = False
@@ -47,17 +47,14 @@ class PlainConfig:
 
     @staticmethod
     def sections(network: type[Network]) -> dict[str, type[Settings]]:
-        """Those that a user can set."""
+        """The sections of settings that a user can set."""
         return {"model": PlainShape, network.name: network.settings_type}
 
     @staticmethod
     def parse(network: type[Network], inputs: Inputs, *sources: Mapping[str, Any]) -> PlainConfig:
         """Later mappings of settings override earlier ones."""
         sections = PlainConfig.sections(network)
-        values: dict[str, dict[str, Any]] = {name: {} for name in sections}
-        for source in sources:
-            for name, given in split_into_sections(source, sections).items():
-                values[name] |= given
+        values = merge_into_sections(sources, sections)
         settings = network.settings_type.parse(values[network.name])
         return PlainConfig(network, PlainShape.parse(values["model"]), settings, inputs)
 
