@@ -107,14 +107,12 @@ def quality(load, ids):
         return float(torch.stack(losses).mean().exp())
 
     results = {weights: perplexity(load(weights)) for weights in FORMATS}
-    as_released, today = load("float32"), load("int8")
-    for (_, wide), (_, narrow) in zip(matrices(as_released), matrices(today), strict=True):
+    original, converted = load("float32"), load("int8")
+    for (_, wide), (_, narrow) in zip(matrices(original), matrices(converted), strict=True):
         scales = (wide.weight.abs().amax(1) / 127).bfloat16().float()
         integers = (wide.weight / scales[:, None]).round().clamp(-127, 127).to(torch.int8)
-        wide.weight.copy_(integers * scales[:, None])
         INT8.pack(integers, scales, narrow.weight, narrow.scales)
-    results["int8 of format 1, with float32 inputs"] = perplexity(as_released)
-    results["int8 of format 1"] = perplexity(today)
+    results["int8 of format 1"] = perplexity(converted)
     print_header("weights", "perplexity", "÷ float32's")
     for name, value in results.items():
         print_row(name, f"{value:.3f}", f"{value / results['float32']:.4f}")

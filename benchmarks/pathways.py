@@ -1,19 +1,15 @@
-"""Measures what each cross-layer pathway costs, and analyses SATFormer's gates.
+"""Measures what each cross-layer pathway costs. It needs an idle machine.
 
-    python benchmarks/pathways.py training decoding gates --train prose.jsonl --test wikitext2-test.txt \\
-        --out runs/x
-
-`training` and `decoding` need an idle machine.
+python benchmarks/pathways.py training decoding --train prose.jsonl --test wikitext2-test.txt --out runs/x
 """
 
 import statistics
-from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from operator import truediv
 
 import torch
-from common import print_header, print_row, run_experiments, train_and_load
+from common import print_header, print_row, run_experiments
 from training import step_times
 
 import tarry
@@ -73,31 +69,5 @@ def decoding(arguments):
         )
 
 
-def gates(arguments):
-    shape = {"layers": 6, "kv_heads": 4, "context": 128, "tokenizer": "bpe", "vocab_size": 2048}
-    model = train_and_load(arguments, "gates", "satformer", arguments.train, steps=600, batch_size=16, **shape)
-    reading = {"max_tokens": 65_536}
-    usage, by_category = tarry.gate_usage(model, arguments.test, **reading), defaultdict(list)
-    for row in usage["categories"]:
-        by_category[row["layer"], row["category"]].append(row["mean_gate"])
-    categories = ("structural", "functional", "numeric", "semantic")
-    print_header("layer", "gate is zero", "value ratio", *categories, "loss at zero", "at the mean")
-    for layer in (*range(1, 6), None):
-        layers = range(1, 6) if layer is None else [layer]
-        heads = [head for head in usage["heads"] if head["layer"] in layers]
-        category_gates = [[gate for index in layers for gate in by_category[index, name]] for name in categories]
-        ablations = [
-            tarry.gate_intervention(model, arguments.test, kind, layer=layer, **reading) for kind in ("zero", "mean")
-        ]
-        print_row(
-            "all" if layer is None else str(layer),
-            f"{statistics.mean(head['zero_share'] for head in heads):.0%}",
-            f"{statistics.mean(head['value_ratio'] for head in heads):.2f}",
-            *(f"{statistics.mean(values):.2f}" for values in category_gates),
-            *(f"{ablation['loss_change']:+.3f}" for ablation in ablations),
-        )
-    print(f"\nDead heads: {usage['dead_share']:.0%}")
-
-
 if __name__ == "__main__":
-    run_experiments(__doc__, training, decoding, gates)
+    run_experiments(__doc__, training, decoding)

@@ -1,7 +1,7 @@
 """Measures how much of the saving in FLOPs becomes a saving in time, in int8, against the same weights run densely.
 
     python benchmarks/skipping.py runs/x/predictive --data wikitext2-test.txt
-    python benchmarks/skipping.py runs/x/predictive --data wikitext2-test.txt --batches runs/x/channels
+    python benchmarks/skipping.py runs/x/predictive --data wikitext2-test.txt --batches runs/x/SmolLM2-135M
 
 Other methods are added to the same backbone and calibrated. They are not trained, because time depends only on how many
 tokens run. With --batches, the table is each budgeted method's speed-up in decoding, as the batch grows.

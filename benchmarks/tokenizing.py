@@ -12,7 +12,8 @@ from common import print_header, print_row, run_experiments, train_and_load
 
 import tarry
 from tarry.data.sources import TextSource
-from tarry.data.tokenizing import TRAINERS, token_blocks
+from tarry.data.tokenizer_training import TRAINERS
+from tarry.data.tokenizing import token_blocks
 
 LEARNED, BASE_TOKENS = 4000, 257  # the base tokens are the 256 bytes and the end-of-text token
 

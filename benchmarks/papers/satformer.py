@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 from experiment import NARROW, difference, print_table, run_experiment
-from recall_text import mixed_text, recall_accuracy
+from recall_text import PROSE_BETWEEN, mixed_text, recall_accuracy
 
 from tarry.evaluation.rows import text_rows
 from tarry.evaluation.scoring import score_rows
@@ -47,7 +47,7 @@ def gates_at_their_mean(model, text):
 def measure(run):
     text = mixed_text(run)
     model = run.train(text)
-    rows = run.rows(model, LENGTH, 65_536)
+    rows = run.rows(model, PROSE_BETWEEN, 65_536)  # Training never has more prose in one stretch.
     result = {"loss": score_rows(model, rows).loss, "recall": recall_accuracy(run, model, GAP)}
     result["recall as trained"] = recall_accuracy(run, model)
     if model.config.method == "satformer":
