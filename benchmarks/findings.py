@@ -1,6 +1,6 @@
-"""Runs the comparisons in benchmarks/comparisons, and prints the tables of docs/results.
+"""Runs the comparisons in benchmarks/comparisons, and prints the tables of docs/results.md.
 
-    python benchmarks/findings.py routing capacity surprise papers recall best \\
+    python benchmarks/findings.py routing capacity surprise best \\
         --train prose.jsonl --test wikitext2-test.txt --out runs/findings
     python benchmarks/findings.py parts --train prose.jsonl --test wikitext2-valid.txt --out runs/findings
 
@@ -11,7 +11,6 @@ In a report, the key `entrant` is a candidate and `flattery` is the non-causal g
 import shutil
 import statistics
 import tomllib
-from collections import defaultdict
 from pathlib import Path
 
 from common import print_header, print_row, run_experiments
@@ -21,8 +20,6 @@ from tarry.study.summary import mean_and_margin, paired_difference
 
 DEFINITIONS = Path(__file__).parent / "comparisons"
 SIZES = {"64": {"width": 64, "ffn_width": 192}, "128": {}}
-RECALL = {"8 pairs": ("task:recall,levels=4+8,symbols=32", 400), "16 pairs": ("task:recall", 200)}  # task and steps
-GATE_STEPS = (10, 100, 150, 200, 300, 400)
 CORRELATIONS = {  # a signal of `tarry.diagnose`, and the loss that it is correlated with
     "expected, next-token loss": ("expected_change", "next_loss"),
     "unexpected, next-token loss": ("unexpected_change", "next_loss"),
@@ -30,10 +27,10 @@ CORRELATIONS = {  # a signal of `tarry.diagnose`, and the loss that it is correl
 }
 
 
-def run_comparison(arguments, name, task=None, title=None, **settings):
+def run_comparison(arguments, name, title=None, **settings):
     definition = tomllib.loads((DEFINITIONS / f"{name}.toml").read_text())
     definition["compare"].setdefault("seeds", arguments.seeds)
-    data = {"data": task} if task else {"data": arguments.train, "test": arguments.test}
+    data = {"data": arguments.train, "test": arguments.test}
     report = tarry.compare(**data, out=arguments.out, progress=True, settings=definition | settings)
     report_folder = arguments.out / (title or name)
     report_folder.mkdir(exist_ok=True)
@@ -100,20 +97,8 @@ def without_setting_names(label):
 
 
 def surprise(arguments):
-    """Prints the surprise gates and their diagnosis, as means over the seeds and the routed layers."""
+    """Prints the diagnosis of surprise, as means over the seeds and the routed layers."""
     report = run_comparison(arguments, "routing")
-    print_header("candidate", "non-causal gain", "expected minus unexpected gate, by step")
-    for row in report["entrants"]:
-        curves = report["curves"][row["entrant"]]
-        pairs = zip(curves.get("expected_gate", ()), curves.get("unexpected_gate", ()), strict=True)
-        gaps = [
-            f"{step}: {expected - unexpected:+.2f}"
-            for (step, expected, _), (_, unexpected, _) in pairs
-            if step in GATE_STEPS
-        ]
-        if row["flattery"]:
-            print_row(f"`{row['entrant']}`", format_non_causal_gain(row), "; ".join(gaps))
-
     print_header("candidate", "used share of the residual", "if isotropic", "top direction", *CORRELATIONS)
     for candidate, curves in report["curves"].items():
         if "expected_gate" in curves:
@@ -131,30 +116,6 @@ def mean_over_layers(diagnosis):
     return [statistics.mean(values) for values in columns]
 
 
-def papers(arguments):
-    print_losses(run_comparison(arguments, "papers"), "dense", "eve-twin")
-
-
-def recall(arguments):
-    cells = defaultdict(list)
-    for name, (task, steps) in RECALL.items():
-        report = run_comparison(arguments, "recall", task, f"recall-{name.split()[0]}", steps=steps)
-        for candidate, curves in report["curves"].items():
-            runs = runs_of(report, candidate)
-            accuracies = [100 * run["accuracy"] for run in runs]
-            longer_accuracies = [100 * run["levels"][-1]["accuracy"] for run in runs]
-            learned_by = next((step for step, loss, _ in curves["validation_loss"] if loss < 0.1), "")
-            cells[candidate] += [
-                with_margin(*mean_and_margin(accuracies), ".1f"),
-                with_margin(*mean_and_margin(longer_accuracies), ".1f"),
-                str(learned_by),
-            ]
-    titles = [title for name in RECALL for title in (f"up to {name}", "twice as many", "learned by step")]
-    print_header("candidate", *titles)
-    for candidate, row in cells.items():
-        print_row(f"`{candidate}`", *row)
-
-
 def parts(arguments):
     print_losses(run_comparison(arguments, "parts"), "dense")
 
@@ -164,4 +125,4 @@ def best(arguments):
 
 
 if __name__ == "__main__":
-    run_experiments(__doc__, routing, capacity, surprise, papers, recall, parts, best)
+    run_experiments(__doc__, routing, capacity, surprise, parts, best)

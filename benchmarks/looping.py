@@ -1,6 +1,6 @@
 """Benchmarks the looped methods, at sizes small enough for two CPU cores.
 
-    python benchmarks/looping.py flops adaptive task logic --train prose.jsonl --test wikitext2-test.txt --out runs/x
+    python benchmarks/looping.py flops adaptive logic --train prose.jsonl --test wikitext2-test.txt --out runs/x
 
 `adaptive` times decoding, and needs an idle machine.
 """
@@ -11,8 +11,6 @@ from common import NARROW, print_header, print_row, run_experiments, train_and_l
 import tarry
 from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.scoring import score_rows
-
-TASK, TASK_RUN = "task:hops,levels=1-2,length=12,examples=1000", {"steps": 600, "batch_size": 64}
 
 
 def held_out_rows(arguments, rows, length):
@@ -64,25 +62,6 @@ def adaptive(arguments):
         )
 
 
-def task(arguments):
-    """Compares one layer, with and without a loop, to an equally deep model that shares no weights."""
-    candidates = {
-        "`dense`, 1 layer": ("dense", {"layers": 1}),
-        "`universal`, 1 × 4": ("universal", {"layers": 1, "repeats": 4}),
-        "`cotformer`, 1 × 4": ("cotformer", {"layers": 1, "repeats": 4}),
-        "`dense`, 4 layers": ("dense", {"layers": 4}),
-    }
-    print_header("accuracy for each seed", "parameters", "1 hop", "2 hops", "2 hops, twice the length")
-    for title, (method, settings) in candidates.items():
-        scores = []
-        for seed in range(arguments.seeds):
-            name, run = f"task-{method}-{settings['layers']}-{seed}", NARROW | TASK_RUN | settings
-            model = train_and_load(arguments, name, method, TASK, seed=seed, **run)
-            scores.append(tarry.evaluate(model, TASK).levels)
-        cells = (", ".join(f"{100 * levels[level]['accuracy']:.1f}" for levels in scores) for level in (0, 1, 3))
-        print_row(title, f"{sum(weight.numel() for weight in model.parameters()):,}", *cells)
-
-
 def logic(arguments):
     """Trains on formulas with up to 6 operators, and tests on up to 12."""
     run, levels = NARROW | {"steps": 1200, "batch_size": 32, "layers": 4}, (2, 4, 6, 7, 8, 10, 12)
@@ -98,4 +77,4 @@ def logic(arguments):
 
 
 if __name__ == "__main__":
-    run_experiments(__doc__, flops, adaptive, task, logic)
+    run_experiments(__doc__, flops, adaptive, logic)

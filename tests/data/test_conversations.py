@@ -311,18 +311,21 @@ def test_what_is_no_part_of_the_rows_is_named(model, tmp_path, caplog):
             tarry.evaluate(model, write_records(tmp_path / "a.jsonl", [record]))
 
 
+EDITED_TEMPLATE = f"Be brief. {PLAIN_TEMPLATE}"
+
+
 def test_an_edited_template_is_noticed_from_scratch_too(chats, tmp_path):
     settings = {"data": chats, "chat_template": str(tmp_path / "t.jinja"), "steps": 1, "width": 32, "layers": 1}
     folders = []
-    for template in (CHATML, PLAIN_TEMPLATE):
+    for template in (EDITED_TEMPLATE, PLAIN_TEMPLATE):
         (tmp_path / "t.jinja").write_text(template)
         report = tarry.compare("dense", out=tmp_path / "comparison", seeds=1, keep_best=True, **settings)
         folders.append(tmp_path / "comparison" / report["runs"][0]["folder"])
-    assert [(folder / "chat_template.jinja").read_text() for folder in folders] == [CHATML, PLAIN_TEMPLATE]
+    assert [(folder / "chat_template.jinja").read_text() for folder in folders] == [EDITED_TEMPLATE, PLAIN_TEMPLATE]
 
     for _ in range(2):
         tarry.train("dense", out=tmp_path / "run", **settings)
-    (tmp_path / "t.jinja").write_text(CHATML)
+    (tmp_path / "t.jinja").write_text(EDITED_TEMPLATE)
     with pytest.raises(tarry.TarryError, match="another chat template"):
         tarry.train("dense", out=tmp_path / "run", **settings)
 
@@ -335,11 +338,11 @@ def test_candidates_that_share_a_tokenizer_are_tested_with_their_own_templates(c
         return score_on_test(model, data)
 
     monkeypatch.setattr(measurements, "score_on_test", recording)
-    (tmp_path / "t.jinja").write_text(CHATML)
+    (tmp_path / "t.jinja").write_text(EDITED_TEMPLATE)
     sweep = {"chat_template": ["plain", str(tmp_path / "t.jinja")]}
     settings = {"tokenizer": "bpe", "vocab_size": 270, "steps": 1, "width": 32, "layers": 1}
     tarry.compare("dense", data=chats, out=tmp_path / "out", seeds=1, sweep=sweep, **settings)
-    assert templates == [PLAIN_TEMPLATE, CHATML]
+    assert templates == [PLAIN_TEMPLATE, EDITED_TEMPLATE]
 
 
 def test_a_run_does_not_resume_with_an_edited_template(instruct, chats, tmp_path):
