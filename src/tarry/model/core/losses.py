@@ -35,19 +35,22 @@ def cross_entropy(head: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
 
 
 def token_cross_entropies(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
-    """[tokens]. `head` may be a model's `head_at` some budget."""
-    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-    for chunk in chunks(len(hidden), vocab_size, hidden.device):
-        losses[chunk] = F.cross_entropy(head(hidden[chunk]).float(), targets[chunk], reduction="none")
-    return losses
+    """[tokens], without gradients. `head` may be a model's `head_at` some budget."""
+    return _for_each_token(
+        head, vocab_size, hidden, lambda logits, chunk: F.cross_entropy(logits, targets[chunk], reduction="none")
+    )
 
 
 def for_each_token(head: nn.Linear, hidden: Tensor, function: ChunkLoss) -> Tensor:
     """[tokens], without gradients. `function` returns one value for each token of a chunk."""
+    return _for_each_token(head, head.out_features, hidden, function)
+
+
+def _for_each_token(head: Callable[[Tensor], Tensor], vocab_size: int, hidden: Tensor, function: ChunkLoss) -> Tensor:
     # Small results allocated among the large logits would fragment the heap, so this is filled in place.
     values = hidden.new_empty(len(hidden), dtype=torch.float32)
     with torch.no_grad():
-        for chunk in chunks(len(hidden), head.out_features, hidden.device):
+        for chunk in chunks(len(hidden), vocab_size, hidden.device):
             values[chunk] = function(head(hidden[chunk]).float(), chunk)
     return values
 
