@@ -96,4 +96,4 @@ def report(results):
 
 
 if __name__ == "__main__":
-    run_experiment(__doc__, CANDIDATES, measure, report, seeds=3)
+    run_experiment(__doc__, CANDIDATES, measure, report, seeds=4)

@@ -82,10 +82,13 @@ def report(results):
             for name in results
         ],
     )
-    print()
-    for metric, digits in (("recall", 1), ("loss", 3)):
-        changes = results.values("SATFormer", lambda run, metric=metric: run[f"{metric} at the mean"] - run[metric])
-        print(f"Holding SATFormer's gates at their mean changes {metric} by {difference(changes.values(), digits)}.")
+
+    def change(metric, digits):
+        changes = results.values("SATFormer", lambda run: run[f"{metric} at the mean"] - run[metric])
+        return difference(changes.values(), digits)
+
+    recall, loss = change("recall", 1), change("loss", 3)
+    print(f"\nHolding SATFormer's gates at their mean changes recall by {recall}, and the loss by {loss}.")
 
 
 if __name__ == "__main__":
