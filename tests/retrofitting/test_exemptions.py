@@ -80,6 +80,14 @@ def test_a_retrofit_routes_the_layers_that_matter_least(base, prose, tmp_path, m
         tarry.retrofit(tmp_path / "base", method, out=tmp_path / "run", spared_layers=[], **small)
 
 
+@pytest.mark.parametrize(("layers", "spared"), [(2, 0), (6, 2)])
+def test_the_spared_half_rounds_up_but_leaves_a_layer_to_route(prose, tmp_path, layers, spared):
+    tarry.train(data=prose, out=tmp_path / "base", layers=layers, width=32, context=32, steps=1, validation_tokens=256)
+    small = {"data": prose, "steps": 1, "validation_tokens": 256, "calibration_tokens": 256}
+    tarry.retrofit(tmp_path / "base", "mod", out=tmp_path / "run", **small)
+    assert len(tarry.load(tmp_path / "run").config.settings["mod"].spared_layers) == spared
+
+
 @pytest.mark.parametrize("layers", [[2], [1, 3], [1, 1]])
 def test_spared_layers_are_some_of_the_routed(layers):
     with pytest.raises(tarry.TarryError, match=r"list some of the routed layers \[1, 3\], once each"):

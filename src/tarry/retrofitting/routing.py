@@ -19,10 +19,9 @@ from tarry.retrofitting.settings import RetrofitSettings
 from tarry.training.corpus import Corpus
 from tarry.training.folder import RunFolder
 
-SPARED_SHARE = 0.5  # of the routed layers
-CAPACITY = 0.2  # In a quarter of the layers, this gives a budget near 0.8.
+CAPACITY = 0.125  # This is MoD's paper's. In a quarter of the layers, it gives a budget near 0.8.
 ROUTER_FACTOR = 1 / 32  # Routers are small because their multiply-adds count towards the budget.
-LORA_RATE = 4e-3
+LORA_RATE = 1.5e-3
 RANKING_TOKENS = 768
 
 
@@ -42,7 +41,8 @@ class RoutingRecipe(Recipe):
 
         routed = cast(CausalRouterSettings, method.settings_type.parse(given)).layers(base.config.shape)
         is_chosen = "spared_layers" in given or not isinstance(given.get("routed_layers", ""), str)
-        self._routed_count, self._spared_count = len(routed), 0 if is_chosen else int(SPARED_SHARE * len(routed))
+        self._routed_count = len(routed)
+        self._spared_count = 0 if is_chosen else len(routed) - max(1, len(routed) // 2)
         # Each of SDT's routed layers needs a dense one before it, so they stay alternate.
         may_move = "routed_layers" not in given and method.layer_type.block_count == 1
         self._candidates = list(range(base.config.shape.layers)) if may_move else routed
