@@ -82,7 +82,8 @@ def test_a_retrofit_routes_the_layers_that_matter_least(base, prose, tmp_path, m
 
 @pytest.mark.parametrize(("layers", "spared"), [(2, 0), (6, 2)])
 def test_the_spared_half_rounds_up_but_leaves_a_layer_to_route(prose, tmp_path, layers, spared):
-    tarry.train(data=prose, out=tmp_path / "base", layers=layers, width=32, context=32, steps=1, validation_tokens=256)
+    shape = {"layers": layers, "width": 32, "context": 32}
+    tarry.train("dense", data=prose, out=tmp_path / "base", steps=1, validation_tokens=256, **shape)
     small = {"data": prose, "steps": 1, "validation_tokens": 256, "calibration_tokens": 256}
     tarry.retrofit(tmp_path / "base", "mod", out=tmp_path / "run", **small)
     assert len(tarry.load(tmp_path / "run").config.settings["mod"].spared_layers) == spared
