@@ -9,6 +9,8 @@ import argparse
 import sysconfig
 from pathlib import Path
 
+from common import print_header, print_row
+
 import tarry
 
 CODE = [Path(sysconfig.get_path("stdlib")) / name for name in ("shutil.py", "argparse.py")]
@@ -33,13 +35,13 @@ def main():
     arguments = parser.parse_args()
     model, budget = tarry.load(arguments.model), arguments.budget
 
-    print("| text | realised | realised, with hold | perplexity | perplexity, with hold |\n" + "| --- " * 5 + "|")
+    print_header("text", "realised", "realised, with hold", "perplexity", "perplexity, with hold")
     for name, data in (("prose", arguments.prose), ("code", CODE)):
         plain, held = (
             tarry.evaluate(model, data, budget=budget, hold=hold, max_tokens=arguments.tokens) for hold in (False, True)
         )
-        realised = f"{plain.budget_realised:.3f} | {held.budget_realised:.3f}"
-        print(f"| {name} | {realised} | {plain.perplexity:.2f} | {held.perplexity:.2f} |", flush=True)
+        realised = [f"{plain.budget_realised:.3f}", f"{held.budget_realised:.3f}"]
+        print_row(name, *realised, f"{plain.perplexity:.2f}", f"{held.perplexity:.2f}")
     for name, temperature in (("generated text, sampled", 0.8), ("generated text, greedy", 0)):
         realised = []
         for hold in (False, True):
@@ -48,7 +50,7 @@ def main():
             )
             list(generation)
             realised.append(f"{generation.cost.budget:.3f}")
-        print(f"| {name} | {' | '.join(realised)} | | |", flush=True)
+        print_row(name, *realised, "", "")
 
 
 if __name__ == "__main__":

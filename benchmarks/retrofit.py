@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-from common import cached_json, score_lambada, spread_windows, timed_command
+from common import cached_json, print_header, print_row, score_lambada, spread_windows, timed_command
 
 import tarry
 
@@ -83,13 +83,14 @@ def main():
         return f"{cached_json(path, lambda: score_lambada(model, budget, passages)):.1%}"
 
     reference = measure("base", base, 1)
-    print(f"The base model: perplexity {reference['perplexity']:.2f}, LAMBADA {lambada('base', base, 1)}\n")
-    print("| run | minutes | peak GB | budget | realised | perplexity ÷ base | same top token | cache | LAMBADA |")
-    print("| --- " * 9 + "|")
+    print(f"The base model: perplexity {reference['perplexity']:.2f}, LAMBADA {lambada('base', base, 1)}")
+    print_header(
+        "run", "minutes", "peak GB", "budget", "realised", "perplexity ÷ base", "same top token", "cache", "LAMBADA"
+    )
     for name in arguments.only:
         cost = cached_json(arguments.out / f"{name}-fit.json", lambda name=name: fit(name, arguments))
         model = tarry.load(arguments.out / name)
-        run_cells = f"`{name}` | {cost['minutes']:.1f} | {cost['gigabytes']:.1f}"
+        run_cells = [f"`{name}`", f"{cost['minutes']:.1f}", f"{cost['gigabytes']:.1f}"]
         for budget in RUNS[name][1]:
             result = measure(name, model, budget)
             nominal = round(budget * model.config.shape.layers / base.config.shape.layers, 2)
@@ -101,8 +102,8 @@ def main():
                 f"{result['kv_bytes'] / reference['kv_bytes']:.0%}",
                 lambada(name, model, budget) if (name, budget) in ON_LAMBADA else "",
             ]
-            print(f"| {run_cells} | {' | '.join(cells)} |", flush=True)
-            run_cells = " | | "
+            print_row(*run_cells, *cells)
+            run_cells = [""] * len(run_cells)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import argparse
 from pathlib import Path
 
 import torch
+from common import print_header, print_row
 
 import tarry
 
@@ -39,10 +40,9 @@ def main():
     ids = torch.tensor([list(parser.parse_args().data.read_bytes()[:TOKENS])])
     dense = measure("dense", ids)
     routed = {method: measure(method, ids) for method in ("mod", "sdt", "stt")}
-    print(f"| share of `dense` | {' | '.join(f'`{method}`' for method in routed)} |")
-    print("| --- " * (1 + len(routed)) + "|")
+    print_header("share of `dense`", *(f"`{method}`" for method in routed))
     for name, full in dense.items():
-        print(f"| {name} | {' | '.join(f'{counts[name] / full:.1%}' for counts in routed.values())} |")
+        print_row(name, *(f"{counts[name] / full:.1%}" for counts in routed.values()))
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def report(model, budgets, arguments):
             f"{result['time_saved_per_flop_saved']['median']:.2f} ({result['speed_up']['median']:.2f}×)"
             for result in results
         ]
-        print(f"| `{model.config.method}` | {budget:.2f} | {' | '.join(cells)} |", flush=True)
+        print_row(f"`{model.config.method}`", f"{budget:.2f}", *cells)
 
 
 def report_batches(model, budget, arguments):
@@ -78,8 +78,8 @@ def main():
         batches(arguments, base, text)
         return
 
-    print("Time saved ÷ FLOPs saved, and the speed-up\n")
-    print("| | budget | prefill 512 | decode, batch 1 | batch 8 | batch 32 |\n" + "| --- " * 6 + "|")
+    print("Time saved ÷ FLOPs saved, and the speed-up")
+    print_header("", "budget", "prefill 512", "decode, batch 1", "batch 8", "batch 32")
     report(tarry.load(arguments.retrofit, weights="int8", device="cpu"), [0.8, 0.6], arguments)
     for method in ("sdt", "stt"):
         model = with_untrained_routers(base, method, text)
