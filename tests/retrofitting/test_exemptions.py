@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tarry
+from tarry.model.core.trace import linear_macs
 from tarry.testing import Subject
 
 ROUTED = ["mod", "sdt", "stt", "stt-dynamic"]
@@ -45,13 +46,22 @@ def test_a_spared_layer_skips_tokens_only_once_the_other_skips_all(method):
     model, ids = tarry.convert(subject.model, method, spared_layers=[3]), subject.random_ids(8, 32)
     tarry.calibrate(model, ids)
     lowest, ceiling = model.budget_range[0], model.depth.thresholds.ceiling
-    assert lowest == subject.model.budget_range[0]
+    assert lowest <= subject.model.budget_range[0]
     for share, expected in ((0.75, (0.5, 1)), (0.25, (0, 0.5))):
         selected = selections(model, ids, budget=lowest + share * (ceiling - lowest))
         assert (selected[1].mean().item(), selected[3].mean().item()) == pytest.approx(expected, abs=0.12)
     assert selections(model, ids, routing="teacher")[3].all()
     if method != "stt-dynamic":
         assert model.default_budget == pytest.approx(lowest + 0.75 * (ceiling - lowest), abs=1e-5)
+
+
+@pytest.mark.parametrize(("decide_by", "layers"), [("router", [1, 5]), ("gate", [1, 3, 5])])
+def test_a_spared_layer_of_sdt_pays_for_its_prior_only_if_its_gate_decides(decide_by, layers):
+    subject, unspared = (Subject("sdt", layers=6, decide_by=decide_by, spared_layers=spared) for spared in ([3], []))
+    output, depth = subject.run(subject.ids), subject.model.depth
+    assert [site.layer for site in output.trace.signal("gate")] == layers
+    saved = unspared.run(subject.ids).cost.routing_macs - output.cost.routing_macs
+    assert saved == (3 - len(layers)) * linear_macs(depth.routes["3"].prior) * subject.ids.numel()
 
 
 def test_spared_layers_give_way_in_reverse_order():

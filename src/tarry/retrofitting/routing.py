@@ -26,7 +26,7 @@ RANKING_TOKENS = 768
 
 
 class RoutingRecipe(Recipe):
-    defaults: ClassVar[dict[str, Any]] = {"steps": 60, "backbone": "lora", "calibration_tokens": 4096}
+    defaults: ClassVar[dict[str, Any]] = {"steps": 70, "backbone": "lora", "calibration_tokens": 4096}
 
     def defaults_given(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return self.defaults | ({"learning_rate": LORA_RATE} if values.get("backbone", "lora") == "lora" else {})

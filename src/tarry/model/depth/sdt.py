@@ -53,18 +53,24 @@ class SdtPair(RoutedLayer):
         self.gate = SurpriseGate(settings)
         self.causal_router = CausalRouter(shape.width, shape, settings) if settings.decide_by == "router" else None
         self.default_threshold = 0.0 if settings.decide_by == "router" else score_of_gate(NEUTRAL_GATE)
-        self.macs = linear_macs(self)  # These are the multiply-adds of the prior and the causal router.
+        self.all_macs = linear_macs(self)  # These are the multiply-adds of the prior and the causal router.
+        self.macs = linear_macs(self.causal_router) if self.causal_router and self.is_spared else self.all_macs
 
     def forward(self, tokens: Tokens, ctx: ForwardContext, blocks: Sequence[Block]) -> Tokens:
         decision_layer, dynamic_layer = blocks
         layout, x = tokens.layout, tokens.hidden
 
         tokens = decision_layer(tokens, ctx)  # Their hidden states are now y.
+        if self.causal_router and self.is_spared and not ctx.training:  # The weight is 1, so nothing needs the gate.
+            ctx.add_cost("routing_macs", layout, self.macs)
+            selected = self.select_by_threshold(self.causal_router(x).squeeze(-1), layout, ctx)
+            return self.run_selected(tokens, selected, dynamic_layer, None, ctx)
+
         update = tokens.hidden - x
         past = Past(layout, ctx)  # The gate reads earlier tokens through this, for its moving mean.
         surprise = self.gate(update, self.prior(x), past)
         causal_score = surprise.score if self.causal_router is None else self.causal_router(x).squeeze(-1)
-        ctx.add_cost("routing_macs", layout, self.macs)
+        ctx.add_cost("routing_macs", layout, self.all_macs)
 
         if ctx.training:
             selected = self.select_top_k(surprise.score, layout, ctx)  # The score ranks as g does.
