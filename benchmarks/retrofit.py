@@ -27,7 +27,7 @@ RUNS = {
     "predictive-no-data": ("", (0.8,)),
     "predictive-drop": ("--set keys=drop", (0.8,)),
     "random": ("--method random", (0.8,)),
-    "early-exit": ("--method early-exit --steps 0", (0.9, 0.8)),
+    "early-exit": ("--method early-exit", (0.9, 0.8)),
 }
 ON_LAMBADA = {("predictive", 0.9), ("predictive", 0.8), ("prune-0.8-tuned", 1)}
 
