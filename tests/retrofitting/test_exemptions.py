@@ -46,7 +46,8 @@ def test_a_spared_layer_skips_tokens_only_once_the_other_skips_all(method):
     model, ids = tarry.convert(subject.model, method, spared_layers=[3]), subject.random_ids(8, 32)
     tarry.calibrate(model, ids)
     lowest, ceiling = model.budget_range[0], model.depth.thresholds.ceiling
-    assert lowest <= subject.model.budget_range[0]
+    unspared = subject.model.budget_range[0]
+    assert lowest < unspared if method == "sdt" else lowest == unspared  # A spared layer of SDT skips its prior.
     for share, expected in ((0.75, (0.5, 1)), (0.25, (0, 0.5))):
         selected = selections(model, ids, budget=lowest + share * (ceiling - lowest))
         assert (selected[1].mean().item(), selected[3].mean().item()) == pytest.approx(expected, abs=0.12)
