@@ -81,6 +81,15 @@ def test_a_model_too_large_for_memory_is_not_built(settings, cause):
         tarry.build(vocab_size=9, **settings)
 
 
+@pytest.mark.parametrize(("method", "settings"), [("dense", {"ffn_width": 4096}), ("lstm", {"width": 200})])
+def test_memory_that_the_system_would_grant_but_does_not_have_is_refused(monkeypatch, method, settings):
+    """The decoder has one tensor that is too large. The LSTM's fit one by one, but it fills them as it is built."""
+    monkeypatch.setattr(memory, "capacity", lambda device: 2_000_000)
+    tarry.build(method, vocab_size=9, width=16)
+    with pytest.raises(tarry.TarryError, match="larger than the machine's memory"):
+        tarry.build(method, vocab_size=9, **settings)
+
+
 def test_a_model_too_large_for_memory_is_not_loaded(tmp_path):
     """Its weights are not even there."""
     shape = {"hidden_size": 8192, "intermediate_size": 32_768, "num_hidden_layers": 1000}

@@ -1,15 +1,20 @@
 """Whether a model fits in a device's memory."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tarry.errors import TarryError
 
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+TOO_LARGE = "this model is larger than the machine's memory; check its shape"
 
 
 def capacity(device: torch.device) -> int:
@@ -28,12 +33,33 @@ def check_memory(needed: int, device: torch.device, what: str, remedy: str) -> N
         raise TarryError(f"{what} needs {needed / 1e9:,.1f} GB, and {device} has {held / 1e9:,.1f} GB; {remedy}")
 
 
+class _AllocationLimit(TorchFunctionMode):
+    def __init__(self, in_total: bool) -> None:
+        super().__init__()
+        self.in_total = in_total
+        self.bytes_left = math.inf if torch.empty(0).is_meta else capacity(torch.device("cpu"))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in FACTORIES and args:
+            needed = torch.float32.itemsize * math.prod(args[0] if isinstance(args[0], Sequence) else args)
+            if needed > self.bytes_left:
+                raise TarryError(TOO_LARGE)
+            self.bytes_left -= needed if self.in_total else 0
+        return func(*args, **kwargs or {})
+
+
 @contextmanager
-def explain_allocation_error() -> Iterator[None]:
-    """Uninitialised tensors take no memory yet, but the system refuses to reserve one that could never fit."""
+def limit_allocations(in_total: bool) -> Iterator[None]:
+    """Refuses a new tensor that cannot fit, which a system that overcommits would grant, and then kill the process.
+
+    Without `in_total`, each tensor is judged alone, because an uninitialised one takes no memory yet.
+    """
     try:
-        yield
+        with _AllocationLimit(in_total):
+            yield
     except (RuntimeError, TypeError) as error:
         if not any(sign in str(error).lower() for sign in ("allocate memory", "overflow")):
             raise
-        raise TarryError("one of this model's tensors is larger than the machine's memory; check its shape") from error
+        raise TarryError(TOO_LARGE) from error

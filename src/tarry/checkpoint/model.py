@@ -12,7 +12,7 @@ from tarry.checkpoint.networks import build_network, default_settings, find_netw
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
-from tarry.memory import check_memory, explain_allocation_error
+from tarry.memory import check_memory, limit_allocations
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import init_weights
 from tarry.model.core.shape import size_preset
@@ -56,14 +56,14 @@ class _WithTokenizer:
 
 class Model(_WithTokenizer, Decoder):
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
-        with explain_allocation_error():
+        with limit_allocations(in_total=False):
             super().__init__(config)
         self.tokenizer = tokenizer
 
 
 class PlainModel(_WithTokenizer, PlainModule):
     def __init__(self, config: PlainConfig, tokenizer: Tokenizer | None = None) -> None:
-        with explain_allocation_error():
+        with limit_allocations(in_total=True):
             super().__init__(config, build_network(config))
         self.tokenizer = tokenizer
 
