@@ -103,6 +103,11 @@ def test_samples_follow_the_filtered_distribution(options, expected):
     assert (counts > 0).tolist() == [share > 0 for share in expected]
 
 
+def test_the_highest_temperature_draws_every_token_but_a_banned_one():
+    logits, random = np.array([0, -np.inf, -50, 7], np.float32), np.random.default_rng(0)
+    assert {sample(logits, Sampling(temperature=1e300), random) for _ in range(100)} == {0, 2, 3}
+
+
 def test_the_repetition_penalty_is_that_of_transformers():
     logits, prompt, generated = torch.randn(1, 9, generator=torch.Generator().manual_seed(0)), [1, 2, 2], [5, 5, 0]
     penalties = Penalties(Sampling(repetition_penalty=1.7), prompt)

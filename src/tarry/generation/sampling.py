@@ -23,7 +23,7 @@ from tarry.settings import Settings, split_into_sections
 Vector = NDArray[np.float32]  # [vocabulary]
 
 BLOCK = 512
-MIN_TEMPERATURE = 1e-20  # A lower one would overflow float32, and would choose the same token.
+MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-20, 1e20  # Beyond these, float32 would overflow, and the draws are the same.
 BANNED = -100  # OpenAI's lowest bias, which its clients use to ban a token
 ANSWER_TOKENS = 4096  # the default max_new_tokens of an answer in a conversation
 FROM_GENERATION_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
@@ -159,7 +159,8 @@ def sample(logits: Vector, sampling: Sampling, generator: np.random.Generator) -
     if sampling.top_k is not None and sampling.top_k < len(logits):
         ids = np.sort(np.argpartition(logits, -sampling.top_k)[-sampling.top_k :])
     weights = (logits if ids is None else logits[ids]) - logits[best]
-    np.exp(np.divide(weights, max(sampling.temperature, MIN_TEMPERATURE), out=weights), out=weights)
+    temperature = min(max(sampling.temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
+    np.exp(np.divide(weights, temperature, out=weights), out=weights)
     if sampling.top_p < 1:
         descending = np.sort(weights)[::-1]
         cumulative = descending.cumsum(dtype=np.float64)
