@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from tarry.checkpoint import adapter, format, huggingface
 from tarry.checkpoint.adapter import Adapter
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.hub import locate
-from tarry.checkpoint.model import AnyConfig, AnyModel, Model, as_decoder, new_model
+from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
 from tarry.checkpoint.tensors import MismatchError, distinct_state, fill
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.devices import choose_device, prefers_bfloat16, with_standard_defaults
@@ -25,6 +25,7 @@ from tarry.model.config import ModelConfig
 from tarry.model.core.layers import allocate_matrices
 from tarry.model.core.shape import Shape
 from tarry.model.core.weights import FORMATS, WeightFormat
+from tarry.model.plain.module import needs_decoder
 from tarry.settings import flatten
 
 logger = logging.getLogger(__name__)
@@ -100,7 +101,9 @@ def load(
 
 def load_decoder(source: str | Path, purpose: str, **options: Any) -> Model:
     """`purpose` is what needs a decoder, for the error if this is none."""
-    return as_decoder(load(source, **options), purpose)
+    if not isinstance(config := describe_source(source).config, ModelConfig):
+        raise needs_decoder(config.method, purpose)
+    return cast(Model, load(source, **options))
 
 
 def _load_plain(stored: Description, weights: str | None, settings: Mapping[str, Any] | None) -> AnyModel:

@@ -205,9 +205,13 @@ class PlainModule(nn.Module):
         return cache
 
 
+def needs_decoder(method: str, purpose: str) -> TarryError:
+    return TarryError(
+        f"{purpose} needs the layers of a Transformer decoder, and {method} is not one; "
+        "it works with train, eval and compare, and as it allows with generate and parse"
+    )
+
+
 def refuse_plain(model: object, purpose: str) -> None:
     if isinstance(model, PlainModule):
-        raise TarryError(
-            f"{purpose} needs the layers of a Transformer decoder, and {model.config.method} is not one; "
-            "it works with train, eval and compare, and as it allows with generate and parse"
-        )
+        raise needs_decoder(model.config.method, purpose)
