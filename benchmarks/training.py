@@ -1,6 +1,9 @@
 """Measures the time to train to a target loss on Tiny Shakespeare, and the time of one step with routing.
 
     python benchmarks/training.py --data tinyshakespeare.txt
+    python benchmarks/training.py --data tinyshakespeare.txt --device cuda --sizes 130m 760m
+
+On a GPU, only the steps are timed.
 
 The baseline is a GPT-2 model trained with nanoGPT's CPU recipe, and only its training steps are timed. For Tarry, the
 whole call is timed: reading the text, training, validating, saving, and measuring the model's speed.
@@ -103,10 +106,10 @@ def train_tarry(path, text, seed):
     return seconds, validation_loss(lambda ids: model(ids).logits, text)
 
 
-def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12, batch_size=8, **shape):
+def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12, batch_size=8, device="cpu", **shape):
     """Returns the seconds of each method's training step in each round, at capacity 0.5. The methods take turns."""
     settings = StepSettings(batch_size=batch_size)
-    models = [tarry.build(method, size=size, vocab_size=257, **shape) for method in methods]
+    models = [tarry.build(method, size=size, vocab_size=257, **shape).to(device) for method in methods]
     optimizers, seconds = [Optimizer(model, settings, pretrained=False) for model in models], []
     windows = text.unfold(0, models[0].config.shape.context + 1, 1)
     for step in range(1 + rounds):
@@ -115,6 +118,7 @@ def step_times(text, size, methods=("dense", "mod", "sdt"), rounds=12, batch_siz
             accumulate_gradients(model, rows, next_token_loss, settings)
             optimizer.clip()
             optimizer.step(step)
+            torch.get_device_module(device).synchronize()
             timestamps.append(time.perf_counter())
         seconds.append(torch.tensor(timestamps, dtype=torch.float64).diff().tolist())
     timed_rounds = seconds[1:]  # the first round is a warm-up
@@ -139,22 +143,31 @@ def product_speedups(text, rounds=8):
     return {name: statistics.median(map(truediv, seconds["default"][1:], times[1:])) for name, times in seconds.items()}
 
 
+def print_step_times(text, sizes, device):
+    for size in sizes:
+        seconds = step_times(text, size, device=device)
+        ratios = {name: statistics.median(map(truediv, times, seconds["dense"])) for name, times in seconds.items()}
+        cells = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
+        dense_seconds = statistics.median(seconds["dense"])
+        print(f"one step at size {size}, relative to dense's {dense_seconds:.2f} s: {cells}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--seeds", type=int, nargs="*", default=[0])
+    parser.add_argument("--sizes", nargs="+", default=["tiny", "small"])
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     text = torch.tensor(list(arguments.data.read_bytes()))
+    print_step_times(text, arguments.sizes, arguments.device)
+    if arguments.device != "cpu":
+        return
 
     with torch.no_grad():  # importing and compiling happen once, whatever is trained
         tarry.build(vocab_size=2).eval()(torch.zeros(1, 1, dtype=torch.long))
     speedups = [f"precision={name} {ratio:.2f}" for name, ratio in product_speedups(text).items() if name != "default"]
     print(f"speed of a step at size small, over PyTorch's default float32 products: {', '.join(speedups)}", flush=True)
-    for size in ("tiny", "small"):
-        seconds = step_times(text, size)
-        ratios = {name: statistics.median(map(truediv, times, seconds["dense"])) for name, times in seconds.items()}
-        cells = [f"{name} {ratio:.2f}" for name, ratio in ratios.items()]
-        print(f"one step at size {size}, relative to dense: {', '.join(cells)}", flush=True)
     for seed in arguments.seeds:
         tarry_seconds, tarry_loss = train_tarry(arguments.data, text, seed)
         gpt2_seconds, gpt2_loss = train_gpt2(text, seed)

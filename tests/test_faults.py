@@ -99,7 +99,7 @@ def test_a_kill_while_one_model_replaces_another_never_mixes_them(tmp_path):
     with pytest.raises(tarry.TarryError, match=r"was cut off; to finish it, take \.partial off"):
         tarry.load(between)
     (between / "config.json.partial").replace(between / "config.json")
-    assert [tarry.load(folder).fingerprint() for folder in (before, between, after)] == [
+    assert [tarry.load(folder, device="cpu").fingerprint() for folder in (before, between, after)] == [
         model.fingerprint() for model in (old, new, new)
     ]
 

@@ -67,7 +67,7 @@ def test_json_in_any_layout(tmp_path, content, block, monkeypatch):
         ('[\n{"text": "a"},\n\n{"title": "b"}]', "line 4: no field 'text'"),
         ('[\n{"text": "a"},\n7]', "line 3: not a JSON object"),
         ('[\n{"text": "a", "text": "b"}]', "line 2: .*twice"),
-        ("[" * 5000, "line 1: .*nests"),
+        pytest.param("[" * 500_000, "line 1: .*nests", id="deeper than any Python recurses"),
     ],
 )
 def test_a_broken_array_gets_its_line(tmp_path, content, cause):

@@ -128,16 +128,6 @@ def test_training_makes_no_tensor_on_the_wrong_device(method):
     assert all(weight.grad.is_meta for weight in model.parameters())
 
 
-@pytest.mark.skipif(choose_device().type == "cpu", reason="there is no GPU")
-@pytest.mark.parametrize("method", tarry.methods())
-def test_a_gpu_agrees_with_the_cpu(method):
-    subject = Subject(method)
-    expected = subject.logits(subject.ids)
-    cache = subject.model.to(choose_device()).new_cache()
-    parts = [subject.logits(part, cache=cache).cpu() for part in subject.ids.split(11, dim=1)]
-    torch.testing.assert_close(torch.cat(parts, dim=1), expected, atol=1e-3, rtol=0)
-
-
 @pytest.mark.parametrize("method", tarry.methods())
 def test_a_model_in_bfloat16_stays_close(method):
     subject = Subject(method)

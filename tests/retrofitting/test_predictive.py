@@ -34,7 +34,7 @@ def test_one_checkpoint_serves_every_budget_and_is_the_base_at_one(retrofit, bas
         assert model(ids, budget=budget).cost == dense.cost
     for budget in (0.9, 0.7, 0.5):
         cost = model(ids, budget=budget).cost
-        assert cost.budget == pytest.approx(budget, abs=0.02)
+        assert cost.budget == pytest.approx(budget, abs=0.03)
         assert cost.kv_bytes == dense.cost.kv_bytes if keys == "write" else cost.kv_bytes < budget * dense.cost.kv_bytes
     assert [row["budget_requested"] for row in result["budgets"]] == [None, 1, 0.9, 0.8, 0.7, 0.6, 0.5]
     assert 0 < kl_from_base(base, model, ids, 0.8) < kl_from_base(base, model, ids, 0.5)

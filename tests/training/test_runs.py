@@ -214,7 +214,7 @@ def test_fine_tuning_starts_from_every_pretrained_weight(corpus, tmp_path, metho
         (tmp_path / "base" / name).write_bytes(content)
     settings = {"steps": 2, "sequence_length": 16, "learning_rate": 1e-5, "validation_tokens": 64}
     tarry.train(method, data=corpus, out=tmp_path / "run", start_from=tmp_path / "base", **settings)
-    base, tuned = tarry.load(tmp_path / "base"), tarry.load(tmp_path / "run")
+    base, tuned = (tarry.load(tmp_path / name, device="cpu") for name in ("base", "run"))
     assert tuned.config.method == (method or "dense")
     for name, weight in base.state_dict().items():
         torch.testing.assert_close(tuned.state_dict()[name], weight, atol=1e-4, rtol=0)
@@ -226,7 +226,7 @@ def test_fine_tuning_keeps_the_method_and_its_routers_but_not_a_new_shape(corpus
     with pytest.raises(tarry.TarryError, match="width is fixed"):
         tarry.train(out=tmp_path, width=64, **arguments)
     tarry.train(out=tmp_path, capacity=0.25, **arguments)
-    before, after = (model.depth.routes["3"].prior.up.weight for model in (trained, tarry.load(tmp_path)))
+    before, after = (model.depth.routes["3"].prior.up.weight for model in (trained, tarry.load(tmp_path, device="cpu")))
     torch.testing.assert_close(after, before, atol=2e-3, rtol=0)
 
 
