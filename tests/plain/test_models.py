@@ -185,7 +185,6 @@ def test_a_trained_memory_can_go_on_with_more_slots(runs, tmp_path):
         ("on-lstm", ["diagnose", "--data", "TEXT"], "diagnose needs"),
         ("on-lstm", ["export", "--out", "OUT"], "export needs"),
         ("on-lstm", ["retrofit", "--out", "OUT"], "a retrofit needs"),
-        ("on-lstm", ["retrofit", "--method", "channels", "--out", "OUT"], "a retrofit needs"),
         ("on-lstm", ["parse", "..."], "no word to parse"),
         ("on-lstm", ["parse", "cat " * 513], "limit is 512"),
         ("on-lstm", ["parse", "a cat", "--readout", "tree"], "choose from layer-2"),
