@@ -11,6 +11,7 @@ from experiment import CORES, interval, print_table, run_experiment
 import tarry
 from tarry.evaluation.scoring import score_rows
 from tarry.model.depth.sdt import SdtPair, SubjectiveDepth
+from tarry.model.depth.stt import SttLayer, SubjectiveTimescale
 
 BASE, BUDGET = "HuggingFaceTB/SmolLM2-135M", 0.8
 LENGTH, TOKENS = 512, 16_384
@@ -19,10 +20,11 @@ CANDIDATES = {
     "STT": {"method": "stt"},
     "MoD": {"method": "mod"},
     "SDT, shuffled": {"method": "shuffled-sdt"},
+    "STT, shuffled": {"method": "shuffled-stt"},
 }
 
 
-class ShuffledPair(SdtPair):
+class Shuffled:
     """Noise takes the score's place in every selection. The gate still scales the selected tokens' updates."""
 
     def select_top_k(self, score, layout, ctx):
@@ -32,12 +34,28 @@ class ShuffledPair(SdtPair):
         return super().select_by_threshold(ctx.uniform(layout, (ctx.site, "shuffle")), layout, ctx)
 
 
+class ShuffledPair(Shuffled, SdtPair):
+    pass
+
+
+class ShuffledSttLayer(Shuffled, SttLayer):
+    pass
+
+
 @tarry.register
 class ShuffledSdt(SubjectiveDepth):
     """SDT with a random choice of tokens."""
 
     name = "shuffled-sdt"
     layer_type = ShuffledPair
+
+
+@tarry.register
+class ShuffledStt(SubjectiveTimescale):
+    """STT with a random choice of tokens."""
+
+    name = "shuffled-stt"
+    layer_type = ShuffledSttLayer
 
 
 def measure(run):
@@ -61,7 +79,6 @@ def measure(run):
 
 
 def report(results):
-    baselines = ("MoD", "SDT, shuffled")
     print_table(
         [
             "router",
@@ -69,7 +86,8 @@ def report(results):
             "realised budget",
             "perplexity ÷ base",
             f"at a realised {BUDGET}",
-            *(f"minus {name}" for name in baselines),
+            "minus MoD",
+            "minus itself shuffled",
             "at the trained capacity",
             "the same by top-k, not causal",
         ],
@@ -80,7 +98,7 @@ def report(results):
                 f"{results.mean(name, 'budget'):.3f}",
                 f"{results.mean(name, 'ratio as requested'):.2f}",
                 results.interval(name, "ratio", 2),
-                *(results.difference(name, baseline, "ratio", 2) for baseline in baselines),
+                *(results.difference(name, baseline, "ratio", 2) for baseline in ("MoD", f"{name}, shuffled")),
                 *(f"{results.mean(name, metric):.2f}" for metric in ("ratio as trained", "top-k ratio")),
             ]
             for name in results
