@@ -1,6 +1,6 @@
 """Benchmarks the looped methods, at sizes small enough for two CPU cores.
 
-    python benchmarks/looping.py flops adaptive logic --train prose.jsonl --test wikitext2-test.txt --out runs/x
+    python benchmarks/looping.py flops adaptive --train prose.jsonl --test wikitext2-test.txt --out runs/x
 
 `adaptive` times decoding, and needs an idle machine.
 """
@@ -62,19 +62,5 @@ def adaptive(arguments):
         )
 
 
-def logic(arguments):
-    """Trains on formulas with up to 6 operators, and tests on up to 12."""
-    run, levels = NARROW | {"steps": 1200, "batch_size": 32, "layers": 4}, (2, 4, 6, 7, 8, 10, 12)
-    experts = {"experts": 4, "attention_experts": 4}
-    print_header("accuracy by operators", *map(str, levels), "budget")
-    for method, settings in {"dense": {}, "universal": {"layers": 1, "repeats": 4}, "sut": experts}.items():
-        model = train_and_load(arguments, f"logic-{method}", method, "task:logic", **run | settings)
-        for budget in (None, 0.7) if method == "sut" else (None,):
-            score = tarry.evaluate(model, "task:logic,examples=500", budget=budget)
-            cells = (f"{100 * score.levels[level - 1]['accuracy']:.0f}" for level in levels)
-            print_row(f"`{method}`", *cells, f"{score.budget_realised:.2f}")
-    print_row("majority baseline", *(f"{100 * score.levels[level - 1]['majority']:.0f}" for level in levels), "")
-
-
 if __name__ == "__main__":
-    run_experiments(__doc__, flops, adaptive, logic)
+    run_experiments(__doc__, flops, adaptive)
