@@ -53,7 +53,6 @@ class Description(NamedTuple):
         return self.quantized or ("bfloat16" if is_large else None)
 
 
-@with_standard_defaults
 def load(
     source: str | Path,
     *,
@@ -67,12 +66,31 @@ def load(
     GPU that has it, and to float32 elsewhere. `settings` replace saved ones, such as a loop's `repeats`, if the
     tensors still fit. An adapter is merged into its base's weights.
     """
+    return _load(source, None, weights=weights, device=device, settings=settings)
+
+
+def load_decoder(source: str | Path, purpose: str, **options: Any) -> Model:
+    """`purpose` is what needs a decoder, for the error if this is none."""
+    return cast(Model, _load(source, purpose, **options))
+
+
+@with_standard_defaults
+def _load(
+    source: str | Path,
+    decoder_purpose: str | None,
+    *,
+    weights: str | None = None,
+    device: str | torch.device = "auto",
+    settings: Mapping[str, Any] | None = None,
+) -> AnyModel:
     device = choose_device(device)
     if weights and weights not in FORMATS:
         raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join(FORMATS)}")
 
     stored = describe_source(source)
     if not isinstance(stored.config, ModelConfig):
+        if decoder_purpose:
+            raise needs_decoder(stored.config.method, decoder_purpose)
         return _load_plain(stored, weights, settings).to(device)
     weight_format = FORMATS[weights or stored.quantized or default_weights(device)]
     model = new_model(stored.config.changed(settings or {}))
@@ -97,13 +115,6 @@ def load(
         method = model.config.method
         logger.warning("%s is faster only in int8 on a CPU; here, budget 1 is both faster and better", method)
     return model.eval()
-
-
-def load_decoder(source: str | Path, purpose: str, **options: Any) -> Model:
-    """`purpose` is what needs a decoder, for the error if this is none."""
-    if not isinstance(config := describe_source(source).config, ModelConfig):
-        raise needs_decoder(config.method, purpose)
-    return cast(Model, load(source, **options))
 
 
 def _load_plain(stored: Description, weights: str | None, settings: Mapping[str, Any] | None) -> AnyModel:
