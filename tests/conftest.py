@@ -1,5 +1,6 @@
 import os
 import random
+from pydoc_data.topics import topics
 
 import hypothesis
 import pytest
@@ -26,6 +27,14 @@ def corpus(tmp_path_factory):
     parts = (["The cat", "A dog", "Zoë", "The café"], ["sees", "likes", "avoids"], ["rain", "the moon", "日本", "tea"])
     path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
     path.write_text("".join(" ".join(map(choose, parts)) + choose([". ", ".\n"]) for _ in range(1500)), "utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def prose(tmp_path_factory):
+    """Real text. On the small grammar a model is so confident that small errors do not change its predictions."""
+    path = tmp_path_factory.mktemp("prose") / "prose.txt"
+    path.write_text(" ".join(topics["specialnames"].split()), "utf-8")
     return path
 
 

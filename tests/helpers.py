@@ -7,6 +7,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -14,6 +15,7 @@ from tokenizers import decoders, models, normalizers, processors
 
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
+from tarry.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 SMALL_RUN = {"width": 32, "ffn_width": 64, "context": 32, "steps": 8, "validation_tokens": 1024, "device": "cpu"}
@@ -45,6 +47,18 @@ CHATML = (
 
 class CrashError(BaseException):
     """Stands for a kill: nothing catches it."""
+
+
+def crash_at_step(monkeypatch, step, *arguments, **settings):
+    def crashing(self, current_step, real=Trainer._step):
+        if current_step == step:
+            raise CrashError
+        return real(self, current_step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_step", crashing)
+        with pytest.raises(CrashError):
+            tarry.train(*arguments, **settings)
 
 
 def as_flags(settings):

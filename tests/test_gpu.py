@@ -5,18 +5,16 @@ import math
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pydoc_data.topics import topics
 
 import pytest
 import torch
-from helpers import SMALL_RUN, CrashError, as_flags, chat, serving, torchrun
+from helpers import SMALL_RUN, as_flags, chat, crash_at_step, serving, torchrun
 
 import tarry
 from tarry.devices import choose_device
 from tarry.model.registry import PLAIN
 from tarry.testing import Subject
 from tarry.training.folder import RunFolder
-from tarry.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -40,13 +38,6 @@ def assert_scores_as_on_the_cpu(folder, data):
     assert next(models[-1].parameters()).device == choose_device()
     expected, exact, default = (tarry.evaluate(model, data, max_tokens=1024).loss for model in models)
     assert (exact, default) == (pytest.approx(expected, abs=0.01), pytest.approx(expected, abs=0.05))
-
-
-@pytest.fixture(scope="module")
-def prose(tmp_path_factory):
-    path = tmp_path_factory.mktemp("prose") / "prose.txt"
-    path.write_text(" ".join(topics["specialnames"].split()), "utf-8")
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -96,18 +87,9 @@ def test_a_retrofit_runs_on_either_device(method, base, prose, tmp_path):
 
 @pytest.mark.parametrize("method", ["stt", "eve"])
 def test_a_resumed_run_follows_the_whole_one(method, corpus, tmp_path, monkeypatch):
-    settings, step = RUN | {"data": corpus, "checkpoint_every": 4}, Trainer._step
-
-    def crash(self, number):
-        if number == 10:
-            raise CrashError
-        return step(self, number)
-
+    settings = RUN | {"data": corpus, "checkpoint_every": 4}
     tarry.train(method, out=tmp_path / "whole", **settings)
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_step", crash)
-        with pytest.raises(CrashError):
-            tarry.train(method, out=tmp_path / "resumed", **settings)
+    crash_at_step(monkeypatch, 10, method, out=tmp_path / "resumed", **settings)
     tarry.train(method, out=tmp_path / "resumed", **settings)
     assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / "whole"), abs=0.01)
 

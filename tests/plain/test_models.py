@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 import torch
-from helpers import CrashError, as_flags, torchrun
+from helpers import as_flags, crash_at_step, torchrun
 
 import tarry
 from tarry import TarryError
@@ -16,7 +16,6 @@ from tarry.checkpoint.networks import NETWORKS
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.model.plain.network import Inputs
 from tarry.model.registry import PLAIN
-from tarry.training.trainer import Trainer
 
 RUN = {"width": 16, "steps": 6, "batch_size": 8, "validation_tokens": 128, "checkpoint_every": 2, "device": "cpu"}
 LEFT_TO_RIGHT = ["lstm", "on-lstm", "som", "som with trees", "avo", "trufl"]
@@ -81,17 +80,7 @@ def test_an_encoder_ignores_padding(method):
 
 @pytest.mark.parametrize("method", PLAIN)
 def test_a_resumed_run_is_identical_and_reloads(method, runs, treebank, tmp_path, monkeypatch):
-    step = Trainer._step
-
-    def crash(self, number):
-        if number == 4:
-            raise CrashError
-        return step(self, number)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_step", crash)
-        with pytest.raises(CrashError):
-            tarry.train(method, out=tmp_path / "run", **options(method, treebank))
+    crash_at_step(monkeypatch, 4, method, out=tmp_path / "run", **options(method, treebank))
     assert tarry.load(tmp_path / "run").config.method == method
     result = tarry.train(method, out=tmp_path / "run", **options(method, treebank))
     assert (tmp_path / "run/model.safetensors").read_bytes() == (runs(method) / "model.safetensors").read_bytes()

@@ -1,17 +1,7 @@
-from pydoc_data.topics import topics
-
 import pytest
 from helpers import SMALL_RUN
 
 import tarry
-
-
-@pytest.fixture(scope="session")
-def prose(tmp_path_factory):
-    """Real text. On the small grammar a model is so confident that small errors do not change its predictions."""
-    path = tmp_path_factory.mktemp("prose") / "prose.txt"
-    path.write_text(" ".join(topics["specialnames"].split()), "utf-8")
-    return path
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ import torch
 import transformers
 from helpers import (
     NEWER_FAMILIES,
-    CrashError,
     as_flags,
     contents,
+    crash_at_step,
     save_instruct_model,
     tiny_transformers_model,
     torchrun,
@@ -19,7 +19,6 @@ from torch.testing import assert_close
 
 import tarry
 import tarry.hf
-from tarry.training.trainer import Trainer
 
 IDS = torch.randint(256, (2, 20), generator=torch.Generator().manual_seed(0))
 RUN = {"lora": True, "steps": 12, "learning_rate": 0.01, "validation_tokens": 256, "device": "cpu"}
@@ -64,17 +63,8 @@ def test_a_budgeted_model_keeps_its_budgets(instruct, chats, method, tmp_path, c
 
 
 def test_an_interrupted_run_resumes_to_the_same_adapter(instruct, chats, tmp_path, monkeypatch):
-    settings, step = {"start_from": instruct, "data": chats, "checkpoint_every": 4, **RUN}, Trainer._step
-
-    def crash(self, number):
-        if number == 7:
-            raise CrashError
-        return step(self, number)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_step", crash)
-        with pytest.raises(CrashError):
-            tarry.train(out=tmp_path / "resumed", **settings)
+    settings = {"start_from": instruct, "data": chats, "checkpoint_every": 4, **RUN}
+    crash_at_step(monkeypatch, 7, out=tmp_path / "resumed", **settings)
     for name in ("resumed", "whole"):
         tarry.train(out=tmp_path / name, **settings)
     assert (

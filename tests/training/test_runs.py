@@ -10,12 +10,19 @@ import time
 import pytest
 import torch
 from filelock import FileLock
-from helpers import SMALL_RUN, CrashError, as_flags, contents, sentencepiece_like, tiny_transformers_model
+from helpers import (
+    SMALL_RUN,
+    CrashError,
+    as_flags,
+    contents,
+    crash_at_step,
+    sentencepiece_like,
+    tiny_transformers_model,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tarry
 from tarry.training import folder as run_folder
-from tarry.training.trainer import Trainer
 
 # β changes, gradients are accumulated and the data wraps around, so that resuming must restore every kind of state.
 RESUMABLE = SMALL_RUN | {"steps": 12, "accumulation": 2, "beta_warmup": 2, "checkpoint_every": 4, "log_every": 1}
@@ -30,18 +37,6 @@ def assert_same_run(folder, reference):
     assert (folder / "model.safetensors").read_bytes() == (reference / "model.safetensors").read_bytes()
     assert metrics(folder) == metrics(reference)
     assert sorted(contents(folder)) == sorted(contents(reference))
-
-
-def crash_at_step(monkeypatch, step, *arguments, **settings):
-    def crashing(self, current_step, real=Trainer._step):
-        if current_step == step:
-            raise CrashError
-        return real(self, current_step)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_step", crashing)
-        with pytest.raises(CrashError):
-            tarry.train(*arguments, **settings)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
