@@ -14,6 +14,7 @@ from tarry import TarryError
 from tarry.checkpoint.model import untrained
 from tarry.checkpoint.networks import NETWORKS
 from tarry.data.tokenizing import byte_tokenizer
+from tarry.model.core.trace import Cost
 from tarry.model.plain.network import Inputs
 from tarry.model.registry import PLAIN
 
@@ -70,6 +71,15 @@ def test_logits_depend_only_on_earlier_real_tokens_however_they_are_fed(name):
     torch.testing.assert_close(model(padded, mask).logits[mask], expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("logits", ["all", "last", "none"])
+@torch.no_grad()
+def test_each_row_costs_what_it_does_alone(logits):
+    model, ids, lengths = left_to_right("lstm"), torch.randint(20, (3, 5)), [5, 0, 3]
+    output = model(ids, torch.arange(5) < torch.tensor(lengths)[:, None], logits=logits)
+    assert output.row_costs[::2] == [model(ids[:1, :length], logits=logits).cost for length in lengths[::2]]
+    assert sum(output.row_costs, Cost()) == output.cost
+
+
 @pytest.mark.parametrize("method", ["udgn", "ordered-memory"])
 @torch.no_grad()
 def test_an_encoder_ignores_padding(method):
@@ -104,6 +114,7 @@ def test_generation_carries_the_state_and_a_prompt_continues_as_it_does_alone(me
     generation = tarry.stream(model, prompts, **sampling)
     list(generation)
     assert generation.texts == [tarry.generate(model, prompt, **sampling) for prompt in prompts]
+    assert generation.cost.budget == 1
     greedy = tarry.stream(model, "The", max_new_tokens=20, temperature=0)
     list(greedy)
     prompt, new = model.tokenizer.encode("The"), greedy.token_ids[0]

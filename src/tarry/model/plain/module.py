@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.kernels.formulas import uniform_hash
-from tarry.model.core.cache import Rows, row_numbers
+from tarry.model.core.cache import Rows, Site, row_numbers
 from tarry.model.core.part import ParameterGroup
-from tarry.model.core.trace import AuxLoss, Cost, Measure, Trace
+from tarry.model.core.trace import AuxLoss, Cost, CostEntry, Measure, Trace
 from tarry.model.core.weights import FORMATS
 from tarry.model.output import LogitsMode, Output, check_logits_mode
 from tarry.model.padding import checked_inputs, for_each_row, listed
@@ -112,10 +112,10 @@ class PlainModule(nn.Module):
         elif logits == "last":
             last = self.network.logits(hidden[tokens.is_last], keys[tokens.is_last])
             scores = last.new_zeros(rows, last.shape[1]).index_copy(0, tokens.row[tokens.is_last], last)[:, None]
-            scored = len(last)
+            scored = rows  # As in a decoder, a row of padding counts too.
         cache.state = start + tokens.lengths, *state
-        cost = self._cost(tokens) + self.head_cost(scored)
-        trace = Trace(tokens.shape)
+        trace, cost = self._trace_and_cost(tokens)
+        cost += self.head_cost(scored)
         trace.uses_seed = self.loss_kind == "bound"  # Only a model with latents samples.
         return Output(scores, tokens.unpack(hidden), trace, "pytorch", cost, tokens.lengths, logits == "last")
 
@@ -127,10 +127,11 @@ class PlainModule(nn.Module):
         targets = tokens.pack(targets.to(self.device))
         left_lengths = None if left_lengths is None else tokens.pack(left_lengths.to(self.device))
         losses = self.network.losses(tokens, Targets(targets >= 0, targets[targets >= 0], left_lengths))
-        trace, present = Trace(tokens.shape), torch.ones(len(ids), device=self.device)
+        trace, cost = self._trace_and_cost(tokens)
+        present = torch.ones(len(ids), device=self.device)
         for name, (weight, value) in losses.auxiliary.items():
             trace.aux_losses.append(AuxLoss(name, weight, value.expand(len(ids)), present))
-        return losses.tokens, Output(None, torch.empty(*tokens.shape, 0), trace, "pytorch", self._cost(tokens))
+        return losses.tokens, Output(None, torch.empty(*tokens.shape, 0), trace, "pytorch", cost)
 
     @contextmanager
     def mode(self, training: bool) -> Iterator[None]:
@@ -190,9 +191,11 @@ class PlainModule(nn.Module):
     def after_step(self, done: int, total: int, measures: Iterable[Measure] = ()) -> None:
         """No network has a schedule."""
 
-    def _cost(self, tokens: Packed) -> Cost:
-        macs = len(tokens.ids) * self._macs_per_token
-        return Cost(len(tokens.ids), block_macs=macs, full_macs=macs)
+    def _trace_and_cost(self, tokens: Packed) -> tuple[Trace, Cost]:
+        """The trace has the network's multiply-adds, as one layer's. The cost is the fixed part, without the head."""
+        trace = Trace(tokens.shape)
+        trace.costs.append(CostEntry(Site(0), "block_macs", tokens.origin, self._macs_per_token, None))
+        return trace, Cost(len(tokens.ids), full_macs=len(tokens.ids) * self._macs_per_token)
 
     def _checked(self, cache: RecurrentCache | None, rows: int) -> RecurrentCache:
         cache = RecurrentCache(self.network) if cache is None else cache
