@@ -56,8 +56,6 @@ def report(arguments, title, model, softmax_layers=""):
 
 def make_hybrid(arguments, name, **settings):
     run = {"data": arguments.train, "out": arguments.out / name, "device": "cpu", "validate_every": 0}
-    if settings.get("selection", "even") != "even":
-        settings |= {"swap_steps": 0, "recall_share": 0}
     softmax_layers = tarry.retrofit(arguments.pretrained, "hybrid", progress=True, **run | settings)["kept_layers"]
     report(arguments, name, tarry.load(run["out"], device="cpu"), ", ".join(map(str, softmax_layers)))
 
