@@ -101,13 +101,25 @@ def test_both_scores_find_the_only_layer_whose_attention_matters(teacher, rows):
         teacher.blocks[layer].mixer.output.weight.zero_()
     linear = transferred(teacher, rows)
     before = linear.fingerprint()
-    swaps = hybrid.untrained_swap_scores(KLScorer(teacher, rows), linear, lambda *_: None)
-    assert swaps[2] == pytest.approx(0, abs=1e-6)
-    assert swaps[[0, 1, 3]].tolist() == pytest.approx([-KLScorer(teacher, rows)(linear.block_list()).item()] * 3)
-    estimates = hybrid.sensitivity_scores(teacher, linear, rows, 0)
-    assert estimates[[0, 1, 3]].max() < 1e-9
-    assert -swaps[0] / 3 < estimates[2] < -swaps[0] * 3
+    scorer = KLScorer(teacher, rows)
+    whole = scorer(linear.block_list()).item()
+    assert whole > 1e-4
+    restored = hybrid.swap_divergences(scorer, linear, teacher, lambda *_: None)
+    assert restored.tolist() == pytest.approx([whole, whole, 0, whole], abs=1e-6)
+    replaced = hybrid.swap_divergences(scorer, teacher, linear, lambda *_: None)
+    assert replaced.tolist() == pytest.approx([0, 0, whole, 0], abs=1e-6)
     assert linear.fingerprint() == before
+
+
+@pytest.mark.parametrize("selector", [{"selection": "sensitivity"}, {"swap_steps": 0}, {"swap_steps": 1}])
+def test_each_selector_keeps_the_only_attention_that_matters(base, prose, tmp_path, selector):
+    teacher = tarry.load(base, device="cpu").requires_grad_(False)
+    for layer in (0, 1, 3):
+        teacher.blocks[layer].mixer.output.weight.zero_()
+    teacher.save(tmp_path / "teacher")
+    settings = QUICK | selector | {"keep": 1, "steps": 0, "align_steps": 0, "validation_tokens": 256, "device": "cpu"}
+    result = tarry.retrofit(tmp_path / "teacher", "hybrid", data=prose, out=tmp_path / "hybrid", **settings)
+    assert result["kept_layers"] == [2]
 
 
 def test_a_row_quotes_its_earlier_spans_latest_first():

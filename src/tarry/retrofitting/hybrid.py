@@ -16,7 +16,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
+from typing import Any, ClassVar, Literal, Self, cast
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
@@ -30,7 +30,6 @@ from tarry.data.rows import Batch
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Block
-from tarry.model.core.context import ForwardContext
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import Cost
 from tarry.model.mixers.deltanet import DeltaSettings, GatedDeltaNet
@@ -42,7 +41,6 @@ from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, plain_conte
 from tarry.retrofitting.recall import OnQuotations, with_quotations
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
-from tarry.retrofitting.sensitivity import Sensitivity, measure_sensitivities
 from tarry.retrofitting.settings import DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
@@ -62,7 +60,7 @@ class HybridSettings(Settings):
     keep: NonNegativeInt | None = None
     """The number of layers that keep softmax attention; by default a quarter of them."""
     selection: Literal["kl", "sensitivity", "even"] = "kl"
-    """How they are chosen: by KL with one layer restored, by estimated KL with one replaced, or evenly spaced."""
+    """How they are chosen: by KL with one layer restored, by KL with one replaced, or evenly spaced."""
     swap_steps: NonNegativeInt = 0
     """Distillation steps for each restored layer, before its KL divergence is measured; 8 if selection is kl."""
     recall_share: float = Field(default=0.0, ge=0, le=0.5)
@@ -128,10 +126,9 @@ class HybridRecipe(Recipe):
         hybrid = self._hybrid
         step_tokens = settings.batch_size * settings.row_length(model.config.shape.context, DEFAULT_SEQUENCE_LENGTH)
         alignment = 0 if self._aligned_fingerprint else 1.2 * settings.fit_tokens + 2 * hybrid.align_steps * step_tokens
-        if not self._keep:
+        if not self._keep or hybrid.selection == "even":
             return alignment
-        swaps = self._layers * (0.7 * settings.calibration_tokens + 3.3 * hybrid.swap_steps * step_tokens)
-        return alignment + {"kl": swaps, "sensitivity": 4 * settings.calibration_tokens, "even": 0}[hybrid.selection]
+        return alignment + self._layers * (0.7 * settings.calibration_tokens + 3.3 * hybrid.swap_steps * step_tokens)
 
     def fit(self, model: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
         if self._aligned_fingerprint is None:
@@ -167,8 +164,6 @@ class HybridRecipe(Recipe):
     ) -> Tensor:
         """Returns a score for each layer. The higher it is, the more the layer needs softmax attention."""
         rows = with_quotations(Batch.of(corpus.calibration).ids, self._hybrid.recall_share)
-        if self._hybrid.selection == "sensitivity":
-            return sensitivity_scores(self._teacher, all_linear, rows, settings.seed)
         scorer = KLScorer(self._teacher, rows)
         distillation = OnQuotations(TuningLoss(training_forward, self._teacher), self._hybrid.recall_share)
         swap_settings = settings.model_copy(update={"steps": self._hybrid.swap_steps})
@@ -179,8 +174,10 @@ class HybridRecipe(Recipe):
             return {"score": -scorer(student.block_list())}
 
         with progress_bar("scoring layers", self._layers, show=progress) as advance:
+            if self._hybrid.selection == "sensitivity":
+                return swap_divergences(scorer, self._teacher, all_linear, advance)
             if not self._hybrid.swap_steps:
-                return untrained_swap_scores(scorer, all_linear, advance)
+                return -swap_divergences(scorer, all_linear, self._teacher, advance)
             scores = []
             for layer in range(self._layers):
                 scores.append(folder.cached_stage(f"swap-{layer}", partial(trained_swap_score, layer))["score"])
@@ -327,39 +324,11 @@ class AlignmentLoss:
 
 
 @torch.no_grad()
-def untrained_swap_scores(scorer: KLScorer, all_linear: Model, advance: Advance) -> Tensor:
-    """Returns I(l) for each layer, with no distillation after the swap. The swaps share their earlier layers' work."""
-    student_blocks, tokens, scores = all_linear.block_list(), scorer.embedded_rows, []
-    for layer, teacher_block in enumerate(scorer.base.block_list()):
-        scores.append(-scorer([teacher_block, *student_blocks[layer + 1 :]], tokens))
-        tokens = run_unrouted([student_blocks[layer]], tokens)
+def swap_divergences(scorer: KLScorer, model: Model, donor: Model, advance: Advance) -> Tensor:
+    """Returns, for each layer, the KL divergence of `model` with that one block taken from `donor`, and no training."""
+    blocks, tokens, divergences = model.block_list(), scorer.embedded_rows, []
+    for layer, donor_block in enumerate(donor.block_list()):
+        divergences.append(scorer([donor_block, *blocks[layer + 1 :]], tokens))
+        tokens = run_unrouted([blocks[layer]], tokens)  # The swaps share their earlier layers' work.
         advance(layer + 1, "")
-    return torch.stack(scores)
-
-
-class _Sublayer(NamedTuple):
-    """A block's mixer or its feed-forward network, as a step for `measure_sensitivities`."""
-
-    layer: int
-    is_mixer: bool
-
-    def run_full(self, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tokens:
-        return block.mix(tokens, ctx) if self.is_mixer else block.feed_forward(tokens, ctx)
-
-
-@torch.no_grad()
-def sensitivity_scores(teacher: Model, all_linear: Model, rows: Tensor, seed: int) -> Tensor:
-    """Estimate, for each layer, the KL increase from making it alone linear. This score is ours, not the paper's.
-
-    It is a second-order estimate, so one backward pass serves all layers.
-    """
-    layers = range(teacher.config.shape.layers)
-    sublayers = [_Sublayer(layer, is_mixer) for layer in layers for is_mixer in (True, False)]
-    measured = measure_sensitivities(teacher, sublayers, rows, seed, lambda done, note: None)
-    (tokens,) = embedded(teacher, rows, rows.numel())
-    mask = tokens.layout.position > 0  # A row's first token is the attention sink, and is unlike the others.
-    scores = []
-    for layer, errors in enumerate(alignment_errors(teacher, all_linear, tokens)):
-        sensitivity = Sensitivity.of_step(measured, 2 * layer, teacher.device)
-        scores.append(sensitivity.kl_increase(errors[mask], mask).mean())
-    return torch.stack(scores)
+    return torch.stack(divergences)

@@ -17,32 +17,22 @@ with an average one.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tarry.model.core.block import Block
-from tarry.model.core.context import ForwardContext
 from tarry.model.core.losses import mean_head_loss
 from tarry.model.core.tokens import Tokens
 from tarry.model.decoder import Decoder
+from tarry.model.depth.predictive import SkippableStep
 from tarry.progress import Advance
 from tarry.retrofitting.layerwise import count_tokens, embedded, plain_context, run_unrouted
 
 TOKENS_PER_BACKWARD_PASS = 512  # This is small, because the pass keeps the activations of every layer.
 SAMPLED_DIRECTIONS = 1024  # the number of tokens from which c is estimated
 STORED_NAMES = ("strength", "directions", "witnesses")  # the fields of Sensitivity, as a run folder stores them
-
-
-class BlockStep(Protocol):
-    """A block's mixer, its feed-forward network, or the whole block. Sensitivity is measured at its output."""
-
-    @property
-    def layer(self) -> int: ...
-
-    def run_full(self, tokens: Tokens, ctx: ForwardContext, block: Block) -> Tokens: ...
 
 
 class Sensitivity(NamedTuple):
@@ -81,7 +71,7 @@ def sampled_token_loss(generator: torch.Generator, logits: Tensor, chunk: slice)
 
 
 def measure_sensitivities(
-    model: Decoder, steps: Sequence[BlockStep], rows: Tensor, seed: int, advance: Advance
+    model: Decoder, steps: Sequence[SkippableStep], rows: Tensor, seed: int, advance: Advance
 ) -> dict[str, Tensor]:
     """Measure every step's Sensitivity on rows [batch, time]. Returns the fields, each stacked over the steps.
 
@@ -108,7 +98,7 @@ def measure_sensitivities(
     return dict(zip(STORED_NAMES, fields, strict=True))
 
 
-def _forward(model: Decoder, steps: Sequence[BlockStep], tokens: Tokens) -> tuple[list[Tensor], Tensor]:
+def _forward(model: Decoder, steps: Sequence[SkippableStep], tokens: Tokens) -> tuple[list[Tensor], Tensor]:
     """Returns each step's output, set to require gradients, and the final hidden states."""
     blocks, next_layer, step_outputs = model.block_list(), 0, []
     recompute = tokens.layout.size > TOKENS_PER_BACKWARD_PASS  # A single row can exceed the limit.
