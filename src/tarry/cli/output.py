@@ -94,7 +94,7 @@ def print_bench(result: Record) -> None:
     for title, rows in (("Prefill", prefill_rows), (f"Decoding {result['new_tokens']} more tokens", decode_rows)):
         print(f"\n{title}")
         print_table(list(rows[0]), (list(cells.values()) for cells in rows))
-    print("\nrealised/ideal: the share of time saved, divided by the share of FLOPs saved; 1 is the ideal speed-up")
+    print("\nrealised/ideal: the share of time saved over that of FLOPs, or of weight bytes for channels; 1 is ideal")
 
 
 def _bench_cells(row: Record, phase: Record) -> dict[str, str]:

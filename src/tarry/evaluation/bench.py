@@ -26,7 +26,7 @@ from tarry.model.decoding import CallRecord
 from tarry.progress import progress_bar
 
 DEFAULT_CONTEXT, DEFAULT_NEW_TOKENS = 512, 64
-MIN_SAVING = 0.02  # The time saved is not divided by a share of FLOPs saved that is below this.
+MIN_SAVING = 0.02  # The time saved is not divided by a share of work saved that is below this.
 TEXT_READ = 1 << 18  # tokens from which the rows are taken, unless they need more
 
 
@@ -172,7 +172,7 @@ def _phase(
     work = attrgetter("weight_bytes" if total.skipped_halves else "flops")  # Channel routing saves only bytes.
     saved = [1 - work(cost) / work(dense) for cost, dense in zip(costs, dense_costs, strict=True)]
     shares = [measured / dense for measured, dense in zip(seconds, dense_seconds, strict=True)]
-    ratios = [(1 - share) / flops for share, flops in zip(shares, saved, strict=True) if flops >= MIN_SAVING]
+    ratios = [(1 - share) / ideal for share, ideal in zip(shares, saved, strict=True) if ideal >= MIN_SAVING]
     return {
         "path": _path(calls),
         "budget_realised": total.budget,
