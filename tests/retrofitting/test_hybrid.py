@@ -95,27 +95,31 @@ def test_convolutions_start_by_changing_nothing(teacher, rows):
     torch.testing.assert_close(convolving(rows).logits, plain(rows).logits, atol=1e-4, rtol=0)
 
 
-@torch.no_grad()
-def test_both_scores_find_the_only_layer_whose_attention_matters(teacher, rows):
+def keep_only_attention_of_layer_2(teacher):
     for layer in (0, 1, 3):
         teacher.blocks[layer].mixer.output.weight.zero_()
+
+
+@torch.no_grad()
+def test_both_scores_find_the_only_layer_whose_attention_matters(teacher, rows):
+    keep_only_attention_of_layer_2(teacher)
     linear = transferred(teacher, rows)
     before = linear.fingerprint()
     scorer = KLScorer(teacher, rows)
     whole = scorer(linear.block_list()).item()
     assert whole > 1e-4
     restored = hybrid.swap_divergences(scorer, linear, teacher, lambda *_: None)
-    assert restored.tolist() == pytest.approx([whole, whole, 0, whole], abs=1e-6)
+    assert restored[2] == pytest.approx(0, abs=1e-6)
+    assert restored[[0, 1, 3]].tolist() == pytest.approx([whole] * 3)
     replaced = hybrid.swap_divergences(scorer, teacher, linear, lambda *_: None)
-    assert replaced.tolist() == pytest.approx([0, 0, whole, 0], abs=1e-6)
+    assert (replaced[[0, 1, 3]] - scorer(teacher.block_list())).abs().max() < 1e-9
+    assert replaced[2].item() == pytest.approx(whole)
     assert linear.fingerprint() == before
 
 
 @pytest.mark.parametrize("selector", [{"selection": "sensitivity"}, {"swap_steps": 0}, {"swap_steps": 1}])
-def test_each_selector_keeps_the_only_attention_that_matters(base, prose, tmp_path, selector):
-    teacher = tarry.load(base, device="cpu").requires_grad_(False)
-    for layer in (0, 1, 3):
-        teacher.blocks[layer].mixer.output.weight.zero_()
+def test_each_selector_keeps_the_only_attention_that_matters(teacher, prose, tmp_path, selector):
+    keep_only_attention_of_layer_2(teacher)
     teacher.save(tmp_path / "teacher")
     settings = QUICK | selector | {"keep": 1, "steps": 0, "align_steps": 0, "validation_tokens": 256, "device": "cpu"}
     result = tarry.retrofit(tmp_path / "teacher", "hybrid", data=prose, out=tmp_path / "hybrid", **settings)

@@ -9,6 +9,7 @@ The student keeps softmax attention in K of the teacher's layers, and has Gated 
 3. Selection. Layer l scores  I(l) = -KL(teacher || the all-linear student with attention restored in layer l alone),
    after `swap_steps` of distillation. The K layers with the highest scores keep their attention. Short prose hardly
    needs attention, so by default the rows of this stage quote themselves (recall.py), which is ours.
+   So is the `sensitivity` score: KL(teacher || the teacher with layer l alone made linear), with no training.
 4. Distillation. The hybrid trains on KL(teacher || student). This is the tuning that all recipes share, in `job.py`.
 """
 
