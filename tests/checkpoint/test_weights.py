@@ -167,6 +167,34 @@ def test_a_hugging_face_checkpoint_loads_as_int8(tmp_path):
     assert (tarry.load(tmp_path, weights="int8", device="cpu")(ids).logits - reference(ids).logits).abs().mean() < 0.03
 
 
+@pytest.mark.parametrize(
+    ("stored", "loaded"), [("bfloat16", "bfloat16"), ("float16", "float32"), ("float32", "float32")]
+)
+@pytest.mark.parametrize("declared", [None, "bfloat16", "float32"])
+def test_auto_follows_the_stored_tensors_whatever_the_config_declares(tmp_path, stored, loaded, declared):
+    tiny_transformers_model("llama").to(getattr(torch, stored)).save_pretrained(tmp_path, max_shard_size="20KB")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": declared}))
+    assert tarry.load(tmp_path, weights="auto", device="cpu").weights == loaded
+
+
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "int8"])
+def test_auto_keeps_a_saved_models_format(tmp_path, weights):
+    stored_as(Subject("sdt"), weights, tmp_path / "wide").save(tmp_path / "saved")
+    assert tarry.load(tmp_path / "saved", weights="auto", device="cpu").weights == weights
+
+
+def test_auto_checks_memory_before_it_needs_the_weights(tmp_path, monkeypatch):
+    reference = tiny_transformers_model("llama")
+    reference.save_pretrained(tmp_path / "wide")
+    (tmp_path / "wide/model.safetensors").unlink()
+    reference.bfloat16().save_pretrained(tmp_path / "narrow")
+    monkeypatch.setattr("tarry.memory.capacity", lambda device: 3 * reference.num_parameters())
+    assert tarry.load(tmp_path / "narrow", weights="auto", device="cpu").weights == "bfloat16"
+    with pytest.raises(tarry.TarryError, match="in float32 needs"):
+        tarry.load(tmp_path / "wide", weights="auto", device="cpu")
+
+
 def test_bfloat16_matrices_still_take_gradients(tmp_path):
     subject = Subject("dense")
     models = subject.model, stored_as(subject, "bfloat16", tmp_path)

@@ -92,7 +92,7 @@ def test_methods(cli):
         ("eval RUN --data CORPUS --budget 0.1", "to 1"),
         ("eval RUN --data CORPUS --context 65", "2 to 64"),
         ("eval RUN --data CORPUS --max-tokens -1", "max_tokens"),
-        ("eval RUN --data CORPUS --weights int3", "choose from float32"),
+        ("eval RUN --data CORPUS --weights int3", "choose from auto, float32"),
         ("eval RUN --data empty.txt", "too short"),
         ("eval RUN", "--data"),
         ("eval ./gone --data CORPUS", "no folder ./gone"),

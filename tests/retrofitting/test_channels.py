@@ -275,13 +275,6 @@ def test_the_preview_can_change_at_loading_and_keeps_the_calibration(model, resu
     assert output.cost.weight_bytes > before.cost.weight_bytes
 
 
-def test_loading_where_it_cannot_be_faster_warns(result, caplog):
-    tarry.load(result["folder"], device="cpu")
-    assert not caplog.text
-    tarry.load(result["folder"], device="cpu", weights="float32")
-    assert "faster only in int8 on a CPU" in caplog.text
-
-
 def test_a_fitted_model_can_be_fitted_again_on_other_text(result, tmp_path):
     again = tarry.retrofit(result["folder"], "channels", out=tmp_path, sample_tokens=1024, budget=0.6, **SETTINGS)
     base, full, routed = (row["loss"] for row in again["budgets"][:3])

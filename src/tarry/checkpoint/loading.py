@@ -1,6 +1,7 @@
 """`tarry.load`. Nothing that it reads can run code."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from tarry.checkpoint.adapter import Adapter
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
-from tarry.checkpoint.tensors import MismatchError, distinct_state, fill
+from tarry.checkpoint.tensors import MismatchError, distinct_state, fill, open_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.devices import choose_device, prefers_bfloat16, with_standard_defaults
 from tarry.errors import TarryError
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 CONFIG_FILES = (format.CONFIG, adapter.CONFIG)
 MODEL_FILES = (format.CONFIG, *FILES, *adapter.FILES, "model*.safetensors", "model.safetensors.index.json")
+AS_STORED = "auto"
 THRESHOLDS_PREFIX = "depth.dial."  # Calibration fills these tensors.
 MAX_FLOAT32_WEIGHTS = 10**9  # A larger model whose weights are only read is held in bfloat16.
 
@@ -44,6 +46,7 @@ class Description(NamedTuple):
     quantized: str | None  # the format of the weights, if they are quantized
     base: str | Path  # where the whole weights are
     adapter: Adapter | None
+    dtype: Any = None  # as a transformers config declares it, which its weights need not follow
 
     @property
     def frozen_weights(self) -> str | None:
@@ -63,8 +66,9 @@ def load(
     """A run folder, a checkpoint folder, a LoRA adapter or a hub name (with any `@revision`), in eval mode.
 
     `weights` is float32, bfloat16 or int8. A model that was saved as int8 defaults to that; others to bfloat16 on a
-    GPU that has it, and to float32 elsewhere. `settings` replace saved ones, such as a loop's `repeats`, if the
-    tensors still fit. An adapter is merged into its base's weights.
+    GPU that has it, and to float32 elsewhere. `auto` also keeps a model that was saved as bfloat16 in that.
+    `settings` replace saved ones, such as a loop's `repeats`, if the tensors still fit. An adapter is merged into its
+    base's weights.
     """
     return _load(source, None, weights=weights, device=device, settings=settings)
 
@@ -84,41 +88,48 @@ def _load(
     settings: Mapping[str, Any] | None = None,
 ) -> AnyModel:
     device = choose_device(device)
-    if weights and weights not in FORMATS:
-        raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join(FORMATS)}")
+    if weights and weights not in (AS_STORED, *FORMATS):
+        raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join((AS_STORED, *FORMATS))}")
 
     stored = describe_source(source)
     if not isinstance(stored.config, ModelConfig):
         if decoder_purpose:
             raise needs_decoder(stored.config.method, decoder_purpose)
         return _load_plain(stored, weights, settings).to(device)
-    weight_format = FORMATS[weights or stored.quantized or default_weights(device)]
     model = new_model(stored.config.changed(settings or {}))
-    needed = weight_format.dtype.itemsize * sum(weight.numel() for weight in model.parameters())
-    check_memory(needed, device, f"{source} in {weight_format.name}", "choose narrower weights or a smaller model")
+
+    def fitting_format(is_bfloat16: bool) -> WeightFormat:
+        chosen = _choose_format(weights, stored, is_bfloat16, device)
+        needed = chosen.dtype.itemsize * sum(weight.numel() for weight in model.parameters())
+        check_memory(needed, device, f"{source} in {chosen.name}", "choose narrower weights or a smaller model")
+        return chosen
+
+    fitting_format(stored.dtype in (None, "bfloat16"))
 
     # The large download comes only after every check that does not need it.
     folder = locate(stored.base, MODEL_FILES, large=True)
     files = _WeightFiles(folder, stored, stored.config)
     if files.config != stored.config:
         model = new_model(files.config.changed(settings or {}))
+    weight_format = fitting_format(files.is_bfloat16())
     model.tokenizer = (stored.adapter and Tokenizer.read(stored.adapter.folder, folder)) or Tokenizer.read(folder)
     _allocate(model, weight_format, device)
     is_changed = model.config.calibrated_values() != files.config.calibrated_values()
     with _blaming_changes(settings if model.config != files.config else None):
         files.fill(distinct_state(model), keep_thresholds=not is_changed)
-    if (
-        model.depth.decides_per_channel
-        and (model.default_budget or 1) < 1
-        and (device.type != "cpu" or not weight_format.is_quantized)
-    ):
-        method = model.config.method
-        logger.warning("%s is faster only in int8 on a CPU; here, budget 1 is both faster and better", method)
     return model.eval()
 
 
+def _choose_format(weights: str | None, stored: Description, is_bfloat16: bool, device: torch.device) -> WeightFormat:
+    if weights and weights != AS_STORED:
+        return FORMATS[weights]
+    if weights and is_bfloat16 and device.type == "cpu" and not (stored.quantized or stored.adapter):
+        return FORMATS["bfloat16"]  # A GPU that has bfloat16 uses it by default.
+    return FORMATS[stored.quantized or default_weights(device)]
+
+
 def _load_plain(stored: Description, weights: str | None, settings: Mapping[str, Any] | None) -> AnyModel:
-    if weights not in (None, "float32") or stored.adapter:
+    if weights not in (None, AS_STORED, "float32") or stored.adapter:
         raise TarryError(f"{stored.config.method} runs only on its own float32 weights; narrower ones need a decoder")
     folder = locate(stored.base, MODEL_FILES, large=True)
     model, path = new_model(stored.config.changed(settings or {}), Tokenizer.read(folder)), _tarry_weights_file(folder)
@@ -164,6 +175,15 @@ class _WeightFiles:
         self._is_stored_tied = self.config.shape.tied
         if self._adapter:
             self.config = self.config.changed(self._adapter.shape_changes())
+
+    def is_bfloat16(self) -> bool:
+        """Judges by the largest tensor, since norms and thresholds may be stored in a wider type."""
+        sizes_and_types = []
+        for path in self._paths:
+            with open_tensors(path) as file:
+                tensors = [file.get_slice(stored) for stored in filter(self._names, file.keys())]
+                sizes_and_types += [(math.prod(tensor.get_shape()), tensor.get_dtype()) for tensor in tensors]
+        return max(sizes_and_types, default=(0, None))[1] == "BF16"
 
     def fill(self, targets: dict[str, Tensor], keep_thresholds: bool) -> None:
         thresholds = {name: targets.pop(name) for name in list(targets) if name.startswith(THRESHOLDS_PREFIX)}
@@ -249,6 +269,7 @@ def _describe_weights(source: str | Path, folder: Path, lora: Adapter | None) ->
     format.check_not_interrupted(folder)
     stored = read_json(path)
     if stored.get("model_type") != format.MODEL_TYPE:
-        return Description(huggingface.parse_config(stored, path), FAMILIES[stored["model_type"]], None, source, lora)
+        config, dtype = huggingface.parse_config(stored, path), stored.get("dtype") or stored.get("torch_dtype")
+        return Description(config, FAMILIES[stored["model_type"]], None, source, lora, dtype)
     quantized = next((name for name, x in FORMATS.items() if x.is_quantized and stored.get("weights") == name), None)
     return Description(format.parse_config(stored, path), None, quantized, source, lora)
