@@ -1,30 +1,45 @@
-"""Defaults that changed in version 2 of the run record. An older run resumes with the values that it started with."""
+"""The defaults that each version of the run record changed. An older run resumes with those that it started with."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tarry.checkpoint.format import RUN
+from tarry.errors import TarryError
 from tarry.settings import Settings
-from tarry.training.folder import RunFolder
+from tarry.training.folder import DEFAULTS_VERSION, RunFolder
 
 ROUTING = ("router_factor", "runs_first_token", "spared_layers")
 TUNING = ("steps", "learning_rate", "calibration_tokens")
-CHANGED: dict[str, dict[str, tuple[str, ...]]] = {  # by method, and then by section
-    "mod": {"mod": (*ROUTING, "update_weight"), "retrofit": TUNING},
-    **{name: {name: ROUTING, "retrofit": TUNING} for name in ("sdt", "stt", "stt-dynamic")},
-    "eve": {"eve": ("training_samples", "scoring_samples")},
-    "hybrid": {"hybrid": ("swap_steps", "recall_share")},
-    "early-exit": {"early-exit": ("probe_factor", "exit_learning_rate"), "retrofit": ("steps", "backbone")},
+# A run's identity records these settings. They are listed by the version that changed them, by method and by section.
+CHANGED: dict[int, dict[str, dict[str, tuple[str, ...]]]] = {
+    2: {
+        "mod": {"mod": (*ROUTING, "update_weight"), "retrofit": TUNING},
+        **{name: {name: ROUTING, "retrofit": TUNING} for name in ("sdt", "stt", "stt-dynamic")},
+        "eve": {"eve": ("training_samples", "scoring_samples")},
+        "hybrid": {"hybrid": ("swap_steps", "recall_share")},
+        "early-exit": {"early-exit": ("probe_factor", "exit_learning_rate"), "retrofit": ("steps", "backbone")},
+    },
+    3: {},
 }
+
+
+def defaults_version(out: Path) -> int:
+    """Returns the version of the defaults that the folder's run started with, or that a new run there would."""
+    folder = RunFolder(out.expanduser())
+    version = folder.record.get("defaults_version", 1) if folder.record else DEFAULTS_VERSION
+    if not isinstance(version, int) or version < 1:
+        raise TarryError(f"{folder.path / RUN} is damaged (at its defaults_version); restore it from a copy")
+    return version
 
 
 def earlier_defaults(out: Path, sections: Mapping[str, type[Settings]]) -> dict[str, dict[str, Any]]:
     """Returns, by section, the values that an older run in this folder has for the changed settings."""
-    record = RunFolder(out.expanduser()).record
-    identity = {} if "defaults_version" in record else record.get("identity", {})
+    identity = RunFolder(out.expanduser()).record.get("identity", {})
     earlier: dict[str, dict[str, Any]] = {name: {} for name in sections}
-    for method in sections:
-        for name, keys in CHANGED.get(method, {}).items():
-            if name in sections and isinstance(recorded := identity.get(name), dict):
-                earlier[name] = {key: recorded.get(key, sections[name].model_fields[key].default) for key in keys}
+    for version in range(defaults_version(out) + 1, DEFAULTS_VERSION + 1):
+        for method in sections:
+            for name, keys in CHANGED[version].get(method, {}).items():
+                if name in sections and isinstance(recorded := identity.get(name), dict):
+                    earlier[name] |= {key: recorded.get(key, sections[name].model_fields[key].default) for key in keys}
     return earlier

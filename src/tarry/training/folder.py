@@ -33,7 +33,7 @@ from tarry.training.tensorboard import TensorBoardLogger
 
 logger = logging.getLogger(__name__)
 
-DEFAULTS_VERSION = 2  # A record without one is older; see changed_defaults.py.
+DEFAULTS_VERSION = 3  # A record without one has version 1; see changed_defaults.py.
 TOKENS = "tokens.bin"
 SAMPLE = "sample.jsonl"  # the text that a model generates when a retrofit is given no data
 METRICS = "metrics.jsonl"
