@@ -18,7 +18,7 @@ from tarry.evaluation.scoring import score_rows
 
 CONTEXT, WINDOWS, LISTS, PAIRS = 512, 32, 16, (4, 32)
 ALIGN_STEPS, DISTIL_STEPS = 200, 80
-MOST_LAYERS = 22  # the `-most` experiments keep softmax attention in this many layers
+FEW_LAYERS, MOST_LAYERS = 7, 22  # the layers that keep softmax attention: the paper's ratio, and that of `-most`
 SELECTIONS = ("kl", "even", "sensitivity")
 
 
@@ -70,7 +70,8 @@ def align(arguments):
 
 
 def select(arguments, selection):
-    make_hybrid(arguments, selection, selection=selection, aligned=str(arguments.out / "aligned"), steps=DISTIL_STEPS)
+    settings = {"selection": selection, "aligned": str(arguments.out / "aligned"), "keep": FEW_LAYERS}
+    make_hybrid(arguments, selection, steps=DISTIL_STEPS, **settings)
 
 
 def keep_most(arguments, selection):

@@ -39,7 +39,8 @@ def measure(run):
     with FileLock(f"{teacher_folder}.lock"):
         teacher = run.train(text, teacher_folder, TEACHER)
         tarry.retrofit(teacher_folder, "hybrid", out=aligned, keep=0, steps=0, **common)
-    result = tarry.retrofit(teacher_folder, "hybrid", out=run.folder, aligned=str(aligned), **common, **run.settings)
+    settings = {"selection": "kl", "aligned": str(aligned)} | run.settings  # The paper's selector is not the default.
+    result = tarry.retrofit(teacher_folder, "hybrid", out=run.folder, **common, **settings)
     model = tarry.load(run.folder, device="cpu")
     return {
         "layers": result["kept_layers"],

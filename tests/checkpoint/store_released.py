@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 import tarry
 from tarry.checkpoint.format import FORMAT_VERSION
 from tarry.checkpoint.networks import NETWORKS, all_methods
+from tarry.retrofitting import channels
 from tarry.testing import Subject
 from tarry.training.trainer import Trainer
 
@@ -76,6 +77,31 @@ def store_earlier_defaults(folder):
     save_file(expected, folder / "expected.safetensors")
 
 
+def retrofit_with_defaults(method, folder, out, **settings):
+    """A retrofit that leaves to their defaults the settings that version 3 of the defaults changed."""
+    if method == "hybrid":
+        settings |= {"steps": 2, "align_steps": 1, "fit_tokens": 256, "calibration_tokens": 64, "validation_tokens": 64}
+    return tarry.retrofit(folder / "dense", method, data=folder / "text.txt", out=out, device="cpu", **settings)
+
+
+def store_retrofits(folder):
+    """Run this with a release of version 2 of the defaults. It stores each retrofit finished, and stopped half-way."""
+    folder.mkdir()
+    (folder / "text.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(320)))
+    run = {"layers": 4, "context": 16, "steps": 400, "validation_tokens": 64, "device": "cpu"}
+    with tempfile.TemporaryDirectory() as out:
+        tarry.train("dense", data=folder / "text.txt", out=out, **SHAPE | run)
+        tarry.load(out, device="cpu").save(folder / "dense")
+    for method in ("channels", "hybrid"):
+        retrofit_with_defaults(method, folder, folder / f"{method}-finished")
+        with (
+            patch.object(Trainer, "_step", stopping_step),
+            patch.object(channels, "protection_factors", side_effect=KeyboardInterrupt),
+            suppress(KeyboardInterrupt),
+        ):
+            retrofit_with_defaults(method, folder, folder / f"{method}-unfinished")
+
+
 def store_run(folder, tokenizer):
     """Stopped half-way, beside the logits that it should end with."""
     (folder / "data").mkdir(parents=True)
@@ -106,3 +132,5 @@ if __name__ == "__main__":
             store_run(FLOAT_FOLDER / "runs" / name, name)
     if not (earlier := FLOAT_FOLDER / "earlier-defaults").exists():
         store_earlier_defaults(earlier)
+    if not (retrofits := RELEASED / "format-2" / "earlier-defaults").exists():
+        store_retrofits(retrofits)

@@ -6,15 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoint.store_released import run_with_defaults
+from checkpoint.store_released import retrofit_with_defaults, run_with_defaults
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import tarry
 from tarry.checkpoint.format import FORMAT_VERSION
+from tarry.cli.output import print_retrofit
 from tarry.model.registry import BUILT_IN, PLAIN
+from tarry.retrofitting.channels import ChannelsRecipe
 
 RELEASED = Path(__file__).parent / "released"
+RETROFITS = RELEASED / "format-2" / "earlier-defaults"
 RUN = {"width": 8, "heads": 2, "kv_heads": 1, "ffn_width": 8, "layers": 2, "context": 16, "vocab_size": 264}
 RUN |= {"steps": 6, "validation_tokens": 64, "beta_warmup": 1, "device": "cpu"}
 
@@ -64,3 +67,31 @@ def test_a_stored_run_keeps_the_defaults_that_it_started_with(method, tmp_path):
     hidden("new")
     stored, new = (json.loads((tmp_path / name / "run.json").read_text())["identity"] for name in ("stored", "new"))
     assert stored != new
+
+
+@pytest.mark.parametrize("state", ["finished", "unfinished"])
+def test_a_stored_channels_retrofit_keeps_choosing_its_budget_by_perplexity(state, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(ChannelsRecipe.defaults, "max_kl", 0.002)  # This model is within 0.05 at every budget.
+    shutil.copytree(RETROFITS / f"channels-{state}", tmp_path / "run")
+    for _ in range(2):
+        result = retrofit_with_defaults("channels", RETROFITS, tmp_path / "run")
+        assert result["asked"] == {"budget": None, "max_loss": 0.05}
+        assert tarry.load(tmp_path / "run", device="cpu").default_budget == 0.3
+    print_retrofit(result)
+    assert "at budget 0.3 by default" in capsys.readouterr().out
+    asked = retrofit_with_defaults("channels", RETROFITS, tmp_path / "run", max_kl=0.002)["default_budget"]
+    assert 0.4 < asked < 0.6
+    assert retrofit_with_defaults("channels", RETROFITS, tmp_path / "new")["default_budget"] == pytest.approx(
+        asked, 0.1
+    )
+
+
+@pytest.mark.parametrize("state", ["finished", "unfinished"])
+def test_a_stored_hybrid_keeps_its_selector_and_its_number_of_layers(state, tmp_path):
+    shutil.copytree(RETROFITS / f"hybrid-{state}", tmp_path / "run")
+    expected = json.loads((RETROFITS / "hybrid-finished" / "run.json").read_text())["result"]
+    for _ in range(2):
+        result = retrofit_with_defaults("hybrid", RETROFITS, tmp_path / "run")
+        assert result["kept_layers"] == expected["kept_layers"]
+        assert result["layer_scores"] == pytest.approx(expected["layer_scores"], abs=1e-3)
+    assert len(retrofit_with_defaults("hybrid", RETROFITS, tmp_path / "new")["kept_layers"]) == 3

@@ -10,7 +10,8 @@ from tarry.cli.main import main
 from tarry.model.core.layers import dense_weight
 from tarry.model.core.losses import kl_divergences
 from tarry.model.decoding import DecodingBatch, RowOptions
-from tarry.retrofitting import channels, default_budget, sample_text
+from tarry.retrofitting import channels, sample_text
+from tarry.retrofitting.comparison import Comparison
 
 SHAPE = {"width": 64, "ffn_width": 128, "heads": 2, "kv_heads": 1, "layers": 2, "context": 64, "tied": True}
 SETTINGS = {"exact_logits": 128, "device": "cpu"}
@@ -60,10 +61,12 @@ def test_budget_1_is_an_int8_model_with_better_scales(dense, model, ids, result)
     assert {row["path"] for row in result["budgets"]} == {"native"}
 
 
-def test_the_default_is_a_budget_within_5_percent(model, result, prose):
+def test_the_default_budget_is_chosen_by_kl_divergence(dense, model, result, prose):
     assert 0.3 <= model.default_budget == result["default_budget"] < 0.8
-    at_default, in_full = (tarry.evaluate(model, prose, budget=budget).perplexity for budget in (None, 1))
-    assert in_full < at_default < 1.05 * in_full
+    assert result["asked"] == {"budget": None, "max_kl": 0.05, "max_loss": None}
+    measured = tarry.evaluate(model, prose, against=tarry.load(dense, device="cpu")).against["kl_divergence"]
+    assert result["kl_divergence"] == pytest.approx(measured, rel=0.2)
+    assert measured < 0.05
 
 
 @pytest.mark.parametrize("budget", [0.9, 0.5, 0.3])
@@ -197,7 +200,7 @@ def test_a_stopped_fit_resumes_to_the_same_model(dense, prose, model, tmp_path, 
 
     for module, stage, finished in (
         (channels, "protection_factors", "mean_squares"),
-        (default_budget.TokenLosses, "at", "protection_factors"),
+        (Comparison, "at", "protection_factors"),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(module, stage, crash)

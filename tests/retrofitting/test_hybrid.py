@@ -41,7 +41,7 @@ def test_each_stage_brings_the_model_nearer_to_the_base(retrofit, teacher, rows)
     assert divergences == sorted(set(divergences), reverse=True)
 
 
-@pytest.mark.parametrize("more", [{}, {"selection": "even"}, {"selection": "sensitivity"}, {"swap_steps": 0}])
+@pytest.mark.parametrize("more", [{}, {"selection": "even"}, {"selection": "kl"}, {"swap_steps": 0}])
 def test_the_command_keeps_the_chosen_layers_and_the_backbone_as_they_were(cli, base, prose, teacher, tmp_path, more):
     settings = as_flags(QUICK | more | {"align_steps": 2, "validation_tokens": 256, "device": "cpu"})
     command = ["retrofit", base, "--method", "hybrid", "--keep", 2, "--steps", 2, "--data", prose, "--out", tmp_path]
@@ -136,11 +136,19 @@ def test_a_row_quotes_its_earlier_spans_latest_first():
     assert with_quotations(ids, 0).equal(ids)
 
 
-def test_by_default_each_swap_trains_and_is_scored_on_quotations(retrofit, monkeypatch):
+def test_by_default_the_three_quarters_of_the_layers_with_the_highest_sensitivity_are_kept(retrofit):
+    default, named = (
+        retrofit("hybrid", name, steps=0, align_steps=1, **QUICK | settings)[1]
+        for name, settings in (("default", {}), ("named", {"selection": "sensitivity", "keep": 3}))
+    )
+    assert (default["layer_scores"], default["kept_layers"]) == (named["layer_scores"], named["kept_layers"])
+
+
+def test_under_kl_each_swap_trains_and_is_scored_on_quotations(retrofit, monkeypatch):
     seen, real_call = [], hybrid.TuningLoss.__call__
     monkeypatch.setattr(hybrid.TuningLoss, "__call__", lambda *x: seen.append(x[2]) or real_call(*x))
     monkeypatch.setattr(hybrid, "KLScorer", lambda base, rows: seen.append(rows) or KLScorer(base, rows))
-    retrofit("hybrid", steps=0, align_steps=1, **QUICK)
+    retrofit("hybrid", selection="kl", steps=0, align_steps=1, **QUICK)
     assert len(seen) == 1 + 4 * 8
     assert all(rows[:, -8:].equal(rows[:, rows.shape[1] % 2 :][:, :8]) for rows in seen)
 
@@ -174,7 +182,7 @@ def test_it_resumes_within_and_between_stages(retrofit, monkeypatch, crash_at):
         retrofit("hybrid", **settings)
     assert retrofit("hybrid", **settings)[0].fingerprint() == uninterrupted.fingerprint()
     assert len(taken) == 14 + 1
-    with pytest.raises(tarry.TarryError, match=r"its hybrid\.keep is 1, not 2"):
+    with pytest.raises(tarry.TarryError, match=r"its hybrid\.keep is 3, not 2"):
         retrofit("hybrid", keep=2, **settings)
 
 

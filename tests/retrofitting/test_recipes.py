@@ -1,16 +1,21 @@
 import json
 import math
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import ROOT, CrashError, as_flags, contents, sentencepiece_like, tiny_transformers_model
 
 import tarry
 from tarry.checkpoint.conversion import with_method
+from tarry.cli.output import print_retrofit
+from tarry.evaluation.budgets import BudgetRow
 from tarry.evaluation.scoring import score_rows
 from tarry.model import registry
 from tarry.retrofitting import default_budget, predictive, prune, sensitivity
+from tarry.retrofitting.comparison import Comparison
 from tarry.training import lora
 from tarry.training.trainer import Trainer
 
@@ -158,55 +163,114 @@ def test_a_plugins_router_is_trained_in_place_of_the_probe(retrofit, monkeypatch
     )
 
 
-def recording_scorer(seen):
-    return lambda model, rows, budget, losses: (
-        seen.append((rows, budget)) or score_rows(model, rows, budget, losses=losses)
-    )
+@pytest.fixture
+def held_out(monkeypatch):
+    """Holds the rows on which the last retrofit was scored."""
+    seen, real = SimpleNamespace(), Comparison.__init__
 
+    def recording(self, base, rows, **options):
+        seen.rows = rows
+        real(self, base, rows, **options)
 
-def test_no_budget_is_scored_twice(retrofit, monkeypatch):
-    seen = []
+    monkeypatch.setattr(Comparison, "__init__", recording)
     monkeypatch.setattr(default_budget, "MIN_TOKENS", 1024)
-    monkeypatch.setattr(default_budget, "score_rows", recording_scorer(seen))
+    return seen
+
+
+@torch.no_grad()
+def token_scores(base, model, rows, budget):
+    logits, base_logits = model(rows[:, :-1], budget=budget).logits, tarry.load(base, device="cpu")(rows[:, :-1]).logits
+    return {
+        "loss": F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten(), reduction="none"),
+        "kl_divergence": (base_logits.softmax(-1) * (base_logits.log_softmax(-1) - logits.log_softmax(-1))).sum(-1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("predictive", {"budget": 0.75, "fit_tokens": 1024}),
+        ("stt-dynamic", {"steps": 3}),
+        ("prune", {"steps": 3, "backbone": "full", "objective": "lm", "learning_rate": 0.01}),
+    ],
+)
+def test_the_divergences_are_from_the_base_as_it_was_before_tuning(retrofit, base, held_out, method, settings):
+    model, result = retrofit(method, **settings)
+    rows = [*result["budgets"][1:], {"budget_requested": None, "kl_divergence": result["kl_divergence"]}]
+    for row in rows:
+        expected = token_scores(base, model, held_out.rows, row["budget_requested"])["kl_divergence"].mean()
+        assert row["kl_divergence"] == pytest.approx(float(expected), rel=0.01, abs=1e-5)
+    assert result["kl_divergence"] > 1e-3
+
+
+def test_no_budget_is_scored_twice(retrofit, held_out, monkeypatch):
+    seen, real = [], Comparison._score
+    monkeypatch.setattr(Comparison, "_score", lambda *arguments: seen.append(arguments[-1]) or real(*arguments))
     result = retrofit(max_loss="5%", keys="drop")[1]
-    assert len({budget for _, budget in seen}) == len(seen) > len(result["budgets"])
+    assert len(set(seen)) == len(seen) > len(result["budgets"])
 
 
-def test_the_search_takes_two_passes_where_the_loss_grows_exponentially():
-    asked, model = set(), SimpleNamespace(budget_range=(0.3, 1))
+def test_the_search_takes_two_passes_where_the_score_grows_exponentially():
+    asked, limit = set(), default_budget.Limit("kl_divergence", 0.05, "")
 
-    def loss(budget):
-        return math.log(1.05) * math.exp(8 * (0.465 - budget))
+    def divergence(budget):
+        return 0.05 * math.exp(8 * (0.465 - budget)) * (budget < 1)
 
-    losses = SimpleNamespace(at=lambda model, rows, x: asked.add(x) or torch.full([4096], loss(x) * (x < 1)))
-    table = [{"loss": 0}, *({"budget_requested": budget, "loss": loss(budget)} for budget in (1, 0.5, 0.4))]
-    assert default_budget.lowest_budget_within(0.05, model, torch.zeros(1, 4097).long(), table, losses) == 0.47
+    def scores_at(budget):
+        asked.add(budget)
+        return torch.full([4096], divergence(budget))
+
+    table = [{"budget_requested": budget, "kl_divergence": divergence(budget)} for budget in (1, 0.5, 0.4)]
+    assert default_budget.lowest_budget_within(limit, scores_at, 0.3, table) == 0.47
     assert asked - {1, 0.5, 0.4} == {0.46, 0.47}
 
 
-def test_max_loss_makes_the_lowest_budget_within_it_the_default_without_a_new_fit(retrofit, monkeypatch):
+@pytest.mark.parametrize(("setting", "score"), [("max_kl", "kl_divergence"), ("max_loss", "loss")])
+def test_a_limit_makes_the_lowest_budget_within_it_the_default_without_a_new_fit(
+    retrofit, base, held_out, monkeypatch, setting, score
+):
     assert retrofit(keys="drop")[0].default_budget == 1
-    seen = []
     monkeypatch.delattr(predictive, "_fit_step")
-    monkeypatch.setattr(default_budget, "MIN_TOKENS", 1024)
-    monkeypatch.setattr(default_budget, "score_rows", recording_scorer(seen))
-    model, result = retrofit(max_loss="5%", keys="drop")
-    default, limit = model.default_budget, 1.05 * result["budgets"][0]["perplexity"]
+    model, result = retrofit(keys="drop", **{setting: 0.05})
+    default = model.default_budget
+    limit = 0.05 if setting == "max_kl" else math.log(1.05 * result["budgets"][0]["perplexity"])
     assert 0.3 < default == result["default_budget"] < 1
 
     def upper_bound(budget):
-        losses, unrouted = (default_budget.TokenLosses().at(model, seen[0][0], each) for each in (budget, 1))
-        return float(losses.mean() + 2 * (losses - unrouted).std() / len(losses) ** 0.5)
+        scores, unrouted = (token_scores(base, model, held_out.rows, each)[score] for each in (budget, 1))
+        return float(scores.mean() + 2 * (scores - unrouted).std() / scores.numel() ** 0.5)
 
-    assert upper_bound(default) <= math.log(limit) < upper_bound(default - 0.01)
+    assert upper_bound(default) <= limit < upper_bound(default - 0.01)
     monkeypatch.setattr(default_budget, "STANDARD_ERRORS", 20)
-    assert retrofit(max_loss="5.01%", keys="drop")[0].default_budget > default
+    assert retrofit(keys="drop", **{setting: 0.0501})[0].default_budget > default
     assert [retrofit(keys="drop", **asked)[0].default_budget for asked in ({"budget": 0.6}, {})] == [0.6, 1]
 
 
-def test_max_loss_does_not_decide_from_few_tokens(retrofit, caplog):
-    assert retrofit(max_loss="50%", validation_tokens=256, fit_tokens=512)[0].default_budget == 1
+def test_a_limit_does_not_decide_from_few_tokens(retrofit, caplog):
+    assert retrofit(max_kl=0.5, validation_tokens=256, fit_tokens=512)[0].default_budget == 1
     assert "256 held-out tokens are too few" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("weights", "speed_ups", "explanation"),
+    [
+        ("int8", ["-", "1.00", "1.06"], "over int8 at budget 1, which is itself 4.00 times as fast as the base"),
+        ("float32", ["1.00", "4.00", "4.24"], "over the base"),
+    ],
+)
+def test_the_table_credits_a_budget_only_with_its_gain_over_the_same_weights(capsys, weights, speed_ups, explanation):
+    rows = [
+        asdict(BudgetRow(budget, budget or 1, 3, 20, 64, speed, "native", kl_divergence=divergence))
+        for budget, speed, divergence in ((None, 50, None), (1, 200, 0.005), (0.5, 212, 0.04))
+    ]
+    result = {"folder": "run", "base": "base", "method": "channels", "own_text": True, "held_out_tokens": 9}
+    result |= {"default_budget": 0.55, "share_of_layers": 1, "kl_divergence": 0.031, "base_weights": "float32"}
+    print_retrofit(result | {"weights": weights, "budgets": rows})
+    printed = capsys.readouterr().out
+    columns = [list(column) for column in zip(*map(str.split, printed.splitlines()[4:7]), strict=True)]
+    assert columns[4:7] == [["float32", weights, weights], ["-", "0.0050", "0.0400"], speed_ups]
+    assert explanation in printed
+    assert "KL divergence from the base is 0.031" in printed
 
 
 def test_beta_reaches_its_end_in_a_short_run(retrofit):
@@ -271,7 +335,7 @@ def test_the_command_needs_no_data_and_prints_its_table(cli, tmp_path):
     before, flags = contents(tmp_path / "base"), as_flags({"sample_tokens": 2000, "sequence_length": 32})
     status, printed, progress = cli("retrofit", tmp_path / "base", "--out", tmp_path / "run", "--budget", 0.7, *flags)
     assert (status, contents(tmp_path / "base"), "--method channels" in progress) == (0, before, True)
-    assert [line.split()[0] for line in printed.splitlines()[-7:]] == [
+    assert [line.split()[0] for line in printed.splitlines()[4:11]] == [
         "base",
         "1.00",
         "0.90",
@@ -305,6 +369,10 @@ def test_the_command_needs_no_data_and_prints_its_table(cli, tmp_path):
         ("--max-loss 5", "write 5%"),
         ("--max-loss lots", "a percentage"),
         ("--max-loss 5% --budget 0.8", "give one"),
+        ("--max-loss 5% --max-kl 0.05", "max_kl and max_loss both"),
+        ("--max-kl 0", "greater than 0"),
+        ("--method prune --max-kl 0.05", "max_kl has no effect on prune"),
+        ("--method hybrid --max-kl 0.05", "max_kl has no effect on hybrid"),
         ("--data gone.txt", "no file gone.txt"),
     ],
 )

@@ -102,11 +102,19 @@ def retrofit(
             help="The default budget; for prune, the share of layers to keep.", metavar="B", parser=options.parse_budget
         ),
     ] = None,
+    max_kl: Annotated[
+        float | None,
+        Option(
+            help="Default to the lowest budget within this KL divergence from the base. [default: 0.05 for channels]",
+            metavar="NATS",
+        ),
+    ] = None,
     max_loss: Annotated[
         str | None, Option(help="Default to the lowest budget that raises perplexity by at most this.", metavar="5%")
     ] = None,
     keep: Annotated[
-        int | None, Option(help="For hybrid: how many layers keep softmax attention. [default: a quarter]", metavar="K")
+        int | None,
+        Option(help="For hybrid: how many layers keep softmax attention. [default: three quarters]", metavar="K"),
     ] = None,
     tensorboard: options.TensorBoard = False,
     config: options.Config = None,
@@ -115,7 +123,8 @@ def retrofit(
     json: options.Json = False,
 ) -> None:
     """Make a pretrained model cheaper to run. Repeat the command to resume."""
-    flags = {"method": method, "steps": steps, "seed": seed, "budget": budget, "max_loss": max_loss, "keep": keep}
+    flags = {"method": method, "steps": steps, "seed": seed, "keep": keep}
+    flags |= {"budget": budget, "max_kl": max_kl, "max_loss": max_loss}
     settings = options.merge_settings(config, assignments, **flags, tensorboard=tensorboard or None)
     result = tarry.retrofit(model, out=out, data=data or (), progress=True, settings=settings)
     if is_rank_zero():

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from tarry.cli.terminal import Record, describe_budget, print_table
+from tarry.cli.terminal import Record, describe_budget, format_or_dash, print_table
 from tarry.escaping import escape_unprintable
 
 LOSS_NAMES = {"causal": "loss", "bound": "upper bound on the loss", "masked": "masked loss"}
@@ -24,7 +24,7 @@ def print_training(result: Record) -> None:
         print(f"The saved weights are those of step {result['kept_step']}, which had the lowest held-out loss.")
     if result["budgets"]:
         print()
-        _print_budget_table(result["budgets"])
+        _print_rows([_budget_cells(row, result["budgets"][-1]["path"]) for row in result["budgets"]])
 
 
 def print_dry_run(cost: Record) -> None:
@@ -52,29 +52,53 @@ def print_retrofit(result: Record) -> None:
     text = "text that the model generated" if result["own_text"] else "the data"
     print(escape_unprintable(f"{result['folder']}: {result['base']} as {kind}"))
     print(f"On {result['held_out_tokens']:,} held-out tokens of {text}:\n")
-    _print_budget_table(result["budgets"])
+    _print_retrofit_table(result)
+    if "kl_divergence" in result:  # An older run did not measure it.
+        print(f"By default, the KL divergence from the base is {result['kl_divergence']:.3f} nats per token.")
     if fragile := result.get("fragile"):
         print(f"\nThese matrices are fragile, so tokens read more of them: {', '.join(fragile)}")
     if result["method"] == "predictive":
         print("tarry: for one conversation on a CPU, --method channels is faster at equal quality", file=sys.stderr)
 
 
-def _print_budget_table(rows: Sequence[Record]) -> None:
-    metric, spec = ("perplexity", ".2f") if rows[0].get("accuracy") is None else ("accuracy", ".1%")
-    print_table(
-        ["budget", "realised", "loss", metric, f"tokens/s ({rows[-1]['path']})", "cache bytes/token"],
-        (
-            [
-                "base" if row["budget_requested"] is None else f"{row['budget_requested']:.2f}",
-                f"{row['budget_realised']:.3f}",
-                f"{row['loss']:.3f}",
-                format(row[metric], spec),
-                f"{row['tokens_per_second']:,.0f}",
-                f"{row['kv_bytes_per_token']:,.0f}",
-            ]
-            for row in rows
-        ),
-    )
+def _print_retrofit_table(result: Record) -> None:
+    """A speed-up is over the same weights with nothing skipped, so that quantization's gain is not the budget's."""
+    base, unrouted, *_ = rows = result["budgets"]
+    weights, base_weights = result["weights"], result["base_weights"]
+    reference = base if weights == base_weights else unrouted
+    table = []
+    for row in rows:
+        speed_up = row["tokens_per_second"] / reference["tokens_per_second"]
+        cells = {
+            "weights": base_weights if row is base else weights,
+            "KL divergence": format_or_dash(row.get("kl_divergence"), ".4f"),
+            "speed-up": "-" if row is base and reference is unrouted else f"{speed_up:.2f}",
+        }
+        table.append(_budget_cells(row, rows[-1]["path"], cells))
+    _print_rows(table)
+    if reference is base:
+        print("\nThe speed-up is over the base.")
+    else:
+        ratio = unrouted["tokens_per_second"] / base["tokens_per_second"]
+        print(f"\nThe speed-up is over {weights} at budget 1, which is itself {ratio:.2f} times as fast as the base.")
+
+
+def _budget_cells(row: Record, path: str, comparison: Record | None = None) -> dict[str, str]:
+    """Returns a row of a budget table, keyed by column titles. `comparison` has the cells that only a retrofit has."""
+    metric, spec = ("perplexity", ".2f") if row.get("accuracy") is None else ("accuracy", ".1%")
+    return {
+        "budget": "base" if row["budget_requested"] is None else f"{row['budget_requested']:.2f}",
+        "realised": f"{row['budget_realised']:.3f}",
+        "loss": f"{row['loss']:.3f}",
+        metric: format(row[metric], spec),
+        **(comparison or {}),
+        f"tokens/s ({path})": f"{row['tokens_per_second']:,.0f}",
+        "cache bytes/token": f"{row['kv_bytes_per_token']:,.0f}",
+    }
+
+
+def _print_rows(rows: list[dict[str, str]]) -> None:
+    print_table(list(rows[0]), (list(cells.values()) for cells in rows))
 
 
 def print_bench(result: Record) -> None:
@@ -93,7 +117,7 @@ def print_bench(result: Record) -> None:
     print(f"Medians of {result['rounds']} rounds on {result['text']}, with their ranges.")
     for title, rows in (("Prefill", prefill_rows), (f"Decoding {result['new_tokens']} more tokens", decode_rows)):
         print(f"\n{title}")
-        print_table(list(rows[0]), (list(cells.values()) for cells in rows))
+        _print_rows(rows)
     print("\nrealised/ideal: the share of time saved over that of FLOPs, or of weight bytes for channels; 1 is ideal")
 
 

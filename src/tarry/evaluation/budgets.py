@@ -26,6 +26,7 @@ class BudgetRow:
     tokens_per_second: float  # when decoding at batch size 1
     path: str  # the execution path: native or pytorch
     accuracy: float | None = None  # only on a task
+    kl_divergence: float | None = None  # from the base, in a retrofit's rows
 
 
 def budget_table(
@@ -62,6 +63,7 @@ def budget_table(
             tokens_per_second=tokens_per_second,
             path=path,
             accuracy=result.accuracy,
+            kl_divergence=(result.against or {}).get("kl_divergence"),
         )
         for (_, requested), result, (tokens_per_second, path) in zip(cases, scores, speeds, strict=True)
     ]

@@ -31,9 +31,8 @@ def score_rows(
     seed: int = 0,
     tap: Hook | None = None,
     progress: bool = False,
-    losses: list[float] | None = None,
 ) -> Evaluation:
-    """Scores every target of each row, given the tokens before it. Each target's loss is appended to `losses`."""
+    """Scores every target of each row, given the tokens before it."""
     totals, tokenizer = EvaluationTotals(model, budget, routing), model.tokenizer
     with progress_bar("scoring", None, show=progress) as advance:
         for index, batch in enumerate(map(Batch.of, batches(rows))):
@@ -43,8 +42,6 @@ def score_rows(
             else:
                 batch_losses, output = _decoder_losses(model, batch, budget, routing, hold=hold, seed=seed, tap=tap)
             totals.add(output, len(batch_losses), sum(batch_losses))
-            if losses is not None:
-                losses += batch_losses
             if tokenizer and not tokenizer.drops_text and model.loss_kind != "masked":
                 totals.text_bytes += sum(len(tokenizer.token_bytes(token)) for token in batch.targets.tolist())
             advance(totals.scored_tokens, f"tokens, loss {totals.loss_sum / totals.scored_tokens:.3f}")

@@ -51,7 +51,7 @@ UNROUTED = 1e20  # With its worth multiplied by this, a matrix is read in full.
 
 class ChannelsRecipe(Recipe):
     defaults: ClassVar[dict[str, Any]] = {
-        "max_loss": 0.05,
+        "max_kl": 0.05,
         "fit_tokens": 2048,
         "calibration_tokens": 2048,
         "sample_tokens": 10_240,

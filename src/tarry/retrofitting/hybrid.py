@@ -9,7 +9,7 @@ The student keeps softmax attention in K of the teacher's layers, and has Gated 
 3. Selection. Layer l scores  I(l) = -KL(teacher || the all-linear student with attention restored in layer l alone),
    after `swap_steps` of distillation. The K layers with the highest scores keep their attention. Short prose hardly
    needs attention, so by default the rows of this stage quote themselves (recall.py), which is ours.
-   So is the `sensitivity` score: KL(teacher || the teacher with layer l alone made linear), with no training.
+   So is the default score, `sensitivity`: KL(teacher || the teacher with layer l alone made linear), with no training.
 4. Distillation. The hybrid trains on KL(teacher || student). This is the tuning that all recipes share, in `job.py`.
 """
 
@@ -42,7 +42,7 @@ from tarry.retrofitting.layerwise import TOKENS_PER_BATCH, embedded, plain_conte
 from tarry.retrofitting.recall import OnQuotations, with_quotations
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
-from tarry.retrofitting.settings import DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
+from tarry.retrofitting.settings import BUDGET_SETTINGS, DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
 from tarry.settings import Settings
 from tarry.training.corpus import Corpus
 from tarry.training.data import Objective, TrainingData, training_forward
@@ -59,9 +59,12 @@ SELECTION_DEFAULTS: dict[str, dict[str, Any]] = {
 
 class HybridSettings(Settings):
     keep: NonNegativeInt | None = None
-    """The number of layers that keep softmax attention; by default a quarter of them."""
+    """The number of layers that keep softmax attention; by default three quarters of them."""
     selection: Literal["kl", "sensitivity", "even"] = "kl"
-    """How they are chosen: by KL with one layer restored, by KL with one replaced, or evenly spaced."""
+    """How they are chosen: by KL with one layer restored, by KL with one replaced, or evenly spaced.
+
+    A retrofit defaults to sensitivity, or to kl if swap_steps is given.
+    """
     swap_steps: NonNegativeInt = 0
     """Distillation steps for each restored layer, before its KL divergence is measured; 8 if selection is kl."""
     recall_share: float = Field(default=0.0, ge=0, le=0.5)
@@ -94,7 +97,7 @@ class HybridSettings(Settings):
 
 class HybridRecipe(Recipe):
     defaults: ClassVar[dict[str, Any]] = {"steps": 100, "batch_size": 2, "fit_tokens": 8192, "calibration_tokens": 1024}
-    unused_settings = ("budget", "max_loss")
+    unused_settings = tuple(BUDGET_SETTINGS)
     # Alignment also runs the training loop, so most of the loop's settings apply even if steps is 0.
     tuning_settings = frozenset({"backbone", "objective", "lora_rank", "lora_alpha", "learning_rate", "optimizer"})
 
@@ -106,11 +109,14 @@ class HybridRecipe(Recipe):
         self._teacher, given = base, method_settings[self.name]
         self._hybrid = hybrid = HybridSettings.parse(given)
         self._layers = base.config.shape.layers
-        self._keep = self._layers // 4 if hybrid.keep is None else hybrid.keep
+        self._keep = 3 * self._layers // 4 if hybrid.keep is None else hybrid.keep
         if self._keep >= self._layers:
             raise TarryError(f"keep cannot be {self._keep}: the model has {self._layers} layers; keep fewer")
         if self._keep:
-            self._hybrid = hybrid = HybridSettings.parse({**SELECTION_DEFAULTS[hybrid.selection], **given})
+            selection = given.get("selection", "kl" if "swap_steps" in given else "sensitivity")  # Only kl has swaps.
+            self._hybrid = hybrid = HybridSettings.parse(
+                {"selection": selection, **SELECTION_DEFAULTS[selection], **given}
+            )
         self._aligned_fingerprint: str | None = None
         if hybrid.aligned is None:
             self._kernel_size = hybrid.convolution

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state
 from tarry.data.sources import TextSource
 from tarry.evaluation.budgets import budget_table
-from tarry.evaluation.results import Evaluation
 from tarry.evaluation.scoring import score_rows
 from tarry.model.decoder import calibrate
-from tarry.retrofitting.default_budget import TokenLosses, lowest_budget_within
+from tarry.retrofitting.comparison import Comparison
+from tarry.retrofitting.default_budget import lowest_budget_within, requested_limit
 from tarry.retrofitting.distillation import TuningLoss
 from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.sample_text import generate_sample
@@ -44,7 +44,6 @@ class RetrofitJob:
     sequence_length: int
     folder: RunFolder
     progress: bool
-    token_losses: TokenLosses = field(default_factory=TokenLosses)
 
     def log_time_estimate(self, model: Model, generates_text: bool) -> None:
         """Time one forward pass, and count each stage's work as a rough multiple of it."""
@@ -82,27 +81,31 @@ class RetrofitJob:
             logger.warning("only %d tokens to fit on; give more text for a more reliable result", training_tokens)
         return corpus
 
-    def fit_and_evaluate(self, model: Model, corpus: Corpus) -> tuple[Model, dict[str, Any]]:
+    def comparison(self, corpus: Corpus) -> Comparison:
+        """Call it before tuning, which may change weights that the base shares."""
+        return Comparison(self.base, corpus.validation, head_changes=self.settings.backbone == "full")
+
+    def fit_and_evaluate(self, model: Model, corpus: Corpus, comparison: Comparison) -> tuple[Model, dict[str, Any]]:
         """Returns the fitted, tuned and calibrated model, and the run's result."""
-        base_score = score_rows(self.base, corpus.validation)  # This comes first, as tuning may change shared weights.
         for module in (self.base, model.embedding, model.blocks, model.norm, model.head):
             module.requires_grad_(False)
         model = self.recipe.fit(model.eval(), corpus, self.settings, self.folder, self.progress)
         if self.settings.steps:
             self._tune(model, corpus)
-        return model, self.folder.group.on_rank_zero(lambda: self._calibrate_and_evaluate(model, corpus, base_score))
+        return model, self.folder.group.on_rank_zero(lambda: self._calibrate_and_evaluate(model, corpus, comparison))
 
-    def finish(self, model: Model, corpus: Corpus, result: dict[str, Any]) -> dict[str, Any]:
+    def finish(self, model: Model, comparison: Comparison, result: dict[str, Any]) -> dict[str, Any]:
         """Choose the model's default budget, save the model, and return the result with that budget added."""
-        max_loss = self.settings.max_loss
-        if max_loss is not None:
+        base_row, *table = result["budgets"]
+        if limit := requested_limit(self.settings, base_row["loss"]):
             model.default_budget = lowest_budget_within(
-                max_loss, model, corpus.validation, result["budgets"], self.token_losses
+                limit, lambda budget: getattr(comparison.at(model, budget), limit.score), model.budget_range[0], table
             )
         elif model.budget_range[0] < 1:
             model.default_budget = self.settings.budget or result["method_default"]
+        divergence = float(comparison.at(model, model.default_budget).kl_divergence.mean())
         format.save(self.folder.path, model, model.tokenizer)
-        result = result | {"default_budget": model.default_budget}
+        result = result | {"default_budget": model.default_budget, "kl_divergence": divergence}
         self.folder.finish(result)
         return result
 
@@ -137,7 +140,7 @@ class RetrofitJob:
             data = TrainingData.from_corpus(corpus, objective)
             Trainer(model, unfrozen_state, settings, data, self.folder).run(self.progress)
 
-    def _calibrate_and_evaluate(self, model: Model, corpus: Corpus, base_score: Evaluation) -> dict[str, Any]:
+    def _calibrate_and_evaluate(self, model: Model, corpus: Corpus, comparison: Comparison) -> dict[str, Any]:
         model.default_budget = None  # This restores the method's default, which tuning may have replaced.
         calibrate(model, *corpus.calibration_inputs(), progress=self.progress)
         table = budget_table(
@@ -145,8 +148,8 @@ class RetrofitJob:
             corpus.validation,
             TIMED_TOKENS,
             self.progress,
-            (self.base, base_score),
-            score=self.token_losses.score,
+            (self.base, comparison.base_score),
+            score=lambda model, _, budget: comparison.at(model, budget).evaluation,
             timed_rows=corpus.timed_rows(),
         )
         return {
@@ -154,7 +157,7 @@ class RetrofitJob:
             "weights": model.weights,
             "method_default": model.default_budget,
             "share_of_layers": model.config.shape.layers / self.base.config.shape.layers,
-            "held_out_tokens": base_score.tokens,
+            "held_out_tokens": comparison.base_score.tokens,
             "budgets": [asdict(row) for row in table],
             **self.recipe.extra_results,
         }

@@ -24,7 +24,7 @@ RESCORED_CANDIDATES = 3  # After each removal, this many of the best candidates 
 
 class PruneRecipe(Recipe):
     defaults: ClassVar[dict[str, Any]] = {"budget": 0.8, "fit_tokens": 1024, "backbone": "lora"}
-    unused_settings = ("max_loss", "calibration_tokens")
+    unused_settings = ("max_kl", "max_loss", "calibration_tokens")
 
     def sections(self) -> dict[str, type[Settings]]:
         return {}

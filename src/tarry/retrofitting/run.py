@@ -24,7 +24,7 @@ from tarry.retrofitting.prune import PruneRecipe
 from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.routing import RoutingRecipe
 from tarry.retrofitting.sample_text import check_can_generate
-from tarry.retrofitting.settings import DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
+from tarry.retrofitting.settings import BUDGET_SETTINGS, DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
 from tarry.settings import Settings, last_value, split_into_sections
 from tarry.training.changed_defaults import earlier_defaults
 from tarry.training.folder import RunFolder
@@ -38,7 +38,6 @@ RECIPES: dict[str, type[Recipe]] = {
     "hybrid": HybridRecipe,
     "prune": PruneRecipe,
 }
-BUDGET_SETTINGS = {"budget", "max_loss"}  # These choose the model's default budget.
 
 
 @dataclass
@@ -110,17 +109,24 @@ def retrofit(
             result = folder.result(StoredResult)
             requested_budget = run_settings.model_dump(include=BUDGET_SETTINGS)
             if result is not None and result["asked"] == requested_budget:
-                return {"folder": str(folder.path)} | result
+                # An older result does not name the base's weights.
+                return {"folder": str(folder.path), "base_weights": base.weights} | result
             job = RetrofitJob(recipe, base, run_settings, length, folder, progress and group.is_rank_zero)
             if result is None:
                 job.log_time_estimate(student, generates_text=source is None)
-                corpus = job.prepare_corpus(source, student)
-                student, result = job.fit_and_evaluate(student, corpus)
+            corpus = job.prepare_corpus(source, student)
+            comparison = job.comparison(corpus)
+            if result is None:
+                student, result = job.fit_and_evaluate(student, corpus, comparison)
             else:  # The run has finished, and only its default budget changes.
-                corpus = job.prepare_corpus(source, student)
                 student = recipe.load(folder.path, result["weights"], run_settings.device)
-            result |= {"base": str(model), "own_text": not data, "asked": requested_budget}
-            return {"folder": str(folder.path)} | group.on_rank_zero(partial(job.finish, student, corpus, result))
+            result |= {
+                "base": str(model),
+                "base_weights": base.weights,
+                "own_text": not data,
+                "asked": requested_budget,
+            }
+            return {"folder": str(folder.path)} | group.on_rank_zero(partial(job.finish, student, comparison, result))
 
 
 def _find_recipe(name: str) -> Recipe:
@@ -138,8 +144,8 @@ def _parse_settings(
 ) -> RetrofitSettings:
     """Apply the recipe's defaults, and refuse any setting that would have no effect."""
     overridden = BUDGET_SETTINGS if user_values.keys() & BUDGET_SETTINGS else ()
-    values = {name: value for name, value in recipe.defaults_given(user_values).items() if name not in overridden}
-    values |= {**earlier, **user_values}
+    defaults = {**recipe.defaults_given(user_values), **earlier}
+    values = {name: value for name, value in defaults.items() if name not in overridden} | dict(user_values)
     why_unused = dict.fromkeys(recipe.unused_settings, f"on {recipe.name}")
     why_unused |= (
         {"sample_tokens": "with data"} if has_data else dict.fromkeys(ReadingSettings.model_fields, "without data")

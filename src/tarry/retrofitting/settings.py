@@ -11,6 +11,7 @@ from tarry.training.settings import StepSettings
 DEFAULT_SEQUENCE_LENGTH = 256
 MAX_FIT_TOKENS = 65_536  # A fit holds all its hidden states in memory. Tuning streams, and so can use more text.
 
+BUDGET_SETTINGS = {"budget", "max_kl", "max_loss"}  # Each of these chooses the model's default budget.
 # Only tuning reads these settings.
 TUNING_SETTINGS = frozenset(
     {*StepSettings.model_fields, "backbone", "objective", "lora_rank", "lora_alpha"}
@@ -51,10 +52,12 @@ class RetrofitSettings(StepSettings, ReadingSettings):
     """An adapter's output is scaled by lora_alpha / lora_rank."""
     budget: float | None = Field(default=None, gt=0, le=1)
     """The model's default budget; for prune, the fraction of the layers to keep."""
+    max_kl: PositiveFloat | None = None
+    """Default to the lowest budget whose KL divergence from the base model is at most this, in nats per token."""
     max_loss: float | None = Field(default=None, ge=0)
     """Default to the lowest budget whose perplexity is at most this much above the base model's, such as 5%."""
 
-    stored_if_changed = StepSettings.stored_if_changed | ReadingSettings.stored_if_changed
+    stored_if_changed = StepSettings.stored_if_changed | ReadingSettings.stored_if_changed | {"max_kl"}
 
     @field_validator("max_loss", mode="before")
     @classmethod
@@ -74,8 +77,8 @@ class RetrofitSettings(StepSettings, ReadingSettings):
 
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
-        if self.budget is not None and self.max_loss is not None:
-            raise ValueError("budget and max_loss both set the default budget; give one")
+        if len(given := [name for name in sorted(BUDGET_SETTINGS) if getattr(self, name) is not None]) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} both set the default budget; give one")
         if self.backbone != "lora":
             self.require_defaults("lora_rank", "lora_alpha", because="unless backbone is lora")
         if self.backbone == "frozen":

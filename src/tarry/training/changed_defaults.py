@@ -20,8 +20,10 @@ CHANGED: dict[int, dict[str, dict[str, tuple[str, ...]]]] = {
         "hybrid": {"hybrid": ("swap_steps", "recall_share")},
         "early-exit": {"early-exit": ("probe_factor", "exit_learning_rate"), "retrofit": ("steps", "backbone")},
     },
-    3: {},
+    3: {"hybrid": {"hybrid": ("keep", "selection")}},
 }
+# The identity leaves out what chooses the default budget, so these are the values from before each version.
+UNRECORDED: dict[int, dict[str, dict[str, Any]]] = {3: {"channels": {"max_kl": None, "max_loss": 0.05}}}
 
 
 def defaults_version(out: Path) -> int:
@@ -39,6 +41,8 @@ def earlier_defaults(out: Path, sections: Mapping[str, type[Settings]]) -> dict[
     earlier: dict[str, dict[str, Any]] = {name: {} for name in sections}
     for version in range(defaults_version(out) + 1, DEFAULTS_VERSION + 1):
         for method in sections:
+            if "retrofit" in sections:
+                earlier["retrofit"] |= UNRECORDED.get(version, {}).get(method, {})
             for name, keys in CHANGED[version].get(method, {}).items():
                 if name in sections and isinstance(recorded := identity.get(name), dict):
                     earlier[name] |= {key: recorded.get(key, sections[name].model_fields[key].default) for key in keys}
