@@ -182,7 +182,7 @@ def serving(model, **values):
         try:
             wait_until(lambda: server.started)
             http = openai.DefaultHttpxClient(trust_env=False)
-            key = settings.api_key or "none"
+            key = next(iter(settings.api_keys), "none")
             with openai.OpenAI(base_url=server.url, api_key=key, max_retries=0, http_client=http) as server.client:
                 yield server
         finally:

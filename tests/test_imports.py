@@ -16,6 +16,7 @@ LAYERS = [
     ["model"],
     ["structure", "latent"],
     ["checkpoint"],
+    ["conversation"],
     ["data"],
     ["evaluation"],
     ["training", "generation"],

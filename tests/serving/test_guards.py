@@ -56,7 +56,7 @@ def endless(model):
 
 
 def test_the_key_guards_everything_but_health(serve, model):
-    server = serve(model, api_key="secret")
+    server = serve(model, api_keys=("other", "secret"))
     for path, authorization, status in [
         ("/health", "", 200),
         ("/v1/models", "", 401),

@@ -10,9 +10,8 @@ from itertools import count
 from typing import Any, NoReturn
 
 from tarry import limits
-from tarry.checkpoint.tokenizer import CHAT_TEMPLATE, GENERATION_CONFIG, TOOL_TEMPLATE, Tokenizer
+from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.errors import TarryError, first_line
-from tarry.files import json_bytes
 
 Message = Mapping[str, Any]
 
@@ -22,35 +21,24 @@ PLAIN_TEMPLATE = (  # It needs no tokens but the BOS and the EOS, so any model c
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-# Unicode reserves these code points for a program's own use, so no text has them.
-PLACEHOLDER, GENERATION_START, GENERATION_END = "\ufdd0", "\ufdd1", "\ufdd2"
+PLACEHOLDER = "\ufdd0"  # Unicode reserves this code point for a program's own use, so no text has it.
 
 _steps = ContextVar[Iterator[int]]("template_steps")  # Jinja's sandbox does not limit a template's time.
 
 
-def chat_prompt(tokenizer: Tokenizer, message: str, system: str | None) -> str:
-    """The conversation up to the start of the model's answer."""
-    return render(tokenizer, single_turn(message, system), add_generation_prompt=True)
-
-
-def single_turn(message: str, system: str | None) -> list[dict[str, Any]]:
-    turns = (("system", system), ("user", message))
-    return [{"role": role, "content": text} for role, text in turns if text is not None]
-
-
 def check_variables(variables: Iterable[str], *reserved: str) -> None:
     """Refuses the names that are arguments of `render`, or that the caller sets itself."""
-    if taken := {"messages", "tokenizer", "marks_generation", *reserved}.intersection(variables):
+    if taken := {"messages", "tokenizer", *reserved}.intersection(variables):
         raise TarryError(f"chat_template_kwargs cannot set {min(taken)}; leave it out")
 
 
-def render(tokenizer: Tokenizer, messages: Sequence[Message], marks_generation: bool = False, **variables: Any) -> str:
-    """`variables` are the template's, such as `tools`. `marks_generation` brackets any `{% generation %}` blocks."""
+def render(tokenizer: Tokenizer, messages: Sequence[Message], **variables: Any) -> str:
+    """`variables` are the template's, such as `tools`."""
     source = template_source(tokenizer, has_tools=variables.get("tools") is not None)
     defaults = {"add_generation_prompt": False, "tools": None, "documents": None, **tokenizer.special_tokens}
     try:
         _steps.set(count())
-        return _compile(source, marks_generation).render({**defaults, **variables, "messages": messages})
+        return _compile(source).render({**defaults, **variables, "messages": messages})
     except Exception as error:  # A template is a program, and may raise anything.
         cause = first_line(error)
         raise TarryError(f"the model's chat template failed ({cause}); change the messages or the template") from error
@@ -67,7 +55,7 @@ def template_source(tokenizer: Tokenizer, has_tools: bool = False) -> str:
 
 
 @lru_cache(maxsize=8)
-def _compile(source: str, marks_generation: bool) -> Any:
+def _compile(source: str) -> Any:
     from jinja2 import TemplateError, nodes
     from jinja2.sandbox import ImmutableSandboxedEnvironment
     from jinja2.utils import Namespace
@@ -107,13 +95,10 @@ def _compile(source: str, marks_generation: bool) -> Any:
         options |= dict(zip(("ensure_ascii", "indent", "separators", "sort_keys"), given, strict=False))
         return json.dumps(value, **{"ensure_ascii": False, **options})
 
-    def generation(text: str) -> str:
-        return GENERATION_START + text + GENERATION_END if marks_generation else text
-
     environment = Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], optimized=False
     )
-    environment.filters |= {"tojson": to_json, "generation": generation, "counted": partial(map, step)}
+    environment.filters |= {"tojson": to_json, "generation": str, "counted": partial(map, step)}
     environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     # The class `dict` would give a template the methods that change its caller's messages.
     make_dict: Any = lambda *items, **named: dict(*items, **named)  # noqa: E731
@@ -125,18 +110,3 @@ def _compile(source: str, marks_generation: bool) -> Any:
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno, environment=environment)
     return environment.from_string(tree)
-
-
-def with_template(tokenizer: Tokenizer, source: str) -> Tokenizer:
-    """Returns the tokenizer with another template. The token that ends an answer in it becomes a stop token."""
-    files = {name: content for name, content in tokenizer.files.items() if name != TOOL_TEMPLATE}
-    changed = Tokenizer(files | {CHAT_TEMPLATE: source.encode()})
-    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
-    ending = changed.encode(render(changed, messages).rpartition(PLACEHOLDER)[2].strip(), start=False)[:1]
-    if not ending or changed.token_bytes(ending[0]):
-        raise TarryError(
-            "this chat template ends an answer with no special token of this model, so its answers would never stop; "
-            "end them with {{ eos_token }}, or set chat_template to plain"
-        )
-    generation_config = changed.generation_config | {"eos_token_id": sorted({*changed.stop_ids, *ending})}
-    return Tokenizer(changed.files | {GENERATION_CONFIG: json_bytes(generation_config)})

@@ -145,6 +145,11 @@ class Tokenizer:
         self.check_text(text)
         return (self.start_ids if start else []) + self.encode_batch([text])[0]
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encodes text that follows other text. After a line break, SentencePiece puts no space before it."""
+        line_break, after = self.encode("\n", start=False), self.encode("\n" + text, start=False)
+        return after[len(line_break) :] if after[: len(line_break)] == line_break else self.encode(text, start=False)
+
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Encodes each text without a BOS token."""
         if self._greedtok is not None:

@@ -12,7 +12,8 @@ from typing import Any
 import tarry
 from tarry.checkpoint.model import AnyModel
 from tarry.cli.options import parse_budget
-from tarry.cli.terminal import describe_budget, print_error, print_text
+from tarry.cli.terminal import AnswerPrinter, describe_budget, print_error
+from tarry.conversation.encoding import Prompt
 from tarry.errors import TarryError
 from tarry.generation.prompts import PromptTooLongError
 from tarry.generation.sampling import Sampling
@@ -68,21 +69,22 @@ class Conversation:
 
     def _answer(self, text: str) -> None:
         request, messages = self._request(), [*self._messages, {"role": "user", "content": text}]
-        messages, ids = _fitted(request, messages)
-        generation, times = Generation(request, [ids], self._prefix_cache), [time.perf_counter()]
-        generation.rechecks_model = False
+        messages, prompt = _fitted(request, messages)
+        generation, times = Generation(request, [prompt], self._prefix_cache), [time.perf_counter()]
+        generation.rechecks_model, generation.includes_reasoning, printer = False, True, AnswerPrinter()
         # Stopping between two steps keeps the cache whole, for the next turn.
         previous = signal.signal(signal.SIGINT, lambda *_: generation.close())
         try:
             for piece in generation:
                 if len(times) == 1:
                     times, first_tokens = [*times, time.perf_counter()], len(generation.token_ids[0])
-                print_text(piece.text)
+                printer.print(piece.text, piece.is_reasoning)
         finally:
             signal.signal(signal.SIGINT, previous)
             print(flush=True)
         tokens, (answer,) = len(generation.token_ids[0]), generation.texts
-        self._messages = [*messages, {"role": "assistant", "content": answer}] if answer else self._messages
+        turn = {"role": "assistant", "content": answer, "reasoning_content": generation.reasoning[0]}
+        self._messages = [*messages, turn] if answer else self._messages
         parts = [
             f"{tokens} tokens"
             + {"cancelled": ", stopped", "length": ", at the limit"}.get(str(generation.endings[0]), "")
@@ -94,19 +96,19 @@ class Conversation:
         _note("; ".join([*parts, f"budget {describe_budget(budgets)}"]))
 
 
-def _fitted(request: Request, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+def _fitted(request: Request, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], Prompt]:
     """Drops the oldest turns if the answer would have little room. It then frees half, since all is read again."""
     room = min(request.sampling.max_new_tokens, request.context // 8)
     for start in range(0, len(messages) - 1, 2):
         with suppress(PromptTooLongError):
-            ids = request.encode(messages[start:])
-            if len(ids) <= (request.context // 2 if start else request.context - room):
+            prompt = request.encode(messages[start:])
+            if len(prompt.ids) <= (request.context // 2 if start else request.context - room):
                 break
     else:
-        start, ids = len(messages) - 1, request.encode(messages[-1:])
+        start, prompt = len(messages) - 1, request.encode(messages[-1:])
     if start:
         _note(f"the context is full, so the model no longer sees the first {start} messages")
-    return messages[start:], ids
+    return messages[start:], prompt
 
 
 def _lines() -> Iterator[str]:

@@ -31,6 +31,13 @@ Presence = Annotated[float | None, Option(help="Lower the logits of tokens that 
 TemplateVariables = Annotated[
     str | None, Option(help='Variables for the chat template, such as {"enable_thinking": false}.', metavar="JSON")
 ]
+Effort = Annotated[
+    str | None,
+    Option(help="A model's reasoning: none, minimal, low, medium or high.", metavar="E", callback=options.lower),
+]
+Weights = Annotated[
+    str, Option(help="Hold the weights as float32, bfloat16 or int8; auto is as stored.", callback=options.lower)
+]
 Seed = Annotated[str, Option(help="Seeds the sampling and the model's noise: a number, or random.", metavar="N")]
 Speculate = Annotated[bool, Option(help="Draft tokens from the prompt, which changes only the speed.")]
 
@@ -54,7 +61,10 @@ def generate(
     system: Annotated[str | None, Option(help="A system message for --chat.")] = None,
     chat_template_kwargs: TemplateVariables = None,
     literal: Annotated[bool, Option("--literal", help="Never read \\n in an argument as a line break.")] = False,
-    max_new_tokens: Annotated[int, Option(help="The most tokens to generate per prompt.", metavar="N")] = 128,
+    reasoning_effort: Effort = None,
+    max_new_tokens: Annotated[
+        int | None, Option(help="The most tokens per prompt. [default: 128, or 4096 with reasoning]", metavar="N")
+    ] = None,
     temperature: Annotated[float, Option(help="The sampling temperature; 0 is greedy decoding.")] = 0.8,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -82,7 +92,7 @@ def generate(
     text_field: options.TextField = None,
     encoding: options.Encoding = None,
     overrides: options.Overrides = None,
-    weights: options.Weights = None,
+    weights: Weights = "auto",
     device: options.Device = "auto",
     plugin: options.Plugins = None,
     json: options.Json = False,
@@ -108,8 +118,10 @@ def generate(
         chat_template_kwargs=_read_json(chat_template_kwargs),
         system=system if literal else _with_line_breaks(system),
         samples=samples,
+        reasoning_effort=reasoning_effort,
+        max_new_tokens=max_new_tokens,
     )
-    sampling |= {"hold": hold, "chat": chat, "max_new_tokens": max_new_tokens, "temperature": temperature}
+    sampling |= {"hold": hold, "chat": chat, "temperature": temperature}
     sampling |= {"seed": _parse_seed(seed), "n": choices, "stop": stops, "speculate": speculate}
     parsed = Sampling.of(sampling)  # A mistake is reported before the model loads.
     loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
@@ -143,6 +155,7 @@ def chat(
     hold: options.Hold = False,
     system: System = None,
     chat_template_kwargs: TemplateVariables = None,
+    reasoning_effort: Effort = None,
     max_new_tokens: Annotated[int | None, Option(help="The most tokens in an answer.", metavar="N")] = None,
     temperature: Annotated[float | None, Option(help="The sampling temperature; 0 is greedy decoding.")] = None,
     top_k: TopK = None,
@@ -154,7 +167,7 @@ def chat(
     seed: Seed = "random",
     speculate: Speculate = True,
     overrides: options.Overrides = None,
-    weights: options.Weights = None,
+    weights: Weights = "auto",
     device: options.Device = "auto",
     plugin: options.Plugins = None,
 ) -> None:
@@ -164,6 +177,7 @@ def chat(
     sampling = options.given(
         system=_with_line_breaks(system),
         chat_template_kwargs=_read_json(chat_template_kwargs),
+        reasoning_effort=reasoning_effort,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -189,7 +203,8 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.", metavar="H")] = "127.0.0.1",
     port: Annotated[int, Option(help="The port; 0 takes a free one.", metavar="N")] = 8000,
     api_key: Annotated[
-        str | None, Option(help="Clients must send this key. [default: $TARRY_API_KEY, or none]", metavar="K")
+        list[str] | None,
+        Option(help="Clients must send this key, or one of several. [default: $TARRY_API_KEY, or none]", metavar="K"),
     ] = None,
     budget: options.Budget = None,
     name: Annotated[str | None, Option(help="The model's name in requests. [default: MODEL]")] = None,
@@ -203,16 +218,18 @@ def serve(
     prefix_cache_gb: Annotated[float, Option(help="The memory for earlier turns; 0 keeps none.", metavar="GB")] = 2.0,
     speculate: Speculate = True,
     overrides: options.Overrides = None,
-    weights: options.Weights = None,
+    weights: Weights = "auto",
     device: options.Device = "auto",
     plugin: options.Plugins = None,
 ) -> None:
     """Serve a model over HTTP, in OpenAI's protocol."""
     server = require("tarry.serving.server", "serve", "to serve a model")
-    api_key = os.environ.get("TARRY_API_KEY") if api_key is None else api_key
-    if api_key is not None and not re.fullmatch("[!-~]+", api_key := api_key.strip()):
+    if api_key is None and "TARRY_API_KEY" in os.environ:
+        api_key = os.environ["TARRY_API_KEY"].splitlines() or [""]
+    keys = [key.strip() for key in api_key or ()]
+    if not all(re.fullmatch("[!-~]+", key) for key in keys):
         raise TarryError("the API key is empty, or has spaces or characters beyond ASCII; choose another")
-    values = {"name": name or model, "host": host, "port": port, "api_key": api_key, "budget": budget}
+    values = {"name": name or model, "host": host, "port": port, "api_keys": keys, "budget": budget}
     values |= {"max_batch": max_batch, "max_queue": max_queue, "context": context, "speculate": speculate}
     values |= {"cache_gb": cache_gb, "prefix_cache_gb": prefix_cache_gb}
     origins = [origin.strip().rstrip("/").lower() for origin in allow_origin or ()]

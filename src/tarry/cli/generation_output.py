@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tarry.cli.terminal import Record, describe_budget, print_json, print_table, print_text
+from tarry.cli.terminal import AnswerPrinter, Record, describe_budget, print_json, print_table, print_text
 
 if TYPE_CHECKING:
     from tarry.generation.text import Generation
@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 def print_generation(generation: Generation, prompts: Sequence[str], as_json: bool) -> None:
     """Runs the generation to its end. A single prompt's text is printed as it arrives."""
     request, streaming = generation.sequences[0].request, not as_json and len(prompts) == 1
+    printer, generation.includes_reasoning = AnswerPrinter(), True
     for piece in generation:
         if streaming:
-            print_text(piece.text)
+            printer.print(piece.text, piece.is_reasoning)
     budgets = {"budget_requested": request.budget, "budget_realised": generation.budget_realised}
     if as_json:
         pairs = zip(prompts, generation.sequences, strict=True)

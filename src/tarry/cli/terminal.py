@@ -1,6 +1,7 @@
 """Helpers for printing. Results go to standard output, and everything else goes to standard error."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -32,6 +33,26 @@ def print_error(message: str) -> int:
 def print_text(text: str) -> None:
     """Prints what a model wrote. A terminal shows its control codes as text, and a pipe gets them unchanged."""
     print(escape_control_codes(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def print_reasoning(text: str) -> None:
+    """Reasoning is no part of the answer, so it goes to standard error, where a terminal shows it dimmed."""
+    dimmed = "NO_COLOR" not in os.environ and sys.stderr.isatty()
+    text = escape_control_codes(text) if sys.stderr.isatty() else text
+    print(f"\x1b[2m{text}\x1b[22m" if dimmed else text, end="", file=sys.stderr, flush=True)
+
+
+class AnswerPrinter:
+    """Prints the pieces of one answer as they come, with a blank line after its reasoning."""
+
+    def __init__(self) -> None:
+        self._is_reasoning = False
+
+    def print(self, text: str, is_reasoning: bool) -> None:
+        if self._is_reasoning and not is_reasoning:
+            print_reasoning("\n\n")
+        self._is_reasoning = is_reasoning
+        (print_reasoning if is_reasoning else print_text)(text)
 
 
 def print_json(value: Any) -> None:

@@ -1,6 +1,7 @@
 """Reading the records of Parquet, and of the Arrow files that `datasets` and pandas save."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -12,6 +13,28 @@ from tarry.data.text_file import BLOCK, NotTextError, check_unpacked_size
 from tarry.errors import TarryError, first_line
 
 ROWS_AT_ONCE = 64
+
+
+def records_of(batch: Any) -> list[Record]:
+    """The rows of an Arrow table or batch, as the JSON that they were made from."""
+    readers = {field.name: _reader(field.type) for field in batch.schema}
+    rows = batch.to_pylist(maps_as_pydicts="lossy")
+    return [{name: None if x is None else readers[name](x) for name, x in row.items()} for row in rows]
+
+
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """Arrow gives every object the keys of all the others, as nulls, or else stores it as JSON text."""
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads
+    if types.is_struct(kind):
+        fields = {field.name: _reader(field.type) for field in kind}
+        return lambda value: {name: fields[name](item) for name, item in value.items() if item is not None}
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        read = _reader(kind.value_type)
+        return lambda items: [None if item is None else read(item) for item in items]
+    return lambda value: value
 
 
 class ArrowReader(RecordReader):
@@ -37,7 +60,7 @@ class ArrowReader(RecordReader):
                 x.select([i for i, field in enumerate(x.schema) if not is_temporal(field.type)]) for x in batches
             )
             characters = 0
-            for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+            for number, record in enumerate(chain.from_iterable(map(records_of, batches)), 1):
                 # Parquet stores a repeated value once, so the sizes in its metadata can be far too small.
                 characters += sum(len(str(value)) for value in record.values())
                 check_unpacked_size(self._path, self._size, characters)
@@ -67,6 +90,6 @@ class ArrowReader(RecordReader):
                 else:
                     table = ipc.open_stream(file)
                     yield table.schema.names, table
-        except (ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+        except (ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError, OverflowError) as error:
             cause = first_line(error).split(". ")[0]
             raise TarryError(f"{self._path} is not whole {kind} ({cause}); restore it or download it again") from error

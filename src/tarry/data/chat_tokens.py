@@ -1,104 +1,65 @@
 """Turning conversations into rows of ids, in which only the assistant's tokens are targets."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tarry.checkpoint.chat_template import (
-    GENERATION_END,
-    GENERATION_START,
-    GENERATION_TAG,
-    PLACEHOLDER,
-    check_variables,
-    render,
-    template_source,
-)
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.conversation.encoding import ConversationEncoder
+from tarry.conversation.template import template_of
 from tarry.data.conversations import Conversation
 from tarry.data.reading import ReadingSettings
 from tarry.errors import TarryError
 
 logger = logging.getLogger(__name__)
 
-Span = tuple[int, int]  # of characters
 Example = tuple[NDArray[np.int64], NDArray[np.bool_]]  # ids, and whether each is scored
 
 
-def tokenize_conversation(conversation: Conversation, tokenizer: Tokenizer) -> Example:
-    """The ids are those of transformers' `apply_chat_template`. An answer includes the token that ends its turn."""
-    text, spans, needs_ending = _render_with_spans(conversation, tokenizer)
-    ids, offsets = tokenizer.encode_with_offsets(text)
+def answer_examples(conversation: Conversation, tokenizer: Tokenizer) -> list[Example]:
+    """Each answer follows the very prompt that generation would give it, and is scored up to its end token.
+
+    Answers share a row for as long as each prompt starts with the row so far. It does not if the template rewrites
+    earlier turns, as Qwen3's drops their reasoning.
+    """
+    if not conversation.has_template:
+        return [_joined_segments(conversation, tokenizer)]
+    encoder, rows = ConversationEncoder(tokenizer, conversation.messages, conversation.variables), []
+    ids, scored = list[int](), list[bool]()
+    for index, message in enumerate(conversation.messages):
+        if message["role"] != "assistant" or index in conversation.unscored:
+            continue
+        if any(isinstance(call["function"]["arguments"], str) for call in message.get("tool_calls", ())):
+            raise TarryError("the arguments of a call are no JSON object; mend them, or give that message the weight 0")
+        prompt, answer = encoder.answer(index)
+        if prompt[: len(ids)] != ids:
+            rows.append((ids, scored))
+            scored = []
+        ids, scored = prompt + answer, scored + [False] * (len(prompt) - len(scored)) + [True] * len(answer)
+    return [(np.array(ids, np.int64), np.array(scored, bool)) for ids, scored in [*rows, (ids, scored)]]
+
+
+def conversation_ids(conversation: Conversation, tokenizer: Tokenizer) -> list[int]:
+    """All of a conversation in one row, as its template writes it."""
+    if not conversation.has_template:
+        return _joined_segments(conversation, tokenizer)[0].tolist()
+    return ConversationEncoder(tokenizer, conversation.messages, conversation.variables).whole()
+
+
+def _joined_segments(conversation: Conversation, tokenizer: Tokenizer) -> Example:
+    texts = [message["content"] for message in conversation.messages]
+    ids, offsets = tokenizer.encode_with_offsets("".join(texts))
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     ends = np.maximum(ends, starts + 1)  # Some tokenizers trim a space's offsets to nothing.
     scored = np.zeros(len(ids), bool)
-    for start, end in spans:
-        scored |= (starts < end) & (ends > start)
-        after = int((starts < end).sum())
-        if needs_ending and not (end > start and ids[after - 1] in tokenizer.stop_ids):
-            scored[after : _end_of_turn(ids, after, tokenizer)] = True
+    for message, end in zip(conversation.messages, accumulate(map(len, texts)), strict=True):
+        if message["role"] == "assistant":
+            scored |= (starts < end) & (ends > end - len(message["content"]))
     return np.array(ids, np.int64), scored
-
-
-def _end_of_turn(ids: list[int], start: int, tokenizer: Tokenizer) -> int:
-    """The index after the special token that follows any white space from `start` on; or `start`, if none does."""
-    for index in range(start, len(ids)):
-        if not (content := tokenizer.token_bytes(ids[index])) or ids[index] in tokenizer.stop_ids:
-            return index + 1
-        if content.strip():
-            break
-    return start
-
-
-def _render_with_spans(conversation: Conversation, tokenizer: Tokenizer) -> tuple[str, list[Span], bool]:
-    """Returns the text, where its answers are, and whether those stop short of the tokens that end them."""
-    messages, variables = conversation.messages, conversation.variables
-    answers = [i for i, turn in enumerate(messages) if turn["role"] == "assistant" and i not in conversation.unscored]
-    if not conversation.has_template:
-        edges = np.cumsum([0, *(len(message["content"]) for message in messages)]).tolist()
-        return "".join(message["content"] for message in messages), [(edges[i], edges[i + 1]) for i in answers], False
-
-    check_variables(variables)
-    text = render(tokenizer, messages, **variables)
-    _check_all_is_rendered(conversation, tokenizer, text)
-    if GENERATION_TAG.search(template_source(tokenizer, "tools" in variables)) and not conversation.unscored:
-        marked = render(tokenizer, messages, marks_generation=True, **variables)
-        marks = re.finditer(f"[{GENERATION_START}{GENERATION_END}]", marked)
-        edges = [mark.start() - earlier for earlier, mark in enumerate(marks)]
-        return text, list(zip(edges[::2], edges[1::2], strict=False)), False
-
-    # An answer is what changes when a placeholder takes its place, whatever the template makes of its content.
-    spans = []
-    for index in answers:
-        emptied = [*messages[:index], {"role": "assistant", "content": PLACEHOLDER}, *messages[index + 1 :]]
-        before, found, after = render(tokenizer, emptied, **variables).partition(PLACEHOLDER)
-        if found:
-            start = _common_length(before, text)
-            spans.append((start, len(text) - _common_length(after[::-1], text[start:][::-1])))
-    return text, spans, True
-
-
-def _check_all_is_rendered(conversation: Conversation, tokenizer: Tokenizer, text: str) -> None:
-    """A template that knows no tools would leave a call as an empty answer."""
-    messages, variables = conversation.messages, conversation.variables
-    ignored: list[str] = [
-        name
-        for name in ("tools", "documents")
-        if name in variables and name not in template_source(tokenizer, "tools" in variables)
-    ]
-    if any(message.get("tool_calls") for message in messages):
-        without_calls = [{key: x for key, x in message.items() if key != "tool_calls"} for message in messages]
-        ignored += ["tool_calls"] * (render(tokenizer, without_calls, **variables) == text)
-    if ignored:
-        raise TarryError(f"the chat template ignores its {ignored[0]}; remove those, or set chat_template to another")
-
-
-def _common_length(first: str, second: str) -> int:
-    return len(commonprefix([first, second]))  # noqa: RUF071
 
 
 class ConversationTokenizer:
@@ -111,32 +72,33 @@ class ConversationTokenizer:
         self._counts, self._first_places = Counter[str](), dict[str, str]()
 
     def __call__(self, conversation: Conversation) -> Iterator[Example]:
-        """Yields the conversation, unless it is left out."""
+        """Yields the conversation's rows, unless it is left out."""
         self._read += 1
         if conversation.is_undesirable:
             self._count("have the label false, and were left out", conversation)
             return
-        if conversation.has_template:
-            template_source(self._tokenizer)  # A model's lack of a template is no fault of this record.
-        try:
-            ids, scored = tokenize_conversation(conversation, self._tokenizer)
-        except TarryError as error:
-            raise TarryError(f"{conversation.place}: {error}") from error
-        if self._settings.scored_turns == "all":
-            scored[:] = True
-        scored[:1] = False  # Nothing predicts the first token.
-        if not scored.any():
+        if not (examples := self._examples(conversation)):
             self._count("have no answer to score, and were left out", conversation)
             return
-        needed = 1 + int(np.flatnonzero(scored)[-1])  # Later tokens can change no score.
-        if needed > self._length:
+        if (needed := max(len(ids) for ids, _ in examples)) > self._length:
             self._longest = max(self._longest, needed)
-            is_cut = self._settings.too_long == "cut" and scored[: self._length].any()
-            self._count(f"are too long, and {'lost their end' if is_cut else 'were left out'}", conversation)
-            if not is_cut:
-                return
-        end = 1 + np.flatnonzero(scored[: self._length])[-1]
-        yield ids[:end], scored[:end]
+            cut = [_trimmed(ids[: self._length], scored[: self._length]) for ids, scored in examples]
+            examples = [each for each in cut if len(each[0])] if self._settings.too_long == "cut" else []
+            self._count(f"are too long, and {'lost their end' if examples else 'were left out'}", conversation)
+        yield from examples
+
+    def _examples(self, conversation: Conversation) -> list[Example]:
+        if conversation.has_template:
+            template_of(self._tokenizer)  # A model's lack of a template is no fault of this record.
+        try:
+            if self._settings.scored_turns == "all":
+                ids = np.array(conversation_ids(conversation, self._tokenizer), np.int64)
+                examples = [(ids, np.ones(len(ids), bool))]
+            else:
+                examples = answer_examples(conversation, self._tokenizer)
+        except TarryError as error:
+            raise TarryError(f"{conversation.place}: {error}") from error
+        return [_trimmed(ids, scored) for ids, scored in examples if scored[1:].any()]
 
     def report(self, has_rows: bool) -> None:
         """Warns of the conversations that were left out or cut. It raises if that leaves nothing."""
@@ -154,3 +116,10 @@ class ConversationTokenizer:
     def _count(self, problem: str, conversation: Conversation) -> None:
         self._counts[problem] += 1
         self._first_places.setdefault(problem, conversation.place)
+
+
+def _trimmed(ids: NDArray[np.int64], scored: NDArray[np.bool_]) -> Example:
+    """Nothing predicts the first token, and those after the last target can change no score."""
+    scored = scored & (np.arange(len(ids)) > 0)
+    end = 1 + np.flatnonzero(scored).max(initial=-1)
+    return ids[:end], scored[:end]

@@ -5,6 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tarry.conversation.messages import (
+    WEIGHT_KEYS,
+    from_json,
+    is_message,
+    normal_form,
+    parse_message,
+    parse_tools,
+    role_of,
+    text_of,
+)
 from tarry.errors import TarryError
 
 Record = Mapping[str, Any]
@@ -21,14 +31,8 @@ ANSWER_FIELDS = (
 )
 # These follow the prompt, each after a blank line.
 CONTEXT_FIELDS = ("input", "context", "article", "story", "passage", "question", "query", "problem", "输入")
-OTHER_FIELDS = ("history", "tools", "documents", "chat_template_kwargs", "label")
-TEXT_PARTS = ("text", "input_text", "output_text")
+OTHER_FIELDS = ("history", "tools", "functions", "documents", "chat_template_kwargs", "label")
 SYSTEM_FIELDS = ("system", "system_prompt")
-
-ROLE_KEYS, CONTENT_KEYS, WEIGHT_KEYS = ("role", "from"), ("content", "value", "text"), ("weight", "train", "training")
-ROLE_NAMES = {"human": "user", "prompter": "user", "observation": "tool", "function_response": "tool"}
-ROLE_NAMES |= dict.fromkeys(("gpt", "bot", "model", "chatgpt", "function_call"), "assistant")
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,6 @@ class Conversation:
         )
 
 
-def is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and _role(value) in ROLES and any(key in value for key in CONTENT_KEYS)
-
-
 def conversation_fields(record: Record) -> tuple[str, ...]:
     """The field of a record's messages, or those of its prompt and its answer. It is empty if there are none."""
     fields = _present(record)
@@ -63,7 +63,7 @@ def conversation_fields(record: Record) -> tuple[str, ...]:
     lists = [name for name in MESSAGE_FIELDS if as_messages(fields.get(name)) is not None]
     if lists and not (prompt and lists[0] == answer):
         last = (as_messages(fields[lists[0]]) or [None])[-1]
-        is_unanswered = answer not in (None, lists[0]) and is_message(last) and _role(last) != "assistant"
+        is_unanswered = answer not in (None, lists[0]) and is_message(last) and role_of(last) != "assistant"
         return (lists[0], str(answer)) if is_unanswered else (lists[0],)
     return (prompt, answer) if prompt and answer else ()
 
@@ -75,15 +75,8 @@ def unread_fields(record: Record, names: Sequence[str]) -> list[str]:
 
 def as_messages(value: Any) -> list[Any] | None:
     """A list of objects, which a table's cell holds as JSON; None for anything else."""
-    value = _decoded(value)
+    value = from_json(value)
     return value if isinstance(value, list) and all(isinstance(item, Mapping) for item in value[:1]) else None
-
-
-def _decoded(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
-    except (ValueError, RecursionError):
-        return value
 
 
 def _present(record: Record) -> dict[str, Any]:
@@ -100,20 +93,21 @@ def parse_conversation(record: Record, names: Sequence[str], place: str = "") ->
     else:
         turns, first_scored = _prompt_and_answer(fields, *names)
     system = next((fields[name] for name in SYSTEM_FIELDS if fields.get(name)), None)
-    messages = [parse_message(turn) for turn in turns]
+    messages = normal_form(turns)
     unscored = {index for index, turn in enumerate(turns) if index < first_scored or _is_excluded(turn)}
     if not messages:
         raise TarryError("the conversation has no messages; fix or remove the record")
     unscored = {index for index in unscored if messages[index]["role"] == "assistant"}
-    if system and messages[0]["role"] != "system":
-        messages, unscored = (
-            [parse_message({"role": "system", "content": system}), *messages],
-            {1 + i for i in unscored},
-        )
-    variables = _decoded(fields.get("chat_template_kwargs")) or {}
+    if any(x["role"] == "assistant" and _is_null(turn, x) for turn, x in zip(turns, messages, strict=True)):
+        raise TarryError("a message of the assistant has no content; fix or remove the record")
+    if system and (system := parse_message({"role": "system", "content": system})) != messages[0]:
+        messages, unscored = [system, *messages], {1 + index for index in unscored}
+    variables = from_json(fields.get("chat_template_kwargs")) or {}
     if not isinstance(variables, dict):
         raise TarryError("chat_template_kwargs is not an object; fix or remove it")
-    variables = variables | {name: _decoded(fields[name]) for name in ("tools", "documents") if fields.get(name)}
+    variables = variables | ({"documents": from_json(fields["documents"])} if fields.get("documents") else {})
+    if tools := from_json(fields.get("tools") or fields.get("functions") or variables.get("tools")):
+        variables["tools"] = parse_tools(tools)
     # A label beside other fields may be a class. TRL's unpaired preferences have a prompt and a completion.
     is_undesirable = "completion" in names and str(fields.get("label")).strip().lower() in ("false", "0")
     return Conversation(messages, frozenset(unscored), variables, is_undesirable=is_undesirable, place=place)
@@ -121,7 +115,7 @@ def parse_conversation(record: Record, names: Sequence[str], place: str = "") ->
 
 def _prompt_and_answer(fields: Record, prompt_name: str, answer_name: str) -> tuple[list[Any], int]:
     """Returns the turns, and the index of the first that is scored."""
-    history = _decoded(fields.get("history")) or []
+    history = from_json(fields.get("history")) or []
     if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
         raise TarryError("history is not a list of [prompt, answer] pairs; fix or remove it")
     turns = [
@@ -134,7 +128,7 @@ def _prompt_and_answer(fields: Record, prompt_name: str, answer_name: str) -> tu
         parts = [fields[prompt_name], *(fields.get(name) for name in CONTEXT_FIELDS if name != prompt_name)]
         if prompt_name == "input" and not any(parts):
             raise TarryError("the record has no instruction, and its input is empty; fix or remove it")
-        prompt = [{"role": "user", "content": "\n\n".join(_text(part) for part in parts if part not in (None, ""))}]
+        prompt = [{"role": "user", "content": "\n\n".join(text_of(part) for part in parts if part not in (None, ""))}]
     if answer is None:
         answer = [{"role": "assistant", "content": fields[answer_name]}]
     elif len(answer) > len(prompt) and list(map(parse_message, answer[-1 - len(prompt) : -1])) == list(
@@ -146,38 +140,15 @@ def _prompt_and_answer(fields: Record, prompt_name: str, answer_name: str) -> tu
 
 def _turns(value: Any) -> list[Any] | None:
     """A prompt or an answer may be messages. Other JSON in it is text, as a structured answer is."""
-    turns = [_decoded(value)] if isinstance(_decoded(value), Mapping) else as_messages(value)
+    turns = [from_json(value)] if isinstance(from_json(value), Mapping) else as_messages(value)
     return turns if turns and is_message(turns[0]) else None
 
 
-def _role(turn: Any) -> str:
-    role = str(next((turn[key] for key in ROLE_KEYS if turn.get(key)), None)).strip().lower()
-    return ROLE_NAMES.get(role, role)
-
-
-def parse_message(turn: Any) -> dict[str, Any]:
-    if not isinstance(turn, Mapping):
-        raise TarryError(f'a message is {repr(turn)[:40]}; write it as {{"role": ..., "content": ...}}')
-    given = {key: value for key, value in turn.items() if value is not None}  # Parquet gives every message every key.
-    if (role := _role(given)) not in ROLES:
-        raise TarryError(f"a message has the role {role!r}; give it one of system, user, assistant and tool")
-    content = next((given[key] for key in CONTENT_KEYS if key in given), None)
-    if content is None and not given.get("tool_calls"):
-        raise TarryError(f"a message of the {role} has no content; fix or remove the record")
-    others = {key: value for key, value in given.items() if key not in (*ROLE_KEYS, *CONTENT_KEYS, *WEIGHT_KEYS)}
-    return {"role": role, "content": "" if content is None else _text(content), **others}
-
-
-def _text(content: Any) -> str:
-    if content and isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content):
-        if others := [x["type"] for x in content if x["type"] not in TEXT_PARTS or not isinstance(x.get("text"), str)]:
-            raise TarryError(f"a message has a part of type {others[0]!r}, not text; save its content as a string")
-        return "".join(part["text"] for part in content)
-    if isinstance(content, int | float) and not isinstance(content, bool):
-        return str(content)
-    if not isinstance(content, str):
-        raise TarryError(f"a message's content is {repr(content)[:40]}, not a string; save it as one")
-    return content
+def _is_null(turn: Record, message: Record) -> bool:
+    """In data, a null answer is a missing one, and would teach the model to say nothing."""
+    return (
+        not any(message.get(key) for key in ("content", "tool_calls", "reasoning_content")) and "" not in turn.values()
+    )
 
 
 def _is_excluded(turn: Record) -> bool:
@@ -187,5 +158,7 @@ def _is_excluded(turn: Record) -> bool:
 def _from_segments(segments: Sequence[Any], place: str) -> Conversation:
     if not segments or not all(isinstance(each, Mapping) and "label" in each and "text" in each for each in segments):
         raise TarryError('a segment is not {"label": ..., "text": ...}; fix or remove the record')
-    messages = [{"role": "assistant" if each["label"] else "user", "content": _text(each["text"])} for each in segments]
+    messages = [
+        {"role": "assistant" if each["label"] else "user", "content": text_of(each["text"])} for each in segments
+    ]
     return Conversation(messages, has_template=False, place=place)

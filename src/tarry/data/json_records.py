@@ -7,7 +7,8 @@ from itertools import chain, islice
 from typing import Any
 
 from tarry import limits
-from tarry.data.conversations import Record, conversation_fields, is_message
+from tarry.conversation.messages import is_message
+from tarry.data.conversations import Record, conversation_fields
 from tarry.data.records import Fields, RecordReader, common_names, matching_names
 from tarry.data.text_file import TextFile
 from tarry.errors import first_line

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from tarry.checkpoint.chat_template import PLAIN_TEMPLATE, template_source, with_template
+from tarry.checkpoint.chat_template import PLAIN_TEMPLATE, template_source
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.conversation.template import with_template
 from tarry.data.text_file import TextFile
 from tarry.settings import Settings
 

@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 from pydantic import PositiveInt
 
+from tarry.data.arrow_records import ROWS_AT_ONCE, records_of
 from tarry.data.conversations import Conversation, Record
 from tarry.data.records import SAMPLE_RECORDS, Fields, RecordReader
 from tarry.errors import TarryError, first_line, require
@@ -37,11 +38,14 @@ class DatasetReader(RecordReader):
                 name, settings.config, split=settings.split, revision=settings.revision, streaming=True
             )
             # The sample is fetched whatever the field, so that an unreadable data set is refused at once.
-            self.choose_fields(list(islice(self._dataset, SAMPLE_RECORDS)))
+            self.choose_fields(list(islice(self._rows(), SAMPLE_RECORDS)))
 
     def records(self) -> Iterator[tuple[int, Record]]:
         with self._explain_errors():
-            yield from enumerate(islice(self._dataset, self._settings.records), 1)
+            yield from enumerate(islice(self._rows(), self._settings.records), 1)
+
+    def _rows(self) -> Iterator[Record]:
+        return chain.from_iterable(map(records_of, self._dataset.with_format("arrow").iter(ROWS_AT_ONCE)))
 
     def identity(self) -> Iterator[str | Conversation]:
         """Returns the settings and the first texts. A fingerprint of all the text would need a second download."""

@@ -20,7 +20,7 @@ class Batch(DecodingBatch):
     def join(self, sequence: Sequence) -> None:
         self.sum_costs()
         request, is_prefilling = sequence.request, sequence.fed < len(sequence.prompt)
-        rows: list[RowOptions] = request.prompt_rows if is_prefilling else request.rows
+        rows: list[RowOptions] = request.prompt_rows if is_prefilling else sequence.rows
         self.add_rows(rows, sequence.cache)
         self.sequences.append(sequence)
         self._prefilling |= {sequence} if is_prefilling else set()

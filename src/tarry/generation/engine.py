@@ -14,7 +14,7 @@ import numpy as np
 
 from tarry.checkpoint.model import AnyModel
 from tarry.generation.batch import COST_INTERVAL, Batch
-from tarry.generation.prefix_cache import Entry, PrefixCache
+from tarry.generation.prefix_cache import Entry, PrefixCache, Scope
 from tarry.generation.scheduler import Limits, Scheduler
 from tarry.generation.sequence import Sequence
 from tarry.generation.speculation import LONGEST_DRAFT, DraftCost
@@ -60,6 +60,7 @@ class Engine:
             sequence.cache, sequence.fed = None, 0
         for sequence in self.scheduler.admit():
             self._reuse_prefix(sequence)
+        self._follow_load()
         unread = {sequence: size for sequence in self.scheduler.running if (size := _tokens_to_prefill(sequence))}
         decoding = [sequence for sequence in self.scheduler.running if sequence not in unread]
         self._has_just_prefilled = bool(unread) and not (decoding and self._has_just_prefilled)
@@ -89,6 +90,18 @@ class Engine:
         for batch in self._batches.values():
             batch.sum_costs()
 
+    def _follow_load(self) -> None:
+        """Sequences that follow the load take budget 1 while enough others run at it to share each pass."""
+        flexible = [sequence for sequence in self.scheduler.running if sequence.request.follows_load]
+        if not flexible:
+            return
+        sharing = sum(x.request.follows_load or x.request.budget == 1 for x in self.scheduler.running)
+        for sequence in flexible:
+            rows = sequence.request.rows if self.model.budget_pays(sharing) else sequence.request.full_rows
+            if rows != sequence.rows:
+                self._leave_batches([sequence])
+                sequence.rows = rows
+
     def _run(self, call: Callable[[list[Sequence]], None], sequences: list[Sequence]) -> None:
         """A call that raises leaves the cache as it was, so each sequence can try again alone."""
         groups = defaultdict[Kind, list[Sequence]](list)
@@ -107,7 +120,7 @@ class Engine:
     def _kind(self, sequence: Sequence) -> Kind:
         """Each kind has its own calls. In a mixed call, rows run other instructions than alone, and round otherwise."""
         request = sequence.request
-        row = (request.prompt_rows if sequence.fed < len(sequence.prompt) else request.rows)[0]
+        row = (request.prompt_rows if sequence.fed < len(sequence.prompt) else sequence.rows)[0]
         return row.budget == 1 or self.model.budget_range[0] == 1, row.hold
 
     def _prefill(self, chunks: dict[Sequence, int], sequences: list[Sequence]) -> None:
@@ -124,6 +137,7 @@ class Engine:
             batch.leave(sequences)
         for index, sequence in enumerate(sequences):
             start, sequence.fed = sequence.fed, sequence.fed + chunks[sequence]
+            sequence.decodes_as_prompt &= start < len(sequence.prompt) or sequence.rows == sequence.request.prompt_rows
             try:
                 if scores:
                     sequence.score_prompt(parts[index][:, 0], start)
@@ -174,6 +188,7 @@ class Engine:
                 batch.cache.unmark()
         for sequence, tokens in fed.items():
             sequence.fed += len(tokens) - rejected[sequence]
+            sequence.decodes_as_prompt &= sequence.rows == sequence.request.prompt_rows
         batch.sum_costs(at_least=COST_INTERVAL)
 
     def _drafts(self, batch: Batch, cost: float) -> dict[Sequence, list[int]]:
@@ -189,7 +204,7 @@ class Engine:
         request = sequence.request
         if self.prefix_cache is None or request.scores_prompt:
             return
-        if found := self.prefix_cache.take(self._version, request.prompt_rows, sequence.prompt[:-1]):
+        if found := self.prefix_cache.take(self._scope(sequence), request.prompt_rows, sequence.prompt[:-1]):
             sequence.cache, sequence.fed, sequence.uses_seed = found
             sequence.reused_tokens = sequence.reused_tokens or sequence.fed
 
@@ -204,7 +219,7 @@ class Engine:
     def _keep_prefix(self, sequence: Sequence, cache: Any) -> None:
         """New tokens are kept only if reading them in a prompt would give the same cache."""
         request, length = sequence.request, sequence.fed
-        if request.rows != request.prompt_rows and length > len(sequence.prompt):
+        if not sequence.decodes_as_prompt and length > len(sequence.prompt):
             if cache.is_recurrent:
                 return
             length = len(sequence.prompt)
@@ -215,10 +230,13 @@ class Engine:
         ids = np.array([*sequence.prompt, *sequence.token_ids][:length])
         prompt_length = min(length, len(sequence.prompt))
         assert self.prefix_cache is not None
-        lengths = prompt_length, sequence.fed
+        lengths, size = (prompt_length, sequence.fed), cache.allocated_bytes
         self.prefix_cache.put(
-            Entry(self._version, request.prompt_rows, sequence.uses_seed, ids, *lengths, cache, cache.allocated_bytes)
+            Entry(self._scope(sequence), request.prompt_rows, sequence.uses_seed, ids, *lengths, cache, size)
         )
+
+    def _scope(self, sequence: Sequence) -> Scope:
+        return Scope(self._version, sequence.request.sampling.cache_salt)
 
     def _leave_batches(self, sequences: list[Sequence]) -> None:
         for batch in self._batches.values():

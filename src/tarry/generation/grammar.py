@@ -1,4 +1,7 @@
-"""Holds a sequence to a JSON schema or to tool calls. llguidance says which tokens may come next."""
+"""Holds an answer to a JSON schema or to tool calls. llguidance says which tokens may come next.
+
+Reasoning is free text, and so is an answer under `auto` until it begins a call. No grammar runs meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -9,107 +12,143 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tarry import limits
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.errors import TarryError
-from tarry.generation.sampling import Vector
-from tarry.generation.tools import Tools
+from tarry.generation.answer import AnswerFormat
+from tarry.generation.sampling import Sampling, Vector
+from tarry.generation.schemas import ArgumentRules, json_rule, prepared
+from tarry.generation.tools import Syntax, Tools
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# With free white space, a small model can write it until it runs out of tokens.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
+LEADING_SPACE = r"/[ \n]{1,3}/"
 
 
-class Grammar:
-    """One sequence's place in a grammar."""
+class Grammars:
+    """The compiled grammars of one request. An answer may follow any of several, until its text decides."""
 
-    def __init__(self, matcher: LLMatcher, spelt: Mapping[int, bytes]) -> None:
-        self._matcher = matcher
-        self.spelt = spelt  # the special tokens that are part of a tool call, which count as the text that they spell
+    def __init__(self, form: AnswerFormat, sampling: Sampling) -> None:
+        self.form, tools, template = form, form.tools, form.template
+        self.vocabulary = _vocabulary(form.tokenizer, frozenset(form.spelt.items()), form.stop_ids)
+        space = f"{LEADING_SPACE}? " if template and (template.reasons or form.space) else ""
+        self.calls = {syntax: self._compile_calls(tools, syntax, space) for syntax in tools.syntaxes} if tools else {}
+        is_required = bool(tools and tools.is_required)
+        self.answers = list(self.calls.values()) if is_required or sampling.json_schema is not None else []
+        if sampling.json_schema is not None and not is_required:
+            value = json_rule(prepared(sampling.json_schema, sampling.strict_schema), sampling.strict_schema)
+            self.answers.append(self._compile("the JSON schema", f"start: {space}{value}"))
+        self.thoughts = []
+        if self.answers and template and template.reasons:
+            opening = json.dumps(template.thought_tags.opening)
+            self.thoughts = [self._compile("a thought", f"start: {space}{opening} /(?s:.*)/")]
 
-    def copy(self) -> Grammar:
-        return Grammar(self._matcher.deep_copy(), self.spelt)
+    def _compile_calls(self, tools: Tools, syntax: Syntax, space: str) -> LLMatcher:
+        arguments = {name: _arguments(index, tools.functions[name]) for index, name in enumerate(tools.functions)}
+        rules = [rule for each in arguments.values() for rule in each.rules]
 
-    def mask(self, logits: Vector) -> Vector:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        _check(self._matcher)
-        return np.where(np.unpackbits(bits, count=len(logits), bitorder="little").view(bool), logits, -np.inf)
+        def any_call(before: str) -> str:
+            heads = {name: _regex(before + name.replace(".", r"\.") + syntax.middle) for name in arguments}
+            return "(" + " | ".join(f"{heads[name]} {each.start}" for name, each in arguments.items()) + ")"
 
-    def add(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        _check(self._matcher)
+        more = f"{any_call(syntax.separator)}*" if tools.allows_several and syntax.separator else ""
+        start = f"start: {space}{any_call(syntax.opening)} {more} {_regex(syntax.closing) if syntax.closing else ''}"
+        try:
+            return self._compile("the tools' parameters", start, *rules)
+        except TarryError:
+            for name, each in arguments.items():  # This names the tool that is at fault.
+                self._compile(f"the parameters of the tool {name}", f"start: {each.start}", *each.rules)
+            raise
+
+    def _compile(self, subject: str, *rules: str) -> LLMatcher:
+        from llguidance import LLMatcher, LLParserLimits
+
+        matcher = LLMatcher(self.vocabulary, "\n".join(rules), log_level=0, limits=LLParserLimits(verbose_errors=False))
+        _check(matcher, subject)
+        return matcher
+
+
+class Constraint:
+    """One sequence's place in its request's grammars."""
+
+    def __init__(self, grammars: Grammars, lead: str) -> None:
+        self._grammars, self._written, self._stage = grammars, lead.encode(), ""
+        self._matchers: list[LLMatcher] = []  # There are none while the text is free.
+        stage, matchers = self._after(self._written)
+        self.fits_lead = matchers is not None
+        self._stage, self._matchers = stage, matchers or []
 
     @property
     def is_complete(self) -> bool:
-        return self._matcher.is_stopped()
+        return bool(self._matchers) and all(matcher.is_stopped() for matcher in self._matchers)
+
+    def mask(self, logits: Vector) -> Vector:
+        if not self._matchers:
+            return logits
+        bits = np.bitwise_or.reduce([np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers])
+        for matcher in self._matchers:
+            _check(matcher, "the JSON schema")
+        return np.where(np.unpackbits(bits, count=len(logits), bitorder="little").view(bool), logits, -np.inf)
+
+    def take(self, token: int) -> bool:
+        """Moves on, unless the token ends free text and goes on in a way that no grammar allows."""
+        if token in self._grammars.form.stop_ids:
+            return bool(self._matchers) or not self._grammars.answers  # An answer must follow its thought.
+        written = self._written + self._grammars.form.token_bytes(token)
+        stage, matchers = (self._stage, []) if self._stage == "call" else self._after(written)
+        if matchers is None:
+            return False
+        if stage == self._stage:
+            matchers = [matcher for matcher in self._matchers if matcher.try_consume_tokens([token])]
+        self._written, self._stage, self._matchers = written, stage, matchers
+        return True
+
+    def _after(self, written: bytes) -> tuple[str, list[LLMatcher] | None]:
+        """The stage that this text is in. If that is new, the grammars that the text fits; None if it fits none."""
+        grammars, text = self._grammars, written.decode(errors="surrogateescape")
+        layout = grammars.form.layout(text)
+        if layout.call and layout.call.syntax:
+            stage, start, candidates = "call", layout.call.position, [grammars.calls[layout.call.syntax]]
+        elif layout.is_thinking:
+            stage, start, candidates = "thought", 0, []
+        elif layout.thought and grammars.form.template:
+            end = layout.thought.stop + len(grammars.form.template.thought_tags.closing)
+            stage, start, candidates = "after thought", end, grammars.answers
+        else:
+            stage, start, candidates = "start", 0, grammars.answers + grammars.thoughts
+        if stage == self._stage or not candidates:
+            return stage, []
+        tokens = grammars.vocabulary.tokenize_bytes(text[start:].encode(errors="surrogateescape"))
+        copies = [matcher.deep_copy() for matcher in candidates]
+        return stage, [copy for copy in copies if copy.try_consume_tokens(tokens) == len(tokens)] or None
 
 
-def compile_grammar(tokenizer: Tokenizer, schema: Mapping[str, Any] | None, tools: Tools) -> Grammar | None:
-    """Returns None if any text will do."""
-    if schema is None and not tools.schemas:
-        return None
-    from llguidance import LLMatcher, LLParserLimits
-
-    rules = _tool_rules(tools, schema) if tools.schemas else [f"start: {_json(schema or {})}"]
-    written = "".join(filter(None, tools.format)) if tools.schemas else ""
-    added = tokenizer.backend.get_added_tokens_decoder()
-    spelt = {id_: token.content.encode() for id_, token in added.items() if token.special and token.content in written}
-    vocabulary = _vocabulary(tokenizer, frozenset(spelt.items()))
-    matcher = LLMatcher(vocabulary, "\n".join(rules), log_level=0, limits=LLParserLimits(verbose_errors=False))
-    _check(matcher)
-    return Grammar(matcher, spelt)
-
-
-def _tool_rules(tools: Tools, schema: Mapping[str, Any] | None) -> list[str]:
-    form, text = tools.format, json.dumps
-    more = f"({text(form.separator)} call)*" if tools.allows_several and form.separator else ""
-    arguments = [_json({"type": "object", **each}) for each in tools.schemas.values()]
-
-    def any_call(before: str) -> str:
-        pairs = zip(tools.schemas, arguments, strict=True)
-        return "(" + " | ".join(f"{text(before + name + form.middle)} {each}" for name, each in pairs) + ")"
-
-    rest, rules = f"{more} {text(form.closing) if form.closing else ''}", [f"call: {any_call('')}"] if more else []
-    if tools.is_required or schema is not None:
-        answer = "" if tools.is_required else f" | {_json(schema or {})}"
-        return [f"start: {any_call(form.opening)} {rest}{answer}", *rules]
-    rules.append(r"TEXT: /(.|\n)*/")
-    if form.is_tagged:
-        start = f"start: TEXT | triggered {any_call(form.opening.removeprefix(form.trigger))} {rest}"
-        return [start, f"triggered[lazy]: TEXT {text(form.trigger)}", *rules]
-    no_call = f"NO_CALL: TEXT & ~(({' | '.join(map(text, tools.call_prefixes))}) TEXT)"
-    return [f"start: NO_CALL | {any_call(form.opening)} {rest}", no_call, *rules]
-
-
-def _json(schema: Mapping[str, Any]) -> str:
-    if limits.nests_too_deeply(dict(schema)):
-        raise TarryError(f"the JSON schema is refused, since {limits.TOO_DEEP}")
+def _arguments(index: int, function: Mapping[str, Any]) -> ArgumentRules:
     try:
-        text = json.dumps({**schema, "x-guidance": JSON_STYLE}, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise TarryError(f"the JSON schema is not JSON ({error}); fix it") from None
-    if len(text) > limits.SCHEMA_CHARACTERS:
-        raise TarryError(f"the JSON schema has over {limits.SCHEMA_CHARACTERS:,} characters; shorten it")
-    return f"%json {text}"
+        return ArgumentRules(f"tool{index}", function.get("parameters") or {}, function.get("strict") is True)
+    except TarryError as error:
+        raise TarryError(f"in the tool {function['name']}, {error}") from None
 
 
-def _check(matcher: LLMatcher) -> None:
+def _regex(pattern: str) -> str:
+    return "/" + pattern.replace("/", r"\/") + "/"
+
+
+def _check(matcher: LLMatcher, subject: str) -> None:
     if matcher.is_error():
         cause = matcher.get_error().strip().splitlines()[0][:200]
-        raise TarryError(f"the JSON schema cannot be enforced ({cause}); simplify it")
+        raise TarryError(f"{subject} cannot be enforced ({cause}); simplify it")
 
 
 @lru_cache(maxsize=8)
-def _vocabulary(tokenizer: Tokenizer, spelt: frozenset[tuple[int, bytes]]) -> LLTokenizer:
+def _vocabulary(tokenizer: Tokenizer, spelt: frozenset[tuple[int, bytes]], stop: frozenset[int]) -> LLTokenizer:
     """It has the detokenizer's bytes, so the grammar sees exactly the text that the caller gets."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    if not tokenizer.stop_ids:
+    if not stop:
         raise TarryError("a grammar needs an end token, and this tokenizer has none; use another model")
-    tokens, stop_ids = [*map(tokenizer.token_bytes, range(tokenizer.vocab_size))], sorted(tokenizer.stop_ids)
+    tokens, stop_ids = [*map(tokenizer.token_bytes, range(tokenizer.vocab_size))], sorted(stop)
     for token, content in [*spelt, *((token, b"") for token in stop_ids)]:
         tokens[token] = content
     tokens = [content or SPECIAL + f"<{token}>".encode() for token, content in enumerate(tokens)]

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from tarry.checkpoint.model import AnyModel
+from tarry.conversation.encoding import Prompt
 from tarry.data.prompts import PromptRecord
 from tarry.errors import TarryError
 from tarry.files import make_folder, strict_json
@@ -53,7 +54,7 @@ class Job:
                 show(index + 1, "")
         return {"prompts": len(keys), "resumed_at": done, "tokens": tokens}
 
-    def _encoded(self, records: Iterable[PromptRecord]) -> Iterator[tuple[PromptRecord, Request, list[int]]]:
+    def _encoded(self, records: Iterable[PromptRecord]) -> Iterator[tuple[PromptRecord, Request, Prompt]]:
         shared: dict[bool, Request] = {}  # by whether the prompt is a conversation
         repeats = Counter[int]()
         for record in records:

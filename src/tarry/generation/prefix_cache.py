@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,16 @@ MAX_ENTRIES = 256
 SHORTEST_COPY = 8  # Fewer tokens are read again as quickly as they are copied.
 
 
+class Scope(NamedTuple):
+    """Whom an entry serves."""
+
+    version: object  # of the model that filled the cache
+    salt: str  # Reuse shows in the timing, so it would tell a client what another had sent.
+
+
 @dataclass(eq=False)
 class Entry:
-    version: object  # of the model that filled the cache
+    scope: Scope
     rows: list[RowOptions]
     uses_seed: bool
     ids: NDArray[np.int64]  # the tokens in the cache
@@ -28,11 +35,11 @@ class Entry:
     cache: Any
     size: int
 
-    def shared_tokens(self, version: object, rows: list[RowOptions], ids: NDArray[np.int64]) -> int:
+    def shared_tokens(self, scope: Scope, rows: list[RowOptions], ids: NDArray[np.int64]) -> int:
         """How many of the first ids this entry can stand for."""
         if not self.uses_seed and len(rows) == len(self.rows):
             rows = [row._replace(seed=cached.seed) for row, cached in zip(rows, self.rows, strict=True)]
-        if version is not self.version or rows != self.rows:
+        if scope.version is not self.scope.version or scope.salt != self.scope.salt or rows != self.rows:
             return 0
         length = min(len(ids), len(self.ids))
         differences = np.flatnonzero(ids[:length] != self.ids[:length])
@@ -43,7 +50,8 @@ class Entry:
 class PrefixCache:
     """Holds up to `max_bytes`, and drops the least recently used first.
 
-    An entry serves only the same, unchanged model, budget and `hold`, and the same seed if the model drew noise.
+    An entry serves only the same, unchanged model, budget, `hold` and `cache_salt`, and
+    the same seed if the model drew noise.
     """
 
     def __init__(self, max_bytes: int = 1 << 30) -> None:
@@ -60,11 +68,11 @@ class PrefixCache:
             known = self._versions.pop(model, None)
             if known is None or not (known[0].is_current() and known[0].sample_values() == known[1]):
                 known = (snapshot := Snapshot(model)), snapshot.sample_values()
-            used = {id(entry.version) for entry in self._entries}
+            used = {id(entry.scope.version) for entry in self._entries}
             self._versions = {other: version for other, version in self._versions.items() if id(version) in used}
             self._versions[model] = known
             current = set(map(id, self._versions.values()))
-            for entry in [entry for entry in self._entries if id(entry.version) not in current]:
+            for entry in [entry for entry in self._entries if id(entry.scope.version) not in current]:
                 self._remove(entry)
             return known
 
@@ -73,7 +81,7 @@ class PrefixCache:
             return
         with self._lock:
             for other in list(self._entries):
-                is_covered = other.shared_tokens(entry.version, entry.rows, entry.ids) == len(other.ids)
+                is_covered = other.shared_tokens(entry.scope, entry.rows, entry.ids) == len(other.ids)
                 if is_covered and (not entry.cache.is_recurrent or len(other.ids) == len(entry.ids)):
                     self._remove(other)
             self._entries.append(entry)
@@ -81,11 +89,11 @@ class PrefixCache:
             while self.allocated_bytes > self.max_bytes or len(self._entries) > MAX_ENTRIES:
                 self._remove(self._entries[0])
 
-    def take(self, version: object, rows: list[RowOptions], ids: Sequence[int]) -> tuple[Any, int, bool] | None:
+    def take(self, scope: Scope, rows: list[RowOptions], ids: Sequence[int]) -> tuple[Any, int, bool] | None:
         """A cache of the longest known prefix of the ids, its length, and whether it depends on the seed."""
         with self._lock:
             wanted = np.array(ids, np.int64)
-            lengths = {entry: entry.shared_tokens(version, rows, wanted) for entry in self._entries}
+            lengths = {entry: entry.shared_tokens(scope, rows, wanted) for entry in self._entries}
             if (entry := max(lengths, key=lengths.__getitem__, default=None)) is None or not (length := lengths[entry]):
                 return None
             # A conversation's next turn takes its cache over. Another prompt leaves the entry to its owner.

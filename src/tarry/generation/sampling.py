@@ -26,6 +26,12 @@ BLOCK = 512
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-20, 1e20  # Beyond these, float32 would overflow, and the draws are the same.
 BANNED = -100  # OpenAI's lowest bias, which its clients use to ban a token
 ANSWER_TOKENS = 4096  # the default max_new_tokens of an answer in a conversation
+THOUGHT_TOKENS = {
+    "none": 0,
+    "minimal": 128,
+    "low": 512,
+    "medium": 2048,
+}  # by reasoning effort; higher ones have no limit
 FROM_GENERATION_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 JSON_OPTIONS = ("logit_bias", "json_schema", "tool_choice", "chat_template_kwargs")
 
@@ -49,6 +55,7 @@ class Sampling(Settings):
     stop: tuple[str, ...] = ()
     logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
     json_schema: dict[str, Any] | None = None
+    strict_schema: bool = True
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -57,6 +64,9 @@ class Sampling(Settings):
     chat: bool = False
     system: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    continue_final_message: bool = True
+    cache_salt: str = ""
     samples: int | None = Field(default=None, ge=1, le=MAX_SAMPLES)
 
     @classmethod
@@ -78,11 +88,12 @@ class Sampling(Settings):
     @model_validator(mode="after")
     def _all_have_an_effect(self) -> Self:
         if not self.chat:
-            self.require_defaults("system", "tools", "chat_template_kwargs", because="without chat")
+            names = "system", "tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message"
+            self.require_defaults(*names, because="without chat")
+        if self.json_schema is None:
+            self.require_defaults("strict_schema", because="without json_schema")
         if not self.tools and self.tool_choice not in ("auto", "none"):
             raise ValueError("tool_choice asks for a call, but there are no tools; give some")
-        if self.json_schema is not None and self.stop:
-            raise ValueError("a stop string could cut the JSON short; give stop or a JSON schema, and not both")
         return self
 
 

@@ -10,14 +10,22 @@ import numpy as np
 import torch
 
 from tarry.checkpoint.model import AnyModel
+from tarry.conversation.encoding import Prompt
+from tarry.conversation.template import template_of
 from tarry.errors import TarryError
 from tarry.evaluation.ensemble import Ensemble, sample_seeds
-from tarry.generation.detokenizer import Detokenizer
-from tarry.generation.grammar import compile_grammar
-from tarry.generation.prompts import Prompt, PromptTooLongError, encode_prompt
-from tarry.generation.sampling import Logprob, Penalties, Sampling, Vector, sample
+from tarry.generation.answer import Answer, AnswerFormat, AnswerReader
+from tarry.generation.grammar import Constraint, Grammars
+from tarry.generation.prompts import (
+    PromptSource,
+    PromptTooLongError,
+    check_prompt,
+    conversation_prompt,
+    template_variables,
+    text_prompt,
+)
+from tarry.generation.sampling import ANSWER_TOKENS, THOUGHT_TOKENS, Logprob, Penalties, Sampling, Vector, sample
 from tarry.generation.speculation import PromptLookup
-from tarry.generation.tools import Tools
 from tarry.model.core.trace import Cost
 from tarry.model.decoding import Logits, RowOptions
 
@@ -42,55 +50,67 @@ class Request:
         budget: float | None,
         context: int | None = None,
         scores_prompt: bool = False,
+        follows_load: bool = False,
     ) -> None:
-        """With `scores_prompt`, the prompt's tokens get log-probabilities too, at the budget."""
-        self.model, self.sampling, self.scores_prompt = model, sampling, scores_prompt
+        """With `scores_prompt`, the prompt's tokens get log-probabilities too, at the budget.
+
+        With `follows_load`, its sequences run at budget 1 whenever that is both faster and better.
+        """
+        self.model, self.scores_prompt = model, scores_prompt
         self.tokenizer, self.context = model.require_tokenizer(), context or model.context_limit
+        template = template_of(self.tokenizer) if sampling.chat else None
+        if template and template.reasons and "max_new_tokens" not in sampling.model_fields_set:
+            sampling = sampling.model_copy(update={"max_new_tokens": ANSWER_TOKENS})  # A thought comes first.
+        self.sampling = sampling
         model.new_cache()  # A model that cannot generate is refused here.
         model.check_budget(budget, sampling.hold)
-        self.budget = model.default_budget if budget is None else budget
+        self.budget = budget if budget is not None else model.default_budget if model.budget_pays(1) else 1.0
         seeds = sample_seeds(sampling.seed, sampling.samples or 1)
         self.rows = [RowOptions(self.budget, sampling.hold, seed) for seed in seeds]
-        is_routed = model.routes_prompts or scores_prompt
-        self.prompt_rows = self.rows if is_routed else [row._replace(budget=1) for row in self.rows]
+        self.full_rows = [row._replace(budget=1) for row in self.rows]
+        self.prompt_rows = self.rows if model.routes_prompts or scores_prompt else self.full_rows
+        self.follows_load = follows_load and not sampling.hold
 
         # An embedding often has more rows than there are tokens, and sometimes fewer.
         self.vocab_size = min(self.tokenizer.vocab_size, model.config.shape.vocab_size)
         if (highest := max(sampling.logit_bias, default=0)) >= self.vocab_size:
             raise TarryError(f"logit_bias has the id {highest}, beyond the vocabulary of {self.vocab_size}; remove it")
-        self.tools = Tools(self.tokenizer, sampling)
-        self.grammar = compile_grammar(self.tokenizer, sampling.json_schema, self.tools)
-        # A special token decodes to no text, so a stop string that names one is matched by its id.
-        for stop in sampling.stop:
-            self.tokenizer.check_text(stop)
-        named = (self.tokenizer.backend.token_to_id(stop) for stop in sampling.stop)
-        self.stop_ids = self.tokenizer.stop_ids | {x for x in named if x is not None and not self.token_bytes(x)}
+        self.format = AnswerFormat(self.tokenizer, template, sampling)
+        self.grammars = Grammars(self.format, sampling) if self.format.tools or self.format.is_json else None
+        self._variables = template_variables(template, sampling, self.format.shown_tools) if template else {}
         self.repeats = Counter[int]()
 
-    def token_bytes(self, token: int) -> bytes:
-        return self.tokenizer.token_bytes(token) or (self.grammar.spelt.get(token, b"") if self.grammar else b"")
+    def encode(self, source: PromptSource) -> Prompt:
+        template, sampling = self.format.template, self.sampling
+        if isinstance(source, str) and template is None:
+            return self.checked(text_prompt(self.tokenizer, source, self.context))
+        check_prompt(source)
+        template = template or template_of(self.tokenizer)
+        prompt = conversation_prompt(template, source, self._variables, sampling, self.context)
+        if prompt.lead and self.grammars and not Constraint(self.grammars, prompt.lead).fits_lead:
+            # The last message cannot be the start of this answer, so it is a finished turn.
+            sampling = sampling.model_copy(update={"continue_final_message": False})
+            prompt = conversation_prompt(template, source, self._variables, sampling, self.context)
+        return self.checked(prompt)
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        return self.checked(encode_prompt(self.tokenizer, prompt, self.sampling, self.tools, self.context))
-
-    def checked(self, ids: list[int]) -> list[int]:
-        if len(ids) > self.context:
+    def checked(self, prompt: Prompt) -> Prompt:
+        if len(ids := prompt.ids) > self.context:
             raise PromptTooLongError(f"{len(ids)} tokens", self.context)
         if not ids or min(ids) < 0 or max(ids) >= self.tokenizer.vocab_size:
             raise TarryError(f"a prompt needs one or more ids from 0 to {self.tokenizer.vocab_size - 1}; check them")
         self.tokenizer.check_ids(max(ids), self.vocab_size)
-        return ids
+        return prompt
 
-    def seeds(self, prompt: list[int]) -> list[list[int]]:
+    def seeds(self, prompt: Prompt) -> list[list[int]]:
         """A seed for each choice. It depends on the prompt's tokens and not its index, so it samples as it would alone.
 
         The count makes choices, and repeats of one prompt, differ from each other.
         """
-        digest, choices = zlib.crc32(str(prompt).encode()), self.sampling.n
+        digest, choices = zlib.crc32(str(prompt.ids).encode()), self.sampling.n
         self.repeats[digest] += choices
         return [[self.sampling.seed, digest, self.repeats[digest] - choices + nth] for nth in range(choices)]
 
-    def sequences(self, prompt: list[int]) -> list[Sequence]:
+    def sequences(self, prompt: Prompt) -> list[Sequence]:
         """The choices for a prompt."""
         return [Sequence(self, prompt, seed) for seed in self.seeds(prompt)]
 
@@ -98,10 +118,10 @@ class Request:
 class Sequence:
     """With `samples=S` it takes S rows, which are fed the same tokens and differ in the seed of the model's noise."""
 
-    def __init__(self, request: Request, prompt: list[int], seed: list[int]) -> None:
-        self.request, self.prompt, sampling = request, prompt, request.sampling
+    def __init__(self, request: Request, prompt: Prompt, seed: list[int]) -> None:
+        self.request, self.prompt, sampling = request, prompt.ids, request.sampling
         self.token_ids: list[int] = []
-        self.text = ""  # It leaves out what may still turn out to be a stop string.
+        self.reasoning_tokens = 0
         # It is "end" (an end token, or the grammar's end), "stop", "length", "context", "cancelled" or "error".
         self.ending: str | None = None if sampling.max_new_tokens or request.scores_prompt else "length"
         self.error: Exception | None = None
@@ -114,13 +134,24 @@ class Sequence:
         # The engine keeps these.
         self.cache: Any = None  # It is None while the sequence waits, and while its rows are in a batch.
         self.fed = 0  # how many tokens the cache holds
+        self.rows = request.rows  # the options of its next decoding step
+        self.decodes_as_prompt = True  # whether its new tokens have filled the cache as they would in a prompt
         self.uses_seed = False
         self.forks: list[Sequence] = []  # the other choices, until they get a copy of the prompt's cache
 
-        self._generator, self._penalties = np.random.default_rng(seed), Penalties(sampling, prompt)
-        self._detokenizer, self._written = Detokenizer(sampling.stop), b""
-        self._grammar = request.grammar and request.grammar.copy()
+        self._generator, self._penalties = np.random.default_rng(seed), Penalties(sampling, prompt.ids)
+        self._reader = AnswerReader(request.format, prompt.lead)
+        self._constraint = request.grammars and Constraint(request.grammars, prompt.lead)
+        self._forced: list[int] = []  # the tokens that close a thought at its limit
         self.lookup: PromptLookup | None = None  # It is large, so it is made at the first draft.
+
+    @property
+    def answer(self) -> Answer:
+        return self._reader.answer
+
+    @property
+    def text(self) -> str:
+        return self._reader.answer.text
 
     @property
     def length(self) -> int:
@@ -146,9 +177,10 @@ class Sequence:
     def describe(self) -> dict[str, Any]:
         """The result, for JSON."""
         lists: dict[str, list[Any]] = {"logprobs": self.logprobs, "uncertainty": self.uncertainty}
-        lists["tool_calls"] = self.request.tools.read(self.text)[1]
+        lists["tool_calls"] = list(self.answer.calls)
         optional = {name: [each._asdict() for each in values] for name, values in lists.items() if values}
-        return {"text": self.text, "token_ids": self.token_ids, "ending": self.ending} | optional
+        reasoning = {"reasoning_content": self.answer.reasoning} if self.answer.reasoning else {}
+        return {"text": self.text, "token_ids": self.token_ids, "ending": self.ending} | reasoning | optional
 
     def draft(self, cost: float) -> list[int]:
         if not self.request.sampling.speculate or self.request.sampling.samples or self.fed < self.length - 1:
@@ -190,34 +222,45 @@ class Sequence:
 
     def _draw(self, logits: Vector) -> int:
         sampling, adjusted = self.request.sampling, self._penalties(logits[: self.request.vocab_size])
-        token = sample(self._grammar.mask(adjusted) if self._grammar else adjusted, sampling, self._generator)
+        token = self._forced_token()
+        if token is None:
+            adjusted = self._constraint.mask(adjusted) if self._constraint else adjusted
+            token = sample(adjusted, sampling, self._generator)
+        while self._constraint and not self._constraint.take(token):
+            adjusted = np.where(np.arange(len(adjusted)) == token, np.float32(-np.inf), adjusted)
+            token = sample(adjusted, sampling, self._generator)
         if sampling.logprobs is not None:
             self.logprobs.append(Logprob.of(logits, token, sampling.logprobs))
         return token
 
+    def _forced_token(self) -> int | None:
+        """A thought that reaches the limit of its reasoning effort is closed, so that the model answers."""
+        limit, reader = THOUGHT_TOKENS.get(self.request.sampling.reasoning_effort or ""), self._reader
+        is_due = limit is not None and self.reasoning_tokens >= limit and not self._forced
+        if is_due and reader.is_thinking and not reader.is_within_character:
+            self._forced = self.request.format.end_of_thought()
+        return self._forced.pop(0) if self._forced else None
+
     def _append(self, token: int) -> None:
         self.token_ids.append(token)
-        is_end = token in self.request.stop_ids
+        is_end = token in self.request.format.stop_ids
         if not is_end:
-            if self._detokenizer.stop and self.request.tools.schemas:
-                self._written += self.request.token_bytes(token)
-                if self.request.tools.has_begun_call(self._written.decode(errors="ignore")):
-                    self._detokenizer.stop = ()  # A stop string would cut the call short.
-            self.text += self._detokenizer.add(self.request.token_bytes(token))
+            was_thinking = self._reader.is_thinking
+            self._reader.add(token)
+            if was_thinking or self._reader.is_thinking:
+                self.reasoning_tokens = len(self.token_ids)
             self._penalties.add(token)
-            if self._grammar:
-                self._grammar.add(token)
             if self.lookup:
                 self.lookup.add(token)
-        if is_end or (self._grammar and self._grammar.is_complete):
+        if is_end or (self._constraint and self._constraint.is_complete):
             ending = "end"
-        elif self._detokenizer.stopped:
+        elif self._reader.has_stopped:
             ending = "stop"
         elif not self.tokens_left:
             ending = "length" if len(self.token_ids) == self.request.sampling.max_new_tokens else "context"
         else:
             return
-        self.text += self._detokenizer.flush()
+        self._reader.finish()
         self.ending = ending
 
 

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, Self, overload
 
 from tarry.checkpoint.chat_template import Message
 from tarry.checkpoint.model import AnyModel
+from tarry.conversation.calls import ToolCall
+from tarry.conversation.encoding import Prompt
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.generation.engine import Engine
 from tarry.generation.prefix_cache import PrefixCache
-from tarry.generation.prompts import Prompt, is_conversation
+from tarry.generation.prompts import PromptSource, is_conversation
 from tarry.generation.sampling import Sampling, model_defaults
 from tarry.generation.sequence import Request, realised_budget
-from tarry.generation.tools import ToolCall
 from tarry.model.core.trace import Cost
 
 logger = logging.getLogger(__name__)
@@ -25,12 +26,20 @@ class Piece(NamedTuple):
     row: int  # the index of the text that it continues
     text: str
 
+    @property
+    def is_reasoning(self) -> bool:
+        return isinstance(self, _Reasoning)
+
+
+class _Reasoning(Piece):
+    pass
+
 
 class Generation:
     """An iterator over pieces of text. The attributes have `n` entries for each prompt, and grow as it runs."""
 
-    def __init__(self, request: Request, prompts: list[list[int]], prefix_cache: PrefixCache | None = None) -> None:
-        self._engine, self._tools = Engine(request.model, prefix_cache=prefix_cache), request.tools
+    def __init__(self, request: Request, prompts: list[Prompt], prefix_cache: PrefixCache | None = None) -> None:
+        self._engine = Engine(request.model, prefix_cache=prefix_cache)
         choices = [request.sequences(prompt) for prompt in prompts]
         for of_prompt in choices:
             self._engine.add(of_prompt)
@@ -39,8 +48,10 @@ class Generation:
         self._pieces: deque[Piece] = deque()
         self._is_closed = self._is_running = False
         self.rechecks_model = True  # A loop that leaves the model alone between pieces may turn this off, for speed.
+        self.includes_reasoning = False  # whether the reasoning comes in pieces too
 
-        self.texts = ["" for _ in self.sequences]
+        self.texts = ["" for _ in self.sequences]  # without the reasoning
+        self.reasoning = ["" for _ in self.sequences]
         self.token_ids = [sequence.token_ids for sequence in self.sequences]
         # An ending is "end" (an end token), "stop" (a stop string), "length", "context" or "cancelled".
         self.endings = [sequence.ending for sequence in self.sequences]
@@ -90,7 +101,7 @@ class Generation:
 
     @property
     def tool_calls(self) -> list[list[ToolCall]]:
-        return [self._tools.read(text)[1] for text in self.texts]
+        return [list(sequence.answer.calls) for sequence in self.sequences]
 
     @property
     def cost(self) -> Cost:
@@ -108,10 +119,15 @@ class Generation:
         for sequence in self._engine.step():
             if sequence.error:
                 raise sequence.error
-            row = self._rows[sequence]
+            row, reasoning = self._rows[sequence], sequence.answer.reasoning
+            if self.includes_reasoning and (text := reasoning[len(self.reasoning[row]) :]):
+                self._pieces.append(_Reasoning(row, text))
+            self.reasoning[row] = reasoning
             if text := sequence.text[len(self.texts[row]) :]:
                 self._pieces.append(Piece(row, text))
             self.texts[row], self.endings[row] = sequence.text, sequence.ending
+            if sequence.ending == "length" and reasoning and not sequence.text:
+                logger.warning("max_new_tokens ended the reasoning before any answer; raise it, or lower the effort")
             if sequence.ending == "context":
                 message = "stopped after %d new tokens, at the end of the model's context of %d"
                 logger.warning(message, len(sequence.token_ids), sequence.request.context)
@@ -120,10 +136,11 @@ class Generation:
 @with_standard_defaults
 def stream(
     model: AnyModel,
-    prompts: Prompt | Iterable[Prompt],
+    prompts: PromptSource | Iterable[PromptSource],
     *,
     budget: float | None = None,
     prefix_cache: PrefixCache | None = None,
+    include_reasoning: bool = False,
     **options: Any,
 ) -> Generation:
     """Continues prompts of any lengths together, and yields the text in pieces. A prompt may be a list of messages.
@@ -139,6 +156,8 @@ def stream(
     `json_schema` holds the text to a schema. `tools`, `tool_choice` and `parallel_tool_calls` are as at OpenAI.
     `speculate` drafts tokens from the prompt, which changes only the speed.
     `chat` makes each string a user's message in the model's chat template, after an optional `system` message.
+    `reasoning_effort` turns a model's reasoning off ("none") or on, and limits it. The reasoning is left out of the
+    text. With `include_reasoning` it comes in pieces too, for which `is_reasoning` is true.
     `samples` draws each token from the mean of that many passes of a stochastic model, and fills `uncertainty`.
     """
     if prefix_cache is not None and not isinstance(prefix_cache, PrefixCache):
@@ -147,14 +166,16 @@ def stream(
     if listed and all(map(is_conversation, listed)):
         options["chat"] = True
     request = Request(model, Sampling.of(options), budget)
-    return Generation(request, [request.encode(prompt) for prompt in listed], prefix_cache)
+    generation = Generation(request, [request.encode(prompt) for prompt in listed], prefix_cache)
+    generation.includes_reasoning = include_reasoning
+    return generation
 
 
 @overload
 def generate(model: AnyModel, prompts: str, *, budget: float | None = None, **options: Any) -> str: ...
 @overload
 def generate(
-    model: AnyModel, prompts: Sequence[Prompt], *, budget: float | None = None, **options: Any
+    model: AnyModel, prompts: Sequence[PromptSource], *, budget: float | None = None, **options: Any
 ) -> list[str]: ...
 def generate(model: AnyModel, prompts: Any, *, budget: float | None = None, **options: Any) -> str | list[str]:
     """The continuation of a prompt, or a list if there are several prompts or choices. The options are `stream`'s."""

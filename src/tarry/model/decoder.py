@@ -233,6 +233,12 @@ class Decoder(nn.Module):
     def routes_prompts(self) -> bool:
         return self.depth.routes_prompts
 
+    def budget_pays(self, rows: int) -> bool:
+        """False if decoding that many rows here is both faster and better at budget 1 than at a lower budget."""
+        if self.depth.decides_per_channel and not (self.device.type == "cpu" and self.weight_format.is_quantized):
+            return False
+        return rows == 1 or not self.depth.loses_in_batches
+
     @property
     def is_calibrated(self) -> bool:
         """Whether every budget in `budget_range` can be asked for."""

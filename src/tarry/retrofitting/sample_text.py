@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from tarry.checkpoint.chat_template import chat_prompt
 from tarry.checkpoint.model import Model
+from tarry.conversation.encoding import chat_prompt
 from tarry.errors import TarryError
 from tarry.files import atomic_write
 from tarry.generation.text import Generation, generate, stream

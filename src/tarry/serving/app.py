@@ -1,6 +1,7 @@
 """The routes. A request is checked and encoded here, and then runs in the worker's engine."""
 
 import asyncio
+import hashlib
 import json
 import logging
 import time
@@ -20,15 +21,16 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tarry.checkpoint.model import AnyModel
+from tarry.conversation.encoding import Prompt
 from tarry.errors import TarryError
 from tarry.generation.prompts import PromptTooLongError
 from tarry.generation.sampling import NotFiniteError, Sampling
 from tarry.generation.sequence import Request, Sequence
 from tarry.generation.text import chat_options
-from tarry.serving.guards import Access, error_response
+from tarry.serving.guards import Access, bearer_token, error_response
 from tarry.serving.metrics import Metrics
 from tarry.serving.requests import Body, ChatBody, CompletionBody, HttpError
-from tarry.serving.responses import ChatResponse, CompletionResponse, Json, Response
+from tarry.serving.responses import ChatResponse, CompletionResponse, Echo, Json, Response
 from tarry.serving.settings import BODY_BYTES, LOGPROB_VALUES, ServerSettings
 from tarry.serving.worker import Job, Worker
 
@@ -82,7 +84,10 @@ class Service:
         arrived, body = time.monotonic(), kind.parse(await self._read_body(http))
         self._check_name(body.model)
         await self.health()
-        sampling = Sampling.of(chat_options(self.model, {"speculate": self.settings.speculate} | body.options()))
+        # Even a server that asks for no key keeps apart the caches of clients that send different ones.
+        salt = hashlib.sha256(json.dumps([bearer_token(http.headers), body.cache_salt]).encode()).hexdigest()
+        options = {"speculate": self.settings.speculate, "cache_salt": salt} | body.options()
+        sampling = Sampling.of(chat_options(self.model, options))
         choices = sampling.n * len(body.prompts())
         with self._place_in_queue(choices):
             request, prompts, echoes = await run_in_threadpool(self._prepare, body, sampling)
@@ -98,17 +103,19 @@ class Service:
             raise _as_http_error(job.error or ClientDisconnect())
         return JSONResponse(response.whole())
 
-    def _prepare(self, body: Body, sampling: Sampling) -> tuple[Request, list[list[Sequence]], list[str] | None]:
+    def _prepare(self, body: Body, sampling: Sampling) -> tuple[Request, list[list[Sequence]], list[Echo] | None]:
         echo, given = isinstance(body, CompletionBody) and body.echo, body.prompts()
         budget = self.settings.budget if body.budget is None else body.budget
-        request = Request(self.model, sampling, budget, self.worker.context, echo and sampling.logprobs is not None)
+        scores_prompt = echo and sampling.logprobs is not None
+        follows_load = body.budget is None and "seed" not in body.options() and not scores_prompt
+        request = Request(self.model, sampling, budget, self.worker.context, scores_prompt, follows_load)
         is_ids = isinstance(body, CompletionBody) and not isinstance(given[0], str)
-        prompts = list(map(request.checked if is_ids else request.encode, given))
+        prompts = [request.checked(Prompt(each)) if is_ids else request.encode(each) for each in given]
         if sampling.logprobs is not None:
-            tokens = sum(min(len(ids) * echo + sampling.max_new_tokens, request.context) for ids in prompts)
+            tokens = sum(min(len(x.ids) * echo + sampling.max_new_tokens, request.context) for x in prompts)
             if tokens * sampling.n * (1 + sampling.logprobs) > LOGPROB_VALUES:
                 raise HttpError(400, f"this could return over {LOGPROB_VALUES:,} log-probabilities; ask for fewer")
-        echoes = (list(map(request.tokenizer.decode, prompts)) if is_ids else given) if echo else None
+        echoes = [Echo.of(request.tokenizer, each) for each in given] if echo else None
         return request, list(map(request.sequences, prompts)), echoes
 
     @contextmanager

@@ -19,6 +19,11 @@ def error_response(error: HttpError) -> JSONResponse:
     return JSONResponse(error.body, error.status, headers)
 
 
+def bearer_token(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
 class Access:
     """Middleware that checks the origin and the key before any body is read, and counts responses."""
 
@@ -44,13 +49,11 @@ class Access:
 
     def _refusal(self, path: str, headers: Headers) -> HttpError | None:
         """CORS would only hide the answer from a page. Browsers name their origin in every POST, so it is refused."""
-        allowed, key = self._settings.allowed_origins, self._settings.api_key
+        allowed, keys = self._settings.allowed_origins, self._settings.api_keys
         if "origin" in headers and "*" not in allowed and headers["origin"] not in allowed:
             return HttpError(403, "this web origin may not call the server; start it with --allow-origin")
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if key is None or path == "/health":
-            return None
-        if scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode(), key.encode()):
+        given = bearer_token(headers).encode()
+        if not keys or path == "/health" or any(secrets.compare_digest(given, key.encode()) for key in keys):
             return None
         return HttpError(401, "the API key is missing or wrong; send it as a bearer token", "invalid_api_key")
 

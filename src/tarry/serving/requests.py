@@ -8,15 +8,19 @@ from tarry.serving.settings import STOP_CHARACTERS, STOP_STRINGS
 
 # These do not change the result.
 IGNORED = {
-    *("user", "metadata", "store", "service_tier", "prediction"),
-    *("safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
+    *("user", "metadata", "store", "service_tier", "prediction", "safety_identifier", "request_id", "priority"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "keep_alive"),
 }
 # These are accepted at the values that ask for nothing.
-NEUTRAL = {"modalities": ["text"], "suffix": "", "best_of": 1, "functions": [], "reasoning_effort": "none"}
+NEUTRAL: dict[str, Any] = {"modalities": ["text"], "suffix": "", "best_of": 1, "verbosity": "medium"}
+NEUTRAL |= {"functions": [], "function_call": "none", "use_beam_search": False, "length_penalty": 1, "min_tokens": 0}
+NEUTRAL |= {"ignore_eos": False, "skip_special_tokens": True, "typical_p": 1, "stop_token_ids": []}
 SAME_NAME = {
     *("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
     *("n", "hold", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+    *("reasoning_effort", "continue_final_message"),
 }
+FRESH_SEED = -1  # as in llama.cpp and vLLM
 COMPLETION_TOKENS = 16  # OpenAI's default
 
 Stop = Annotated[str, Field(max_length=STOP_CHARACTERS)]
@@ -50,7 +54,7 @@ class StreamOptions(Strict):
 class Schema(Strict):
     name: str = ""
     description: str = ""
-    strict: bool = True  # A schema is enforced either way.
+    strict: bool = False  # Without it, the keywords that cannot be enforced are left out, and not refused.
     schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
@@ -84,6 +88,7 @@ class Body(Strict):
     stream_options: StreamOptions = StreamOptions()
     budget: float | None = None
     hold: bool | None = None
+    cache_salt: str = ""
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -105,10 +110,11 @@ class Body(Strict):
         options |= {} if self.max_tokens is None else {"max_new_tokens": self.max_tokens}
         options |= {} if self.top_k is None else {"top_k": None if self.top_k in (0, -1) else self.top_k}
         options |= {"top_k": 1, "top_p": 1} if self.top_p == 0 else {}
-        options |= {} if self.seed is None else {"seed": self.seed % 2**64}
+        options |= {} if self.seed in (None, FRESH_SEED) else {"seed": (self.seed or 0) % 2**64}
         options |= {"stop": self.stop} if self.stop else {}
         if self.response_format and self.response_format.type != "text":
-            options["json_schema"] = (self.response_format.json_schema or Schema()).schema_
+            schema = self.response_format.json_schema or Schema()
+            options |= {"json_schema": schema.schema_, "strict_schema": schema.strict}
         return options
 
     def prompts(self) -> list[Any]:
@@ -124,13 +130,14 @@ class ChatBody(Body):
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise HttpError(400, "top_logprobs needs logprobs to be true; set it", param="top_logprobs")
-        for message in self.messages:
-            if unread := [name for name in ("function_call", "audio") if message.get(name)]:
-                raise HttpError(400, f"a message's {unread[0]} is not supported; leave it out", param="messages")
+        if any(message.get("audio") for message in self.messages):
+            raise HttpError(400, "a message's audio is not supported; leave it out", param="messages")
         options = super().options() | {"chat": True, "logprobs": self.top_logprobs if self.logprobs else None}
         return options | ({} if self.max_completion_tokens is None else {"max_new_tokens": self.max_completion_tokens})
 

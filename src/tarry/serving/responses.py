@@ -3,8 +3,10 @@
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.generation.sampling import Logprob
 from tarry.generation.sequence import Request, Sequence, realised_budget
 
@@ -13,13 +15,31 @@ Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
+class Echo(NamedTuple):
+    """A prompt's text, and where each of its tokens starts in it."""
+
+    text: str
+    offsets: list[int]
+
+    @staticmethod
+    def of(tokenizer: Tokenizer, prompt: str | list[int]) -> "Echo":
+        if isinstance(prompt, str):  # The text does not hold the token that the tokenizer puts before it.
+            ends = [end for _, end in tokenizer.encode_with_offsets(prompt)[1]]
+            return Echo(prompt, [0] * len(tokenizer.start_ids) + [0, *ends][: len(ends)] or [0])
+        pieces = list(map(tokenizer.token_bytes_or_name, prompt))
+        return Echo(
+            b"".join(pieces).decode(errors="replace"), list(accumulate(map(_characters, pieces[:-1]), initial=0))
+        )
+
+
 class Choice:
     """Remembers how much of a sequence the client has been sent."""
 
-    def __init__(self, index: int, sequence: Sequence, echo: str | None) -> None:
+    def __init__(self, index: int, sequence: Sequence, echo: Echo | None) -> None:
         self.index, self.sequence, self.echo = index, sequence, echo
         self.has_started = self.has_ended = False
-        self.characters = self.tokens = self.offset = 0
+        self.characters = self.reasoning_characters = self.tokens = 0
+        self.offset = len(echo.text) if echo else 0  # of the next token
         self.calls: list[int] = []  # the characters of each call's arguments
 
 
@@ -27,7 +47,7 @@ class Response:
     prefix: str
     kinds: tuple[str, str]  # the `object` of a whole response, and of a chunk
 
-    def __init__(self, name: str, request: Request, prompts: list[list[Sequence]], echoes: list[str] | None) -> None:
+    def __init__(self, name: str, request: Request, prompts: list[list[Sequence]], echoes: list[Echo] | None) -> None:
         self._request, self._prompts = request, prompts
         self._header = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
         pairs = [(sequence, echoes[nth] if echoes else None) for nth, each in enumerate(prompts) for sequence in each]
@@ -57,6 +77,7 @@ class Response:
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(choices[0].reused_tokens for choices in self._prompts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in sequences)},
             "budget_requested": self._request.budget,
             "budget_realised": realised_budget(sequences),
         }
@@ -83,8 +104,9 @@ class ChatResponse(Response):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def _unsent(self, choice: Choice, ending: str | None) -> Json:
-        content, calls = self._request.tools.read(choice.sequence.text, is_complete=ending is not None)
+        reasoning, _, content, calls = choice.sequence.answer
         delta: Json = {} if choice.has_started else {"role": "assistant", "content": ""}
+        delta |= {"reasoning_content": new} if (new := reasoning[choice.reasoning_characters :]) else {}
         delta |= {"content": content[choice.characters :]} if len(content) > choice.characters else {}
         for index, (name, arguments) in enumerate(calls):
             if index >= len(choice.calls):
@@ -97,6 +119,7 @@ class ChatResponse(Response):
             delta.setdefault("tool_calls", []).append({"index": index, **call})
         choice.has_started, choice.has_ended = True, ending is not None
         choice.characters, choice.calls = len(content), [len(call.arguments) for call in calls]
+        choice.reasoning_characters = len(reasoning)
         reason = "tool_calls" if calls and ending == "end" else _finish_reason(ending)
         return {"index": choice.index, "delta": delta, "logprobs": self._logprobs(choice), "finish_reason": reason}
 
@@ -108,7 +131,13 @@ class ChatResponse(Response):
         return unsent | {"message": message}
 
     def _parts(self, choice: Choice, unsent: Json) -> Iterator[Json]:
-        """As at OpenAI, the reason for finishing has a chunk of its own."""
+        """As at OpenAI, the role and the reason for finishing have chunks of their own.
+
+        Its client would count twice any log-probabilities in a choice's first chunk.
+        """
+        if role := unsent["delta"].pop("role", None):
+            yield unsent | {"delta": {"role": role, "content": ""}, "logprobs": None, "finish_reason": None}
+            unsent["delta"] = {key: value for key, value in unsent["delta"].items() if value}
         if unsent["delta"] or (unsent["logprobs"] and unsent["logprobs"]["content"]):
             yield unsent | {"finish_reason": None}
         if unsent["finish_reason"]:
@@ -126,7 +155,7 @@ class ChatResponse(Response):
             "content": [
                 entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top]}
                 for token, logprob, top in self._new_logprobs(choice)
-                if token not in self._request.stop_ids
+                if token not in self._request.format.stop_ids
             ]
         }
 
@@ -138,7 +167,7 @@ class CompletionResponse(Response):
         echoes, new = choice.echo is not None and not choice.has_started, choice.sequence.text[choice.characters :]
         choice.has_started, choice.has_ended = True, ending is not None
         choice.characters += len(new)
-        text, logprobs = f"{choice.echo}{new}" if echoes else new, self._logprobs(choice, echoes)
+        text, logprobs = choice.echo.text + new if echoes and choice.echo else new, self._logprobs(choice, echoes)
         return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": _finish_reason(ending)}
 
     def _parts(self, choice: Choice, unsent: Json) -> Iterator[Json]:
@@ -150,11 +179,12 @@ class CompletionResponse(Response):
         if self._request.sampling.logprobs is None:
             return None
         first = choice.sequence.prompt[:1] if echoes else []
-        scored = (choice.sequence.prompt_logprobs if echoes else []) + self._new_logprobs(choice)
-        ids, offsets = first + [each.token for each in scored], []
-        for token in ids:
+        new, offsets = self._new_logprobs(choice), list(choice.echo.offsets if echoes and choice.echo else ())
+        scored = (choice.sequence.prompt_logprobs if echoes else []) + new
+        ids = first + [each.token for each in scored]
+        for each in new:
             offsets.append(choice.offset)
-            choice.offset += sum(byte & 0xC0 != 0x80 for byte in self._request.token_bytes(token))  # UTF-8 characters
+            choice.offset += _characters(self._request.format.token_bytes(each.token))
         tops = [
             {self._token_text(id_): max(LOWEST_LOGPROB, value) for id_, value in [(token, logprob), *reversed(top)]}
             for token, logprob, top in scored
@@ -165,6 +195,10 @@ class CompletionResponse(Response):
             "top_logprobs": [None] * len(first) + tops,
             "text_offset": offsets,
         }
+
+
+def _characters(utf8: bytes) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)
 
 
 def _finish_reason(ending: str | None) -> str | None:

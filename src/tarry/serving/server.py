@@ -44,7 +44,7 @@ class Server(uvicorn.Server):
         self.service, self._listener = Service(model, settings), listener
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        if settings.api_key is None and not ip_address(host).is_loopback:
+        if not settings.api_keys and not ip_address(host).is_loopback:
             logger.warning("anyone who can reach this port can use the model; give --api-key")
         config = uvicorn.Config(
             self.service.app(),

@@ -1,5 +1,7 @@
 """The server's settings and limits."""
 
+from typing import Annotated
+
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from tarry.settings import Settings
@@ -16,7 +18,7 @@ class ServerSettings(Settings):
     """The model's name in requests."""
     host: str = Field(default="127.0.0.1", min_length=1)
     port: int = Field(default=8000, ge=0, le=65_535)
-    api_key: str | None = Field(default=None, pattern=r"^[!-~]+$")
+    api_keys: tuple[Annotated[str, Field(pattern=r"^[!-~]+$")], ...] = ()
     allowed_origins: tuple[str, ...] = ()
     """The web origins whose pages may call the server."""
     budget: float | None = None

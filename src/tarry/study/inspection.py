@@ -3,7 +3,6 @@
 import codecs
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from tarry.checkpoint.chat_template import Message
 from tarry.checkpoint.model import AnyModel, as_decoder
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.data.chat_tokens import tokenize_conversation
+from tarry.data.chat_tokens import conversation_ids
 from tarry.data.conversations import Conversation, Record, conversation_fields, parse_conversation
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
@@ -130,9 +129,7 @@ def _ids_of(text: str | Sequence[Message] | Record | Conversation, tokenizer: To
         if not (names := conversation_fields(record)):
             raise TarryError("this is neither a string nor a conversation; give a list of messages")
         text = parse_conversation(record, names)
-    if text.has_template and text.messages[-1]["role"] != "assistant":
-        text = replace(text, variables={"add_generation_prompt": True} | text.variables)
-    return tokenize_conversation(text, tokenizer)[0].tolist()
+    return conversation_ids(text, tokenizer)
 
 
 def _labelled_rows(name: str, by_site: Mapping[Site, Tensor], is_looped: bool) -> dict[str, Tensor]:

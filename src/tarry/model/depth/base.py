@@ -33,6 +33,7 @@ class Depth(MethodPart):
     table_budgets: ClassVar[tuple[float, ...]] = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)  # A run ends by measuring these.
     settings_apart_from_thresholds: ClassVar[frozenset[str]] = frozenset()  # Changing these keeps the calibration.
     decides_per_channel: ClassVar[bool] = False
+    loses_in_batches: ClassVar[bool] = False  # whether budget 1 is both the best and, for several rows, the fastest
     routes_prompts: ClassVar[bool] = True  # If this is false, generation reads a prompt at budget 1.
 
     @classmethod

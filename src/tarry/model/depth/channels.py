@@ -98,6 +98,7 @@ class Channels(BudgetedDepth):
     settings_type = ChannelsSettings
     runs_each_block_once = True
     decides_per_channel = True
+    loses_in_batches = True
     routes_prompts = False  # A product with many tokens reads each weight once in any case.
     table_budgets = (1.0, 0.6, 0.5, 0.4, 0.3)
     calibration_runs = 1

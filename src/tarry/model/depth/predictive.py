@@ -183,6 +183,7 @@ class Predictive(BudgetedDepth):
     """Predictive routing: a token takes a cheap stand-in for a step wherever its predicted KL increase is small."""
 
     name = "predictive"
+    loses_in_batches = True
     source = "Tarry"
     settings_type = PredictiveSettings
     fallback_budget = 1.0

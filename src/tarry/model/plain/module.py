@@ -156,6 +156,9 @@ class PlainModule(nn.Module):
             return f"it was trained to classify task:{self.config.inputs.task}; use eval on that task, or parse"
         return None
 
+    def budget_pays(self, rows: int) -> bool:
+        return True
+
     def check_budget(self, budget: Any, hold: Any = False, routing: str | None = None) -> None:
         """`budget` and `hold` may each be a list."""
         if set(listed(budget)) - {None, 1} or any(listed(hold)) or routing not in (None, "causal"):

@@ -1,0 +1,188 @@
+"""Turns a conversation in normal form into ids: the prompt for an answer, and what the model must write after it.
+
+Generation and training both get their prompts here, so a model is taught on the very prompts that it is later given.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from tarry.checkpoint.chat_template import PLACEHOLDER, check_variables, render
+from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.conversation.calls import QUESTION, ToolCall
+from tarry.conversation.control_tokens import Marker
+from tarry.conversation.messages import Message, single_turn
+from tarry.conversation.repairs import joined, repaired
+from tarry.conversation.template import template_of
+from tarry.errors import TarryError
+
+TOOL_LIST = "You can call these tools:\n{tools}"
+CALL_EXAMPLE = "To call a tool, answer in this form:\n{example}"
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    lead: str = ""  # the start of the answer that the prompt already holds, such as the tag that opens a thought
+
+
+class ConversationEncoder:
+    def __init__(
+        self, tokenizer: Tokenizer, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
+    ) -> None:
+        """`variables` are the template's. Its `tools` must be in normal form too."""
+        self._template, variables = template_of(tokenizer), dict(variables or {})
+        check_variables(variables, "add_generation_prompt")
+        if variables.get("documents") and "documents" not in self._template.source:
+            raise TarryError("the chat template ignores its documents; put them in a message, or use another template")
+        self._marker = Marker(self._template, messages, variables)
+        self._messages = _with_speakers(list(map(self._marker.marked_message, messages)), self._template.source)
+        self._variables = self._marker.marked(variables)
+        self._tools = self._variables.pop("tools", None)
+        self._variables |= {"tools": self._tools} if self._tools and self._template.tools_place == "variable" else {}
+
+    def prompt(self) -> Prompt:
+        """The prompt for a new turn of the assistant."""
+        text = self._prompt_text(self._messages)
+        return Prompt(self._marker.encode(text), self._template.split_lead(text)[1])
+
+    def prefill(self) -> Prompt:
+        """The prompt that continues the last message, which is the assistant's."""
+        *earlier, last = self._messages
+        (head, lead), opening = self._template.split_lead(self._prompt_text(earlier)), self._template.thought_tags[0]
+        if last["content"].lstrip().startswith(opening):  # The normal form leaves an unfinished thought in the content.
+            lead = last["content"]
+        elif last["content"]:
+            lead = self._turn(last | {"content": last["content"] + PLACEHOLDER}, lead).partition(PLACEHOLDER)[0]
+        elif "reasoning_content" in last:
+            lead = self._template.thought(last["reasoning_content"] + PLACEHOLDER).partition(PLACEHOLDER)[0]
+        return Prompt(self._marker.encode(head + lead), self._marker.unmarked(lead))
+
+    def answer(self, index: int) -> tuple[list[int], list[int]]:
+        """The prompt for the assistant's message at this index, and the ids that follow it, its end token included."""
+        head, lead = self._template.split_lead(self._prompt_text(self._messages[:index]))
+        turn = self._turn(self._messages[index], lead)
+        lead = lead if turn.startswith(lead) else ""  # A turn with reasoning cannot follow an empty thought.
+        prompt, both = self._marker.encode(head + lead), self._marker.encode(head + turn)
+        is_apart = both[: len(prompt)] == prompt  # A token may span the two, and the model could never write that one.
+        return prompt, both[len(prompt) :] if is_apart else self._marker.encode_continuation(turn[len(lead) :])
+
+    def whole(self) -> list[int]:
+        """All the messages, and the generation prompt unless the last is the assistant's."""
+        if self._messages[-1]["role"] != "assistant":
+            return self.prompt().ids
+        return self._marker.encode(self._render(self._with_tools(self._messages), add_generation_prompt=False))
+
+    def _prompt_text(self, messages: list[Message]) -> str:
+        text = self._render(messages := self._with_tools(messages), add_generation_prompt=True)
+        is_inline = self._template.reasoning_key is None and any("reasoning_content" in each for each in messages)
+        if is_inline and self._template.thought_tags.closing in self._template.split_lead(text)[1]:
+            # Thinking is off, so the template gives each earlier answer an empty thought in place of its own.
+            return self._render(list(map(_without_reasoning, messages)), add_generation_prompt=True)
+        return text
+
+    def _turn(self, message: Message, lead: str) -> str:
+        """An assistant's message from the end of its header to its end token, starting with `lead` if it can.
+
+        It is rendered after a short question, since templates write the last answer in a way of its own.
+        """
+        template, (opening, closing) = self._template, self._template.thought_tags
+        turn, reasoning = self._after_header(message), message.get("reasoning_content", "")
+        thought, has_thought, rest = turn.partition(closing)
+        if not has_thought or thought.strip() not in ("", opening):
+            rest = turn
+        if reasoning and reasoning not in turn:  # Some templates drop it, though the model must write it.
+            turn = template.thought(reasoning) + rest.lstrip()
+        elif not reasoning and lead and not turn.startswith(lead):
+            turn = (lead if closing in lead else template.thought("")) + rest.lstrip("\n")
+        if lead and closing not in lead and not turn.startswith(lead):
+            turn = lead + turn.lstrip().removeprefix(opening).lstrip("\n")
+        names = [name for token in template.stop_ids if (name := template.tokenizer.backend.id_to_token(token))]
+        if ends := [turn.index(name) + len(name) for name in names if name in turn]:
+            return turn[: min(ends)]
+        if (end_id := template.tokenizer.end_id) is None:
+            raise TarryError("neither the chat template nor the tokenizer has an end token; use another model")
+        return turn.rstrip() + template.tokenizer.token_bytes_or_name(end_id).decode()
+
+    def _after_header(self, message: Message) -> str:
+        head = self._template.split_lead(self._render([QUESTION], add_generation_prompt=True))[0]
+        text = self._render([QUESTION, message], add_generation_prompt=False)
+        if text.startswith(head):
+            return text[len(head) :]
+        # The template writes the question in another way once it is answered.
+        plain = self._render([QUESTION, {"role": "assistant", "content": PLACEHOLDER}], add_generation_prompt=False)
+        before = commonprefix([plain.partition(PLACEHOLDER)[0], text])  # noqa: RUF071
+        header = head[len(commonprefix([head, self._render([QUESTION], add_generation_prompt=False)])) :]  # noqa: RUF071
+        return text[before.rindex(header) + len(header) if header in before else len(before) :]
+
+    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        messages = repaired(messages, self._template, "tools" in self._variables)
+        messages = [self._with_reasoning(each) if "reasoning_content" in each else each for each in messages]
+        return render(
+            self._template.tokenizer, messages, add_generation_prompt=add_generation_prompt, **self._variables
+        )
+
+    def _with_reasoning(self, message: Message) -> Message:
+        template, reasoning, content = self._template, message["reasoning_content"], message["content"]
+        if template.reasoning_key:
+            return _without_reasoning(message) | {template.reasoning_key: reasoning}
+        if template.answer_tags and not content.startswith(template.answer_tags.opening):
+            content = content.join(template.answer_tags)
+        return _without_reasoning(message) | {"content": template.thought(reasoning) + content}
+
+    def _with_tools(self, messages: list[Message]) -> list[Message]:
+        """Writes what the template does not say of the tools into the first message."""
+        template, place = self._template, self._template.tools_place if self._tools else None
+        if place is None or (place == "variable" and template.native_format):
+            return messages
+        functions = [json.dumps(tool["function"], ensure_ascii=False) for tool in self._tools]
+        example = CALL_EXAMPLE.format(example=template.call_format.write([ToolCall("NAME", "{...}")]))
+        has_system = bool(messages) and messages[0]["role"] == "system"
+        system, rest = (messages[0], messages[1:]) if has_system else ({"role": "system", "content": ""}, messages)
+        if place == "system":
+            return [system | {"tools": f"[{', '.join(functions)}]"}, *rest]
+        if place == "variable":  # Granite's template says how to call only in its own system message.
+            says_how = str(template.call_format.tag) in self._render([*messages[:has_system], QUESTION], True)
+            text = "" if says_how else example
+        else:
+            text = joined(TOOL_LIST.format(tools="\n".join(functions)), example)
+        if not text:
+            return messages
+        if not has_system and rest and rest[0]["role"] == "user":  # A new system message would replace the default one.
+            return [rest[0] | {"content": joined(text, rest[0]["content"])}, *rest[1:]]
+        return [system | {"content": joined(system["content"], text)}, *rest]
+
+
+def chat_prompt(tokenizer: Tokenizer, message: str, system: str | None) -> str:
+    """The text of one question, up to the start of the model's answer."""
+    messages = repaired(single_turn(message, system), template_of(tokenizer), has_tools=False)
+    return render(tokenizer, messages, add_generation_prompt=True)
+
+
+@lru_cache(maxsize=8)
+def space_before_answer(tokenizer: Tokenizer) -> str:
+    """The white space with which an answer's tokens begin, as under SentencePiece. It is no part of the answer."""
+    try:
+        _, ids = ConversationEncoder(tokenizer, [QUESTION, {"role": "assistant", "content": "Hi"}]).answer(1)
+    except TarryError:
+        return ""
+    text = b"".join(map(tokenizer.token_bytes_or_name, ids)).decode(errors="ignore")
+    return text[: len(text) - len(text.lstrip())]
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "reasoning_content"}
+
+
+def _with_speakers(messages: list[Message], source: str) -> list[Message]:
+    """If several users speak, and the template prints no names, each of their messages starts with its name."""
+    names = {str(each["name"]) for each in messages if each["role"] == "user" and each.get("name")}
+    if len(names) < 2 or any(f"message{key}" in source for key in (".name", "['name']", '["name"]')):
+        return messages
+    return [
+        each | {"content": f"{each['name']}: {each['content']}"}
+        if each["role"] == "user" and each.get("name")
+        else each
+        for each in messages
+    ]
