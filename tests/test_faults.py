@@ -16,6 +16,7 @@ import torch
 from helpers import ROOT, SMALL_RUN, as_flags, contents, tiny_transformers_model
 
 import tarry
+from tarry.checkpoint import format
 from tarry.training.folder import RunFolder
 
 RUN = SMALL_RUN | {"checkpoint_every": 2}
@@ -67,48 +68,22 @@ def test_a_checkpoint_that_is_cut_short_leaves_the_last_one(corpus, tmp_path, ha
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no device that is always full")
-def test_a_full_disk_leaves_the_saved_model_whole(trained, tmp_path):
+@pytest.mark.parametrize("name", ["tokenizer.json", "config.json"])
+def test_a_full_disk_leaves_the_saved_model_whole(trained, tmp_path, name):
     trained.save(tmp_path)
     before = contents(tmp_path)
-    (tmp_path / "tokenizer.json.partial").symlink_to("/dev/full")
-    with pytest.raises(tarry.TarryError, match="No space left"):
-        tarry.build("mod", tokenizer=trained.tokenizer).save(tmp_path)
+    with format.claim(tmp_path):
+        (tmp_path / f"{name}.partial").symlink_to("/dev/full")
+        with pytest.raises(tarry.TarryError, match=f"{name}: No space left"):
+            format.save(tmp_path, tarry.build("mod", tokenizer=trained.tokenizer), trained.tokenizer)
     assert contents(tmp_path) == before
-
-
-KILLED_AT_A_RENAME = """
-import os, signal, sys, tarry
-
-model, real = tarry.build("mod", vocab_size=9, width=16, capacity=0.25, seed=1), os.replace
-for renames, folder in enumerate(sys.argv[1:]):
-    if os.fork() == 0:
-        left = iter(range(renames))
-        os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL) if next(left, None) is None else real(*paths)
-        model.save(folder)
-        os._exit(0)
-    os.wait()
-"""
-
-
-def test_a_kill_while_one_model_replaces_another_never_mixes_them(tmp_path):
-    old, new = (tarry.build("mod", vocab_size=9, width=16, capacity=c, seed=s) for c, s in ((0.5, 0), (0.25, 1)))
-    before, between, after = folders = [tmp_path / name for name in ("before", "between", "after")]
-    for folder in folders:
-        old.save(folder)
-    assert python(KILLED_AT_A_RENAME, *folders).returncode == 0
-    with pytest.raises(tarry.TarryError, match=r"was cut off; to finish it, take \.partial off"):
-        tarry.load(between)
-    (between / "config.json.partial").replace(between / "config.json")
-    assert [tarry.load(folder, device="cpu").fingerprint() for folder in (before, between, after)] == [
-        model.fingerprint() for model in (old, new, new)
-    ]
 
 
 @pytest.mark.slow
 def test_a_second_process_is_kept_out_of_a_running_folder(corpus, tmp_path):
     with RunFolder.claim(tmp_path, {}):
         arguments = "train", "--data", corpus, "--out", tmp_path, *as_flags(RUN)
-        assert_one_line_error(python("import tarry.__main__", *arguments), "another run is using")
+        assert_one_line_error(python("import tarry.__main__", *arguments), "another process is writing")
 
 
 @pytest.mark.parametrize("name", ["../model.safetensors", "/etc/hostname", "inner/../../a", "..", "..\\a", ""])

@@ -14,16 +14,28 @@ PARTIAL = ".partial"
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names `path` in the error if the system fails a write in the block."""
+    try:
+        yield
+    except OSError as error:
+        raise TarryError(f"cannot write {path}: {error.strerror or first_line(error)}") from error
+
+
+def sync(path: Path) -> None:
+    with path.open("r+b") as written:
+        os.fsync(written.fileno())
+
+
+@contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, which atomically replaces `path` if the block succeeds."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        yield partial
-        with partial.open("r+b") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise TarryError(f"cannot write {path}: {error.strerror or first_line(error)}") from error
+        with writing(path):
+            yield partial
+            sync(partial)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -20,7 +20,7 @@ from tarry.testing import Subject
 from tarry.training.trainer import Trainer
 
 RELEASED = Path("tests/checkpoint/released")  # relative, since a run records its data's path
-FLOAT_FOLDER, INT8_FOLDER = RELEASED / "format-1", RELEASED / f"format-{FORMAT_VERSION}"
+FOLDER = RELEASED / f"format-{FORMAT_VERSION}"
 SHAPE = {"width": 8, "heads": 2, "kv_heads": 1, "ffn_width": 8}
 RUN = {"layers": 2, "context": 16, "steps": 6, "checkpoint_every": 3, "validation_tokens": 64, "beta_warmup": 1}
 
@@ -121,16 +121,16 @@ def store_run(folder, tokenizer):
 if __name__ == "__main__":
     for name in all_methods():
         if not any(RELEASED.glob(f"*/models/{name}")):
-            (store_plain if name in NETWORKS else store_model)(FLOAT_FOLDER / "models" / name, name)
+            (store_plain if name in NETWORKS else store_model)(FOLDER / "models" / name, name)
     # Its rows have two groups of inputs. None is blocked, so no rounding of an input can differ between processors.
-    if not (quantized := INT8_FOLDER / "models" / "tied-int8").exists():
+    if not (quantized := FOLDER / "models" / "tied-int8").exists():
         store_model(quantized, "dense", "int8", tied=True, width=72, head_size=4, layers=2)
-    if not (previewed := INT8_FOLDER / "models" / "channels-int8").exists():
+    if not (previewed := FOLDER / "models" / "channels-int8").exists():
         store_model(previewed, "channels", "int8", tied=True, vocab_size=260, exact_logits=128, layers=2)
     for name in ("bpe", "greedtok"):
-        if not (FLOAT_FOLDER / "runs" / name).exists():
-            store_run(FLOAT_FOLDER / "runs" / name, name)
-    if not (earlier := FLOAT_FOLDER / "earlier-defaults").exists():
-        store_earlier_defaults(earlier)
+        if not any(RELEASED.glob(f"*/runs/{name}")):
+            store_run(FOLDER / "runs" / name, name)
+    if not any(RELEASED.glob("*/earlier-defaults")):
+        store_earlier_defaults(FOLDER / "earlier-defaults")
     if not (retrofits := RELEASED / "format-2" / "earlier-defaults").exists():
         store_retrofits(retrofits)

@@ -63,7 +63,7 @@ def test_what_transformers_lacks_is_refused_and_nothing_is_overwritten(run, trai
         tarry.export(trained, tmp_path)
     with pytest.raises(tarry.TarryError, match="no family in transformers has"):
         tarry.export(tarry.build(vocab_size=9, ffn_bias=True), tmp_path)
-    with pytest.raises(tarry.TarryError, match="holds other files"):
+    with pytest.raises(tarry.TarryError, match="holds a run"):
         tarry.export(tarry.build(vocab_size=9), run)
     assert not contents(tmp_path)
 

@@ -86,8 +86,7 @@ def test_a_wide_int8_model_of_format_1_opens_with_the_same_weights(tmp_path):
         subject.model.get_parameter(name).copy_(integers * scales[:, None])
     save_file(tensors, tmp_path / "model.safetensors")
     config = json.loads((tmp_path / "config.json").read_text())
-    assert config["format_version"] == 1
-    (tmp_path / "config.json").write_text(json.dumps(config | {"weights": "int8"}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 1, "weights": "int8"}))
 
     model = tarry.load(tmp_path, device="cpu")
     assert dense_weight(model.blocks[1].ffn.up, torch.float32).equal(subject.model.blocks[1].ffn.up.weight)

@@ -173,7 +173,7 @@ def test_a_folder_with_other_files_is_left_alone(corpus, trained, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(corpus, tmp_path):
-    with FileLock(tmp_path / ".tarry-lock"), pytest.raises(tarry.TarryError, match="another run is using"):
+    with FileLock(tmp_path / ".tarry-lock"), pytest.raises(tarry.TarryError, match="another process is writing"):
         tarry.train(data=corpus, out=tmp_path, **SMALL_RUN)
 
 

@@ -107,6 +107,7 @@ def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = Model(config, base.tokenizer)
+        model.adapter_base = base.adapter_base
         state = distinct_state(model)
         taken = {name: x for name, x in shared.items() if name in state and x.shape == state[name].shape}
         init_weights(model, skip=taken)

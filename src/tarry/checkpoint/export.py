@@ -3,6 +3,8 @@
 import logging
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,15 @@ from torch import Tensor
 from tarry.checkpoint import format, huggingface
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.greedtok import GREEDTOK_KEY
+from tarry.checkpoint.loading import AS_STORED, describe_source, load_decoder, model_files
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tensors import distinct_state, scales_of
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
-from tarry.files import PARTIAL, json_bytes
+from tarry.files import json_bytes
 from tarry.model.core.shape import Shape
 from tarry.model.core.weights import dequantize, storage_name
+from tarry.outputs import refuse_other_files
 
 logger = logging.getLogger(__name__)
 
@@ -27,21 +31,44 @@ logger = logging.getLogger(__name__)
 @with_standard_defaults
 def export(model: AnyModel, folder: str | Path) -> str:
     """Writes a checkpoint that transformers loads without Tarry. Returns its `model_type`."""
-    model = as_decoder(model, "export")
-    folder = Path(folder).expanduser()
+    with _claim(folder, model.adapter_base) as claimed:
+        return _write(as_decoder(model, "export"), claimed)
+
+
+@with_standard_defaults
+def export_saved(source: str, folder: Path, weights: str | None) -> str:
+    """Loads a model and exports it. Without `weights`, it writes the narrowest type that rounds nothing."""
+    with _claim(folder, model_files(source)) as claimed:
+        stored = describe_source(source)
+        lossless = "float32" if stored.adapter or stored.quantized else AS_STORED
+        model = load_decoder(source, "export", weights=weights or lossless, device="cpu")
+        return _write(model, claimed, may_round=weights not in (None, AS_STORED))
+
+
+@contextmanager
+def _claim(path: str | Path, inputs: Iterable[Path]) -> Iterator[Path]:
+    """A folder with a config may hold this very export, which `write_once` finds out."""
+    with format.claim(path, inputs) as folder:
+        refuse_other_files(folder, lambda name: (folder / format.CONFIG).exists())
+        yield folder
+
+
+def _write(model: Model, folder: Path, may_round: bool = True) -> str:
     if model.config.method != "dense":
         raise TarryError(
             f"transformers has no {model.config.method}, so only a dense or pruned model exports; "
             "load this one there after `import tarry.hf`"
         )
-    if folder.is_dir() and any(not entry.name.endswith(PARTIAL) for entry in folder.iterdir()):
-        raise TarryError(f"{folder} holds other files; choose a new or empty folder")
     config, tokenizer = _config(model.config.shape), model.tokenizer
     if model.config.shape.rope_divisors:
         logger.warning("the export has a context of %d, without LongRoPE's extension", model.config.shape.context)
     if model.weight_format.is_quantized:
         logger.warning("transformers has no int8 format, so this writes float32; `tarry quantize` saves int8")
     dtype = torch.bfloat16 if model.weights == "bfloat16" else torch.float32
+    family = FAMILIES[config["model_type"]]
+    wider = (x for x in _state(model, family).values() if x.element_size() > dtype.itemsize)
+    if not may_round and not all(x.to(dtype).to(x).equal(x) for x in wider):
+        dtype = torch.float32  # Tarry saves norms and biases in float32, whatever the matrices are.
     config |= {"dtype": storage_name(dtype), "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     if tokenizer is not None:
         config["bos_token_id"] = next(iter(tokenizer.start_ids), None)
@@ -51,16 +78,20 @@ def export(model: AnyModel, folder: str | Path) -> str:
         if config["model_type"] == "qwen2" and "Qwen2" not in tokenizer.config.get("tokenizer_class", "Qwen2"):
             logger.warning("AutoTokenizer gives any qwen2 model Qwen's rules; use PreTrainedTokenizerFast for this one")
     files = {format.CONFIG: json_bytes(config)} | (tokenizer.files if tokenizer else {})
-    format.write_folder(folder, files, _tensors(model, FAMILIES[config["model_type"]], dtype))
+    format.write_once(folder, files, _tensors(model, family, dtype))
     return config["model_type"]
 
 
+def _state(model: Model, family: Family) -> dict[str, Tensor]:
+    state = distinct_state(model)
+    return {name: x - family.norm_offset if name.endswith("norm.weight") else x for name, x in state.items()}
+
+
 def _tensors(model: Model, family: Family, dtype: torch.dtype) -> dict[str, Tensor]:
-    state, members = distinct_state(model), defaultdict(list)
+    state, members = _state(model, family), defaultdict(list)
     for name in sorted(state, key=family.place_in_fused):
         if not name.endswith(".scales"):
-            tensor = state[name] - family.norm_offset if name.endswith("norm.weight") else state[name]
-            members[family.stored_name(name)].append(dequantize(tensor, state.get(scales_of(name)), dtype))
+            members[family.stored_name(name)].append(dequantize(state[name], state.get(scales_of(name)), dtype))
     return {name: torch.cat(rows) if len(rows) > 1 else rows[0] for name, rows in members.items()}
 
 

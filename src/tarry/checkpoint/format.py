@@ -1,7 +1,8 @@
 """Tarry's saved format: config.json, model.safetensors and the tokenizer's files."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,62 +13,74 @@ from tarry.checkpoint.networks import NETWORKS
 from tarry.checkpoint.tensors import open_tensors, stored_state, write_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
-from tarry.files import PARTIAL, atomic_write, json_bytes, make_folder, read_json
+from tarry.files import json_bytes, read_json, read_small_file
 from tarry.model.config import ModelConfig
 from tarry.model.core.weights import storage_name
 from tarry.model.plain.network import Inputs, PlainConfig
 from tarry.model.trainable import Trainable
+from tarry.outputs import FileSet, claim_folder
 
 MODEL_TYPE = "tarry"
 FORMAT_VERSION = 2  # It differs from format 1 only in int8, whose rows now have a scale for each group of inputs.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-RUN = "run.json"
 CHECKPOINT = "checkpoint.safetensors"  # Only an unfinished run has one.
 CHECKPOINT_PREFIX = "model/"  # The weights in a checkpoint have this prefix.
+SAVED = FileSet(CONFIG, WEIGHTS, FILES)
 
 
-def save(folder: Path, model: Trainable, tokenizer: Tokenizer | None, *, weights: bool = True) -> None:
-    description = {"model_type": MODEL_TYPE, "format_version": 1, "method": model.config.method}
-    if model.weight_format.is_quantized:  # Other models keep the old number, so that older releases still read them.
-        description |= {"format_version": FORMAT_VERSION, "weights": model.weight_format.name}
+@contextmanager
+def claim(path: str | Path, *inputs: Iterable[Path], is_run: bool = False) -> Iterator[Path]:
+    """Claims a folder to save a model in, and settles any save that was cut off there."""
+    with claim_folder(path, *inputs, is_run=is_run) as folder:
+        SAVED.recover(folder)
+        yield folder
+
+
+def small_files(model: Trainable, tokenizer: Tokenizer | None) -> dict[str, bytes]:
+    """All of a saved model's files but its weights."""
+    description = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "method": model.config.method}
+    if model.weight_format.is_quantized:
+        description["weights"] = model.weight_format.name
     if isinstance(model.config, PlainConfig):
         description["inputs"] = model.config.inputs.model_dump()
     files = {CONFIG: json_bytes(description | {"settings": model.config.values()})}
-    files |= tokenizer.files if tokenizer else {}
-    write_folder(folder, files, stored_state(model) if weights else None)
+    return files | (tokenizer.files if tokenizer else {})
+
+
+def save(folder: Path, model: Trainable, tokenizer: Tokenizer | None, *, weights: bool = True) -> None:
+    """The caller has claimed the folder."""
+    write_folder(folder, small_files(model, tokenizer), stored_state(model) if weights else None)
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor] | None) -> None:
-    """Nothing in the folder is replaced until every new file is whole. The config is written and moved last."""
-    for place in {folder, *((folder / name).parent for name in files)}:
-        make_folder(place)
-    with ExitStack() as pending:
-        partials = {name: pending.enter_context(atomic_write(folder / name)) for name in files}
-        if tensors is not None:
-            partials[CONFIG].unlink(missing_ok=True)  # A killed save may have left it.
-            write_tensors(pending.enter_context(atomic_write(folder / WEIGHTS)), tensors)
-        for name in reversed(partials):
-            partials[name].write_bytes(files[name])
-    for name in set(FILES) - set(files):  # An earlier model's tokenizer would be read as this one's.
-        (folder / name).unlink(missing_ok=True)
+    """Replaces any model in a folder that the caller has claimed."""
+    writers: dict[str, Callable[[Path], object]]
+    writers = {name: partial(Path.write_bytes, data=content) for name, content in files.items()}
+    if tensors is not None:
+        writers[WEIGHTS] = partial(write_tensors, tensors=tensors)
+    SAVED.replace(folder, writers)
 
 
-def check_not_interrupted(folder: Path) -> None:
-    """A kill between the moves of `write_folder` leaves one model's weights beside another's description."""
-    pending = {name: folder / (name + PARTIAL) for name in (CONFIG, WEIGHTS, *FILES)}
-    if pending[CONFIG].exists() and not pending.pop(WEIGHTS).exists():
-        for name, path in pending.items():
-            with suppress(OSError):  # The file has already been moved.
-                if path.read_bytes() not in (b"", (folder / name).read_bytes()):
-                    raise TarryError(
-                        f"a save in {folder} was cut off; to finish it, take {PARTIAL} off the files' names"
-                    )
+def write_once(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor]) -> None:
+    """Like `write_folder`, but it replaces nothing. A folder that holds this very model is left as it is."""
+    if not (present := {name for name in (*SAVED.names, adapter.CONFIG) if (folder / name).exists()}):
+        write_folder(folder, files, tensors)
+    elif present != {*files, WEIGHTS} or not _holds(folder, files, tensors):
+        raise TarryError(f"{folder} holds another model's files; delete them, or choose another folder")
 
 
-def check_replaceable(folder: Path, model: Trainable) -> None:
+def _holds(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor]) -> bool:
+    if any(read_small_file(folder / name) != content for name, content in files.items()):
+        return False
+    with open_tensors(folder / WEIGHTS) as file:
+        return set(file.keys()) == set(tensors) and all(file.get_tensor(n).equal(x.cpu()) for n, x in tensors.items())
+
+
+def check_replaceable(folder: Path, model: Trainable, names: Iterable[str] = SAVED.names) -> None:
+    """Only a model in Tarry's format may be replaced. `names` are the files that must not be anyone else's."""
     is_tarry = (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") == MODEL_TYPE
-    if not is_tarry and (taken := [name for name in (CONFIG, WEIGHTS, *FILES) if (folder / name).exists()]):
+    if not is_tarry and (taken := [name for name in names if (folder / name).exists()]):
         raise TarryError(f"{folder} holds a {taken[0]} that is not Tarry's; save to another folder")
     if (folder / adapter.CONFIG).exists():
         raise TarryError(f"{folder} holds an adapter, which would apply to this model too; save to another folder")

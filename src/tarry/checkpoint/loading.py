@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -27,6 +27,7 @@ from tarry.model.core.layers import allocate_matrices
 from tarry.model.core.shape import Shape
 from tarry.model.core.weights import FORMATS, WeightFormat
 from tarry.model.plain.module import needs_decoder
+from tarry.outputs import RUN
 from tarry.settings import flatten
 
 logger = logging.getLogger(__name__)
@@ -113,6 +114,7 @@ def _load(
         model = new_model(files.config.changed(settings or {}))
     weight_format = fitting_format(files.is_bfloat16())
     model.tokenizer = (stored.adapter and Tokenizer.read(stored.adapter.folder, folder)) or Tokenizer.read(folder)
+    model.adapter_base = tuple(_files_in(folder)) if stored.adapter else ()
     _allocate(model, weight_format, device)
     is_changed = model.config.calibrated_values() != files.config.calibrated_values()
     with _blaming_changes(settings if model.config != files.config else None):
@@ -256,17 +258,29 @@ def describe_source(source: str | Path) -> Description:
     return _describe_weights(lora.base, base_folder, lora)
 
 
+def model_files(source: str | Path | None) -> Iterator[Path]:
+    """The files that loading a folder reads, with those of an adapter's base. Loading reports what is wrong."""
+    if isinstance(source, str | Path) and (folder := Path(source).expanduser()).is_dir():
+        yield from _files_in(folder)
+        with suppress(TarryError):
+            yield from _files_in(Path(Adapter(folder).base).expanduser())
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [file.absolute() for pattern in (*MODEL_FILES, format.CHECKPOINT, RUN) for file in folder.glob(pattern)]
+
+
 def _has_weights(source: str | Path) -> bool:
     return any(locate(source, MODEL_FILES, large=True).glob("model*.safetensors"))
 
 
 def _describe_weights(source: str | Path, folder: Path, lora: Adapter | None) -> Description:
+    format.SAVED.recover_for_reading(folder)
     path = folder / format.CONFIG
-    if not path.is_file() and (folder / format.RUN).exists():
+    if not path.is_file() and (folder / RUN).exists():
         raise TarryError(f"{folder} holds a run that has no model yet; repeat its command to finish it")
     if not path.is_file():
         raise TarryError(f"{folder} has no {format.CONFIG}; give a run folder, a checkpoint folder or a hub name")
-    format.check_not_interrupted(folder)
     stored = read_json(path)
     if stored.get("model_type") != format.MODEL_TYPE:
         config, dtype = huggingface.parse_config(stored, path), stored.get("dtype") or stored.get("torch_dtype")

@@ -23,6 +23,8 @@ from tarry.model.trainable import Trainable
 
 
 class _WithTokenizer:
+    adapter_base: tuple[Path, ...] = ()  # If an adapter was merged into the model, these are the files of its base.
+
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -40,9 +42,11 @@ class _WithTokenizer:
 
     @with_standard_defaults
     def save(self, folder: str | Path) -> None:
-        folder, model = Path(folder).expanduser(), cast(Trainable, self)
-        format.check_replaceable(folder, model)
-        format.save(folder, model, self.tokenizer)
+        """It may replace a model that was simply saved there, but not a run's result or its own adapter's base."""
+        model = cast(Trainable, self)
+        with format.claim(folder, self.adapter_base) as claimed:
+            format.check_replaceable(claimed, model)
+            format.save(claimed, model, self.tokenizer)
 
     def fingerprint(self) -> str:
         """Tells models apart by their config and a sample of every tensor."""

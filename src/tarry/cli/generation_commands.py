@@ -44,6 +44,7 @@ Speculate = Annotated[bool, Option(help="Draft tokens from the prompt, which cha
 
 @app.command()
 def generate(
+    context: typer.Context,
     model: options.Model,
     prompts: Annotated[
         list[str] | None, Argument(help="One prompt is streamed; several run as a batch.", metavar="PROMPT...")
@@ -124,6 +125,12 @@ def generate(
     sampling |= {"hold": hold, "chat": chat, "temperature": temperature}
     sampling |= {"seed": _parse_seed(seed), "n": choices, "stop": stops, "speculate": speculate}
     parsed = Sampling.of(sampling)  # A mistake is reported before the model loads.
+    if data and out:
+        from tarry.checkpoint.loading import model_files
+        from tarry.data.locating import data_files
+        from tarry.outputs import claim_file
+
+        context.with_resource(claim_file(out, model_files(model), data_files(data)))
     loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
     if _is_random(seed):
         print(f"tarry: the seed is {parsed.seed}", file=sys.stderr)

@@ -26,8 +26,14 @@ def quantize(
     json: options.Json = False,
 ) -> None:
     """Save a model in int8, in about a quarter of float32's size."""
-    tarry.load(model, weights="int8", device="cpu").save(out)
-    size = (out.expanduser() / "model.safetensors").stat().st_size
+    from tarry.checkpoint import format
+    from tarry.checkpoint.loading import model_files
+    from tarry.checkpoint.tensors import stored_state
+
+    with format.claim(out, model_files(model)) as folder:
+        loaded = tarry.load(model, weights="int8", device="cpu")
+        format.write_once(folder, format.small_files(loaded, loaded.tokenizer), stored_state(loaded))
+        size = (folder / format.WEIGHTS).stat().st_size
     if json:
         print_json({"folder": str(out), "weights": "int8", "bytes": size})
     else:
@@ -39,12 +45,19 @@ def export(
     model: options.Model,
     out: Annotated[Path, Option(help="A new or empty folder.", metavar="DIR")],
     weights: Annotated[
-        str, Option(help="Write the weights as float32 or bfloat16.", metavar="W", callback=options.lower)
-    ] = "float32",
+        str | None,
+        Option(
+            help="Write the weights as float32 or bfloat16. [default: the narrower one that rounds nothing]",
+            metavar="W",
+            callback=options.lower,
+        ),
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Write a dense or pruned model as a plain transformers checkpoint, with any adapter merged."""
-    family = tarry.export(tarry.load(model, weights=weights, device="cpu"), out)
+    from tarry.checkpoint.export import export_saved
+
+    family = export_saved(model, out, weights)
     if json:
         print_json({"folder": str(out), "model_type": family})
     else:

@@ -67,6 +67,7 @@ def compare(
 
 @app.command()
 def inspect(
+    context: typer.Context,
     model: options.Model,
     text: Annotated[str | None, Argument(help="The text to run the model on.", metavar="TEXT")] = None,
     chat: Annotated[bool, Option("--chat", help="Send TEXT as a message, in the model's chat template.")] = False,
@@ -96,13 +97,15 @@ def inspect(
     json: options.Json = False,
 ) -> None:
     """Show how much compute each token received in each layer."""
+    from tarry.checkpoint.loading import model_files
     from tarry.cli.inspection_output import print_inspection
+    from tarry.data.locating import data_files
     from tarry.data.reading import ReadingSettings
     from tarry.data.sources import TextSource
-    from tarry.study.inspection_report import check_suffix
+    from tarry.study.inspection_report import claim_inspection
 
     for path in out or ():
-        check_suffix(path)
+        context.with_resource(claim_inspection(path, model_files(model), data_files(data or ())))
     if (text is None) == (data is None):
         raise TarryError("inspect takes one text; give either TEXT or --data")
     if data is None and (record != 1 or text_field or encoding):
@@ -125,6 +128,7 @@ def inspect(
 
 @app.command()
 def parse(
+    context: typer.Context,
     model: options.Model,
     text: Annotated[str, Argument(help="Sentences, or a sequence of the model's task on each line.", metavar="TEXT")],
     readout: Annotated[
@@ -135,6 +139,11 @@ def parse(
     json: options.Json = False,
 ) -> None:
     """Print the trees that a model induces, as brackets or CoNLL-U."""
+    from tarry.checkpoint.loading import model_files
+    from tarry.study.parsing import claim_drawing
+
+    if out:
+        context.with_resource(claim_drawing(out, model_files(model)))
     parses = tarry.parse(tarry.load(model, device=device), text, readout=readout, out=out)
     if json:
         print_json(parses)

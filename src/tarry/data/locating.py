@@ -1,12 +1,22 @@
-"""Listing the files in a folder or a pattern."""
+"""Listing the files in a folder or a pattern. A run's files are never data."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tarry.errors import TarryError
+from tarry.outputs import LOCK
 
-RUN_MARK = ".tarry-lock"  # Every run folder has this file. A run's files are never training text.
+
+def data_files(paths: str | Path | Sequence[str | Path]) -> Iterator[Path]:
+    """The files that these files, folders and patterns name. Reading them reports what is wrong."""
+    for path in (Path(each).expanduser() for each in ([paths] if isinstance(paths, str | Path) else paths)):
+        with suppress(TarryError, OSError):
+            if path.is_dir():
+                yield from files_in_folder(path)
+            else:
+                yield from files_matching(path) if is_pattern(path) else [path]
 
 
 def is_pattern(path: Path) -> bool:
@@ -29,7 +39,7 @@ def files_matching(pattern: Path) -> list[Path]:
 def files_in_folder(folder: Path) -> Iterator[Path]:
     """Yields the files at any depth in name order, without hidden files and run folders."""
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or (path / RUN_MARK).exists():
+        if path.name.startswith(".") or (path / LOCK).exists():
             continue
         if not path.is_dir():
             yield path
@@ -46,4 +56,4 @@ def saved_dataset_files(folder: Path) -> list[Path]:
 
 
 def _is_in_run_folder(path: Path) -> bool:
-    return any((folder / RUN_MARK).exists() for folder in path.parents)
+    return any((folder / LOCK).exists() for folder in path.parents)

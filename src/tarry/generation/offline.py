@@ -3,26 +3,27 @@
 import hashlib
 import json
 import os
+import pickle
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, BinaryIO
-
-from filelock import FileLock, Timeout
 
 from tarry.checkpoint.model import AnyModel
 from tarry.conversation.encoding import Prompt
 from tarry.data.prompts import PromptRecord
 from tarry.errors import TarryError
-from tarry.files import make_folder, strict_json
+from tarry.files import strict_json, writing
 from tarry.generation.engine import Engine
 from tarry.generation.prefix_cache import PrefixCache
 from tarry.generation.sampling import Sampling
 from tarry.generation.scheduler import Limits
 from tarry.generation.sequence import Request, Sequence, realised_budget
 from tarry.memory import capacity
+from tarry.outputs import claim_file
 from tarry.progress import progress_bar
 
 ROWS = 32
@@ -34,18 +35,28 @@ class Job:
         self._model, self._sampling, self._budget = model, sampling, budget
         self._engine = Engine(model, Limits(ROWS, capacity(model.device) // 4), PrefixCache())
         unkeyed = {"speculate", "seed"} if has_random_seed else {"speculate"}
-        self._identity = [model.fingerprint(), budget, sampling.model_dump(exclude=unkeyed, exclude_defaults=True)]
+        files = model.require_tokenizer().files  # They include the chat template and the end tokens.
+        tokenizer = {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)}
+        self._identity = _digest([model.fingerprint(), tokenizer, budget, sampling.model_dump(exclude=unkeyed)])
 
     def run(self, read: Callable[[], Iterable[PromptRecord]], out: Path | BinaryIO, progress: bool) -> dict[str, Any]:
         """Every prompt is checked before the first is answered. Returns how many there are, and how many were done."""
-        if not (keys := [self._key(record) for record, _, _ in self._encoded(read())]):
-            raise TarryError("there is no prompt in the data; give a file that has some")
-        with (
-            _opened(out, keys) as (file, done),
-            progress_bar("generating", len(keys), show=progress, start=done) as show,
-        ):
+        with ExitStack() as stack:
+            if isinstance(out, Path):
+                out = stack.enter_context(claim_file(out))
+            # The input is read once and copied, so that a change to it cannot reach this run.
+            copy, keys = stack.enter_context(TemporaryFile()), []
+            for record, _, _ in self._encoded(read()):
+                pickle.dump(record, copy)
+                keys.append(_digest([self._identity, record.record, record.prompt, record.variables]))
+            if not keys:
+                raise TarryError("there is no prompt in the data; give a file that has some")
+            copy.seek(0)
+            records = (pickle.load(copy) for _ in keys)
+            file, done = stack.enter_context(_opened(out, keys))
+            show = stack.enter_context(progress_bar("generating", len(keys), show=progress, start=done))
             tokens = 0
-            for index, (record, choices) in enumerate(self._answered(read(), done), done):
+            for index, (record, choices) in enumerate(self._answered(records, done), done):
                 result = {"index": index, "input": record.record, "choices": [choice.describe() for choice in choices]}
                 result |= {"budget_requested": choices[0].request.budget, "budget_realised": realised_budget(choices)}
                 file.write(strict_json(result | {"key": keys[index]}).encode() + b"\n")
@@ -91,9 +102,9 @@ class Job:
                 raise TarryError(f"{record.place}: {error}") if isinstance(error, TarryError) else error
             yield record, choices
 
-    def _key(self, record: PromptRecord) -> str:
-        content = json.dumps([self._identity, record.prompt, record.variables], default=str)
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
 
 
 @contextmanager
@@ -102,25 +113,19 @@ def _opened(out: Path | BinaryIO, keys: list[str]) -> Iterator[tuple[BinaryIO, i
     if not isinstance(out, Path):
         yield out, 0
         return
-    if out.exists() and not out.is_file():
-        raise TarryError(f"{out} is not a regular file; give a file's name, or leave --out out to print the results")
-    make_folder(out.parent)
-    try:
-        with FileLock(out.with_name(f".{out.name}.lock"), blocking=False), out.open("a+b") as file:
-            file.seek(0)
-            done = 0
-            for line in file:
-                is_whole = line.endswith(b"\n")
-                if is_whole and done < len(keys) and line.rstrip().endswith(f'"key": "{keys[done]}"}}'.encode()):
-                    done += 1
-                elif not is_whole and line.startswith(f'{{"index": {done}, "input": '.encode()[: len(line)]):
-                    file.truncate(file.tell() - len(line))  # A crash cut this line short.
-                else:
-                    raise TarryError(
-                        f"line {done + 1} of {out} is no result of this model, these options and these prompts; "
-                        "choose another --out"
-                    )
-            yield file, done
-            os.fsync(file.fileno())
-    except Timeout:
-        raise TarryError(f"another process is writing {out}; wait for it, or choose another --out") from None
+    with writing(out), out.open("a+b") as file:
+        file.seek(0)
+        done = 0
+        for line in file:
+            is_whole = line.endswith(b"\n")
+            if is_whole and done < len(keys) and line.rstrip().endswith(f'"key": "{keys[done]}"}}'.encode()):
+                done += 1
+            elif not is_whole and line.startswith(f'{{"index": {done}, "input": '.encode()[: len(line)]):
+                file.truncate(file.tell() - len(line))  # A crash cut this line short.
+            else:
+                raise TarryError(
+                    f"line {done + 1} of {out} is no result of this model, tokenizer and chat template, "
+                    "with these options and records; choose another --out"
+                )
+        yield file, done
+        os.fsync(file.fileno())

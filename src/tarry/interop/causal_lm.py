@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, Self
 
 import torch
@@ -19,6 +20,7 @@ from tarry.checkpoint.greedtok import GREEDTOK_KEY
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.loading import MODEL_FILES, describe_source, load_decoder
 from tarry.checkpoint.model import Model, as_decoder, untrained
+from tarry.checkpoint.tensors import stored_state
 from tarry.checkpoint.tokenizer import GENERATION_CONFIG, Tokenizer
 from tarry.interop import arguments
 from tarry.interop.arguments import IGNORE_INDEX, OUTPUT_OPTIONS, refuse
@@ -94,27 +96,36 @@ class TarryForCausalLM(PreTrainedModel, GenerationMixin):
 
     def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **options: Any) -> None:
         """Save in Tarry's format, which both libraries load. The config's budget becomes the saved model's default."""
-        if self._hf_peft_config_loaded:  # transformers saves only the adapter.
-            return super().save_pretrained(save_directory, is_main_process, **options)
-        arguments.check_saving_options(self.tarry, options)
-        if not is_main_process:
+        is_adapter = self._hf_peft_config_loaded
+        if not is_adapter:
+            arguments.check_saving_options(self.tarry, options)
+        if not self.should_save_on_this_rank(is_main_process):
             return
-        model, folder = self.tarry, Path(save_directory)
-        if (folder / format.CONFIG).exists() or (folder / format.WEIGHTS).exists():
-            format.check_replaceable(folder, model)
+        with format.claim(save_directory, self.tarry.adapter_base) as folder:
+            if is_adapter:  # transformers saves only the adapter.
+                super().save_pretrained(folder, is_main_process, **options)
+            else:
+                self._save_model(folder)
+
+    def _save_model(self, folder: Path) -> None:
+        model = self.tarry
+        format.check_replaceable(folder, model, (format.CONFIG, format.WEIGHTS))
         # A tokenizer that is already in the folder is kept if its vocabulary matches, because the user may have given
         # it a chat template or a padding token.
         tokenizer, saved = model.tokenizer, Tokenizer.read(folder)
         if saved is not None and (tokenizer is None or saved.backend.get_vocab() == tokenizer.backend.get_vocab()):
             tokenizer = saved
+        files = format.small_files(model, tokenizer)
+        with TemporaryDirectory() as scratch:  # transformers would not replace this file together with the others.
+            self.generation_config.save_pretrained(scratch)
+            files[GENERATION_CONFIG] = Path(scratch, GENERATION_CONFIG).read_bytes()
         previous_default = model.default_budget
         try:
             if self.config.budget is not None and model.is_calibrated:
                 model.default_budget = self.config.budget
-            format.save(folder, model, tokenizer)
+            format.write_folder(folder, files, stored_state(model))
         finally:
             model.default_budget = previous_default
-        self.generation_config.save_pretrained(folder)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Generate in eval mode, so that routing is causal even though Trainer leaves a model in training mode."""

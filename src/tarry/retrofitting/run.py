@@ -81,7 +81,10 @@ def retrofit(
     run_settings = _parse_settings(given.pop("retrofit"), recipe, earlier["retrofit"], has_data=bool(data))
     method_settings = {name: earlier[name] | values for name, values in given.items()}
 
-    with join_process_group(run_settings.parallel, out, run_settings.device) as group:
+    with (
+        join_process_group(run_settings.parallel, out, run_settings.device) as group,
+        RunFolder.reserve(out, group, model, data),
+    ):
         check_can_train(run_settings, group)
         source = TextSource(data, run_settings) if data else None
         base = recipe.load(model, run_settings.weights, run_settings.device)

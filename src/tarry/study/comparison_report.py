@@ -2,17 +2,23 @@
 
 from pathlib import Path
 
-from tarry.files import write_bytes, write_json
+from tarry.files import make_folder, read_json, write_bytes, write_json
 from tarry.study import plots
+from tarry.study.plan import digest
 from tarry.study.rendering import render_csv, render_html
 from tarry.study.summary import Record, known_costs
 
+REPORT = "report.json"  # It is deleted first and written last, so it stands only beside its own whole report.
+FILES = ("report.html", "report.csv", "runs.csv", "curves.csv", "frontier.svg", "gates.svg", REPORT)
+EARLIER_REPORTS = "earlier-reports"
 GATE_LINE_STYLES = {"expected_gate": "-", "unexpected_gate": ":"}
 
 
 def write_report(folder: Path, result: Record) -> None:
     rows, metric, curves = result["entrants"], result["metric"], result["curves"]
-    write_json(folder / "report.json", result)
+    _keep_earlier_report(folder, result)
+    for name in reversed(FILES):
+        (folder / name).unlink(missing_ok=True)
     write_bytes(folder / "report.csv", render_csv(rows))
     write_bytes(folder / "runs.csv", render_csv(map(_flatten_levels, [*result["runs"], *result["failures"]])))
     curve_points = (
@@ -24,7 +30,6 @@ def write_report(folder: Path, result: Record) -> None:
     write_bytes(folder / "curves.csv", render_csv(curve_points))
 
     write_bytes(folder / "frontier.svg", plots.plot_frontier(rows, metric, "flops_per_token", legend=True))
-    (folder / "gates.svg").unlink(missing_ok=True)  # it may be left from an earlier comparison in this folder
     if gates := plots.plot_curves(curves, GATE_LINE_STYLES, "mean gate", legend=True):
         write_bytes(folder / "gates.svg", gates)
 
@@ -44,6 +49,22 @@ def write_report(folder: Path, result: Record) -> None:
         cost_axes={cost: plots.COST_AXES[cost] for cost in known_costs(rows)},
     )
     write_bytes(folder / "report.html", page)
+    write_json(folder / REPORT, result)
+
+
+def _keep_earlier_report(folder: Path, result: Record) -> None:
+    """Copies the report of another comparison to a folder of its own, since it is about to be replaced."""
+    if not (folder / REPORT).exists() or (name := _digest(read_json(folder / REPORT))) == _digest(result):
+        return
+    make_folder(kept := folder / EARLIER_REPORTS / name)
+    for file in (folder / each for each in FILES):
+        if file.exists():
+            write_bytes(kept / file.name, file.read_bytes())
+
+
+def _digest(result: Record) -> str:
+    """Repeating a comparison changes only its timings, and gives the same digest."""
+    return digest([[run.get(key) for key in ("entrant", "folder", "loss")] for run in result.get("runs", ())])
 
 
 def _flatten_levels(run: Record) -> Record:

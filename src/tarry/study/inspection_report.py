@@ -1,6 +1,7 @@
 """`tarry.save_inspection` writes an inspection as an HTML page, an image, CSV or JSON."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +10,15 @@ import numpy as np
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.escaping import escape_unprintable
-from tarry.files import json_bytes, make_folder, write_bytes
+from tarry.files import json_bytes, write_bytes
+from tarry.outputs import claim_file
 from tarry.study import plots
 from tarry.study.rendering import render_csv, render_html
 
-SUFFIXES = (".html", ".svg", ".png", ".csv", ".json")
+COMPUTE_TITLE = "Compute, as a share of each layer's full cost"
+# By suffix, a text that every saved inspection contains. HTML escapes the title's apostrophe.
+SIGNATURES = dict.fromkeys((".html", ".svg", ".png"), COMPUTE_TITLE.partition("'")[0])
+SIGNATURES |= {".csv": ",compute,compute: ", ".json": '"sees_future": '}
 
 
 class HeatMap(NamedTuple):
@@ -41,9 +46,7 @@ def displayed_maps(inspection: Mapping[str, Any]) -> dict[str, Any]:
     compute = inspection["maps"]["compute"]
     full = compute.get("full") or {label: max(row) for label, row in compute["rows"].items()}
     rows = {label: [value / (full[label] or 1) for value in row] for label, row in compute["rows"].items()}
-    return inspection["maps"] | {
-        "compute": compute | {"rows": rows, "title": "Compute, as a share of each layer's full cost"}
-    }
+    return inspection["maps"] | {"compute": compute | {"rows": rows, "title": COMPUTE_TITLE}}
 
 
 def display_text(text: str) -> str:
@@ -51,9 +54,12 @@ def display_text(text: str) -> str:
     return "↵\n".join(map(escape_unprintable, text.split("\n")))
 
 
-def check_suffix(path: Path) -> None:
-    if path.suffix.lower() not in SUFFIXES:
-        raise TarryError(f"cannot tell which format to write to {path}; end its name with one of {', '.join(SUFFIXES)}")
+def claim_inspection(path: str | Path, *inputs: Iterable[Path]) -> AbstractContextManager[Path]:
+    """An inspection may replace an earlier one."""
+    if (signature := SIGNATURES.get(Path(path).suffix.lower())) is None:
+        suffixes = ", ".join(SIGNATURES)
+        raise TarryError(f"cannot tell which format to write to {path}; end its name with one of {suffixes}")
+    return claim_file(path, *inputs, signature=signature.encode())
 
 
 @with_standard_defaults
@@ -62,20 +68,19 @@ def save_inspection(inspection: dict[str, Any], path: str | Path) -> None:
 
     `.html` is a page with every map, `.svg` and `.png` show the map of compute, and `.csv` and `.json` hold the values.
     """
-    path = Path(path).expanduser()
-    check_suffix(path)
-    file_format = path.suffix.lower()[1:]
+    with claim_inspection(path) as file:
+        write_bytes(file, _rendered(inspection, Path(path).suffix.lower()[1:]))
+
+
+def _rendered(inspection: dict[str, Any], file_format: str) -> bytes:
     if file_format == "html":
-        content = _as_html(inspection)
-    elif file_format == "csv":
-        content = _as_csv(inspection)
-    elif file_format == "json":
-        content = json_bytes(inspection)
-    else:
-        compute, labels = displayed_maps(inspection)["compute"], [token["label"] for token in inspection["tokens"]]
-        content = plots.plot_heat_map(compute["rows"], labels, compute["title"], file_format)
-    make_folder(path.parent)
-    write_bytes(path, content)
+        return _as_html(inspection)
+    if file_format == "csv":
+        return _as_csv(inspection)
+    if file_format == "json":
+        return json_bytes(inspection)
+    compute, labels = displayed_maps(inspection)["compute"], [token["label"] for token in inspection["tokens"]]
+    return plots.plot_heat_map(compute["rows"], labels, compute["title"], file_format)
 
 
 def _as_html(inspection: dict[str, Any]) -> bytes:

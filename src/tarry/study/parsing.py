@@ -1,7 +1,8 @@
 """`tarry.parse` gives the trees that a model induces on a text."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.escaping import escape_unprintable
 from tarry.evaluation.induction import induce, require_parser, task_of
-from tarry.files import make_folder, write_bytes
+from tarry.files import write_bytes
+from tarry.outputs import claim_file
 from tarry.structure.trees import ROOT, Spans
 
 DRAWING_SUFFIXES = (".svg", ".png", ".pdf")
+DRAWING_TITLE = "Trees drawn by tarry parse"
 MAX_DRAWN_SENTENCES = 20
 
 
@@ -27,6 +30,24 @@ def parse(
     The tree is text, in brackets or in CoNLL-U. The model does not see punctuation, which is attached afterwards.
     `readout` chooses among the ways to read a tree, which `evaluate` lists. `out` is an image to draw the trees in.
     """
+    if out is None:
+        return _parse(model, text, readout, is_drawn=False)
+    from tarry.study.tree_plots import plot_trees
+
+    with claim_drawing(out) as path:
+        parses = _parse(model, text, readout, is_drawn=True)
+        write_bytes(path, plot_trees(parses, Path(out).suffix.lower()[1:], DRAWING_TITLE))
+    return parses
+
+
+def claim_drawing(path: str | Path, *inputs: Iterable[Path]) -> AbstractContextManager[Path]:
+    """A drawing may replace an earlier one."""
+    if Path(path).suffix.lower() not in DRAWING_SUFFIXES:
+        raise TarryError(f"cannot tell how to draw {path}; end its name with one of {', '.join(DRAWING_SUFFIXES)}")
+    return claim_file(path, *inputs, signature=DRAWING_TITLE.encode())
+
+
+def _parse(model: AnyModel, text: str, readout: str | None, is_drawn: bool) -> list[dict[str, Any]]:
     plain, _ = require_parser(model)
     if task := task_of(plain):
         lines = [task.read(line) for line in text.splitlines() if line.strip()]
@@ -38,28 +59,16 @@ def parse(
         inputs = [[words[index] for index in indices] for words, indices in zip(sentences, places, strict=True)]
     if not sentences:
         raise TarryError("the text has no word to parse; give a sentence")
-    path = None if out is None else _checked_drawing(Path(out).expanduser(), len(sentences))
+    if is_drawn and len(sentences) > MAX_DRAWN_SENTENCES:
+        count = len(sentences)
+        raise TarryError(f"a drawing holds {MAX_DRAWN_SENTENCES} sentences, and the text has {count}; give fewer")
     readouts = induce(model, inputs)
     if readout is not None and readout not in readouts:
         raise TarryError(f"{plain.config.method} has no read-out {readout!r}; choose from {', '.join(readouts)}")
-    parses = [
+    return [
         (_with_spans if isinstance(tree, set) else _with_heads)(words, indices, tree)
         for words, indices, tree in zip(sentences, places, readouts[readout or next(iter(readouts))], strict=True)
     ]
-    if path:
-        from tarry.study.tree_plots import plot_trees
-
-        make_folder(path.parent)
-        write_bytes(path, plot_trees(parses, path.suffix.lower()[1:]))
-    return parses
-
-
-def _checked_drawing(path: Path, sentences: int) -> Path:
-    if path.suffix.lower() not in DRAWING_SUFFIXES:
-        raise TarryError(f"cannot tell how to draw {path}; end its name with one of {', '.join(DRAWING_SUFFIXES)}")
-    if sentences > MAX_DRAWN_SENTENCES:
-        raise TarryError(f"a drawing holds {MAX_DRAWN_SENTENCES} sentences, and the text has {sentences}; give fewer")
-    return path
 
 
 def _with_spans(words: list[str], places: Sequence[int], word_spans: Any) -> dict[str, Any]:

@@ -112,7 +112,7 @@ def plot_heat_map(
     single_characters = max(map(len, tokens)) == 1
     column_width, margin = (0.13, 1.1) if single_characters else (0.17, 1.7)
     size = 2.6 + column_width * len(tokens), margin + 0.2 * len(rows)
-    with figure_axes(file := io.BytesIO(), size, file_format) as axes:
+    with figure_axes(file := io.BytesIO(), size, file_format, title) as axes:
         values = np.array(list(rows.values()), float)
         image = axes.imshow(values, HEAT_COLOUR_MAP, aspect="auto", interpolation="none", vmin=0, vmax=1)
         axes.set_xticks(range(len(tokens)), tokens, family="monospace")
@@ -127,13 +127,18 @@ def plot_heat_map(
 
 
 @contextmanager
-def figure_axes(file: io.BytesIO, size: tuple[float, float], file_format: str = "svg") -> Iterator[Axes]:
-    """Yields the axes of a new figure, and then saves the figure to `file`."""
+def figure_axes(
+    file: io.BytesIO, size: tuple[float, float], file_format: str = "svg", title: str = ""
+) -> Iterator[Axes]:
+    """Yields the axes of a new figure, and then saves the figure to `file`, with any `title` in its metadata."""
+    metadata: dict[str, str | None] = {"Title": title} if title else {}
     with matplotlib.rc_context(RC_PARAMS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(size, layout="constrained")
         yield figure.subplots()
-        figure.savefig(file, format=file_format, dpi=150, metadata={"Date": None} if file_format == "svg" else None)
+        figure.savefig(
+            file, format=file_format, dpi=150, metadata=metadata | ({"Date": None} if file_format == "svg" else {})
+        )
 
 
 def _figure_size(legend_entries: int, legend: bool) -> tuple[float, float]:

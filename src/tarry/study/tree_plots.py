@@ -15,9 +15,9 @@ CHARACTER_INCHES, LEVEL_INCHES, MAX_INCHES = 0.078, 0.2, 100
 LINE: Any = {"color": PALETTE[0], "linewidth": 1}
 
 
-def plot_trees(parses: Sequence[Record], file_format: str) -> bytes:
+def plot_trees(parses: Sequence[Record], file_format: str, title: str) -> bytes:
     """Positions are in characters across, and in levels of a tree upwards."""
-    with figure_axes(file := io.BytesIO(), (1, 1), file_format) as axes:
+    with figure_axes(file := io.BytesIO(), (1, 1), file_format, title) as axes:
         baseline, width = 0.0, 0.0
         for parse in reversed(parses):
             words = [escape_unprintable(word) for word in parse["words"]]

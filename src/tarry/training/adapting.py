@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tarry.checkpoint import adapter, format
+from tarry.checkpoint import adapter
 from tarry.checkpoint.loading import THRESHOLDS_PREFIX, describe_source
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state, save_tensors
 from tarry.data.rows import Batch
 from tarry.errors import TarryError
+from tarry.files import make_folder, write_bytes
 from tarry.model.core.shape import Shape
 from tarry.model.output import Output
 from tarry.training.data import TrainingData
@@ -83,6 +84,8 @@ def save_adapters(
     local = Path(source).expanduser()
     if thresholds := {name: x for name, x in distinct_state(model).items() if name.startswith(THRESHOLDS_PREFIX)}:
         save_tensors(folder / adapter.THRESHOLDS, thresholds)
-    format.write_folder(folder, model.require_tokenizer().files, None)
+    for name, content in model.require_tokenizer().files.items():
+        make_folder((folder / name).parent)
+        write_bytes(folder / name, content)
     base = str(local.resolve() if local.is_dir() else source)
     adapter.write_adapter(folder, base, describe_source(source).family, layers, alpha)

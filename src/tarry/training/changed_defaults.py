@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tarry.checkpoint.format import RUN
 from tarry.errors import TarryError
+from tarry.outputs import RUN
 from tarry.settings import Settings
 from tarry.training.folder import DEFAULTS_VERSION, RunFolder
 

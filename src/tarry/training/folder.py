@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from tarry.checkpoint import adapter, format
-from tarry.checkpoint.format import RUN
+from tarry.checkpoint.loading import model_files
 from tarry.checkpoint.tensors import SCRATCH, open_tensors, save_tensors
-from tarry.data.locating import RUN_MARK
+from tarry.data.locating import data_files
+from tarry.data.sources import Paths
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, make_folder, read_json, write_json
+from tarry.outputs import LOCK, RUN, SAFETENSORS_TEMPORARY, refuse_other_files
 from tarry.settings import flatten
 from tarry.training.checkpoint import Checkpoint
 from tarry.training.process_group import SINGLE_PROCESS, ProcessGroup
@@ -38,7 +39,8 @@ TOKENS = "tokens.bin"
 SAMPLE = "sample.jsonl"  # the text that a model generates when a retrofit is given no data
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
-SAFETENSORS_TEMPORARY = ".tmp??????"  # safetensors leaves such a file behind if it is killed while writing.
+# Besides the lock file, a run that is killed before it writes its record leaves at most these.
+UNRECORDED = (TOKENS, SAMPLE, f"{SCRATCH}*", *(name + PARTIAL for name in (TOKENS, SAMPLE, RUN)))
 
 
 class RunFolder:
@@ -62,56 +64,30 @@ class RunFolder:
 
     @staticmethod
     @contextmanager
-    def claim(path: Path, identity: Mapping[str, Any], group: ProcessGroup = SINGLE_PROCESS) -> Iterator[RunFolder]:
-        """Lock a folder for a run. It must be new or empty, or hold a run with the same identity."""
+    def reserve(
+        path: Path, group: ProcessGroup = SINGLE_PROCESS, model: str | Path | None = None, data: Paths = ()
+    ) -> Iterator[None]:
+        """Lock a folder for a run of this model and data. A run's identity is slow to find, so `claim` comes later."""
         path = path.expanduser()
         with ExitStack() as stack:
-            group.on_rank_zero(lambda: stack.enter_context(RunFolder._lock(path, identity)))
-            if not all(group.gather((path / RUN_MARK).exists())):
+            group.on_rank_zero(lambda: stack.enter_context(_lock(path, model_files(model), data_files(data))))
+            if not all(group.gather((path / LOCK).exists())):
                 raise TarryError(f"not every process sees {path}; choose a folder that all the machines share")
-            folder = RunFolder(path, group)
+            yield
+
+    @staticmethod
+    @contextmanager
+    def claim(path: Path, identity: Mapping[str, Any], group: ProcessGroup = SINGLE_PROCESS) -> Iterator[RunFolder]:
+        """Lock a folder for a run. It must be new or empty, or hold a run with the same identity."""
+        with RunFolder.reserve(path, group):
+            folder = RunFolder(path.expanduser(), group)
+            group.on_rank_zero(partial(folder._check_identity, identity))
             folder.record = (folder.record or {"defaults_version": DEFAULTS_VERSION}) | {"identity": identity}
             folder._is_claimed = True
             yield folder
 
-    @staticmethod
-    @contextmanager
-    def _lock(path: Path, identity: Mapping[str, Any]) -> Iterator[None]:
-        new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
-        make_folder(path)
-        # This check comes before the lock, so that no lock file is left in a folder that belongs to something else.
-        RunFolder(path)._check_identity(identity)
-        lock = FileLock(path / RUN_MARK, blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise TarryError(f"another run is using {path}; wait for it, or choose another folder") from None
-        except OSError as error:
-            raise TarryError(f"cannot write in {path}: {error.strerror}; choose another folder") from error
-        try:
-            RunFolder(path)._check_identity(identity)  # Another run may have written here before we had the lock.
-            if not (path / RUN).exists():  # Without a record, nothing says which model generated this text.
-                (path / SAMPLE).unlink(missing_ok=True)
-            yield
-        finally:
-            if not (path / RUN).exists():  # A run that fails before it writes its record leaves nothing behind.
-                for name in (TOKENS, SAMPLE, RUN_MARK):
-                    with suppress(PermissionError):  # Windows cannot delete an open file.
-                        (path / name).unlink(missing_ok=True)
-            lock.release()
-            if os.name == "nt" and (path / RUN).exists():  # There, releasing the lock removes its file.
-                (path / RUN_MARK).touch()
-            for folder in new_folders:
-                with suppress(OSError):  # Only empty folders are removed.
-                    folder.rmdir()
-
     def _check_identity(self, identity: Mapping[str, Any]) -> None:
-        """Refuse a folder that holds another run, or files that no run wrote."""
         if not self.record:
-            # A run that is killed before it writes its record leaves the lock file, and at most these others.
-            names = {entry.name.removesuffix(PARTIAL) for entry in self.path.iterdir()}
-            if names and (RUN_MARK not in names or names - {RUN_MARK, TOKENS, SAMPLE, RUN}):
-                raise TarryError(f"{self.path} holds other files; choose a new or empty folder")
             return
         recorded, requested = _as_flat_json(self.record.get("identity", {})), _as_flat_json(identity)
         for key in requested | recorded:
@@ -215,13 +191,41 @@ class RunFolder:
 
     def remove_temporary_files(self) -> None:
         """Delete the files that only an unfinished run needs."""
-        for pattern in (format.CHECKPOINT, TOKENS, f"{SCRATCH}*", f"*{PARTIAL}", SAFETENSORS_TEMPORARY):
-            for path in self.path.glob(pattern):
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    with suppress(PermissionError):  # Windows keeps the mapped tokens until the command is repeated.
-                        path.unlink()
+        _remove(self.path, (format.CHECKPOINT, TOKENS, f"{SCRATCH}*", f"*{PARTIAL}", SAFETENSORS_TEMPORARY))
+
+
+@contextmanager
+def _lock(path: Path, *inputs: Iterable[Path]) -> Iterator[None]:
+    # The first check comes before the lock, whose file would make a folder of other files look like a killed run's.
+    _refuse_unless_run(path)
+    with format.claim(path, *inputs, is_run=True):
+        _refuse_unless_run(path)
+        _remove_unrecorded(path)
+        try:
+            yield
+        finally:
+            _remove_unrecorded(path)
+
+
+def _refuse_unless_run(path: Path) -> None:
+    if not RunFolder(path).record:
+        refuse_other_files(path, lambda name: (path / LOCK).exists() and any(fnmatch(name, x) for x in UNRECORDED))
+
+
+def _remove_unrecorded(path: Path) -> None:
+    """Without a record, nothing says which model or text a run's first files came from."""
+    if not (path / RUN).exists():
+        _remove(path, UNRECORDED)
+
+
+def _remove(folder: Path, patterns: Iterable[str]) -> None:
+    for pattern in patterns:
+        for path in folder.glob(pattern):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                with suppress(PermissionError):  # Windows keeps the mapped tokens until the command is repeated.
+                    path.unlink()
 
 
 def _as_flat_json(identity: Mapping[str, Any]) -> dict[str, Any]:

@@ -90,25 +90,29 @@ def train(
     """
     settings = {**(settings or {}), **more_settings}
     start_from = base_model_path(start_from, settings)
-    base = None if start_from is None else _load_base(start_from, settings)
-    pretrained = base is not None
-    method = method or last_value(settings, "train.method", base.config.method if base else DEFAULT_METHOD)
+    pretrained = start_from is not None
+    base_method = DEFAULT_METHOD if start_from is None else describe_source(start_from).config.method
+    method = method or last_value(settings, "train.method", base_method)
     data = default_data(method, data)
     model_settings, train_settings, data_settings = parse_settings(method, settings, pretrained, bool(find_task(data)))
     out = Path(out or f"runs/{canonical_name(method)}")
     earlier = earlier_defaults(out, settings_sections(method))
     model_settings = {name: earlier[name] | values for name, values in model_settings.items()}
-    # A model that trains from scratch is built later, when its tokenizer is known.
-    model = None if base is None else _continued(base, method, model_settings, train_settings.seed)
-    config = model.config if model else from_scratch_config(method, model_settings, train_settings, data_settings)
-    length = sequence_length(config, train_settings, pretrained)
-    if start_from is not None and base is not None and model is not None:
-        model.tokenizer = data_settings.with_chat_template(base.require_tokenizer())
-        if train_settings.lora:
-            check_adaptable(start_from, as_decoder(base, "lora"), as_decoder(model, "lora"))
-    donor = _load_donor(train_settings.frozen_embeddings)
 
-    with join_process_group(train_settings.parallel, out, train_settings.device) as group:
+    with (
+        join_process_group(train_settings.parallel, out, train_settings.device) as group,
+        RunFolder.reserve(out, group, start_from, data),
+    ):
+        base = None if start_from is None else _load_base(start_from, settings)
+        # A model that trains from scratch is built later, when its tokenizer is known.
+        model = None if base is None else _continued(base, method, model_settings, train_settings.seed)
+        config = model.config if model else from_scratch_config(method, model_settings, train_settings, data_settings)
+        length = sequence_length(config, train_settings, pretrained)
+        if start_from is not None and base is not None and model is not None:
+            model.tokenizer = data_settings.with_chat_template(base.require_tokenizer())
+            if train_settings.lora:
+                check_adaptable(start_from, as_decoder(base, "lora"), as_decoder(model, "lora"))
+        donor = _load_donor(train_settings.frozen_embeddings)
         device = choose_device(train_settings.device)
         progress = progress and group.is_rank_zero
         check_can_train(train_settings, group)
