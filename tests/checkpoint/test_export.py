@@ -58,6 +58,18 @@ def test_a_pruned_int8_model_exports_with_its_tokenizer(cli, corpus, tmp_path, t
     assert transformers.AutoConfig.from_pretrained(tmp_path / "plain").eos_token_id == 256
 
 
+@pytest.mark.parametrize(("base", "written"), [("bfloat16", "bfloat16"), ("float16", "float32"), ("mixed", "float32")])
+def test_by_default_an_export_is_as_narrow_as_it_can_be_without_rounding(cli, tmp_path, base, written):
+    reference = tiny_transformers_model("gemma3_text", **NEWER_FAMILIES["gemma3_text"])
+    reference.to(getattr(torch, base, torch.float32)).save_pretrained(source := tmp_path / "base")
+    if base == "mixed":  # Its matrices are bfloat16, and its norms float32.
+        tarry.load(source, weights="bfloat16", device="cpu").save(source := tmp_path / "mixed")
+    assert cli("export", source, "--out", tmp_path / "out")[0] == 0
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == written
+    before, after = (tarry.load(folder, device="cpu").state_dict() for folder in (source, tmp_path / "out"))
+    assert_close(after, before, atol=1e-6, rtol=0)
+
+
 def test_what_transformers_lacks_is_refused_and_nothing_is_overwritten(run, trained, tmp_path):
     with pytest.raises(tarry.TarryError, match=r"has no sdt.*tarry\.hf"):
         tarry.export(trained, tmp_path)

@@ -14,12 +14,14 @@ from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.tensors import open_tensors, save_tensors
 from tarry.errors import TarryError, first_line
 from tarry.files import read_json, write_json
+from tarry.model.core.weights import WeightFormat, dequantize_plain, quantize_plain
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 # PEFT has no such file. It holds the routing thresholds that were calibrated with the adapter.
 THRESHOLDS = "adapter_thresholds.safetensors"
-FILES = (CONFIG, WEIGHTS, THRESHOLDS)
+BASE = "adapter_base.json"  # It holds the base's fingerprint, since PEFT warns of an unknown key in its config.
+FILES = (CONFIG, WEIGHTS, THRESHOLDS, BASE)
 
 PREFIX = "base_model.model."
 ROLE = re.compile(
@@ -39,11 +41,55 @@ UNSUPPORTED = (
     "use_qalora",
 )
 PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+MIN_KEPT = 0.95  # A merge that keeps a smaller share of an update has lost it.
+MEASURED_ROWS = 64  # The share is measured on this many rows of each matrix.
 
 
 class LoRAWeights(NamedTuple):
     down: Tensor  # A [rank, inputs]
     up: Tensor  # B [outputs, rank]
+
+
+class Base(NamedTuple):
+    """The model that a run adapts."""
+
+    name: str  # an absolute path, or a hub name
+    family: Family | None  # None for Tarry's format
+    fingerprint: str
+
+
+class RoundedUpdate:
+    """How much of an adapter's update survives a merge into weights that are already rounded to a format.
+
+    Such a weight rounds back to itself unless its update is over half a step. A wider base's weights lie anywhere
+    between the steps, so rounding them adds noise but keeps the update on average.
+    """
+
+    def __init__(self, weight_format: WeightFormat) -> None:
+        self._format, self._kept, self._whole = weight_format, 0.0, 0.0
+
+    @torch.no_grad()
+    def add(self, base: Tensor, merged: Tensor) -> None:
+        """Takes a matrix, or its first rows, before and after the merge."""
+        rows = min(MEASURED_ROWS, len(base), len(merged))
+        if base.shape[1:] != merged.shape[1:]:  # Loading refuses this matrix.
+            return
+        base, merged = base[:rows].float(), merged[:rows].float()
+        if self._format.is_quantized:
+            rounded = dequantize_plain(*quantize_plain(merged), torch.float32)
+        else:
+            rounded = merged.to(self._format.dtype).float()
+        self._kept += float(((rounded - base) * (merged - base)).sum())
+        self._whole += float((merged - base).square().sum())
+
+    @property
+    def kept(self) -> float:
+        """The rounded update's projection on the true one, as a share of that."""
+        return self._kept / self._whole if self._whole else 1.0
+
+    @property
+    def is_lost(self) -> bool:
+        return self.kept < MIN_KEPT
 
 
 class Adapter:
@@ -76,6 +122,10 @@ class Adapter:
         if not name or not isinstance(name, str):
             raise TarryError(f"{self.folder / CONFIG} names no base model; set its base_model_name_or_path")
         return f"{name}@{revision}" if revision and not Path(name).is_dir() else name
+
+    def base_fingerprint(self) -> Any:
+        """The fingerprint of the weights that it was trained on, or None if it has no record of them."""
+        return read_json(self.folder / BASE).get("fingerprint") if (self.folder / BASE).is_file() else None
 
     def shape_changes(self) -> dict[str, Any]:
         """An adapter that changes the embedding or the head unties the two, and may have added tokens."""
@@ -135,10 +185,9 @@ class Adapter:
         return TarryError(f"cannot load the adapter in {self.folder}: {cause}; merge it with PEFT's merge_and_unload")
 
 
-def write_adapter(
-    folder: Path, base: str, family: Family | None, layers: Mapping[str, LoRAWeights], alpha: float
-) -> None:
+def write_adapter(folder: Path, base: Base, layers: Mapping[str, LoRAWeights], alpha: float) -> None:
     """`layers` has Tarry's module names, which stay if the base is in Tarry's format and so has no family."""
+    family = base.family
     by_module: dict[str, list[LoRAWeights]] = defaultdict(list)
     for name in sorted(layers, key=lambda name: family.place_in_fused(name) if family else 0):
         by_module[family.stored_name(f"{name}.weight").removesuffix(".weight") if family else name].append(layers[name])
@@ -148,7 +197,7 @@ def write_adapter(
         tensors[f"{PREFIX}{module}.lora_B.weight"] = torch.block_diag(*(member.up for member in members)).cpu()
         if len(members) > 1:
             fused[module.rpartition(".")[2]] = len(members)
-    name, _, revision = (base, "", "") if Path(base).is_dir() else base.partition("@")
+    name, _, revision = (base.name, "", "") if Path(base.name).is_dir() else base.name.partition("@")
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -161,4 +210,5 @@ def write_adapter(
         "alpha_pattern": {module: count * alpha for module, count in fused.items()},
     }
     save_tensors(folder / WEIGHTS, tensors)
-    write_json(folder / CONFIG, config)
+    write_json(folder / BASE, {"fingerprint": base.fingerprint})
+    write_json(folder / CONFIG, config)  # It comes last, since it makes the folder an adapter.

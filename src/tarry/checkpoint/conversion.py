@@ -6,9 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from tarry.checkpoint.loading import THRESHOLDS_PREFIX
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tensors import distinct_state
+from tarry.checkpoint.weight_files import THRESHOLDS_PREFIX
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig

@@ -1,23 +1,22 @@
 """`tarry.load`. Nothing that it reads can run code."""
 
 import logging
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
 
 from tarry.checkpoint import adapter, format, huggingface
-from tarry.checkpoint.adapter import Adapter
+from tarry.checkpoint.adapter import Adapter, RoundedUpdate
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
 from tarry.checkpoint.tensors import MismatchError, distinct_state, fill, open_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
+from tarry.checkpoint.weight_files import THRESHOLDS_PREFIX, WeightFiles, tarry_names, tarry_weights_file
 from tarry.devices import choose_device, prefers_bfloat16, with_standard_defaults
 from tarry.errors import TarryError
 from tarry.files import read_json
@@ -35,7 +34,6 @@ logger = logging.getLogger(__name__)
 CONFIG_FILES = (format.CONFIG, adapter.CONFIG)
 MODEL_FILES = (format.CONFIG, *FILES, *adapter.FILES, "model*.safetensors", "model.safetensors.index.json")
 AS_STORED = "auto"
-THRESHOLDS_PREFIX = "depth.dial."  # Calibration fills these tensors.
 MAX_FLOAT32_WEIGHTS = 10**9  # A larger model whose weights are only read is held in bfloat16.
 
 
@@ -56,6 +54,11 @@ class Description(NamedTuple):
         is_large = isinstance(shape, Shape) and 3 * shape.layers * shape.width * shape.ffn_width > MAX_FLOAT32_WEIGHTS
         return self.quantized or ("bfloat16" if is_large else None)
 
+    def weight_files(self) -> tuple[Path, WeightFiles]:
+        """Downloads a decoder's whole weights if need be, and returns their folder too."""
+        folder = locate(self.base, MODEL_FILES, large=True)
+        return folder, WeightFiles(folder, cast(ModelConfig, self.config), self.family, self.adapter)
+
 
 def load(
     source: str | Path,
@@ -69,7 +72,7 @@ def load(
     `weights` is float32, bfloat16 or int8. A model that was saved as int8 defaults to that; others to bfloat16 on a
     GPU that has it, and to float32 elsewhere. `auto` also keeps a model that was saved as bfloat16 in that.
     `settings` replace saved ones, such as a loop's `repeats`, if the tensors still fit. An adapter is merged into its
-    base's weights.
+    base's weights, in float32 if the base's own format would round its update away.
     """
     return _load(source, None, weights=weights, device=device, settings=settings)
 
@@ -97,7 +100,28 @@ def _load(
         if decoder_purpose:
             raise needs_decoder(stored.config.method, decoder_purpose)
         return _load_plain(stored, weights, settings).to(device)
-    model = new_model(stored.config.changed(settings or {}))
+    model, update = _load_weights(source, stored, weights, device, settings)
+    if update and update.is_lost:
+        if weights not in (None, AS_STORED):
+            raise TarryError(
+                f"merging {source} into its {weights} base rounds away {1 - update.kept:.0%} of the adapter's update; "
+                "load it with float32 weights"
+            )
+        logger.warning("%s would round away this adapter's small update, so it loads in float32", model.weights)
+        del model
+        model, _ = _load_weights(source, stored, "float32", device, settings)
+    return model.eval()
+
+
+def _load_weights(
+    source: str | Path,
+    stored: Description,
+    weights: str | None,
+    device: torch.device,
+    settings: Mapping[str, Any] | None = None,
+) -> tuple[Model, RoundedUpdate | None]:
+    """If an adapter is merged in its base's own narrow format, this also returns what became of its update."""
+    model = new_model(cast(ModelConfig, stored.config).changed(settings or {}))
 
     def fitting_format(is_bfloat16: bool) -> WeightFormat:
         chosen = _choose_format(weights, stored, is_bfloat16, device)
@@ -108,24 +132,60 @@ def _load(
     fitting_format(stored.dtype in (None, "bfloat16"))
 
     # The large download comes only after every check that does not need it.
-    folder = locate(stored.base, MODEL_FILES, large=True)
-    files = _WeightFiles(folder, stored, stored.config)
+    folder, files = stored.weight_files()
+    if stored.adapter:
+        _check_base(stored, stored.adapter, files)
     if files.config != stored.config:
         model = new_model(files.config.changed(settings or {}))
-    weight_format = fitting_format(files.is_bfloat16())
+    weight_format = fitting_format(is_bfloat16 := files.is_bfloat16())
+    is_stored_format = weight_format.name == (stored.quantized or (is_bfloat16 and "bfloat16"))
+    update = RoundedUpdate(weight_format) if stored.adapter and is_stored_format else None
     model.tokenizer = (stored.adapter and Tokenizer.read(stored.adapter.folder, folder)) or Tokenizer.read(folder)
     model.adapter_base = tuple(_files_in(folder)) if stored.adapter else ()
     _allocate(model, weight_format, device)
     is_changed = model.config.calibrated_values() != files.config.calibrated_values()
     with _blaming_changes(settings if model.config != files.config else None):
-        files.fill(distinct_state(model), keep_thresholds=not is_changed)
-    return model.eval()
+        files.fill(distinct_state(model), not is_changed, update)
+    return model, update
+
+
+def _check_base(stored: Description, lora: Adapter, files: WeightFiles) -> None:
+    """PEFT's own adapters say nothing of their base's weights, and so pass."""
+    if (expected := lora.base_fingerprint()) is not None:
+        is_same = files.fingerprint() == expected
+    else:
+        is_same = _is_base_of_run(stored, lora.folder)
+    if not is_same:
+        raise TarryError(
+            f"{stored.base} does not have the weights that the adapter in {lora.folder} was trained on; "
+            f"restore them, or name a copy of them as base_model_name_or_path in {adapter.CONFIG}"
+        )
+
+
+def _is_base_of_run(stored: Description, folder: Path) -> bool:
+    """For an adapter of Tarry 0.1, only the run's record has a fingerprint: that of the base as the run loaded it."""
+    identity = read_json(folder / RUN).get("identity") if (folder / RUN).is_file() else None
+    if not isinstance(identity, dict) or not identity.get("start_from"):
+        return True
+    try:
+        weights, cpu = stored.frozen_weights or "float32", torch.device("cpu")
+        base, _ = _load_weights(stored.base, stored._replace(adapter=None), weights, cpu)
+    except TarryError:  # Either it fits in memory only in a narrower format, or loading it will report the fault.
+        return True
+    if base.fingerprint() == identity["start_from"]:
+        return True
+    # The base may have been given another default budget since. The adapter has the one of that time.
+    name = f"{THRESHOLDS_PREFIX}default"
+    if (folder / adapter.THRESHOLDS).is_file() and name in (state := distinct_state(base)):
+        with open_tensors(folder / adapter.THRESHOLDS) as file:
+            state[name].copy_(file.get_tensor(name))
+    return base.fingerprint() == identity["start_from"]
 
 
 def _choose_format(weights: str | None, stored: Description, is_bfloat16: bool, device: torch.device) -> WeightFormat:
     if weights and weights != AS_STORED:
         return FORMATS[weights]
-    if weights and is_bfloat16 and device.type == "cpu" and not (stored.quantized or stored.adapter):
+    if weights and is_bfloat16 and device.type == "cpu" and not stored.quantized:
         return FORMATS["bfloat16"]  # A GPU that has bfloat16 uses it by default.
     return FORMATS[stored.quantized or default_weights(device)]
 
@@ -134,9 +194,9 @@ def _load_plain(stored: Description, weights: str | None, settings: Mapping[str,
     if weights not in (None, AS_STORED, "float32") or stored.adapter:
         raise TarryError(f"{stored.config.method} runs only on its own float32 weights; narrower ones need a decoder")
     folder = locate(stored.base, MODEL_FILES, large=True)
-    model, path = new_model(stored.config.changed(settings or {}), Tokenizer.read(folder)), _tarry_weights_file(folder)
+    model, path = new_model(stored.config.changed(settings or {}), Tokenizer.read(folder)), tarry_weights_file(folder)
     with _blaming_changes(settings if model.config != stored.config else None):
-        fill(distinct_state(model), [path], partial(_tarry_names, path))
+        fill(distinct_state(model), [path], partial(tarry_names, path))
     return model.eval()
 
 
@@ -149,82 +209,6 @@ def _blaming_changes(settings: Mapping[str, Any] | None) -> Iterator[None]:
             raise
         changes = ", ".join(key for key, _ in flatten(settings))
         raise TarryError(f"the saved tensors do not fit a change of {changes}; leave it out, or train again") from error
-
-
-def _tarry_weights_file(folder: Path) -> Path:
-    """The file of a folder in Tarry's format."""
-    if (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists():
-        logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
-        return folder / format.CHECKPOINT
-    return folder / format.WEIGHTS
-
-
-def _tarry_names(path: Path, stored: str) -> tuple[str, ...]:
-    return format.names_in_checkpoint(stored) if path.name == format.CHECKPOINT else (stored,)
-
-
-class _WeightFiles:
-    """A folder's weights, under Tarry's names and with any adapter merged."""
-
-    def __init__(self, folder: Path, stored: Description, config: ModelConfig) -> None:
-        self.config, self._family, self._adapter = config, stored.family, stored.adapter
-        self._tied_source = "embedding.weight"  # the stored tensor that a tied pair is read from
-        if self._family:
-            self._paths = huggingface.weight_files(folder)
-            self.config, self._tied_source = huggingface.resolve_tie(self.config, self._paths)
-        else:
-            self._paths = [_tarry_weights_file(folder)]
-        self._is_stored_tied = self.config.shape.tied
-        if self._adapter:
-            self.config = self.config.changed(self._adapter.shape_changes())
-
-    def is_bfloat16(self) -> bool:
-        """Judges by the largest tensor, since norms and thresholds may be stored in a wider type."""
-        sizes_and_types = []
-        for path in self._paths:
-            with open_tensors(path) as file:
-                tensors = [file.get_slice(stored) for stored in filter(self._names, file.keys())]
-                sizes_and_types += [(math.prod(tensor.get_shape()), tensor.get_dtype()) for tensor in tensors]
-        return max(sizes_and_types, default=(0, None))[1] == "BF16"
-
-    def fill(self, targets: dict[str, Tensor], keep_thresholds: bool) -> None:
-        thresholds = {name: targets.pop(name) for name in list(targets) if name.startswith(THRESHOLDS_PREFIX)}
-        untied_head = {}
-        if self._is_stored_tied and not self.config.shape.tied:
-            untied_head = {name: targets.pop(name) for name in list(targets) if name.startswith("head.")}
-
-        def weight_names(stored: str) -> tuple[str, ...]:
-            return tuple(name for name in self._names(stored) if keep_thresholds or name not in thresholds)
-
-        def head_names(stored: str) -> tuple[str, ...]:
-            return ("head.weight",) if self._names(stored) == ("embedding.weight",) else ()
-
-        fill(targets | (thresholds if keep_thresholds else {}), self._paths, weight_names, self._edit)
-        if untied_head:
-            fill(untied_head, self._paths, head_names, self._edit)
-        if thresholds and not keep_thresholds:
-            logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
-        if self._adapter:
-            self._adapter.check_merged()
-            if keep_thresholds and (self._adapter.folder / adapter.THRESHOLDS).exists():
-                fill(thresholds, [self._adapter.folder / adapter.THRESHOLDS])
-
-    def _names(self, stored: str) -> tuple[str, ...]:
-        if not self._family:
-            return _tarry_names(self._paths[0], stored)
-        if stored.endswith("rotary_emb.inv_freq"):  # It follows from the config.
-            return ()
-        names = self._family.tarry_names(stored)
-        if self._is_stored_tied and names[0] in ("embedding.weight", "head.weight"):
-            return ("embedding.weight",) if names[0] == self._tied_source else ()
-        return names
-
-    def _edit(self, names: tuple[str, ...], read: Callable[[], Tensor]) -> Tensor | None:
-        family = self._family or FAMILIES["llama"]  # An adapter for a Llama also fits that Llama's retrofit.
-        merged = self._adapter.merge(family, names, read) if self._adapter else None
-        if family.norm_offset and names[0].endswith("norm.weight"):
-            return (read() if merged is None else merged).float() + family.norm_offset
-        return merged
 
 
 def default_weights(device: torch.device) -> str:

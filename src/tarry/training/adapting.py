@@ -1,21 +1,26 @@
 """`tarry train --lora`: trains adapters on a frozen model, and saves them for PEFT."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tarry.checkpoint import adapter
-from tarry.checkpoint.loading import THRESHOLDS_PREFIX, describe_source
+from tarry.checkpoint.loading import describe_source
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import distinct_state, save_tensors
+from tarry.checkpoint.weight_files import THRESHOLDS_PREFIX
 from tarry.data.rows import Batch
 from tarry.errors import TarryError
 from tarry.files import make_folder, write_bytes
+from tarry.memory import capacity
+from tarry.model.core.layers import dense_weight, matrices
 from tarry.model.core.shape import Shape
+from tarry.model.core.weights import dequantize
 from tarry.model.output import Output
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
@@ -23,14 +28,20 @@ from tarry.training.lora import LoRALinear, lora_adapters
 from tarry.training.settings import TrainSettings
 from tarry.training.trainer import Trainer
 
+logger = logging.getLogger(__name__)
+
 ACTIVATION_BYTES = 3 * 10**9  # Unless `accumulation` is set, a batch is split so that a pass keeps about this much.
 
 
-def check_adaptable(source: str | Path, base: Model, model: Model) -> None:
-    if describe_source(source).adapter:
+def adaptable_base(source: str | Path, base: Model, model: Model) -> adapter.Base:
+    """Call it when the base has just been loaded, since its files may be replaced during the run."""
+    stored, local = describe_source(source), Path(source).expanduser()
+    if stored.adapter:
         raise TarryError(f"{source} has an adapter already, and PEFT loads one at a time; export it, and adapt that")
     if model.config != base.config:
         raise TarryError("an adapter changes only a model's linear layers; leave out the method and its settings")
+    name = str(local.resolve() if local.is_dir() else source)
+    return adapter.Base(name, stored.family, stored.weight_files()[1].fingerprint())
 
 
 def causal_forward(model: Model, batch: Batch, seed: int) -> Output:
@@ -65,10 +76,31 @@ def train_adapters(
         with torch.no_grad():
             for weight in _trainable_state(layers).values():
                 weight.copy_(weight.bfloat16())
+        _widen_for_merging(model, layers.values())
     weights = {
         name: adapter.LoRAWeights(x.down.detach().bfloat16(), x.up.detach().bfloat16()) for name, x in layers.items()
     }
     return trainer, weights
+
+
+@torch.no_grad()
+def _widen_for_merging(model: Model, layers: Iterable[LoRALinear]) -> None:
+    """Does what `tarry.load` will do with a small update, so that the run measures the model that its folder gives."""
+    if model.weights == "float32":
+        return
+    update = adapter.RoundedUpdate(model.weight_format)
+    for layer in layers:
+        update.add(dense_weight(layer.frozen, torch.float32), layer.merged_weight())
+    if not update.is_lost:
+        return
+    if sum(weight.nbytes + 4 * weight.numel() for weight in model.parameters()) > capacity(model.device):
+        logger.warning("float32 does not fit here, so the scores are of a merge that rounds some of the update away")
+        return
+    widened: dict[Tensor, nn.Parameter] = {}  # Tied weights stay tied.
+    for _, module in matrices(model):
+        if module.weight not in widened:
+            widened[module.weight] = nn.Parameter(dequantize(module.weight, module.scales, torch.float32), False)
+        module.weight, module.scales = widened[module.weight], None
 
 
 def _trainable_state(layers: Mapping[str, LoRALinear]) -> dict[str, Tensor]:
@@ -78,14 +110,11 @@ def _trainable_state(layers: Mapping[str, LoRALinear]) -> dict[str, Tensor]:
 
 
 def save_adapters(
-    folder: Path, model: Model, layers: Mapping[str, adapter.LoRAWeights], source: str | Path, alpha: float
+    folder: Path, model: Model, layers: Mapping[str, adapter.LoRAWeights], base: adapter.Base, alpha: float
 ) -> None:
-    """The base is named by its absolute path, or by its hub name."""
-    local = Path(source).expanduser()
     if thresholds := {name: x for name, x in distinct_state(model).items() if name.startswith(THRESHOLDS_PREFIX)}:
         save_tensors(folder / adapter.THRESHOLDS, thresholds)
     for name, content in model.require_tokenizer().files.items():
         make_folder((folder / name).parent)
         write_bytes(folder / name, content)
-    base = str(local.resolve() if local.is_dir() else source)
-    adapter.write_adapter(folder, base, describe_source(source).family, layers, alpha)
+    adapter.write_adapter(folder, base, layers, alpha)

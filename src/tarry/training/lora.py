@@ -45,11 +45,13 @@ class LoRALinear(Part):
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("lora", [self.down, self.up], self.learning_rate)]
 
+    def merged_weight(self) -> Tensor:
+        return dense_weight(self.frozen, torch.float32).float().addmm(self.up, self.down, alpha=self.scale)
+
     @torch.no_grad()
     def merge(self) -> None:
         weight = self.frozen.weight
-        merged = dense_weight(self.frozen, torch.float32).float().addmm(self.up, self.down, alpha=self.scale)
-        format_of(weight).quantize(merged, weight, self.frozen.scales, "a merged weight")
+        format_of(weight).quantize(self.merged_weight(), weight, self.frozen.scales, "a merged weight")
 
 
 class _DequantizedLinear(torch.autograd.Function):

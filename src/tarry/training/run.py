@@ -24,7 +24,7 @@ from tarry.evaluation.budgets import BudgetRow, budget_table
 from tarry.memory import capacity, check_memory
 from tarry.model.decoder import calibrate
 from tarry.settings import last_value
-from tarry.training.adapting import check_adaptable, save_adapters, train_adapters
+from tarry.training.adapting import adaptable_base, save_adapters, train_adapters
 from tarry.training.best import warn_of_overfitting
 from tarry.training.changed_defaults import earlier_defaults
 from tarry.training.costs import weight_memory
@@ -111,7 +111,7 @@ def train(
         if start_from is not None and base is not None and model is not None:
             model.tokenizer = data_settings.with_chat_template(base.require_tokenizer())
             if train_settings.lora:
-                check_adaptable(start_from, as_decoder(base, "lora"), as_decoder(model, "lora"))
+                adapted = adaptable_base(start_from, as_decoder(base, "lora"), as_decoder(model, "lora"))
         donor = _load_donor(train_settings.frozen_embeddings)
         device = choose_device(train_settings.device)
         progress = progress and group.is_rank_zero
@@ -146,7 +146,7 @@ def train(
             training_data = training_data_for(folder, source, tokenizer, data_settings, *sizes, progress, model.config)
             if start_from is not None and train_settings.lora and isinstance(model, Model):
                 trainer, adapters = train_adapters(model.to(device), train_settings, training_data, folder, progress)
-                save = partial(save_adapters, folder.path, model, adapters, start_from, train_settings.lora_alpha)
+                save = partial(save_adapters, folder.path, model, adapters, adapted, train_settings.lora_alpha)
             else:
                 save = partial(format.save, folder.path, model, tokenizer)
                 group.on_rank_zero(partial(save, weights=False))

@@ -1,0 +1,119 @@
+"""Reads a folder's weights, under Tarry's names and with any adapter merged."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tarry.checkpoint import adapter, format, huggingface
+from tarry.checkpoint.adapter import Adapter, RoundedUpdate
+from tarry.checkpoint.families import FAMILIES, Family
+from tarry.checkpoint.tensors import fill, open_tensors
+from tarry.model.config import ModelConfig
+
+logger = logging.getLogger(__name__)
+
+THRESHOLDS_PREFIX = "depth.dial."  # Calibration fills these tensors.
+FINGERPRINT_ROWS = 16  # This many rows are read at each end of a matrix. Added tokens are at an embedding's end.
+
+
+def tarry_weights_file(folder: Path) -> Path:
+    """The file of a folder in Tarry's format."""
+    if (folder / format.CHECKPOINT).exists() and not (folder / format.WEIGHTS).exists():
+        logger.warning("%s holds an unfinished run; loading its last checkpoint", folder)
+        return folder / format.CHECKPOINT
+    return folder / format.WEIGHTS
+
+
+def tarry_names(path: Path, stored: str) -> tuple[str, ...]:
+    return format.names_in_checkpoint(stored) if path.name == format.CHECKPOINT else (stored,)
+
+
+class WeightFiles:
+    def __init__(self, folder: Path, config: ModelConfig, family: Family | None, lora: Adapter | None) -> None:
+        """`family` is None for Tarry's format."""
+        self.config, self._family, self._adapter = config, family, lora
+        self._update: RoundedUpdate | None = None
+        self._tied_source = "embedding.weight"  # the stored tensor that a tied pair is read from
+        if self._family:
+            self._paths = huggingface.weight_files(folder)
+            self.config, self._tied_source = huggingface.resolve_tie(self.config, self._paths)
+        else:
+            self._paths = [tarry_weights_file(folder)]
+        self._is_stored_tied = self.config.shape.tied
+        if self._adapter:
+            self.config = self.config.changed(self._adapter.shape_changes())
+
+    def is_bfloat16(self) -> bool:
+        """Judges by the largest tensor, since norms and thresholds may be stored in a wider type."""
+        sizes_and_types = [(math.prod(tensor.get_shape()), tensor.get_dtype()) for _, tensor in self._slices()]
+        return max(sizes_and_types, default=(0, None))[1] == "BF16"
+
+    def fingerprint(self) -> str:
+        """Tells stored weights apart, whatever their files are, and leaves out what calibration changes.
+
+        It reads whole rows, since a small merge changes only some of a row's values once they are rounded.
+        """
+        digests = []
+        for names, tensor in self._slices():
+            if (shape := tensor.get_shape()) and all(shape) and not names[0].startswith(THRESHOLDS_PREFIX):
+                rows = shape[0]
+                count = min(rows, FINGERPRINT_ROWS) if len(shape) > 1 else rows
+                values = b"".join(end.float().numpy().tobytes() for end in (tensor[:count], tensor[rows - count :]))
+                digests.append(hashlib.sha256(names[0].encode() + values).digest())
+        return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+    def _slices(self) -> Iterator[tuple[tuple[str, ...], Any]]:
+        for path in self._paths:
+            with open_tensors(path) as file:
+                for stored in filter(self._names, file.keys()):
+                    yield self._names(stored), file.get_slice(stored)
+
+    def fill(self, targets: dict[str, Tensor], keep_thresholds: bool, update: RoundedUpdate | None) -> None:
+        """The matrices that the adapter changes are added to `update`."""
+        self._update = update
+        thresholds = {name: targets.pop(name) for name in list(targets) if name.startswith(THRESHOLDS_PREFIX)}
+        untied_head = {}
+        if self._is_stored_tied and not self.config.shape.tied:
+            untied_head = {name: targets.pop(name) for name in list(targets) if name.startswith("head.")}
+
+        def weight_names(stored: str) -> tuple[str, ...]:
+            return tuple(name for name in self._names(stored) if keep_thresholds or name not in thresholds)
+
+        def head_names(stored: str) -> tuple[str, ...]:
+            return ("head.weight",) if self._names(stored) == ("embedding.weight",) else ()
+
+        fill(targets | (thresholds if keep_thresholds else {}), self._paths, weight_names, self._edit)
+        if untied_head:
+            fill(untied_head, self._paths, head_names, self._edit)
+        if thresholds and not keep_thresholds:
+            logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
+        if self._adapter:
+            self._adapter.check_merged()
+            if keep_thresholds and (self._adapter.folder / adapter.THRESHOLDS).exists():
+                fill(thresholds, [self._adapter.folder / adapter.THRESHOLDS])
+
+    def _names(self, stored: str) -> tuple[str, ...]:
+        if not self._family:
+            return tarry_names(self._paths[0], stored)
+        if stored.endswith("rotary_emb.inv_freq"):  # It follows from the config.
+            return ()
+        names = self._family.tarry_names(stored)
+        if self._is_stored_tied and names[0] in ("embedding.weight", "head.weight"):
+            return ("embedding.weight",) if names[0] == self._tied_source else ()
+        return names
+
+    def _edit(self, names: tuple[str, ...], read: Callable[[], Tensor]) -> Tensor | None:
+        family = self._family or FAMILIES["llama"]  # An adapter for a Llama also fits that Llama's retrofit.
+        read = cache(read)
+        merged = self._adapter.merge(family, names, read) if self._adapter else None
+        if self._update and merged is not None and merged.ndim == 2:
+            self._update.add(read(), merged)
+        if family.norm_offset and names[0].endswith("norm.weight"):
+            return (read() if merged is None else merged).float() + family.norm_offset
+        return merged
