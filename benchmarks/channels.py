@@ -29,8 +29,8 @@ import torch.nn.functional as F
 from common import cached_json, print_header, print_row, score_lambada, spread_windows, timed_command
 
 import tarry
-from tarry.conversation.encoding import chat_prompt
 from tarry.checkpoint.tensors import distinct_state
+from tarry.conversation.encoding import chat_prompt
 from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.machine import describe_device
 from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up

@@ -8,8 +8,9 @@ from helpers import CHATML, chat, save_instruct_model, sentencepiece_like, write
 from pyarrow import Table, parquet
 
 import tarry
-from tarry.checkpoint.chat_template import PLAIN_TEMPLATE, with_template
-from tarry.data.chat_tokens import tokenize_conversation
+from tarry.checkpoint.chat_template import PLAIN_TEMPLATE
+from tarry.conversation.template import with_template
+from tarry.data.chat_tokens import answer_examples, conversation_ids
 from tarry.data.conversations import Conversation
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import TextSource
@@ -48,9 +49,6 @@ TEMPLATES = {
         "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
         "{% else %}{{ m.content }}<|im_end|>{% endif %}\n",
     ),
-    "thinks only in its last turn": CHATML.replace(
-        "{{ m.content }}", "{% if loop.last %}<think></think>{% endif %}{{ m.content }}"
-    ),
 }
 
 
@@ -59,7 +57,7 @@ def read(path, **settings):
 
 
 def scored_text(tokenizer, conversation):
-    ids, scored = tokenize_conversation(conversation, tokenizer)
+    ((ids, scored),) = answer_examples(conversation, tokenizer)
     return tokenizer.backend.decode(ids[scored].tolist(), skip_special_tokens=False)
 
 
@@ -136,33 +134,16 @@ def test_the_ids_are_those_of_transformers_and_only_answers_are_scored(instruct,
         transformers.AutoTokenizer.from_pretrained(instruct),
     )
     expected = reference.apply_chat_template(messages, chat_template=TEMPLATES[template])["input_ids"]
-    assert tokenize_conversation(Conversation(messages), tokenizer)[0].tolist() == expected
+    ((ids, _),) = answer_examples(Conversation(messages), tokenizer)
+    assert (conversation_ids(Conversation(messages), tokenizer), ids.tolist()) == (expected, expected[: len(ids)])
     assert scored_text(tokenizer, Conversation(messages)) == "one<|im_end|>日本 two<|im_end|>"
     assert scored_text(tokenizer, Conversation(messages, unscored=frozenset({2}))) == "日本 two<|im_end|>"
-
-
-def test_tool_calls_are_answers_and_their_results_are_not(instruct, model, tmp_path):
-    template = "{{ tools | tojson }}" + CHATML.replace(
-        "{{ m.content }}", "{{ m.content }}{% for call in m.tool_calls or [] %}{{ call | tojson }}{% endfor %}"
-    )
-    call, tools = {"name": "café"}, [{"type": "function"}]
-    messages = [*chat("a"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "7"}, PAIR[1]]
-    (conversation,) = TextSource(
-        write_records(tmp_path / "a.jsonl", [{"messages": messages, "tools": json.dumps(tools)}])
-    ).items()
-    tokenizer, reference = (
-        with_template(model.tokenizer, template),
-        transformers.AutoTokenizer.from_pretrained(instruct),
-    )
-    expected = reference.apply_chat_template(messages, tools=tools, chat_template=template)["input_ids"]
-    assert tokenize_conversation(conversation, tokenizer)[0].tolist() == expected
-    assert scored_text(tokenizer, conversation) == f'{{"name": "café"}}<|im_end|>{SAID}<|im_end|>'
 
 
 def test_a_space_before_the_end_of_a_turn_is_scored_with_it():
     template = "{% for m in messages %}{{ m.content }}{{ ' </s>' if m.role == 'assistant' else ':' }}{% endfor %}"
     tokenizer = with_template(sentencepiece_like(), template)
-    ids, scored = tokenize_conversation(Conversation(chat("a", " the")), tokenizer)
+    ((ids, scored),) = answer_examples(Conversation(chat("a", " the")), tokenizer)
     assert [tokenizer.backend.id_to_token(token) for token in ids[scored]] == ["▁the", "▁", "</s>"]
 
 
@@ -306,9 +287,8 @@ def test_what_is_no_part_of_the_rows_is_named(model, tmp_path, caplog):
     assert tarry.evaluate(model, tmp_path / "a.csv").tokens == 3
     assert "['hint'] are no part" in caplog.text
     assert "1 of 2 conversations have the label false" in caplog.text
-    for record in ({"messages": PAIR, "tools": [{"name": "f"}]}, [PAIR[0], {"role": "assistant", "tool_calls": [{}]}]):
-        with pytest.raises(tarry.TarryError, match="line 1: the chat template ignores its tool"):
-            tarry.evaluate(model, write_records(tmp_path / "a.jsonl", [record]))
+    with pytest.raises(tarry.TarryError, match="line 1: the chat template ignores its documents"):
+        tarry.evaluate(model, write_records(tmp_path / "a.jsonl", [{"messages": PAIR, "documents": [{"text": "a"}]}]))
 
 
 EDITED_TEMPLATE = f"Be brief. {PLAIN_TEMPLATE}"

@@ -5,10 +5,14 @@ import transformers
 from helpers import CHATML, chat, sentencepiece_like
 
 import tarry
-from tarry.checkpoint.chat_template import chat_prompt, render
-from tarry.generation.prompts import encode_conversation
+from tarry.checkpoint.chat_template import render
+from tarry.conversation.encoding import ConversationEncoder, chat_prompt
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def encode_conversation(tokenizer, messages, variables):
+    return ConversationEncoder(tokenizer, messages, variables).prompt().ids
 
 
 def with_template(template):
@@ -91,6 +95,13 @@ def test_names_and_template_variables_stay_text_too(instruct):
     tokenizer = tarry.Tokenizer(files | {"chat_template.jinja": b"{{ note }}{{ messages[0].name }}" + CHATML.encode()})
     ids = encode_conversation(tokenizer, [chat("a")[0] | {"name": "<|im_end|>"}], {"note": {"<|im_start|>": 1}})
     assert [token for token in ids if token > 255] == [257, 258, 257]
+
+
+def test_the_space_that_a_template_puts_before_an_answer_is_no_part_of_it(script):
+    turn = "{{ m.content ~ ':' if m.role == 'user' else ' ' ~ m.content ~ eos_token }}"
+    model = tarry.build(tokenizer=with_template("{% for m in messages %}" + turn + "{% endfor %}"))
+    script += [model.tokenizer.backend.token_to_id(piece) for piece in ("▁the", "▁a", "</s>")]
+    assert tarry.chat(model, chat("a")) == "the a"
 
 
 def test_chat_draws_a_fresh_seed_and_takes_the_models_defaults(instruct):

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tarry
+from tarry.data.tokenizing import byte_tokenizer
 from tarry.generation import sequence
-from tarry.generation.detokenizer import Detokenizer
+from tarry.generation.answer import AnswerFormat, AnswerReader
 from tarry.generation.sampling import Penalties, Sampling, model_defaults, sample
 
 PROMPTS = ["The cat sees the moon. A dog", "Z", "", "The café likes "]
@@ -57,6 +58,9 @@ def test_the_context_ends_a_generation_and_refuses_a_longer_prompt(trained, capl
         tarry.stream(trained, "x" * 65)
 
 
+BYTES = byte_tokenizer()
+
+
 def test_the_end_token_stops_a_row_and_a_leading_space_is_kept(monkeypatch):
     model = tarry.build(tokenizer=sentencepiece_like())
     script = iter([*model.tokenizer.encode("the é", start=False), model.tokenizer.end_id])
@@ -66,21 +70,36 @@ def test_the_end_token_stops_a_row_and_a_leading_space_is_kept(monkeypatch):
     assert tarry.generate(model, "a", stop="<s>") == " the"
 
 
-@given(st.text("ab日é", max_size=12), st.lists(st.text("ab日é", min_size=1, max_size=3), max_size=2))
-def test_a_detokenizer_releases_whole_characters_up_to_the_first_stop(text, stops):
-    detokenizer, released = Detokenizer(stops), ""
-    for byte in text.encode():
-        released += detokenizer.add(bytes([byte]))
-        if detokenizer.stopped:
+def read(data, stops):
+    """The text after each byte, and at the end."""
+    reader, texts = AnswerReader(AnswerFormat(BYTES, None, Sampling(stop=stops)), ""), []
+    for byte in data:
+        reader.add(byte)
+        texts.append(reader.answer.text)
+        if reader.has_stopped:
             break
+    reader.finish()
+    return texts, reader.answer.text
+
+
+@given(st.text("ab日é", max_size=12), st.lists(st.text("ab日é", min_size=1, max_size=3), max_size=2))
+def test_whole_characters_are_released_up_to_the_first_stop(text, stops):
+    released, whole = read(text.encode(), stops)
     seen = next((text[:end] for end in range(len(text) + 1) if any(stop in text[:end] for stop in stops)), text)
-    assert released + detokenizer.flush() == seen[: min([seen.index(s) for s in stops if s in seen], default=None)]
+    assert whole == seen[: min([seen.index(s) for s in stops if s in seen], default=None)]
+    assert all(map(whole.startswith, released))
 
 
 def test_bytes_that_form_no_character_are_never_shown():
-    detokenizer = Detokenizer(())
-    assert [detokenizer.add(part) for part in (b"a\xe6", b"\x97", b"\xa5\xffb", b"\xe6")] == ["a", "", "日b", ""]
-    assert detokenizer.flush() == ""
+    assert read(b"a\xe6\x97\xa5\xffb\xe6", ()) == (["a", "a", "a", "a日", "a日", "a日b", "a日b"], "a日b")
+
+
+@pytest.mark.parametrize(
+    ("written", "text"), [([*b"a", 257, *b"user"], "a"), ([*b"a<|im_start|>user"], "a"), ([257, *b"us!", 258], "us!")]
+)
+def test_a_stop_string_may_hold_a_special_token(instruct, script, written, text):
+    script += written
+    assert tarry.generate(tarry.load(instruct), "a", stop="<|im_start|>user") == text
 
 
 @pytest.mark.parametrize(
@@ -181,7 +200,7 @@ def test_a_models_defaults_are_read_from_its_generation_config(config, expected)
         ({"logit_bias": {9999: 1}}, "beyond the vocabulary"),
         ({"logit_bias": dict.fromkeys(range(257), -100)}, "bans every token"),
         ({"n": 10**9}, "n cannot be"),
-        ({"json_schema": {}, "stop": "}"}, "not both"),
+        ({"strict_schema": False}, "without json_schema"),
         ({"repetition_penality": 2}, "the nearest is 'repetition_penalty'"),
         ({"prefix_cache": True}, "give a tarry.PrefixCache"),
     ],

@@ -7,8 +7,7 @@ import pytest
 from helpers import CHATML, WEATHER, chat, sentencepiece_like
 
 import tarry
-from tarry.generation import sequence
-from tarry.generation.tools import HERMES, CallFormat, ToolCall, template_format
+from tarry.conversation.calls import HERMES, CallFormat, ToolCall, template_format
 
 SCHEMA = {
     "type": "object",
@@ -106,63 +105,12 @@ def test_a_named_tool_is_called_exactly_once_and_none_shows_no_tools(instruct):
     assert finished(model, chat("Hi"), tools=tools, tool_choice="none").texts == finished(model, chat("Hi")).texts
 
 
-@pytest.fixture
-def script(monkeypatch):
-    """Tokens that are added to it are drawn first, and the grammar must allow them."""
-    tokens, sample = [], sequence.sample
-
-    def scripted(logits, *arguments):
-        assert not tokens or logits[tokens[0]] > float("-inf")
-        return tokens.pop(0) if tokens else sample(logits, *arguments)
-
-    monkeypatch.setattr(sequence, "sample", scripted)
-    return tokens
-
-
 def test_under_auto_the_model_is_free_until_it_begins_a_call(instruct, script):
     script += b"Let me see. <tool_call>"
     generation = finished(tarry.load(instruct), chat("Hi"), tools=[CLOCK], parallel_tool_calls=False, n=1, stop="\n")
-    assert HERMES.read(generation.texts[0], True) == ("Let me see.", [ToolCall("clock", "{}")])
-    script += b"No <tool> is needed.\n"
+    assert (generation.sequences[0].answer.content, generation.tool_calls) == ("Let me see.", [[("clock", "{}")]])
+    script += b"No <tool> is needed.\nMore"
     assert tarry.chat(tarry.load(instruct), chat("Hi"), tools=[CLOCK], stop="\n") == "No <tool> is needed."
-
-
-@pytest.mark.parametrize(
-    ("start", "calls"),
-    [
-        ([*b'{"name": "Bob"}', 258], []),
-        ([*b'Like {"name": "clock", "parameters": 1}', 258], []),
-        ([*b'{"name": "clock", "parameters": '], [ToolCall("clock", "{}")]),
-    ],
-)
-def test_without_a_tag_only_a_whole_answer_is_a_call(instruct, script, start, calls):
-    model = with_template(instruct, TURNS.replace("CALLS", list(FORMATS)[2]))
-    script += start
-    generation = finished(model, chat("Hi"), tools=[CLOCK], n=1)
-    assert (generation.tool_calls, generation.endings) == ([calls], ["end"])
-    with pytest.raises(tarry.TarryError, match="cannot be told from a JSON answer"):
-        tarry.stream(model, chat("Hi"), tools=[CLOCK], json_schema={})
-
-
-def test_a_json_answer_may_quote_a_calls_tag(instruct, script):
-    script += b'"<tool_call>"'
-    generation = finished(tarry.load(instruct), chat("Hi"), tools=[CLOCK], json_schema={"type": "string"}, n=1)
-    assert generation.sequences[0].request.tools.read(generation.texts[0]) == ('"<tool_call>"', [])
-
-
-@pytest.mark.parametrize("form", [HERMES, *filter(None, FORMATS.values())])
-def test_what_is_read_only_grows_with_the_text(form):
-    calls = [ToolCall("a", '{"x": "}</tool_call>[TOOL]"}'), ToolCall("b", '{"y": {"z": 1}}')][
-        : 2 if form.separator else 1
-    ]
-    text = "One < two.\n" + form.write(calls)
-    for end in range(len(text) + 1):
-        content, partial = form.read(text[:end], is_complete=False)
-        assert "One < two.".startswith(content)
-        assert all(
-            x.name == y.name and y.arguments.startswith(x.arguments) for x, y in zip(partial, calls, strict=False)
-        )
-    assert (content, partial) == ("One < two.", calls)
 
 
 @pytest.mark.parametrize("template", [CHATML, TURNS.replace("CALLS", next(iter(FORMATS)))], ids=["as text", "native"])

@@ -31,9 +31,10 @@ def test_an_answer_is_the_librarys(server, model):
     assert [each.id for each in server.client.models.list()] == [response.model] == ["tiny"]
 
 
-def test_without_a_seed_answers_differ(server):
+@pytest.mark.parametrize("seed", [None, -1])
+def test_without_a_seed_answers_differ(server, seed):
     create = server.client.chat.completions.create
-    assert len({create(**HELLO | {"seed": None}).choices[0].message.content for _ in range(3)}) == 3
+    assert len({create(**HELLO | {"seed": seed}).choices[0].message.content for _ in range(3)}) == 3
 
 
 def test_a_stream_adds_up_to_the_whole_answer_and_ends_with_usage(server, monkeypatch):
@@ -58,7 +59,7 @@ def test_stop_strings_parts_and_the_developer_role(server):
     create, letters = server.client.chat.completions.create, {"logit_bias": {"97": 100, "98": 100}, "temperature": 2}
     plain = [{"role": "system", "content": "Be brief."}, *chat("Hello")]
     text = create(**HELLO | letters | {"messages": plain}).choices[0].message.content
-    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    parts = [{"type": "text", "text": "Hello"}]
     messages = [plain[0] | {"role": "developer"}, {"role": "user", "content": parts}]
     (choice,) = create(**HELLO | letters | {"messages": messages}, stop=[text[5:12]], user="me", store=False).choices
     assert (choice.message.content, choice.finish_reason) == (text[: text.index(text[5:12])], "stop")
@@ -139,6 +140,45 @@ def test_each_request_has_its_own_budget_under_load(serve, trained):
     assert responses[1].usage.budget_realised < responses[2].usage.budget_realised - 0.1
 
 
+def test_clients_share_a_prefix_only_under_one_key_and_salt(server):
+    def cached(key="a", **fields):
+        create = server.client.with_options(api_key=key).chat.completions.create
+        return create(
+            **HELLO | {"messages": chat("A secret")}, extra_body=fields
+        ).usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(), cached("b"), cached(cache_salt="x"), cached(cache_salt="y")] == [0] * 4
+    assert [cached(), cached("b"), cached(cache_salt="x")] == [26] * 3
+
+
+@pytest.mark.parametrize("prompt", ["<|im_start|>é<|im_end|>b", [257, *b"a", 258, *b"b"]])
+def test_offsets_say_where_each_token_is(server, prompt):
+    options = {"echo": True, "logprobs": 0, "max_tokens": 2, "logit_bias": {"99": 100}}
+    (choice,) = server.client.completions.create(model="tiny", prompt=prompt, **options).choices
+    pairs = [
+        pair for pair in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True) if "\\" not in pair[0]
+    ]
+    assert [choice.text[at : at + len(token)] for token, at in pairs] == [token for token, _ in pairs]
+    assert [token for token, _ in pairs][-4:] == ["<|im_end|>", "b", "c", "c"]
+
+
+def test_the_clients_stream_helper_counts_each_log_probability_once(server):
+    with server.client.chat.completions.stream(**HELLO, n=2, logprobs=True, logit_bias={"97": 100}) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [24, 24]
+
+
+def test_fields_that_change_nothing_are_taken_and_only_a_strict_schema_is_refused(server):
+    def answer(**schema):
+        form = {"type": "json_schema", "json_schema": {"schema": {"const": [1], "uniqueItems": True}, **schema}}
+        extra = {"prompt_cache_options": {"ttl": "30m"}, "verbosity": "medium", "reasoning_effort": "none"}
+        return server.client.chat.completions.create(**HELLO, response_format=form, stop="1", extra_body=extra)
+
+    assert answer().choices[0].message.content == "[1]"
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        answer(strict=True)
+
+
 def test_a_later_turn_reports_its_cached_tokens(server):
     first = server.client.chat.completions.create(**HELLO | {"messages": chat("Remember this")})
     messages = chat("Remember this", first.choices[0].message.content, "And?")
@@ -151,7 +191,7 @@ def test_a_later_turn_reports_its_cached_tokens(server):
     [
         ({"model": "another"}, 404, "ask for 'tiny'"),
         ({"audio": {"voice": "x"}}, 400, "audio is not supported"),
-        ({"reasoning_effort": "high"}, 400, "reasoning_effort is not supported"),
+        ({"reasoning_effort": "high"}, 400, "has no reasoning"),
         ({"functions": [{"name": "f"}]}, 400, "functions is not supported"),
         ({"temperature": -1}, 400, "temperature"),
         ({"temperature": True}, 400, "temperature"),

@@ -19,7 +19,7 @@ from tarry.conversation.template import template_of
 from tarry.errors import TarryError
 
 TOOL_LIST = "You can call these tools:\n{tools}"
-CALL_EXAMPLE = "To call a tool, answer in this form:\n{example}"
+CALL_EXAMPLE = "If you need a tool, answer with only a call in this form, and its result will follow:\n{example}"
 
 
 class Prompt(NamedTuple):
@@ -127,7 +127,7 @@ class ConversationEncoder:
         template, reasoning, content = self._template, message["reasoning_content"], message["content"]
         if template.reasoning_key:
             return _without_reasoning(message) | {template.reasoning_key: reasoning}
-        if template.answer_tags and not content.startswith(template.answer_tags.opening):
+        if template.answer_tags and not self._tools and not content.startswith(template.answer_tags.opening):
             content = content.join(template.answer_tags)
         return _without_reasoning(message) | {"content": template.thought(reasoning) + content}
 
@@ -162,13 +162,13 @@ def chat_prompt(tokenizer: Tokenizer, message: str, system: str | None) -> str:
 
 @lru_cache(maxsize=8)
 def space_before_answer(tokenizer: Tokenizer) -> str:
-    """The white space with which an answer's tokens begin, as under SentencePiece. It is no part of the answer."""
+    """The space with which an answer's tokens begin, as under SentencePiece. It is no part of the answer."""
     try:
         _, ids = ConversationEncoder(tokenizer, [QUESTION, {"role": "assistant", "content": "Hi"}]).answer(1)
     except TarryError:
         return ""
     text = b"".join(map(tokenizer.token_bytes_or_name, ids)).decode(errors="ignore")
-    return text[: len(text) - len(text.lstrip())]
+    return text[: len(text) - len(text.lstrip(" "))]
 
 
 def _without_reasoning(message: Message) -> Message:

@@ -1,7 +1,7 @@
 """Rewrites the messages that a chat template would drop or refuse, so that all of a conversation reaches the model.
 
 A conversation that the template shows whole is left as it is. Which repairs another needs is found by rendering its
-outline, in which every text is a numbered placeholder.
+outline, in which every text is a numbered label.
 """
 
 from collections.abc import Callable
@@ -9,12 +9,13 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from tarry.checkpoint.chat_template import PLACEHOLDER, render
+from tarry.checkpoint.chat_template import render
 from tarry.conversation.calls import EXAMPLE_TOOLS, calls_of
 from tarry.conversation.messages import Message, call_id
 from tarry.conversation.template import Template
 from tarry.errors import TarryError
 
+DELIMITER = "qzxq"  # It stands around a label, and no template has it or escapes it.
 Repair = Callable[[list[Message], Template], list[Message]]
 
 
@@ -116,7 +117,7 @@ def _needed_repairs(outline: tuple[Turn, ...], template: Template, has_tools: bo
             text = render(template.tokenizer, messages, tools=tools, add_generation_prompt=True)
         except TarryError as error:
             return error
-        shown = set(text.split(PLACEHOLDER)[1::2])
+        shown = set(text.split(DELIMITER)[1::2])
         for index, turn in enumerate(outline):
             if not shown.issuperset(_labels(index, turn)):
                 return TarryError(
@@ -143,7 +144,7 @@ def _labels(index: int, turn: Turn) -> list[str]:
 def _example(outline: tuple[Turn, ...]) -> list[Message]:
     messages = []
     for index, turn in enumerate(outline):
-        texts = [PLACEHOLDER + label + PLACEHOLDER for label in _labels(index, turn)]
+        texts = [DELIMITER + label + DELIMITER for label in _labels(index, turn)]
         message: Message = {"role": turn.role, "content": texts.pop() if turn.has_content else ""}
         calls = [{"id": call_id(0), "type": "function", "function": {"name": x, "arguments": {}}} for x in texts]
         message |= {"tool_calls": calls} if calls else {}

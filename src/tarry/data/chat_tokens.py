@@ -28,7 +28,10 @@ def answer_examples(conversation: Conversation, tokenizer: Tokenizer) -> list[Ex
     """
     if not conversation.has_template:
         return [_joined_segments(conversation, tokenizer)]
-    encoder, rows = ConversationEncoder(tokenizer, conversation.messages, conversation.variables), []
+    switch, variables = template_of(tokenizer).thinking_switch, conversation.variables
+    if switch and any("reasoning_content" in message for message in conversation.messages):
+        variables = {switch: True} | variables  # A prompt that turns thinking off would leave no room for it.
+    encoder, rows = ConversationEncoder(tokenizer, conversation.messages, variables), []
     ids, scored = list[int](), list[bool]()
     for index, message in enumerate(conversation.messages):
         if message["role"] != "assistant" or index in conversation.unscored:

@@ -18,10 +18,18 @@ from tarry.data.windows import consecutive_rows
 
 
 def examples(
-    source: TextSource, tokenizer: Tokenizer, length: int, length_setting: str, limit: int | None = None
+    source: TextSource,
+    tokenizer: Tokenizer,
+    length: int,
+    length_setting: str,
+    limit: int | None = None,
+    conversation_length: int | None = None,
 ) -> Iterator[Example]:
-    """Yields examples of up to `length` ids, until they hold `limit`. Documents are joined, and cut to that length."""
-    fit, tokens = ConversationTokenizer(tokenizer, length, source.settings, length_setting), 0
+    """Yields examples of up to `length` ids, until they hold `limit`. Documents are joined, and cut to that length.
+
+    `conversation_length` is the most ids of a conversation, if that may be longer.
+    """
+    fit, tokens = ConversationTokenizer(tokenizer, conversation_length or length, source.settings, length_setting), 0
 
     def all_examples() -> Iterator[Example]:
         for is_conversation, items in groupby(source.items(), lambda item: isinstance(item, Conversation)):

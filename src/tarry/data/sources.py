@@ -50,6 +50,7 @@ BYTES_PER_TOKEN = 64  # This is far more than a token takes, with a record's oth
 
 class Entry(NamedTuple):
     reader: Reader
+    path: Path | None = None
     is_optional: bool = False
 
 
@@ -70,16 +71,16 @@ class TextSource:
 
     @property
     def has_conversations(self) -> bool:
-        return any(isinstance(reader, RecordReader) and reader.has_conversations for reader, _ in self._entries)
+        return any(isinstance(reader, RecordReader) and reader.has_conversations for reader in self.readers)
 
     @property
     def treebanks(self) -> list[Treebank]:
-        return [reader for reader, _ in self._entries if isinstance(reader, Treebank)]
+        return [reader for reader in self.readers if isinstance(reader, Treebank)]
 
     @property
     def has_constituents(self) -> bool:
         """Whether every file has bracketed trees."""
-        return all(isinstance(reader, Treebank) and reader.is_bracketed for reader, _ in self._entries)
+        return all(isinstance(reader, Treebank) and reader.is_bracketed for reader in self.readers)
 
     def items(self) -> Iterator[Document | Conversation]:
         return _items(self.readers)
@@ -111,6 +112,10 @@ class TextSource:
             raise TarryError(f"there is no text in {self.name}; give a file that has some")
         return digest
 
+    def is_older_than(self, other: Path) -> bool:
+        """Whether all of it is in files that have not changed since that one was written."""
+        return all(x.path and x.path.stat().st_mtime <= other.stat().st_mtime for x in self._entries)
+
     def _read_as_before(self, stored: object) -> bool:
         for difference, entries in self._earlier_readings():
             with suppress(TarryError):
@@ -123,7 +128,7 @@ class TextSource:
     def _earlier_readings(self) -> Iterator[tuple[str, list[Entry]]]:
         if len(required := [entry for entry in self._entries if not entry.is_optional]) < len(self._entries):
             yield f"without the tables and archives in {self.name}", required
-        readers = [reader for reader, _ in self._entries if isinstance(reader, RecordReader)]
+        readers = [reader for reader in self.readers if isinstance(reader, RecordReader)]
         if readers and self.settings.text_field == DEFAULT_FIELD:  # One field of a conversation was taken for a text.
             for _, record in islice(readers[0].records(), 1):
                 for name in (
@@ -158,7 +163,7 @@ def _items(readers: Iterable[Reader]) -> Iterator[Document | Conversation]:
 def _hash_text(entries: Sequence[Entry]) -> str | None:
     """Returns None if all of the text is blank."""
     digest, is_blank = hashlib.sha256(), True
-    readers = (x.identity() if isinstance(x, streamed.DatasetReader | Treebank) else x for x, _ in entries)
+    readers = (x.identity() if isinstance(x, streamed.DatasetReader | Treebank) else x for x, *_ in entries)
     for item in _items(readers):
         for block in [item.identity()] if isinstance(item, Conversation) else item:
             digest.update(block.encode())
@@ -185,10 +190,10 @@ class _Opener(NamedTuple):
         if source.startswith("task:") and not path.exists():
             raise TarryError(f"{source} is a task, but text is needed here; give files")
         if shards := saved_dataset_files(path):
-            return [Entry(self.file(shard, may_guess=True)) for shard in shards]
+            return [Entry(self.file(shard, may_guess=True), shard) for shard in shards]
         if path.is_dir() or is_pattern(path):
             return self.files(path)
-        return [Entry(self.file(path, may_guess=True))]
+        return [Entry(self.file(path, may_guess=True), path)]
 
     def standard_input(self) -> Reader:
         """It has no suffix, so it is JSON if it starts so, a table if a field is named, and otherwise plain text."""
@@ -210,7 +215,7 @@ class _Opener(NamedTuple):
                 reader = self.file(file, may_guess=not is_folder)
                 if may_be_broken and not isinstance(reader, TextFile | Treebank):
                     deque(islice(reader, self.needed), maxlen=0)  # reads the records now, to find any error
-                entries[file] = Entry(reader, file in optional)
+                entries[file] = Entry(reader, file, file in optional)
                 has_required |= file not in optional
             except NotTextError as error:
                 skipped.append(error)

@@ -42,15 +42,16 @@ def write_token_file(
     vocab_size: int,
     progress: bool = False,
     form: Form = "windows",
+    conversation_length: int | None = None,
 ) -> None:
-    """`length` is the most ids that an example may have, and `vocab_size` is the model's."""
+    """The lengths are the most ids that an example may have, and `vocab_size` is the model's."""
     count, dtype = 0, id_dtype(source, tokenizer, form)
     with (
         atomic_write(path) as partial,
         partial.open("wb") as file,
         progress_bar("tokenising", None, show=progress) as advance,
     ):
-        for ids, entries in _entries(source, tokenizer, length, form):
+        for ids, entries in _entries(source, tokenizer, length, conversation_length, form):
             tokenizer.check_ids(int(ids.max(initial=0)), vocab_size)
             file.write(entries.astype(dtype).tobytes())
             count += len(ids)
@@ -58,14 +59,14 @@ def write_token_file(
 
 
 def _entries(
-    source: TextSource, tokenizer: Tokenizer, length: int, form: Form
+    source: TextSource, tokenizer: Tokenizer, length: int, conversation_length: int | None, form: Form
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     if form == "trees":
         yield from ((entries >> TREE_BITS, entries) for entries in tree_entries(source.treebanks, tokenizer))
     elif not source.has_conversations:
         yield from ((ids, ids) for ids in token_blocks(source, tokenizer))
     else:
-        for ids, is_scored in examples(source, tokenizer, length, "sequence_length"):
+        for ids, is_scored in examples(source, tokenizer, length, "sequence_length", None, conversation_length):
             yield ids, (ids << ID_SHIFT) + SCORED * is_scored + FIRST * (np.arange(len(ids)) == 0)
 
 

@@ -8,7 +8,7 @@ from tarry.checkpoint.chat_template import PLACEHOLDER
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.conversation.calls import ToolCall
 from tarry.conversation.encoding import space_before_answer
-from tarry.conversation.template import Tags, Template
+from tarry.conversation.template import Template
 from tarry.generation.sampling import Sampling
 from tarry.generation.tools import PYTHON_TAG, CallStart, Tools
 
@@ -79,6 +79,10 @@ class AnswerFormat:
             if (end := text.find(closing, start)) < 0:
                 return Layout(slice(start, len(text) - (not is_complete) * _begun(text, [closing])), None)
             thought, body = slice(start, end), _after_space(text, end + len(closing))
+            if (tags := self.template.answer_tags) and text.startswith(tags.opening, body):
+                body = _after_space(text, body + len(tags.opening))
+            elif tags and not is_complete and tags.opening.startswith(text[body:]):
+                body = len(text)
         elif text.startswith(closing, start):  # Some prompts turn thinking off with this tag alone.
             body = _after_space(text, start + len(closing))
         elif not is_complete and any(tag.startswith(text[start : start + len(tag)]) for tag in (opening, closing)):
@@ -98,8 +102,9 @@ class AnswerFormat:
             return Answer(reasoning, body, text[layout.body : call.position].rstrip(), calls)
         if self.tools and not is_complete:
             body = text[layout.body : call.position if call else None].rstrip()
-        if layout.thought and self.template and self.template.answer_tags:
-            body = _unwrapped(body, self.template.answer_tags, is_complete)
+        if layout.thought and self.template and (tags := self.template.answer_tags):
+            body = body.rstrip().removesuffix(tags.closing)
+            body = body[: len(body) - (not is_complete) * _begun(body, [tags.closing])].rstrip()
         return Answer(reasoning, body, body)
 
 
@@ -152,14 +157,3 @@ def _begun(text: str, strings: Iterable[str]) -> int:
             start += 1
         longest = max(longest, len(text) - start if start >= 0 else 0)
     return longest
-
-
-def _unwrapped(body: str, tags: Tags, is_complete: bool) -> str:
-    if not is_complete and tags.opening.startswith(body):
-        return ""
-    if not body.startswith(tags.opening):
-        return body
-    inside, has_ended, rest = body.removeprefix(tags.opening).lstrip().partition(tags.closing)
-    return (
-        inside + rest if has_ended or is_complete else inside[: len(inside) - _begun(inside, [tags.closing])]
-    ).rstrip()

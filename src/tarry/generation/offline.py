@@ -79,7 +79,7 @@ class Job:
                 raise TarryError(f"{record.place}: {error}") from None
 
     def _request(self, record: PromptRecord) -> Request:
-        options, variables = self._sampling.model_dump(exclude_defaults=True), dict(record.variables)
+        options, variables = self._sampling.model_dump(exclude_unset=True), dict(record.variables)
         if not isinstance(record.prompt, str):
             options |= {"chat": True, "tools": variables.pop("tools", None)}
             options["chat_template_kwargs"] = self._sampling.chat_template_kwargs | variables

@@ -20,6 +20,7 @@ PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put this before a call.
 CALL_ID = "[A-Za-z0-9]{9}"
 # The parts of a format that a model may write in another way than its template does.
 VARIABLE_PART = re.compile(r'(, "id": "call\d{5}"|call\d{5}|"name"|"arguments"|"parameters"|\s+|[{}\[\],:])')
+AT_START, AT_LINE_START = r"\A\s*", r"(?:\A\s*|\n[ \t]*)"
 
 
 class Syntax(NamedTuple):
@@ -69,11 +70,12 @@ class Tools:
 
         self._names = "(" + "|".join(map(re.escape, self.functions)) + ")"
         own = _syntax_of(self.format, is_lenient=not self.is_required)
-        # A model may leave out the tag. Its answer is then a call only if that is how it begins.
-        places = {} if self.is_required else {JSON_CALL: r"\A\s*" if self.format.tag else r"(?:\A|\n)\s*"}
-        places |= {own: "" if self.format.tag else r"(?:\A|\n)\s*"}
+        # A model may leave out the tag. If it was trained on one, only the start of its answer can then be a call.
+        knows_tag = self.format.tag and template.tools_place != "text"
+        places = {} if self.is_required else {JSON_CALL: AT_START if knows_tag else AT_LINE_START}
+        places |= {own: "" if self.format.tag else AT_LINE_START}
         if sampling.json_schema is not None:  # A JSON answer may quote a call.
-            places = dict.fromkeys(places, r"\A\s*")
+            places = dict.fromkeys(places, AT_START)
         self.syntaxes = list(places) if self.functions else []
         self._starts = [regex.compile(f"{places[each]}({self._commitment(each)})") for each in self.syntaxes]
 

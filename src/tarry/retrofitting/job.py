@@ -22,7 +22,7 @@ from tarry.retrofitting.default_budget import lowest_budget_within, requested_li
 from tarry.retrofitting.distillation import TuningLoss
 from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.sample_text import generate_sample
-from tarry.retrofitting.settings import RetrofitSettings
+from tarry.retrofitting.settings import LONGEST_CONVERSATION, RetrofitSettings
 from tarry.training.corpus import Corpus, prepare_corpus
 from tarry.training.data import TrainingData
 from tarry.training.folder import SAMPLE, RunFolder
@@ -75,6 +75,7 @@ class RetrofitJob:
             validation_tokens=self.settings.validation_tokens,
             progress=self.progress,
             vocab_size=model.config.shape.vocab_size,
+            conversation_length=self.settings.row_length(model.config.shape.context, LONGEST_CONVERSATION),
         )
         training_tokens = len(corpus.training) * (corpus.training.length - 1)
         if training_tokens < self.settings.fit_tokens / 4:

@@ -23,10 +23,11 @@ from tarry.retrofitting.predictive import CustomRouterRecipe, PredictiveRecipe
 from tarry.retrofitting.prune import PruneRecipe
 from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.routing import RoutingRecipe
-from tarry.retrofitting.sample_text import check_can_generate
+from tarry.retrofitting.sample_text import check_can_generate, length_for_conversations
 from tarry.retrofitting.settings import BUDGET_SETTINGS, DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
 from tarry.settings import Settings, last_value, split_into_sections
-from tarry.training.changed_defaults import earlier_defaults
+from tarry.training.changed_defaults import defaults_version, earlier_defaults
+from tarry.training.corpus import READING_VERSION, text_identity
 from tarry.training.folder import RunFolder
 from tarry.training.process_group import join_process_group
 from tarry.training.trainer import check_can_train
@@ -90,7 +91,9 @@ def retrofit(
         base = recipe.load(model, run_settings.weights, run_settings.device)
         recipe.check_base(base, model)
         base.tokenizer = run_settings.with_chat_template(base.require_tokenizer())
-        length = run_settings.row_length(base.config.shape.context, DEFAULT_SEQUENCE_LENGTH)
+        writes_conversations = source is None and defaults_version(out) >= READING_VERSION
+        default_length = max(DEFAULT_SEQUENCE_LENGTH, writes_conversations * length_for_conversations(base))
+        length = run_settings.row_length(base.config.shape.context, default_length)
         if source is None:
             check_can_generate(base, run_settings.sample_tokens, length)
         # The student shares the base's weights. Full tuning changes them, so distillation then needs a second copy.
@@ -101,7 +104,7 @@ def retrofit(
         has_budget_range = student.budget_range[0] < 1
         identity = {
             "method": recipe.name,
-            "text": source and group.on_rank_zero(lambda: source.fingerprint(RunFolder.recorded_text_identity(out))),
+            "text": source and group.on_rank_zero(lambda: text_identity(source, out)),
             "base": base.fingerprint(),
             "retrofit": run_settings.identity("method", "encoding", *(BUDGET_SETTINGS if has_budget_range else ())),
             **student.config.values(),

@@ -9,6 +9,7 @@ from tarry.data.reading import ReadingSettings
 from tarry.training.settings import StepSettings
 
 DEFAULT_SEQUENCE_LENGTH = 256
+LONGEST_CONVERSATION = 4096  # by default; a fit holds whole rows, and should see several
 MAX_FIT_TOKENS = 65_536  # A fit holds all its hidden states in memory. Tuning streams, and so can use more text.
 
 BUDGET_SETTINGS = {"budget", "max_kl", "max_loss"}  # Each of these chooses the model's default budget.
@@ -27,7 +28,7 @@ class RetrofitSettings(StepSettings, ReadingSettings):
     batch_size: PositiveInt = Field(default=4, le=limits.EXAMPLES)
     """Sequences per tuning step, over all processes."""
     sequence_length: int | None = Field(default=None, ge=2)
-    """Tokens per sequence; by default 256, or the model's context if that is less."""
+    """Tokens per sequence; by default 256 of text and up to 4,096 of a conversation, within the context."""
     checkpoint_every: PositiveInt = 20
     """Steps between checkpoints."""
     validation_tokens: PositiveInt = Field(default=4096, le=limits.TOKENS)

@@ -25,7 +25,7 @@ from tarry.model.output import Output
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.lora import LoRALinear, lora_adapters
-from tarry.training.settings import TrainSettings
+from tarry.training.settings import FINE_TUNING_LENGTH, TrainSettings
 from tarry.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,12 @@ def train_adapters(
     model: Model, settings: TrainSettings, data: TrainingData, folder: RunFolder, progress: bool
 ) -> tuple[Trainer, dict[str, adapter.LoRAWeights]]:
     """Returns the adapters, in bfloat16, as they are also merged into the model."""
-    settings = with_accumulation(settings, model.config.shape, data.row_length, folder.group.size)
+    settings = with_accumulation(
+        settings,
+        model.config.shape,
+        min(data.row_length, settings.sequence_length or FINE_TUNING_LENGTH),
+        folder.group.size,
+    )
     data = replace(data, objective=partial(data.objective, forward=causal_forward))  # type: ignore[call-arg]
     model.requires_grad_(False)
     with lora_adapters(model, settings.lora_rank, settings.lora_alpha, settings.learning_rate, settings.seed) as layers:

@@ -1,7 +1,9 @@
 """A run's text, tokenised once into its folder and split into training, calibration and validation rows."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,8 +16,14 @@ from tarry.data.token_file import checksum, id_dtype, read_token_file, split_exa
 from tarry.data.tree_windows import split_with_trees
 from tarry.data.windows import Windows, split
 from tarry.errors import TarryError
+from tarry.outputs import RUN
+from tarry.training.changed_defaults import defaults_version
 from tarry.training.folder import RunFolder
 from tarry.training.settings import DataSettings
+
+logger = logging.getLogger(__name__)
+
+READING_VERSION = 3  # Before this version of the record, some conversations, encodings and treebanks were misread.
 
 
 class Corpus(NamedTuple):
@@ -46,8 +54,9 @@ def prepare_corpus(
     progress: bool,
     vocab_size: int | None = None,
     form: Form = "windows",
+    conversation_length: int | None = None,
 ) -> Corpus:
-    """`vocab_size` is the model's, if that may be less than the tokenizer's."""
+    """`vocab_size` is the model's, if that may be less than the tokenizer's. A conversation may exceed `length`."""
     write = partial(
         write_token_file,
         folder.tokens_path,
@@ -57,6 +66,7 @@ def prepare_corpus(
         vocab_size or tokenizer.vocab_size,
         progress,
         form,
+        conversation_length and conversation_length + 1,
     )
     tokens_checksum = folder.group.on_rank_zero(partial(_ensure_token_file, folder, write))
     # Only rank 0 knows if a stored run reads its source as an earlier release did.
@@ -80,6 +90,20 @@ def prepare_corpus(
     return Corpus(training, calibration.spread(calibration_tokens), validation.spread(validation_tokens))
 
 
+def text_identity(source: TextSource, out: Path) -> str:
+    """The text's fingerprint, or the recorded one if an earlier release read the same files in another way."""
+    folder = RunFolder(out.expanduser())
+    recorded = folder.record.get("identity", {}).get("text")
+    fingerprint = source.fingerprint(recorded)
+    if fingerprint == recorded or defaults_version(out) >= READING_VERSION or folder.record.get("data") != source.name:
+        return fingerprint
+    witness = folder.path / RUN if "result" in folder.record else folder.tokens_path
+    if not witness.exists() or not source.is_older_than(witness):
+        return fingerprint
+    logger.warning("an earlier release read %s in another way, and this run keeps that reading", source.name)
+    return str(recorded)
+
+
 def _ensure_token_file(folder: RunFolder, write: Callable[[], None]) -> str | None:
     """Write the token file, unless an intact one is there already, and return its checksum."""
     recorded_checksum = folder.record.get("tokens_checksum")
@@ -87,7 +111,8 @@ def _ensure_token_file(folder: RunFolder, write: Callable[[], None]) -> str | No
         return recorded_checksum
     write()
     new_checksum = checksum(folder.tokens_path)
-    if recorded_checksum not in (None, new_checksum):
+    # A finished run needs only held-out text, and a chat template may have written another day's date.
+    if recorded_checksum not in (None, new_checksum) and "result" not in folder.record:
         raise TarryError(
             f"the text gives different token ids than when the run in {folder.path} began; choose another folder"
         )

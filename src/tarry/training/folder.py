@@ -58,11 +58,6 @@ class RunFolder:
         self._tensorboard: TensorBoardLogger | None = None
 
     @staticmethod
-    def recorded_text_identity(path: Path) -> Any:
-        """Returns the fingerprint of the text that the folder's run trains on, or None if the folder has no run."""
-        return RunFolder(path.expanduser()).record.get("identity", {}).get("text")
-
-    @staticmethod
     @contextmanager
     def reserve(
         path: Path, group: ProcessGroup = SINGLE_PROCESS, model: str | Path | None = None, data: Paths = ()

@@ -15,8 +15,9 @@ from tarry.checkpoint.model import AnyConfig, AnyModel, Model, PlainModel, as_de
 from tarry.checkpoint.networks import canonical_name
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.conversation.template import stopping_at_end_of_turn
 from tarry.data.rows import Batch
-from tarry.data.sources import Paths
+from tarry.data.sources import Paths, TextSource
 from tarry.data.tasks import find_task
 from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError
@@ -123,7 +124,7 @@ def train(
         check_data(config, source, pretrained)
         identity = {
             "method": config.method,
-            "text": group.on_rank_zero(lambda: source_identity(source, RunFolder.recorded_text_identity(out))),
+            "text": group.on_rank_zero(lambda: source_identity(source, out)),
             "start_from": base.fingerprint() if base else None,
             "train": train_settings.identity("method", "size"),
             "data": data_settings.model_dump(exclude={"encoding"}),
@@ -141,9 +142,13 @@ def train(
                 model = _new_model(config, Tokenizer(tokenizer_files), source, train_settings.seed)
                 if donor is not None:
                     copy_and_freeze(as_decoder(model, "frozen_embeddings"), donor)
-            tokenizer = model.require_tokenizer()
+            if isinstance(source, TextSource) and source.has_conversations:
+                model.tokenizer = stopping_at_end_of_turn(model.require_tokenizer())
+            tokenizer, longest = model.require_tokenizer(), sequence_length(config, train_settings)
             sizes = length, train_settings.validation_tokens
-            training_data = training_data_for(folder, source, tokenizer, data_settings, *sizes, progress, model.config)
+            training_data = training_data_for(
+                folder, source, tokenizer, data_settings, *sizes, progress, model.config, longest
+            )
             if start_from is not None and train_settings.lora and isinstance(model, Model):
                 trainer, adapters = train_adapters(model.to(device), train_settings, training_data, folder, progress)
                 save = partial(save_adapters, folder.path, model, adapters, adapted, train_settings.lora_alpha)

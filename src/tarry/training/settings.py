@@ -20,6 +20,7 @@ MAY_CHANGE_ON_RESUME = {
     "validate_every",
     "checkpoint_every",
 }
+FINE_TUNING_LENGTH = 512  # the default length of a window of text, for a pretrained model
 
 
 class DataSettings(ReadingSettings):
@@ -39,7 +40,7 @@ class StepSettings(Settings):
     batch_size: PositiveInt = Field(default=8, le=limits.EXAMPLES)
     """Sequences per step, over all processes."""
     sequence_length: int | None = Field(default=None, ge=2)
-    """Tokens per sequence; by default the model's context, and at most 512 for a pretrained model."""
+    """Tokens per sequence; by default the model's context, but 512 for text on a pretrained model."""
     accumulation: PositiveInt = 1
     """Gradient accumulation: the number of micro-batches that a batch is split into, to save memory."""
     optimizer: Literal["muon", "adamw"] | None = None
@@ -92,6 +93,11 @@ class StepSettings(Settings):
     def identity(self, *excluded: str) -> dict[str, Any]:
         """Returns the settings that decide what a run learns, and so must stay the same when it resumes."""
         return self.model_dump(exclude={*MAY_CHANGE_ON_RESUME, "start_from", *excluded})
+
+    def passes_for(self, longest_row: int, has_unequal_rows: bool) -> int:
+        """The number of micro-batches. With no length set, long conversations take no more memory than text does."""
+        follows_data = has_unequal_rows and self.sequence_length is None
+        return self.accumulation * (-(-longest_row // FINE_TUNING_LENGTH) if follows_data else 1)
 
     def row_length(self, context: int, default: int) -> int:
         """Returns the sequence length to use for a model with this context."""

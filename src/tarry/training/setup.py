@@ -23,14 +23,13 @@ from tarry.model.config import ModelConfig
 from tarry.model.core.shape import size_preset
 from tarry.model.plain.network import Inputs, Network, PlainConfig
 from tarry.settings import Settings, last_value, split_into_sections
-from tarry.training.corpus import prepare_corpus
+from tarry.training.corpus import prepare_corpus, text_identity
 from tarry.training.data import TrainingData, count_targets, plain_loss
 from tarry.training.folder import RunFolder
 from tarry.training.frozen_embeddings import settings_of_donor
-from tarry.training.settings import DataSettings, TrainSettings
+from tarry.training.settings import FINE_TUNING_LENGTH, DataSettings, TrainSettings
 
 DEFAULT_METHOD = "sdt"
-FINE_TUNING_LENGTH = 512  # the default sequence length for a pretrained model
 TRAINED_VOCAB_SIZE = 4096  # the default for a tokenizer that is trained on the data
 WORD_VOCAB_SIZE, FEWEST_WORDS = 10_000, 4  # as in the Penn Treebank's language-model data; and one real word
 BYTE_VOCAB_SIZE = 257  # every byte, and the end-of-text token
@@ -119,11 +118,11 @@ def open_source(data: Paths, train_settings: TrainSettings, data_settings: DataS
     return task
 
 
-def source_identity(source: Source, recorded_identity: object = None) -> Any:
-    """Returns a task's settings or a text's fingerprint. A resumed run passes the identity that it recorded."""
+def source_identity(source: Source, out: Path | None = None) -> Any:
+    """Returns a task's settings or a text's fingerprint. `out` is the folder of a run that may resume."""
     if isinstance(source, Task):
         return {source.name: source.model_dump(exclude={"examples"})}
-    return source.fingerprint(recorded_identity)
+    return source.fingerprint() if out is None else text_identity(source, out)
 
 
 def from_scratch_config(
@@ -214,6 +213,7 @@ def training_data_for(
     held_out_tokens: int,
     progress: bool,
     config: AnyConfig,
+    conversation_length: int | None = None,
 ) -> TrainingData:
     form = row_form(config, source)
     if isinstance(source, Task):
@@ -231,6 +231,7 @@ def training_data_for(
             progress=progress,
             vocab_size=config.shape.vocab_size,
             form=form,
+            conversation_length=conversation_length,
         )
         data = TrainingData.from_corpus(corpus)
     return data if isinstance(config, ModelConfig) else replace(data, objective=plain_loss, loss_terms=count_targets)

@@ -215,7 +215,7 @@ def accumulate_gradients(
         local_measures.extend(output.trace.measures)
         return loss * loss_share + output.auxiliary_loss * share
 
-    micro_batches = parallelism.micro_batches(rows, settings.accumulation)
+    micro_batches = parallelism.micro_batches(rows, settings.passes_for(rows.shape[1], has_unequal_rows=rows.ndim > 2))
     for micro_batch in micro_batches:
         parallelism.forward_backward(partial(weighted_loss, micro_batch), is_last=micro_batch is micro_batches[-1])
 
