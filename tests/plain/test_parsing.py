@@ -72,6 +72,48 @@ def test_treebanks_are_read_without_punctuation_or_empty_elements(save, tmp_path
 
 
 @pytest.mark.parametrize(
+    ("noun", "verb", "mark"),
+    [("NN", "VBZ", ","), ("N", "V", "Punc"), ("NC", "V", "PONCT"), ("Nc", "Vm", "Fc"), ("_",) * 3],
+)
+def test_punctuation_is_left_out_under_any_tag_set(noun, verb, mark, tmp_path):
+    tokens = [
+        ("«", mark, 3),
+        ("Zoë", noun, 3),
+        ("lit", verb, 0),
+        ("-LRB-", mark, 3),
+        ("Proust", noun, 4),
+        ("…", mark, 3),
+    ]
+    leaves = [f"({tag} {word})" for word, tag, _ in tokens]
+    tree = "(S {} {} (VP {} {} {}) {})".format(*leaves)
+    assert sentences_of(tmp_path / "a.mrg", tree) == [Sentence(["Zoë", "lit", "Proust"], {(0, 3), (1, 3)})]
+    rows = "".join(f"{n}\t{word}\t_\t{tag}\t_\t_\t{head}\n" for n, (word, tag, head) in enumerate(tokens, 1))
+    assert sentences_of(tmp_path / "a.conll", rows) == [Sentence(["Zoë", "lit", "Proust"], heads=[1, ROOT, 1])]
+
+
+def test_a_penn_tag_outranks_a_tokens_spelling(tmp_path):
+    assert sentences_of(tmp_path / "a.mrg", "(NP (NNS cats) (POS ') (SYM /) (NFP o_o))")[0].words == ["cats", "'", "/"]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("a.conllx", "", "{id} {word} _ _ {tag} _ {head} dep _ _"),
+        ("a.conllu", "", "{id} {word} _ {tag} _ _ {head} dep _ _ pay.01 A0"),
+        ("a.conllup", "# global.columns = ID HEAD XPOS FORM MY:NOTE\n", "{id} {head} {tag} {word} *"),
+        ("a.conllu", "#global.columns=ID FORM UPOS HEAD\n\n", "{id} {word} {tag} {head}"),
+        ("a.conll09", "", "{id} {word} _ _ {tag} NN _ _ {head} 0 dep dep _ _"),
+        ("a.conll", "", "{id} {word} _ _ _ {tag} num=sg num=sg {head} _ dep _ Y pay.01 A0"),
+    ],
+)
+def test_dependencies_are_read_in_any_layout_of_columns(name, header, row, tmp_path):
+    tokens = enumerate([("We", "PRP", 2), ("pay", "VBP", 0), ("US$", "$", 2), ("5", "CD", 3)], 1)
+    rows = "".join(row.format(id=n, word=word, tag=tag, head=head) + "\n" for n, (word, tag, head) in tokens)
+    text = header + 2 * (rows.replace(" ", "\t") + "\n")
+    assert sentences_of(tmp_path / name, text) == 2 * [Sentence(["We", "pay", "5"], heads=[1, ROOT, 1])]
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.mrg", "(S (X a))\n(S (X a)\n(S (X b))\n", "line 2: a bracket is never closed"),
@@ -84,6 +126,7 @@ def test_treebanks_are_read_without_punctuation_or_empty_elements(save, tmp_path
         ("a.conllu", ROW.format(1, 0) + ROW.format(1, 0), "a blank line is missing"),
         ("a.conllu", ROW.format(1, 0) + "\n" + ROW.format(1, 7), "line 3: it has no word 7"),
         ("a.conllu", ROW.format(1, "x"), "line 1: Failed parsing field 'head'"),
+        ("a.conllup", "# global.columns = FORM HEAD\nword\t0\n", "does not name both ID and FORM"),
         ("a.conllu", "1\tword\t_\n", "too few columns"),
         ("a.conllu", ROW.format(1, 2) + ROW.format(2, 2).replace("X", "PUNCT"), "cycle"),
     ],

@@ -1,8 +1,9 @@
-"""Reading treebanks: bracketed trees, as in the Penn Treebank, and dependencies in CoNLL-U.
+"""Reading treebanks: bracketed trees, as in the Penn Treebank, and dependencies in the CoNLL formats.
 
 Punctuation and empty elements are left out, as in the papers on unsupervised parsing.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby, islice
 from typing import Any, NamedTuple
@@ -13,9 +14,18 @@ from tarry.data.words import is_punctuation
 from tarry.errors import TarryError, first_line
 from tarry.structure.trees import ROOT, Spans
 
-BRACKETED, CONLL = (".mrg", ".ptb", ".penn", ".trees"), (".conllu", ".conll")
-NOT_WORDS = {"-NONE-", ".", ",", ":", "``", "''", "-LRB-", "-RRB-", "$", "#", "HYPH", "NFP", "PU", "PUNCT"}  # tags
-UNTAGGED = (None, "X", "_")
+BRACKETED = (".mrg", ".ptb", ".penn", ".trees")
+CONLL = (".conllu", ".conllup", ".conll", ".conllx", ".conll09")
+CONLL_U = ("id", "form", "lemma", "upos", "xpos", "feats", "head")  # These also start a line of CoNLL-X.
+CONLL_2009 = ("id", "form", "lemma", "plemma", "upos", "xpos", "feat", "pfeat", "head")  # with POS and PPOS as the tags
+NAMED_COLUMNS = re.compile(r"^#\s*global\.columns\s*=(.*)", re.MULTILINE)  # in CoNLL-U Plus
+# The tags of the Penn Treebank and of Universal Dependencies say whether a token is a word, whatever its spelling.
+NOT_WORDS = re.compile(r"-NONE-|[.,:$#]|``|''|-[LR]RB-|HYPH|NFP|PU|(?i:.*p[uo]nc.*)")
+WORDS = re.compile(
+    r"CC|CD|DT|EX|FW|IN|JJ[RS]?|LS|MD|NNP?S?|PDT|POS|PRP\$?|RB[RS]?|RP|SYM|TO|UH|VB[DGNPZ]?|WDT|WP\$?|WRB|ADD|AFX|GW|XX"
+    r"|ADJ|ADP|ADV|AUX|C?CONJ|DET|INTJ|NOUN|NUM|PART|PRON|PROPN|SCONJ|VERB"
+)
+ESCAPED_BRACKET = re.compile(r"[-*][LR][RSC]B[-*]")
 HEADER_STARTS = ("*x*", "#", ";;")  # of lines between trees
 
 
@@ -45,10 +55,12 @@ class Treebank:
         return (repr((words, sorted(spans or ()), heads)) for words, spans, heads in self.sentences())
 
     def sentences(self) -> Iterator[Sentence]:
-        texts, read = (self._trees(), _constituents) if self.is_bracketed else (self._paragraphs(), _dependencies)
-        for line, text in texts:
+        columns: list[str] = []
+        for line, text in self._trees() if self.is_bracketed else self._paragraphs():
+            if named := NAMED_COLUMNS.search(text):
+                columns = named[1].lower().split()
             try:
-                sentence = read(text)
+                sentence = _constituents(text) if self.is_bracketed else _dependencies(text, columns or _columns(text))
                 if len(sentence.words) > limits.SENTENCE_TOKENS:
                     raise ValueError(f"it has {len(sentence.words)} words, and the limit is {limits.SENTENCE_TOKENS}")
             except ValueError as error:
@@ -91,7 +103,9 @@ class Treebank:
 
 
 def _is_word(word: str, tag: str | None) -> bool:
-    return not is_punctuation(word) if tag in UNTAGGED else tag not in NOT_WORDS
+    if NOT_WORDS.fullmatch(tag or ""):
+        return False
+    return bool(WORDS.fullmatch(tag or "")) or not (is_punctuation(word) or ESCAPED_BRACKET.fullmatch(word))
 
 
 def _constituents(text: str) -> Sentence:
@@ -112,21 +126,30 @@ def _constituents(text: str) -> Sentence:
     return Sentence(words, spans)
 
 
-def _dependencies(text: str) -> Sentence:
+def _columns(text: str) -> Sequence[str]:
+    """CoNLL-2009 has more than ten columns, and features in the seventh, where CoNLL-U has the head."""
+    first = next((re.split(r"\t| {2,}", line.strip()) for line in text.split("\n") if re.match(r"\s*1\s", line)), [])
+    return CONLL_2009 if len(first) > 10 and not first[6].isdecimal() else CONLL_U
+
+
+def _dependencies(text: str, columns: Sequence[str]) -> Sentence:
     """A multiword token's words are read, and not the token itself. Empty nodes are left out."""
     import conllu
 
+    if "id" not in columns or "form" not in columns:
+        raise ValueError("global.columns does not name both ID and FORM")
     try:
-        tokens = [x for x in conllu.parse_token_and_metadata(text) if not isinstance(x["id"], tuple)]
+        tokens = [x for x in conllu.parse_token_and_metadata(text, columns) if not isinstance(x["id"], tuple)]
     except conllu.exceptions.ParseException as error:
         raise ValueError(str(error)) from None
     if [token["id"] for token in tokens] != list(range(1, len(tokens) + 1)):
         raise ValueError("its words are not numbered 1, 2, 3 and so on, or a blank line is missing")
-    if short := [token["id"] for token in tokens if "head" not in token]:
+    if short := [token["id"] for token in tokens if len(token) < len(set(columns))]:
         raise ValueError(f"word {short[0]} has too few columns, which tabs must separate")
-    is_kept = [_is_word(token["form"], token["upos"]) for token in tokens]
+    tags = [token.get("xpos") if token.get("upos", "_") == "_" else token["upos"] for token in tokens]
+    is_kept = [_is_word(token["form"], tag) for token, tag in zip(tokens, tags, strict=True)]
     words = [token["form"] for token, kept in zip(tokens, is_kept, strict=True) if kept]
-    heads = [token["head"] for token in tokens]
+    heads = [token.get("head") for token in tokens]
     if None in heads:
         return Sentence(words)
     if wrong := [head for head in heads if not 0 <= head <= len(tokens)]:
