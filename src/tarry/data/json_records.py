@@ -48,7 +48,10 @@ class JsonReader(RecordReader):
                 try:
                     value = self._decoder.decode(line)
                 except (ValueError, RecursionError) as error:
-                    raise self._invalid(number, error, "write one whole object on each line") from None
+                    remedy = "write one whole object on each line"
+                    if line.lstrip().startswith(("```", "//", "/*", "#")):
+                        remedy = "remove comments and Markdown fences"
+                    raise self._invalid(number, error, remedy) from None
                 yield number, self._checked(number, value)
 
     def _values(self) -> Iterator[tuple[int, Any]]:

@@ -23,7 +23,7 @@ from tarry.data.conversations import Conversation
 from tarry.data.json_records import JsonReader
 from tarry.data.locating import files_in_folder, files_matching, is_pattern, saved_dataset_files
 from tarry.data.reading import DEFAULT_FIELD, ReadingSettings
-from tarry.data.records import RecordReader
+from tarry.data.records import ANY_PROMPT, RecordReader
 from tarry.data.tables import TableReader
 from tarry.data.text_file import BLOCK, NotTextError, TextFile
 from tarry.data.treebank import BRACKETED, CONLL, Treebank
@@ -200,7 +200,8 @@ class _Opener(NamedTuple):
         file = TextFile(_saved_input(sys.stdin), self.settings.encoding, self.needed, "standard input")
         if STARTS_AS_JSON.match(next(file.blocks(), "")):
             return JsonReader(file, self.fields, may_guess=True)
-        return file if self.fields == (DEFAULT_FIELD,) else TableReader(file, self.fields, may_guess=True, is_tsv=False)
+        is_plain = self.fields in ((DEFAULT_FIELD,), (ANY_PROMPT,))
+        return file if is_plain else TableReader(file, self.fields, may_guess=True, is_tsv=False)
 
     def files(self, path: Path) -> list[Entry]:
         """Opens the files of a folder or a pattern, and skips those that hold no text."""

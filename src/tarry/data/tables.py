@@ -13,7 +13,15 @@ from typing import NamedTuple
 from tarry import limits
 from tarry.data.conversations import PROMPT_FIELDS, Record, conversation_fields
 from tarry.data.reading import DEFAULT_FIELD
-from tarry.data.records import CONVERSATION_FIELD, SAMPLE_RECORDS, Fields, RecordReader, common_names, matching_names
+from tarry.data.records import (
+    ANY_PROMPT,
+    CONVERSATION_FIELD,
+    SAMPLE_RECORDS,
+    Fields,
+    RecordReader,
+    common_names,
+    matching_names,
+)
 from tarry.data.text_file import NotTextError, TextFile
 from tarry.errors import TarryError
 
@@ -22,6 +30,7 @@ logger = logging.getLogger(__name__)
 MAX_TITLE_LINES = 20
 NO_DELIMITER = "\udfff"  # No text has this character. It serves tables of one column, where a comma is text.
 DELIMITERS = NO_DELIMITER + ",;\t|"
+FENCE = "```"  # around a table that was copied from Markdown
 NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d\s*")
 ESCAPED_QUOTE = re.compile(r'(?:^|\t)"[^"\t]*""')
 
@@ -57,7 +66,9 @@ class TableReader(RecordReader):
         if not (candidates := _header_candidates(first_lines, fields[0])):
             raise NotTextError(f"there is no text in {file.name}; give a file that has some")
         self._header = next((row for row in candidates if row.text_columns), max(candidates, key=lambda row: row.width))
-        if any(line.strip() for line in first_lines[: self._header.line - 1]):
+        titles = first_lines[: self._header.line - 1]
+        self._is_fenced = any(line.startswith(FENCE) for line in titles)
+        if any(line.strip() for line in titles):
             logger.warning("%s has its header at line %d; the lines above are skipped", file.name, self._header.line)
         delimiter = self._header.delimiter
         if (delimiter == "\t" or (delimiter == NO_DELIMITER and is_tsv)) and self._is_unquoted():
@@ -84,14 +95,14 @@ class TableReader(RecordReader):
         if len(header.text_columns) > 1:
             remedy = "set text_field to one of them, and make its name unique"
             raise NotTextError(f"{location}: the columns {header.text_columns} could each be the text; {remedy}")
-        if self.fields == (DEFAULT_FIELD,) and len(header.cells) == 1 and _prompt_names(header.cells):
-            self.fields = (header.cells[0],)
+        if not any(self._rows()):
+            raise NotTextError(f"{self.source} has no rows: there is no text below the header; give a file with some")
+        is_default = self.fields == (DEFAULT_FIELD,)
+        if is_default and header.width == 1 and (names := _prompt_names(header.cells)):
+            self.fields = (names[0],)
         elif header.text_columns:
-            may_converse = conversation_fields(dict.fromkeys(header.cells, "[]"))  # Only the cells can tell.
-            if may_converse and not any(self._rows()):
-                raise NotTextError(f"there is no text below the header of {self.source}; give a file that has some")
-            self.choose_fields(None if may_converse else [dict.fromkeys(header.cells, "")])
-        elif self.may_guess and self.fields == (DEFAULT_FIELD,) and not header.has_number:
+            self.choose_fields()
+        elif self.may_guess and is_default and not header.has_number:
             # Without a known name, only a column of numbers shows that the row above it is a header.
             rows = [row for _, row in islice(self._rows(), SAMPLE_RECORDS)]
             has_numbers = any(all(map(NUMBER.fullmatch, column)) for column in zip(*rows, strict=False))
@@ -113,7 +124,7 @@ class TableReader(RecordReader):
         )
         try:
             for row in reader:
-                if any(cell.strip() for cell in row):
+                if any(cell.strip() for cell in row) and not (self._is_fenced and row == [FENCE]):
                     yield line + 1, row
                 line = header.last_line + reader.line_num
         except csv.Error as error:
@@ -156,19 +167,26 @@ def _header_candidates(lines: Sequence[str], field: str) -> list[Row]:
         is_above_numbers = not row.has_number and index + 1 < len(rows) and rows[index + 1].has_number
         if is_wider or (follows_blank_line and row.is_single_words) or (is_above_numbers and index < 3):
             candidates.append(row)
-    return candidates
+    # In a table of one column, only its name tells the header from a title. Data may have that name too, but often.
+    named = [row for row in rows if row.text_columns and row.width == 1]
+    return candidates + named if len(named) == 1 else candidates
 
 
 def _split_row(lines: Sequence[str], start: int, delimiter: str, field: str) -> Row:
     reader = csv.reader(lines[start:], delimiter=delimiter)
     cells = [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in next(reader, [])]  # csv keeps quotes after a space
-    text_columns = matching_names(cells, field)
-    if not text_columns and field in (DEFAULT_FIELD, CONVERSATION_FIELD):
-        text_columns = common_names(cells) if field == DEFAULT_FIELD else []
-        text_columns = text_columns or list(conversation_fields(dict.fromkeys(cells, "[]"))[:1])
-        if field == DEFAULT_FIELD and len(cells) == 1:
-            text_columns = text_columns or _prompt_names(cells)
-    return Row(start + 1, start + reader.line_num, delimiter, cells, text_columns)
+    return Row(start + 1, start + reader.line_num, delimiter, cells, _text_columns(cells, field))
+
+
+def _text_columns(cells: Sequence[str], field: str) -> list[str]:
+    if field == ANY_PROMPT:
+        return _prompt_names(cells)[:1] or _text_columns(cells, DEFAULT_FIELD)
+    if (names := matching_names(cells, field)) or field not in (DEFAULT_FIELD, CONVERSATION_FIELD):
+        return names
+    conversation = list(conversation_fields(dict.fromkeys(cells, "[]"))[:1])
+    if field == CONVERSATION_FIELD:
+        return conversation
+    return common_names(cells) or conversation or (_prompt_names(cells) if len(cells) == 1 else [])
 
 
 def _prompt_names(cells: Sequence[str]) -> list[str]:
