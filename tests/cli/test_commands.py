@@ -144,7 +144,7 @@ def test_the_shell_completes_commands_and_options():
     assert completions("tarry train --ten") == ["--tensorboard"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (path := tmp_path / "ré glages.toml").write_text(
         '\n# é\n[data]\n\ntext_field = "résumé"\n', encoding, newline="\r\n"

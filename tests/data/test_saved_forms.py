@@ -65,6 +65,7 @@ def test_json_in_any_layout(tmp_path, content, block, monkeypatch):
         ('[\n{"text": "a"},\n{"text": "b"}', "line 3: .*does not end"),
         ('[\n{"text": "a"},\n{"text": "b', "line 3: .*Unterminated"),
         ('[\n{"text": "a"},\n\n{"title": "b"}]', "line 4: no field 'text'"),
+        ('```json\n[{"text": "a"}]\n```', "line 1: .*remove comments and Markdown fences"),
         ('[\n{"text": "a"},\n7]', "line 3: not a JSON object"),
         ('[\n{"text": "a", "text": "b"}]', "line 2: .*twice"),
         pytest.param("[" * 500_000, "line 1: .*nests", id="deeper than any Python recurses"),
@@ -131,17 +132,6 @@ def test_two_fields_in_a_script_without_spaces_are_not_taken_for_one(tmp_path):
     path = write_records(tmp_path / "a.jsonl", [{"甲": "今天天气如何", "乙": "今天天气很好我们一起去公园散步吧"}])
     with pytest.raises(tarry.TarryError, match="once for each of several"):
         read(path)
-
-
-def test_the_notice_of_a_guess_names_the_setting_that_reads_other_encodings(tmp_path, caplog):
-    text = "Dobrý den, paní učitelko, jak se máte? Děkuji, dobře."
-    (tmp_path / "a.txt").write_bytes(text.encode("cp1250"))
-    assert read(tmp_path / "a.txt", encoding="Windows-1250") == [text]
-    assert not caplog.text
-    assert read(tmp_path / "a.txt") != [text]
-    assert "set encoding" in caplog.text
-    with pytest.raises(tarry.TarryError, match="no such text encoding"):
-        read(tmp_path / "a.txt", encoding="rot13")
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])

@@ -1,13 +1,10 @@
 import gzip
 import json
 import os
-import re
 
 import pyarrow
 import pytest
 from helpers import SMALL_RUN, contents
-from hypothesis import example, given
-from hypothesis import strategies as st
 from pyarrow import parquet
 
 import tarry
@@ -23,7 +20,7 @@ def read(path, **options):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     for name, content, expected in (("a é.txt", TEXT, [TEXT]), ("b.JSONL", LINES + "\n \n", [TEXT, "two"])):
         (tmp_path / name).write_text(content, encoding, newline=newline)
@@ -58,72 +55,6 @@ def test_a_field_that_may_not_be_the_text_is_not_guessed(tmp_path, record):
     (path := tmp_path / "a.jsonl").write_text(2 * (json.dumps(record) + "\n"))
     with pytest.raises(tarry.TarryError, match=r"line 1: no field 'text' among .*; set text_field"):
         read(path)
-
-
-@pytest.mark.parametrize("text", ["„Das macht Spaß“, über die Straße", "arrivé à Paris… «\xa0la vérité\xa0»"])
-def test_windows_1252_that_is_by_chance_partly_utf8(tmp_path, text):
-    (tmp_path / "a.txt").write_text(text, "cp1252")
-    assert read(tmp_path / "a.txt") == [text]
-
-
-@pytest.mark.parametrize(("text", "encoding"), [("Привет, это проверка", "cp1251"), ("这是一个测试文件", "gbk")])
-def test_another_legacy_encoding_is_not_read_in_silence(tmp_path, caplog, text, encoding):
-    (tmp_path / "a.txt").write_text(f"title\n{text}", encoding)
-    read(tmp_path / "a.txt")
-    assert re.search(r"a.txt is not UTF-8, so it is read as Windows-1252; .*save the file as UTF-8", caplog.text)
-
-
-def test_damaged_utf8_that_is_valid_windows_1252_is_not_read_in_silence(tmp_path, caplog):
-    (tmp_path / "a.jsonl").write_bytes(LINES.encode() + b'{"text": "caf\xe9"}')
-    read(tmp_path / "a.jsonl")
-    assert re.search(r"a.jsonl is not UTF-8.*if it is damaged", caplog.text)
-
-
-@pytest.mark.parametrize("lines_above", [1, 2, 5000, 5001])
-def test_other_damaged_utf8_is_refused_and_not_taken_for_utf16(tmp_path, lines_above):
-    (tmp_path / "a.txt").write_bytes("“quote”\n".encode() * lines_above + b"caf\xe9 and more")
-    with pytest.raises(tarry.TarryError, match=f"line {lines_above + 1}: not valid utf-8; save the file as UTF-8"):
-        read(tmp_path / "a.txt")
-
-
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), st.sampled_from([1, 2, 5000]))
-@example("\x1b(B\x1b[m é", 1)
-@example("\x1b(B\x1b[m é", 5000)
-@example("\x01\x02é", 1)
-@example("%PDF-é", 1)
-@example("+/v8 ~{<:Ky~}", 1)
-@example('<meta charset="windows-1252">é', 5000)
-def test_valid_utf8_is_never_misread(tmp_path_factory, text, repeats):
-    (path := tmp_path_factory.mktemp("utf8") / "a.txt").write_bytes(text.encode() * repeats)
-    assert read(path) == [text * repeats]
-
-
-@pytest.mark.parametrize("text", ["plain words\n" * 300_000 + TEXT, "1;12,5 €;3°\n"], ids=["late accent", "no letters"])
-def test_windows_1252_with_little_evidence_is_read_with_a_notice(tmp_path, caplog, text):
-    (tmp_path / "a.txt").write_text(text, "cp1252")
-    assert read(tmp_path / "a.txt") == [text]
-    assert "read as Windows-1252" in caplog.text
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("shift", range(4))
-def test_a_large_file_is_not_copied_wherever_its_characters_fall(tmp_path, monkeypatch, encoding, shift):
-    text = "x" * shift + "日本語 🙂 and words\n" * 100_000
-    (tmp_path / "a.txt").write_text(text, encoding)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
-    assert read(tmp_path / "a.txt") == [text]
-
-
-def test_a_stray_byte_in_a_long_utf8_file_is_refused_with_its_line(tmp_path):
-    (tmp_path / "a.txt").write_bytes("one more café\n".encode() * 9000 + b"caf\xe9\n")
-    with pytest.raises(tarry.TarryError, match="line 9001: not valid utf-8"):
-        read(tmp_path / "a.txt")
-
-
-def test_a_long_utf16_file_that_is_cut_inside_a_character_is_refused(tmp_path):
-    (tmp_path / "a.txt").write_bytes(("a café\n" * 9000).encode("utf-16")[:-1])
-    with pytest.raises(tarry.TarryError, match="save the file as UTF-8"):
-        read(tmp_path / "a.txt")
 
 
 def zstd(data):

@@ -15,7 +15,7 @@ LONG_KEY = re.compile(rf"^[^.=#\n]*+(?:\.[^.=#\n\],]++){{{limits.NESTING},}}+[=\
 
 def read_text(path: Path) -> str:
     """A block of a file is longer than the limit, so one is enough."""
-    text = next(TextFile(path, needed=limits.SETTINGS_BYTES).blocks(), "")
+    text = next(TextFile(path, "utf-8", needed=limits.SETTINGS_BYTES).blocks(), "")
     if len(text) > limits.SETTINGS_BYTES:
         raise _too_large(path)
     return text

@@ -20,7 +20,7 @@ class ReadingSettings(Settings):
     text_field: str | tuple[str, ...] = DEFAULT_FIELD
     """The field or column that holds the text or the messages. Several are joined by line breaks."""
     encoding: str | None = None
-    """The encoding of the files, such as cp1250; by default UTF-8, or what a byte-order mark says."""
+    """The encoding, such as cp1252, of the files that are not UTF-8 and have no byte-order mark."""
     chat_template: str | None = None
     """A template for conversations, in place of the model's: plain, a .jinja file, or a model that has one."""
     scored_turns: Literal["assistant", "all"] = "assistant"
@@ -62,5 +62,5 @@ class ReadingSettings(Settings):
             return with_template(tokenizer, PLAIN_TEMPLATE)
         path = Path(self.chat_template).expanduser()
         if path.is_file() or path.suffix == ".jinja":
-            return with_template(tokenizer, "".join(TextFile(path).blocks()))
+            return with_template(tokenizer, "".join(TextFile(path, self.encoding).blocks()))
         return with_template(tokenizer, template_source(Tokenizer.load(self.chat_template)))

@@ -1,34 +1,35 @@
-"""Reading a file as text, whatever its compression, encoding and line ends."""
+"""Reading a file as text, whatever its compression and line ends.
+
+Bytes do not say which legacy encoding they are in, and a detector often takes French for Czech. So its guesses are
+offered to the user, and never acted on.
+"""
 
 import bz2
-import codecs
 import gzip
 import io
-import logging
 import lzma
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice, takewhile
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import bytesense
+import charset_normalizer
+from charset_normalizer.utils import identify_sig_or_bom
 
 from tarry import limits
 from tarry.errors import TarryError, first_line
 
-logger = logging.getLogger(__name__)
-
 BLOCK = 1 << 20
-SAMPLE_BLOCK = 1 << 12
 SHORT_LINE = 32  # bytes
-ENCODINGS = ["utf_8", "cp1252", "utf_8_sig", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]  # in order of preference
-MAY_BE_GARBLED = "if it is damaged or in another encoding, its text is garbled: set encoding, or save the file as UTF-8"
+# Windows, Excel and DOS save in these. Of those that fit a file equally well, the earlier is suggested first.
+LEGACY_ENCODINGS = [f"cp{page}" for page in (1252, 1250, 1251, *range(1253, 1258), 874, 932, 949, 950, 850)]
+LEGACY_ENCODINGS += ["gb18030", "euc_jp", "mac_roman"]
 DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
 ZSTD_MAGIC = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd writes the second
-UTF8_CONTINUATIONS = range(0x80, 0xC0)
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as errors="surrogateescape" gives it
 
 
@@ -40,14 +41,22 @@ class TextFile:
     """Every line end is read as "\\n"."""
 
     def __init__(self, path: Path, encoding: str | None = None, needed: int | None = None, name: str = "") -> None:
-        """It checks the whole file now, so that reading cannot fail half-way, or only the bytes that are `needed`."""
-        self.path, self.name = path, name or str(path)
-        self._needed, self._guess = needed, ""
-        self._encoding = encoding or self._detect_encoding()
-        for _ in islice(self.blocks(), self._count_needed(BLOCK)):
-            pass
-        if self._guess:
-            logger.warning("%s is not UTF-8, so it is read as %s; %s", self.name, self._guess, MAY_BE_GARBLED)
+        """It checks the whole file now, so that reading cannot fail half-way, or only the bytes that are `needed`.
+
+        One `encoding` serves all of a command's files, so it does not apply to those that are plainly Unicode.
+        """
+        self.path, self.name, self._needed = path, name or str(path), needed
+        with self._open() as (_, stream):
+            marked, mark = identify_sig_or_bom(stream.read(4))
+        if mark.isascii():  # UTF-7's mark is also ordinary text.
+            marked = None
+        self._encoding, self._is_declared = marked or "utf-8", bool(marked or encoding)
+        if encoding and not marked:
+            with suppress(TarryError):
+                if self._count_blocks_beyond_ascii():
+                    return
+            self._encoding = encoding
+        self._count_blocks_beyond_ascii()
 
     @property
     def checked_lines(self) -> int | None:
@@ -56,8 +65,9 @@ class TextFile:
 
     def blocks(self) -> Iterator[str]:
         with self._open() as (file, stream), io.TextIOWrapper(stream, self._encoding, "surrogateescape") as text:
-            line = 1
-            for index, block in enumerate(self._read(file, text, BLOCK)):
+            line, total = 1, 0
+            for index, block in enumerate(iter(lambda: text.read(BLOCK), "")):
+                check_unpacked_size(self.path, file.tell(), total := total + len(block))
                 yield self._checked(block if index else block.removeprefix("\ufeff"), line)
                 line += block.count("\n")
 
@@ -74,41 +84,23 @@ class TextFile:
     def _count_needed(self, size: int) -> int | None:
         return None if self._needed is None else 1 + self._needed // size
 
-    def _detect_encoding(self) -> str:
-        detected = bytesense.detect_stream(self._sample(), cp_isolation=ENCODINGS, encoding_hint="utf_8")
-        # Almost any bytes are valid UTF-16, so a weak guess at it is ignored. What is not recognised must be UTF-8.
-        encoding = str(detected.encoding) if detected.encoding == "cp1252" or detected.confidence >= 0.8 else "utf_8"
-        if encoding != "utf_8" and not detected.bom_detected:
-            self._guess = "Windows-1252" if encoding == "cp1252" else "UTF-16"
-        return encoding
+    def _count_blocks_beyond_ascii(self) -> int:
+        return sum(not block.isascii() for block in islice(self.blocks(), self._count_needed(BLOCK)))
 
     def _checked(self, text: str, first_line: int) -> str:
         if "\0" in text:
             line = first_line + text.count("\n", 0, text.index("\0"))
-            raise NotTextError(f"{self.name} is not a text file: line {line} has a NUL byte; save it as UTF-8 text")
+            remedy = "" if self._is_declared else ", or if it is UTF-16 set encoding to utf-16-le or utf-16-be"
+            raise NotTextError(
+                f"{self.name} is not a text file: line {line} has a NUL byte; save it as UTF-8 text{remedy}"
+            )
         if not text.isascii() and (undecoded := UNDECODED_BYTE.search(text)):
             line, encoding = first_line + text.count("\n", 0, undecoded.start()), self._encoding.replace("_", "-")
-            raise TarryError(f"{self.name}, line {line}: not valid {encoding}; save the file as UTF-8, or set encoding")
+            if self._is_declared:
+                raise TarryError(f"{self.name}, line {line}: not in the encoding {encoding}; save the file as UTF-8")
+            remedy = f"save the file as UTF-8, or set encoding{_suggested_encodings(text)}"
+            raise TarryError(f"{self.name}, line {line}: not valid utf-8; {remedy}")
         return text
-
-    def _sample(self) -> Iterator[bytes]:
-        """Yields the first block and a few that are not ASCII, since bytesense copies a long stream to disk."""
-        with self._open() as (file, stream):
-            blocks = islice(self._read(file, stream, SAMPLE_BLOCK), self._count_needed(SAMPLE_BLOCK))
-            yield (first := next(blocks, b""))
-            for count, block in enumerate(block for block in blocks if not block.isascii()):
-                yield block
-                if count >= 3 and block[-2:].isascii():  # The sample must not end inside a character.
-                    return
-            if b"\0" not in first and not first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                yield bytes(takewhile(UTF8_CONTINUATIONS.__contains__, stream.read(3)))
-
-    def _read(self, file: io.BufferedReader, stream: Any, size: int) -> Iterator[Any]:
-        total = 0
-        while block := stream.read(size):
-            total += len(block)
-            check_unpacked_size(self.path, file.tell(), total)
-            yield block
 
     @contextmanager
     def _open(self) -> Iterator[tuple[io.BufferedReader, Any]]:
@@ -127,11 +119,24 @@ class TextFile:
                     opened = (unpack(file) for magic, unpack in DECOMPRESSORS.items() if re.match(magic, file.peek(10)))
                     yield file, next(opened, file)
         except UnicodeError as error:
-            raise TarryError(f"{self.name} is damaged ({first_line(error)}); save the file as UTF-8") from error
+            cause = f"{self.name} is damaged or in another encoding ({first_line(error)})"
+            raise TarryError(f"{cause}; save the file as UTF-8") from error
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise TarryError(
                 f"{self.name} is cut off or damaged ({first_line(error)}); restore it or download it again"
             ) from error
+
+
+def _suggested_encodings(text: str) -> str:
+    """Names the likely encodings of text that failed as UTF-8, each with the commonest letters that it would give."""
+    lines = "\n".join(line for line in text.split("\n") if not line.isascii()).encode(errors="surrogateescape")
+    found = charset_normalizer.from_bytes(lines, cp_isolation=LEGACY_ENCODINGS)
+    matches = {min(match.could_be_from_charset, key=LEGACY_ENCODINGS.index): match for match in found}
+    choices = []
+    for name in sorted((name for name in LEGACY_ENCODINGS if name in matches), key=matches.__getitem__)[:4]:
+        letters = Counter(letter for letter in str(matches[name]) if not letter.isascii() and letter.isprintable())
+        choices.append(f"{name} ({' '.join(letter for letter, _ in letters.most_common(8))})")
+    return f" to the one that gives its letters, such as {', '.join(choices)}" if choices else ""
 
 
 def check_unpacked_size(path: Path, packed: int, unpacked: int) -> None:
