@@ -99,12 +99,14 @@ def test_a_named_field_is_the_prompt_even_if_it_is_the_default(cli, instruct, tm
 
 def test_a_records_template_variables_add_to_the_commands(cli, instruct, tmp_path):
     model = tarry.load(instruct)
-    model.tokenizer = tarry.Tokenizer(model.tokenizer.files | {"chat_template.jinja": b"{{ x }}{{ y }}"})
+    model.tokenizer = tarry.Tokenizer(
+        model.tokenizer.files | {"chat_template.jinja": b"{{ x }}{{ y }}{{ messages[0].content }}"}
+    )
     model.save(tmp_path / "model")
     data = write_records(tmp_path / "in.jsonl", [{"messages": chat("a"), "chat_template_kwargs": {"y": "c"}}])
     flags = ("--chat", "--chat-template-kwargs", '{"x": "a", "y": "b"}', *SHORT)
     printed = cli("generate", tmp_path / "model", "--data", data, *flags)[1]
-    assert texts(printed) == tarry.generate(model, ["ac"], max_new_tokens=8)
+    assert texts(printed) == tarry.generate(model, ["aca"], max_new_tokens=8)
 
 
 @pytest.mark.parametrize("command", ["generate", "eval"])
@@ -183,7 +185,7 @@ def test_a_cleared_chat_and_a_repeated_record_sample_anew(cli, instruct, monkeyp
 
 def test_the_budget_changes_in_a_chat(trained, monkeypatch, capsys, turns):
     trained.tokenizer = tarry.Tokenizer(
-        trained.tokenizer.files | {"chat_template.jinja": b"{{ messages[-1].content }}"}
+        trained.tokenizer.files | {"chat_template.jinja": b"{{ messages | join(attribute='content') }}"}
     )
     monkeypatch.setattr(sys, "stdin", io.StringIO("/budget 90%\na\n/budget 0.01\n/budget x\nb\n/budget 1\nc\n"))
     Conversation(trained, 0.8, {"chat": True, "max_new_tokens": 4}).run()

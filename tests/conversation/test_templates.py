@@ -94,6 +94,12 @@ def test_a_result_stays_in_its_own_form_when_only_the_system_message_must_move()
     assert text.endswith("[TOOL_RESULTS]T1 call00001")
 
 
+def test_a_result_is_tagged_where_it_would_look_like_a_users_message():
+    model = model_with(TEMPLATES["tagged calls"].replace("{{ m.role }}", "{{ m.role | replace('tool', 'user') }}"))
+    text = spelled(model.tokenizer, prompt_of(model, MESSAGES[4:7]))
+    assert "user\n<tool_response>\nT1\n</tool_response><|im_end|>" in text
+
+
 def test_a_message_that_no_repair_can_show_is_refused():
     model = model_with(turns("{{ m.content }}", "loop.last") + CUE)
     with pytest.raises(tarry.TarryError, match="leaves out message 1, of the user"):

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from tarry.checkpoint.chat_template import render
 from tarry.conversation.calls import EXAMPLE_TOOLS, calls_of
 from tarry.conversation.messages import Message, call_id
-from tarry.conversation.template import Template
+from tarry.conversation.template import Tags, Template
 from tarry.errors import TarryError
 
 DELIMITER = "qzxq"  # It stands around a label, and no template has it or escapes it.
+RESULT = Tags("<tool_response>", "</tool_response>")
 Repair = Callable[[list[Message], Template], list[Message]]
 
 
@@ -31,8 +32,8 @@ def repaired(messages: list[Message], template: Template, has_tools: bool) -> li
     calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
     if calls and (not template.native_format or any(isinstance(call["arguments"], str) for call in calls)):
         messages = _calls_as_text(messages, template)
-    if template.native_format is None and template.tools_place == "text":
-        messages = _results_as_text(messages, template)  # A template may print any role, but the model knows none.
+    if not template.marks_results:
+        messages = _results_as_text(messages, template)
     outline = tuple(Turn(each["role"], bool(each["content"]), len(each.get("tool_calls", ()))) for each in messages)
     for repair in _needed_repairs(outline, template, has_tools):
         messages = repair(messages, template)
@@ -55,7 +56,8 @@ def _results_as_text(messages: list[Message], template: Template) -> list[Messag
     rewritten: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            texts = (message["content"] for message in run)
+            results = (x if x.startswith(RESULT.opening) else f"\n{x}\n".join(RESULT) for x in texts)
             rewritten.append({"role": "user", "content": "\n".join(results)})
         else:
             rewritten += run

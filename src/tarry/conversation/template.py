@@ -64,6 +64,15 @@ class Template:
         return self.native_format or (HERMES if self.tools_place == "text" else calls.requested_format(self.tokenizer))
 
     @cached_property
+    def marks_results(self) -> bool:
+        """Whether the model can tell a tool's result from a user's message. Under SmolLM3's template it cannot."""
+        if self.native_format is None and self.tools_place == "text":
+            return False  # A template may print any role, but this model knows none for results.
+        earlier = [QUESTION, {"role": "assistant", "content": "Hi"}]
+        result, message = (self._try([*earlier, {"role": role, "content": "1"}]) for role in ("tool", "user"))
+        return result != message
+
+    @cached_property
     def thinking_switch(self) -> str | None:
         def prompts(name: str) -> set[str]:
             return {self._try([QUESTION], add_generation_prompt=True, **{name: value}) for value in (True, False)}
