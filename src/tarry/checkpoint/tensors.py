@@ -61,15 +61,15 @@ def shard_paths(path: Path, step: int, count: int) -> list[Path]:
 
 
 @contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    """A sharded checkpoint reads as if it were one file."""
-    with _open(path) as file, ExitStack() as stack:
+def open_tensors(path: Path, mapped: bool = False) -> Iterator[Any]:
+    """A sharded checkpoint reads as if it were one file. Unless it is `mapped`, a slice reads its whole tensor."""
+    with _open(path, mapped) as file, ExitStack() as stack:
         step, count = ((file.metadata() or {}).get(key, "") for key in ("step", "shards"))
         if not (step.isdecimal() and count.isdecimal() and len(count) < 7):
             yield file
             return
         yield _ShardedFile(
-            file, [stack.enter_context(_open(shard)) for shard in shard_paths(path, int(step), int(count))]
+            file, [stack.enter_context(_open(shard, mapped)) for shard in shard_paths(path, int(step), int(count))]
         )
 
 
@@ -92,12 +92,12 @@ class _ShardedFile:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path, mapped: bool) -> Iterator[Any]:
     if not path.is_file():
         raise TarryError(f"{path} is missing; restore it or download it again")
     try:
-        # A mapped file's pages would stay resident beside the model's own copy of the weights.
-        with safe_open(path, framework="pt", backend="pread") as file:
+        # The pages that are read from a mapped file stay resident, beside the model's own copy of the weights.
+        with safe_open(path, framework="pt", backend="mmap" if mapped else "pread") as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise TarryError(

@@ -60,7 +60,7 @@ class WeightFiles:
         It reads whole rows, since a small merge changes only some of a row's values once they are rounded.
         """
         digests = []
-        for names, tensor in self._slices():
+        for names, tensor in self._slices(mapped=True):
             if (shape := tensor.get_shape()) and all(shape) and not names[0].startswith(THRESHOLDS_PREFIX):
                 rows = shape[0]
                 count = min(rows, FINGERPRINT_ROWS) if len(shape) > 1 else rows
@@ -68,9 +68,9 @@ class WeightFiles:
                 digests.append(hashlib.sha256(names[0].encode() + values).digest())
         return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
 
-    def _slices(self) -> Iterator[tuple[tuple[str, ...], Any]]:
+    def _slices(self, mapped: bool = False) -> Iterator[tuple[tuple[str, ...], Any]]:
         for path in self._paths:
-            with open_tensors(path) as file:
+            with open_tensors(path, mapped) as file:
                 for stored in filter(self._names, file.keys()):
                     yield self._names(stored), file.get_slice(stored)
 
