@@ -21,7 +21,7 @@ from tarry.cli.main import main
 from tarry.generation.engine import Engine
 
 TINY_RUN = SMALL_RUN | {"steps": 2, "layers": 1, "validation_tokens": 64, "parallel": "none"}
-SMALL_FIT = {"validation_tokens": 128, "calibration_tokens": 128, "fit_tokens": 128, "device": "cpu"}
+SMALL_FIT = {"validation_tokens": 128, "fit_tokens": 128, "sequence_length": 32, "device": "cpu"}
 SHORT = ("--max-new-tokens", 3, "--device", "cpu")
 
 
@@ -52,6 +52,14 @@ def in_child(function, before_change):
     os._exit(1)
 
 
+def is_worth_a_kill(event, path, folder):
+    """The runs inside a comparison are killed only as they delete their checkpoints, since `train` covers the rest."""
+    if path.is_relative_to(folder / "runs"):
+        return event == "os.remove" and path.name == "checkpoint.safetensors"
+    has_effect = {"os.remove": path.exists(), "os.rmdir": path.exists(), "os.mkdir": not path.exists()}
+    return path.is_relative_to(folder) and has_effect.get(event, True)
+
+
 def killed_at_each_change(write, root, start=None):
     """Yields a folder for each state in which a kill can leave `write(folder)`. It begins as a copy of `start`."""
     seen = []
@@ -61,8 +69,7 @@ def killed_at_each_change(write, root, start=None):
             shutil.copytree(start, folder)
 
         def count(event, path, folder=folder, left=left):
-            is_idle = event in ("os.remove", "os.rmdir") and not os.path.lexists(path)
-            if path.startswith(str(folder)) and not is_idle and next(left, None) is None:
+            if is_worth_a_kill(event, Path(path), folder) and next(left, None) is None:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         status = os.waitstatus_to_exitcode(os.waitpid(in_child(partial(write, folder), count), 0)[1])
@@ -144,6 +151,16 @@ def test_a_run_is_repeated_after_any_kill(instruct, corpus, tmp_path, name):
     whole = run(tmp_path / "whole")
     for folder in killed_at_each_change(run, tmp_path):
         assert run(folder) == whole
+
+
+def test_another_comparison_keeps_the_earlier_report(corpus, tmp_path):
+    for _ in range(2):
+        tarry.compare("dense", data=corpus, out=tmp_path, seeds=1, **TINY_RUN)
+    first = {name: content for name, content in contents(tmp_path).items() if name not in ("run.json", ".tarry-lock")}
+    assert not (tmp_path / "earlier-reports").exists()
+    tarry.compare("dense", data=corpus, out=tmp_path, seeds=2, **TINY_RUN)
+    assert [contents(folder) for folder in (tmp_path / "earlier-reports").iterdir()] == [first]
+    assert len(json.loads((tmp_path / "report.json").read_text())["runs"]) == 2
 
 
 @pytest.mark.parametrize("moved", range(4))

@@ -170,6 +170,7 @@ class Comparison:
             measured = measurements.score_on_test(_load_model(path, candidate), data)
             if not math.isfinite(measured["loss"]):
                 raise TarryError("its loss is not finite")
+            RunFolder(path).remove_temporary_files()  # A kill may have come just after the run recorded its result.
             measured["validation_loss"] = result["validation"]["loss"]
             measured |= measurements.read_training_log(path, result["tokens"])
             write_json(self._measurements_path(candidate), measured)
