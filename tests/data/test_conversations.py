@@ -103,7 +103,6 @@ def test_a_record_with_a_text_and_a_conversation_says_which_is_read(tmp_path, ca
     ("record", "cause"),
     [
         ({"messages": [{"role": "narrator", "content": "a"}]}, "the role 'narrator'"),
-        ({"messages": chat("a", None)}, "assistant has no content"),
         ({"messages": [PAIR[0], "b"]}, "a message is 'b'"),
         ({"messages": chat([{"type": "image_url", "image_url": "x"}], "b")}, "'image_url'"),
         ({"prompt": "a", "completion": [{"type": "PER", "text": "Bob"}]}, "'PER'"),
@@ -184,6 +183,19 @@ def test_a_conversation_that_is_too_long_or_has_no_answer_is_reported(model, tmp
     assert "lost their end" in caplog.text
     with pytest.raises(tarry.TarryError, match="2 of 3 conversations are too long"):
         tarry.evaluate(model, path, context=8)
+
+
+def test_an_empty_or_null_answer_is_not_learned(model, tmp_path, caplog):
+    path = write_records(tmp_path / "a.jsonl", [chat("a", None, "b", "cd"), {"prompt": "a", "completion": " "}])
+    assert tarry.evaluate(model, path).tokens == 3
+    assert "1 of 2 conversations have no answer" in caplog.text
+
+
+def test_a_table_in_another_encoding_is_not_skipped_beside_plain_text(tmp_path):
+    (tmp_path / "a.txt").write_text("Some text")
+    (tmp_path / "b.csv").write_text("text\nUn café crème\n", "cp1252")
+    with pytest.raises(tarry.TarryError, match=r"b\.csv.*set encoding"):
+        TextSource(tmp_path)
 
 
 def test_documents_and_conversations_can_be_mixed(model, chats, corpus):

@@ -95,11 +95,10 @@ def parse_conversation(record: Record, names: Sequence[str], place: str = "") ->
     system = next((fields[name] for name in SYSTEM_FIELDS if fields.get(name)), None)
     messages = normal_form(turns)
     unscored = {index for index, turn in enumerate(turns) if index < first_scored or _is_excluded(turn)}
+    unscored |= {index for index, message in enumerate(messages) if _is_empty(message)}
     if not messages:
         raise TarryError("the conversation has no messages; fix or remove the record")
     unscored = {index for index in unscored if messages[index]["role"] == "assistant"}
-    if any(x["role"] == "assistant" and _is_null(turn, x) for turn, x in zip(turns, messages, strict=True)):
-        raise TarryError("a message of the assistant has no content; fix or remove the record")
     if system and (system := parse_message({"role": "system", "content": system})) != messages[0]:
         messages, unscored = [system, *messages], {1 + index for index in unscored}
     variables = from_json(fields.get("chat_template_kwargs")) or {}
@@ -144,11 +143,9 @@ def _turns(value: Any) -> list[Any] | None:
     return turns if turns and is_message(turns[0]) else None
 
 
-def _is_null(turn: Record, message: Record) -> bool:
-    """In data, a null answer is a missing one, and would teach the model to say nothing."""
-    return (
-        not any(message.get(key) for key in ("content", "tool_calls", "reasoning_content")) and "" not in turn.values()
-    )
+def _is_empty(message: Record) -> bool:
+    """An empty or null answer is a missing one, and would teach the model to say nothing."""
+    return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
 
 
 def _is_excluded(turn: Record) -> bool:

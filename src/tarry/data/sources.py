@@ -25,7 +25,7 @@ from tarry.data.locating import files_in_folder, files_matching, is_pattern, sav
 from tarry.data.reading import DEFAULT_FIELD, ReadingSettings
 from tarry.data.records import ANY_PROMPT, RecordReader
 from tarry.data.tables import TableReader
-from tarry.data.text_file import BLOCK, NotTextError, TextFile
+from tarry.data.text_file import BLOCK, EncodingError, NotTextError, TextFile
 from tarry.data.treebank import BRACKETED, CONLL, Treebank
 from tarry.errors import TarryError
 
@@ -221,7 +221,7 @@ class _Opener(NamedTuple):
             except NotTextError as error:
                 skipped.append(error)
             except TarryError as error:
-                if not may_be_broken:
+                if not may_be_broken or (isinstance(error, EncodingError) and file.suffix.lower() in TABLES):
                     raise
                 logger.warning("skipping a file: %s", error)
         if not entries:

@@ -33,6 +33,10 @@ ZSTD_MAGIC = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd writes the seco
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as errors="surrogateescape" gives it
 
 
+class EncodingError(TarryError):
+    """A file holds text in an encoding that must be named. It is never skipped."""
+
+
 class NotTextError(TarryError):
     """A file holds no text. In a folder or a pattern, such a file is skipped."""
 
@@ -97,9 +101,9 @@ class TextFile:
         if not text.isascii() and (undecoded := UNDECODED_BYTE.search(text)):
             line, encoding = first_line + text.count("\n", 0, undecoded.start()), self._encoding.replace("_", "-")
             if self._is_declared:
-                raise TarryError(f"{self.name}, line {line}: not in the encoding {encoding}; save the file as UTF-8")
+                raise EncodingError(f"{self.name}, line {line}: not in the encoding {encoding}; save the file as UTF-8")
             remedy = f"save the file as UTF-8, or set encoding{_suggested_encodings(text)}"
-            raise TarryError(f"{self.name}, line {line}: not valid utf-8; {remedy}")
+            raise EncodingError(f"{self.name}, line {line}: not valid utf-8; {remedy}")
         return text
 
     @contextmanager
