@@ -55,11 +55,6 @@ def test_an_entry_point_is_found(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "novelty\n"
 
 
-def test_a_plugins_settings_may_call_refuse_changed():
-    with pytest.raises(ValueError, match="capacity has no effect here"):
-        tarry.RouterSettings(capacity=0.3).refuse_changed("capacity", because="here")
-
-
 def test_a_router_that_the_executor_cannot_run_still_keeps_the_contract():
     router(lambda hidden, past: hidden.median(-1).values)
     tarry.testing.check("mine")

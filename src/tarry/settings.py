@@ -7,6 +7,17 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 
 from tarry.errors import TarryError, nearest
 
+Unused = dict[str, str]  # the settings that have no effect, each with the words that follow "has no effect"
+
+
+def unused_if(condition: object, *names: str, because: str) -> Unused:
+    return dict.fromkeys(names, because) if condition else {}
+
+
+def in_section(section: str, unused: Unused) -> Unused:
+    """Gives each bare name its section."""
+    return {name if "." in name else f"{section}.{name}": reason for name, reason in unused.items()}
+
 
 class Settings(BaseModel):
     """The base class of every section of settings. A field's docstring is its help text."""
@@ -14,6 +25,8 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
     # These are stored only if they differ from their defaults, so that folders from before them still match.
     stored_if_changed: ClassVar[frozenset[str]] = frozenset()
+    # Scoring and generation never read these. A subclass lists only those that it adds.
+    only_in_training: ClassVar[tuple[str, ...]] = ()
 
     @model_serializer(mode="wrap")
     def _leave_out_defaults(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
@@ -44,13 +57,46 @@ class Settings(BaseModel):
             value = values.get(str(name))
             raise TarryError(f"{name} cannot be {value!r:.200}: {reason[0].lower()}{reason[1:]}") from None
 
+    @classmethod
+    def training_names(cls) -> set[str]:
+        return {name for base in cls.__mro__ for name in vars(base).get("only_in_training", ())}
+
+    def unused(self) -> Unused:
+        """The settings that others in this section switch off. `parse` accepts them, so that stored ones load."""
+        return {}
+
+    def initial_values(self) -> tuple[str, ...]:
+        """The settings that only fill tensors, and so cannot change a model that already has those."""
+        return ()
+
     def require_defaults(self, *names: str, because: str) -> None:
-        """Raises if one of these settings is not at its default. Validators call it for settings with no effect."""
+        """Raises if one of these settings is not at its default. It suits a section that no model stores."""
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
-                raise ValueError(f"{name} has no effect {because}; leave it out")
+                raise ValueError(no_effect(name, because))
 
-    refuse_changed = require_defaults  # Released plugins call it by this name.
+
+def no_effect(name: str, because: str) -> str:
+    return f"{name.rpartition('.')[2]} has no effect {because}; leave it out"
+
+
+def given_in_vain(given: Mapping[str, Any], sections: Mapping[str, type[Settings]], unused: Unused) -> Unused:
+    """Returns those of `unused` that a user gave, by their full names. A field's own default counts as not given."""
+    return {
+        key: unused[key]
+        for section, values in split_into_sections(given, sections).items()
+        for name, value in values.items()
+        if (key := f"{section}.{name}") in unused and not _is_default(sections[section], name, value)
+    }
+
+
+def refuse_unused(given: Mapping[str, Any], sections: Mapping[str, type[Settings]], unused: Unused) -> None:
+    for name, because in given_in_vain(given, sections, unused).items():
+        raise TarryError(no_effect(name, because))
+
+
+def _is_default(section: type[Settings], name: str, value: Any) -> bool:
+    return bool((tuple(value) if isinstance(value, list) else value) == section.model_fields[name].default)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

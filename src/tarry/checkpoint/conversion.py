@@ -19,6 +19,7 @@ from tarry.model.depth.base import Dense, Depth
 from tarry.model.depth.cotformer import LoopedDepth
 from tarry.model.padding import checked_inputs, repeat_positions
 from tarry.model.registry import find
+from tarry.model.unused import refuse_unused_in_model
 
 
 @with_standard_defaults
@@ -29,6 +30,7 @@ def convert(model: AnyModel, method: str, input_ids: Tensor | None = None, *, se
     """
     model = as_decoder(model, "convert")
     result = converted(model, method, settings, seed).train(model.training)
+    refuse_unused_in_model(result.config, settings, model.config)
     fit_added_parts(result, model, input_ids)
     return result
 

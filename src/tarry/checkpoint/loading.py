@@ -26,6 +26,7 @@ from tarry.model.core.layers import allocate_matrices
 from tarry.model.core.shape import Shape
 from tarry.model.core.weights import FORMATS, WeightFormat
 from tarry.model.plain.module import needs_decoder
+from tarry.model.unused import refuse_unused_in_model
 from tarry.outputs import RUN
 from tarry.settings import flatten
 
@@ -96,6 +97,8 @@ def _load(
         raise TarryError(f"weights cannot be {weights!r}; choose from {', '.join((AS_STORED, *FORMATS))}")
 
     stored = describe_source(source)
+    if settings:
+        refuse_unused_in_model(stored.config.changed(settings), settings, stored.config)
     if not isinstance(stored.config, ModelConfig):
         if decoder_purpose:
             raise needs_decoder(stored.config.method, decoder_purpose)

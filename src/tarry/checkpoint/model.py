@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast, overload
 
@@ -20,6 +21,7 @@ from tarry.model.decoder import Decoder
 from tarry.model.plain.module import PlainModule, refuse_plain
 from tarry.model.plain.network import Inputs, PlainConfig
 from tarry.model.trainable import Trainable
+from tarry.model.unused import refuse_unused_in_model
 
 
 class _WithTokenizer:
@@ -93,15 +95,21 @@ def build(
     method: str = "dense", *, size: str = "tiny", seed: int = 0, tokenizer: Tokenizer | None = None, **settings: Any
 ) -> AnyModel:
     """An untrained model. `settings` are the shape's (`vocab_size`, `width`, ...) and the method's own."""
+    config = new_config(method, size, tokenizer, settings)
+    refuse_unused_in_model(config, settings)
+    return untrained(config, tokenizer, seed)
+
+
+def new_config(method: str, size: str, tokenizer: Tokenizer | None, *settings: Mapping[str, Any]) -> AnyConfig:
     vocabulary = {} if tokenizer is None else {"vocab_size": _vocab_size(tokenizer)}
     if (network := find_network(method)) is None:
-        return untrained(ModelConfig.new(method, {"model": size_preset(size) | vocabulary}, settings), tokenizer, seed)
+        return ModelConfig.new(method, {"model": size_preset(size) | vocabulary}, *settings)
     on_task = network.text_defaults is None
     end_id = tokenizer.line_break_id if tokenizer else None
     inputs = Inputs(task="listops") if on_task else Inputs(sentence_end_id=end_id)
     names = {name for section in PlainConfig.sections(network).values() for name in section.model_fields}
     defaults = {name: value for name, value in default_settings(network, size, on_task).items() if name in names}
-    return untrained(PlainConfig.parse(network, inputs, defaults | vocabulary, settings), tokenizer, seed)
+    return PlainConfig.parse(network, inputs, defaults | vocabulary, *settings)
 
 
 @overload

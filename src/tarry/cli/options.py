@@ -10,6 +10,20 @@ from typer import Argument, Option
 from tarry.errors import TarryError
 
 
+def _refuse_training_settings(assignments: list[str] | None) -> list[str] | None:
+    """The commands that change a saved model's settings never train it."""
+    if assignments:
+        from tarry.checkpoint.networks import NETWORKS
+        from tarry.model.registry import BUILT_IN
+        from tarry.settings import no_effect
+
+        names = {name for method in (*BUILT_IN, *NETWORKS.values()) for name in method.settings_type.training_names()}
+        for key, _ in map(_parse_assignment, assignments):
+            if key.rpartition(".")[2] in names:
+                raise TarryError(no_effect(key, "outside training"))
+    return assignments
+
+
 def _load_plugins(paths: list[Path] | None) -> None:
     for path in paths or ():
         from tarry.model.registry import load_plugin
@@ -75,7 +89,13 @@ Device = Annotated[str, Option(help="The PyTorch device: auto, cpu, cuda, mps, .
 Config = Annotated[Path | None, Option(help="Read settings from this TOML file.", metavar="FILE")]
 Assignments = Annotated[list[str] | None, Option("--set", help="Give one setting; repeatable.", metavar="KEY=VALUE")]
 Overrides = Annotated[
-    list[str] | None, Option("--set", help="Change one of the saved model's settings; repeatable.", metavar="KEY=VALUE")
+    list[str] | None,
+    Option(
+        "--set",
+        help="Change one of the saved model's settings; repeatable.",
+        metavar="KEY=VALUE",
+        callback=_refuse_training_settings,
+    ),
 ]
 Plugins = Annotated[
     list[Path] | None,

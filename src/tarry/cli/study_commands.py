@@ -102,6 +102,7 @@ def inspect(
     from tarry.data.locating import data_files
     from tarry.data.reading import ReadingSettings
     from tarry.data.sources import TextSource
+    from tarry.data.unused import refuse_unused_in_reading
     from tarry.study.inspection_report import claim_inspection
 
     for path in out or ():
@@ -110,11 +111,19 @@ def inspect(
         raise TarryError("inspect takes one text; give either TEXT or --data")
     if data is None and (record != 1 or text_field or encoding):
         raise TarryError("--record, --text-field and --encoding have no effect without --data; leave them out")
+    if json and show:
+        raise TarryError("--show has no effect with --json, which prints every map; leave it out")
     fields = options.text_fields(text_field)
     reading = ReadingSettings.parse({"text_field": fields, "encoding": encoding, "chat_template": chat_template})
-    item: Any = text if data is None else TextSource(data, reading).item(record)
+    item: Any = text
+    if data is not None:
+        source = TextSource(data, reading)
+        refuse_unused_in_reading({"text_field": fields, "encoding": encoding}, source)
+        item = source.item(record)
     if chat and isinstance(item, str):
         item = [{"role": "user", "content": item}]
+    if chat_template and isinstance(item, str):
+        raise TarryError("--chat-template has no effect on a plain text; add --chat, or leave it out")
     loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
     loaded.tokenizer = reading.with_chat_template(loaded.require_tokenizer())
     result = tarry.inspect(loaded, item, budget=budget, hold=hold, samples=samples, seed=seed)

@@ -15,6 +15,7 @@ from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tokenizing import byte_tokenizer, token_blocks
+from tarry.data.unused import refuse_unused_in_reading
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.evaluation import machine
@@ -61,8 +62,9 @@ def bench(
     baseline = int(model.budget_range[0] < 1 and candidates[0][0].depth.full_macs != model.depth.full_macs)
     shapes = list(product(dict.fromkeys(batch_sizes), dict.fromkeys(contexts)))
     wanted = rounds * max(batch_sizes) * (max(contexts) + new_tokens)
-    reading = ReadingSettings.parse({"text_field": text_field, "encoding": encoding})
-    source = TextSource(data, reading, max(wanted, TEXT_READ)) if data else PythonText()
+    reading = {"text_field": text_field, "encoding": encoding}
+    source = TextSource(data, ReadingSettings.parse(reading), max(wanted, TEXT_READ)) if data else PythonText()
+    refuse_unused_in_reading(reading, source)
     text = _token_ids(model, source, wanted)
     bandwidth, rows, turns = machine.read_bandwidth(model.device), [], count(1)
     total = len(shapes) * len(candidates) * rounds * (1 + -(-new_tokens // STEPS_PER_TURN))

@@ -30,7 +30,7 @@ from tarry.evaluation.uncertainty import MonteCarlo
 from tarry.model.decoder import Routing
 from tarry.model.plain.module import refuse_plain
 from tarry.model.plain.network import ConstituencyParser, PlainConfig
-from tarry.settings import split_into_sections
+from tarry.settings import no_effect, split_into_sections
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +63,10 @@ def evaluate(
     A model that induces trees is also scored on those of a treebank or a task.
     """
     reading = split_into_sections(reading, {"data": ReadingSettings})["data"]
+    if isinstance(model, Model) and not model.depth.calibration_runs and (hold or routing == "teacher"):
+        raise TarryError(
+            no_effect("hold" if hold else "teacher routing", f"on {model.config.method}, which has no router")
+        )
     if against is not None:
         if find_task(data) or routing != "causal":
             raise TarryError("against compares causal predictions on text; give files, and leave out --teacher")

@@ -13,6 +13,7 @@ from tarry.data.reading import ReadingSettings
 from tarry.data.rows import Form, stack_rows
 from tarry.data.sources import Paths, TextSource
 from tarry.data.tasks import find_task
+from tarry.data.unused import refuse_unused_in_reading
 from tarry.errors import TarryError
 from tarry.model.plain.network import LossKind
 
@@ -33,6 +34,7 @@ def text_rows(
         raise TarryError(f"max_tokens cannot be {max_tokens}; scoring needs at least 2")
     settings, trained_context = reading_settings(model, reading), model.config.shape.context
     tokenizer, source = settings.with_chat_template(model.require_tokenizer()), TextSource(data, settings, max_tokens)
+    refuse_unused_in_reading(reading, source)
     if context is None:
         context = trained_context if source.has_conversations else min(trained_context, DEFAULT_CONTEXT)
     if not 2 <= context <= model.context_limit:

@@ -28,7 +28,7 @@ from torch.distributions import Normal
 from tarry import limits
 from tarry.model.plain.network import Losses, Network, PlainConfig, Targets, uniform_noise
 from tarry.model.plain.sequences import Packed, State
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 LogDensity = Callable[[Tensor], Tensor]  # z [n, size] -> [n], up to a constant
 MIN_SCALE = 1e-3
@@ -96,6 +96,11 @@ class AvoSettings(Settings):
     """The share of the batches on which the chain trains by the annealed objectives."""
     draws: int = Field(default=16, gt=0, le=limits.DRAWS)
     """Samples of z for each token: importance samples in a score, and samples of the prior in generation."""
+
+    only_in_training = ("annealed_share",)
+
+    def unused(self) -> Unused:
+        return unused_if(not self.transitions, "annealed_share", because="without transitions")
 
 
 class Avo(Network):

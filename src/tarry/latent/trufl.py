@@ -16,17 +16,17 @@ exact.
 """
 
 import math
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from tarry import limits
 from tarry.model.plain.network import Losses, Network, PlainConfig, Targets, uniform_noise
 from tarry.model.plain.sequences import Packed, State
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 EDGE = 1e-6  # Numbers in (0, 1) stay this far from its ends, where a logit is infinite.
 DENSITIES_AT_ONCE = 1 << 22
@@ -47,11 +47,9 @@ class TruflSettings(Settings):
     draws: int = Field(default=64, gt=0, le=limits.DRAWS)
     """Samples of the prior for each token, in generation and to estimate Z."""
 
-    @model_validator(mode="after")
-    def _concentration_is_for_boxes(self) -> Self:
-        if self.dequantiser != "truncated":
-            self.require_defaults("concentration", because=f"on the {self.dequantiser} dequantiser")
-        return self
+    def unused(self) -> Unused:
+        because = f"on the {self.dequantiser} dequantiser"
+        return unused_if(self.dequantiser != "truncated", "concentration", because=because)
 
 
 def logistic_log_density(x: Tensor) -> Tensor:

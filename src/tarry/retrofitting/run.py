@@ -25,12 +25,13 @@ from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.routing import RoutingRecipe
 from tarry.retrofitting.sample_text import check_can_generate, length_for_conversations
 from tarry.retrofitting.settings import BUDGET_SETTINGS, DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
-from tarry.settings import Settings, last_value, split_into_sections
+from tarry.settings import Settings, last_value, refuse_unused, split_into_sections
 from tarry.training.changed_defaults import defaults_version, earlier_defaults
 from tarry.training.corpus import READING_VERSION, text_identity
 from tarry.training.folder import RunFolder
 from tarry.training.process_group import join_process_group
 from tarry.training.trainer import check_can_train
+from tarry.training.unused import has_begun, unused_in_run
 
 RECIPES: dict[str, type[Recipe]] = {
     "predictive": PredictiveRecipe,
@@ -99,6 +100,8 @@ def retrofit(
         # The student shares the base's weights. Full tuning changes them, so distillation then needs a second copy.
         needs_copy = run_settings.steps and run_settings.backbone == "full" and run_settings.objective == "distil"
         student = recipe.build(copy.deepcopy(base) if needs_copy else base, method_settings, run_settings)
+        if not has_begun(out):
+            refuse_unused(settings, sections, unused_in_run(student.config, run_settings))
 
         # A model that serves many budgets can get a new default without a new fit, so that is still the same run.
         has_budget_range = student.budget_range[0] < 1

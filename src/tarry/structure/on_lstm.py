@@ -13,7 +13,7 @@ Both models have the regularisation of AWD-LSTM (Merity et al., arXiv 1708.02182
 """
 
 from itertools import pairwise
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from tarry import limits
 from tarry.model.plain.network import ConstituencyParser, Losses, Network, PlainConfig, Targets
 from tarry.model.plain.sequences import Packed, State
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 from tarry.structure.trees import split_at_words
 
 Dropout = Annotated[float, Field(ge=0, lt=1)]
@@ -49,6 +49,19 @@ class LstmSettings(Settings):
     """The weight of the last layer's mean square output (AR)."""
     temporal_weight: NonNegativeFloat = 1.0
     """The weight of its mean square change from one token to the next (TAR)."""
+
+    only_in_training = (
+        "embedding_dropout",
+        "input_dropout",
+        "hidden_dropout",
+        "output_dropout",
+        "weight_dropout",
+        "activation_weight",
+        "temporal_weight",
+    )
+
+    def unused(self) -> Unused:
+        return unused_if(self.layers == 1, "hidden_dropout", because="with a single layer")
 
 
 class OnLstmSettings(LstmSettings):
@@ -112,6 +125,13 @@ class Lstm(Network):
     }
     paper_defaults: ClassVar = {"width": 400, "context": 70, "layers": 3, "input_dropout": 0.5, "hidden_dropout": 0.3}
     paper_defaults |= {"output_dropout": 0.45, "weight_dropout": 0.45}
+
+    @classmethod
+    def unused_on_data(cls, config: PlainConfig) -> Unused:
+        if config.is_classifier:
+            return dict.fromkeys(("activation_weight", "temporal_weight"), "on a classifier")
+        is_shallow = cast(LstmSettings, config.settings).layers == 1
+        return unused_if(is_shallow, "hidden_width", because="on a language model of one layer, which has the width")
 
     def __init__(self, config: PlainConfig) -> None:
         super().__init__(config)

@@ -36,6 +36,8 @@ class MemorySettings(Settings):
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Before each linear map of the scorer and the cell."""
 
+    only_in_training = ("dropout",)
+
 
 def log_mask(p: Tensor) -> Tensor:
     """log m, from the last p [..., slots]."""

@@ -28,6 +28,7 @@ from torch import Tensor, nn
 
 from tarry.model.plain.network import ConstituencyParser, Losses, PlainConfig, Targets
 from tarry.model.plain.sequences import Packed, State
+from tarry.settings import Unused, unused_if
 from tarry.structure.ordered_memory import Memory, MemorySettings, log_mask
 from tarry.structure.trees import split_at_gaps
 
@@ -37,6 +38,8 @@ class SomSettings(MemorySettings):
     """On data with trees, whether the parser follows its own choices in training, or the true ones."""
     word_dropout: float = Field(default=0.0, ge=0, lt=1)
     """Of the embeddings, and before the head."""
+
+    only_in_training = ("oracle", "word_dropout")
 
 
 def oracle(slots: Tensor, left_length: Tensor) -> Tensor:
@@ -68,6 +71,10 @@ class Som(ConstituencyParser):
     text_defaults: ClassVar = {"width": 64, "context": 64, "tokenizer": "words", "batch_size": 32, "word_dropout": 0.2}
     task_defaults: ClassVar = {"width": 64, "context": 64, "batch_size": 64}
     spans = staticmethod(split_at_gaps)
+
+    @classmethod
+    def unused_on_data(cls, config: PlainConfig) -> Unused:
+        return unused_if(not config.inputs.has_trees, "oracle", because="on data without trees")
 
     def __init__(self, config: PlainConfig) -> None:
         super().__init__(config)

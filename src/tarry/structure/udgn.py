@@ -24,7 +24,7 @@ from tarry import limits
 from tarry.errors import TarryError
 from tarry.model.plain.network import DependencyParser, Losses, PlainConfig, Targets
 from tarry.model.plain.sequences import Packed, State
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 EPSILON = 1e-6
 
@@ -46,6 +46,11 @@ class UdgnSettings(Settings):
     """Of embeddings and hidden states."""
     attention_dropout: float = Field(default=0.1, ge=0, lt=1)
     """Of the weights a."""
+
+    only_in_training = ("dropout", "attention_dropout")
+
+    def unused(self) -> Unused:
+        return unused_if(self.graph == "uniform", "parser_layers", because="on a uniform graph, which has no parser")
 
 
 class Parser(nn.Module):

@@ -22,14 +22,18 @@ from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError, first_line
 from tarry.evaluation.machine import describe_device
 from tarry.files import read_json, write_json
+from tarry.settings import refuse_unused
 from tarry.study import measurements, summary
 from tarry.study.comparison_report import write_report
 from tarry.study.costs import COST_FUNCTIONS, TrainingCost, measure_training_cost, resize_to_match, training_tokens
 from tarry.study.plan import VALIDATIONS_PER_RUN, Candidate, CompareSettings, baseline_of, digest, read_plan
 from tarry.study.prepared_data import DataCache
 from tarry.study.summary import Record
+from tarry.study.unused import refuse_unused_by_all, without_repeats
+from tarry.training.changed_defaults import defaults_version
 from tarry.training.folder import RunFolder
 from tarry.training.run import train
+from tarry.training.unused import has_begun, unused_in_run
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +59,10 @@ def compare(
     Returns the contents of report.json, plus `folder`.
     """
     method_setting = {} if methods is None else {"methods": methods}
-    plan, candidates = read_plan({**(settings or {}), **more_settings, **method_setting}, on_task=bool(find_task(data)))
+    settings = {**(settings or {}), **more_settings, **method_setting}
+    plan, candidates = read_plan(settings, bool(find_task(data)), defaults_version(Path(out)))
+    if not test or find_task(test):
+        refuse_unused(plan.model_dump(), {"compare": CompareSettings}, {"compare.test_tokens": "without a test text"})
     with RunFolder.claim(Path(out), {"method": "compare"}) as folder:
         try:
             comparison = Comparison(plan, folder, DataCache(folder, data, test, plan.test_tokens, progress), progress)
@@ -85,14 +92,12 @@ class Comparison:
 
     def prepare(self, candidates: list[Candidate]) -> list[Candidate]:
         """Matches each candidate to its baseline, and drops those that fail on a trial step."""
-        ready, match = [], self.plan.match
-        for candidate in candidates:
-            data, baseline = self.data_cache.get(candidate), baseline_of(candidate, candidates)
-            if match != "shape" and baseline is not candidate:
-                target = COST_FUNCTIONS[match](baseline, self.data_cache.get(baseline))
-                candidate = resize_to_match(candidate, match, target, data)
+        unused = [unused_in_run(x.config, x.train_settings, *self.data_cache.get(x).sources) for x in candidates]
+        refuse_unused_by_all(candidates, unused, lambda x: self._has_begun(self._matched(x, candidates)))
+        ready, candidates = [], without_repeats(candidates, unused)
+        for candidate in (self._matched(x, candidates) for x in candidates):
             try:
-                self.costs[candidate.label] = measure_training_cost(candidate, data)
+                self.costs[candidate.label] = measure_training_cost(candidate, self.data_cache.get(candidate))
                 ready.append(candidate)
             except Exception as error:
                 self._record_failure(candidate, error)
@@ -104,6 +109,16 @@ class Comparison:
             )
         self.data_cache.trim_tests_to_same_bytes()
         return ready
+
+    def _matched(self, candidate: Candidate, candidates: list[Candidate]) -> Candidate:
+        match, baseline = self.plan.match, baseline_of(candidate, candidates)
+        if match == "shape" or baseline is candidate:
+            return candidate
+        target = COST_FUNCTIONS[match](baseline, self.data_cache.get(baseline))
+        return resize_to_match(candidate, match, target, self.data_cache.get(candidate))
+
+    def _has_begun(self, candidate: Candidate) -> bool:
+        return any(has_begun(self._run_path(trial)) for trial in self._per_learning_rate(candidate))
 
     def estimate(self, candidates: Sequence[Candidate]) -> Record:
         """Counts the runs that are left, and estimates their time."""
@@ -165,7 +180,9 @@ class Comparison:
         settings["data.tokenizer"] = data.tokenizer_setting
         try:
             if not RunFolder(path).is_finished():
-                train(candidate.method, data=paths, out=path, progress=self.progress, settings=settings)
+                train(
+                    candidate.method, data=paths, out=path, progress=self.progress, settings=settings, allow_unused=True
+                )
             result = RunFolder(path).record["result"]
             measured = measurements.score_on_test(_load_model(path, candidate), data)
             if not math.isfinite(measured["loss"]):

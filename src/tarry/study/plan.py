@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -20,7 +20,9 @@ from tarry.checkpoint.model import AnyConfig
 from tarry.checkpoint.networks import find_network
 from tarry.errors import TarryError
 from tarry.model.plain.network import LossKind
-from tarry.settings import Settings, flatten, split_into_sections
+from tarry.settings import Settings, flatten, no_effect, split_into_sections
+from tarry.training.changed_defaults import CHANGED
+from tarry.training.folder import DEFAULTS_VERSION
 from tarry.training.settings import DataSettings, TrainSettings
 from tarry.training.setup import from_scratch_config, parse_settings, sequence_length, settings_sections, with_defaults
 
@@ -60,6 +62,7 @@ class Candidate:
     settings: Mapping[str, Any]  # keyed by `section.name`
     sweep_point: Mapping[str, Any]  # the values of the swept settings that apply to this method
     on_task: bool = False
+    given_as: Mapping[str, str] = field(default_factory=dict)  # for each setting of the user's, the key that gave it
 
     @property
     def label(self) -> str:
@@ -118,7 +121,9 @@ def baseline_of(candidate: Candidate, candidates: list[Candidate]) -> Candidate:
     return next(filter(is_at_same_point, candidates))
 
 
-def read_plan(settings: Mapping[str, Any], on_task: bool = False) -> tuple[CompareSettings, list[Candidate]]:
+def read_plan(
+    settings: Mapping[str, Any], on_task: bool = False, defaults_version: int = DEFAULTS_VERSION
+) -> tuple[CompareSettings, list[Candidate]]:
     """Returns the comparison's settings and its candidates, all validated before anything is trained.
 
     A shared or swept setting applies only to the candidates whose method has it.
@@ -142,16 +147,19 @@ def read_plan(settings: Mapping[str, Any], on_task: bool = False) -> tuple[Compa
         sections = settings_sections(method)
         overrides = _with_full_names(groups.named.get(name, {}), method)
         shared = {key: value for key, value in groups.shared.items() if _has_setting(sections, key)}
-        base = defaults | _with_full_names(shared, method)
+        base = defaults | _earlier_defaults(sections, defaults_version) | _with_full_names(shared, method)
         # A setting that a named candidate fixes is not swept for that candidate.
         swept_keys = [
             key
             for key in groups.sweep
             if _has_setting(sections, key) and overrides.keys().isdisjoint(_with_full_names({key: 0}, method))
         ]
+        given_as = keys_by_full_name(shared, method) | keys_by_full_name(swept_keys, method, "sweep.")
+        given_as |= keys_by_full_name(overrides, method, f"entrants.{name}.")
         for values in product(*(groups.sweep[key] for key in swept_keys)):
             point = dict(zip(swept_keys, values, strict=True))
-            candidate = Candidate(name, method, base | _with_full_names(point, method) | overrides, point, on_task)
+            its_settings = base | _with_full_names(point, method) | overrides
+            candidate = Candidate(name, method, its_settings, point, on_task, given_as)
             _check_comparable(candidate, plan)
             interval = max(1, candidate.train_settings.steps // VALIDATIONS_PER_RUN)
             validate_every = {"train.validate_every": interval}
@@ -161,7 +169,26 @@ def read_plan(settings: Mapping[str, Any], on_task: bool = False) -> tuple[Compa
     if odd := next((x for x in candidates if x.loss_kind != candidates[0].loss_kind), None):
         first, second = (f"{x.label} has {LOSS_KINDS[x.loss_kind]}" for x in (candidates[0], odd))
         raise TarryError(f"{first} and {second}, which cannot be ranked together; compare them separately")
+    if plan.match != "shape" and len(names) == 1:
+        raise TarryError(no_effect("match", "on a single method, which is its own baseline"))
     return plan, candidates
+
+
+def keys_by_full_name(keys: Iterable[str], method: str, prefix: str = "") -> dict[str, str]:
+    return {name: prefix + key for key in keys for name in _with_full_names({key: 0}, method)}
+
+
+def _earlier_defaults(sections: Mapping[str, type[Settings]], version: int) -> dict[str, Any]:
+    """A comparison keeps the methods' defaults that it began with, since its runs are found by their settings.
+
+    Those of version 1 are not restored, because such a comparison may have gone on under version 2.
+    """
+    return {
+        f"{name}.{key}": section.model_fields[key].default
+        for later in range(max(version, 2) + 1, DEFAULTS_VERSION + 1)
+        for name, section in sections.items()
+        for key in CHANGED[later].get(name, {}).get(name, ())
+    }
 
 
 def _shared_conditions(methods: list[str], on_task: bool) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class PreparedData:
     training_identity: Any
     test: list[Tensor] | Task  # rows of text or a task; the validation rows if no test text was given
     test_identity: str
+    sources: tuple[Source, ...]  # `source`, and any test text
 
 
 class DataCache:
@@ -100,7 +101,8 @@ class DataCache:
         else:
             test = list(training.validation) if test_text is None else self._test_rows(test_text, tokenizer, candidate)
             test_identity = digest(torch.cat(test).tolist())
-        return PreparedData(source, tokenizer, tokenizer_setting, training, identity, test, test_identity)
+        sources = (source,) if test_text is None else (source, test_text)
+        return PreparedData(source, tokenizer, tokenizer_setting, training, identity, test, test_identity, sources)
 
     def _test_rows(self, text: TextSource, tokenizer: Tokenizer, candidate: Candidate) -> list[Tensor]:
         text.fingerprint()  # refuses an empty or broken file now, rather than after the first run

@@ -13,9 +13,12 @@ from tarry.errors import TarryError
 from tarry.evaluation.evaluate import evaluate
 from tarry.model.config import ModelConfig
 from tarry.settings import flatten, last_value
-from tarry.study.plan import Candidate
+from tarry.study.plan import Candidate, keys_by_full_name
+from tarry.study.unused import refuse_unused_by_all
 from tarry.training.folder import RunFolder
 from tarry.training.run import train
+from tarry.training.setup import open_source
+from tarry.training.unused import has_begun, unused_in_run
 
 DEFAULT_SIZES = ("16x2", "32x2", "64x2", "128x2")
 HEAD_SIZE = 64
@@ -47,12 +50,19 @@ def sweep_sizes(
     shapes = {size: _parse_size(size) for size in sizes or DEFAULT_SIZES}
     method = method or last_value(settings, "train.method", "dense")
     ModelConfig.sections(method)  # This refuses a method that is not the decoder's.
-    for size, shape in shapes.items():  # every size is validated before any is trained
-        Candidate(size, method, settings | shape, {}).validate()
+    given_as = keys_by_full_name(dict(flatten(settings)), method)
+    candidates = [Candidate(size, method, settings | shape, {}, given_as=given_as) for size, shape in shapes.items()]
+    for candidate in candidates:  # Every size is validated before any is trained.
+        candidate.validate()
+    source = open_source(data, candidates[0].train_settings, candidates[0].data_settings)
+    unused = [unused_in_run(candidate.config, candidate.train_settings, source) for candidate in candidates]
+    refuse_unused_by_all(candidates, unused, lambda candidate: has_begun(Path(out) / candidate.name))
 
     rows = []
     for size, shape in shapes.items():
-        result = train(method, data=data, out=Path(out) / size, progress=progress, settings=settings | shape)
+        result = train(
+            method, data=data, out=Path(out) / size, progress=progress, settings=settings | shape, allow_unused=True
+        )
         folder = Path(result["folder"])
         model = load_decoder(
             folder, "a sweep of sizes", weights="float32", device=last_value(settings, "train.device", "auto")

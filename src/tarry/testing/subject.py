@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import as_decoder, build
+from tarry.checkpoint.model import as_decoder, new_config, untrained
+from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import calibrate
 from tarry.model.output import Output
+from tarry.model.unused import refuse_unused_in_model
 
 SHAPE: dict[str, Any] = {"vocab_size": 61, "width": 40, "layers": 4, "heads": 4, "kv_heads": 2, "ffn_width": 100}
 ROWS, TIME = 3, 32
@@ -21,8 +23,12 @@ class Subject:
     At the initial weights or at budget 1, blocks and routers do so little that wrong code would pass.
     """
 
-    def __init__(self, method: str, **settings: Any) -> None:
-        self.model = as_decoder(build(method, **(SHAPE | settings)), "the contract").eval()
+    def __init__(
+        self, method: str, *, size: str = "tiny", seed: int = 0, tokenizer: Tokenizer | None = None, **settings: Any
+    ) -> None:
+        config = new_config(method, size, tokenizer, SHAPE, settings)
+        refuse_unused_in_model(config, settings)
+        self.model = as_decoder(untrained(config, tokenizer, seed), "the contract").eval()
         self.random = torch.Generator().manual_seed(0)
         self.model.after_step(110, 200)  # This moves schedules off their initial values.
         with torch.no_grad():

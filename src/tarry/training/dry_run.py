@@ -22,7 +22,7 @@ from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.layers import INIT_STD, matrices
 from tarry.model.core.losses import logits_at_once
 from tarry.model.core.shape import Shape
-from tarry.settings import flatten, last_value
+from tarry.settings import flatten, last_value, refuse_unused
 from tarry.training.adapting import with_accumulation
 from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors, weight_memory
 from tarry.training.settings import TrainSettings
@@ -33,7 +33,9 @@ from tarry.training.setup import (
     from_scratch_config,
     parse_settings,
     sequence_length,
+    settings_sections,
 )
+from tarry.training.unused import unused_in_run
 
 SHORT_LENGTH, LONG_LENGTH = 16, 32  # the lengths of the two measured passes
 USED_IDS = 256  # The passes use only this many token ids, so the rest of the embedding is never touched.
@@ -78,6 +80,7 @@ def dry_run(
         if data_settings.tokenizer not in ("bytes", *TRAINERS):
             vocab_size = Tokenizer.load(data_settings.tokenizer).vocab_size
             config = config.changed({"vocab_size": vocab_size})
+    refuse_unused(settings, settings_sections(method), unused_in_run(config, train_settings, base=base))
     length = sequence_length(config, train_settings, base is not None)
     if train_settings.lora and isinstance(config, ModelConfig):
         train_settings = with_accumulation(train_settings, config.shape, length, processes)

@@ -51,6 +51,7 @@ from tarry.training.setup import (
     training_data_for,
 )
 from tarry.training.trainer import Trainer, check_can_train
+from tarry.training.unused import has_begun, refuse_unused_in_run
 
 SAMPLE_TOKENS = 65_536  # from which a plain module may set its initial weights
 
@@ -81,12 +82,14 @@ def train(
     start_from: str | Path | None = None,
     progress: bool = False,
     settings: Mapping[str, Any] | None = None,
+    allow_unused: bool = False,
     **more_settings: Any,
 ) -> dict[str, Any]:
     """Train a model, or fine-tune the model `start_from`; then calibrate and save it. Repeat the call to resume.
 
     `data` is files, or a task such as `task:addition`. By default it is the text that ships with Python.
     With `lora=True`, only adapters are trained and saved. Settings come as a mapping, as keywords, or both.
+    A new run refuses one that would have no effect, unless `allow_unused`, which is for runs that share settings.
     Under `torchrun`, every process makes the same call. Returns the run's result, which includes its `folder`.
     """
     settings = {**(settings or {}), **more_settings}
@@ -122,6 +125,8 @@ def train(
         check_memory(sum(memory.values()), device, "training this model", remedy)
         source = open_source(data, train_settings, data_settings)
         check_data(config, source, pretrained)
+        if not (allow_unused or has_begun(out)):
+            refuse_unused_in_run(settings, config, train_settings, source, base.config if base else None)
         identity = {
             "method": config.method,
             "text": group.on_rank_zero(lambda: source_identity(source, out)),

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from tarry import limits
 from tarry.data.reading import ReadingSettings
 from tarry.errors import TarryError
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 # These settings affect how a run is executed or logged, and not what it learns.
 MAY_CHANGE_ON_RESUME = {
@@ -89,6 +89,10 @@ class StepSettings(Settings):
         if self.keep_best and not self.validate_every:
             raise ValueError("keep_best has no validations to choose from; set validate_every above 0")
         return self
+
+    def unused(self) -> Unused:
+        constant = unused_if(self.final_rate == 1, "schedule", because="when final_rate is 1")
+        return constant | unused_if(self.warmup == 1, "schedule", "final_rate", because="when warmup is the whole run")
 
     def identity(self, *excluded: str) -> dict[str, Any]:
         """Returns the settings that decide what a run learns, and so must stay the same when it resumes."""

@@ -10,25 +10,19 @@ Some families also, or instead, normalise or scale each step's output.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self
 
 from torch import Tensor, nn
 
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import scaled
-from tarry.model.core.part import MethodPart
+from tarry.model.core.part import MethodPart, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
+from tarry.settings import Unused
 
 Step = Literal["mix", "feed_forward"]
 Norm = Callable[[Tensor], Tensor]
-
-
-class Stack(NamedTuple):
-    """The blocks that a depth method asks for."""
-
-    layers: int
-    first_repeats: bool  # whether a token may pass through the first block more than once
 
 
 class Pathway(MethodPart):
@@ -38,6 +32,7 @@ class Pathway(MethodPart):
     value_macs = 0  # the part of `macs` that is spent on making values
     first_pass_savings = 0  # the part of `macs` that a looped model does not spend in its first pass
     ffn_width: int | None = None  # This overrides the shape's width in this layer.
+    ffn_width_settings: ClassVar[tuple[str, ...]] = ()  # the settings that act only through `ffn_width`
 
     @classmethod
     def for_stack(cls, shape: Shape, settings: Any, stack: Stack) -> list[Self]:
@@ -82,6 +77,11 @@ class BlockPart(MethodPart):
     def __init__(self, shape: Shape, settings: Any, layer: int) -> None:
         super().__init__()
 
+    @classmethod
+    def ignored_in_shape(cls, shape: Shape, settings: Any) -> Unused:
+        """The shape's settings that softmax attention or SwiGLU would read, and that this part does not."""
+        return {}
+
 
 class Mixer(BlockPart):
     """Exchanges information between tokens. `normed` is always a normalised input [tokens, width].
@@ -91,6 +91,7 @@ class Mixer(BlockPart):
 
     kv_macs: int  # for each token that writes
     mix_macs: int  # for each token that queries
+    rotates = False  # whether it uses rotary positions
 
     @classmethod
     def layers(cls, shape: Shape, settings: Any) -> list[int]:

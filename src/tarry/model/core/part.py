@@ -8,7 +8,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 from torch import Tensor, nn
 
 from tarry.model.core.shape import Shape
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused
+
+
+class Stack(NamedTuple):
+    """The blocks that a depth method asks for."""
+
+    layers: int
+    first_repeats: bool  # whether a token may pass through the first block more than once
 
 
 class ParameterGroup(NamedTuple):
@@ -64,6 +71,16 @@ class MethodPart(Part):
     @classmethod
     def check(cls, shape: Shape, settings: Any) -> None:
         """Raises a TarryError if the settings do not fit the shape."""
+
+    @classmethod
+    def unused_settings(cls, shape: Shape, settings: Any, stack: Stack) -> Unused:
+        """The settings that have no effect in this model. One of the shape's is named as `model.layers` is."""
+        return settings.unused()
+
+    @classmethod
+    def unused_in_run(cls, settings: Any, steps: int) -> Unused:
+        """The settings that would act only after a run of this length has ended."""
+        return {}
 
     @classmethod
     def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from tarry import limits
 from tarry.errors import TarryError
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 
 class Shape(Settings):
@@ -65,7 +65,7 @@ class Shape(Settings):
     embedding_scale: PositiveFloat = 1.0
     """Multiplies the embeddings."""
     attention_scale: PositiveFloat | None = None
-    """Multiplies softmax attention's scores, but not PaTH's; by default, one over the root of head_size."""
+    """Multiplies softmax attention's scores, but no other mixer's; by default, one over the root of head_size."""
     residual_scale: PositiveFloat = 1.0
     """Multiplies every update to the residual stream."""
     logit_scale: PositiveFloat = 1.0
@@ -98,15 +98,19 @@ class Shape(Settings):
             raise ValueError(f"rope_divisors has {len(self.rope_divisors)} entries; give {self.head_size // 2}")
         if max(self.nope_layers, default=0) >= self.layers:
             raise ValueError(f"nope_layers cannot be {list(self.nope_layers)}; give some of 0 to {self.layers - 1}")
-        if not self.qk_norm:
-            self.require_defaults("qk_norm_over", because="without qk_norm")
-        if self.rope_scaling == "none":
-            self.require_defaults("rope_factor", "rope_ramp", because="without rope_scaling")
-        elif self.rope_scaling != "linear" and self.rope_ramp[0] >= self.rope_ramp[1]:
+        if self.rope_scaling in ("llama3", "yarn") and self.rope_ramp[0] >= self.rope_ramp[1]:
             raise ValueError(f"{self.rope_scaling} scaling needs a rope_ramp of two rising numbers")
-        elif self.rope_scaling == "llama3" and self.rope_ramp[0] <= 0:
+        if self.rope_scaling == "llama3" and self.rope_ramp[0] <= 0:
             raise ValueError("llama3 scaling needs a rope_ramp of wavelengths above 0")
         return self
+
+    def unused(self) -> Unused:
+        return (
+            unused_if(not self.qk_norm, "qk_norm_over", because="without qk_norm")
+            | unused_if(self.rope_factor == 1, "rope_scaling", "rope_ramp", because="while rope_factor is 1")
+            | unused_if(self.rope_scaling == "linear", "rope_ramp", because="under linear scaling")
+            | unused_if(self.rope_scaling == "none", "rope_factor", "rope_ramp", because="without rope_scaling")
+        )
 
 
 def _paper_size(width: int, layers: int, ffn_width: int) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, Stack
+from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.part import MethodPart
+from tarry.model.core.part import MethodPart, Stack
 from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.preview import HeadPreview
 from tarry.model.core.shape import Shape
@@ -32,6 +32,7 @@ class Depth(MethodPart):
     attends_to_earlier_passes: ClassVar[bool] = False
     table_budgets: ClassVar[tuple[float, ...]] = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)  # A run ends by measuring these.
     settings_apart_from_thresholds: ClassVar[frozenset[str]] = frozenset()  # Changing these keeps the calibration.
+    copies_feed_forward: ClassVar[bool] = False  # whether it has networks of its own in the form of the shape's SwiGLU
     decides_per_channel: ClassVar[bool] = False
     loses_in_batches: ClassVar[bool] = False  # whether budget 1 is both the best and, for several rows, the fastest
     routes_prompts: ClassVar[bool] = True  # If this is false, generation reads a prompt at budget 1.

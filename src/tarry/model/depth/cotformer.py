@@ -31,15 +31,15 @@ from torch import Tensor, nn
 
 from tarry import limits
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, Stack
+from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import INIT_STD, Linear
-from tarry.model.core.part import ParameterGroup
+from tarry.model.core.part import ParameterGroup, Stack
 from tarry.model.core.policy import Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, gather, select, select_top_k
 from tarry.model.depth.base import BudgetedDepth, Depth, run_blocks
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 KVByLayer = dict[int, list[Any]]  # for each layer of the core, the keys and values of each pass so far
 
@@ -55,6 +55,17 @@ class LoopSettings(Settings):
     """Whether one shared LayerNorm follows every pass."""
     depth_embedding: Literal["none", "linear", "table"] = "none"
     """How the number of passes left is embedded: as one vector times that number, or by a table of vectors."""
+
+    def unused(self) -> Unused:
+        """In a single pass, the core's ends matter only as the places of a table's vector and of the norm."""
+        if self.repeats > 1:
+            return {}
+        has_vector, because = self.depth_embedding == "table", "with a single pass"
+        return (
+            unused_if(not has_vector, "depth_embedding", because=because)
+            | unused_if(self.layers_before and not has_vector, "layers_before", because=because)
+            | unused_if(self.layers_after and not self.pass_norm, "layers_after", because=because)
+        )
 
 
 class LnLoopSettings(LoopSettings):
@@ -75,6 +86,8 @@ class AdaptiveSettings(LnLoopSettings):
     """How a budget is met: by a threshold on the routers' scores, or by the same number of passes for every token."""
     router_learning_rate: PositiveFloat | None = None
     """Peak AdamW rate of the routers; by default 0.04 / width."""
+
+    only_in_training = ("router_learning_rate",)
 
 
 class LoopedDepth(Depth):

@@ -29,7 +29,7 @@ from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, gather, scatter, select
 from tarry.model.core.trace import AuxLoss, linear_macs
 from tarry.model.depth.base import BudgetedDepth, decide_below_full_budget, run_blocks
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 SINK_BONUS = 30.0  # A row's first token is the attention sink, so this is added to its score to make it leave last.
 DIVERGENCE_FLOOR = 1e-2  # Differences among smaller KL divergences are not worth predicting.
@@ -47,7 +47,11 @@ class ExitSettings(Settings):
     exit_learning_rate: PositiveFloat = 1e-3
     """Peak AdamW rate of the exits' heads and probes; 0.001 on a pretrained model."""
 
+    only_in_training = ("exit_loss", "exit_learning_rate")
     stored_if_changed = frozenset({"probe_factor"})
+
+    def unused(self) -> Unused:
+        return unused_if(self.decide_by == "confidence", "probe_factor", because="without a probe")
 
     def exit_layers(self, shape: Shape) -> list[int]:
         default = {max(1, shape.layers * sixths // 6) for sixths in (3, 4, 5)}

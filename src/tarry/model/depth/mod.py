@@ -21,6 +21,7 @@ from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.depth.routing import CausalRouter, CausalRouterSettings, RoutedDepth, RoutedLayer, RouterSettings
+from tarry.settings import Unused, unused_if
 
 
 class ModSettings(CausalRouterSettings, RouterSettings):
@@ -30,6 +31,11 @@ class ModSettings(CausalRouterSettings, RouterSettings):
     """What makes the causal decision: a separate causal router, or the score itself under an auxiliary loss."""
     causal_loss: PositiveFloat = 0.01
     """Weight of the loss that trains the causal decision."""
+
+    only_in_training = ("causal_loss",)
+
+    def unused(self) -> Unused:
+        return unused_if(self.decide_by == "score", "router_factor", because="without a causal router")
 
 
 class ModLayer(RoutedLayer):

@@ -24,7 +24,7 @@ from tarry.errors import TarryError
 from tarry.model.core.block import Block, input_norm, output_norm, residual_update
 from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.layers import Linear, gated
-from tarry.model.core.part import FullPrecision, ParameterGroup, Part
+from tarry.model.core.part import FullPrecision, ParameterGroup, Part, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
 from tarry.model.core.trace import Trace, linear_macs
@@ -32,7 +32,7 @@ from tarry.model.depth.base import BudgetedDepth, decide_below_full_budget, run_
 from tarry.model.depth.router import ROUTERS, Router
 from tarry.model.depth.routing import Placement, RouterSettings
 from tarry.model.depth.thresholds import Array, Scores
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 Step = Literal["mix", "feed_forward", "block"]
 
@@ -53,6 +53,8 @@ class PredictiveSettings(RouterSettings):
     """What scores tokens: the probe, or a registered router such as random."""
     router_settings: tuple[tuple[str, Any], ...] = ()
     """The settings of that router, as [name, value] pairs."""
+
+    only_in_training = ("stand_in_learning_rate",)
 
     def router_type(self) -> type[Router]:
         if self.router == "probe":
@@ -187,12 +189,21 @@ class Predictive(BudgetedDepth):
     source = "Tarry"
     settings_type = PredictiveSettings
     fallback_budget = 1.0
+    copies_feed_forward = True
     keeps_thresholds = False  # Distillation sets this, because it routes by them. It calibrates again at its end.
 
     @classmethod
     def check(cls, shape: Shape, settings: PredictiveSettings) -> None:
         settings.check_layers(shape, cls.name)
         settings.settings_of_router()
+
+    @classmethod
+    def unused_settings(cls, shape: Shape, settings: PredictiveSettings, stack: Stack) -> Unused:
+        of_router = settings.router_type().unused_settings(shape, settings.settings_of_router(), stack)
+        idle = sorted(dict(settings.router_settings).keys() & {"capacity", "routed_layers", *of_router})
+        shared = {name: because for name, because in of_router.items() if name in RouterSettings.model_fields}
+        because = f"on {' and '.join(idle)}, which the router does not read"
+        return shared | unused_if(idle, "router_settings", because=because)
 
     def __init__(self, shape: Shape, settings: PredictiveSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)

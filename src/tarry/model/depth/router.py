@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext, Past
-from tarry.model.core.part import MethodPart, ParameterGroup
+from tarry.model.core.part import MethodPart, ParameterGroup, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.depth.routing import RoutedDepth, RoutedLayer, RouterSettings
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 
 class Router(MethodPart):
@@ -30,6 +31,13 @@ class Router(MethodPart):
     def __init__(self, shape: Shape, settings: Any) -> None:
         super().__init__()
         self.settings = settings
+
+    @classmethod
+    def unused_settings(cls, shape: Shape, settings: Any, stack: Stack) -> Unused:
+        with torch.random.fork_rng(devices=[]):
+            learns = bool(list(cls(shape, settings).parameters()))
+        because = f"on {cls.name}, which learns nothing"
+        return settings.unused() | unused_if(not learns, "router_learning_rate", because=because)
 
     def score(self, hidden: Tensor, past: Past) -> Tensor:
         """hidden [tokens, width] -> [tokens]. Tokens with higher scores run the block.
@@ -67,8 +75,6 @@ class RandomRouter(Router):
 class RouterLayer(RoutedLayer):
     def __init__(self, shape: Shape, settings: Any, index: int, router: Router) -> None:
         super().__init__(shape, settings, index)
-        if settings.router_learning_rate and not list(router.parameters()):
-            raise TarryError(f"router_learning_rate has no effect on {router.name}, which learns nothing; leave it out")
         self.router = router
         self.default_threshold = router.threshold
         self.macs = linear_macs(router)
@@ -87,6 +93,10 @@ class RouterLayer(RoutedLayer):
 
 class RouterDepth(RoutedDepth):
     router_type: ClassVar[type[Router]]
+
+    @classmethod
+    def unused_settings(cls, shape: Shape, settings: Any, stack: Stack) -> Unused:
+        return cls.router_type.unused_settings(shape, settings, stack)
 
     def make_layer(self, shape: Shape, index: int) -> RoutedLayer:
         return RouterLayer(shape, self.settings, index, self.router_type(shape, self.settings))

@@ -41,6 +41,8 @@ class RoutedLayerSettings(Settings):
     router_learning_rate: PositiveFloat | None = None
     """Peak AdamW rate of the routers: 0.001 on a pretrained model, 0.01 from scratch."""
 
+    only_in_training = ("router_learning_rate",)
+
     @field_validator("routed_layers", mode="before")
     @classmethod
     def _layers_or_pattern(cls, value: Any) -> Any:

@@ -15,9 +15,7 @@ Hidden states are packed as [tokens, width]. A row is one sequence of the batch,
 """
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
-
-from pydantic import model_validator
+from typing import Literal
 
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
@@ -25,8 +23,9 @@ from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
-from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RoutedLayerSettings, RouterSettings
-from tarry.model.depth.surprise import Predictor, SurpriseGate, SurpriseSettings, score_of_gate
+from tarry.model.depth.routing import CausalRouter, RoutedLayer, RoutedLayerSettings, RouterSettings
+from tarry.model.depth.surprise import Predictor, SurpriseDepth, SurpriseGate, SurpriseSettings, score_of_gate
+from tarry.settings import Unused, unused_if
 
 NEUTRAL_GATE = 0.75  # This is g when both of the gate's logits are 0.
 
@@ -35,12 +34,9 @@ class SdtSettings(SurpriseSettings, RouterSettings):
     decide_by: Literal["router", "gate"] = "router"
     """What makes the causal decision: the paper's causal router, or the gate itself, which needs only the past."""
 
-    @model_validator(mode="after")
-    def _reject_unused_router_settings(self) -> Self:
-        if self.decide_by == "gate":
-            unused = ("causal_loss", "router_factor", "router_learning_rate")
-            self.require_defaults(*unused, because="without a causal router")
-        return self
+    def unused(self) -> Unused:
+        of_router = ("causal_loss", "router_factor", "router_learning_rate")
+        return super().unused() | unused_if(self.decide_by == "gate", *of_router, because="without a causal router")
 
 
 class SdtPair(RoutedLayer):
@@ -83,14 +79,13 @@ class SdtPair(RoutedLayer):
         return self.run_selected(tokens, selected, dynamic_layer, surprise.gate, ctx)
 
 
-class SubjectiveDepth(RoutedDepth):
+class SubjectiveDepth(SurpriseDepth):
     """Subjective Depth Transformer: a token runs the next block if this block's update was surprising."""
 
     name = "sdt"
     source = "arXiv 2511.21408"
     settings_type = SdtSettings
     layer_type = SdtPair
-    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
 
     @classmethod
     def check(cls, shape: Shape, settings: RoutedLayerSettings) -> None:

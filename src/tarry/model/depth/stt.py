@@ -13,7 +13,7 @@ the update by 1. By default we scale it by the router's estimate of g_t, which i
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +25,8 @@ from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, select
 from tarry.model.core.trace import linear_macs
-from tarry.model.depth.routing import CausalRouter, RoutedDepth, RoutedLayer, RouterSettings
-from tarry.model.depth.surprise import Predictor, Surprise, SurpriseGate, SurpriseSettings, score_of_gate
+from tarry.model.depth.routing import CausalRouter, RoutedLayer, RouterSettings
+from tarry.model.depth.surprise import Predictor, Surprise, SurpriseDepth, SurpriseGate, SurpriseSettings, score_of_gate
 
 
 class TimescaleSettings(SurpriseSettings):
@@ -43,6 +43,8 @@ class DynamicSttSettings(TimescaleSettings):
     """The gate value that a token needs in training."""
     sparsity_loss: PositiveFloat = 0.001
     """Weight of the loss on the mean gate, which is the only pressure towards skipping."""
+
+    only_in_training = ("sparsity_loss",)
 
 
 class SttLayer(RoutedLayer):
@@ -99,22 +101,20 @@ class DynamicSttLayer(SttLayer):
         return select(self.with_first_token(runs, layout), layout)
 
 
-class SubjectiveTimescale(RoutedDepth):
+class SubjectiveTimescale(SurpriseDepth):
     """Subjective Timescale Transformer: a token runs a block if its update is surprising, given the token before."""
 
     name = "stt"
     source = "arXiv 2511.21408"
     settings_type = SttSettings
     layer_type = SttLayer
-    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
 
 
-class DynamicSubjectiveTimescale(RoutedDepth):
+class DynamicSubjectiveTimescale(SurpriseDepth):
     """STT with a threshold in place of a fixed capacity, so that each layer learns its own rate."""
 
     name = "stt-dynamic"
     source = "arXiv 2511.21408"
     settings_type = DynamicSttSettings
     layer_type = DynamicSttLayer
-    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
     shares_threshold = True  # This keeps the differences in rate that the layers learned.

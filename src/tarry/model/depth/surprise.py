@@ -15,7 +15,7 @@ The moving mean includes the current token. The offset o and the multiplier m ar
 """
 
 import math
-from typing import Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -27,12 +27,15 @@ from tarry.model.core.context import Past
 from tarry.model.core.layers import Linear, gated
 from tarry.model.core.part import FullPrecision, ParameterGroup, Part
 from tarry.model.core.shape import Shape
-from tarry.model.depth.routing import CausalRouterSettings, after_first
+from tarry.model.depth.routing import CausalRouterSettings, RoutedDepth, after_first
+from tarry.settings import Unused, unused_if
 
 # The initial values are the authors'.
 INITIAL_OFFSET = 1.025  # o
 INITIAL_MULTIPLIER = 1.1  # m
 INITIAL_RAW_BETAS = (-0.3, -0.6)  # β_ce and β_cu before their softplus, if they are learned
+
+SCHEDULE = ("beta_start", "beta_end", "beta_warmup")
 
 
 class SurpriseSettings(CausalRouterSettings):
@@ -57,13 +60,37 @@ class SurpriseSettings(CausalRouterSettings):
     gate_learning_rate: PositiveFloat = 1e-2
     """Peak AdamW rate of the gate's scalars."""
 
+    only_in_training = (
+        "beta_start",
+        "beta_end",
+        "beta_warmup",
+        "prediction_loss",
+        "causal_loss",
+        "predictor_learning_rate",
+        "gate_learning_rate",
+    )
+
     @model_validator(mode="after")
-    def _schedule_applies(self) -> Self:
-        if self.beta_schedule == "learned":
-            self.require_defaults("beta_start", "beta_end", "beta_warmup", because="when beta is learned")
-        elif self.beta_end < self.beta_start:
+    def _betas_rise(self) -> Self:
+        if self.beta_schedule != "learned" and self.beta_end < self.beta_start:
             raise ValueError(f"beta_end {self.beta_end} is below beta_start {self.beta_start}; raise it")
         return self
+
+    def unused(self) -> Unused:
+        constant = unused_if(self.beta_start == self.beta_end, "beta_warmup", because="when beta_end is beta_start")
+        return constant | unused_if(self.beta_schedule == "learned", *SCHEDULE, because="when beta is learned")
+
+
+class SurpriseDepth(RoutedDepth):
+    """The base class of the methods that route by surprise."""
+
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
+
+    @classmethod
+    def unused_in_run(cls, settings: SurpriseSettings, steps: int) -> Unused:
+        never_rises = settings.beta_schedule != "learned" and steps - 1 <= settings.beta_warmup
+        because = f"in {steps} steps, since beta rises only after a beta_warmup of {settings.beta_warmup}"
+        return unused_if(never_rises, "beta_schedule", "beta_end", because=because)
 
 
 class Predictor(Part):

@@ -21,15 +21,15 @@ from torch import Tensor, nn
 
 from tarry import limits
 from tarry.errors import TarryError
-from tarry.model.core.block import Block, Stack
+from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
-from tarry.model.core.part import ParameterGroup, Part
+from tarry.model.core.part import ParameterGroup, Part, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens, gather, scatter, select
 from tarry.model.core.trace import linear_macs
 from tarry.model.depth.base import BudgetedDepth
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 
 class SutSettings(Settings):
@@ -41,6 +41,8 @@ class SutSettings(Settings):
     """Weight of the expected number of steps (the ACT loss)."""
     halting_learning_rate: PositiveFloat = 1e-3
     """Peak AdamW rate of the halting network."""
+
+    only_in_training = ("depth_loss", "halting_learning_rate")
 
 
 class Halting(Part):
@@ -75,6 +77,10 @@ class SparseUniversal(BudgetedDepth):
             raise TarryError(
                 "sut repeats its one block `layers` times, and needs at least 2; raise layers, or set repeats"
             )
+
+    @classmethod
+    def unused_settings(cls, shape: Shape, settings: SutSettings, stack: Stack) -> Unused:
+        return unused_if(settings.repeats, "model.layers", because="on sut's one block when repeats is set")
 
     @classmethod
     def stack(cls, shape: Shape, settings: SutSettings) -> Stack:

@@ -26,7 +26,8 @@ from tarry.model.core.part import FullPrecision, ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.core.trace import linear_macs
-from tarry.model.feedforward.eve_control import Controllers, ControlSettings
+from tarry.model.feedforward.eve_control import KL_WEIGHT_RANGE, Controllers, ControlSettings
+from tarry.settings import Unused, unused_if
 
 LOG_SIGMA_RANGE = (-6.0, 2.0)
 PUBLISHED_UNITS = 3 * 1024  # The published β weighs a sum over this many units, in all blocks.
@@ -55,15 +56,29 @@ class EveSettings(ControlSettings):
     band_loss: NonNegativeFloat = 0.004
     """Weight of the penalty on units whose mean μ² is outside the band; 0 on a pretrained model."""
 
+    only_in_training = ("dropout", "band_loss")
     stored_if_changed = frozenset({"training_samples", "scoring_samples", "dropout"})
 
     @model_validator(mode="after")
-    def _all_apply(self) -> Self:
-        if self.unit_mean == "swiglu":
-            self.require_defaults("units", "dropout", because="when the units are SwiGLU's neurons")
-            if self.homeostat and self.stochastic:
-                raise ValueError("the homeostat rescales an affine μ, which swiglu units lack; set homeostat=false")
+    def _homeostat_fits(self) -> Self:
+        if self.unit_mean == "swiglu" and self.homeostat and self.stochastic:
+            raise ValueError("the homeostat rescales an affine μ, which swiglu units lack; set homeostat=false")
         return self
+
+    def unused(self) -> Unused:
+        of_noise = ("initial_sigma", "training_samples", "scoring_samples", "learned_prior", "band_loss")
+        return (
+            super().unused()
+            | unused_if(self.unit_mean == "swiglu", "units", "dropout", because="when the units are SwiGLU's neurons")
+            | unused_if(not (self.band_loss or self.homeostat), "band", because="without band_loss or the homeostat")
+            | unused_if(not self.kl_weight, "learned_prior", because="while kl_weight is 0")
+            | unused_if(
+                not self.stochastic, *of_noise, *ControlSettings.model_fields, because="on the deterministic twin"
+            )
+        )
+
+    def initial_values(self) -> tuple[str, ...]:
+        return ("kl_weight",) if self.stochastic else ()
 
 
 class UnitMemory(FullPrecision):
@@ -136,6 +151,28 @@ class Eve(FeedForward):
         "thermostat": False,
         "kl_weight": 2e-6,
     }
+
+    @classmethod
+    def ignored_in_shape(cls, shape: Shape, settings: EveSettings) -> Unused:
+        if settings.unit_mean == "swiglu":
+            return {}
+        width = unused_if(settings.units, "ffn_width", because="when units is set")
+        return width | {"activation": "on eve's affine units, which use GELU"}
+
+    @classmethod
+    def unused_in_run(cls, settings: EveSettings, steps: int) -> Unused:
+        """A controller that the other settings do not allow must still be switched off."""
+        warmup, every = settings.control_warmup, settings.control_every
+        first_action = every * max(1, math.ceil(warmup / every))
+        if first_action <= steps:
+            return {}
+        because = f"in {steps} steps, since under control_warmup and control_every nothing acts until {first_action}"
+        return (
+            {"kl_targets": because}
+            | unused_if(settings.kl_weight >= KL_WEIGHT_RANGE[0], "thermostat", because=because)
+            | unused_if(settings.unit_mean == "affine", "homeostat", because=because)
+            | unused_if(not settings.band_loss, "band", because=because)
+        )
 
     def __init__(self, shape: Shape, settings: EveSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)

@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 
 from tarry.model.core.part import FullPrecision
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 ACTIVE_DIVERGENCE = 1e-4  # A unit with a smaller KL is indistinguishable from its prior.
 MIN_ACTIVE_SHARE = 0.05  # A unit that is active for a smaller share of the tokens has collapsed.
@@ -41,6 +41,8 @@ class ControlSettings(Settings):
     control_every: PositiveInt = 10
     """Steps between their actions."""
 
+    only_in_training = ("kl_weight", "kl_targets", "band", "thermostat", "homeostat", "control_warmup", "control_every")
+
     @model_validator(mode="after")
     def _ranges_rise(self) -> Self:
         for name in ("kl_targets", "band"):
@@ -49,6 +51,11 @@ class ControlSettings(Settings):
         if self.thermostat and self.kl_weight < KL_WEIGHT_RANGE[0]:
             raise ValueError(f"the thermostat keeps kl_weight above {KL_WEIGHT_RANGE[0]:f}; set thermostat=false")
         return self
+
+    def unused(self) -> Unused:
+        has_none = not (self.thermostat or self.homeostat)
+        timing = unused_if(has_none, "control_warmup", "control_every", because="without a thermostat or a homeostat")
+        return timing | unused_if(not self.thermostat, "kl_targets", because="without the thermostat")
 
     def band_penalty(self, energy: Tensor) -> Tensor:
         """Mean μ² [rows, units] -> [rows]."""

@@ -26,7 +26,7 @@ from tarry.model.core.part import Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens, select
 from tarry.model.core.trace import linear_macs
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 Expert = Callable[[int, Tensor, Tokens], Tensor]  # It gets its index, its inputs [selected, width] and their tokens.
 
@@ -83,11 +83,16 @@ class MoeSettings(Settings):
     balance_loss: NonNegativeFloat = 0.01
     """Weight of the mutual-information loss, which balances the experts and makes each choice confident."""
 
+    only_in_training = ("balance_loss",)
+
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:
         if self.active_experts > self.experts:
             raise ValueError(f"active_experts {self.active_experts} exceeds experts {self.experts}; change one")
         return self
+
+    def unused(self) -> Unused:
+        return unused_if(self.experts == 1, "balance_loss", because="with a single expert")
 
 
 class GeluExpert(nn.Module):
@@ -107,6 +112,11 @@ class MixtureOfExperts(FeedForward):
     source = "arXiv 2310.07096"
     settings_type = MoeSettings
     has_experts = True
+
+    @classmethod
+    def ignored_in_shape(cls, shape: Shape, settings: MoeSettings) -> Unused:
+        width = unused_if(settings.expert_width, "ffn_width", because="when expert_width is set")
+        return width | {"activation": "on moe, whose experts use GELU"}
 
     def __init__(self, shape: Shape, settings: MoeSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)

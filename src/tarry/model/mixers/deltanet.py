@@ -41,6 +41,7 @@ from tarry.model.mixers.sequential import (
     read_for_subset,
     to_blocks,
 )
+from tarry.settings import Unused, unused_if
 
 BLOCK = 32
 
@@ -164,6 +165,14 @@ class GatedDeltaNet(SequentialMixer):
     source = "arXiv 2412.06464"
     settings_type = DeltaSettings
     learning_rate: float | None = None  # Distillation sets this AdamW rate, which is not saved.
+
+    @classmethod
+    def ignored_in_shape(cls, shape: Shape, settings: DeltaSettings) -> Unused:
+        return (
+            super().ignored_in_shape(shape, settings)
+            | dict.fromkeys(("qk_norm", "qk_norm_over"), "on deltanet, whose queries and keys always have length 1")
+            | unused_if(settings.readout_bias, "output_bias", because="beside readout_bias")
+        )
 
     def __init__(self, shape: Shape, settings: DeltaSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)

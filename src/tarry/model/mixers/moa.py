@@ -19,7 +19,7 @@ from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.feedforward.moe import ExpertRouter
 from tarry.model.mixers.softmax import KeyValueMixer
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 
 class MoaSettings(Settings):
@@ -30,11 +30,16 @@ class MoaSettings(Settings):
     attention_balance_loss: NonNegativeFloat = 0.01
     """Weight of the mutual-information loss, which balances the experts and makes each choice confident."""
 
+    only_in_training = ("attention_balance_loss",)
+
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:
         if (active := self.active_attention_experts) > self.attention_experts:
             raise ValueError(f"active_attention_experts {active} exceeds attention_experts; change one")
         return self
+
+    def unused(self) -> Unused:
+        return unused_if(self.attention_experts == 1, "attention_balance_loss", because="with a single expert")
 
 
 class AttentionExpert(nn.Module):
@@ -51,6 +56,13 @@ class MixtureOfAttention(KeyValueMixer):
     source = "arXiv 2310.07096"
     settings_type = MoaSettings
     has_experts = True
+
+    @classmethod
+    def ignored_in_shape(cls, shape: Shape, settings: MoaSettings) -> Unused:
+        """`heads` still gives the default `head_size`, and must be a multiple of `kv_heads`."""
+        is_idle = shape.heads * shape.head_size != shape.width and shape.heads != shape.kv_heads
+        heads = unused_if(is_idle, "heads", because="when head_size is set, since moa's experts have kv_heads heads")
+        return heads | unused_if(shape.kv_heads == 1, "qk_norm_over", because="with a single head")
 
     def __init__(self, shape: Shape, settings: MoaSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)

@@ -21,7 +21,7 @@ from tarry.model.core.part import MethodPart, ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout
 from tarry.model.depth.base import Depth
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused
 
 MIN_EXPONENT = -40.0  # Below this, exp is taken as 0, because denormal numbers slow a CPU down.
 
@@ -45,6 +45,10 @@ class SequentialMixer(Mixer):
             raise TarryError(f"mixer_layers cannot be {layers}; give some of 0 to {shape.layers - 1}")
         if windowed := [layer for layer in layers if shape.windows and shape.windows[layer]]:
             raise TarryError(f"{cls.name} has no window, but windows gives layer {windowed[0]} one; set it to 0")
+
+    @classmethod
+    def ignored_in_shape(cls, shape: Shape, settings: Any) -> Unused:
+        return super().ignored_in_shape(shape, settings) | {"attention_scale": "without softmax attention"}
 
     @classmethod
     def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:

@@ -12,7 +12,7 @@ from tarry.model.core.layers import Linear, scaled
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 
 class KeyValueMixer(Mixer):
@@ -70,6 +70,10 @@ class KeyValueMixer(Mixer):
 
 
 class SoftmaxAttention(KeyValueMixer):
+    @classmethod
+    def ignored_in_shape(cls, shape: Shape, settings: Settings) -> Unused:
+        return unused_if(shape.heads == 1, "qk_norm_over", because="with a single head")
+
     def __init__(self, shape: Shape, settings: Settings, layer: int) -> None:
         super().__init__(shape, settings, layer)
         self.query = Linear(shape.width, shape.heads * shape.head_size, shape.qkv_bias)

@@ -8,14 +8,14 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Pathway, Stack
+from tarry.model.core.block import Pathway
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.dispatch import primitive
-from tarry.model.core.part import MethodPart
+from tarry.model.core.part import MethodPart, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.depth.base import Depth
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 
 @primitive
@@ -42,6 +42,11 @@ class ValueSettings(Settings):
 
 class ValuePathway(Pathway):
     """Mixes the first block's values into those of later blocks, before they are cached."""
+
+    @classmethod
+    def unused_settings(cls, shape: Shape, settings: ValueSettings, stack: Stack) -> Unused:
+        because = "in a single layer, where no block reads the first block's values"
+        return unused_if(not settings.readers(stack), *type(settings).model_fields, because=because)
 
     def __init__(self, shape: Shape, settings: Any, layer: int, stack: Stack) -> None:
         super().__init__(shape, settings, layer, stack)

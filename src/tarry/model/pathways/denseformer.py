@@ -10,13 +10,13 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from tarry.model.core.block import Stack, Step
+from tarry.model.core.block import Step
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.part import ParameterGroup
+from tarry.model.core.part import ParameterGroup, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.pathways.base import HistoryPathway
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 
 class DenseFormerSettings(Settings):
@@ -32,6 +32,11 @@ class DenseFormer(HistoryPathway):
     name = "denseformer"
     source = "arXiv 2402.02622"
     settings_type = DenseFormerSettings
+
+    @classmethod
+    def unused_settings(cls, shape: Shape, settings: DenseFormerSettings, stack: Stack) -> Unused:
+        because = f"when no average is taken, as period exceeds the {stack.layers} layers"
+        return unused_if(settings.period > stack.layers, "period", "dilation", because=because)
 
     def __init__(self, shape: Shape, settings: DenseFormerSettings, layer: int, stack: Stack) -> None:
         super().__init__(shape, settings, layer, stack)

@@ -13,10 +13,10 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from tarry import limits
-from tarry.model.core.block import Pathway, Stack, Step
+from tarry.model.core.block import Pathway, Step
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
-from tarry.model.core.part import MethodPart, ParameterGroup
+from tarry.model.core.part import MethodPart, ParameterGroup, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs

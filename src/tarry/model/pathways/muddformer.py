@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.block import Norm, Stack, Step
+from tarry.model.core.block import Norm, Step
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
-from tarry.model.core.part import ParameterGroup
+from tarry.model.core.part import ParameterGroup, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.pathways.base import HistoryPathway, weighted_sums
-from tarry.settings import Settings
+from tarry.settings import Settings, Unused, unused_if
 
 INPUTS = ("residual", "for queries", "for keys", "for values")
 POST_GAIN, POST_EPS = 1e-3, 1e-6
@@ -39,6 +39,11 @@ class MuddFormer(HistoryPathway):
     name = "muddformer"
     source = "arXiv 2502.12170"
     settings_type = MuddSettings
+    ffn_width_settings = ("reallocate",)
+
+    @classmethod
+    def unused_settings(cls, shape: Shape, settings: MuddSettings, stack: Stack) -> Unused:
+        return unused_if(stack.layers == 1, "reallocate", because="in a single layer")
 
     def __init__(self, shape: Shape, settings: MuddSettings, layer: int, stack: Stack) -> None:
         super().__init__(shape, settings, layer, stack)

@@ -11,9 +11,8 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from tarry.model.core.block import Stack
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.part import ParameterGroup, Part
+from tarry.model.core.part import ParameterGroup, Part, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.pathways.base import ValuePathway, ValueSettings
@@ -32,6 +31,9 @@ class ResSettings(ValueSettings):
         if self.value_weights == "fixed" and self.first_weight == 0:
             raise ValueError("a fixed first_weight of 0 never reads the first values; give another")
         return self
+
+    def initial_values(self) -> tuple[str, ...]:
+        return "first_weight", "own_weight"
 
 
 class ValueWeights(Part):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tarry.kernels.formulas import channel_hash
 from tarry.model.plain.sequences import Packed, State
-from tarry.settings import Settings, merge_into_sections
+from tarry.settings import Settings, Unused, merge_into_sections
 
 # Only a causal loss is a likelihood. A bound is at least that, and a masked loss sees both sides of a token.
 LossKind = Literal["causal", "bound", "masked"]
@@ -102,6 +102,11 @@ class Network(nn.Module):
     head: nn.Linear  # A classifier's encoder may have none.
     output_width: int  # of an encoder's hidden states
     induces_trees = True  # A parser's baseline may not.
+
+    @classmethod
+    def unused_on_data(cls, config: PlainConfig) -> Unused:
+        """The settings that have no effect on the data that `config.inputs` describes."""
+        return {}
 
     def __init__(self, config: PlainConfig) -> None:
         super().__init__()
