@@ -61,7 +61,6 @@ def test_an_initial_value_cannot_change_saved_tensors(tmp_path):
         ("dense", None, {"text_field": "body"}, "text_field"),
         ("dense", None, {"read_trees": True}, "read_trees"),
         ("dense", (), {"encoding": "cp1250"}, "encoding"),
-        ("dense", "task:hops,examples=5", {}, "examples"),
         ("som", None, {"oracle": "static"}, "oracle"),
         ("lstm", None, {"layers": 1, "hidden_width": 8}, "hidden_width"),
         ("lstm", "task:listops", {"temporal_weight": 0.5}, "temporal_weight"),

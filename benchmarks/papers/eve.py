@@ -16,12 +16,12 @@ DONOR = {"method": "dense", "tokenizer": "bpe", "vocab_size": 2048, "tied": True
 DONOR |= {"steps": 1000, "batch_size": 16}
 SHARED = {"method": "eve", "layers": 3, "context": LENGTH, "batch_size": 16, "steps": 600}
 SHARED |= {"keep_best": True, "validate_every": 20, "held_out": 0.15}
-SHARED |= {"control_warmup": 0}  # The default would outlast the steps before the best epoch.
+EVE = SHARED | {"control_warmup": 0}  # The default would outlast the steps before the best epoch.
 CANDIDATES = {
     "twin": SHARED | {"stochastic": False},
     "twin with dropout": SHARED | {"stochastic": False, "dropout": 0.3},
-    "EVE, one sample": SHARED | {"training_samples": 1, "scoring_samples": 1},
-    "EVE": SHARED,
+    "EVE, one sample": EVE | {"training_samples": 1, "scoring_samples": 1},
+    "EVE": EVE,
 }
 
 

@@ -26,7 +26,7 @@ class Settings(BaseModel):
     # These are stored only if they differ from their defaults, so that folders from before them still match.
     stored_if_changed: ClassVar[frozenset[str]] = frozenset()
     # Scoring and generation never read these. A subclass lists only those that it adds.
-    only_in_training: ClassVar[tuple[str, ...]] = ()
+    only_in_training: ClassVar[frozenset[str]] = frozenset()
 
     @model_serializer(mode="wrap")
     def _leave_out_defaults(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:

@@ -27,8 +27,9 @@ def update(model, layer, x, positions):
 def surprise(gate, change, prediction):
     static, error = change.square().mean(1), (change - prediction).square().mean(1)
     recent = torch.stack([static[[max(0, t - back) for back in range(100)]].mean() for t in range(len(static))])
-    a = (gate.betas[0] * (static - error + F.softplus(gate.raw_offset).log())).double().sigmoid()
-    b = (gate.betas[1] * (static - F.softplus(gate.raw_multiplier) * recent)).double().sigmoid()
+    betas = F.softplus(gate.raw_betas) if gate.settings.beta_schedule == "learned" else gate.betas
+    a = (betas[0] * (static - error + F.softplus(gate.raw_offset).log())).double().sigmoid()
+    b = (betas[1] * (static - F.softplus(gate.raw_multiplier) * recent)).double().sigmoid()
     return a + b - a * b, error.mean()
 
 
@@ -52,7 +53,7 @@ def by_the_equations(model, method, ids, teacher):
     chosen = g >= (0.75 if method == "stt-dynamic" else g.sort().values[len(ids) // 2])
     g = g.float()
 
-    loss = 0.05 * prediction_loss + 0.01 * bce(z[:, 0], chosen.float())
+    loss = (0.05 if method == "stt-dynamic" else 0.002) * prediction_loss + 0.01 * bce(z[:, 0], chosen.float())
     if method.startswith("stt"):
         loss += 0.01 * bce(z[chosen, 1], g[chosen]) + (0.001 * g.mean() if method == "stt-dynamic" else 0)
     if not teacher:
@@ -66,7 +67,7 @@ def by_the_equations(model, method, ids, teacher):
 @pytest.mark.parametrize("method", ROUTED)
 @torch.no_grad()
 def test_a_method_follows_its_equations(method, teacher):
-    subject = Subject(method, layers=2)
+    subject = Subject(method, layers=2, **{"beta_schedule": "cosine"} if method == "sdt" else {})  # STT's is learned.
     subject.model.depth.thresholds.invalidate()  # back to the method's own rule
     ids = subject.random_ids(1, 120)
     output = subject.model(ids, routing="teacher" if teacher else "causal")

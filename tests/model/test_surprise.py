@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from helpers import SMALL_RUN, crash_at_step
 
 import tarry
 from tarry.checkpoint.conversion import with_method
@@ -12,7 +13,8 @@ from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
-from tarry.model.depth.surprise import SurpriseGate, SurpriseSettings
+from tarry.model.depth.sdt import SdtSettings
+from tarry.model.depth.surprise import SurpriseDepth, SurpriseGate, SurpriseSettings
 
 CHANGE = torch.tensor([[1.0, 1.0], [2.0, 0.0], [0.0, 0.0], [3.0, 3.0]])
 STATIC_ERROR = torch.tensor([1.0, 2.0, 0.0, 9.0])
@@ -80,7 +82,7 @@ def test_the_beta_schedule(schedule, step, beta):
 
 
 def test_beta_survives_saving_casting_and_a_new_run(tmp_path):
-    model = tarry.build("sdt", vocab_size=9)
+    model = tarry.build("sdt", vocab_size=9, beta_schedule="cosine")
     model.after_step(300, 501)
     model.save(tmp_path)
     loaded = tarry.load(tmp_path).bfloat16()
@@ -93,6 +95,28 @@ def test_the_predictors_width_is_even(width, factor, hidden):
     model = tarry.build("sdt", vocab_size=9, layers=2, width=width, predictor_factor=factor)
     assert model.depth.routes["1"].prior.up.out_features == hidden
     assert Site(1) in model(torch.zeros(1, 2, dtype=torch.long)).trace.signal("gate")
+
+
+def test_beta_is_learned_unless_a_schedule_is_described():
+    def schedule(model):
+        return model.config.settings["stt"].beta_schedule
+
+    assert schedule(tarry.build("stt", vocab_size=9)) == "learned"
+    assert schedule(tarry.build("stt", vocab_size=9, beta_end=5)) == "cosine"
+    assert schedule(tarry.convert(tarry.build(vocab_size=9), "stt")) == "learned"
+    assert schedule(tarry.convert(tarry.build(vocab_size=9), "stt", beta_warmup=5)) == "cosine"
+
+
+def test_runs_and_comparisons_keep_the_gate_that_they_began_with(corpus, tmp_path, monkeypatch):
+    run = SMALL_RUN | {"data": corpus, "steps": 2, "layers": 2, "validation_tokens": 256}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(SurpriseDepth, "scratch_defaults", {})
+        earlier.setattr("tarry.training.folder.DEFAULTS_VERSION", 2)
+        crash_at_step(monkeypatch, 2, "sdt", out=tmp_path / "run", **run)
+        tarry.compare("sdt", out=tmp_path / "comparison", seeds=1, **run)
+    tarry.train("sdt", out=tmp_path / "run", **run)
+    assert tarry.load(tmp_path / "run").config.settings["sdt"] == SdtSettings()
+    assert tarry.compare("sdt", out=tmp_path / "comparison", seeds=1, estimate_only=True, **run)["runs_left"] == 0
 
 
 def test_learned_betas_are_never_read_as_scheduled_ones():

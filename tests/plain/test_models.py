@@ -131,8 +131,9 @@ def test_it_trains_on_each_task_that_has_trees(method, task, tmp_path):
 
 
 def test_an_lstm_classifier_counts_the_multiply_adds_of_its_layers():
-    config = tarry.build("lstm", vocab_size=20, width=8, hidden_width=16, layers=1).config
-    assert untrained(config.changed({}, Inputs(task="listops")), None, 0).network.macs_per_token() == 4 * 16 * (8 + 16)
+    config = tarry.build("lstm", vocab_size=20, width=8, layers=1).config
+    classifier = untrained(config.changed({"hidden_width": 16}, Inputs(task="listops")), None, 0)
+    assert classifier.network.macs_per_token() == 4 * 16 * (8 + 16)
 
 
 def test_an_lstm_starts_at_the_frequencies_of_its_tokens(tmp_path):
@@ -274,8 +275,9 @@ def test_a_comparison_gives_all_the_same_tokens_and_matches_sizes(treebank, tmp_
 
 
 def test_classifiers_are_compared_without_a_decoding_time(cli, tmp_path):
-    flags = ["--methods", "ordered-memory,lstm", "--data", LISTOPS, "--out", tmp_path, *as_flags(COMPARISON)]
-    status, output, _ = cli("compare", *flags)
+    flags = ["--methods", "ordered-memory,lstm", "--data", LISTOPS, "--out", tmp_path]
+    settings = {name: value for name, value in COMPARISON.items() if name != "context"}
+    status, output, _ = cli("compare", *flags, *as_flags(settings))
     assert (status, "accuracy" in output, "decode" in output, "Failed" in output) == (0, True, False, False)
     assert "decoding" not in (tmp_path / "report.html").read_text()
 

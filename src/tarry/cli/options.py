@@ -17,7 +17,8 @@ def _refuse_training_settings(assignments: list[str] | None) -> list[str] | None
         from tarry.model.registry import BUILT_IN
         from tarry.settings import no_effect
 
-        names = {name for method in (*BUILT_IN, *NETWORKS.values()) for name in method.settings_type.training_names()}
+        sections = [part.settings_type for part in BUILT_IN] + [network.settings_type for network in NETWORKS.values()]
+        names = {name for section in sections for name in section.training_names()}
         for key, _ in map(_parse_assignment, assignments):
             if key.rpartition(".")[2] in names:
                 raise TarryError(no_effect(key, "outside training"))

@@ -63,7 +63,11 @@ def evaluate(
     A model that induces trees is also scored on those of a treebank or a task.
     """
     reading = split_into_sections(reading, {"data": ReadingSettings})["data"]
-    if isinstance(model, Model) and not model.depth.calibration_runs and (hold or routing == "teacher"):
+    if (
+        isinstance(model, Model)
+        and not model.depth.calibration_runs
+        and (hold or (routing == "teacher" and not samples))
+    ):
         raise TarryError(
             no_effect("hold" if hold else "teacher routing", f"on {model.config.method}, which has no router")
         )

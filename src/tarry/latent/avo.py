@@ -97,7 +97,7 @@ class AvoSettings(Settings):
     draws: int = Field(default=16, gt=0, le=limits.DRAWS)
     """Samples of z for each token: importance samples in a score, and samples of the prior in generation."""
 
-    only_in_training = ("annealed_share",)
+    only_in_training = frozenset({"annealed_share"})
 
     def unused(self) -> Unused:
         return unused_if(not self.transitions, "annealed_share", because="without transitions")

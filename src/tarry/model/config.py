@@ -60,7 +60,10 @@ class ModelConfig:
     @staticmethod
     def new(method: str, *sources: Mapping[str, Any]) -> ModelConfig:
         """Like `parse`, for a model that is trained from scratch."""
-        defaults = {name: find(name).scratch_defaults for name in ModelConfig.sections(method) if name != "model"}
+        given = merge_into_sections(sources, ModelConfig.sections(method))
+        defaults = {
+            name: find(name).defaults_beside(given[name], pretrained=False) for name in given if name != "model"
+        }
         return ModelConfig.parse(method, defaults, *sources)
 
     @property

@@ -50,14 +50,9 @@ class LstmSettings(Settings):
     temporal_weight: NonNegativeFloat = 1.0
     """The weight of its mean square change from one token to the next (TAR)."""
 
-    only_in_training = (
-        "embedding_dropout",
-        "input_dropout",
-        "hidden_dropout",
-        "output_dropout",
-        "weight_dropout",
-        "activation_weight",
-        "temporal_weight",
+    only_in_training = frozenset(
+        {"embedding_dropout", "input_dropout", "hidden_dropout", "output_dropout"}
+        | {"weight_dropout", "activation_weight", "temporal_weight"}
     )
 
     def unused(self) -> Unused:

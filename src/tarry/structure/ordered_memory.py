@@ -36,7 +36,7 @@ class MemorySettings(Settings):
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Before each linear map of the scorer and the cell."""
 
-    only_in_training = ("dropout",)
+    only_in_training = frozenset({"dropout"})
 
 
 def log_mask(p: Tensor) -> Tensor:

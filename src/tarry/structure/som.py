@@ -39,7 +39,7 @@ class SomSettings(MemorySettings):
     word_dropout: float = Field(default=0.0, ge=0, lt=1)
     """Of the embeddings, and before the head."""
 
-    only_in_training = ("oracle", "word_dropout")
+    only_in_training = frozenset({"oracle", "word_dropout"})
 
 
 def oracle(slots: Tensor, left_length: Tensor) -> Tensor:

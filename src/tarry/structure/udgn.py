@@ -47,7 +47,7 @@ class UdgnSettings(Settings):
     attention_dropout: float = Field(default=0.1, ge=0, lt=1)
     """Of the weights a."""
 
-    only_in_training = ("dropout", "attention_dropout")
+    only_in_training = frozenset({"dropout", "attention_dropout"})
 
     def unused(self) -> Unused:
         return unused_if(self.graph == "uniform", "parser_layers", because="on a uniform graph, which has no parser")

@@ -20,6 +20,7 @@ from tarry.checkpoint.model import AnyConfig
 from tarry.checkpoint.networks import find_network
 from tarry.errors import TarryError
 from tarry.model.plain.network import LossKind
+from tarry.model.registry import RESERVED
 from tarry.settings import Settings, flatten, no_effect, split_into_sections
 from tarry.training.changed_defaults import CHANGED
 from tarry.training.folder import DEFAULTS_VERSION
@@ -187,6 +188,7 @@ def _earlier_defaults(sections: Mapping[str, type[Settings]], version: int) -> d
         f"{name}.{key}": section.model_fields[key].default
         for later in range(max(version, 2) + 1, DEFAULTS_VERSION + 1)
         for name, section in sections.items()
+        if name not in RESERVED
         for key in CHANGED[later].get(name, {}).get(name, ())
     }
 

@@ -20,7 +20,10 @@ CHANGED: dict[int, dict[str, dict[str, tuple[str, ...]]]] = {
         "hybrid": {"hybrid": ("swap_steps", "recall_share")},
         "early-exit": {"early-exit": ("probe_factor", "exit_learning_rate"), "retrofit": ("steps", "backbone")},
     },
-    3: {"hybrid": {"hybrid": ("keep", "selection")}},
+    3: {
+        "hybrid": {"hybrid": ("keep", "selection")},
+        **{name: {name: ("beta_schedule", "prediction_loss")} for name in ("sdt", "stt")},
+    },
 }
 # The identity leaves out what chooses the default budget, so these are the values from before each version.
 UNRECORDED: dict[int, dict[str, dict[str, Any]]] = {3: {"channels": {"max_kl": None, "max_loss": 0.05}}}

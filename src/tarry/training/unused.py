@@ -7,15 +7,13 @@ from typing import Any
 
 from tarry.checkpoint.model import AnyConfig
 from tarry.data.sources import TextSource
-from tarry.data.tasks.task import Task
 from tarry.data.tasks.trees import TreeTask
 from tarry.data.unused import unused_in_reading
-from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.plain.network import Inputs, PlainConfig
 from tarry.model.registry import find
 from tarry.model.unused import unused_in_model
-from tarry.settings import Unused, in_section, no_effect, refuse_unused
+from tarry.settings import Unused, in_section, refuse_unused
 from tarry.training.folder import RunFolder
 from tarry.training.settings import StepSettings
 from tarry.training.setup import Source, settings_sections
@@ -29,8 +27,6 @@ def has_begun(out: Path) -> bool:
 def refuse_unused_in_run(
     given: Mapping[str, Any], config: AnyConfig, settings: StepSettings, source: Source, base: AnyConfig | None
 ) -> None:
-    if isinstance(source, Task) and "examples" in source.model_fields_set:
-        raise TarryError(no_effect("examples", "on training, since it is the size of a task's test"))
     refuse_unused(given, settings_sections(config.method), unused_in_run(config, settings, source, base=base))
 
 

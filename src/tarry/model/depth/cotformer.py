@@ -87,7 +87,7 @@ class AdaptiveSettings(LnLoopSettings):
     router_learning_rate: PositiveFloat | None = None
     """Peak AdamW rate of the routers; by default 0.04 / width."""
 
-    only_in_training = ("router_learning_rate",)
+    only_in_training = frozenset({"router_learning_rate"})
 
 
 class LoopedDepth(Depth):

@@ -47,7 +47,7 @@ class ExitSettings(Settings):
     exit_learning_rate: PositiveFloat = 1e-3
     """Peak AdamW rate of the exits' heads and probes; 0.001 on a pretrained model."""
 
-    only_in_training = ("exit_loss", "exit_learning_rate")
+    only_in_training = frozenset({"exit_loss", "exit_learning_rate"})
     stored_if_changed = frozenset({"probe_factor"})
 
     def unused(self) -> Unused:

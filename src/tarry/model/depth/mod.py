@@ -32,7 +32,7 @@ class ModSettings(CausalRouterSettings, RouterSettings):
     causal_loss: PositiveFloat = 0.01
     """Weight of the loss that trains the causal decision."""
 
-    only_in_training = ("causal_loss",)
+    only_in_training = frozenset({"causal_loss"})
 
     def unused(self) -> Unused:
         return unused_if(self.decide_by == "score", "router_factor", because="without a causal router")

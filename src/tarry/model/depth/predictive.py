@@ -54,7 +54,7 @@ class PredictiveSettings(RouterSettings):
     router_settings: tuple[tuple[str, Any], ...] = ()
     """The settings of that router, as [name, value] pairs."""
 
-    only_in_training = ("stand_in_learning_rate",)
+    only_in_training = frozenset({"stand_in_learning_rate"})
 
     def router_type(self) -> type[Router]:
         if self.router == "probe":

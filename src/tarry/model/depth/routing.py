@@ -41,7 +41,7 @@ class RoutedLayerSettings(Settings):
     router_learning_rate: PositiveFloat | None = None
     """Peak AdamW rate of the routers: 0.001 on a pretrained model, 0.01 from scratch."""
 
-    only_in_training = ("router_learning_rate",)
+    only_in_training = frozenset({"router_learning_rate"})
 
     @field_validator("routed_layers", mode="before")
     @classmethod

@@ -13,7 +13,7 @@ the update by 1. By default we scale it by the router's estimate of g_t, which i
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +44,7 @@ class DynamicSttSettings(TimescaleSettings):
     sparsity_loss: PositiveFloat = 0.001
     """Weight of the loss on the mean gate, which is the only pressure towards skipping."""
 
-    only_in_training = ("sparsity_loss",)
+    only_in_training = frozenset({"sparsity_loss"})
 
 
 class SttLayer(RoutedLayer):
@@ -117,4 +117,7 @@ class DynamicSubjectiveTimescale(SurpriseDepth):
     source = "arXiv 2511.21408"
     settings_type = DynamicSttSettings
     layer_type = DynamicSttLayer
+    # Here a learned β does no better than the paper's schedule.
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
+    scratch_defaults: ClassVar[dict[str, Any]] = {}
     shares_threshold = True  # This keeps the differences in rate that the layers learned.

@@ -9,12 +9,13 @@ squared distance. With Δ a block's update to a token, P a cheap prediction of i
     CU = D_st - m * moving_mean(D_st)      unexpected change: the update is larger than recent ones
     g = σ(a) + σ(b) - σ(a) σ(b)            a soft OR, with a = β_ce CE and b = β_cu CU
 
-The moving mean includes the current token. The offset o and the multiplier m are learned, and the inverse temperatures
-β rise during training. The predictor, which SDT calls its prior and STT its transition network, has the auxiliary loss
-|P - stop_gradient(Δ)|² / d. The language-model loss also reaches the predictor and the block, through g.
+The moving mean includes the current token. The offset o and the multiplier m are learned. The inverse temperatures β
+rise on a schedule, or are learned too. The predictor, which SDT calls its prior and STT its transition network, has the
+auxiliary loss |P - stop_gradient(Δ)|² / d. The language-model loss also reaches the predictor and the block, through g.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
@@ -44,7 +45,7 @@ class SurpriseSettings(CausalRouterSettings):
     surprise_window: PositiveInt = Field(default=100, le=limits.WINDOW)
     """Tokens in the moving average that defines an unexpected change."""
     beta_schedule: Literal["cosine", "linear", "learned"] = "cosine"
-    """How the gate's inverse temperatures rise."""
+    """How the gate's inverse temperatures change; cosine in a retrofit, or beside another beta setting."""
     beta_start: NonNegativeFloat = 0.1
     """The inverse temperatures during the warm-up."""
     beta_end: NonNegativeFloat = 100.0
@@ -52,7 +53,7 @@ class SurpriseSettings(CausalRouterSettings):
     beta_warmup: NonNegativeInt = 100
     """Steps before the inverse temperatures start to rise. In a run no longer than this, they never do."""
     prediction_loss: PositiveFloat = 0.05
-    """Weight of the predictor's squared error."""
+    """Weight of the predictor's squared error; 0.05 on a pretrained model."""
     causal_loss: PositiveFloat = 0.01
     """Weight of the losses that train the causal router."""
     predictor_learning_rate: PositiveFloat | None = None
@@ -60,14 +61,9 @@ class SurpriseSettings(CausalRouterSettings):
     gate_learning_rate: PositiveFloat = 1e-2
     """Peak AdamW rate of the gate's scalars."""
 
-    only_in_training = (
-        "beta_start",
-        "beta_end",
-        "beta_warmup",
-        "prediction_loss",
-        "causal_loss",
-        "predictor_learning_rate",
-        "gate_learning_rate",
+    only_in_training = frozenset(
+        {"beta_start", "beta_end", "beta_warmup", "prediction_loss"}
+        | {"causal_loss", "predictor_learning_rate", "gate_learning_rate"}
     )
 
     @model_validator(mode="after")
@@ -84,13 +80,21 @@ class SurpriseSettings(CausalRouterSettings):
 class SurpriseDepth(RoutedDepth):
     """The base class of the methods that route by surprise."""
 
-    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
+    # These reach a lower validation loss than the paper's values, which are the fields' defaults.
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"beta_schedule": "learned", "runs_first_token": True}
+    scratch_defaults: ClassVar[dict[str, Any]] = {"beta_schedule": "learned", "prediction_loss": 0.002}
+
+    @classmethod
+    def defaults_beside(cls, given: Mapping[str, Any], pretrained: bool) -> dict[str, Any]:
+        """Any setting of the schedule asks for a schedule."""
+        schedule = {"beta_schedule": "cosine"} if given.keys() & SCHEDULE else {}
+        return super().defaults_beside(given, pretrained) | schedule
 
     @classmethod
     def unused_in_run(cls, settings: SurpriseSettings, steps: int) -> Unused:
         never_rises = settings.beta_schedule != "learned" and steps - 1 <= settings.beta_warmup
         because = f"in {steps} steps, since beta rises only after a beta_warmup of {settings.beta_warmup}"
-        return unused_if(never_rises, "beta_schedule", "beta_end", because=because)
+        return unused_if(never_rises, "beta_end", because=because)
 
 
 class Predictor(Part):

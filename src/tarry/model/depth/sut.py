@@ -42,7 +42,7 @@ class SutSettings(Settings):
     halting_learning_rate: PositiveFloat = 1e-3
     """Peak AdamW rate of the halting network."""
 
-    only_in_training = ("depth_loss", "halting_learning_rate")
+    only_in_training = frozenset({"depth_loss", "halting_learning_rate"})
 
 
 class Halting(Part):

@@ -56,7 +56,7 @@ class EveSettings(ControlSettings):
     band_loss: NonNegativeFloat = 0.004
     """Weight of the penalty on units whose mean μ² is outside the band; 0 on a pretrained model."""
 
-    only_in_training = ("dropout", "band_loss")
+    only_in_training = frozenset({"dropout", "band_loss"})
     stored_if_changed = frozenset({"training_samples", "scoring_samples", "dropout"})
 
     @model_validator(mode="after")

@@ -41,7 +41,9 @@ class ControlSettings(Settings):
     control_every: PositiveInt = 10
     """Steps between their actions."""
 
-    only_in_training = ("kl_weight", "kl_targets", "band", "thermostat", "homeostat", "control_warmup", "control_every")
+    only_in_training = frozenset(
+        {"kl_weight", "kl_targets", "band", "thermostat", "homeostat", "control_warmup", "control_every"}
+    )
 
     @model_validator(mode="after")
     def _ranges_rise(self) -> Self:

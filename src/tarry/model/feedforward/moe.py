@@ -83,7 +83,7 @@ class MoeSettings(Settings):
     balance_loss: NonNegativeFloat = 0.01
     """Weight of the mutual-information loss, which balances the experts and makes each choice confident."""
 
-    only_in_training = ("balance_loss",)
+    only_in_training = frozenset({"balance_loss"})
 
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:

@@ -30,7 +30,7 @@ class MoaSettings(Settings):
     attention_balance_loss: NonNegativeFloat = 0.01
     """Weight of the mutual-information loss, which balances the experts and makes each choice confident."""
 
-    only_in_training = ("attention_balance_loss",)
+    only_in_training = frozenset({"attention_balance_loss"})
 
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:
