@@ -50,7 +50,7 @@ class Tokenizer:
         self.generation_config = self._json(GENERATION_CONFIG)
         eos_ids = self.generation_config.get("eos_token_id")
         self._generation_eos_ids: list[int] = [eos_ids] if isinstance(eos_ids, int) else list(eos_ids or ())
-        if not all(isinstance(token, int) for token in self._generation_eos_ids):
+        if not all(isinstance(token, int) and 0 <= token < 2**32 for token in self._generation_eos_ids):
             raise ValueError(f"the eos_token_id of {GENERATION_CONFIG} is {eos_ids!r}, and not ids")
         self._added_ids = set(self.backend.get_added_tokens_decoder())
         self._bytes_cache: dict[int, bytes] = {}

@@ -71,7 +71,7 @@ Context = Annotated[int | None, Option(help="Tokens per scored window. [default:
 Weights = Annotated[
     str | None,
     Option(
-        help="Load the weights as float32, bfloat16 or int8. [default: depends on the device]",
+        help="Load the weights as float32, bfloat16 or int8; auto is as stored. [default: depends on the device]",
         metavar="W",
         callback=lower,
     ),
