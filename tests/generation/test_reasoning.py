@@ -40,6 +40,12 @@ def test_reasoning_is_returned_apart(template, written, script):
     assert ["".join(x.text for x in pieces if x.is_reasoning == kind) for kind in (True, False)] == ["Hm.", "Yes"]
 
 
+def test_an_end_token_within_a_thought_ends_only_the_thought(script):
+    script += [*b"<think>Hm.", END, *b"Yes", END]
+    stream, _ = finished(model_with(THINKS))
+    assert (stream.reasoning, stream.texts) == (["Hm."], ["Yes"])
+
+
 def test_a_plain_prompt_keeps_its_tags(script):
     script += [*b"<think>a</think>b", END]
     assert tarry.generate(model_with(THINKS), "Hi") == "<think>a</think>b"
@@ -54,8 +60,8 @@ def test_a_thought_is_free_of_calls_and_stop_strings(choice, script):
 
 
 @pytest.mark.parametrize(("template", "written"), [(THINKS, b"<think>Hm.</think>\n\n"), (OPENS, b"Hm.</think>")])
-def test_a_schema_holds_after_the_thought_which_cannot_end_the_turn(template, written, script):
-    script += [*written[:-10], END, *written[-10:]]
+def test_a_schema_holds_after_the_thought(template, written, script):
+    script += written
     stream, _ = finished(model_with(template), json_schema={"const": {"a": 1}})
     assert (stream.reasoning, stream.texts, stream.token_ids[0].count(END)) == (["Hm."], ['{"a": 1}'], 0)
 

@@ -94,7 +94,7 @@ class Constraint:
     def take(self, token: int) -> bool:
         """Moves on, unless the token ends free text and goes on in a way that no grammar allows."""
         if token in self._grammars.form.stop_ids:
-            return bool(self._matchers) or not self._grammars.answers  # An answer must follow its thought.
+            return True
         written = self._written + self._grammars.form.token_bytes(token)
         stage, matchers = (self._stage, []) if self._stage == "call" else self._after(written)
         if matchers is None:

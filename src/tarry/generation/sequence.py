@@ -226,6 +226,8 @@ class Sequence:
         if token is None:
             adjusted = self._constraint.mask(adjusted) if self._constraint else adjusted
             token = sample(adjusted, sampling, self._generator)
+        if token in self.request.format.stop_ids and self._reader.is_thinking:  # An answer must follow a thought.
+            token, *self._forced = self.request.format.end_of_thought()
         while self._constraint and not self._constraint.take(token):
             adjusted = np.where(np.arange(len(adjusted)) == token, np.float32(-np.inf), adjusted)
             token = sample(adjusted, sampling, self._generator)
