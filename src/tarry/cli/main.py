@@ -123,7 +123,7 @@ def retrofit(
     json: options.Json = False,
 ) -> None:
     """Make a pretrained model cheaper to run. Repeat the command to resume."""
-    flags = {"method": method, "steps": steps, "seed": seed, "keep": keep}
+    flags: dict[str, Any] = {"method": method, "steps": steps, "seed": seed, "keep": keep}
     flags |= {"budget": budget, "max_kl": max_kl, "max_loss": max_loss}
     settings = options.merge_settings(config, assignments, **flags, tensorboard=tensorboard or None)
     result = tarry.retrofit(model, out=out, data=data or (), progress=True, settings=settings)
