@@ -130,6 +130,21 @@ def test_answers_share_a_row_unless_the_template_rewrites_earlier_turns():
     assert counts == [1, 2]
 
 
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [("plain turns", "[THINK]a[/THINK]<answer>b</answer>"), ("knows few roles and no calls", "<think>\n\n</think>\nb")],
+)
+def test_tags_that_are_not_the_templates_reasoning_are_taught_as_written(template, text):
+    tokenizer = tokenizer_with(TEMPLATES[template])
+    assert [spelled(tokenizer, answer) for _, answer in taught(tokenizer, chat("a", text))] == [text + "<|im_end|>"]
+
+
+def test_reasoning_under_a_prompt_that_turns_it_off_is_refused():
+    tokenizer = tokenizer_with(TEMPLATES["keeps only the latest thought"])
+    with pytest.raises(tarry.TarryError, match="turns thinking off"):
+        taught(tokenizer, chat("a", "<think>b</think>c"), enable_thinking=False)
+
+
 def test_a_token_never_spans_a_prompt_and_its_answer():
     template = "{% for m in messages %}{{ m.content }}{{ 't' if m.role == 'user' else eos_token }}{% endfor %}"
     tokenizer = with_template(sentencepiece_like(), template)

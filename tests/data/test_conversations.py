@@ -106,7 +106,7 @@ def test_a_record_with_a_text_and_a_conversation_says_which_is_read(tmp_path, ca
         ({"messages": [PAIR[0], "b"]}, "a message is 'b'"),
         ({"messages": chat([{"type": "image_url", "image_url": "x"}], "b")}, "'image_url'"),
         ({"prompt": "a", "completion": [{"type": "PER", "text": "Bob"}]}, "'PER'"),
-        ({"prompt": "a", "completion": []}, "not a string"),
+        ({"messages": [PAIR[0] | {"reasoning_content": 5}]}, "only the assistant's"),
         ({"messages": []}, "no messages"),
         ({"prompt": "a", "completion": None}, "no messages, or prompt and answer"),
         ({"prompt": "a", "completion": {"x": 1}}, "not a string"),

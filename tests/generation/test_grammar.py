@@ -92,7 +92,7 @@ def test_calls_are_written_and_read_in_the_templates_own_format(instruct, calls,
     assert '"name": "weather"' in model.tokenizer.decode(generation.sequences[0].prompt)
     ended = [row for row, ending in enumerate(generation.endings) if ending == "end"]
     for row in ended:
-        assert (expected or HERMES).write(generation.tool_calls[row]) == generation.texts[row]
+        assert (expected or HERMES).write(generation.tool_calls[row]) == generation.texts[row].rstrip()
         for name, arguments in generation.tool_calls[row]:
             schema = WEATHER["function"]["parameters"] if name == "weather" else {"const": {}}
             jsonschema.validate(json.loads(arguments), schema)

@@ -16,6 +16,7 @@ from tarry.conversation.template import template_of
 from tarry.generation.grammar import Constraint
 from tarry.generation.sampling import Sampling
 from tarry.generation.sequence import Request
+from tarry.generation.tools import Tools
 
 OSLO = ("weather", '{"city": "Oslo"}')
 END = 258
@@ -89,6 +90,26 @@ def test_an_answer_may_be_a_call_or_meet_the_schema(template, script):
     assert answer_to(model, script, quoting, json_schema=schema, stop="STOP") == (quoting, [])
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_turn_may_end_after_the_line_of_its_call(choice, script):
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n'
+    assert answer_to(model_with("tagged calls"), script, call, tool_choice=choice) == ("", [OSLO])
+
+
+@pytest.mark.parametrize("key", ["inputSchema", "input_schema"])
+def test_a_tool_may_name_its_parameters_as_other_protocols_do(key, script):
+    tool = {"name": "weather", key: CITY["function"]["parameters"]}
+    call = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    assert answer_to(model_with("plain turns"), script, call, tools=[tool]) == ("", [OSLO])
+
+
+def test_text_that_was_searched_for_a_call_is_not_searched_again(script, monkeypatch):
+    searched, search = [], Tools.call_start
+    monkeypatch.setattr(Tools, "call_start", lambda self, *x: searched.append(len(x[0]) - x[1]) or search(self, *x))
+    answer_to(model_with("plain turns"), script, "A line of prose.\n" * 40)
+    assert max(searched) < 20
+
+
 def test_allowed_tools_are_the_only_ones_called_and_all_are_shown():
     model, clock = model_with("tagged calls"), function("clock")
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [clock]}}
@@ -117,6 +138,21 @@ class Household(pydantic.BaseModel):
     prices: dict[str, int] = {}
 
 
+class Both(pydantic.BaseModel):
+    op: Literal["and"] = "and"
+    args: list[Annotated["Both | Cat", pydantic.Field(discriminator="kind")]] = pydantic.Field(min_length=1)
+    kind: Literal["both"] = "both"
+
+
+PAIR = {"properties": {"a": {"const": 1}, "b": {"const": 2}}}
+WAYS_TO_NEST = [
+    ({"type": "array", "items": PAIR, "minItems": 1, "maxItems": 2, "uniqueItems": True}, "[%s]"),
+    ({"type": ["object", "null"], **PAIR}, "%s"),
+    ({"type": "object", "nullable": True, "x-order": 1, "example": {}, "required": None, **PAIR}, "%s"),
+    ({"oneOf": [PAIR, {"type": "string"}]}, "%s"),
+    ({"type": "object", "additionalProperties": PAIR}, '{"any": %s}'),
+]
+CHAIN = {f"d{n}": {"properties": {"next": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(300)} | {"d300": {"const": 1}}
 LOOK_AHEAD = {"type": "string", "pattern": r"^(?!\.)\w+$"}
 OPEN = {"properties": {"a": {"type": "integer"}}, "additionalProperties": {"type": "string"}}
 SHARED = {
@@ -146,7 +182,7 @@ def takes(parameters, arguments):
             [
                 '{"pets": [], "note": "after a required one"}',
                 '{"home": "/a", "tags": ["x"], "prices": {"any": 1}, "pets": [{"lives": 1, "kind": "cat"}]}',
-                '{"pets": [{"name": "a", "friend": {"name": "b", "friend": null}, "kind": "dog"}]}',
+                '{"pets": [{"name": "a", "friend": {"name": "b", "friend": null, "kind": "dog"}, "kind": "dog"}]}',
             ],
             [
                 '{"note": ""}',
@@ -157,6 +193,25 @@ def takes(parameters, arguments):
             ],
         ),
         ({"properties": {"a": LOOK_AHEAD}}, ['{"a": "x"}'], ['{"a": 1}']),
+        *(
+            (
+                {"$id": "x", "properties": {"v": schema}},
+                ['{"v": %s}' % (form % '{"b": 2, "a": 1}')],
+                ['{"v": %s}' % (form % '{"a ": 1}')],
+            )
+            for schema, form in WAYS_TO_NEST
+        ),
+        (
+            Both.model_json_schema(),
+            ['{"kind": "both", "args": [{"args": [{"kind": "cat"}], "kind": "both"}]}'],
+            ['{"args": []'],
+        ),
+        ({"$defs": CHAIN, "$ref": "#/$defs/d0"}, ['{"next": {"next": {}}}'], ['{"last": 1}']),
+        (
+            {"properties": {"n": {"type": "integer", "maximum": 2**63 - 1, "default": float("inf")}}},
+            ['{"n": 5}'],
+            ['{"n": 0.5}'],
+        ),
         (OPEN, ['{"b": "x", "a": 1, "c": ""}'], ['{"b": 1}', '{"a": "x"}']),
         (SHARED, ['{"b": [1], "a": 1}'], ['{"b": [2]}', '{"b": [1, 1]}']),
     ],

@@ -52,7 +52,7 @@ class Tokenizer:
         self._generation_eos_ids: list[int] = [eos_ids] if isinstance(eos_ids, int) else list(eos_ids or ())
         if not all(isinstance(token, int) and 0 <= token < 2**32 for token in self._generation_eos_ids):
             raise ValueError(f"the eos_token_id of {GENERATION_CONFIG} is {eos_ids!r}, and not ids")
-        self._added_ids = set(self.backend.get_added_tokens_decoder())
+        self.added_ids = set(self.backend.get_added_tokens_decoder())
         self._bytes_cache: dict[int, bytes] = {}
         if self.config.get(GREEDTOK_KEY, GREEDTOK_VALUE) != GREEDTOK_VALUE:
             raise ValueError(f"its {GREEDTOK_KEY} is {self.config[GREEDTOK_KEY]!r}, which this release does not know")
@@ -105,7 +105,7 @@ class Tokenizer:
         """The token that separates documents. An instruct model's EOS ends a turn instead."""
         if self.chat_templates and self.special_token("eos_token") not in END_OF_TEXT_NAMES:
             ids = (self.backend.token_to_id(name) for name in END_OF_TEXT_NAMES)
-            return next((token for token in ids if token in self._added_ids), self.end_id)
+            return next((token for token in ids if token in self.added_ids), self.end_id)
         return self.end_id
 
     @cached_property
@@ -203,7 +203,7 @@ class Tokenizer:
         name = self.backend.id_to_token(token)
         if name is None:
             return b""
-        if token not in self._added_ids:
+        if token not in self.added_ids:
             if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
                 return bytes(map(BYTE_ALPHABET.index, name)) if set(name).issubset(BYTE_ALPHABET) else name.encode()
             if re.fullmatch(r"<0x[0-9A-F]{2}>", name):

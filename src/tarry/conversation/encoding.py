@@ -4,6 +4,7 @@ Generation and training both get their prompts here, so a model is taught on the
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from os.path import commonprefix
@@ -36,6 +37,7 @@ class ConversationEncoder:
         check_variables(variables, "add_generation_prompt")
         if variables.get("documents") and "documents" not in self._template.source:
             raise TarryError("the chat template ignores its documents; put them in a message, or use another template")
+        self._so_far = "", list[int](), ""  # the text and the ids before the last answer's end token, and that
         self._marker = Marker(self._template, messages, variables)
         self._messages = _with_speakers(list(map(self._marker.marked_message, messages)), self._template.source)
         self._variables = self._marker.marked(variables)
@@ -63,10 +65,15 @@ class ConversationEncoder:
         """The prompt for the assistant's message at this index, and the ids that follow it, its end token included."""
         head, lead = self._template.split_lead(self._prompt_text(self._messages[:index]))
         turn = self._turn(self._messages[index], lead)
-        lead = lead if turn.startswith(lead) else ""  # A turn with reasoning cannot follow an empty thought.
-        prompt, both = self._marker.encode(head + lead), self._marker.encode(head + turn)
-        is_apart = both[: len(prompt)] == prompt  # A token may span the two, and the model could never write that one.
-        return prompt, both[len(prompt) :] if is_apart else self._marker.encode_continuation(turn[len(lead) :])
+        if not turn.startswith(lead):
+            raise TarryError("an answer has reasoning, but its prompt turns thinking off; remove one of the two")
+        prompt, both = self._encode(head + lead), self._encode(head + turn)
+        if both[: len(prompt)] != prompt:  # A token spans the two, and the model could never write that one.
+            return prompt, self._marker.encode_continuation(turn[len(lead) :])
+        ending = self._template.tokenizer.token_bytes_or_name(both[-1]).decode(errors="ignore")
+        if both[-1] in self._template.tokenizer.added_ids and turn.endswith(ending):
+            self._so_far = (head + turn).removesuffix(ending), both[:-1], ending
+        return prompt, both[len(prompt) :]
 
     def whole(self) -> list[int]:
         """All the messages, and the generation prompt unless the last is the assistant's."""
@@ -74,7 +81,17 @@ class ConversationEncoder:
             return self.prompt().ids
         return self._marker.encode(self._render(self._with_tools(self._messages), add_generation_prompt=False))
 
+    def _encode(self, text: str) -> list[int]:
+        """No token spans an added one, so what came before an earlier answer's end is not encoded again."""
+        start, ids, ending = self._so_far
+        return (
+            ids + self._marker.encode(text[len(start) :])
+            if text.startswith(start + ending)
+            else self._marker.encode(text)
+        )
+
     def _prompt_text(self, messages: list[Message]) -> str:
+        messages = messages or [{"role": "user", "content": ""}]  # Many templates write nothing for no messages.
         text = self._render(messages := self._with_tools(messages), add_generation_prompt=True)
         is_inline = self._template.reasoning_key is None and any("reasoning_content" in each for each in messages)
         if is_inline and self._template.thought_tags.closing in self._template.split_lead(text)[1]:
@@ -89,14 +106,14 @@ class ConversationEncoder:
         """
         template, (opening, closing) = self._template, self._template.thought_tags
         turn, reasoning = self._after_header(message), message.get("reasoning_content", "")
-        thought, has_thought, rest = turn.partition(closing)
-        if not has_thought or thought.strip() not in ("", opening):
-            rest = turn
+        answer = re.sub(
+            rf"\A(\s*({re.escape(opening)})?\s*{re.escape(closing)}\n*)+", "", turn
+        )  # without empty thoughts
         if reasoning and reasoning not in turn:  # Some templates drop it, though the model must write it.
-            turn = template.thought(reasoning) + rest.lstrip()
-        elif not reasoning and lead and not turn.startswith(lead):
-            turn = (lead if closing in lead else template.thought("")) + rest.lstrip("\n")
-        if lead and closing not in lead and not turn.startswith(lead):
+            turn = template.thought(reasoning) + answer.lstrip()
+        elif not reasoning and lead:  # The prompt has written an empty thought, or opened one that must be closed.
+            turn = (lead if closing in lead else template.thought("")) + answer
+        if lead and closing not in lead and not turn.startswith(lead):  # The prompt spaces the opening tag otherwise.
             turn = lead + turn.lstrip().removeprefix(opening).lstrip("\n")
         names = [name for token in template.stop_ids if (name := template.tokenizer.backend.id_to_token(token))]
         if ends := [turn.index(name) + len(name) for name in names if name in turn]:
@@ -106,6 +123,7 @@ class ConversationEncoder:
         return turn.rstrip() + template.tokenizer.token_bytes_or_name(end_id).decode()
 
     def _after_header(self, message: Message) -> str:
+        """What the template writes for an answer, after the part that the generation prompt has too."""
         head = self._template.split_lead(self._render([QUESTION], add_generation_prompt=True))[0]
         text = self._render([QUESTION, message], add_generation_prompt=False)
         if text.startswith(head):
@@ -125,6 +143,8 @@ class ConversationEncoder:
 
     def _with_reasoning(self, message: Message) -> Message:
         template, reasoning, content = self._template, message["reasoning_content"], message["content"]
+        if not template.reasons and "written_thought" in message:  # The data's own tags are then all that there is.
+            return _without_reasoning(message) | {"content": message["written_thought"] + content}
         if template.reasoning_key:
             return _without_reasoning(message) | {template.reasoning_key: reasoning}
         if template.answer_tags and not self._tools and not content.startswith(template.answer_tags.opening):

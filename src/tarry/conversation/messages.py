@@ -2,6 +2,7 @@
 
 A message has a `role` (system, user, assistant or tool) and a `content` string. An assistant's may add
 `reasoning_content` and OpenAI's `tool_calls`, with the arguments as an object. A tool's has `tool_call_id` and `name`.
+If the reasoning stood in the content, `written_thought` keeps it as it was written, with its tags.
 """
 
 import json
@@ -17,6 +18,7 @@ Message = dict[str, Any]
 
 ROLE_KEYS, CONTENT_KEYS, WEIGHT_KEYS = ("role", "from"), ("content", "value", "text"), ("weight", "train", "training")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+ASSISTANT_KEYS = ("tool_calls", "reasoning_content", "written_thought")
 CALL_ROLES = ("function_call", "tool_call")  # In ShareGPT's form, the content of such a turn is the call.
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -27,6 +29,8 @@ ROLES = {
 PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
 REASONING_PART_KEYS = {"thinking": "thinking", "reasoning": "text"}
 INLINE_REASONING = re.compile(r"\s*(?:<think>(.*?)</think>|\[THINK\](.*?)\[/THINK\])\s*", re.DOTALL)
+MEDIA_PART = re.compile("image|audio|video|file")
+PARAMETER_KEYS = ("parameters", "inputSchema", "input_schema")  # MCP and Anthropic use the last two.
 TOOL_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
@@ -60,9 +64,12 @@ def parse_message(turn: Any) -> Message:
         )
     rest = {key: value for key, value in turn.items() if value is not None and key not in (*ROLE_KEYS, *WEIGHT_KEYS)}
     content = _take(rest, *CONTENT_KEYS, "refusal")
+    content = None if content == [] and role != "tool" else content
     if role == "assistant":
         message = _assistant_message(content, rest, is_call=_given_role(turn) in CALL_ROLES)
-    elif role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
+    elif misplaced := [key for key in ASSISTANT_KEYS if rest.pop(key, None)]:
+        raise TarryError(f"a message of the {role} has {misplaced[0]}, which only the assistant's may; remove it")
+    elif role == "tool" and not isinstance(content, str | None) and not _is_result_parts(content):
         message = {"content": json.dumps(content, ensure_ascii=False, default=str)}
     else:
         message = {"content": text_of(content)}
@@ -99,7 +106,9 @@ def parse_function(tool: Any) -> dict[str, Any]:
     function = _function_of(tool)
     if not TOOL_NAME.fullmatch(name := function["name"]):
         raise TarryError(f"a tool is named {name!r:.70}; use up to 64 letters, digits, '_', '.' and '-'")
-    function = {key: from_json(x) if key == "parameters" else x for key, x in function.items() if x is not None}
+    function = {key: value for key, value in function.items() if value is not None}
+    if (parameters := _take(function, *PARAMETER_KEYS)) is not None:
+        function["parameters"] = from_json(parameters)
     if not isinstance(function.get("parameters", {}), Mapping):
         raise TarryError(f"the parameters of the tool {name} are not an object; give a JSON schema")
     function.pop("type", None)
@@ -133,6 +142,11 @@ def _is_parts(content: Any) -> bool:
     return is_list and all(isinstance(part, Mapping) and "type" in part for part in content)
 
 
+def _is_result_parts(content: Any) -> bool:
+    """A tool's own list of objects may have a key `type` too."""
+    return _is_parts(content) and all(str(x["type"]) in PART_KEYS or MEDIA_PART.search(str(x["type"])) for x in content)
+
+
 def _part_text(part: Mapping[str, Any], keys: Mapping[str, str]) -> str:
     if not isinstance(text := part.get(keys.get(str(part["type"]), "")), str):
         raise TarryError(f"a message has a part of type {part['type']!r:.60}, not text; save its content as a string")
@@ -145,13 +159,20 @@ def _assistant_message(content: Any, rest: dict[str, Any], is_call: bool) -> Mes
     if _is_parts(content):
         thoughts += [_part_text(x, REASONING_PART_KEYS) for x in content if str(x["type"]) in REASONING_PART_KEYS]
         content = [part for part in content if str(part["type"]) not in REASONING_PART_KEYS] or None
-    if isinstance(content, str) and (inline := INLINE_REASONING.match(content)):
-        thoughts, content = [*thoughts, inline[1] or inline[2] or ""], content[inline.end() :]
+    written, inline = (
+        text_of(rest.pop("written_thought", None)),
+        isinstance(content, str) and INLINE_REASONING.match(content),
+    )
+    if (
+        inline and (thought := inline[1] or inline[2] or "").strip()
+    ):  # An empty thought is a way to skip one, and stays.
+        written = "" if any(thoughts) else inline[0]
+        thoughts, content = [*thoughts, thought], content[inline.end() :]
     if is_call and not calls:
         calls, content = _as_list(content), None
     reasoning = "\n\n".join(filter(None, map(str.strip, thoughts)))
-    optional = {"reasoning_content": reasoning, "tool_calls": list(map(_parse_call, calls))}
-    return {"content": text_of(None if content == [] and calls else content)} | {k: x for k, x in optional.items() if x}
+    optional = {"reasoning_content": reasoning, "written_thought": written, "tool_calls": list(map(_parse_call, calls))}
+    return {"content": text_of(content)} | {k: x for k, x in optional.items() if x}
 
 
 def _as_list(calls: Any) -> list[Any]:

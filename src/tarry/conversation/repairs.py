@@ -91,7 +91,8 @@ def _merged(messages: list[Message], template: Template) -> list[Message]:
         calls = [call for message in run for call in message.get("tool_calls", ())]
         reasoning = joined(*(message.get("reasoning_content", "") for message in run))
         optional = {key: value for key, value in {"tool_calls": calls, "reasoning_content": reasoning}.items() if value}
-        merged.append(run[0] | {"content": joined(*(message["content"] for message in run))} | optional)
+        first = {key: value for key, value in run[0].items() if key != "written_thought"}
+        merged.append(first | {"content": joined(*(message["content"] for message in run))} | optional)
     return merged
 
 

@@ -34,7 +34,9 @@ def answer_examples(conversation: Conversation, tokenizer: Tokenizer) -> list[Ex
     encoder, rows = ConversationEncoder(tokenizer, conversation.messages, variables), []
     ids, scored = list[int](), list[bool]()
     for index, message in enumerate(conversation.messages):
-        if message["role"] != "assistant" or index in conversation.unscored:
+        if (
+            message["role"] != "assistant" or index in conversation.unscored or not index
+        ):  # No prompt asks for a greeting.
             continue
         if any(isinstance(call["function"]["arguments"], str) for call in message.get("tool_calls", ())):
             raise TarryError("the arguments of a call are no JSON object; mend them, or give that message the weight 0")

@@ -69,12 +69,15 @@ class AnswerFormat:
         assert self.template is not None
         return self.tokenizer.encode_continuation(self.template.thought(PLACEHOLDER).partition(PLACEHOLDER)[2])
 
-    def layout(self, text: str, is_complete: bool = False) -> Layout:
+    def layout(self, text: str, before: Layout, is_complete: bool = False) -> Layout:
+        """`before` is the layout of a start of this text, which need not be searched again."""
         if self.template is None:
             return Layout()
         (opening, closing), start = self.template.thought_tags, _after_space(text, 0)
         thought, body = None, len(self.space) if text.startswith(self.space) else 0
-        if text.startswith(opening, start):
+        if not self.template.reasons:
+            body = start if self.is_json else body
+        elif text.startswith(opening, start):
             start += len(opening)
             if (end := text.find(closing, start)) < 0:
                 return Layout(slice(start, len(text) - (not is_complete) * _begun(text, [closing])), None)
@@ -89,23 +92,28 @@ class AnswerFormat:
             return Layout(None, None)
         elif self.is_json:
             body = start
-        call = self.tools.call_start(text[body:]) if self.tools else None
-        return Layout(thought, body, call and call._replace(position=body + call.position))
+        if not self.tools:
+            return Layout(thought, body)
+        if before.call and before.call.syntax:
+            return Layout(thought, body, before.call)
+        # The text may have ended within a character, whose bytes were then counted one by one.
+        call = self.tools.call_start(text[body:], max(0, before.call.position - body - 4) if before.call else 0)
+        return Layout(thought, body, call._replace(position=body + call.position))
 
     def read(self, text: str, layout: Layout, is_complete: bool) -> Answer:
         reasoning = text[layout.thought].strip() if layout.thought else ""
         if layout.body is None:
             return Answer(reasoning)
-        body, call = text[layout.body :], layout.call
-        if call and call.syntax and self.tools:
-            calls = self.tools.read(text[call.position :], call.syntax)
-            return Answer(reasoning, body, text[layout.body : call.position].rstrip(), calls)
-        if self.tools and not is_complete:
-            body = text[layout.body : call.position if call else None].rstrip()
+        body = content = text[layout.body :]
+        syntax = layout.call and layout.call.syntax
+        if layout.call and (syntax or not is_complete):
+            content = text[layout.body : layout.call.position].rstrip()
         if layout.thought and self.template and (tags := self.template.answer_tags):
-            body = body.rstrip().removesuffix(tags.closing)
-            body = body[: len(body) - (not is_complete) * _begun(body, [tags.closing])].rstrip()
-        return Answer(reasoning, body, body)
+            content = content.rstrip().removesuffix(tags.closing)
+            content = content[: len(content) - (not is_complete) * _begun(content, [tags.closing])].rstrip()
+        if layout.call and syntax and self.tools:
+            return Answer(reasoning, body, content, self.tools.read(text[layout.call.position :], syntax))
+        return Answer(reasoning, content, content)
 
 
 class AnswerReader:
@@ -113,10 +121,14 @@ class AnswerReader:
 
     def __init__(self, form: AnswerFormat, lead: str) -> None:
         self.answer, self.has_stopped = Answer(), False
-        self._form, self._text, self.is_thinking = form, lead, form.layout(lead).is_thinking
-        self._known = form.read(lead, form.layout(lead, is_complete=True), is_complete=True)
+        self._form, self._text, self._layout = form, lead, form.layout(lead, Layout())
+        self._known = form.read(lead, form.layout(lead, Layout(), is_complete=True), is_complete=True)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="ignore")  # Bytes that form no character are dropped.
         self._without_stand_ins = dict.fromkeys(map(ord, form.stand_ins.values()))
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._layout.is_thinking
 
     @property
     def is_within_character(self) -> bool:
@@ -131,8 +143,8 @@ class AnswerReader:
         self._read(is_complete=True)
 
     def _read(self, is_complete: bool) -> None:
-        layout, known, stops = self._form.layout(self._text, is_complete), self._known, self._form.stop
-        answer, self.is_thinking = self._form.read(self._text, layout, is_complete), layout.is_thinking
+        layout, known, stops = self._form.layout(self._text, self._layout, is_complete), self._known, self._form.stop
+        answer, self._layout = self._form.read(self._text, layout, is_complete), layout
         reasoning, text = answer.reasoning[len(known.reasoning) :], answer.text[len(known.text) :]
         content = answer.content[len(known.content) :]
         if stops and not (layout.call and layout.call.syntax):  # A stop string would cut a call short.

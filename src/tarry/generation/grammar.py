@@ -14,15 +14,16 @@ import numpy as np
 
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.errors import TarryError
-from tarry.generation.answer import AnswerFormat
+from tarry.generation.answer import AnswerFormat, Layout
 from tarry.generation.sampling import Sampling, Vector
 from tarry.generation.schemas import ArgumentRules, json_rule, prepared
-from tarry.generation.tools import Syntax, Tools
+from tarry.generation.tools import SPACE, Syntax, Tools
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
+NO_FORCING = '%llguidance {"no_forcing": true}'  # Where only one text may follow, the model still chooses its tokens.
 LEADING_SPACE = r"/[ \n]{1,3}/"
 
 
@@ -53,7 +54,9 @@ class Grammars:
             return "(" + " | ".join(f"{heads[name]} {each.start}" for name, each in arguments.items()) + ")"
 
         more = f"{any_call(syntax.separator)}*" if tools.allows_several and syntax.separator else ""
-        start = f"start: {space}{any_call(syntax.opening)} {more} {_regex(syntax.closing) if syntax.closing else ''}"
+        # If only a further call could follow white space, a model that ends a line would have to call again.
+        closing = syntax.closing + SPACE * bool(more)
+        start = f"start: {space}{any_call(syntax.opening)} {more} {_regex(closing) if closing else ''}"
         try:
             return self._compile("the tools' parameters", start, *rules)
         except TarryError:
@@ -64,7 +67,9 @@ class Grammars:
     def _compile(self, subject: str, *rules: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        matcher = LLMatcher(self.vocabulary, "\n".join(rules), log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(
+            self.vocabulary, "\n".join([NO_FORCING, *rules]), log_level=0, limits=LLParserLimits(verbose_errors=False)
+        )
         _check(matcher, subject)
         return matcher
 
@@ -73,11 +78,9 @@ class Constraint:
     """One sequence's place in its request's grammars."""
 
     def __init__(self, grammars: Grammars, lead: str) -> None:
-        self._grammars, self._written, self._stage = grammars, lead.encode(), ""
-        self._matchers: list[LLMatcher] = []  # There are none while the text is free.
-        stage, matchers = self._after(self._written)
-        self.fits_lead = matchers is not None
-        self._stage, self._matchers = stage, matchers or []
+        self._grammars, self._written, self._layout = grammars, b"", Layout()
+        self._stage, self._matchers = "", list["LLMatcher"]()  # There are no matchers while the text is free.
+        self.fits_lead = self._move_to(lead.encode(), None)
 
     @property
     def is_complete(self) -> bool:
@@ -95,33 +98,34 @@ class Constraint:
         """Moves on, unless the token ends free text and goes on in a way that no grammar allows."""
         if token in self._grammars.form.stop_ids:
             return True
-        written = self._written + self._grammars.form.token_bytes(token)
-        stage, matchers = (self._stage, []) if self._stage == "call" else self._after(written)
-        if matchers is None:
-            return False
+        return self._move_to(self._written + self._grammars.form.token_bytes(token), token)
+
+    def _move_to(self, written: bytes, token: int | None) -> bool:
+        """Within a stage, the matchers take the token. A new stage has its own, which take its text so far."""
+        text = written.decode(errors="surrogateescape")
+        layout = self._grammars.form.layout(text, self._layout)
+        stage, start, grammars = self._stage_of(layout)
         if stage == self._stage:
-            matchers = [matcher for matcher in self._matchers if matcher.try_consume_tokens([token])]
-        self._written, self._stage, self._matchers = written, stage, matchers
+            matchers = [matcher for matcher in self._matchers if token is None or matcher.try_consume_tokens([token])]
+        else:
+            tokens = self._grammars.vocabulary.tokenize_bytes(text[start:].encode(errors="surrogateescape"))
+            copies = [matcher.deep_copy() for matcher in grammars]
+            matchers = [copy for copy in copies if copy.try_consume_tokens(tokens) == len(tokens)]
+        if grammars and not matchers:
+            return False
+        self._written, self._layout, self._stage, self._matchers = written, layout, stage, matchers
         return True
 
-    def _after(self, written: bytes) -> tuple[str, list[LLMatcher] | None]:
-        """The stage that this text is in. If that is new, the grammars that the text fits; None if it fits none."""
-        grammars, text = self._grammars, written.decode(errors="surrogateescape")
-        layout = grammars.form.layout(text)
+    def _stage_of(self, layout: Layout) -> tuple[str, int, list[LLMatcher]]:
+        """The stage's name, where its text starts, and the grammars of which that must fit one."""
+        grammars, template = self._grammars, self._grammars.form.template
         if layout.call and layout.call.syntax:
-            stage, start, candidates = "call", layout.call.position, [grammars.calls[layout.call.syntax]]
-        elif layout.is_thinking:
-            stage, start, candidates = "thought", 0, []
-        elif layout.thought and grammars.form.template:
-            end = layout.thought.stop + len(grammars.form.template.thought_tags.closing)
-            stage, start, candidates = "after thought", end, grammars.answers
-        else:
-            stage, start, candidates = "start", 0, grammars.answers + grammars.thoughts
-        if stage == self._stage or not candidates:
-            return stage, []
-        tokens = grammars.vocabulary.tokenize_bytes(text[start:].encode(errors="surrogateescape"))
-        copies = [matcher.deep_copy() for matcher in candidates]
-        return stage, [copy for copy in copies if copy.try_consume_tokens(tokens) == len(tokens)] or None
+            return "call", layout.call.position, [grammars.calls[layout.call.syntax]]
+        if layout.is_thinking:
+            return "thought", len(self._written), []
+        if layout.thought and template:
+            return "after thought", layout.thought.stop + len(template.thought_tags.closing), grammars.answers
+        return "start", 0, grammars.answers + grammars.thoughts
 
 
 def _arguments(index: int, function: Mapping[str, Any]) -> ArgumentRules:

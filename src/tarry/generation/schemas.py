@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache, reduce
 from typing import Any
 from urllib.parse import unquote
@@ -15,46 +15,55 @@ Schema = Mapping[str, Any]
 # With free white space, a small model can write it until it runs out of tokens.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 JSON_STYLE |= {"json_allow_general_unicode_escapes": True}
-ANNOTATIONS = {
-    "title",
-    "description",
-    "default",
-    "examples",
-    "deprecated",
-    "$schema",
-    "$defs",
-    "definitions",
-    "$comment",
+OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
+ARRAY_KEYWORDS = {"items", "minItems", "maxItems"}
+BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+COMBINATORS = {"allOf", "anyOf", "oneOf"}
+BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # Each holds schemas under names of the user's.
+# These constrain a value. Any other key of a schema is an annotation.
+KEYWORDS = {
+    *(OBJECT_KEYWORDS | ARRAY_KEYWORDS | BOUNDS | COMBINATORS),
+    *("type", "const", "enum", "$ref", "not", "if", "multipleOf", "minLength", "maxLength", "pattern", "format"),
+    *("prefixItems", "additionalItems", "contains", "uniqueItems", "patternProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
 }
-OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+UNENFORCED = ("uniqueItems", "propertyNames")
+LARGEST_BOUND = 2**53  # A wider one only stands for a type's range.
 MOST_UNORDERED = 64  # llguidance keeps the keys that were written in the bits of one integer.
 OTHER_KEY = r'/"[^"\\\x00-\x1f]{1,200}"/'
 
 
 def prepared(schema: Schema, is_strict: bool) -> dict[str, Any]:
-    """A copy that llguidance takes. Unless it is strict, patterns that cannot be enforced are left out."""
+    """A copy that llguidance takes. Unless it is strict, what cannot be enforced is left out."""
     if limits.nests_too_deeply(dict(schema)):
         raise TarryError(f"the JSON schema is refused, since {limits.TOO_DEEP}")
     try:
-        text = json.dumps(schema, allow_nan=False)
+        text = json.dumps(schema)
     except (TypeError, ValueError) as error:
         raise TarryError(f"the JSON schema is not JSON ({error}); fix it") from None
     if len(text) > limits.SCHEMA_CHARACTERS:
         raise TarryError(f"the JSON schema has over {limits.SCHEMA_CHARACTERS:,} characters; shorten it")
 
-    def prepare(node: dict[str, Any]) -> None:
-        # A format that a validator does not know is only an annotation.
-        for keyword in ("format",) if is_strict else ("format", "pattern"):
-            if isinstance(node.get(keyword), str) and not _can_enforce(keyword, node[keyword]):
-                del node[keyword]
-        if isinstance(node.get("discriminator"), dict) and isinstance(node.get("oneOf"), list):
-            tag = {
-                "required": [node.pop("discriminator").get("propertyName")]
-            }  # With its tag, one branch at most fits.
-            node["anyOf"] = [{"allOf": [branch, tag]} for branch in node.pop("oneOf")]
+    def is_left_out(keyword: str, value: Any) -> bool:
+        if keyword in ("format", "pattern") and isinstance(value, str):  # An unknown format is only an annotation.
+            return not (is_strict and keyword == "pattern") and not _can_enforce(keyword, value)
+        if keyword in BOUNDS and isinstance(value, int | float):
+            return not abs(value) < LARGEST_BOUND
+        is_unset = value is None and keyword != "const"
+        return is_unset or keyword in ("default", "example", "examples") or (keyword in UNENFORCED and not is_strict)
 
-    _for_each_schema(copy := json.loads(text), prepare)
-    return copy
+    root = json.loads(text)
+    for node in _schemas_in(root):
+        for keyword in [keyword for keyword, value in node.items() if is_left_out(keyword, value)]:
+            del node[keyword]
+        if node.pop("nullable", None) is True and isinstance(node.get("type"), str):  # OpenAPI's way to allow null
+            node["type"] = [node["type"], "null"]
+        if isinstance(node.get("discriminator"), dict) and isinstance(node.get("oneOf"), list):
+            node["anyOf"], tag = node.pop("oneOf"), node.pop("discriminator").get("propertyName")
+            for branch in (_resolved(root, branch) for branch in node["anyOf"]):  # With its tag, one at most fits.
+                if isinstance(branch, dict) and isinstance(required := branch.get("required") or [], list):
+                    branch["required"] = required + [tag] * (tag not in required)
+    return root
 
 
 def json_rule(schema: Schema, is_strict: bool) -> str:
@@ -72,55 +81,66 @@ class ArgumentRules:
 
     def __init__(self, name: str, parameters: Schema, is_strict: bool) -> None:
         self.rules: list[str] = []
-        self._name, self._is_strict, self._root = name, is_strict, prepared(parameters, is_strict)
-        self._references: dict[str, str] = {}
-        declares_none = not self._root.keys() - ANNOTATIONS - OBJECT_KEYWORDS
-        defaults = {"properties": {}, "additionalProperties": False} if declares_none else {}
-        self.start = self._value({"type": "object", **defaults, **self._root})
+        self._name, self._is_strict = name, is_strict
+        self._root = root = {"type": "object", **prepared(parameters, is_strict)}
+        if root.keys() & KEYWORDS <= {"type", *OBJECT_KEYWORDS}:  # Without properties, the tool takes no arguments.
+            root.setdefault("additionalProperties", False)
+        _close_objects(root)
+        self._names: dict[int, str] = {}  # by the id of a schema, which `_queue` keeps alive
+        self._queue: list[Any] = []
+        self.start = self._rule_for(root)
+        for schema in self._queue:  # It grows as the rules name others.
+            name = self._names[id(schema)]
+            self.rules.append(f"{name}: {self._expansion(name, schema)}")
 
-    def _value(self, schema: Any) -> str:
-        """Returns the name of a rule."""
-        index = len(self.rules)
-        self.rules.append("")
-        name = f"{self._name}_{index}"
-        self.rules[index] = f"{name}: {self._expansion(name, {} if schema is True else schema)}"
-        return name
+    def _rule_for(self, schema: Any) -> str:
+        if id(schema) not in self._names:
+            self._names[id(schema)] = f"{self._name}_{len(self._queue)}"
+            self._queue.append(schema)
+        return self._names[id(schema)]
 
     def _expansion(self, name: str, schema: Any) -> str:
         if not isinstance(schema, dict):
             return json_rule({"allOf": [schema]}, self._is_strict)
-        keywords = schema.keys() - ANNOTATIONS
-        if keywords - {"type"} == {"$ref"} and (target := self._target(reference := schema["$ref"])) is not None:
-            if reference not in self._references:
-                self._references[reference] = alias = f"{name}_target"
-                self.rules.append(f"{alias}: {self._value(target)}")
-            return self._references[reference]
-        if keywords in ({"anyOf"}, {"allOf"}) and isinstance(branches := schema[min(keywords)], list):
-            if keywords == {"anyOf"} and branches:
-                return " | ".join(map(self._value, branches))
-            if merged := self._merged(branches):
-                return self._value(merged)
-        if schema.get("type") == "array" and keywords == {"type", "items"} and isinstance(schema["items"], dict):
-            item = self._value(schema["items"])
-            return f'"[" ({item} (", " {item})*)? "]"'
-        if schema.get("type") == "object" and keywords <= OBJECT_KEYWORDS and (rule := self._object(name, schema)):
+        keywords, kind = schema.keys() & KEYWORDS - {"type"}, schema.get("type", "object" * ("properties" in schema))
+        if keywords == {"$ref"} and (target := _resolved(self._root, schema)) is not None:
+            return self._rule_for(target)
+        if len(keywords) == 1 and keywords <= COMBINATORS and isinstance(branches := schema[min(keywords)], list):
+            is_union = keywords == {"anyOf"} or (keywords == {"oneOf"} and not self._is_strict)
+            if len(branches) == 1 or (branches and is_union):
+                typed = {"type": kind} if kind else {}
+                return " | ".join(self._rule_for(typed | x if typed and isinstance(x, dict) else x) for x in branches)
+        if isinstance(kind, list) and kind and keywords & {"properties", "items"}:
+            return " | ".join(self._rule_for({"type": x} if x == "null" else schema | {"type": x}) for x in kind)
+        if kind == "array" and keywords <= ARRAY_KEYWORDS and (rule := self._array(schema)):
+            return rule
+        if kind == "object" and keywords <= OBJECT_KEYWORDS and (rule := self._object(name, schema)):
             return rule
         return json_rule(self._standalone(schema), self._is_strict)
+
+    def _array(self, schema: Schema) -> str | None:
+        fewest, most = schema.get("minItems", 0), schema.get("maxItems")
+        has_counts = isinstance(fewest, int) and (most is None or (isinstance(most, int) and most >= max(2, fewest)))
+        if not isinstance(schema.get("items"), dict) or not (has_counts or (most == 1 and fewest in (0, 1))):
+            return None
+        item = self._rule_for(schema["items"])
+        others = "" if most == 1 else f'(", " {item}){{{max(0, fewest - 1)},{most - 1 if most else ""}}}'
+        return f'"[" ({item} {others}){"?" * (fewest <= 0)} "]"'
 
     def _object(self, name: str, schema: Schema) -> str | None:
         declared, required = schema.get("properties", {}), schema.get("required", [])
         if not isinstance(declared, dict) or not isinstance(required, list) or {*map(type, required)} - {str}:
             return None
-        others = schema.get("additionalProperties", not declared)  # An object without properties is a free dictionary.
+        others = schema.get("additionalProperties", True)
         properties = {key: x for key, x in (dict.fromkeys(required, True) | declared).items() if x is not False}
-        if len(properties) > MOST_UNORDERED or not (properties or others is False):
+        if len(properties) > MOST_UNORDERED or (not properties and others is True):
             return None
         keys = [json.dumps(json.dumps(key, ensure_ascii=False), ensure_ascii=False) for key in properties]
-        members = [f'{key} ": " {self._value(value)}' for key, value in zip(keys, properties.values(), strict=True)]
+        members = [f'{key} ": " {self._rule_for(value)}' for key, value in zip(keys, properties.values(), strict=True)]
         steps = [f"{member} {name}_rest::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(members)]
         if others is not False:
-            self.rules.append(f"{name.upper()}_KEY: {OTHER_KEY} & ~({' | '.join(keys)})")
-            steps.append(f'{name.upper()}_KEY ": " {self._value(others)} {name}_rest::_')
+            self.rules.append(f"{name.upper()}_KEY: {OTHER_KEY}" + f" & ~({' | '.join(keys)})" * bool(keys))
+            steps.append(f'{name.upper()}_KEY ": " {self._rule_for(others)} {name}_rest::_')
         if not steps:
             return '"{" "}"'
         has_required = [f"bit_set({bit})" for bit, key in enumerate(properties) if key in required]
@@ -130,24 +150,6 @@ class ArgumentRules:
         self.rules.append(f"{name}_first::_ : " + " | ".join([end, *steps]))
         return f'"{{" {name}_first::0x0'
 
-    def _merged(self, branches: list[Any]) -> dict[str, Any] | None:
-        """One schema for an `allOf` whose other branches only require keys."""
-        first, *others = branches or [None]
-        if isinstance(first, dict) and "$ref" in first and others:
-            first = self._target(first["$ref"])
-        if not isinstance(first, dict) or not all(isinstance(x, dict) and x.keys() == {"required"} for x in others):
-            return None
-        lists = [each.get("required", []) for each in (first, *others)]
-        if not all(isinstance(each, list) for each in lists):
-            return None
-        return first | ({"required": [key for each in lists for key in each]} if others else {})
-
-    def _target(self, reference: Any) -> Any:
-        node: Any = self._root if isinstance(reference, str) and re.match("#(/|$)", reference) else None
-        for step in unquote(str(reference)).split("/")[1:]:
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-        return node
-
     def _standalone(self, schema: Schema) -> Schema:
         """The schema, with the whole that its references point into."""
         if '"$ref": "#' not in json.dumps(schema):
@@ -156,16 +158,39 @@ class ArgumentRules:
         return json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
 
 
-def _for_each_schema(node: Any, function: Callable[[dict[str, Any]], None]) -> None:
+def _close_objects(root: dict[str, Any]) -> None:
+    """An object that declares properties takes no others, unless a part of its schema may declare more."""
+    branches = [
+        x for node in _schemas_in(root) if isinstance(parts := node.get("allOf"), list) and parts[1:] for x in parts
+    ]
+    partial = {id(_resolved(root, branch)) for branch in branches}
+    for node in _schemas_in(root):
+        if node.get("properties") and id(node) not in partial and not node.keys() & {*COMBINATORS, "$ref"}:
+            node.setdefault("additionalProperties", False)
+
+
+def _resolved(root: Schema, schema: Any) -> Any:
+    """The schema that this one refers to, or itself. It is None if there is no such schema here."""
+    if not isinstance(schema, dict) or "$ref" not in schema:
+        return schema
+    node: Any = root if re.match("#(/|$)", str(schema["$ref"])) else None
+    for step in unquote(str(schema["$ref"])).split("/")[1:]:
+        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node
+
+
+def _schemas_in(node: Any) -> Iterator[dict[str, Any]]:
+    """Each comes before those within it, so the caller may change it."""
     if isinstance(node, list):
         for item in node:
-            _for_each_schema(item, function)
+            yield from _schemas_in(item)
     elif isinstance(node, dict):
-        for keyword, value in node.items():
-            is_by_name = keyword in ("properties", "patternProperties", "$defs", "definitions")
-            if keyword not in ("const", "enum", "default", "examples", "discriminator"):
-                _for_each_schema(list(value.values()) if is_by_name and isinstance(value, dict) else value, function)
-        function(node)
+        yield node
+        for keyword, value in list(node.items()):
+            if keyword not in ("const", "enum", "discriminator"):
+                yield from _schemas_in(
+                    list(value.values()) if keyword in BY_NAME and isinstance(value, dict) else value
+                )
 
 
 @lru_cache(maxsize=1024)

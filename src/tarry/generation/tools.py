@@ -18,6 +18,7 @@ from tarry.generation.sampling import Sampling
 SPACE = r"[ \t\r\n]{0,12}"
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put this before a call.
 CALL_ID = "[A-Za-z0-9]{9}"
+EXAMPLE_ID = re.compile(r"call\d{5}")
 # The parts of a format that a model may write in another way than its template does.
 VARIABLE_PART = re.compile(r'(, "id": "call\d{5}"|call\d{5}|"name"|"arguments"|"parameters"|\s+|[{}\[\],:])')
 AT_START, AT_LINE_START = r"\A\s*", r"(?:\A\s*|\n[ \t]*)"
@@ -39,7 +40,7 @@ def _json_call_syntax() -> Syntax:
     middle = f'"{SPACE},{SPACE}(?:{kind}{SPACE},{SPACE})?"(?:arguments|parameters)"{SPACE}:{SPACE}'
     end = rf"{SPACE}(?:,{SPACE}{kind}{SPACE})?\}}(?:{SPACE}\}})?"
     opening = rf"(?:(?:{regex.escape(PYTHON_TAG)}|```(?:json)?){SPACE})?(?:\[{SPACE})?{start}"
-    closing = rf"{end}(?:{SPACE}\])?(?:{SPACE}(?:```|</tool_call>))?{SPACE}"
+    closing = rf"{end}(?:{SPACE}\])?(?:{SPACE}(?:```|</tool_call>))?"
     return Syntax(opening, middle, f"{end}{SPACE}(?:[,;]{SPACE})?{start}", closing)
 
 
@@ -79,12 +80,14 @@ class Tools:
         self.syntaxes = list(places) if self.functions else []
         self._starts = [regex.compile(f"{places[each]}({self._commitment(each)})") for each in self.syntaxes]
 
-    def call_start(self, text: str) -> CallStart | None:
-        """Where the first call begins, or else where one may be beginning."""
-        matches = [(start.search(text, partial=True), x) for start, x in zip(self._starts, self.syntaxes, strict=True)]
+    def call_start(self, text: str, since: int) -> CallStart:
+        """Where the first call begins, or else where one may yet begin. None does before `since`."""
+        matches = [
+            (start.search(text, since, partial=True), x) for start, x in zip(self._starts, self.syntaxes, strict=True)
+        ]
         if begun := [CallStart(match.start(1), syntax) for match, syntax in matches if match and not match.partial]:
             return min(begun, key=lambda start: start.position)
-        return min((CallStart(match.start(), None) for match, _ in matches if match), default=None, key=lambda x: x[0])
+        return CallStart(min((match.start() for match, _ in matches if match), default=len(text)), None)
 
     def read(self, text: str, syntax: Syntax) -> list[ToolCall]:
         """Reads text that starts with a call and follows the grammar. As the text grows, the calls only grow."""
@@ -124,7 +127,7 @@ def _choice(choice: str | Mapping[str, Any]) -> tuple[str, list[str] | None]:
 
 def _syntax_of(form: CallFormat, is_lenient: bool) -> Syntax:
     def part(text: str) -> str:
-        if "call0" in text:  # The template printed an example's id.
+        if EXAMPLE_ID.search(text):  # A model writes an id of its own there, or none.
             return f'(?:, "id": "{CALL_ID}")?' if text.startswith(",") else CALL_ID
         if is_lenient and text.isspace():
             return SPACE
