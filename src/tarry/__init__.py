@@ -6,7 +6,7 @@ The names below are the public interface. They are imported on first use, so `im
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _DEFINED_IN = {
     "Model": "checkpoint.model",
