@@ -23,7 +23,7 @@ BATCH_SIZES = (1, 2, 4, 8, 32)
 
 
 def with_untrained_routers(base, method, text):
-    model = with_method(base, method, {}, seed=0).eval()
+    model = with_method(base, method, {"probe_factor": 0} if method == "early-exit" else {}, seed=0).eval()
     tarry.calibrate(model, spread_rows(text, 8, 128))
     with tempfile.TemporaryDirectory() as folder:
         model.save(folder)

@@ -15,9 +15,10 @@ LAYERS = [
     ["model.native"],
     ["model"],
     ["structure", "latent"],
-    ["checkpoint"],
+    ["checkpoint", "migrate.adapters"],
     ["conversation"],
     ["data"],
+    ["migrate.texts"],
     ["evaluation"],
     ["training", "generation"],
     ["interop", "serving", "study", "retrofitting", "testing"],
@@ -38,7 +39,7 @@ def imports_of(path):
 
 
 def rank(module):
-    """Modules outside the layers, such as errors and settings, lie below them all."""
+    """Modules outside the layers, such as errors and migrate.records, lie below them all."""
     packages = [package for package in RANKS if f"{module}.".startswith(f"{package}.")]
     return RANKS[max(packages, key=len)] if packages else -1
 

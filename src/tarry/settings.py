@@ -1,9 +1,9 @@
 """The base class for typed settings, and helpers that sort `key=value` pairs into sections."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_serializer
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from tarry.errors import TarryError, nearest
 
@@ -23,16 +23,8 @@ class Settings(BaseModel):
     """The base class of every section of settings. A field's docstring is its help text."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-    # These are stored only if they differ from their defaults, so that folders from before them still match.
-    stored_if_changed: ClassVar[frozenset[str]] = frozenset()
     # Scoring and generation never read these. A subclass lists only those that it adds.
     only_in_training: ClassVar[frozenset[str]] = frozenset()
-
-    @model_serializer(mode="wrap")
-    def _leave_out_defaults(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        fields = type(self).model_fields
-        unchanged = {name for name in self.stored_if_changed if getattr(self, name) == fields[name].default}
-        return {name: value for name, value in serialize(self).items() if name not in unchanged}
 
     @field_validator("*", mode="before")
     @classmethod

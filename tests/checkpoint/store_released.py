@@ -53,7 +53,7 @@ def stopping_step(self, done, real=Trainer._step):
 
 
 def run_with_defaults(method, folder, out):
-    """A run that leaves to their defaults the settings in tarry.training.changed_defaults."""
+    """A run that leaves to their defaults the settings that version 2 of the defaults changed."""
     common = {"data": folder / "text.txt", "out": out, "validation_tokens": 64, "device": "cpu"}
     tuning = {"steps": 6, "checkpoint_every": 3}
     if method in ("dense", "eve"):

@@ -75,7 +75,7 @@ def test_a_stored_channels_retrofit_keeps_choosing_its_budget_by_perplexity(stat
     shutil.copytree(RETROFITS / f"channels-{state}", tmp_path / "run")
     for _ in range(2):
         result = retrofit_with_defaults("channels", RETROFITS, tmp_path / "run")
-        assert result["asked"] == {"budget": None, "max_loss": 0.05}
+        assert result["asked"] == {"budget": None, "max_kl": None, "max_loss": 0.05}
         assert tarry.load(tmp_path / "run", device="cpu").default_budget == 0.3
     print_retrofit(result)
     assert "at budget 0.3 by default" in capsys.readouterr().out

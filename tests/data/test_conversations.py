@@ -14,6 +14,7 @@ from tarry.data.chat_tokens import answer_examples, conversation_ids
 from tarry.data.conversations import Conversation
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import TextSource
+from tarry.migrate.texts import fingerprint_in_run
 from tarry.study import measurements
 from tarry.training.data import count_targets, next_token_loss
 from tarry.training.settings import StepSettings
@@ -290,7 +291,9 @@ def test_compare_takes_conversations(chats, tmp_path):
 def test_a_run_that_began_on_one_field_of_its_records_resumes_on_it(tmp_path, caplog):
     path = write_records(tmp_path / "a.jsonl", [{"question": "Which of the two is larger?", "answer": "B"}])
     stored, source = TextSource(path, ReadingSettings(text_field="question")).fingerprint(), TextSource(path)
-    assert source.fingerprint() != stored == source.fingerprint(stored)
+    assert (
+        source.fingerprint() != stored == fingerprint_in_run(source, {"identity": {"text": stored}}, tmp_path / "ids")
+    )
     assert (source.has_conversations, "with only the field 'question'" in caplog.text) == (False, True)
 
 

@@ -14,7 +14,7 @@ from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.core.tokens import Layout
 from tarry.model.core.trace import Trace
 from tarry.model.depth.sdt import SdtSettings
-from tarry.model.depth.surprise import SurpriseDepth, SurpriseGate, SurpriseSettings
+from tarry.model.depth.surprise import SurpriseGate, SurpriseSettings
 
 CHANGE = torch.tensor([[1.0, 1.0], [2.0, 0.0], [0.0, 0.0], [3.0, 3.0]])
 STATIC_ERROR = torch.tensor([1.0, 2.0, 0.0, 9.0])
@@ -109,13 +109,13 @@ def test_beta_is_learned_unless_a_schedule_is_described():
 
 def test_runs_and_comparisons_keep_the_gate_that_they_began_with(corpus, tmp_path, monkeypatch):
     run = SMALL_RUN | {"data": corpus, "steps": 2, "layers": 2, "validation_tokens": 256}
+    gate = {"beta_schedule": "cosine", "prediction_loss": 0.05}
     with monkeypatch.context() as earlier:
-        earlier.setattr(SurpriseDepth, "scratch_defaults", {})
         earlier.setattr("tarry.training.folder.DEFAULTS_VERSION", 2)
-        crash_at_step(monkeypatch, 2, "sdt", out=tmp_path / "run", **run)
-        tarry.compare("sdt", out=tmp_path / "comparison", seeds=1, **run)
+        crash_at_step(monkeypatch, 2, "sdt", out=tmp_path / "run", **run, **gate)
+        tarry.compare("sdt", out=tmp_path / "comparison", seeds=1, **run, **gate)
     tarry.train("sdt", out=tmp_path / "run", **run)
-    assert tarry.load(tmp_path / "run").config.settings["sdt"] == SdtSettings()
+    assert tarry.load(tmp_path / "run").config.settings["sdt"] == SdtSettings(**gate)
     assert tarry.compare("sdt", out=tmp_path / "comparison", seeds=1, estimate_only=True, **run)["runs_left"] == 0
 
 

@@ -20,7 +20,6 @@ from tarry.model.depth.cotformer import LoopedDepth
 from tarry.model.padding import checked_inputs, repeat_positions
 from tarry.model.registry import find
 from tarry.model.unused import refuse_unused_in_model
-from tarry.settings import split_into_sections
 
 
 @with_standard_defaults
@@ -63,7 +62,7 @@ def config_with_method(base: ModelConfig, method: str, *settings: Mapping[str, A
     return config
 
 
-def defaults_when_added(base: ModelConfig, method: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+def defaults_when_added(base: ModelConfig, method: str) -> dict[str, Any]:
     """The pretrained defaults of each method that the base lacks. It refuses to drop a depth method silently."""
     named, depth = ModelConfig.sections(method).keys() - {"model"}, base.part(Depth, Dense)[0]
     if not issubclass(depth, Dense) and not any(issubclass(find(name), Depth) for name in named):
@@ -71,8 +70,7 @@ def defaults_when_added(base: ModelConfig, method: str, settings: Mapping[str, A
             f"{method} would drop this model's {depth.name}; "
             f"write {depth.name}+{method} to keep it, or dense+{method} to drop it"
         )
-    given = split_into_sections(settings, ModelConfig.sections(method))
-    return {name: find(name).defaults_beside(given[name], pretrained=True) for name in named - base.settings.keys()}
+    return {name: find(name).pretrained_defaults for name in named - base.settings.keys()}
 
 
 def with_method(base: Model, method: str, *settings: Mapping[str, Any], seed: int) -> Model:
@@ -92,7 +90,7 @@ def _is_loop(section: str) -> bool:
 
 def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) -> Model:
     """Like `with_method`, but it refuses to lose a pretrained tensor, and new parts start as the identity."""
-    added = defaults_when_added(base.config, method, settings)
+    added = defaults_when_added(base.config, method)
     model = with_method(base, method, added, settings, seed=seed)
     state, pretrained = model.blocks.state_dict(keep_vars=True), base.blocks.state_dict(keep_vars=True)
     for name, tensor in pretrained.items():

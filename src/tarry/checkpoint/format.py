@@ -1,5 +1,6 @@
 """Tarry's saved format: config.json, model.safetensors and the tokenizer's files."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,6 +15,7 @@ from tarry.checkpoint.tensors import open_tensors, stored_state, write_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
 from tarry.files import json_bytes, read_json, read_small_file
+from tarry.migrate.records import todays_config
 from tarry.model.config import ModelConfig
 from tarry.model.core.weights import storage_name
 from tarry.model.plain.network import Inputs, PlainConfig
@@ -21,7 +23,7 @@ from tarry.model.trainable import Trainable
 from tarry.outputs import FileSet, claim_folder
 
 MODEL_TYPE = "tarry"
-FORMAT_VERSION = 2  # It differs from format 1 only in int8, whose rows now have a scale for each group of inputs.
+FORMAT_VERSION = 2
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"  # Only an unfinished run has one.
@@ -71,7 +73,9 @@ def write_once(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, T
 
 
 def _holds(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor]) -> bool:
-    if any(read_small_file(folder / name) != content for name, content in files.items()):
+    if any(read_small_file(folder / name) != content for name, content in files.items() if name != CONFIG):
+        return False
+    if todays_config(read_json(folder / CONFIG)) != json.loads(files[CONFIG]):
         return False
     with open_tensors(folder / WEIGHTS) as file:
         return set(file.keys()) == set(tensors) and all(file.get_tensor(n).equal(x.cpu()) for n, x in tensors.items())
@@ -95,10 +99,10 @@ def check_replaceable(folder: Path, model: Trainable, names: Iterable[str] = SAV
 
 
 def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig | PlainConfig:
-    version, method, settings = (stored.get(key) for key in ("format_version", "method", "settings"))
+    version, method, settings = (todays_config(stored).get(key) for key in ("format_version", "method", "settings"))
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise TarryError(f"{path} has format {version}, and this Tarry reads up to {FORMAT_VERSION}; upgrade Tarry")
-    if version not in (1, FORMAT_VERSION) or not isinstance(method, str) or not isinstance(settings, dict):
+    if version not in range(1, FORMAT_VERSION + 1) or not isinstance(method, str) or not isinstance(settings, dict):
         raise TarryError(f"{path} lacks its format_version, method or settings; restore it from a copy")
     try:
         if method in NETWORKS and "inputs" in stored:

@@ -14,13 +14,14 @@ from tarry.checkpoint.adapter import Adapter, RoundedUpdate
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
-from tarry.checkpoint.tensors import MismatchError, distinct_state, fill, open_tensors
+from tarry.checkpoint.tensors import MismatchError, distinct_state, fill
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
-from tarry.checkpoint.weight_files import THRESHOLDS_PREFIX, WeightFiles, tarry_names, tarry_weights_file
+from tarry.checkpoint.weight_files import WeightFiles, tarry_names, tarry_weights_file
 from tarry.devices import choose_device, prefers_bfloat16, with_standard_defaults
 from tarry.errors import TarryError
 from tarry.files import read_json
 from tarry.memory import check_memory
+from tarry.migrate.adapters import is_base_of_run
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import allocate_matrices
 from tarry.model.core.shape import Shape
@@ -157,32 +158,13 @@ def _check_base(stored: Description, lora: Adapter, files: WeightFiles) -> None:
     if (expected := lora.base_fingerprint()) is not None:
         is_same = files.fingerprint() == expected
     else:
-        is_same = _is_base_of_run(stored, lora.folder)
+        base, weights = stored._replace(adapter=None), stored.frozen_weights or "float32"
+        is_same = is_base_of_run(lora.folder, lambda: _load_weights(stored.base, base, weights, torch.device("cpu"))[0])
     if not is_same:
         raise TarryError(
             f"{stored.base} does not have the weights that the adapter in {lora.folder} was trained on; "
             f"restore them, or name a copy of them as base_model_name_or_path in {adapter.CONFIG}"
         )
-
-
-def _is_base_of_run(stored: Description, folder: Path) -> bool:
-    """For an adapter of Tarry 0.1, only the run's record has a fingerprint: that of the base as the run loaded it."""
-    identity = read_json(folder / RUN).get("identity") if (folder / RUN).is_file() else None
-    if not isinstance(identity, dict) or not identity.get("start_from"):
-        return True
-    try:
-        weights, cpu = stored.frozen_weights or "float32", torch.device("cpu")
-        base, _ = _load_weights(stored.base, stored._replace(adapter=None), weights, cpu)
-    except TarryError:  # Either it fits in memory only in a narrower format, or loading it will report the fault.
-        return True
-    if base.fingerprint() == identity["start_from"]:
-        return True
-    # The base may have been given another default budget since. The adapter has the one of that time.
-    name = f"{THRESHOLDS_PREFIX}default"
-    if (folder / adapter.THRESHOLDS).is_file() and name in (state := distinct_state(base)):
-        with open_tensors(folder / adapter.THRESHOLDS) as file:
-            state[name].copy_(file.get_tensor(name))
-    return base.fingerprint() == identity["start_from"]
 
 
 def _choose_format(weights: str | None, stored: Description, is_bfloat16: bool, device: torch.device) -> WeightFormat:

@@ -14,6 +14,7 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.memory import check_memory, limit_allocations
+from tarry.migrate.records import without_added
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import init_weights
 from tarry.model.core.shape import size_preset
@@ -53,7 +54,7 @@ class _WithTokenizer:
     def fingerprint(self) -> str:
         """Tells models apart by their config and a sample of every tensor."""
         model = cast(Trainable, self)
-        digest = hashlib.sha256(json.dumps(model.config.values()).encode())
+        digest = hashlib.sha256(json.dumps(without_added(model.config.values())).encode())
         for tensor in model.state_dict().values():
             sample = tensor.flatten()[:: max(1, tensor.numel() // 1021)]
             digest.update(sample.float().cpu().numpy().tobytes())
@@ -103,7 +104,7 @@ def build(
 def new_config(method: str, size: str, tokenizer: Tokenizer | None, *settings: Mapping[str, Any]) -> AnyConfig:
     vocabulary = {} if tokenizer is None else {"vocab_size": _vocab_size(tokenizer)}
     if (network := find_network(method)) is None:
-        return ModelConfig.new(method, {"model": size_preset(size) | vocabulary}, *settings)
+        return ModelConfig.parse(method, {"model": size_preset(size) | vocabulary}, *settings)
     on_task = network.text_defaults is None
     end_id = tokenizer.line_break_id if tokenizer else None
     inputs = Inputs(task="listops") if on_task else Inputs(sentence_end_id=end_id)

@@ -56,7 +56,7 @@ def describe(name: str) -> dict[str, Any]:
     """A method's axis, summary, source and settings."""
     network = find_network(name)
     method = network or find(name)
-    defaults = (network.text_defaults or network.task_defaults or {}) if network else find(name).scratch_defaults
+    defaults = (network.text_defaults or network.task_defaults or {}) if network else {}
     return {
         "name": name,
         "axis": "plain module" if network else axis_of(find(name)),

@@ -17,7 +17,7 @@ def print_training(result: Record) -> None:
     validation = result["validation"]
     print(escape_unprintable(f"{result['folder']}: {result['method']}, {result['parameters']:,} parameters"))
     accuracy = "" if validation.get("accuracy") is None else f" and accuracy {validation['accuracy']:.1%}"
-    loss = f"{LOSS_NAMES[validation.get('loss_kind', 'causal')]} {validation['loss']:.3f}"
+    loss = f"{LOSS_NAMES[validation['loss_kind']]} {validation['loss']:.3f}"
     budget = f" at the default budget {describe_budget(validation)}" if result["budgets"] else ""
     print(f"Held-out {loss}{accuracy}{budget}.")
     if "kept_step" in result:
@@ -53,7 +53,7 @@ def print_retrofit(result: Record) -> None:
     print(escape_unprintable(f"{result['folder']}: {result['base']} as {kind}"))
     print(f"On {result['held_out_tokens']:,} held-out tokens of {text}:\n")
     _print_retrofit_table(result)
-    if "kl_divergence" in result:  # An older run did not measure it.
+    if result["kl_divergence"] is not None:
         print(f"By default, the KL divergence from the base is {result['kl_divergence']:.3f} nats per token.")
     if fragile := result.get("fragile"):
         print(f"\nThese matrices are fragile, so tokens read more of them: {', '.join(fragile)}")
@@ -71,7 +71,7 @@ def _print_retrofit_table(result: Record) -> None:
         speed_up = row["tokens_per_second"] / reference["tokens_per_second"]
         cells = {
             "weights": base_weights if row is base else weights,
-            "KL divergence": format_or_dash(row.get("kl_divergence"), ".4f"),
+            "KL divergence": format_or_dash(row["kl_divergence"], ".4f"),
             "speed-up": "-" if row is base and reference is unrouted else f"{speed_up:.2f}",
         }
         table.append(_budget_cells(row, rows[-1]["path"], cells))

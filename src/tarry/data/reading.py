@@ -30,8 +30,6 @@ class ReadingSettings(Settings):
     read_trees: bool = False
     """Read .mrg and .conllu files as sentences with trees, and not as plain text. Plain modules do so by default."""
 
-    stored_if_changed = frozenset({"encoding", "chat_template", "scored_turns", "too_long", "read_trees"})
-
     @field_validator("text_field")
     @classmethod
     def _one_name_is_a_string(cls, value: str | tuple[str, ...]) -> str | tuple[str, ...]:

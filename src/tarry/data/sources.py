@@ -11,7 +11,6 @@ import sysconfig
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -42,8 +41,7 @@ JSON = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv")
 ARROW = (".parquet", ".arrow", ".feather")
 UNSUPPORTED = (".zip", ".pdf", ".xlsx", ".xls", ".docx")
-# Some runs of format 1 skipped these files in a folder, and those runs must still resume.
-OPTIONAL = (*TABLES, *ARROW, *COMPRESSED)
+TABLES_AND_ARCHIVES = (*TABLES, *ARROW, *COMPRESSED)
 STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"|\s*\[\s*"')
 BYTES_PER_TOKEN = 64  # This is far more than a token takes, with a record's other fields.
 
@@ -51,7 +49,6 @@ BYTES_PER_TOKEN = 64  # This is far more than a token takes, with a record's oth
 class Entry(NamedTuple):
     reader: Reader
     path: Path | None = None
-    is_optional: bool = False
 
 
 class TextSource:
@@ -59,15 +56,15 @@ class TextSource:
 
     def __init__(self, paths: Paths, settings: ReadingSettings | None = None, max_tokens: int | None = None) -> None:
         """If only `max_tokens` will be read, the rest of a file is not checked."""
-        self._paths = list(map(str, [paths] if isinstance(paths, str | Path) else paths))
-        self.name = ", ".join("standard input" if path == STANDARD_INPUT else path for path in self._paths)
+        self.paths = list(map(str, [paths] if isinstance(paths, str | Path) else paths))
+        self.name = ", ".join("standard input" if path == STANDARD_INPUT else path for path in self.paths)
         self.settings = settings or ReadingSettings()
-        self._needed = None if max_tokens is None else BLOCK + BYTES_PER_TOKEN * max_tokens
-        self._entries = self._open(self.settings)
+        needed = None if max_tokens is None else BLOCK + BYTES_PER_TOKEN * max_tokens
+        self.entries = [entry for path in self.paths for entry in _Opener(self.settings, needed).source(path)]
 
     @property
     def readers(self) -> list[Reader]:
-        return [entry.reader for entry in self._entries]
+        return [entry.reader for entry in self.entries]
 
     @property
     def has_conversations(self) -> bool:
@@ -95,50 +92,11 @@ class TextSource:
             raise TarryError(f"{self.name} has no record {number}; give a number from 1 to its count of records")
         return item if isinstance(item, Conversation) else next(iter(item), "")
 
-    def fingerprint(self, stored: object = None) -> str:
-        """Hashes the text, so that files may be moved or saved in another encoding.
-
-        `stored` is a stored run's fingerprint. If an earlier release's way of reading matches it, that is used.
-        """
-        try:
-            digest = _hash_text(self._entries)
-        except TarryError:
-            if stored is None or not self._read_as_before(stored):
-                raise
-            return str(stored)
-        if stored not in (None, digest) and self._read_as_before(stored):
-            return str(stored)
-        if digest is None:
+    def fingerprint(self) -> str:
+        """Hashes the text, so that files may be moved or saved in another encoding."""
+        if (digest := hash_text(self.entries)) is None:
             raise TarryError(f"there is no text in {self.name}; give a file that has some")
         return digest
-
-    def is_older_than(self, other: Path) -> bool:
-        """Whether all of it is in files that have not changed since that one was written."""
-        return all(x.path and x.path.stat().st_mtime <= other.stat().st_mtime for x in self._entries)
-
-    def _read_as_before(self, stored: object) -> bool:
-        for difference, entries in self._earlier_readings():
-            with suppress(TarryError):
-                if _hash_text(entries) == stored:
-                    logger.warning("this run began %s, so it goes on in that way", difference)
-                    self._entries = entries
-                    return True
-        return False
-
-    def _earlier_readings(self) -> Iterator[tuple[str, list[Entry]]]:
-        if len(required := [entry for entry in self._entries if not entry.is_optional]) < len(self._entries):
-            yield f"without the tables and archives in {self.name}", required
-        readers = [reader for reader in self.readers if isinstance(reader, RecordReader)]
-        if readers and self.settings.text_field == DEFAULT_FIELD:  # One field of a conversation was taken for a text.
-            for _, record in islice(readers[0].records(), 1):
-                for name in (
-                    name for name, value in record.items() if isinstance(value, str) and name != DEFAULT_FIELD
-                ):
-                    with suppress(TarryError):
-                        yield f"with only the field {name!r}", self._open(ReadingSettings(text_field=name))
-
-    def _open(self, settings: ReadingSettings) -> list[Entry]:
-        return [entry for path in self._paths for entry in _Opener(settings, self._needed).source(path)]
 
 
 class PythonText(TextSource):
@@ -148,7 +106,7 @@ class PythonText(TextSource):
         from pydoc_data.topics import topics
 
         super().__init__(sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")))
-        self._entries.insert(0, Entry(topics.values()))
+        self.entries.insert(0, Entry(topics.values()))
         self.name = "Python's reference text and standard library"
 
 
@@ -160,7 +118,7 @@ def _items(readers: Iterable[Reader]) -> Iterator[Document | Conversation]:
             yield from ([item] if isinstance(item, str) else item for item in reader)
 
 
-def _hash_text(entries: Sequence[Entry]) -> str | None:
+def hash_text(entries: Sequence[Entry]) -> str | None:
     """Returns None if all of the text is blank."""
     digest, is_blank = hashlib.sha256(), True
     readers = (x.identity() if isinstance(x, streamed.DatasetReader | Treebank) else x for x, *_ in entries)
@@ -207,7 +165,7 @@ class _Opener(NamedTuple):
         """Opens the files of a folder or a pattern, and skips those that hold no text."""
         is_folder = path.is_dir()
         files = list(files_in_folder(path)) if is_folder else files_matching(path)
-        optional = {file for file in files if is_folder and file.suffix.lower() in OPTIONAL}
+        optional = {file for file in files if is_folder and file.suffix.lower() in TABLES_AND_ARCHIVES}
         entries, skipped, has_required = {}, [], False
         for file in sorted(files, key=lambda file: file in optional):
             # A table or an archive beside plain text may hold anything, so a broken one is skipped too.
@@ -216,7 +174,7 @@ class _Opener(NamedTuple):
                 reader = self.file(file, may_guess=not is_folder)
                 if may_be_broken and not isinstance(reader, TextFile | Treebank):
                     deque(islice(reader, self.needed), maxlen=0)  # reads the records now, to find any error
-                entries[file] = Entry(reader, file, file in optional)
+                entries[file] = Entry(reader, file)
                 has_required |= file not in optional
             except NotTextError as error:
                 skipped.append(error)

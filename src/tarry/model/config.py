@@ -57,15 +57,6 @@ class ModelConfig:
         config.mixers()  # This refuses two mixers in one layer.
         return config
 
-    @staticmethod
-    def new(method: str, *sources: Mapping[str, Any]) -> ModelConfig:
-        """Like `parse`, for a model that is trained from scratch."""
-        given = merge_into_sections(sources, ModelConfig.sections(method))
-        defaults = {
-            name: find(name).defaults_beside(given[name], pretrained=False) for name in given if name != "model"
-        }
-        return ModelConfig.parse(method, defaults, *sources)
-
     @property
     def method(self) -> str:
         return method_name(self.settings)

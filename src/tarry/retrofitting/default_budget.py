@@ -62,8 +62,8 @@ def lowest_budget_within(
 
     lowest = math.ceil(100 * lowest_budget)
     failing = lowest - 1
-    # An older run's table has no divergences, so it rules out no budget.
-    for passing, mean in sorted((round(100 * row["budget_requested"]), row.get(limit.score, 0)) for row in table):
+    # A score that was not measured rules out no budget.
+    for passing, mean in sorted((round(100 * row["budget_requested"]), row[limit.score] or 0) for row in table):
         if mean <= limit.highest and upper_bound(passing) <= limit.highest:
             break
         failing = passing

@@ -43,32 +43,25 @@ from tarry.retrofitting.recall import OnQuotations, with_quotations
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.settings import BUDGET_SETTINGS, DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
-from tarry.settings import Settings
+from tarry.settings import Settings, no_effect
 from tarry.training.corpus import Corpus
 from tarry.training.data import Objective, TrainingData, training_forward
 from tarry.training.folder import RunFolder
 from tarry.training.trainer import Trainer
 
 OPEN_GATE_BIAS = 1.2785  # SiLU of this is 1.
-SELECTION_DEFAULTS: dict[str, dict[str, Any]] = {
-    "kl": {"swap_steps": 8, "recall_share": 0.5},
-    "sensitivity": {"recall_share": 0.5},
-    "even": {},
-}
+SELECTION_DEFAULTS: dict[str, dict[str, Any]] = {"kl": {"swap_steps": 8}, "even": {"recall_share": 0.0}}
 
 
 class HybridSettings(Settings):
     keep: NonNegativeInt | None = None
     """The number of layers that keep softmax attention; by default three quarters of them."""
-    selection: Literal["kl", "sensitivity", "even"] = "kl"
-    """How they are chosen: by KL with one layer restored, by KL with one replaced, or evenly spaced.
-
-    A retrofit defaults to sensitivity, or to kl if swap_steps is given.
-    """
+    selection: Literal["kl", "sensitivity", "even"] = "sensitivity"
+    """By KL with one layer restored, by KL with one replaced, or evenly spaced; kl if swap_steps is given."""
     swap_steps: NonNegativeInt = 0
     """Distillation steps for each restored layer, before its KL divergence is measured; 8 if selection is kl."""
-    recall_share: float = Field(default=0.0, ge=0, le=0.5)
-    """The share of each row that repeats earlier spans while layers are scored; 0.5 unless selection is even."""
+    recall_share: float = Field(default=0.5, ge=0, le=0.5)
+    """The share of each row that repeats earlier spans while layers are scored; 0 if selection is even."""
     align_steps: NonNegativeInt = 100
     """Steps in which each new mixer learns to match the attention that it replaces."""
     align_rate: PositiveFloat = 3e-3
@@ -80,14 +73,21 @@ class HybridSettings(Settings):
     aligned: str | None = None
     """A hybrid of the same model, made with keep=0. Its mixers are reused, and alignment is skipped."""
 
-    stored_if_changed = frozenset({"recall_share"})
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_selection(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("keep") == 0:
+            return values
+        if "swap_steps" in values:  # Only kl has swaps.
+            values = {"selection": "kl"} | values
+        return SELECTION_DEFAULTS.get(str(values.get("selection")), {}) | values
 
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
         if self.keep == 0:
             self.require_defaults("selection", "swap_steps", "recall_share", because="when no layer is kept")
-        if self.selection == "even":
-            self.require_defaults("recall_share", because="when selection is even")
+        if self.selection == "even" and self.recall_share:
+            raise ValueError(no_effect("recall_share", "when selection is even"))
         if self.selection != "kl":
             self.require_defaults("swap_steps", because="unless selection is kl")
         if self.aligned is not None:
@@ -106,17 +106,12 @@ class HybridRecipe(Recipe):
 
     def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:
         """Returns the all-linear student."""
-        self._teacher, given = base, method_settings[self.name]
-        self._hybrid = hybrid = HybridSettings.parse(given)
+        self._teacher = base
+        self._hybrid = hybrid = HybridSettings.parse(method_settings[self.name])
         self._layers = base.config.shape.layers
         self._keep = 3 * self._layers // 4 if hybrid.keep is None else hybrid.keep
         if self._keep >= self._layers:
             raise TarryError(f"keep cannot be {self._keep}: the model has {self._layers} layers; keep fewer")
-        if self._keep:
-            selection = given.get("selection", "kl" if "swap_steps" in given else "sensitivity")  # Only kl has swaps.
-            self._hybrid = hybrid = HybridSettings.parse(
-                {"selection": selection, **SELECTION_DEFAULTS[selection], **given}
-            )
         self._aligned_fingerprint: str | None = None
         if hybrid.aligned is None:
             self._kernel_size = hybrid.convolution

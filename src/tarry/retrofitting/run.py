@@ -12,6 +12,7 @@ from tarry.data.sources import Paths, TextSource
 from tarry.devices import with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow
+from tarry.migrate.records import has_short_rows, run_defaults
 from tarry.model.depth.router import RouterDepth
 from tarry.model.depth.routing import CausalRouterSettings
 from tarry.model.registry import find
@@ -26,8 +27,6 @@ from tarry.retrofitting.routing import RoutingRecipe
 from tarry.retrofitting.sample_text import check_can_generate, length_for_conversations
 from tarry.retrofitting.settings import BUDGET_SETTINGS, DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
 from tarry.settings import Settings, last_value, refuse_unused, split_into_sections
-from tarry.training.changed_defaults import defaults_version, earlier_defaults
-from tarry.training.corpus import READING_VERSION, text_identity
 from tarry.training.folder import RunFolder
 from tarry.training.process_group import join_process_group
 from tarry.training.trainer import check_can_train
@@ -79,7 +78,7 @@ def retrofit(
         raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")
     out = Path(out)
     sections: dict[str, type[Settings]] = {"retrofit": RetrofitSettings, **recipe.sections()}
-    given, earlier = split_into_sections(settings, sections), earlier_defaults(out, sections)
+    given, earlier = split_into_sections(settings, sections), run_defaults(RunFolder(out).record, sections)
     run_settings = _parse_settings(given.pop("retrofit"), recipe, earlier["retrofit"], has_data=bool(data))
     method_settings = {name: earlier[name] | values for name, values in given.items()}
 
@@ -92,7 +91,7 @@ def retrofit(
         base = recipe.load(model, run_settings.weights, run_settings.device)
         recipe.check_base(base, model)
         base.tokenizer = run_settings.with_chat_template(base.require_tokenizer())
-        writes_conversations = source is None and defaults_version(out) >= READING_VERSION
+        writes_conversations = source is None and not has_short_rows(RunFolder(out).record)
         default_length = max(DEFAULT_SEQUENCE_LENGTH, writes_conversations * length_for_conversations(base))
         length = run_settings.row_length(base.config.shape.context, default_length)
         if source is None:
@@ -107,7 +106,7 @@ def retrofit(
         has_budget_range = student.budget_range[0] < 1
         identity = {
             "method": recipe.name,
-            "text": source and group.on_rank_zero(lambda: text_identity(source, out)),
+            "text": source and group.on_rank_zero(lambda: RunFolder(out).text_identity(source)),
             "base": base.fingerprint(),
             "retrofit": run_settings.identity("method", "encoding", *(BUDGET_SETTINGS if has_budget_range else ())),
             **student.config.values(),
@@ -118,7 +117,6 @@ def retrofit(
             result = folder.result(StoredResult)
             requested_budget = run_settings.model_dump(include=BUDGET_SETTINGS)
             if result is not None and result["asked"] == requested_budget:
-                # An older result does not name the base's weights.
                 return {"folder": str(folder.path), "base_weights": base.weights} | result
             job = RetrofitJob(recipe, base, run_settings, length, folder, progress and group.is_rank_zero)
             if result is None:

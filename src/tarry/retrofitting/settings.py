@@ -58,8 +58,6 @@ class RetrofitSettings(StepSettings, ReadingSettings):
     max_loss: float | None = Field(default=None, ge=0)
     """Default to the lowest budget whose perplexity is at most this much above the base model's, such as 5%."""
 
-    stored_if_changed = StepSettings.stored_if_changed | ReadingSettings.stored_if_changed | {"max_kl"}
-
     @field_validator("max_loss", mode="before")
     @classmethod
     def _parse_fraction_or_percentage(cls, value: Any) -> Any:

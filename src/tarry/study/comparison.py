@@ -22,6 +22,7 @@ from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError, first_line
 from tarry.evaluation.machine import describe_device
 from tarry.files import read_json, write_json
+from tarry.migrate.records import comparison_defaults
 from tarry.settings import refuse_unused
 from tarry.study import measurements, summary
 from tarry.study.comparison_report import write_report
@@ -30,7 +31,6 @@ from tarry.study.plan import VALIDATIONS_PER_RUN, Candidate, CompareSettings, ba
 from tarry.study.prepared_data import DataCache
 from tarry.study.summary import Record
 from tarry.study.unused import refuse_unused_by_all, without_repeats
-from tarry.training.changed_defaults import defaults_version
 from tarry.training.folder import RunFolder
 from tarry.training.run import train
 from tarry.training.unused import has_begun, unused_in_run
@@ -60,7 +60,7 @@ def compare(
     """
     method_setting = {} if methods is None else {"methods": methods}
     settings = {**(settings or {}), **more_settings, **method_setting}
-    plan, candidates = read_plan(settings, bool(find_task(data)), defaults_version(Path(out)))
+    plan, candidates = read_plan(settings, bool(find_task(data)), comparison_defaults(RunFolder(Path(out)).record))
     if not test or find_task(test):
         refuse_unused(plan.model_dump(), {"compare": CompareSettings}, {"compare.test_tokens": "without a test text"})
     with RunFolder.claim(Path(out), {"method": "compare"}) as folder:

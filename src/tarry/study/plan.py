@@ -19,11 +19,9 @@ from tarry import limits
 from tarry.checkpoint.model import AnyConfig
 from tarry.checkpoint.networks import find_network
 from tarry.errors import TarryError
+from tarry.migrate.records import without_added
 from tarry.model.plain.network import LossKind
-from tarry.model.registry import RESERVED
 from tarry.settings import Settings, flatten, no_effect, split_into_sections
-from tarry.training.changed_defaults import CHANGED
-from tarry.training.folder import DEFAULTS_VERSION
 from tarry.training.settings import DataSettings, TrainSettings
 from tarry.training.setup import from_scratch_config, parse_settings, sequence_length, settings_sections, with_defaults
 
@@ -105,7 +103,8 @@ class Candidate:
 
     def identity(self) -> list[Any]:
         """Returns everything that determines what a run learns, apart from its training text."""
-        return [self.train_settings.identity("size"), self.data_settings.model_dump(), self.config.values()]
+        run = without_added({"train": self.train_settings.identity("size"), "data": self.data_settings.model_dump()})
+        return [*run.values(), without_added(self.config.values())]
 
 
 def digest(*values: Any) -> str:
@@ -123,11 +122,12 @@ def baseline_of(candidate: Candidate, candidates: list[Candidate]) -> Candidate:
 
 
 def read_plan(
-    settings: Mapping[str, Any], on_task: bool = False, defaults_version: int = DEFAULTS_VERSION
+    settings: Mapping[str, Any], on_task: bool = False, stored_defaults: Mapping[str, Mapping[str, Any]] = {}
 ) -> tuple[CompareSettings, list[Candidate]]:
     """Returns the comparison's settings and its candidates, all validated before anything is trained.
 
-    A shared or swept setting applies only to the candidates whose method has it.
+    A shared or swept setting applies only to the candidates whose method has it. `stored_defaults` are those, by
+    section, that the comparison began with.
     """
     groups = _group_settings(settings)
     plan = CompareSettings.parse(split_into_sections(groups.compare, {"compare": CompareSettings})["compare"])
@@ -148,7 +148,8 @@ def read_plan(
         sections = settings_sections(method)
         overrides = _with_full_names(groups.named.get(name, {}), method)
         shared = {key: value for key, value in groups.shared.items() if _has_setting(sections, key)}
-        base = defaults | _earlier_defaults(sections, defaults_version) | _with_full_names(shared, method)
+        stored = dict(flatten({section: stored_defaults.get(section, {}) for section in sections}))
+        base = defaults | stored | _with_full_names(shared, method)
         # A setting that a named candidate fixes is not swept for that candidate.
         swept_keys = [
             key
@@ -177,20 +178,6 @@ def read_plan(
 
 def keys_by_full_name(keys: Iterable[str], method: str, prefix: str = "") -> dict[str, str]:
     return {name: prefix + key for key in keys for name in _with_full_names({key: 0}, method)}
-
-
-def _earlier_defaults(sections: Mapping[str, type[Settings]], version: int) -> dict[str, Any]:
-    """A comparison keeps the methods' defaults that it began with, since its runs are found by their settings.
-
-    Those of version 1 are not restored, because such a comparison may have gone on under version 2.
-    """
-    return {
-        f"{name}.{key}": section.model_fields[key].default
-        for later in range(max(version, 2) + 1, DEFAULTS_VERSION + 1)
-        for name, section in sections.items()
-        if name not in RESERVED
-        for key in CHANGED[later].get(name, {}).get(name, ())
-    }
 
 
 def _shared_conditions(methods: list[str], on_task: bool) -> dict[str, Any]:

@@ -1,9 +1,7 @@
 """A run's text, tokenised once into its folder and split into training, calibration and validation rows."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,14 +14,8 @@ from tarry.data.token_file import checksum, id_dtype, read_token_file, split_exa
 from tarry.data.tree_windows import split_with_trees
 from tarry.data.windows import Windows, split
 from tarry.errors import TarryError
-from tarry.outputs import RUN
-from tarry.training.changed_defaults import defaults_version
 from tarry.training.folder import RunFolder
 from tarry.training.settings import DataSettings
-
-logger = logging.getLogger(__name__)
-
-READING_VERSION = 3  # Before this version of the record, some conversations, encodings and treebanks were misread.
 
 
 class Corpus(NamedTuple):
@@ -69,7 +61,7 @@ def prepare_corpus(
         conversation_length and conversation_length + 1,
     )
     tokens_checksum = folder.group.on_rank_zero(partial(_ensure_token_file, folder, write))
-    # Only rank 0 knows if a stored run reads its source as an earlier release did.
+    # Rank 0 wrote the file, so its reading of the source counts.
     dtype, has_conversations = folder.group.on_rank_zero(
         lambda: (id_dtype(source, tokenizer, form), source.has_conversations)
     )
@@ -88,20 +80,6 @@ def prepare_corpus(
     folder.update_record(data=source.name, tokens=len(ids), tokens_checksum=tokens_checksum)
     calibration, validation = held_out.halves()
     return Corpus(training, calibration.spread(calibration_tokens), validation.spread(validation_tokens))
-
-
-def text_identity(source: TextSource, out: Path) -> str:
-    """The text's fingerprint, or the recorded one if an earlier release read the same files in another way."""
-    folder = RunFolder(out.expanduser())
-    recorded = folder.record.get("identity", {}).get("text")
-    fingerprint = source.fingerprint(recorded)
-    if fingerprint == recorded or defaults_version(out) >= READING_VERSION or folder.record.get("data") != source.name:
-        return fingerprint
-    witness = folder.path / RUN if "result" in folder.record else folder.tokens_path
-    if not witness.exists() or not source.is_older_than(witness):
-        return fingerprint
-    logger.warning("an earlier release read %s in another way, and this run keeps that reading", source.name)
-    return str(recorded)
 
 
 def _ensure_token_file(folder: RunFolder, write: Callable[[], None]) -> str | None:

@@ -72,7 +72,7 @@ def dry_run(
         raise TarryError(f"processes cannot be {processes}; give a number from 1 to batch_size, which is {batch_size}")
     config: AnyConfig
     if isinstance(base, ModelConfig):
-        config = config_with_method(base, method, defaults_when_added(base, method, model_settings), model_settings)
+        config = config_with_method(base, method, defaults_when_added(base, method), model_settings)
     elif base is not None:
         config = base.changed(model_settings)
     else:

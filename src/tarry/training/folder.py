@@ -23,9 +23,11 @@ from tarry.checkpoint import adapter, format
 from tarry.checkpoint.loading import model_files
 from tarry.checkpoint.tensors import SCRATCH, open_tensors, save_tensors
 from tarry.data.locating import data_files
-from tarry.data.sources import Paths
+from tarry.data.sources import Paths, TextSource
 from tarry.errors import TarryError
 from tarry.files import PARTIAL, make_folder, read_json, write_json
+from tarry.migrate.records import DEFAULTS_VERSION, todays_run
+from tarry.migrate.texts import fingerprint_in_run
 from tarry.outputs import LOCK, RUN, SAFETENSORS_TEMPORARY, refuse_other_files
 from tarry.settings import flatten
 from tarry.training.checkpoint import Checkpoint
@@ -34,7 +36,6 @@ from tarry.training.tensorboard import TensorBoardLogger
 
 logger = logging.getLogger(__name__)
 
-DEFAULTS_VERSION = 3  # A record without one has version 1; see changed_defaults.py.
 TOKENS = "tokens.bin"
 SAMPLE = "sample.jsonl"  # the text that a model generates when a retrofit is given no data
 METRICS = "metrics.jsonl"
@@ -47,10 +48,11 @@ class RunFolder:
     """Every process of a run reads the folder, and rank 0 writes it."""
 
     def __init__(self, path: Path, group: ProcessGroup = SINGLE_PROCESS) -> None:
+        path = path.expanduser()
         self.path, self.group = path, group
         self.tokens_path = path / TOKENS
         self.checkpoint = Checkpoint(path / format.CHECKPOINT, path / METRICS, group)
-        self.record: dict[str, Any] = read_json(path / RUN) if (path / RUN).exists() else {}
+        self.record = todays_run(read_json(path / RUN), path / RUN) if (path / RUN).exists() else {}
         for key in ("identity", "result"):
             if not isinstance(self.record.get(key, {}), dict):
                 raise TarryError(f"{path / RUN} is damaged (its {key} is no JSON object); restore it from a copy")
@@ -75,7 +77,7 @@ class RunFolder:
     def claim(path: Path, identity: Mapping[str, Any], group: ProcessGroup = SINGLE_PROCESS) -> Iterator[RunFolder]:
         """Lock a folder for a run. It must be new or empty, or hold a run with the same identity."""
         with RunFolder.reserve(path, group):
-            folder = RunFolder(path.expanduser(), group)
+            folder = RunFolder(path, group)
             group.on_rank_zero(partial(folder._check_identity, identity))
             folder.record = (folder.record or {"defaults_version": DEFAULTS_VERSION}) | {"identity": identity}
             folder._is_claimed = True
@@ -91,6 +93,10 @@ class RunFolder:
                     f"{self.path} holds another run: its {key} is {recorded.get(key)!r}, not {requested.get(key)!r}; "
                     "repeat its command to resume it, or choose another folder"
                 )
+
+    def text_identity(self, source: TextSource) -> str:
+        """The fingerprint under which this folder's run knows the text."""
+        return fingerprint_in_run(source, self.record, self.tokens_path)
 
     def update_record(self, **entries: Any) -> None:
         """Add entries to the record, and write it."""

@@ -23,11 +23,11 @@ from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow, budget_table
 from tarry.memory import capacity, check_memory
+from tarry.migrate.records import run_defaults
 from tarry.model.decoder import calibrate
 from tarry.settings import last_value
 from tarry.training.adapting import adaptable_base, save_adapters, train_adapters
 from tarry.training.best import warn_of_overfitting
-from tarry.training.changed_defaults import earlier_defaults
 from tarry.training.costs import weight_memory
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
@@ -45,7 +45,6 @@ from tarry.training.setup import (
     open_source,
     parse_settings,
     sequence_length,
-    settings_sections,
     source_identity,
     tokenizer_for,
     training_data_for,
@@ -100,7 +99,7 @@ def train(
     data = default_data(method, data)
     model_settings, train_settings, data_settings = parse_settings(method, settings, pretrained, bool(find_task(data)))
     out = Path(out or f"runs/{canonical_name(method)}")
-    earlier = earlier_defaults(out, settings_sections(method))
+    earlier = run_defaults(RunFolder(out).record, model_settings)
     model_settings = {name: earlier[name] | values for name, values in model_settings.items()}
 
     with (

@@ -80,8 +80,6 @@ class StepSettings(Settings):
     keep_best: bool = False
     """End with the weights that had the lowest validation loss, and not with the last."""
 
-    stored_if_changed = frozenset({"keep_best", "final_rate"})
-
     @model_validator(mode="after")
     def _check_steps(self) -> Self:
         if self.accumulation > self.batch_size:
@@ -128,8 +126,6 @@ class TrainSettings(StepSettings):
     """The rank of the adapters."""
     lora_alpha: PositiveFloat = 16.0
     """An adapter's output is scaled by lora_alpha / lora_rank."""
-
-    stored_if_changed = StepSettings.stored_if_changed | {"frozen_embeddings", "lora", "lora_rank", "lora_alpha"}
 
     @model_validator(mode="after")
     def _check_lora(self) -> Self:

@@ -23,7 +23,7 @@ from tarry.model.config import ModelConfig
 from tarry.model.core.shape import size_preset
 from tarry.model.plain.network import Inputs, Network, PlainConfig
 from tarry.settings import Settings, last_value, split_into_sections
-from tarry.training.corpus import prepare_corpus, text_identity
+from tarry.training.corpus import prepare_corpus
 from tarry.training.data import TrainingData, count_targets, plain_loss
 from tarry.training.folder import RunFolder
 from tarry.training.frozen_embeddings import settings_of_donor
@@ -122,7 +122,7 @@ def source_identity(source: Source, out: Path | None = None) -> Any:
     """Returns a task's settings or a text's fingerprint. `out` is the folder of a run that may resume."""
     if isinstance(source, Task):
         return {source.name: source.model_dump(exclude={"examples"})}
-    return source.fingerprint() if out is None else text_identity(source, out)
+    return source.fingerprint() if out is None else RunFolder(out).text_identity(source)
 
 
 def from_scratch_config(
@@ -141,7 +141,7 @@ def from_scratch_config(
         config = PlainConfig.parse(network, inputs, {"vocab_size": vocab_size}, model_settings)
     else:
         defaults = {"model": size_preset(train_settings.size) | {"vocab_size": vocab_size}}
-        config = ModelConfig.new(method, defaults, model_settings)
+        config = ModelConfig.parse(method, defaults, model_settings)
     if has_words and config.shape.vocab_size < FEWEST_WORDS:
         raise TarryError(f"vocab_size must be at least {FEWEST_WORDS}, for a word beside the special tokens")
     if not has_words and config.shape.vocab_size < BYTE_VOCAB_SIZE:

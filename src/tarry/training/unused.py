@@ -21,7 +21,7 @@ from tarry.training.setup import Source, settings_sections
 
 def has_begun(out: Path) -> bool:
     """A run that has begun resumes with the command that began it, so none of its settings is refused as unused."""
-    return bool(RunFolder(out.expanduser()).record)
+    return bool(RunFolder(out).record)
 
 
 def refuse_unused_in_run(

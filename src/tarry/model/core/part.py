@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
@@ -66,12 +66,6 @@ class MethodPart(Part):
     has_experts: ClassVar[bool] = False  # whether it has linear layers that only some tokens pass through
     includes: ClassVar[tuple[str, ...]] = ()  # methods on other axes that always come with this one
     pretrained_defaults: ClassVar[dict[str, Any]] = {}  # for when it is added to a pretrained model
-    scratch_defaults: ClassVar[dict[str, Any]] = {}  # for a new model; a saved one that lacks them has the fields' own
-
-    @classmethod
-    def defaults_beside(cls, given: Mapping[str, Any], pretrained: bool) -> dict[str, Any]:
-        """The defaults that suit the values given for this method."""
-        return cls.pretrained_defaults if pretrained else cls.scratch_defaults
 
     @classmethod
     def check(cls, shape: Shape, settings: Any) -> None:

@@ -71,11 +71,6 @@ class Shape(Settings):
     logit_scale: PositiveFloat = 1.0
     """Multiplies the logits."""
 
-    stored_if_changed = frozenset(
-        {"rope_divisors", "window_rope_theta", "nope_layers", "norms", "qk_norm_over", "activation"}
-        | {"embedding_scale", "attention_scale", "residual_scale", "logit_scale"}
-    )
-
     @model_validator(mode="before")
     @classmethod
     def _default_head_size(cls, values: dict[str, Any]) -> dict[str, Any]:

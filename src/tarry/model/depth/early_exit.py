@@ -40,15 +40,14 @@ class ExitSettings(Settings):
     """After how many layers a token may leave; by default at three depths, spread over the upper half."""
     decide_by: Literal["probe", "confidence"] = "probe"
     """What keeps a token going: a probe's estimate of the exit's error, or low confidence, which costs a head."""
-    probe_factor: NonNegativeFloat = 0.0
+    probe_factor: NonNegativeFloat = 0.25
     """Hidden size of a probe, as a share of the width; 0 is a linear probe, as on a pretrained model."""
     exit_loss: PositiveFloat = 0.3
     """Weight of the exits' mean KL divergence from the last layer's prediction."""
-    exit_learning_rate: PositiveFloat = 1e-3
+    exit_learning_rate: PositiveFloat = 5e-3
     """Peak AdamW rate of the exits' heads and probes; 0.001 on a pretrained model."""
 
     only_in_training = frozenset({"exit_loss", "exit_learning_rate"})
-    stored_if_changed = frozenset({"probe_factor"})
 
     def unused(self) -> Unused:
         return unused_if(self.decide_by == "confidence", "probe_factor", because="without a probe")
@@ -123,7 +122,7 @@ class EarlyExit(BudgetedDepth):
     name = "early-exit"
     source = "after Tan and Sim, ICASSP 2016"
     settings_type = ExitSettings
-    scratch_defaults: ClassVar[dict[str, Any]] = {"probe_factor": 0.25, "exit_learning_rate": 5e-3}
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"probe_factor": 0.0, "exit_learning_rate": 1e-3}
     halts = True
     calibration_runs = 7
     fallback_budget = 1.0

@@ -80,8 +80,6 @@ class CausalRouterSettings(RoutedLayerSettings):
     spared_layers: tuple[NonNegativeInt, ...] = ()
     """Routed layers with weight 1, which skip only if a budget needs it, the last listed first; a retrofit sets it."""
 
-    stored_if_changed = frozenset({"router_factor", "runs_first_token", "spared_layers"})
-
     def check_layers(self, shape: Shape, method: str) -> None:
         super().check_layers(shape, method)
         routed, spared = self.layers(shape), list(self.spared_layers)

@@ -13,7 +13,7 @@ the update by 1. By default we scale it by the router's estimate of g_t, which i
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,10 @@ class SttSettings(TimescaleSettings, RouterSettings):
 
 
 class DynamicSttSettings(TimescaleSettings):
+    beta_schedule: Literal["cosine", "linear", "learned"] = "cosine"  # Here a learned β does no better.
+    """How the gate's inverse temperatures change."""
+    prediction_loss: PositiveFloat = 0.05
+    """Weight of the predictor's squared error."""
     gate_threshold: float = Field(default=0.75, gt=0, lt=1)
     """The gate value that a token needs in training."""
     sparsity_loss: PositiveFloat = 0.001
@@ -117,7 +121,4 @@ class DynamicSubjectiveTimescale(SurpriseDepth):
     source = "arXiv 2511.21408"
     settings_type = DynamicSttSettings
     layer_type = DynamicSttLayer
-    # Here a learned β does no better than the paper's schedule.
-    pretrained_defaults: ClassVar[dict[str, Any]] = {"runs_first_token": True}
-    scratch_defaults: ClassVar[dict[str, Any]] = {}
     shares_threshold = True  # This keeps the differences in rate that the layers learned.

@@ -44,16 +44,16 @@ class SurpriseSettings(CausalRouterSettings):
     """Hidden size of the prior or transition network, as a share of the width."""
     surprise_window: PositiveInt = Field(default=100, le=limits.WINDOW)
     """Tokens in the moving average that defines an unexpected change."""
-    beta_schedule: Literal["cosine", "linear", "learned"] = "cosine"
-    """How the gate's inverse temperatures change; cosine in a retrofit, or beside another beta setting."""
+    beta_schedule: Literal["cosine", "linear", "learned"] = "learned"
+    """How the gate's inverse temperatures change; the paper's cosine in a retrofit, or beside another beta setting."""
     beta_start: NonNegativeFloat = 0.1
     """The inverse temperatures during the warm-up."""
     beta_end: NonNegativeFloat = 100.0
     """The inverse temperatures at the last step."""
     beta_warmup: NonNegativeInt = 100
     """Steps before the inverse temperatures start to rise. In a run no longer than this, they never do."""
-    prediction_loss: PositiveFloat = 0.05
-    """Weight of the predictor's squared error; 0.05 on a pretrained model."""
+    prediction_loss: PositiveFloat = 0.002
+    """Weight of the predictor's squared error; 0.05, as in the paper, on a pretrained model."""
     causal_loss: PositiveFloat = 0.01
     """Weight of the losses that train the causal router."""
     predictor_learning_rate: PositiveFloat | None = None
@@ -65,6 +65,11 @@ class SurpriseSettings(CausalRouterSettings):
         {"beta_start", "beta_end", "beta_warmup", "prediction_loss"}
         | {"causal_loss", "predictor_learning_rate", "gate_learning_rate"}
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _any_of_its_settings_asks_for_a_schedule(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {"beta_schedule": "cosine", **values} if values.keys() & SCHEDULE else values
 
     @model_validator(mode="after")
     def _betas_rise(self) -> Self:
@@ -80,15 +85,7 @@ class SurpriseSettings(CausalRouterSettings):
 class SurpriseDepth(RoutedDepth):
     """The base class of the methods that route by surprise."""
 
-    # These reach a lower validation loss than the paper's values, which are the fields' defaults.
-    pretrained_defaults: ClassVar[dict[str, Any]] = {"beta_schedule": "learned", "runs_first_token": True}
-    scratch_defaults: ClassVar[dict[str, Any]] = {"beta_schedule": "learned", "prediction_loss": 0.002}
-
-    @classmethod
-    def defaults_beside(cls, given: Mapping[str, Any], pretrained: bool) -> dict[str, Any]:
-        """Any setting of the schedule asks for a schedule."""
-        schedule = {"beta_schedule": "cosine"} if given.keys() & SCHEDULE else {}
-        return super().defaults_beside(given, pretrained) | schedule
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"prediction_loss": 0.05, "runs_first_token": True}
 
     @classmethod
     def unused_in_run(cls, settings: SurpriseSettings, steps: int) -> Unused:

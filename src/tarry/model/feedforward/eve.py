@@ -43,9 +43,9 @@ class EveSettings(ControlSettings):
     """Units in a block, and the width of the GELU layer; by default they cost what SwiGLU would."""
     initial_sigma: float = Field(default=0.8, ge=0.003, le=7)  # Outside LOG_SIGMA_RANGE it gets no gradient.
     """Where σ starts. On a pretrained model it is 0.01, as a share of the neuron's root mean square."""
-    training_samples: PositiveInt = 1
+    training_samples: PositiveInt = 4
     """M, the draws that each activation averages in training; 1 on a pretrained model."""
-    scoring_samples: PositiveInt = 1
+    scoring_samples: PositiveInt = 12
     """M in scoring and decoding; 1 on a pretrained model."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """The rate of dropout on the GELU layer."""
@@ -57,7 +57,6 @@ class EveSettings(ControlSettings):
     """Weight of the penalty on units whose mean μ² is outside the band; 0 on a pretrained model."""
 
     only_in_training = frozenset({"dropout", "band_loss"})
-    stored_if_changed = frozenset({"training_samples", "scoring_samples", "dropout"})
 
     @model_validator(mode="after")
     def _homeostat_fits(self) -> Self:
@@ -141,10 +140,11 @@ class Eve(FeedForward):
     name = "eve"
     source = "arXiv 2603.28219"
     settings_type = EveSettings
-    scratch_defaults: ClassVar[dict[str, Any]] = {"training_samples": 4, "scoring_samples": 12}
     pretrained_defaults: ClassVar[dict[str, Any]] = {
         "unit_mean": "swiglu",
         "initial_sigma": 0.01,
+        "training_samples": 1,
+        "scoring_samples": 1,
         # These would rescale trained features, or hold them to targets that were chosen for untrained ones.
         "band_loss": 0.0,
         "homeostat": False,
