@@ -7,13 +7,13 @@ def runs(*losses):
     return [{"seed": seed, "loss": loss} for seed, loss in enumerate(losses)]
 
 
-@pytest.mark.parametrize(("degrees_of_freedom", "expected"), [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
-def test_quantiles_are_those_of_the_tables(degrees_of_freedom, expected):
-    assert summary.t_quantile(degrees_of_freedom) == pytest.approx(expected, abs=1e-3)
+@pytest.mark.parametrize(("count", "critical_value"), [(2, 12.706), (3, 4.303), (5, 2.776), (31, 2.042)])
+def test_a_margin_follows_the_table_of_students_t(count, critical_value):
+    values = [count, *[0] * (count - 1)]  # Their mean and its standard error are both 1.
+    assert summary.mean_and_margin(values) == pytest.approx((1, critical_value), abs=5e-4)
 
 
 def test_an_interval_needs_two_values():
-    assert summary.mean_and_margin([1, 2, 3]) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
     assert (summary.mean_and_margin([1]), summary.mean_and_margin([])) == ((1, None), (None, None))
 
 

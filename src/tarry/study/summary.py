@@ -5,8 +5,6 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 Record = dict[str, Any]
 
 CONFIDENCE = 0.95
@@ -15,21 +13,14 @@ AVERAGED_COSTS = ("budget_realised", "flops_per_token", "kv_bytes_per_token", "t
 FRONTIER_COSTS = ("flops_per_token", "decode_ms", "kv_bytes_per_token")
 
 
-def t_quantile(degrees_of_freedom: int) -> float:
-    """Returns the two-sided critical value of Student's t distribution at CONFIDENCE.
-
-    With n degrees of freedom and t = √n tan θ, the density of θ is proportional to cos(θ)^(n - 1), which is summed.
-    """
-    angles = np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees_of_freedom - 1))
-    return math.sqrt(degrees_of_freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, angles[1:]))
-
-
 def mean_and_margin(values: Sequence[float]) -> tuple[float | None, float | None]:
     """Returns the mean and the half-width of its confidence interval, or None where there are too few values."""
     if len(values) < 2:
         return next(iter(values), None), None
-    return statistics.mean(values), t_quantile(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
+    from scipy.special import stdtrit  # It is slow to import, and plots need only this module's types.
+
+    critical_value = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))  # of Student's t distribution
+    return statistics.mean(values), critical_value * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def paired_difference(runs: Sequence[Record], baseline_runs: Sequence[Record], metric: str) -> Record:
