@@ -51,7 +51,6 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimit
         ('id\ttext\n1\t"Go," she said\n2\t"Stop"\n', ['"Go," she said', '"Stop"']),
         ("id,text\n1,a\n\ufeffid,text\n2,b\n", ["a", "b"]),
         (",text,\n0,a,\n1,b\n", ["a", "b"]),
-        pytest.param("id,text\n1," + "a" * 200_000, ["a" * 200_000], id="a long cell"),
         ("type,content\ntext,hello there\nimage,a picture\n", ["hello there", "a picture"]),
         ('id\ttext\n1\t"Hello\n2\tplain\n3\tbye"\n', ['"Hello', "plain", 'bye"']),
         ("text;price, EUR\nhello;1,5\n", ["hello"]),
@@ -96,6 +95,15 @@ def test_a_broken_or_ambiguous_table_is_refused_with_its_line(tmp_path, content,
     (tmp_path / "a.csv").write_text(content)
     with pytest.raises(tarry.TarryError, match=f"a.csv, {cause}"):
         read(tmp_path / "a.csv")
+
+
+def test_a_long_cell_is_read_and_the_limit_of_the_csv_module_stays(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n1," + "a" * 200_000)
+    previous = csv.field_size_limit(1000)
+    try:
+        assert (read(tmp_path / "a.csv"), csv.field_size_limit()) == (["a" * 200_000], 1000)
+    finally:
+        csv.field_size_limit(previous)
 
 
 def test_what_is_passed_over_or_guessed_is_said(tmp_path, caplog):

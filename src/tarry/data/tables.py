@@ -3,12 +3,12 @@
 Dialect sniffers do not know that name, so they split a single column of prose at its commas.
 """
 
-import csv
+import importlib.util
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tarry import limits
 from tarry.data.conversations import PROMPT_FIELDS, Record, conversation_fields
@@ -33,6 +33,18 @@ DELIMITERS = NO_DELIMITER + ",;\t|"
 FENCE = "```"  # around a table that was copied from Markdown
 NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d\s*")
 ESCAPED_QUOTE = re.compile(r'(?:^|\t)"[^"\t]*""')
+
+
+def _own_csv_parser() -> Any:
+    """A new instance of the module behind `csv`, whose limit on a cell's size is not that of the whole process."""
+    spec: Any = importlib.util.find_spec("_csv")
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(limits.RECORD_CHARACTERS)
+    return parser
+
+
+csv = _own_csv_parser()
 
 
 class Row(NamedTuple):
@@ -60,7 +72,6 @@ class Row(NamedTuple):
 class TableReader(RecordReader):
     def __init__(self, file: TextFile, fields: Fields, may_guess: bool, is_tsv: bool) -> None:
         super().__init__(file.name, fields, may_guess)
-        csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
         self._file, self._has_quoting = file, True
         first_lines = [line[:100_000] for line in islice(file.lines(), MAX_TITLE_LINES + 2)]
         if not (candidates := _header_candidates(first_lines, fields[0])):
