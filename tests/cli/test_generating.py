@@ -25,16 +25,9 @@ def continuations(cli, *arguments):
     return json.loads(printed)["continuations"]
 
 
-@pytest.mark.parametrize(
-    ("typed", "meant"),
-    [
-        (r"Q: Why?\nA:", "Q: Why?\nA:"),
-        *((text, text) for text in (r"C:\new", r"a\new\table", r'puts("a\n");', r"$\nabla f$", "a\\nb\nc")),
-    ],
-)
-def test_a_typed_line_break_is_taken_as_meant(cli, run, typed, meant):
-    assert continuations(cli, run, typed, *SHORT)[0]["prompt"] == meant
-    assert continuations(cli, run, typed, *SHORT, "--literal")[0]["prompt"] == typed
+def test_a_prompt_is_taken_as_typed(cli, run):
+    prompts = [r"Q: Why?\nA:", "Q: Why?\nA:", r"$\nabla f$"]
+    assert [result["prompt"] for result in continuations(cli, run, *prompts, *SHORT)] == prompts
 
 
 def test_arguments_are_taken_as_people_type_them(cli, run):

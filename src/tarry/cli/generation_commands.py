@@ -18,8 +18,6 @@ from tarry.errors import TarryError, first_line, require
 app = typer.Typer()
 
 ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
-# A real line break, another escape, a Windows path, a string in code, or a LaTeX command shows that `\n` is literal.
-LITERAL_BACKSLASH = re.compile(r"""\n|\\(?!n)|\b[C-F]:\\|\\n["']|\\n(u|e|eq|ot|abla|ewline|ewcommand|oindent)\b""")
 
 System = Annotated[str | None, Option(help="A system message.")]
 TopK = Annotated[int | None, Option(help="Sample only from this many of the most likely tokens.")]
@@ -61,7 +59,6 @@ def generate(
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a message, in the model's chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message for --chat.")] = None,
     chat_template_kwargs: TemplateVariables = None,
-    literal: Annotated[bool, Option("--literal", help="Never read \\n in an argument as a line break.")] = False,
     reasoning_effort: Effort = None,
     max_new_tokens: Annotated[
         int | None, Option(help="The most tokens per prompt. [default: 128, or 4096 with reasoning]", metavar="N")
@@ -78,7 +75,7 @@ def generate(
     ] = None,
     seed: Seed = "0",
     choices: Annotated[int, Option("--n", "-n", help="The number of texts for each prompt.", metavar="N")] = 1,
-    stop: Annotated[list[str] | None, Option(help="Stop generating at this text; repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="Stop at this text, where \\n is a line break; repeatable.")] = None,
     logprobs: Annotated[
         int | None, Option(help="Report each token's log-probability, and the top K.", metavar="K")
     ] = None,
@@ -105,7 +102,7 @@ def generate(
         raise TarryError("--out, --text-field and --encoding are for --data; give a file of prompts")
     from tarry.generation.sampling import Sampling
 
-    stops = [form for text in stop or () for form in dict.fromkeys([text, text if literal else _unescaped(text)])]
+    stops = [form for text in stop or () for form in dict.fromkeys([text, _unescaped(text)])]
     sampling = options.given(
         top_k=top_k,
         top_p=top_p,
@@ -117,7 +114,7 @@ def generate(
         logprobs=logprobs,
         json_schema=_read_json(json_schema),
         chat_template_kwargs=_read_json(chat_template_kwargs),
-        system=system if literal else _with_line_breaks(system),
+        system=system,
         samples=samples,
         reasoning_effort=reasoning_effort,
         max_new_tokens=max_new_tokens,
@@ -149,7 +146,7 @@ def generate(
         else:
             generation_output.print_file_summary(result)
         return
-    texts = [text if literal else _with_line_breaks(text) or "" for text in prompts or ()]
+    texts = prompts or []
     generation = tarry.stream(loaded, texts, budget=budget, **sampling)
     generation.rechecks_model = False
     generation_output.print_generation(generation, [x for x in texts for _ in range(choices)], json)
@@ -182,7 +179,7 @@ def chat(
     from tarry.cli.conversation import Conversation
 
     sampling = options.given(
-        system=_with_line_breaks(system),
+        system=system,
         chat_template_kwargs=_read_json(chat_template_kwargs),
         reasoning_effort=reasoning_effort,
         max_new_tokens=max_new_tokens,
@@ -260,15 +257,8 @@ def _parse_seed(text: str) -> int:
 
 
 def _unescaped(text: str) -> str:
+    """A shell passes `\\n` on as two characters."""
     return re.sub(r"\\([ntr\\])", lambda match: ESCAPES[match[1]], text)
-
-
-def _with_line_breaks(text: str | None) -> str | None:
-    """A shell passes `\\n` on as two characters, though people mean a line break by it."""
-    if text is None or "\\n" not in text or LITERAL_BACKSLASH.search(text):
-        return text
-    print("tarry: \\n is read as a line break; generate --literal keeps it as typed", file=sys.stderr)
-    return text.replace("\\n", "\n")
 
 
 def _read_json(source: str | None) -> Any:
