@@ -3,18 +3,16 @@
 import copy
 import http.client
 import json
-import resource
 import shutil
 import signal
-import sys
-from contextlib import contextmanager, suppress
+from contextlib import closing
 from functools import reduce
 from operator import getitem
 
 import hypothesis
 import pytest
 import torch
-from helpers import SMALL_RUN, WEATHER, chat, serving
+from helpers import SMALL_RUN, WEATHER, as_flags, chat, serving
 from hypothesis import strategies as st
 
 import tarry
@@ -24,33 +22,34 @@ from tarry.data.prompts import read_prompts
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import TextSource
 from tarry.data.tasks import TASKS, find_task
+from tarry.evaluation.machine import peak_memory, reset_peak_memory
 from tarry.study.plan import read_plan
 
 SECONDS, BYTES = 60, 1 << 30  # Any case takes far less. These only make a hang or a blow-up fail.
 ABSURD = 10**11
+CPU = torch.device("cpu")
 
 SCALARS = st.sampled_from([None, True, False, 0, -1, 1, 3, ABSURD, 2**64, 0.5, 1e300, float("nan"), "", "a", "\ud800"])
 VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.sampled_from(["a", "type", "role"]), SCALARS)
 REMOVED = object()
 
 
-@contextmanager
-def result_or_refusal():
-    def give_up(*_):
-        pytest.fail("it did not end")
-
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-    before, previous = peak(), signal.signal(signal.SIGALRM, give_up)
+def is_accepted(use, value):
+    """Fails on anything but a result or a TarryError, or if this one call takes too much time or memory."""
+    previous = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("it did not end"))
+    reset_peak_memory(CPU)
+    before = peak_memory(CPU)
     signal.alarm(SECONDS)
     try:
-        with suppress(tarry.TarryError):
-            yield
+        use(value)
+    except tarry.TarryError:
+        return False
+    else:
+        return True
     finally:
         signal.alarm(0)
         signal.signal(signal.SIGALRM, previous)
-    assert peak() - before < BYTES
+        assert peak_memory(CPU) - before < BYTES
 
 
 def paths(value, prefix=()):
@@ -72,14 +71,19 @@ def mutated(draw, document):
     return document
 
 
-def fuzz(strategy, use, examples=150):
+def fuzz(valid, strategy, use, examples=150):
+    """The `valid` inputs must give a result, or `use` may be refusing everything for a reason of its own."""
+    outcomes = set()
+
     @hypothesis.settings(max_examples=examples)
     @hypothesis.given(strategy)
     def check(value):
-        with result_or_refusal():
-            use(value)
+        outcomes.add(is_accepted(use, value))
 
+    for value in valid:
+        use(value)
     check()
+    assert False in outcomes, "nothing was refused, so the input may not be read at all"
 
 
 def fuzz_file(path, use, examples=150):
@@ -87,7 +91,8 @@ def fuzz_file(path, use, examples=150):
         path.write_text(json.dumps(document))
         use()
 
-    fuzz(mutated(json.loads(path.read_text())), write_and_use, examples)
+    document = json.loads(path.read_text())
+    fuzz([document], mutated(document), write_and_use, examples)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +109,8 @@ def test_the_files_of_a_model(request, tmp_path, source, name):
         with tarry.use_kernels(False):
             model = tarry.load(folder, device="cpu")
             tarry.generate(model, "a", max_new_tokens=1)
-            tarry.chat(model, chat("a"), max_new_tokens=1)
+            if source == "instruct":
+                tarry.chat(model, chat("a"), max_new_tokens=1)
 
     folder = shutil.copytree(request.getfixturevalue(source), tmp_path / "model")
     fuzz_file(folder / name, use)
@@ -112,8 +118,11 @@ def test_the_files_of_a_model(request, tmp_path, source, name):
 
 def test_the_record_of_a_run(cli, run, corpus, tmp_path):
     def use():
-        settings = [f"--set={key}={value}" for key, value in (SMALL_RUN | {"steps": 60, "context": 64}).items()]
-        assert cli("train", "--method", "sdt", "--data", corpus, "--out", folder, *settings)[0] in (0, 2)
+        settings = as_flags(SMALL_RUN | {"steps": 60, "context": 64})
+        status, _, error = cli("train", "--method", "sdt", "--data", corpus, "--out", folder, *settings)
+        if status == 2:
+            raise tarry.TarryError(error)
+        assert status == 0
 
     folder = shutil.copytree(run, tmp_path / "run")
     fuzz_file(folder / "run.json", use, 80)
@@ -129,7 +138,7 @@ def test_a_settings_file(tmp_path):
         ["1", "-1", "1e9", "nan", '"mod"', '""', "[]", '[1, "a"]', "[[1]]", "{a = 1}", "1979-05-27"]
     )
     lines = st.builds("{} = {}".format, keys, values) | st.builds("[{}]".format, keys) | st.text('[]=."a1 ', max_size=6)
-    fuzz(st.lists(lines, max_size=4).map("\n".join), use)
+    fuzz(['methods = "mod"\n[sweep]\nwidth = [16, 32]'], st.lists(lines, max_size=4).map("\n".join), use)
 
 
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
@@ -147,28 +156,36 @@ RECORDS = [
 ]
 
 
-def test_data_records(instruct, tmp_path):
+@pytest.mark.parametrize("reader", ["prompts", "scoring"])
+def test_data_records(instruct, tmp_path, pytorch_path, reader):
     def use(record):
         path.write_text(json.dumps(record))
-        with suppress(tarry.TarryError):
+        if reader == "prompts":
             list(read_prompts([path], ReadingSettings()))
-        with tarry.use_kernels(False):
+        else:
             tarry.evaluate(model, path)
 
     model, path = tarry.load(instruct, device="cpu"), tmp_path / "a.jsonl"
-    fuzz(st.sampled_from(RECORDS).flatmap(mutated), use, 300)
+    fuzz(RECORDS, st.sampled_from(RECORDS).flatmap(mutated), use, 300)
 
 
-@pytest.mark.parametrize("suffix", [".json", ".csv", ".mrg", ".conllu"])
+FILES = {
+    ".json": b'{"text": "a"}',
+    ".csv": b"text\na",
+    ".mrg": b"(S (N a))",
+    ".conllu": b"1\ta\t_\tX\t_\t_\t0\tdep\t_\t_\n",
+}
+
+
+@pytest.mark.parametrize("suffix", FILES)
 def test_data_files(tmp_path, suffix):
-    def use(pieces):
-        path.write_bytes(b"".join(pieces))
-        TextSource(path).fingerprint()
+    def use(content):
+        path.write_bytes(content)
+        TextSource(path, ReadingSettings(read_trees=suffix in (".mrg", ".conllu"))).fingerprint()
 
     path = tmp_path / f"a{suffix}"
-    pieces = [bytes([byte]) for byte in b'[]{}(),:;"\\ \t\r\n#a\xff'] + [b'{"text": "a"}', b"text", b"(S (N a))"]
-    pieces += [b"1\ta\t_\tX\t_\t_\t0\tdep\t_\t_\n", b"2\ta\t_\tX\t_\t_\t"]
-    fuzz(st.lists(st.sampled_from(pieces), max_size=8), use)
+    pieces = [bytes([byte]) for byte in b'[]{}(),:;"\\ \t\r\n#a\xff'] + [*FILES.values(), b"2\ta\t_\tX\t_\t_\t"]
+    fuzz([FILES[suffix]], st.lists(st.sampled_from(pieces), max_size=8).map(b"".join), use)
 
 
 SAMPLING = {"max_tokens": 2, "temperature": 1, "top_p": 1, "top_k": 5, "n": 1, "seed": 1, "stop": ["x"], "budget": 1}
@@ -195,22 +212,30 @@ REQUESTS = [
 @pytest.mark.parametrize(("route", "body"), REQUESTS)
 def test_requests(instruct, route, body):
     def use(body):
-        connection = http.client.HTTPConnection(*server.address)
-        connection.request("POST", f"/v1/{route}", json.dumps(body))
-        with connection.getresponse() as response:
-            assert response.status in (200, 400), response.read()
-        connection.close()
+        with closing(http.client.HTTPConnection(*server.address)) as connection:
+            connection.request("POST", f"/v1/{route}", json.dumps(body))
+            with connection.getresponse() as response:
+                answer = response.read()
+        if response.status == 400:
+            raise tarry.TarryError(answer.decode())
+        assert response.status == 200, answer
 
     with serving(tarry.load(instruct, device="cpu"), context=700) as server:
-        fuzz(mutated(body), use, 200)
+        fuzz([body], mutated(body), use, 200)
 
 
 @pytest.mark.parametrize("method", all_methods())
-def test_an_absurd_count_in_a_methods_settings(method):
+@torch.no_grad()
+def test_an_absurd_count_in_a_methods_settings(method, pytorch_path):
+    def use(settings):
+        tarry.build(method, **{"vocab_size": 33, "width": 16} | settings).eval()(torch.tensor([[1, 2, 3]]))
+
+    use({})
     names = [setting["name"] for setting in tarry.describe(method)["settings"]]
-    for name in [*names, "context", "layers", "heads", "vocab_size"]:
-        with result_or_refusal(), torch.no_grad(), tarry.use_kernels(False):
-            tarry.build(method, **{"vocab_size": 33, "width": 16} | {name: ABSURD}).eval()(torch.tensor([[1, 2, 3]]))
+    accepted = {
+        name for name in [*names, "context", "layers", "heads", "vocab_size"] if is_accepted(use, {name: ABSURD})
+    }
+    assert not accepted & {"layers", "heads", "vocab_size"}
 
 
 def test_an_absurd_count_in_any_other_option(trained):
