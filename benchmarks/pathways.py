@@ -16,7 +16,7 @@ import tarry
 from tarry.evaluation import machine
 from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
-from tarry.training.data import next_token_loss
+from tarry.spec.objectives import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients

@@ -23,7 +23,7 @@ from torch import nn
 
 import tarry
 from tarry.model.core import products
-from tarry.training.data import next_token_loss
+from tarry.spec.objectives import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients

@@ -18,7 +18,7 @@ LAYERS = [
     ["checkpoint", "migrate.adapters"],
     ["conversation"],
     ["data"],
-    ["migrate.texts"],
+    ["spec", "migrate.texts"],
     ["evaluation"],
     ["training", "generation"],
     ["interop", "serving", "study", "retrofitting", "testing"],

@@ -5,8 +5,9 @@ import torch
 from helpers import SMALL_RUN, contents, crash_at_step
 
 import tarry
-from tarry.checkpoint.model import new_config, untrained
+from tarry.checkpoint.model import untrained
 from tarry.data.tokenizing import byte_tokenizer
+from tarry.spec.lookup import new_config
 
 SHORT_RUN = {name: SMALL_RUN[name] for name in ("width", "steps", "device")} | {"validation_tokens": 256}
 RUN = SHORT_RUN | {"context": 16, "layers": 2}

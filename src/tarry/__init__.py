@@ -17,12 +17,12 @@ _DEFINED_IN = {
     "TarryError": "errors",
     "Tokenizer": "checkpoint.tokenizer",
     "bench": "evaluation.bench",
-    "build": "checkpoint.model",
+    "build": "spec.lookup",
     "calibrate": "model.decoder",
     "chat": "generation.text",
     "compare": "study.comparison",
     "convert": "checkpoint.conversion",
-    "describe": "checkpoint.networks",
+    "describe": "spec.lookup",
     "diagnose": "study.diagnosis",
     "dry_run": "training.dry_run",
     "evaluate": "evaluation.evaluate",
@@ -81,8 +81,7 @@ if TYPE_CHECKING:
     from tarry.checkpoint.conversion import convert
     from tarry.checkpoint.export import export
     from tarry.checkpoint.loading import load
-    from tarry.checkpoint.model import Model, build
-    from tarry.checkpoint.networks import describe
+    from tarry.checkpoint.model import Model
     from tarry.checkpoint.tokenizer import Tokenizer
     from tarry.errors import TarryError
     from tarry.evaluation.bench import bench
@@ -97,6 +96,7 @@ if TYPE_CHECKING:
     from tarry.model.depth.routing import RouterSettings
     from tarry.model.registry import methods, register
     from tarry.retrofitting.run import retrofit
+    from tarry.spec.lookup import build, describe
     from tarry.study.comparison import compare
     from tarry.study.diagnosis import diagnose
     from tarry.study.inspection import inspect

@@ -15,8 +15,8 @@ from tarry.data.conversations import Conversation
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import TextSource
 from tarry.migrate.texts import fingerprint_in_run
+from tarry.spec.objectives import count_targets, next_token_loss
 from tarry.study import measurements
-from tarry.training.data import count_targets, next_token_loss
 from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients
 

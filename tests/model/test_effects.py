@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import tarry
-from tarry.checkpoint.model import Model, new_config, untrained
+from tarry.checkpoint.model import Model, untrained
 from tarry.checkpoint.networks import all_methods
 from tarry.model.plain.network import Inputs
-from tarry.model.unused import sections_of, unused_in_model
-from tarry.training.data import next_token_loss, plain_loss
+from tarry.model.unused import unused_in_model
+from tarry.spec.lookup import new_config
+from tarry.spec.objectives import next_token_loss, plain_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients
@@ -81,7 +82,7 @@ def tiny_config(method, settings):
     settings = dict(settings)
     inputs, is_decoder = settings.pop("inputs", None), method.partition("+")[0] in tarry.methods()
     config = new_config(method, "tiny", None, {"vocab_size": VOCABULARY} | (DECODER if is_decoder else {"width": 8}))
-    names = {name for section in sections_of(config).values() for name in type(section).model_fields}
+    names = {name for section in config.by_section.values() for name in type(section).model_fields}
     config = config.changed({name: value for name, value in SMALLER.items() if name in names} | settings)
     return replace(config, inputs=inputs) if inputs else config
 
@@ -100,7 +101,7 @@ def other_values(name, field, value):
 
 def changes(config, with_shape):
     """Yields each setting's full name, with the valid configs that differ in it alone."""
-    for section, settings in sections_of(config).items():
+    for section, settings in config.by_section.items():
         for name, field in type(settings).model_fields.items():
             if section != "model" or (with_shape and name not in UNCHANGED):
                 key, changed = f"{section}.{name}", []
@@ -159,7 +160,7 @@ def cases(pairs, with_shape):
 @pytest.mark.parametrize(("method", "settings", "with_shape"), cases(WITH_SHAPE, True) + cases(WITHOUT_SHAPE, False))
 def test_a_setting_has_an_effect_unless_it_is_declared_unused(method, settings, with_shape):
     config = tiny_config(method, settings)
-    of_training = {name for section in sections_of(config).values() for name in section.training_names()}
+    of_training = {name for section in config.by_section.values() for name in section.training_names()}
     wrong = []
     with tarry.use_kernels(False):
         before = list(behaviour(config))

@@ -9,10 +9,10 @@ import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.model.core.noise import normal_noise
 from tarry.model.feedforward.eve_control import Controllers, ControlSettings
+from tarry.spec.objectives import next_token_loss
 from tarry.testing import Subject
 from tarry.testing.contract import assert_close
 from tarry.testing.subject import SHAPE
-from tarry.training.data import next_token_loss
 from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients
 

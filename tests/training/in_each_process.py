@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from tarry.model.core.tokens import select
 from tarry.model.depth import routing
+from tarry.spec.objectives import next_token_loss
 from tarry.testing import Subject
-from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.process_group import SINGLE_PROCESS, join_process_group
 from tarry.training.settings import StepSettings

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tarry
-from tarry.training.data import next_token_loss
+from tarry.spec.objectives import next_token_loss
 from tarry.training.muon import Muon
 from tarry.training.optimizer import Optimizer, rate_factor
 from tarry.training.settings import StepSettings

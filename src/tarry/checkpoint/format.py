@@ -44,9 +44,7 @@ def small_files(model: Trainable, tokenizer: Tokenizer | None) -> dict[str, byte
     description = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "method": model.config.method}
     if model.weight_format.is_quantized:
         description["weights"] = model.weight_format.name
-    if isinstance(model.config, PlainConfig):
-        description["inputs"] = model.config.inputs.model_dump()
-    files = {CONFIG: json_bytes(description | {"settings": model.config.values()})}
+    files = {CONFIG: json_bytes(description | model.config.stored())}
     return files | (tokenizer.files if tokenizer else {})
 
 

@@ -26,7 +26,7 @@ from tarry.model.config import ModelConfig
 from tarry.model.core.layers import allocate_matrices
 from tarry.model.core.shape import Shape
 from tarry.model.core.weights import FORMATS, WeightFormat
-from tarry.model.plain.module import needs_decoder
+from tarry.model.plain.module import refuse_plain
 from tarry.model.unused import refuse_unused_in_model
 from tarry.outputs import RUN
 from tarry.settings import flatten
@@ -100,9 +100,9 @@ def _load(
     stored = describe_source(source)
     if settings:
         refuse_unused_in_model(stored.config.changed(settings), settings, stored.config)
-    if not isinstance(stored.config, ModelConfig):
-        if decoder_purpose:
-            raise needs_decoder(stored.config.method, decoder_purpose)
+    if decoder_purpose:
+        refuse_plain(stored.config, decoder_purpose)
+    if not isinstance(stored.config, ModelConfig):  # Weight formats, families and adapters are the decoder's.
         return _load_plain(stored, weights, settings).to(device)
     model, update = _load_weights(source, stored, weights, device, settings)
     if update and update.is_lost:

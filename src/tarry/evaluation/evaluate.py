@@ -4,13 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from tarry.checkpoint.model import AnyModel, Model, PlainModel, as_decoder
-from tarry.checkpoint.networks import default_settings
+from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths, TextSource
-from tarry.data.tasks import TASKS, find_task
+from tarry.data.tasks import find_task
 from tarry.data.tasks.knowledge import KnowledgeGraph
 from tarry.data.tasks.task import Task
 from tarry.data.tasks.trees import TreeTask
@@ -28,9 +27,9 @@ from tarry.evaluation.rows import reading_settings, text_rows
 from tarry.evaluation.scoring import score_rows
 from tarry.evaluation.uncertainty import MonteCarlo
 from tarry.model.decoder import Routing
-from tarry.model.plain.module import refuse_plain
-from tarry.model.plain.network import ConstituencyParser, PlainConfig
-from tarry.settings import no_effect, split_into_sections
+from tarry.model.plain.network import ConstituencyParser
+from tarry.settings import split_into_sections
+from tarry.spec.lookup import spec_of
 
 logger = logging.getLogger(__name__)
 
@@ -63,14 +62,8 @@ def evaluate(
     A model that induces trees is also scored on those of a treebank or a task.
     """
     reading = split_into_sections(reading, {"data": ReadingSettings})["data"]
-    if (
-        isinstance(model, Model)
-        and not model.depth.calibration_runs
-        and (hold or (routing == "teacher" and not samples))
-    ):
-        raise TarryError(
-            no_effect("hold" if hold else "teacher routing", f"on {model.config.method}, which has no router")
-        )
+    spec = spec_of(model.config)
+    spec.check_routing(model, hold, is_teacher=routing == "teacher" and not samples)
     if against is not None:
         if find_task(data) or routing != "causal":
             raise TarryError("against compares causal predictions on text; give files, and leave out --teacher")
@@ -84,23 +77,24 @@ def evaluate(
             raise TarryError("samples and seed apply to text, not to a task; leave them out")
         return evaluate_task(model, task, budget, routing, hold, progress)
     if samples is not None:
-        refuse_plain(model, "samples")
+        model = as_decoder(model, "samples")
         check_samples(samples)
     if samples is not None and routing != "causal":
         raise TarryError('samples are always routed causally; leave out --teacher, or routing="teacher"')
     read_rows = partial(text_rows, model, data, context, max_tokens, text_field=text_field, **reading)
     options: dict[str, Any] = {"budget": budget, "hold": hold, "seed": seed, "progress": progress}
-    if isinstance(model, PlainModel):
-        if model.config.is_classifier:
-            raise TarryError(f"{model.config.method} cannot score text: {model.why_not_left_to_right}")
-        source = TextSource(data, reading_settings(model, {"text_field": text_field, **reading}), max_tokens)
-        result = score_rows(model, read_rows(), routing=routing, **options)
-        return _with_treebank_scores(result, model, source, max_tokens, seed)
-    divergence = divergence_from(against, model, read_rows(), **options) if isinstance(against, Model) else None
+    spec.check_text(model)
+    divergence = None
+    if against is not None:
+        divergence = divergence_from(cast(Model, against), cast(Model, model), read_rows(), **options)
     result = replace(score_rows(model, read_rows(), routing=routing, **options), against=divergence)
+    if parser_of(model) and not task_of(model):  # A parser of sentences is also scored on any treebank.
+        source = TextSource(data, reading_settings(model, {"text_field": text_field, **reading}), max_tokens)
+        result = _with_treebank_scores(result, model, source, max_tokens, seed)
     if samples is None:
         return result
 
+    model = cast(Model, model)
     monte_carlo = MonteCarlo(model, samples, seed, budget, hold)
     # A hook disables the native kernels, so one is attached only if the model has latents to record.
     posterior = PosteriorMeans() if has_latents(model, next(read_rows())) else None
@@ -110,11 +104,9 @@ def evaluate(
 
 
 def _with_treebank_scores(
-    result: Evaluation, model: PlainModel, source: TextSource, max_tokens: int | None, seed: int
+    result: Evaluation, model: AnyModel, source: TextSource, max_tokens: int | None, seed: int
 ) -> Evaluation:
-    if not source.treebanks or (parser := parser_of(model)) is None or task_of(model):
-        return result
-    wants_spans = isinstance(parser, ConstituencyParser)
+    wants_spans = isinstance(parser_of(model), ConstituencyParser)
     read = list(first_sentences((x for treebank in source.treebanks for x in treebank.sentences()), max_tokens))
     sentences = [sentence for sentence in read if (sentence.spans if wants_spans else sentence.heads) is not None]
     if len(sentences) < len(read):
@@ -132,29 +124,14 @@ def evaluate_task(
     hold: bool = False,
     progress: bool = False,
 ) -> Evaluation:
-    if isinstance(model, PlainModel):
-        check_task(model.config, task)
+    spec_of(model.config).check_task(model.config, task)
     if not isinstance(task, KnowledgeGraph):
         result = score_task(model, task, budget, routing, hold, progress)
-        is_parsed = isinstance(model, PlainModel) and parser_of(model) and task_of(model)
-        return (
-            with_tree_scores(result, model, task_sentences(task))
-            if is_parsed and isinstance(task, TreeTask)
-            else result
-        )
+        if isinstance(task, TreeTask) and parser_of(model) and task_of(model):
+            return with_tree_scores(result, model, task_sentences(task))
+        return result
     if routing != "causal":
         raise TarryError(
             'multiple-choice options are always scored causally; leave out --teacher, or routing="teacher"'
         )
     return score_graph(as_decoder(model, "the knowledge task"), task, budget, hold)
-
-
-def check_task(config: PlainConfig, task: Task) -> None:
-    default_settings(config.network, "tiny", on_task=True)  # This refuses a network that takes no task.
-    trained = TASKS.get(config.inputs.task or "")
-    if isinstance(task, KnowledgeGraph):
-        raise TarryError(
-            f"task:{task.name} is scored by a decoder, and {config.method} is not one; choose another task"
-        )
-    if config.is_classifier and getattr(trained, "atoms", None) != getattr(task, "atoms", None):
-        raise TarryError(f"this {config.method} classifies task:{config.inputs.task}, not task:{task.name}; give that")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -35,15 +35,15 @@ def parser_of(model: AnyModel) -> Parser | None:
 
 
 def require_parser(model: AnyModel) -> tuple[PlainModel, Parser]:
-    if (parser := parser_of(model)) is None or not isinstance(model, PlainModel):
+    if (parser := parser_of(model)) is None:
         parsers = ", ".join(name for name, network in NETWORKS.items() if issubclass(network, Parser))
         raise TarryError(f"this {model.config.method} model induces no trees; use a model of {parsers}")
-    return model, parser
+    return cast(PlainModel, model), parser
 
 
-def task_of(model: PlainModel) -> type[TreeTask] | None:
-    """The task whose sequences the model reads in place of sentences."""
-    task = TASKS.get(model.config.inputs.task or "")
+def task_of(model: AnyModel) -> type[TreeTask] | None:
+    """The task whose sequences a parser reads in place of sentences."""
+    task = TASKS.get(require_parser(model)[0].config.inputs.task or "")
     return task if task and issubclass(task, TreeTask) else None
 
 

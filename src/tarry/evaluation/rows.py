@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import AnyModel, PlainModel
+from tarry.checkpoint.model import AnyModel
 from tarry.data.examples import rows_to_score
 from tarry.data.reading import ReadingSettings
-from tarry.data.rows import Form, stack_rows
+from tarry.data.rows import stack_rows
 from tarry.data.sources import Paths, TextSource
 from tarry.data.tasks import find_task
 from tarry.data.unused import refuse_unused_in_reading
 from tarry.errors import TarryError
-from tarry.model.plain.network import LossKind
+from tarry.spec.lookup import spec_of
 
 DEFAULT_CONTEXT = 512
 TOKENS_PER_BATCH = 2048
@@ -39,16 +39,12 @@ def text_rows(
         context = trained_context if source.has_conversations else min(trained_context, DEFAULT_CONTEXT)
     if not 2 <= context <= model.context_limit:
         raise TarryError(f"context cannot be {context}; this model takes 2 to {model.context_limit}")
-    rows = rows_to_score(source, tokenizer, context, "context", max_tokens, scored_form(model.loss_kind))
+    rows = rows_to_score(source, tokenizer, context, "context", max_tokens, spec_of(model.config).scored_form)
     return (_checked(row, model) for row in rows)
 
 
 def reading_settings(model: AnyModel, reading: Mapping[str, Any]) -> ReadingSettings:
-    return ReadingSettings.parse({"read_trees": isinstance(model, PlainModel), **reading})
-
-
-def scored_form(loss_kind: LossKind) -> Form:
-    return "sentences" if loss_kind == "masked" else "windows"
+    return ReadingSettings.parse({"read_trees": spec_of(model.config).reads_trees, **reading})
 
 
 def _checked(row: Tensor, model: AnyModel) -> Tensor:

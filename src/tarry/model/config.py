@@ -8,11 +8,16 @@ from itertools import permutations
 from typing import Any, TypeVar
 
 from tarry.errors import TarryError
-from tarry.model.core.block import Mixer
+from tarry.model.core.block import FeedForward, Mixer, Pathway
 from tarry.model.core.part import MethodPart
 from tarry.model.core.shape import Shape
+from tarry.model.depth.base import Dense, Depth
+from tarry.model.feedforward.swiglu import SwiGLU
+from tarry.model.mixers.softmax import SoftmaxAttention
 from tarry.model.registry import axis_of, find
-from tarry.settings import Settings, merge_into_sections
+from tarry.settings import Settings, Unused, in_section, merge_into_sections, unused_if
+
+ROPE = ("rope_theta", "rope_scaling", "rope_factor", "rope_ramp", "rope_divisors", "rope_amplitude")
 
 P = TypeVar("P", bound=MethodPart)
 
@@ -61,10 +66,17 @@ class ModelConfig:
     def method(self) -> str:
         return method_name(self.settings)
 
+    @property
+    def by_section(self) -> dict[str, Settings]:
+        return {"model": self.shape, **self.settings}
+
     def values(self) -> dict[str, Any]:
         """Every setting, by section, in the form that `parse` reads."""
-        sections = {"model": self.shape, **self.settings}
-        return {name: section.model_dump(mode="json") for name, section in sections.items()}
+        return {name: section.model_dump(mode="json") for name, section in self.by_section.items()}
+
+    def stored(self) -> dict[str, Any]:
+        """Its entries in config.json."""
+        return {"settings": self.values()}
 
     def changed(self, settings: Mapping[str, Any]) -> ModelConfig:
         return ModelConfig.parse(self.method, self.values(), settings)
@@ -97,12 +109,47 @@ class ModelConfig:
                         )
         return by_layer
 
+    def unused(self) -> Unused:
+        """The settings that have no effect on this model, by their full names."""
+        shape, (depth, depth_settings) = self.shape, self.part(Depth, Dense)
+        stack, mixers = depth.stack(shape, depth_settings), self.mixers()
+        by_layer = [mixers.get(layer, (SoftmaxAttention, Settings())) for layer in range(stack.layers)]
+        first, *others = (mixer.ignored_in_shape(shape, settings) for mixer, settings in by_layer)
+        in_mixers = {name: because for name, because in first.items() if all(name in other for other in others)}
+        in_positions = _in_positions(shape, [mixer.rotates for mixer, _ in by_layer])
+        ffn, ffn_settings = self.part(FeedForward, SwiGLU)
+        in_ffn = ffn.ignored_in_shape(shape, ffn_settings)
+
+        in_shape = shape.unused() | in_mixers | in_positions | ({} if depth.copies_feed_forward else in_ffn)
+        unused = in_section("model", in_shape)
+        for name, settings in self.settings.items():
+            method = find(name)
+            unused |= in_section(name, method.unused_settings(shape, settings, stack))
+            if issubclass(method, Pathway) and "ffn_width" in in_ffn:
+                unused |= in_section(name, dict.fromkeys(method.ffn_width_settings, in_ffn["ffn_width"]))
+        return unused
+
 
 def method_name(sections: Iterable[str]) -> str:
     """The name of the method with these sections of settings. It leaves out the methods that others include."""
     names = [name for name in sections if name != "model"]
     included = {other for name in names for other in find(name).includes}
     return "+".join(name for name in names if name not in included)
+
+
+def _in_positions(shape: Shape, can_rotate: list[bool]) -> Unused:
+    """`can_rotate` says for each block whether its mixer has rotary positions."""
+    rotary = {layer for layer, rotates in enumerate(can_rotate) if rotates}
+    rotating = rotary - set(shape.nope_layers)
+    windowed = {layer for layer, window in enumerate(shape.windows[: len(can_rotate)]) if window}
+    has_own_base = shape.window_rope_theta is not None
+    return (
+        unused_if(not windowed, "windows", because="unless it gives one of the model's blocks a window")
+        | unused_if(rotary == rotating, "nope_layers", because="unless it lists a block that has rotary positions")
+        | unused_if(not rotating & windowed, "window_rope_theta", because="unless a rotary layer has a window")
+        | unused_if(has_own_base and rotating <= windowed, *ROPE, because="when window_rope_theta serves every layer")
+        | unused_if(not rotating, *ROPE, because="when no layer has rotary positions")
+    )
 
 
 def _is_per_layer(part: type[MethodPart]) -> bool:

@@ -1,6 +1,6 @@
 """What the trainer, the run folder and the saved format ask of a model. A decoder and a plain module both offer it.
 
-The loss of a batch comes with the data, as a `training.data.Objective`.
+The loss of a batch comes with the data, as a `spec.objectives.Objective`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ class Trainable(Protocol):
 
     @property
     def config(self) -> Any:
-        """It has a `method`, a `shape` with a `width`, and the `values()` that are saved."""
+        """It has a `method`, a `shape` with a `width`, its settings' `values()`, and what is `stored()` of it."""
 
     @property
     def device(self) -> torch.device: ...

@@ -44,8 +44,9 @@ from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
 from tarry.retrofitting.regression import Ridge
 from tarry.retrofitting.settings import BUDGET_SETTINGS, DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
 from tarry.settings import Settings, no_effect
+from tarry.spec.objectives import Objective, training_forward
 from tarry.training.corpus import Corpus
-from tarry.training.data import Objective, TrainingData, training_forward
+from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.trainer import Trainer
 

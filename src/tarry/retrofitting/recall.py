@@ -8,7 +8,7 @@ from torch import Tensor
 from tarry.checkpoint.model import Model
 from tarry.data.rows import ABSENT, Batch
 from tarry.model.output import Output
-from tarry.training.data import Objective
+from tarry.spec.objectives import Objective
 
 SPAN = 8  # tokens in a quotation
 

@@ -18,8 +18,8 @@ from tarry.model.depth.base import Depth
 from tarry.model.registry import find
 from tarry.retrofitting.settings import TUNING_SETTINGS, RetrofitSettings
 from tarry.settings import Settings
+from tarry.spec.objectives import Forward, training_forward
 from tarry.training.corpus import Corpus
-from tarry.training.data import Forward, training_forward
 from tarry.training.folder import RunFolder
 
 MethodSettings = Mapping[str, Mapping[str, Any]]  # the user's values for a recipe's sections, by section name

@@ -9,16 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import AnyModel, Model, untrained
+from tarry.checkpoint.model import AnyModel, untrained
 from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.model.core.shape import Shape
-from tarry.model.decoder import Routing, calibrate
+from tarry.model.decoder import Routing
 from tarry.study.plan import Candidate, Match
 from tarry.study.prepared_data import PreparedData
 from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors
 from tarry.training.optimizer import Optimizer
-from tarry.training.setup import fitted_to_data
 from tarry.training.trainer import accumulate_gradients
 
 SAMPLE_TOKENS = 512  # FLOPs are counted on about this many tokens
@@ -121,7 +120,7 @@ def training_tokens(candidate: Candidate, data: PreparedData) -> int:
 
 
 def _untrained_model(candidate: Candidate, data: PreparedData) -> AnyModel:
-    config = fitted_to_data(candidate.config, data.tokenizer, data.source)
+    config = candidate.spec.fitted_to_data(candidate.config, data.tokenizer, data.source)
     return untrained(config, data.tokenizer, seed=0).to(choose_device(candidate.train_settings.device))
 
 
@@ -133,9 +132,7 @@ def _sample_batch(data: PreparedData) -> tuple[Tensor, Tensor | None]:
 
 def _flops_per_token(model: AnyModel, data: PreparedData, routing: Routing) -> float:
     with torch.no_grad():
-        output = model.eval()(
-            *_sample_batch(data), logits="none", routing=routing if isinstance(model, Model) else None
-        )
+        output = model.eval()(*_sample_batch(data), logits="none", routing=routing)
     head_flops = 2 * model.head.weight.numel()
     return output.cost.flops / output.cost.tokens + head_flops
 
@@ -145,15 +142,14 @@ def _parameter_count(candidate: Candidate, data: PreparedData) -> int:
 
 
 def _training_flops(candidate: Candidate, data: PreparedData) -> float:
-    forward_flops = _flops_per_token(_untrained_model(candidate, data), data, routing="teacher")
+    forward_flops = _flops_per_token(_untrained_model(candidate, data), data, candidate.spec.training_routing)
     return FORWARD_PASSES_PER_STEP * training_tokens(candidate, data) * forward_flops
 
 
 def _inference_flops(candidate: Candidate, data: PreparedData) -> float:
     """Counts at the default budget. If the method has none and routes by its own rule, training changes the count."""
     model = _untrained_model(candidate, data)
-    if isinstance(model, Model):
-        calibrate(model, *_sample_batch(data))
+    candidate.spec.calibrate(model, _sample_batch(data))
     return _flops_per_token(model, data, routing="causal")
 
 

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import AnyModel, Model, PlainModel
+from tarry.checkpoint.model import AnyModel
 from tarry.data.tasks.task import Task
 from tarry.errors import TarryError
 from tarry.evaluation.evaluate import evaluate_task
 from tarry.evaluation.scoring import score_rows
 from tarry.evaluation.timing import Timeable, TimedModel, time_in_turns, warm_up
+from tarry.model.core.part import Part
+from tarry.spec.lookup import spec_of
 from tarry.study.prepared_data import PreparedData
 from tarry.training.folder import RunFolder
 
@@ -23,7 +25,7 @@ GATE_CURVES = ("expected_gate", "unexpected_gate")
 
 def score_on_test(model: AnyModel, data: PreparedData) -> dict[str, Any]:
     """Scores the model at its default budget. `teacher_loss` is the loss under top-k routing, as in training."""
-    if isinstance(model, Model) and not all(type(part).__module__.startswith("tarry.") for part in model.parts()):
+    if not all(type(x).__module__.startswith("tarry.") for x in model.modules() if isinstance(x, Part)):
         check_causality(model)
     if isinstance(data.test, Task):
         causal, top_k_loss = evaluate_task(model, data.test), None
@@ -35,7 +37,7 @@ def score_on_test(model: AnyModel, data: PreparedData) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def check_causality(model: Model) -> None:
+def check_causality(model: AnyModel) -> None:
     """A plugin may read later tokens, and its loss would then look better than any that it could decode with."""
     shape, generator = model.config.shape, torch.Generator().manual_seed(0)
     length = min(64, shape.context)
@@ -54,12 +56,7 @@ def check_causality(model: Model) -> None:
 
 def state_bytes(timed: Timeable) -> int:
     """What a sequence holds in recurrent states, whose size does not grow with its length."""
-    if not isinstance(timed, TimedModel):
-        return 0
-    if isinstance(timed.model, PlainModel):
-        return timed.batch.cache.allocated_bytes
-    slots = [slot for row in timed.batch.cache.row_list for slot in row.state_slots]
-    return sum(slot.state.nbytes for slot in slots if slot.kv is None)
+    return spec_of(timed.model.config).state_bytes(timed.batch.cache) if isinstance(timed, TimedModel) else 0
 
 
 def read_training_log(folder: Path, tokens: int) -> dict[str, Any]:
@@ -112,7 +109,7 @@ def measure_speeds(models: Sequence[AnyModel], datasets: Sequence[PreparedData])
     positions = torch.arange(TIMING_ROUNDS * length).view(TIMING_ROUNDS, 1, length)
     timed_models: list[Timeable] = [
         _Encoder(model, data.training.timed)
-        if isinstance(model, PlainModel) and model.why_not_left_to_right
+        if model.why_not_left_to_right
         else _TimedByPosition(model, data.training.timed)
         for model, data in zip(models, datasets, strict=True)
     ]

@@ -17,11 +17,12 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from tarry import limits
 from tarry.checkpoint.model import AnyConfig
-from tarry.checkpoint.networks import find_network
 from tarry.errors import TarryError
 from tarry.migrate.records import without_added
 from tarry.model.plain.network import LossKind
 from tarry.settings import Settings, flatten, no_effect, split_into_sections
+from tarry.spec.base import ModelSpec
+from tarry.spec.lookup import find_spec
 from tarry.training.settings import DataSettings, TrainSettings
 from tarry.training.setup import from_scratch_config, parse_settings, sequence_length, settings_sections, with_defaults
 
@@ -88,9 +89,12 @@ class Candidate:
         return sequence_length(self.config, self.train_settings)
 
     @property
+    def spec(self) -> ModelSpec[Any, Any]:
+        return find_spec(self.method)
+
+    @property
     def loss_kind(self) -> LossKind:
-        network = find_network(self.method)
-        return network.loss_kind if network else "causal"
+        return self.spec.loss_kind
 
     def validate(self) -> None:
         try:
@@ -182,7 +186,7 @@ def keys_by_full_name(keys: Iterable[str], method: str, prefix: str = "") -> dic
 
 def _shared_conditions(methods: list[str], on_task: bool) -> dict[str, Any]:
     """Plain modules have defaults of their own, but every candidate must see the first method's tokens and batches."""
-    if not any(map(find_network, methods)):
+    if not any(find_spec(method).reads_trees for method in methods):
         return {}
     first = with_defaults(methods[0], {}, on_task)
     conditions = {"train.batch_size": TrainSettings.parse(first["train"]).batch_size}

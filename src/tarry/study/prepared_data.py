@@ -9,7 +9,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.networks import find_network
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.examples import rows_to_score
 from tarry.data.sources import Paths, TextSource
@@ -17,20 +16,12 @@ from tarry.data.tasks import find_task
 from tarry.data.tasks.task import Task
 from tarry.data.tokenizer_training import TRAINERS
 from tarry.errors import TarryError
-from tarry.evaluation.rows import scored_form
 from tarry.files import make_folder, write_json
+from tarry.spec.base import Source
 from tarry.study.plan import Candidate, digest
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
-from tarry.training.setup import (
-    Source,
-    check_data,
-    fitted_to_data,
-    open_source,
-    source_identity,
-    tokenizer_for,
-    training_data_for,
-)
+from tarry.training.setup import open_source, source_identity, tokenizer_for, training_data_for
 
 
 @dataclass(frozen=True)
@@ -55,8 +46,7 @@ class DataCache:
 
     def get(self, candidate: Candidate) -> PreparedData:
         sizes = candidate.config.shape.vocab_size, candidate.sequence_length, candidate.train_settings.validation_tokens
-        network = find_network(candidate.method)  # Each network has its own loss, and may have its own form of rows.
-        key = digest(candidate.data_settings.model_dump(), sizes, *([network.name] if network else []))
+        key = digest(candidate.data_settings.model_dump(), sizes, candidate.spec.family)
         if key not in self._prepared:
             self._prepared[key] = self._prepare(candidate, key)
         return self._prepared[key]
@@ -79,7 +69,7 @@ class DataCache:
     def _prepare(self, candidate: Candidate, key: str) -> PreparedData:
         settings = candidate.data_settings
         source = open_source(self.training_paths, candidate.train_settings, settings)
-        check_data(candidate.config, source, fine_tuning=False)
+        candidate.spec.check_data(candidate.config, source, fine_tuning=False)
         test_task = find_task(self.test_paths)
         if self.test_paths and isinstance(source, Task) != (test_task is not None):
             raise TarryError("the training data and the test data must both be text, or both be tasks")
@@ -89,7 +79,7 @@ class DataCache:
         tokenizer, tokenizer_setting = self._tokenizer(candidate, source, identity)
         shutil.rmtree(self._folder.scratch(key), ignore_errors=True)  # it may hold the tokens of another text
         sizes = candidate.sequence_length, candidate.train_settings.validation_tokens
-        config = fitted_to_data(candidate.config, tokenizer, source)
+        config = candidate.spec.fitted_to_data(candidate.config, tokenizer, source)
         training = training_data_for(
             self._folder.stage_folder(key), source, tokenizer, settings, *sizes, self._progress, config
         )
@@ -106,7 +96,7 @@ class DataCache:
 
     def _test_rows(self, text: TextSource, tokenizer: Tokenizer, candidate: Candidate) -> list[Tensor]:
         text.fingerprint()  # refuses an empty or broken file now, rather than after the first run
-        length, form = candidate.sequence_length + 1, scored_form(candidate.loss_kind)
+        length, form = candidate.sequence_length + 1, candidate.spec.scored_form
         rows = list(rows_to_score(text, tokenizer, length, "sequence_length", self._test_tokens, form))
         if not rows:
             raise TarryError(f"{text.name} is too short to score; give at least two tokens")

@@ -16,9 +16,9 @@ from tarry.model.core.cache import Cache
 from tarry.model.core.dispatch import ObservingMode, use_kernels
 from tarry.model.core.trace import Cost
 from tarry.model.output import Output
+from tarry.spec.objectives import next_token_loss
 from tarry.testing.reference import MaskedDense
 from tarry.testing.subject import ROWS, TIME, Subject
-from tarry.training.data import next_token_loss
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients

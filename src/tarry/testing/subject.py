@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import as_decoder, new_config, untrained
+from tarry.checkpoint.model import as_decoder, untrained
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import calibrate
 from tarry.model.output import Output
 from tarry.model.unused import refuse_unused_in_model
+from tarry.spec.lookup import new_config
 
 SHAPE: dict[str, Any] = {"vocab_size": 61, "width": 40, "layers": 4, "heads": 4, "kv_heads": 2, "ffn_width": 100}
 ROWS, TIME = 3, 32

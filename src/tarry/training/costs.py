@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from tarry.checkpoint.model import AnyModel, Model
+from tarry.checkpoint.model import AnyModel, as_decoder
 from tarry.model.core.layers import matrices
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings, TrainSettings
@@ -32,13 +32,14 @@ def track_saved_tensors() -> Iterator[dict[int, int]]:
 def weight_memory(model: AnyModel, settings: StepSettings, pretrained: bool, processes: int) -> dict[str, int]:
     """Returns the bytes of weights, gradients and optimiser state that each process holds."""
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
-    if isinstance(settings, TrainSettings) and settings.lora and isinstance(model, Model):
-        sides = sum(sum(module.weight.shape) for _, module in matrices(model.blocks))
+    if isinstance(settings, TrainSettings) and settings.lora:
+        sides = sum(sum(module.weight.shape) for _, module in matrices(as_decoder(model, "lora").blocks))
         adapter_bytes = 4 * settings.lora_rank * sides
         return {"weights": weight_bytes + adapter_bytes, "gradients": adapter_bytes, "optimizer": 2 * adapter_bytes}
     optimizer_bytes = Optimizer(model, settings, pretrained).state_bytes()
     frozen_bytes = 0
-    if isinstance(settings, TrainSettings) and settings.frozen_embeddings and isinstance(model, Model):
+    if isinstance(settings, TrainSettings) and settings.frozen_embeddings:
+        model = as_decoder(model, "frozen_embeddings")
         frozen_bytes = sum(weight.nbytes for weight in {model.embedding.weight, model.head.weight})
         optimizer_bytes -= 2 * frozen_bytes  # They would have had AdamW's two moments.
     if settings.parallel == "fsdp" and processes > 1:

@@ -6,30 +6,29 @@ buffer, so that a large model can be measured on a small machine.
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from tarry.checkpoint.conversion import config_with_method, defaults_when_added
 from tarry.checkpoint.loading import describe_source
-from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
+from tarry.checkpoint.model import AnyConfig, AnyModel
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.tokenizer_training import TRAINERS
 from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.dispatch import use_kernels
-from tarry.model.core.layers import INIT_STD, matrices
 from tarry.model.core.losses import logits_at_once
 from tarry.model.core.shape import Shape
 from tarry.settings import flatten, last_value, refuse_unused
+from tarry.spec.base import MEASURED_IDS
+from tarry.spec.lookup import find_spec, spec_of
 from tarry.training.adapting import with_accumulation
 from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors, weight_memory
 from tarry.training.settings import TrainSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,
     base_model_path,
-    default_data,
     from_scratch_config,
     parse_settings,
     sequence_length,
@@ -38,8 +37,6 @@ from tarry.training.setup import (
 from tarry.training.unused import unused_in_run
 
 SHORT_LENGTH, LONG_LENGTH = 16, 32  # the lengths of the two measured passes
-USED_IDS = 256  # The passes use only this many token ids, so the rest of the embedding is never touched.
-RANDOM_VALUES = 1 << 20  # The shared buffer repeats this many random values.
 
 
 class PassCost(NamedTuple):
@@ -65,16 +62,14 @@ def dry_run(
     start_from = base_model_path(start_from, settings)
     base = None if start_from is None else _base_config(start_from, settings)
     method = method or last_value(settings, "train.method", base.method if base else DEFAULT_METHOD)
-    on_task = on_task or bool(default_data(method, ()))
+    on_task = on_task or bool(find_spec(method).default_data)
     model_settings, train_settings, data_settings = parse_settings(method, settings, base is not None, on_task)
     batch_size = train_settings.batch_size
     if not 1 <= processes <= batch_size:
         raise TarryError(f"processes cannot be {processes}; give a number from 1 to batch_size, which is {batch_size}")
     config: AnyConfig
-    if isinstance(base, ModelConfig):
-        config = config_with_method(base, method, defaults_when_added(base, method), model_settings)
-    elif base is not None:
-        config = base.changed(model_settings)
+    if base is not None:
+        config = spec_of(base).continued_config(base, method, model_settings)
     else:
         config = from_scratch_config(method, model_settings, train_settings, data_settings)
         if data_settings.tokenizer not in ("bytes", *TRAINERS):
@@ -82,8 +77,8 @@ def dry_run(
             config = config.changed({"vocab_size": vocab_size})
     refuse_unused(settings, settings_sections(method), unused_in_run(config, train_settings, base=base))
     length = sequence_length(config, train_settings, base is not None)
-    if train_settings.lora and isinstance(config, ModelConfig):
-        train_settings = with_accumulation(train_settings, config.shape, length, processes)
+    if train_settings.lora:
+        train_settings = with_accumulation(train_settings, cast(Shape, config.shape), length, processes)
     # The run may be meant for another machine, so a GPU that is named need not be here.
     is_cpu = (choose_device().type if train_settings.device == "auto" else train_settings.device).startswith("cpu")
     return _estimate(
@@ -107,7 +102,7 @@ def _estimate(
     config: AnyConfig, settings: TrainSettings, length: int, pretrained: bool, processes: int, device: torch.device
 ) -> dict[str, Any]:
     with torch.random.fork_rng(devices=[]), use_kernels(False):
-        model = _model_with_shared_buffer(config) if isinstance(config, ModelConfig) else new_model(config)
+        model = spec_of(config).model_to_measure(config)
         model.activation_checkpointing = settings.activation_checkpointing
         short, long = _measure_pass(model, SHORT_LENGTH), _measure_pass(model, LONG_LENGTH)
 
@@ -136,27 +131,8 @@ def _estimate(
     }
 
 
-@torch.no_grad()
-def _model_with_shared_buffer(config: ModelConfig) -> Model:
-    """Build a model whose matrices, other than the embedding and the head, are all views of one random buffer."""
-    model = Model(config)  # Its weights are allocated but not initialised.
-    shared_weights = [module.weight for _, module in matrices(model) if module not in (model.embedding, model.head)]
-    largest_size = max(weight.numel() for weight in shared_weights)
-    buffer = (INIT_STD * torch.randn(RANDOM_VALUES)).repeat(-(-largest_size // RANDOM_VALUES))
-    for weight in shared_weights:
-        weight.data = buffer[: weight.numel()].view_as(weight)
-    for weight in model.parameters():
-        if weight.data_ptr() == buffer.data_ptr():
-            continue
-        if weight.ndim > 1:
-            weight[:USED_IDS].normal_(std=INIT_STD)
-        else:
-            weight.nan_to_num_().clamp_(-10, 10)  # Uninitialised memory may hold anything.
-    return model.train()
-
-
 def _measure_pass(model: AnyModel, length: int) -> PassCost:
-    ids = torch.randint(min(USED_IDS, model.config.shape.vocab_size), (1, length))
+    ids = torch.randint(min(MEASURED_IDS, model.config.shape.vocab_size), (1, length))
     with track_saved_tensors() as saved_bytes:
         output = model(ids, logits="none")
     return PassCost(output.cost.flops / length, sum(saved_bytes.values()))

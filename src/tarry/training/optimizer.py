@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from tarry.devices import prefers_bfloat16
 from tarry.kernels.isa import cpu_has_bfloat16
 from tarry.model.core.part import ParameterGroup
-from tarry.model.plain.module import PlainModule
 from tarry.model.trainable import Trainable
+from tarry.spec.lookup import spec_of
 from tarry.training.muon import Muon
 from tarry.training.settings import StepSettings
 from tarry.training.shards import full_tensor, is_sharded, shard_like
@@ -23,7 +23,7 @@ MIN_BFLOAT16_WIDTH = 256  # On a CPU, a narrower model loses as much to conversi
 
 def trains_in_bfloat16(model: Trainable, settings: StepSettings) -> bool:
     """Most CPUs emulate bfloat16 products, several times slower than they do float32 ones."""
-    if settings.precision != "auto" or isinstance(model, PlainModule):  # A recurrence would pile up rounding errors.
+    if settings.precision != "auto" or not spec_of(model.config).suits_bfloat16:
         return settings.precision == "bfloat16"
     if model.device.type == "cpu":
         return model.config.shape.width >= MIN_BFLOAT16_WIDTH and cpu_has_bfloat16()

@@ -6,17 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tarry.checkpoint import format
-from tarry.checkpoint.conversion import converted, fit_added_parts
 from tarry.checkpoint.loading import describe_source, load, load_decoder
-from tarry.checkpoint.model import AnyConfig, AnyModel, Model, PlainModel, as_decoder, new_model, untrained
-from tarry.checkpoint.networks import canonical_name
+from tarry.checkpoint.model import AnyConfig, AnyModel, Model, as_decoder, new_model, untrained
 from tarry.checkpoint.tensors import distinct_state
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.conversation.template import stopping_at_end_of_turn
-from tarry.data.rows import Batch
 from tarry.data.sources import Paths, TextSource
 from tarry.data.tasks import find_task
 from tarry.devices import choose_device, with_autograd
@@ -24,23 +19,19 @@ from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow, budget_table
 from tarry.memory import capacity, check_memory
 from tarry.migrate.records import run_defaults
-from tarry.model.decoder import calibrate
 from tarry.settings import last_value
+from tarry.spec.base import Source
+from tarry.spec.lookup import find_spec, spec_of
 from tarry.training.adapting import adaptable_base, save_adapters, train_adapters
 from tarry.training.best import warn_of_overfitting
 from tarry.training.costs import weight_memory
-from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.frozen_embeddings import copy_and_freeze
 from tarry.training.process_group import join_process_group
 from tarry.training.settings import DataSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,
-    Source,
     base_model_path,
-    check_data,
-    default_data,
-    fitted_to_data,
     from_scratch_config,
     open_source,
     parse_settings,
@@ -51,8 +42,6 @@ from tarry.training.setup import (
 )
 from tarry.training.trainer import Trainer, check_can_train
 from tarry.training.unused import has_begun, refuse_unused_in_run
-
-SAMPLE_TOKENS = 65_536  # from which a plain module may set its initial weights
 
 
 @dataclass
@@ -96,9 +85,10 @@ def train(
     pretrained = start_from is not None
     base_method = DEFAULT_METHOD if start_from is None else describe_source(start_from).config.method
     method = method or last_value(settings, "train.method", base_method)
-    data = default_data(method, data)
+    spec = find_spec(method)
+    data = data or spec.default_data
     model_settings, train_settings, data_settings = parse_settings(method, settings, pretrained, bool(find_task(data)))
-    out = Path(out or f"runs/{canonical_name(method)}")
+    out = Path(out or f"runs/{spec.name()}")
     earlier = run_defaults(RunFolder(out).record, model_settings)
     model_settings = {name: earlier[name] | values for name, values in model_settings.items()}
 
@@ -108,7 +98,9 @@ def train(
     ):
         base = None if start_from is None else _load_base(start_from, settings)
         # A model that trains from scratch is built later, when its tokenizer is known.
-        model = None if base is None else _continued(base, method, model_settings, train_settings.seed)
+        model: AnyModel | None = base and spec_of(base.config).continued(
+            base, method, model_settings, train_settings.seed
+        )
         config = model.config if model else from_scratch_config(method, model_settings, train_settings, data_settings)
         length = sequence_length(config, train_settings, pretrained)
         if start_from is not None and base is not None and model is not None:
@@ -123,7 +115,7 @@ def train(
         remedy = "choose a smaller one, or see what --dry-run says"
         check_memory(sum(memory.values()), device, "training this model", remedy)
         source = open_source(data, train_settings, data_settings)
-        check_data(config, source, pretrained)
+        spec.check_data(config, source, pretrained)
         if not (allow_unused or has_begun(out)):
             refuse_unused_in_run(settings, config, train_settings, source, base.config if base else None)
         identity = {
@@ -143,7 +135,9 @@ def train(
                 return {"folder": str(folder.path)} | result
             if model is None:
                 tokenizer_files = group.on_rank_zero(partial(_tokenizer_files, folder, data_settings, config, source))
-                model = _new_model(config, Tokenizer(tokenizer_files), source, train_settings.seed)
+                tokenizer = Tokenizer(tokenizer_files)
+                model = untrained(spec.fitted_to_data(config, tokenizer, source), tokenizer, train_settings.seed)
+                spec.init_for_training(model)
                 if donor is not None:
                     copy_and_freeze(as_decoder(model, "frozen_embeddings"), donor)
             if isinstance(source, TextSource) and source.has_conversations:
@@ -153,7 +147,8 @@ def train(
             training_data = training_data_for(
                 folder, source, tokenizer, data_settings, *sizes, progress, model.config, longest
             )
-            if start_from is not None and train_settings.lora and isinstance(model, Model):
+            if train_settings.lora:
+                model = as_decoder(model, "lora")
                 trainer, adapters = train_adapters(model.to(device), train_settings, training_data, folder, progress)
                 save = partial(save_adapters, folder.path, model, adapters, adapted, train_settings.lora_alpha)
             else:
@@ -162,7 +157,7 @@ def train(
                 is_sharded = train_settings.parallel == "fsdp" and group.size > 1
                 if not is_sharded or 2 * sum(weight.nbytes for weight in model.parameters()) < capacity(device):
                     model.to(device)
-                _init_from_data(model, base, training_data)
+                spec.init_from_data(model, base, training_data.calibration, training_data.sample)
                 del base, donor  # The base shares the weights that FSDP would free.
                 state = partial(distinct_state, model)
                 trainer = Trainer(model, state, train_settings, training_data, folder, pretrained, device=device)
@@ -181,28 +176,6 @@ def _load_donor(source: str | None) -> Model | None:
     return load_decoder(source, "frozen_embeddings", weights="float32", device="cpu") if source else None
 
 
-def _continued(base: AnyModel, method: str, settings: Mapping[str, Any], seed: int) -> AnyModel:
-    """The model that fine-tuning starts from."""
-    if isinstance(base, Model):
-        return converted(base, method, settings, seed)
-    if method != base.config.method:
-        raise TarryError(f"{base.config.method} is a whole model, and cannot become {method}; leave the method out")
-    model = new_model(base.config.changed(settings), base.tokenizer)
-    shapes, base_shapes = ({name: x.shape for name, x in each.state_dict().items()} for each in (model, base))
-    if shapes != base_shapes:
-        raise TarryError("these settings change the shapes of the trained weights; leave them out, or train anew")
-    model.load_state_dict(base.state_dict())
-    return model
-
-
-def _init_from_data(model: AnyModel, base: AnyModel | None, data: TrainingData) -> None:
-    if isinstance(model, Model) and isinstance(base, Model):
-        fit_added_parts(model, base, *data.calibration)
-    elif isinstance(model, PlainModel) and base is None:
-        sample = data.batch(0, max(1, SAMPLE_TOKENS // data.row_length), 0)
-        model.network.init_from_data(Batch.of(sample).targets.to(model.device))
-
-
 def _check_template_is_unchanged(folder: RunFolder, settings: DataSettings) -> None:
     """A run from scratch has no tokenizer yet when its identity is taken, so that lacks the template's hash."""
     if settings.chat_template and (folder.path / format.CONFIG).exists():
@@ -218,21 +191,11 @@ def _tokenizer_files(folder: RunFolder, settings: DataSettings, config: AnyConfi
     return tokenizer_for(settings, config, source).files
 
 
-@torch.no_grad()
-def _new_model(config: AnyConfig, tokenizer: Tokenizer, source: Source, seed: int) -> AnyModel:
-    model = untrained(fitted_to_data(config, tokenizer, source), tokenizer, seed)
-    # Every block starts as the identity, which trains markedly faster.
-    for block in model.block_list() if isinstance(model, Model) else ():
-        for projection in block.output_maps():
-            projection.weight.zero_()
-    return model
-
-
 def _finish(model: AnyModel, trainer: Trainer, save: Callable[[], None], progress: bool) -> dict[str, Any]:
     """Calibrate, save and evaluate the trained model, and return the run's result."""
     folder, settings, data = trainer.folder, trainer.settings, trainer.data
-    if isinstance(model, Model):
-        calibrate(model, *data.calibration, progress=progress)
+    spec = spec_of(model.config)
+    spec.calibrate(model, data.calibration, progress)
     if settings.keep_best:
         validation = data.score(model, data.validation, None)
     else:
@@ -243,8 +206,9 @@ def _finish(model: AnyModel, trainer: Trainer, save: Callable[[], None], progres
     parameters = sum(weight.numel() for weight in model.parameters())
     timed_tokens = max(16, min(512, 4 * settings.steps, 10**10 // parameters))  # Timing stays short beside the run.
     table = []
-    if isinstance(model, Model):
-        table = budget_table(model, data.validation, timed_tokens, progress, score=data.score, timed_rows=data.timed)
+    if spec.has_budgets:
+        decoder = as_decoder(model, "a table of budgets")
+        table = budget_table(decoder, data.validation, timed_tokens, progress, score=data.score, timed_rows=data.timed)
     result = {
         "method": model.config.method,
         "parameters": parameters,

@@ -26,8 +26,9 @@ from tarry.evaluation.routing_stats import RoutingStats
 from tarry.model.core.trace import Measure
 from tarry.model.trainable import Trainable
 from tarry.progress import progress_bar
+from tarry.spec.objectives import Objective
 from tarry.training.best import BestWeights
-from tarry.training.data import Objective, TrainingData
+from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
 from tarry.training.optimizer import Optimizer, rate_factor, trains_in_bfloat16
 from tarry.training.parallel import DDPParallelism, Parallelism, broadcast_weights, gather_measures

@@ -211,13 +211,10 @@ class PlainModule(nn.Module):
         return cache
 
 
-def needs_decoder(method: str, purpose: str) -> TarryError:
-    return TarryError(
-        f"{purpose} needs the layers of a Transformer decoder, and {method} is not one; "
-        "it works with train, eval and compare, and as it allows with generate and parse"
-    )
-
-
-def refuse_plain(model: object, purpose: str) -> None:
-    if isinstance(model, PlainModule):
-        raise needs_decoder(model.config.method, purpose)
+def refuse_plain(subject: object, purpose: str) -> None:
+    """`subject` is a model or its config, and `purpose` is the feature that needs a decoder."""
+    if isinstance(config := getattr(subject, "config", subject), PlainConfig):
+        raise TarryError(
+            f"{purpose} needs the layers of a Transformer decoder, and {config.method} is not one; "
+            "it works with train, eval and compare, and as it allows with generate and parse"
+        )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tarry.kernels.formulas import channel_hash
 from tarry.model.plain.sequences import Packed, State
-from tarry.settings import Settings, Unused, merge_into_sections
+from tarry.settings import Settings, Unused, in_section, merge_into_sections, unused_if
 
 # Only a causal loss is a likelihood. A bound is at least that, and a masked loss sees both sides of a token.
 LossKind = Literal["causal", "bound", "masked"]
@@ -66,9 +66,22 @@ class PlainConfig:
     def is_classifier(self) -> bool:
         return self.network.is_encoder and self.inputs.task is not None
 
+    @property
+    def by_section(self) -> dict[str, Settings]:
+        return {"model": self.shape, self.method: self.settings}
+
     def values(self) -> dict[str, Any]:
         """Every setting, by section, in the form that `parse` reads."""
-        return {"model": self.shape.model_dump(mode="json"), self.method: self.settings.model_dump(mode="json")}
+        return {name: section.model_dump(mode="json") for name, section in self.by_section.items()}
+
+    def stored(self) -> dict[str, Any]:
+        """Its entries in config.json."""
+        return {"inputs": self.inputs.model_dump(), "settings": self.values()}
+
+    def unused(self) -> Unused:
+        """The settings that have no effect on this model, by their full names."""
+        context = unused_if(self.is_classifier, "model.context", because="on a classifier, which reads whole examples")
+        return context | in_section(self.method, self.settings.unused() | self.network.unused_on_data(self))
 
     def changed(self, settings: Mapping[str, Any], inputs: Inputs | None = None) -> PlainConfig:
         return PlainConfig.parse(self.network, inputs or self.inputs, self.values(), settings)

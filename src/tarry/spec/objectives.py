@@ -1,0 +1,57 @@
+"""The losses that training minimises."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from tarry.checkpoint.model import Model, PlainModel
+from tarry.data.rows import ABSENT, Batch
+from tarry.model.core.losses import cross_entropy, mean_head_loss
+from tarry.model.output import Output
+
+# An objective takes the model, a batch and the step's seed. It returns the mean loss and the model's output.
+Objective = Callable[[Any, Tensor, int], tuple[Tensor, Output]]
+LossTerms = Callable[[Tensor], int]  # what an objective's mean over these rows is proportional to
+Forward = Callable[[Model, Batch, int], Output]  # It takes the step's seed too.
+
+
+def training_forward(model: Model, batch: Batch, seed: int) -> Output:
+    """Routing may be non-causal, such as top-k, and auxiliary losses are added."""
+    return model(batch.ids, batch.mask, logits="none", routing="teacher", seed=seed)
+
+
+def next_token_loss(
+    model: Model, rows: Tensor, seed: int, forward: Forward = training_forward
+) -> tuple[Tensor, Output]:
+    """The head runs only on the tokens that have a target."""
+    batch = Batch.of(rows)
+    output = forward(model, batch, seed)
+    return cross_entropy(model.head, batch.scored(output.hidden), batch.targets), output
+
+
+def plain_loss(model: PlainModel, rows: Tensor, seed: int) -> tuple[Tensor, Output]:
+    """A plain module defines its own loss. Its noise comes from the global generator, which the trainer seeds."""
+    batch = Batch.of(rows)
+    left_lengths = rows[..., 2] if rows.shape[2:] == (3,) else None
+    losses, output = model.token_losses(batch.ids, batch.mask, batch.all_targets(), left_lengths)
+    return losses.mean(), output
+
+
+def count_targets(rows: Tensor) -> int:
+    return len(Batch.of(rows).targets)
+
+
+def answer_loss(model: Model, rows: Tensor, seed: int, forward: Forward = training_forward) -> tuple[Tensor, Output]:
+    """The cross-entropy of a task's targets. Every example counts equally, however many targets it has."""
+    output = forward(model, Batch.of(rows), seed)
+    has_target = rows[..., 1] != ABSENT
+    targets = rows[..., 1][has_target]
+    share_of_example = (has_target / has_target.sum(1, keepdim=True))[has_target]
+    weights = share_of_example * has_target.sum() / len(rows)  # These have a mean of 1.
+
+    def weighted_loss(logits: Tensor, chunk: slice) -> Tensor:
+        return (F.cross_entropy(logits, targets[chunk], reduction="none") * weights[chunk]).sum()
+
+    return mean_head_loss(model.head, output.hidden[has_target], weighted_loss), output
