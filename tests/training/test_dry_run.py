@@ -63,3 +63,10 @@ def test_a_dry_run_adds_a_method_as_training_would(run, trained):
     assert tarry.dry_run("sdt+eve", start_from=run)["parameters"] == parameters
     with pytest.raises(tarry.TarryError, match="would drop this model's sdt"):
         tarry.dry_run("satformer", start_from=run)
+
+
+def test_a_dry_run_refuses_to_change_a_plain_modules_method_as_training_would(tmp_path):
+    tarry.build("lstm", vocab_size=9, width=8).save(tmp_path)
+    assert tarry.dry_run(start_from=tmp_path)["method"] == "lstm"
+    with pytest.raises(tarry.TarryError, match="lstm is a whole model, and cannot become on-lstm"):
+        tarry.dry_run("on-lstm", start_from=tmp_path)
