@@ -38,7 +38,9 @@ def test_rounded_weights_run_natively_and_equal_the_same_values_in_float32(metho
         twins = [twin(subject.ids, budget=subject.budget).logits for twin in (model, dequantized)]
     assert (model.weights, dequantized.weights, native.path) == (weights, "float32", "native")
     torch.testing.assert_close([native.logits] * 2, twins, atol=2e-4, rtol=0)
-    assert 1e-4 < (native.logits - subject.logits(subject.ids)).abs().median() < 0.05
+    assert not dequantized.head.weight.equal(subject.model.head.weight)
+    for name, exact in subject.model.named_parameters():  # Both formats round by under 1/250 of the largest value.
+        torch.testing.assert_close(dequantized.get_parameter(name), exact, atol=float(exact.abs().max()) / 250, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (64, 64), (192, 128), (333, 128), (130, 100)])
@@ -90,7 +92,8 @@ def test_a_wide_int8_model_of_format_1_opens_with_the_same_weights(tmp_path):
 
     model = tarry.load(tmp_path, device="cpu")
     assert dense_weight(model.blocks[1].ffn.up, torch.float32).equal(subject.model.blocks[1].ffn.up.weight)
-    assert (model(subject.ids).logits - subject.logits(subject.ids)).abs().mean() < 0.05
+    dequantized = tarry.load(tmp_path, weights="float32", device="cpu")
+    torch.testing.assert_close(dequantized.state_dict(), subject.model.state_dict(), atol=0, rtol=0)
     model.save(tmp_path / "again")
     assert json.loads((tmp_path / "again/config.json").read_text())["format_version"] == 2
     assert tarry.load(tmp_path / "again", device="cpu")(subject.ids).logits.equal(model(subject.ids).logits)
@@ -163,7 +166,10 @@ def test_a_weight_that_is_not_finite_is_not_hidden_by_rounding(tmp_path):
 def test_a_hugging_face_checkpoint_loads_as_int8(tmp_path):
     reference, ids = tiny_transformers_model("qwen2", tie_word_embeddings=True), torch.arange(40)[None]
     reference.save_pretrained(tmp_path, max_shard_size="20KB")
-    assert (tarry.load(tmp_path, weights="int8", device="cpu")(ids).logits - reference(ids).logits).abs().mean() < 0.03
+    tarry.load(tmp_path, device="cpu").save(tmp_path / "converted")
+    direct, converted = (tarry.load(x, weights="int8", device="cpu") for x in (tmp_path, tmp_path / "converted"))
+    assert direct.weights == "int8"
+    assert direct(ids).logits.equal(converted(ids).logits)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from tarry.conversation.template import with_template
 from tarry.data.chat_tokens import answer_examples, conversation_ids
 from tarry.data.conversations import Conversation
 from tarry.data.reading import ReadingSettings
+from tarry.data.rows import Batch
 from tarry.data.sources import TextSource
 from tarry.migrate.texts import fingerprint_in_run
+from tarry.retrofitting.comparison import Comparison
 from tarry.spec.objectives import count_targets, next_token_loss
 from tarry.study import measurements
 from tarry.training.settings import StepSettings
@@ -258,11 +261,19 @@ def test_splitting_a_batch_of_conversations_leaves_the_gradient_alone(model, cha
         ("hybrid", {"keep": 1, "steps": 1, "align_steps": 1, "selection": "sensitivity"}),
     ],
 )
-def test_every_retrofit_takes_conversations(instruct, chats, tmp_path, method, settings):
-    result = tarry.retrofit(instruct, method, data=chats, out=tmp_path, device="cpu", **settings)
-    base, full = result["budgets"][:2]
-    assert 0 < result["held_out_tokens"] < 0.4 * 120 * 19  # Only the answers count.
-    assert full["loss"] == pytest.approx(base["loss"], abs=0.02 if method in ("predictive", "channels") else 1)
+def test_every_retrofit_takes_conversations(instruct, model, chats, tmp_path, monkeypatch, method, settings):
+    def recording(self, base, rows, real=Comparison.__init__, **options):
+        held_out.extend(model.tokenizer.decode(ids[ids >= 0].tolist()) for ids in Batch.of(rows).ids)
+        real(self, base, rows, **options)
+
+    held_out = []
+    monkeypatch.setattr(Comparison, "__init__", recording)
+    result = tarry.retrofit(instruct, method, data=chats, out=tmp_path / "run", device="cpu", **settings)
+    records = [chat(*re.findall("Count z*|(?:la)+", text)) for text in held_out]
+    path, (base, full, *_) = write_records(tmp_path / "held-out.jsonl", records), result["budgets"]
+    assert result["held_out_tokens"] == sum(len(answer["content"]) + 1 for _, answer in records)
+    expected = [tarry.evaluate(x, path, budget=1).loss for x in (model, tarry.load(result["folder"], device="cpu"))]
+    assert [base["loss"], full["loss"]] == pytest.approx(expected, abs=1e-4)
 
 
 def test_inspect_takes_a_conversation(cli, instruct, chats):
@@ -285,7 +296,7 @@ def test_compare_takes_conversations(chats, tmp_path):
     settings = {"chat_template": "plain", "steps": 4, "seeds": 1, "width": 32, "ffn_width": 64, "layers": 2}
     result = tarry.compare(methods="dense,mod", data=chats, test=chats, out=tmp_path, learning_rates=[0.02], **settings)
     expected = tarry.evaluate(tarry.load(next(tmp_path.glob("runs/dense*"))), chats).loss
-    assert f"{expected:.4f}"[:-1] in json.dumps(result)
+    assert result["entrants"][0]["loss"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_run_that_began_on_one_field_of_its_records_resumes_on_it(tmp_path, caplog):

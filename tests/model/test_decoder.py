@@ -130,12 +130,15 @@ def test_training_makes_no_tensor_on_the_wrong_device(method):
 
 @pytest.mark.parametrize("method", tarry.methods())
 def test_a_model_in_bfloat16_stays_close(method):
-    subject = Subject(method)
+    both_run = {"moe": {"experts": 2}, "moa": {"attention_experts": 2}, "sut": {"experts": 2, "attention_experts": 2}}
+    subject = Subject(method, **both_run.get(method, {}))  # Rounding then cannot change which experts a token gets.
+    subject.model.bfloat16().float()
     expected = subject.model(subject.ids, budget=1).logits
     cache = subject.model.bfloat16().new_cache()
     with torch.no_grad():
         logits = torch.cat([subject.model(part, budget=1, cache=cache).logits for part in subject.ids.split(11, 1)], 1)
-    assert (logits - expected).abs().median() < 0.05 * expected.abs().mean()  # a few tokens may change experts
+    worst_token = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+    assert worst_token < (0.2 if method in ("muddformer", "hyper-connections", "deltanet") else 0.08)
 
 
 class OutputBytes(TorchDispatchMode):

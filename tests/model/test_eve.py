@@ -155,10 +155,12 @@ def test_added_to_a_trained_model_it_starts_one_percent_away():
     assert_close(seen[2]["latent_sigma"] * scale.spread, 0.01 * neurons.square().mean(0).sqrt(), atol=1e-7)
 
 
-def test_train_from_fits_the_units(run, corpus, tmp_path):
-    result = tarry.train("sdt+eve", start_from=run, data=corpus, out=tmp_path, steps=4, validation_tokens=1024)
-    assert result["validation"]["loss"] < tarry.evaluate(tarry.load(run, device="cpu"), corpus).loss + 0.1
-    assert tarry.load(tmp_path, device="cpu").blocks[0].ffn.scale.centre.any()
+def test_train_from_fits_the_units(run, trained, corpus, tmp_path):
+    settings = {"steps": 1, "learning_rate": 1e-9, "validation_tokens": 1024, "device": "cpu"}
+    tarry.train("dense+eve", start_from=run, data=corpus, out=tmp_path, **settings)
+    model, ids = tarry.load(tmp_path, device="cpu"), torch.tensor([list(corpus.read_bytes()[:64])])
+    assert_close(model(ids, tap=SILENCE).logits, tarry.convert(trained, "dense")(ids).logits)
+    assert model.blocks[0].ffn.scale.centre.any()
 
 
 @pytest.mark.parametrize(

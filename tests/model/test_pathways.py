@@ -62,9 +62,7 @@ def test_added_to_a_trained_model_it_changes_nothing_and_then_learns(method, set
         optimizer.step(step)
         model.after_step(step + 1, run.steps)
     assert losses[-1] < losses[0] - 1e-4
-    stuck = {name for name in weights if weights[name].equal(start[name])}
-    assert len(stuck) <= len(weights) // 3  # a gate whose opening would go negative stays shut
-    assert {name.split(".", 3)[3] for name in weights.keys() - stuck} == {name.split(".", 3)[3] for name in weights}
+    assert not {name for name in weights if weights[name].equal(start[name])}
 
 
 @pytest.mark.parametrize("method", PATHWAYS)

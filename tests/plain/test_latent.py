@@ -12,11 +12,6 @@ from tarry.latent.trufl import Boxes, logistic_log_density, tiling
 from tarry.model.plain.network import uniform_noise
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def standard(n, size=1):
     return Normal(torch.zeros(n, size), torch.ones(n, size))
 

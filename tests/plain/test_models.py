@@ -1,6 +1,7 @@
 """Every plain module trains, resumes, saves, scores and, where that makes sense, generates."""
 
 import json
+import math
 import shutil
 import subprocess
 from functools import cache
@@ -13,10 +14,12 @@ import tarry
 from tarry import TarryError
 from tarry.checkpoint.model import untrained
 from tarry.checkpoint.networks import NETWORKS
+from tarry.data.tasks import find_task
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.model.core.trace import Cost
 from tarry.model.plain.network import Inputs
 from tarry.model.registry import PLAIN
+from tarry.training.parallel import Parallelism
 
 RUN = {"width": 16, "steps": 6, "batch_size": 8, "validation_tokens": 128, "checkpoint_every": 2, "device": "cpu"}
 LEFT_TO_RIGHT = ["lstm", "on-lstm", "som", "som with trees", "avo", "trufl"]
@@ -126,7 +129,8 @@ def test_generation_carries_the_state_and_a_prompt_continues_as_it_does_alone(me
 def test_it_trains_on_each_task_that_has_trees(method, task, tmp_path):
     tarry.train(method, data=task, out=tmp_path, **RUN | {"steps": 1})
     result = tarry.evaluate(tarry.load(tmp_path, device="cpu"), task)
-    assert result.loss > 0
+    assert result.tokens == sum(len(find_task(task).held_out(level, "test", 8)) for level in find_task(task).levels)
+    assert math.isfinite(result.loss)
     assert (result.f1 is None) == (method == "lstm")
 
 
@@ -297,15 +301,21 @@ def test_losses_of_different_kinds_are_not_ranked(methods, settings, message, co
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "parallel"), [("ordered-memory", "ddp"), ("avo", "fsdp"), ("udgn", "ddp")])
-def test_two_processes_train_it(method, parallel, runs, treebank, tmp_path):
-    settings = options(method, treebank) | {"parallel": parallel}
-    flags = ["--method", method, "--data", settings.pop("data"), "--out", tmp_path, "--json", *as_flags(settings)]
+def test_two_processes_train_it(method, parallel, treebank, tmp_path, monkeypatch):
+    def from_the_same_generator(*arguments, real=Parallelism.forward_backward, **named):
+        with torch.random.fork_rng(devices=[]):
+            real(*arguments, **named)
+
+    settings = options(method, treebank)
+    flags = ["--method", method, "--out", tmp_path / "together", "--data", settings["data"]]
+    flags += as_flags({name: value for name, value in settings.items() if name != "data"} | {"parallel": parallel})
     finished = subprocess.run(**torchrun(2, "-m", "tarry", "train", *flags), capture_output=True)
     assert finished.returncode == 0, finished.stderr[-3000:]
-    data = options(method, treebank)["data"]
-    together, alone = (tarry.evaluate(tarry.load(x, device="cpu"), data).loss for x in (tmp_path, runs(method)))
-    has_noise = method != "ordered-memory"  # Each process draws its own.
-    assert together == pytest.approx(alone, rel=0.1 if has_noise else 1e-3)
+    # Each process draws its noise from the step's seed, so here each half of a batch does.
+    monkeypatch.setattr(Parallelism, "forward_backward", from_the_same_generator)
+    tarry.train(method, out=tmp_path / "alone", accumulation=2, **settings)
+    weights = (tarry.load(tmp_path / name, device="cpu").state_dict() for name in ("together", "alone"))
+    torch.testing.assert_close(*weights)
 
 
 def test_a_mask_removes_the_rows_that_it_marks():

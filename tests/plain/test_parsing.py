@@ -136,11 +136,13 @@ def test_a_broken_treebank_is_named_with_its_line(name, text, message, tmp_path)
         source_of(tmp_path / name, text)
 
 
-def test_a_decoder_reads_a_treebanks_markup_unless_it_is_asked_not_to(trained, treebank):
+def test_a_decoder_reads_a_treebanks_markup_unless_it_is_asked_not_to(trained, treebank, tmp_path):
     path = treebank / "trees.mrg"
-    markup, sentences = (tarry.evaluate(trained, path, read_trees=x).tokens for x in (False, True))
-    assert markup == pytest.approx(len(path.read_text()), rel=0.02)
-    assert sentences < markup / 3
+    words = "".join(" ".join(Tree.fromstring(line).leaves()[:-1]) + "\n" for line in path.read_text().splitlines())
+    (tmp_path / "markup.txt").write_text(path.read_text())
+    (tmp_path / "words.txt").write_text(words)
+    assert tarry.evaluate(trained, path) == tarry.evaluate(trained, tmp_path / "markup.txt")
+    assert tarry.evaluate(trained, path, read_trees=True) == tarry.evaluate(trained, tmp_path / "words.txt")
 
 
 def test_a_word_may_end_in_a_backslash(tmp_path):

@@ -17,11 +17,6 @@ from tarry.structure.ordered_memory import Memory, MemorySettings
 from tarry.structure.trees import ROOT, best_arborescence, left_lengths, split_at_gaps, split_at_words
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def random_tree(words, seed):
     return split_at_gaps([random.Random(f"{seed} {word}").random() for word in range(words)])
 

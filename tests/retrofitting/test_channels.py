@@ -27,8 +27,20 @@ def dense(tmp_path_factory, prose):
 
 
 @pytest.fixture(scope="module")
-def result(dense, prose):
-    return tarry.retrofit(dense, "channels", out=dense.parent / "channels", data=prose, **SETTINGS)
+def held_out():
+    """`result` adds the rows on which it was scored."""
+    return []
+
+
+@pytest.fixture(scope="module")
+def result(dense, prose, held_out):
+    def recording(self, base, rows, real=Comparison.__init__, **options):
+        held_out.append(rows)
+        real(self, base, rows, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Comparison, "__init__", recording)
+        return tarry.retrofit(dense, "channels", out=dense.parent / "channels", data=prose, **SETTINGS)
 
 
 @pytest.fixture
@@ -61,11 +73,13 @@ def test_budget_1_is_an_int8_model_with_better_scales(dense, model, ids, result)
     assert {row["path"] for row in result["budgets"]} == {"native"}
 
 
-def test_the_default_budget_is_chosen_by_kl_divergence(dense, model, result, prose):
+@torch.no_grad()
+def test_the_default_budget_is_chosen_by_kl_divergence(dense, model, result, held_out):
     assert 0.3 <= model.default_budget == result["default_budget"] < 0.8
     assert result["asked"] == {"budget": None, "max_kl": 0.05, "max_loss": None}
-    measured = tarry.evaluate(model, prose, against=tarry.load(dense, device="cpu")).against["kl_divergence"]
-    assert result["kl_divergence"] == pytest.approx(measured, rel=0.2)
+    ids = held_out[0][:, :-1]
+    measured = kl_divergences(model(ids).logits, tarry.load(dense, device="cpu")(ids).logits).mean().item()
+    assert result["kl_divergence"] == pytest.approx(measured, rel=1e-3)
     assert measured < 0.05
 
 

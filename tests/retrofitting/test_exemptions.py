@@ -50,7 +50,7 @@ def test_a_spared_layer_skips_tokens_only_once_the_other_skips_all(method):
     assert lowest < unspared if method == "sdt" else lowest == unspared  # A spared layer of SDT skips its prior.
     for share, expected in ((0.75, (0.5, 1)), (0.25, (0, 0.5))):
         selected = selections(model, ids, budget=lowest + share * (ceiling - lowest))
-        assert (selected[1].mean().item(), selected[3].mean().item()) == pytest.approx(expected, abs=0.12)
+        assert (selected[1].mean().item(), selected[3].mean().item()) == pytest.approx(expected, abs=2 / ids.numel())
     assert selections(model, ids, routing="teacher")[3].all()
     if method != "stt-dynamic":
         assert model.default_budget == pytest.approx(lowest + 0.75 * (ceiling - lowest), abs=1e-5)
@@ -67,9 +67,10 @@ def test_a_spared_layer_of_sdt_pays_for_its_prior_only_if_its_gate_decides(decid
 
 def test_spared_layers_give_way_in_reverse_order():
     subject = Subject("mod", routed_layers="all", spared_layers=[2, 0, 3])
+    tarry.calibrate(subject.model, subject.ids)
     lowest, ceiling = subject.model.budget_range[0], subject.model.depth.thresholds.ceiling
     selected = selections(subject.model, subject.ids, budget=lowest + 0.625 * (ceiling - lowest))
-    assert [selected[layer].mean().item() for layer in range(4)] == pytest.approx([1, 0, 1, 0.5], abs=0.15)
+    assert [int(selected[layer].sum()) for layer in range(4)] == pytest.approx([96, 0, 96, 48], abs=1)
 
 
 @pytest.mark.parametrize(

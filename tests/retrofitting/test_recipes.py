@@ -1,4 +1,3 @@
-import json
 import math
 from dataclasses import asdict
 from types import SimpleNamespace
@@ -37,15 +36,22 @@ def changed_backbone(base, model):
     ],
 )
 @pytest.mark.slow
-def test_the_papers_recipe(retrofit, base, tmp_path, method, backbone, objective):
-    model, result = retrofit(method, backbone=backbone, objective=objective, steps=30, log_every=1)
+def test_the_papers_recipe(retrofit, base, monkeypatch, method, backbone, objective):
+    def on_the_same_rows(self, step, real=Trainer._step):
+        if step in (1, 30):
+            with torch.no_grad():
+                losses.append(float(self.data.objective(self.model, self.data.batch(0, 32, 0), 0)[0]))
+        return real(self, step)
+
+    losses = []
+    monkeypatch.setattr(Trainer, "_step", on_the_same_rows)
+    model, result = retrofit(method, backbone=backbone, objective=objective, steps=30)
     names = set(tarry.load(base).state_dict())
     matrices = {name for name in names if name.startswith("blocks") and "norm" not in name}
     changed = changed_backbone(base, model)
     assert changed == {"frozen": set(), "lora": matrices, "full": names}[backbone]
     assert (model.config.method, result["budgets"][3]["budget_realised"]) == (method, pytest.approx(0.8, abs=0.04))
-    losses = [json.loads(line)["loss"] for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
-    assert backbone == "frozen" or sum(losses[-8:]) < sum(losses[:8])
+    assert backbone == "frozen" or losses[1] < losses[0] - 0.05
     (spared,) = result["spared_layers"]
     untrained = with_method(tarry.load(base, device="cpu"), method, model.config.values(), seed=0).depth
     trained = {name: x for name, x in model.depth.named_parameters() if not name.startswith(f"routes.{spared}.")}
@@ -199,7 +205,7 @@ def test_the_divergences_are_from_the_base_as_it_was_before_tuning(retrofit, bas
     rows = [*result["budgets"][1:], {"budget_requested": None, "kl_divergence": result["kl_divergence"]}]
     for row in rows:
         expected = token_scores(base, model, held_out.rows, row["budget_requested"])["kl_divergence"].mean()
-        assert row["kl_divergence"] == pytest.approx(float(expected), rel=0.01, abs=1e-5)
+        assert row["kl_divergence"] == pytest.approx(float(expected), abs=1e-5)
     assert result["kl_divergence"] > 1e-3
 
 

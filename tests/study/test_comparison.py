@@ -234,8 +234,8 @@ def test_a_plugin_that_reads_ahead_fails_and_a_recurrent_state_is_counted(corpus
     scores = {"ahead": lambda self, x, past: x[:, 0].roll(-1), "behind": lambda self, x, past: past.previous(x[:, 0])}
     for name, score in scores.items():
         tarry.register(type(name, (tarry.Router,), {"name": name, "score": score}))
-    result = tarry.compare("deltanet,ahead,behind", data=corpus, out=tmp_path, seeds=1, **SMALL)
+    result = tarry.compare("deltanet,ahead,behind", data=corpus, out=tmp_path, seeds=1, convolution=1, **SMALL)
     assert [(each["entrant"], "not causal" in each["error"]) for each in result["failures"]] == [("ahead", True)]
     state = 4 * 2 * 32 * 8  # bytes, layers, width and the size of a head
-    assert state <= result["entrants"][0]["state_bytes"] <= 3 * state
+    assert result["entrants"][0]["state_bytes"] == state
     assert result["entrants"][0]["kv_bytes_per_token"] == result["entrants"][0]["state_bytes"] / 32

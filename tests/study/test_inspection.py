@@ -110,15 +110,18 @@ def test_mistakes_are_named(cli, run, arguments, message):
 
 
 def test_isotropy_of_known_clouds():
-    noise, results = torch.randn(400, 40, generator=torch.Generator().manual_seed(0)), []
-    for cloud in (noise + 9, noise * (torch.arange(40) < 4), noise * 0 + 1):
+    def isotropy(cloud):
         covariance = RunningCovariance()
-        for part in cloud.split(77):
+        for part in cloud.split(7):
             covariance.add(part)
-        results.append(covariance.isotropy())
-    assert results[0]["used_share"] == pytest.approx(results[0]["if_isotropic"], abs=0.015)
-    assert (results[1]["used_share"], results[1]["top_direction"]) == pytest.approx((4 / 40, 1 / 4), rel=0.2)
-    assert results[2]["used_share"] is None
+        return covariance.isotropy()
+
+    axes = torch.cat([torch.eye(40), -torch.eye(40)])
+    for cloud, expected in ((axes + 9, (1, 1 / 40)), (axes * (torch.arange(40) < 4), (4 / 40, 1 / 4))):
+        assert [isotropy(cloud)[name] for name in ("used_share", "top_direction")] == pytest.approx(expected)
+    assert isotropy(axes * 0 + 1)["used_share"] is None
+    sample = isotropy(torch.randn(400, 40))
+    assert sample["used_share"] == pytest.approx(sample["if_isotropic"], abs=0.015)
 
 
 def test_rank_correlation_with_ties():
@@ -154,6 +157,7 @@ def test_the_command_diagnoses_any_model(cli, corpus, tmp_path, method):
 def test_a_shade_is_a_share_of_its_own_layers_cost(method):
     model = calibrated(method)
     full, low = (tarry.inspect(model, TEXT, budget=budget) for budget in (1, 0.7))
-    full, low = (np.array(list(displayed_maps(x)["compute"]["rows"].values())) for x in (full, low))
-    assert set(np.unique(full.round(3))) <= {0, 1}
-    assert 0.5 < low[low.max(1) > 0].mean() < 0.85
+    shades = [np.array(list(displayed_maps(x)["compute"]["rows"].values())) for x in (full, low)]
+    assert set(np.unique(shades[0].round(3))) <= {0, 1}
+    costs = values(low, "compute")
+    assert shades[1] * costs[:, :1] == pytest.approx(costs)  # The first token pays each layer's full cost.

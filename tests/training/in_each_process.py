@@ -72,10 +72,11 @@ def assert_group_matches_one_process(case, parallel, group):
         model.requires_grad_(False).blocks[1].requires_grad_(True)
     common = {"steps": 2, "learning_rate": 0.003} | TRAINING.get(case, {})
     model.activation_checkpointing = case == "checkpointing"
-    alone = two_steps(copy.deepcopy(model), rows, objective, SINGLE_PROCESS, StepSettings(**common))
+    passes = 2 * group.size if case == "bfloat16" else 1  # The same micro-batches round in the same way.
+    alone = two_steps(
+        copy.deepcopy(model), rows, objective, SINGLE_PROCESS, StepSettings(**common, accumulation=passes)
+    )
     together = two_steps(model, rows, objective, group, StepSettings(**common, accumulation=2, parallel=parallel))
-    if case == "bfloat16":
-        return assert_close(together[0]["gradients"], alone[0]["gradients"], atol=5e-3, rtol=2e-2)
     if case in SKIPPING_CASES:
         assert "blocks.1.mixer.query.weight" in alone[0]["gradients"]
         assert "blocks.3.mixer.query.weight" not in alone[0]["gradients"]

@@ -15,6 +15,7 @@ from helpers import (
     tiny_transformers_model,
     torchrun,
 )
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import tarry
@@ -159,6 +160,5 @@ def test_two_processes_train_the_adapter_that_one_does(instruct, chats, tmp_path
         **torchrun(2, "-m", "tarry", "train", "--from", instruct, "--data", chats, "--out", tmp_path / "two", *flags),
         check=True,
     )
-    tarry.train(start_from=instruct, data=chats, out=tmp_path / "one", **settings)
-    one, two = (tarry.evaluate(tarry.load(tmp_path / name), chats).loss for name in ("one", "two"))
-    assert two == pytest.approx(one, abs=0.01)
+    tarry.train(start_from=instruct, data=chats, out=tmp_path / "one", accumulation=2, **settings)
+    assert_close(*(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("one", "two")))

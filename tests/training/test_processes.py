@@ -122,10 +122,10 @@ for name, settings in {recipes}.items():
     run_to_completion(2, tmp_path / "script.py")
     for name, settings in recipes.items():
         tarry.retrofit(tmp_path / "base", name, out=tmp_path / "alone" / name, **common, **settings)
-        assert_close(losses(tmp_path / name), losses(tmp_path / "alone" / name), atol=1e-4, rtol=1e-2)
+        assert_close(losses(tmp_path / name), losses(tmp_path / "alone" / name), atol=1e-5, rtol=1e-5)
         models = (tarry.load(tmp_path / part / name, device="cpu") for part in ("", "alone"))
         scores = (tarry.evaluate(model, corpus, budget=1, max_tokens=512).loss for model in models)
-        assert_close(*scores, atol=2e-3, rtol=0)
+        assert_close(*scores, atol=1e-5, rtol=0)
 
 
 def test_more_processes_than_rows_are_refused():

@@ -177,14 +177,18 @@ def test_two_runs_cannot_share_a_folder(corpus, tmp_path):
         tarry.train(data=corpus, out=tmp_path, **SMALL_RUN)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"precision": "bfloat16"}, {"activation_checkpointing": True, "schedule": "cosine"}, {"optimizer": "adamw"}],
-)
 @pytest.mark.parametrize("method", ["mod", "stt-dynamic"])
-def test_training_options(corpus, tmp_path, method, settings):
-    result = tarry.train(method, data=corpus, out=tmp_path, **SMALL_RUN | {"steps": 20} | settings)
-    assert result["validation"]["loss"] < 3.5
+def test_each_training_option_learns_and_only_recomputation_changes_nothing(corpus, tmp_path, method):
+    def losses(name, **settings):
+        tarry.train(method, data=corpus, out=tmp_path / name, **SMALL_RUN | {"steps": 20, "log_every": 1} | settings)
+        return [line["loss"] for line in metrics(tmp_path / name) if "loss" in line]
+
+    plain = losses("plain")
+    assert losses("recomputed", activation_checkpointing=True) == plain
+    for name, value in {"precision": "bfloat16", "schedule": "cosine", "optimizer": "adamw"}.items():
+        changed = losses(name, **{name: value})
+        assert changed[-1] < 3.5 < 5 < changed[0]
+        assert (changed[0] == plain[0], changed[-1] == plain[-1]) == (name != "precision", False)
 
 
 def test_a_tokenizer_from_a_folder_is_kept_with_its_bos_rule(corpus, tmp_path):
