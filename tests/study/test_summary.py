@@ -7,7 +7,7 @@ def runs(*losses):
     return [{"seed": seed, "loss": loss} for seed, loss in enumerate(losses)]
 
 
-@pytest.mark.parametrize(("count", "critical_value"), [(2, 12.706), (3, 4.303), (5, 2.776), (31, 2.042)])
+@pytest.mark.parametrize(("count", "critical_value"), [(2, 12.706), (3, 4.303), (5, 2.776), (31, 2.042), (1000, 1.962)])
 def test_a_margin_follows_the_table_of_students_t(count, critical_value):
     values = [count, *[0] * (count - 1)]  # Their mean and its standard error are both 1.
     assert summary.mean_and_margin(values) == pytest.approx((1, critical_value), abs=5e-4)

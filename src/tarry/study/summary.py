@@ -3,7 +3,10 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
+
+import mpmath
 
 Record = dict[str, Any]
 
@@ -13,14 +16,24 @@ AVERAGED_COSTS = ("budget_realised", "flops_per_token", "kv_bytes_per_token", "t
 FRONTIER_COSTS = ("flops_per_token", "decode_ms", "kv_bytes_per_token")
 
 
+@cache
+def t_quantile(degrees_of_freedom: int) -> float:
+    """Returns the two-sided critical value of Student's t distribution at CONFIDENCE.
+
+    SciPy has it too, but once SciPy is installed Numba imports it, which delays every command that runs a kernel.
+    """
+
+    def mass_within(t: Any) -> Any:
+        return mpmath.betainc(0.5, degrees_of_freedom / 2, 0, t**2 / (t**2 + degrees_of_freedom), regularized=True)
+
+    return float(mpmath.findroot(lambda t: mass_within(t) - CONFIDENCE, 2))
+
+
 def mean_and_margin(values: Sequence[float]) -> tuple[float | None, float | None]:
     """Returns the mean and the half-width of its confidence interval, or None where there are too few values."""
     if len(values) < 2:
         return next(iter(values), None), None
-    from scipy.special import stdtrit  # It is slow to import, and plots need only this module's types.
-
-    critical_value = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))  # of Student's t distribution
-    return statistics.mean(values), critical_value * statistics.stdev(values) / math.sqrt(len(values))
+    return statistics.mean(values), t_quantile(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def paired_difference(runs: Sequence[Record], baseline_runs: Sequence[Record], metric: str) -> Record:
