@@ -115,7 +115,10 @@ class JsonReader(RecordReader):
 
 
 class _Buffer:
-    """The unread part of a text, and the line on which it starts."""
+    """The unread part of a text, and the line on which it starts.
+
+    The streaming parsers know no lines, and ijson refuses the NaN that Python writes and alters lone surrogates.
+    """
 
     def __init__(self, blocks: Iterator[str]) -> None:
         self._blocks, self.content, self.start, self.line = blocks, "", 0, 1

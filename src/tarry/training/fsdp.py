@@ -1,8 +1,11 @@
 """FSDP2 with a unit for each block, gathered when an operation first reads it.
 
-FSDP's own hooks need every process to enter each block equally often, which routing and halting prevent. So processes
-meet whenever one needs another block. They gather what any of them needs, free the rest, and reduce the gradients so
-far. A process that has finished keeps meeting the others until they have too.
+FSDP's own hooks gather a block in its `forward`, and need every process to enter the same blocks and use the same
+weights. CoTFormer, SUT, MUDDFormer and `predictive` read a block's weights outside its `forward`. ResFormer's blocks
+share weights. Under experts and dynamic capacity, what a process uses depends on its tokens. Rank 0 validates alone.
+
+So processes meet whenever one needs another block. They gather what any of them needs, free the rest, and reduce the
+gradients so far. A process that has finished keeps meeting the others until they have too.
 """
 
 from collections import defaultdict
