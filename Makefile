@@ -24,7 +24,7 @@ lint: setup
 	$(BIN)/mypy
 
 kernels: setup
-	$(BIN)/python -c "import torch; from tarry.kernels.launch import linear; linear(torch.ones(1, 1), torch.ones(1, 1))"
+	$(BIN)/python -c "import torch; from tarry.model.core.layers import Linear; torch.no_grad()(Linear(1, 1))(torch.ones(1, 1))"
 
 test-slow: kernels
 	$(BIN)/pytest --numprocesses 2 -m slow

@@ -25,7 +25,7 @@ from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
 from tarry.kernels.isa import supported
 from tarry.model.core.layers import matrices
 from tarry.model.core.weights import FORMATS, INT8
-from tarry.model.decoding import DecodingBatch, RowOptions
+from tarry.model.runner import DecodingBatch, RowOptions
 
 ROUNDS, PROMPT = 7, 512
 LENGTHS = [2048, 700, 300, 150, 60, 30, 20, 10]

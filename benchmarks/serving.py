@@ -37,7 +37,7 @@ from common import print_header, print_row
 
 import tarry
 from tarry.evaluation.machine import describe_device
-from tarry.model.decoding import DecodingBatch, RowOptions
+from tarry.model.runner import DecodingBatch, RowOptions
 
 QUESTIONS = (
     "What should I cook tonight?",

@@ -10,7 +10,7 @@ from helpers import SMALL_RUN, chat, save_instruct_model, write_records
 import tarry
 from tarry.checkpoint.hub import HubUnreachableError
 from tarry.cli.main import main
-from tarry.generation import sequence
+from tarry.engine import sampling
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or datasets would report each local file that it opens
 
@@ -129,11 +129,11 @@ def treebank(tmp_path_factory):
 @pytest.fixture
 def script(monkeypatch):
     """Tokens that are added to it are drawn first, and the grammar must allow them."""
-    tokens, sample = [], sequence.sample
+    tokens, sample = [], sampling.sample
 
     def scripted(logits, *arguments):
         assert not tokens or logits[tokens[0]] > float("-inf"), f"banned: {bytes(x % 256 for x in tokens)}"
         return tokens.pop(0) if tokens else sample(logits, *arguments)
 
-    monkeypatch.setattr(sequence, "sample", scripted)
+    monkeypatch.setattr(sampling, "sample", scripted)
     return tokens

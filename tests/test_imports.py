@@ -8,11 +8,13 @@ from helpers import ROOT
 SOURCE = ROOT / "src"
 LAYERS = [
     ["kernels"],
+    ["formats"],
     ["model.core"],
     ["model.depth"],
     ["model.pathways", "model.feedforward"],
     ["model.mixers"],
     ["model.native"],
+    ["model.channels"],
     ["model"],
     ["structure", "latent"],
     ["checkpoint", "migrate.adapters"],
@@ -20,7 +22,8 @@ LAYERS = [
     ["data"],
     ["spec", "migrate.texts"],
     ["evaluation"],
-    ["training", "generation"],
+    ["training", "engine"],
+    ["generation"],
     ["interop", "serving", "study", "retrofitting", "testing"],
     ["hf", "harness"],
     ["cli", "__main__"],

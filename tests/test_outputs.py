@@ -18,7 +18,7 @@ import tarry
 import tarry.hf
 from tarry.checkpoint import loading
 from tarry.cli.main import main
-from tarry.generation.engine import Engine
+from tarry.engine.engine import Engine
 
 TINY_RUN = SMALL_RUN | {"steps": 2, "layers": 1, "validation_tokens": 64, "parallel": "none"}
 SMALL_FIT = {"validation_tokens": 128, "fit_tokens": 128, "sequence_length": 32, "device": "cpu"}

@@ -11,7 +11,7 @@ __version__ = "0.2.0"
 _DEFINED_IN = {
     "Model": "checkpoint.model",
     "Past": "model.core.context",
-    "PrefixCache": "generation.prefix_cache",
+    "PrefixCache": "engine.prefix_cache",
     "Router": "model.depth.router",
     "RouterSettings": "model.depth.routing",
     "TarryError": "errors",
@@ -40,7 +40,7 @@ _DEFINED_IN = {
     "stream": "generation.text",
     "sweep_sizes": "study.sizes",
     "train": "training.run",
-    "use_kernels": "model.core.dispatch",
+    "use_kernels": "kernels.dispatch",
 }
 __all__ = [
     "Model",
@@ -83,14 +83,14 @@ if TYPE_CHECKING:
     from tarry.checkpoint.loading import load
     from tarry.checkpoint.model import Model
     from tarry.checkpoint.tokenizer import Tokenizer
+    from tarry.engine.prefix_cache import PrefixCache
     from tarry.errors import TarryError
     from tarry.evaluation.bench import bench
     from tarry.evaluation.evaluate import evaluate
     from tarry.evaluation.gates import gate_intervention, gate_usage
-    from tarry.generation.prefix_cache import PrefixCache
     from tarry.generation.text import chat, generate, stream
+    from tarry.kernels.dispatch import use_kernels
     from tarry.model.core.context import Past
-    from tarry.model.core.dispatch import use_kernels
     from tarry.model.decoder import calibrate
     from tarry.model.depth.router import Router
     from tarry.model.depth.routing import RouterSettings

@@ -1,7 +1,7 @@
 """Devices: which to compute on and in which type, and their random generators."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tarry.errors import TarryError, first_line
+from tarry.forks import is_forked
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,19 +27,28 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def with_standard_defaults(function: Callable[P, R]) -> Callable[P, R]:
-    """Runs a function with the CPU and float32 as PyTorch's defaults, whatever its caller has set."""
+    """Runs a function with the CPU and float32 as PyTorch's defaults, whatever its caller has set.
+
+    In a forked process it runs on one thread, since the parent's are gone.
+    """
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        dtype = torch.get_default_dtype()
-        if torch.compiler.is_compiling() or (dtype == torch.float32 and torch.empty(0).is_cpu):
+        if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        try:
-            torch.set_default_dtype(torch.float32)
-            with torch.device("cpu"):
-                return function(*args, **kwargs)
-        finally:
-            torch.set_default_dtype(dtype)
+        dtype, threads = torch.get_default_dtype(), torch.get_num_threads() if is_forked() else 1
+        if dtype == torch.float32 and threads == 1 and not torch._C._len_torch_function_stack():
+            return function(*args, **kwargs)
+        with ExitStack() as restore:
+            if threads > 1:
+                restore.callback(torch.set_num_threads, threads)
+                torch.set_num_threads(1)
+            if dtype != torch.float32:
+                restore.callback(torch.set_default_dtype, dtype)
+                torch.set_default_dtype(torch.float32)
+            if not torch.empty(0).is_cpu:
+                restore.enter_context(torch.device("cpu"))
+            return function(*args, **kwargs)
 
     return call
 

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 import tarry
 from tarry.cli.conversation import Conversation
-from tarry.generation.engine import Engine
+from tarry.engine.engine import Engine
 from tarry.generation.text import Generation
 
 SHORT = ("--max-new-tokens", 8)

@@ -6,7 +6,7 @@ import torch
 import tarry
 from tarry.evaluation import timing
 from tarry.model import decoding
-from tarry.model.decoding import CallRecord
+from tarry.model.runner import CallRecord
 from tarry.testing import Subject
 
 QUICK = {"contexts": [12], "new_tokens": 10, "rounds": 2}

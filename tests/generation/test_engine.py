@@ -4,11 +4,11 @@ import torch
 
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
-from tarry.generation.engine import Engine
-from tarry.generation.sampling import Sampling
-from tarry.generation.scheduler import Limits, RowSize
-from tarry.generation.sequence import Request
-from tarry.generation.speculation import DraftCost, PromptLookup
+from tarry.engine.engine import Engine
+from tarry.engine.sampling import Sampling
+from tarry.engine.scheduler import Limits, RowSize
+from tarry.generation.request import Request
+from tarry.engine.drafting import DraftCost, PromptLookup
 from tarry.model.core.slots import TokenBuffer
 from tarry.testing import Subject
 
@@ -55,7 +55,7 @@ def results(choices):
 @pytest.mark.parametrize("method", [*tarry.methods(), "mod+eve", "sdt+deltanet"])
 def test_a_request_gets_the_same_bits_alone_as_under_load(method, cheap_drafts, monkeypatch):
     """The load has other budgets, chunks, drafts, forks, shared prefixes and too little memory."""
-    monkeypatch.setattr("tarry.generation.scheduler.DECODING_HEADROOM", 0)
+    monkeypatch.setattr("tarry.engine.scheduler.DECODING_HEADROOM", 0)
     model = model_of(method)
     lowest, routes = model.budget_range[0], model.budget_range[0] < 1
     middle, shared = (lowest + 1) / 2, "abcabc the same start "

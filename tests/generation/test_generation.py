@@ -13,7 +13,7 @@ import tarry
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.generation import sequence
 from tarry.generation.answer import AnswerFormat, AnswerReader
-from tarry.generation.sampling import Penalties, Sampling, model_defaults, sample
+from tarry.engine.sampling import Penalties, Sampling, model_defaults, sample
 
 PROMPTS = ["The cat sees the moon. A dog", "Z", "", "The café likes "]
 

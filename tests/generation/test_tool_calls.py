@@ -14,8 +14,8 @@ from templates import CITY, calling, function, model_with, says, spelled
 import tarry
 from tarry.conversation.template import template_of
 from tarry.generation.grammar import Constraint
-from tarry.generation.sampling import Sampling
-from tarry.generation.sequence import Request
+from tarry.engine.sampling import Sampling
+from tarry.generation.request import Request
 from tarry.generation.tools import Tools
 
 OSLO = ("weather", '{"city": "Oslo"}')

@@ -23,7 +23,7 @@ import tarry
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.kernels.launch import Launcher
 from tarry.model import registry
-from tarry.model.decoding import DecodingBatch, RowOptions
+from tarry.model.runner import DecodingBatch, RowOptions
 from tarry.testing import Subject
 
 IDS = torch.arange(40, 52)[None]

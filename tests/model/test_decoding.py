@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import tarry
-from tarry.model.decoding import DecodingBatch, RowOptions
+from tarry.model.runner import DecodingBatch, RowOptions
 from tarry.testing import Subject
 
 

@@ -9,7 +9,7 @@ import tarry
 from tarry.cli.main import main
 from tarry.model.core.layers import dense_weight
 from tarry.model.core.losses import kl_divergences
-from tarry.model.decoding import DecodingBatch, RowOptions
+from tarry.model.runner import DecodingBatch, RowOptions
 from tarry.retrofitting import channels, sample_text
 from tarry.retrofitting.comparison import Comparison
 

@@ -17,7 +17,7 @@ from helpers import wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
 import tarry
-from tarry.generation.engine import Engine
+from tarry.engine.engine import Engine
 
 ENDLESS = {"prompt": "a", "max_tokens": 10**6, "logit_bias": {"258": -100}}
 

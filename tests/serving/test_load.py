@@ -5,9 +5,9 @@ from helpers import serving
 
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
-from tarry.generation.engine import Engine
-from tarry.generation.sampling import Sampling
-from tarry.generation.sequence import Request, realised_budget
+from tarry.engine.engine import Engine
+from tarry.engine.sampling import Sampling
+from tarry.generation.request import Request, realised_budget
 from tarry.testing import Subject
 
 OPTIONS = {"max_new_tokens": 24, "temperature": 0, "logit_bias": {256: -100}}

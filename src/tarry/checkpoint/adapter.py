@@ -14,7 +14,7 @@ from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.tensors import open_tensors, save_tensors
 from tarry.errors import TarryError, first_line
 from tarry.files import read_json, write_json
-from tarry.model.core.weights import WeightFormat, dequantize_plain, quantize_plain
+from tarry.formats.matrix import Matrix
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -65,7 +65,7 @@ class RoundedUpdate:
     between the steps, so rounding them adds noise but keeps the update on average.
     """
 
-    def __init__(self, weight_format: WeightFormat) -> None:
+    def __init__(self, weight_format: type[Matrix]) -> None:
         self._format, self._kept, self._whole = weight_format, 0.0, 0.0
 
     @torch.no_grad()
@@ -75,10 +75,7 @@ class RoundedUpdate:
         if base.shape[1:] != merged.shape[1:]:  # Loading refuses this matrix.
             return
         base, merged = base[:rows].float(), merged[:rows].float()
-        if self._format.is_quantized:
-            rounded = dequantize_plain(*quantize_plain(merged), torch.float32)
-        else:
-            rounded = merged.to(self._format.dtype).float()
+        rounded = self._format.of(merged).dense(torch.float32)
         self._kept += float(((rounded - base) * (merged - base)).sum())
         self._whole += float((merged - base).square().sum())
 

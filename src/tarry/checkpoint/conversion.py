@@ -1,10 +1,10 @@
 """Giving a trained model another method."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tensors import distinct_state
@@ -114,15 +114,14 @@ def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed
         taken = {name: x for name, x in shared.items() if name in state and x.shape == state[name].shape}
         init_weights(model, skip=taken)
     # Matrices go in after the cast, because they may be stored in a narrower type than the rest.
-    shared_matrices = {
-        name: module for name, module in matrices(model) if taken.pop(f"{name}.weight", None) is not None
-    }
-    for module in shared_matrices.values():
-        module.weight.data = module.weight.new_empty(0)
+    theirs = dict(matrices(base))
+    pairs = [(layer, theirs[name]) for name, layer in matrices(model) if taken.pop(f"{name}.weight", None) is not None]
+    for layer, _ in pairs:
+        layer.weight.data = layer.weight.new_empty(0)
     model.load_state_dict(taken, strict=False, assign=True)
     model.to(base.device, base.norm.weight.dtype)
-    for name, module in shared_matrices.items():
-        module.weight, module.scales = (cast(nn.Parameter, shared.get(f"{name}.{x}")) for x in ("weight", "scales"))
+    for layer, source in pairs:
+        layer.matrix = source.matrix
     if config.shape.tied:
-        model.head.weight, model.head.scales = model.embedding.weight, model.embedding.scales
+        model.head.matrix = model.embedding.matrix
     return model

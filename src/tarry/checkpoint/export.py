@@ -17,12 +17,12 @@ from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.greedtok import GREEDTOK_KEY
 from tarry.checkpoint.loading import AS_STORED, describe_source, load_decoder, model_files
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
-from tarry.checkpoint.tensors import distinct_state, scales_of
+from tarry.checkpoint.tensors import distinct_state, state_with_matrices
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.files import json_bytes
+from tarry.formats.matrix import Matrix, dtype_name
 from tarry.model.core.shape import Shape
-from tarry.model.core.weights import dequantize, storage_name
 from tarry.outputs import refuse_other_files
 
 logger = logging.getLogger(__name__)
@@ -66,10 +66,12 @@ def _write(model: Model, folder: Path, may_round: bool = True) -> str:
         logger.warning("transformers has no int8 format, so this writes float32; `tarry quantize` saves int8")
     dtype = torch.bfloat16 if model.weights == "bfloat16" else torch.float32
     family = FAMILIES[config["model_type"]]
-    wider = (x for x in _state(model, family).values() if x.element_size() > dtype.itemsize)
+    wider = (
+        _as_stored(name, x, family) for name, x in distinct_state(model).items() if x.element_size() > dtype.itemsize
+    )
     if not may_round and not all(x.to(dtype).to(x).equal(x) for x in wider):
         dtype = torch.float32  # Tarry saves norms and biases in float32, whatever the matrices are.
-    config |= {"dtype": storage_name(dtype), "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    config |= {"dtype": dtype_name(dtype), "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     if tokenizer is not None:
         config["bos_token_id"] = next(iter(tokenizer.start_ids), None)
         config["eos_token_id"] = sorted(tokenizer.stop_ids) if len(tokenizer.stop_ids) > 1 else tokenizer.end_id
@@ -82,16 +84,16 @@ def _write(model: Model, folder: Path, may_round: bool = True) -> str:
     return config["model_type"]
 
 
-def _state(model: Model, family: Family) -> dict[str, Tensor]:
-    state = distinct_state(model)
-    return {name: x - family.norm_offset if name.endswith("norm.weight") else x for name, x in state.items()}
+def _as_stored(name: str, tensor: Tensor, family: Family) -> Tensor:
+    return tensor - family.norm_offset if name.endswith("norm.weight") else tensor
 
 
 def _tensors(model: Model, family: Family, dtype: torch.dtype) -> dict[str, Tensor]:
-    state, members = _state(model, family), defaultdict(list)
+    state, members = state_with_matrices(model), defaultdict(list)
     for name in sorted(state, key=family.place_in_fused):
-        if not name.endswith(".scales"):
-            members[family.stored_name(name)].append(dequantize(state[name], state.get(scales_of(name)), dtype))
+        value = state[name]
+        tensor = value.dense(dtype) if isinstance(value, Matrix) else _as_stored(name, value, family).to(dtype)
+        members[family.stored_name(name)].append(tensor)
     return {name: torch.cat(rows) if len(rows) > 1 else rows[0] for name, rows in members.items()}
 
 

@@ -15,9 +15,9 @@ from tarry.checkpoint.tensors import open_tensors, stored_state, write_tensors
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
 from tarry.files import json_bytes, read_json, read_small_file
+from tarry.formats.matrix import dtype_name
 from tarry.migrate.records import todays_config
 from tarry.model.config import ModelConfig
-from tarry.model.core.weights import storage_name
 from tarry.model.plain.network import Inputs, PlainConfig
 from tarry.model.trainable import Trainable
 from tarry.outputs import FileSet, claim_folder
@@ -89,8 +89,8 @@ def check_replaceable(folder: Path, model: Trainable, names: Iterable[str] = SAV
     stored = None
     with suppress(TarryError), open_tensors(folder / WEIGHTS) as file:  # Damaged weights may be replaced.
         stored = file.get_slice("embedding.weight")[:1]
-    if stored is not None and stored.element_size() > model.weight_format.dtype.itemsize:
-        wider = storage_name(stored.dtype)
+    if stored is not None and stored.element_size() > model.weight_format.bytes_per_weight:
+        wider = dtype_name(stored.dtype)
         raise TarryError(
             f"saving would round the {wider} weights in {folder}; load with weights={wider!r}, or save elsewhere"
         )

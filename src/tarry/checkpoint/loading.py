@@ -14,18 +14,19 @@ from tarry.checkpoint.adapter import Adapter, RoundedUpdate
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
-from tarry.checkpoint.tensors import MismatchError, distinct_state, fill
+from tarry.checkpoint.tensors import MismatchError, distinct_state, fill, state_with_matrices
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.checkpoint.weight_files import WeightFiles, tarry_names, tarry_weights_file
 from tarry.devices import choose_device, prefers_bfloat16, with_standard_defaults
 from tarry.errors import TarryError
 from tarry.files import read_json
+from tarry.formats import FORMATS
+from tarry.formats.matrix import Matrix
 from tarry.memory import check_memory
 from tarry.migrate.adapters import is_base_of_run
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import allocate_matrices
 from tarry.model.core.shape import Shape
-from tarry.model.core.weights import FORMATS, WeightFormat
 from tarry.model.plain.module import refuse_plain
 from tarry.model.unused import refuse_unused_in_model
 from tarry.outputs import RUN
@@ -127,9 +128,9 @@ def _load_weights(
     """If an adapter is merged in its base's own narrow format, this also returns what became of its update."""
     model = new_model(cast(ModelConfig, stored.config).changed(settings or {}))
 
-    def fitting_format(is_bfloat16: bool) -> WeightFormat:
+    def fitting_format(is_bfloat16: bool) -> type[Matrix]:
         chosen = _choose_format(weights, stored, is_bfloat16, device)
-        needed = chosen.dtype.itemsize * sum(weight.numel() for weight in model.parameters())
+        needed = int(chosen.bytes_per_weight * sum(weight.numel() for weight in model.parameters()))
         check_memory(needed, device, f"{source} in {chosen.name}", "choose narrower weights or a smaller model")
         return chosen
 
@@ -149,7 +150,7 @@ def _load_weights(
     _allocate(model, weight_format, device)
     is_changed = model.config.calibrated_values() != files.config.calibrated_values()
     with _blaming_changes(settings if model.config != files.config else None):
-        files.fill(distinct_state(model), not is_changed, update)
+        files.fill(state_with_matrices(model), FORMATS.get(stored.quantized or ""), not is_changed, update)
     return model, update
 
 
@@ -167,7 +168,7 @@ def _check_base(stored: Description, lora: Adapter, files: WeightFiles) -> None:
         )
 
 
-def _choose_format(weights: str | None, stored: Description, is_bfloat16: bool, device: torch.device) -> WeightFormat:
+def _choose_format(weights: str | None, stored: Description, is_bfloat16: bool, device: torch.device) -> type[Matrix]:
     if weights and weights != AS_STORED:
         return FORMATS[weights]
     if weights and is_bfloat16 and device.type == "cpu" and not stored.quantized:
@@ -200,11 +201,11 @@ def default_weights(device: torch.device) -> str:
     return "bfloat16" if prefers_bfloat16(device) else "float32"
 
 
-def _allocate(model: Model, weight_format: WeightFormat, device: torch.device) -> None:
+def _allocate(model: Model, weight_format: type[Matrix], device: torch.device) -> None:
     """This comes before any weight is read, so that no wider copy exists. A CPU always computes in float32."""
     allocate_matrices(model.float(), weight_format, device)
     if device.type != "cpu":
-        model.to(device, (FORMATS[default_weights(device)] if weight_format.is_quantized else weight_format).dtype)
+        model.to(device, getattr(torch, default_weights(device) if weight_format.is_quantized else weight_format.name))
     if weight_format.is_quantized:
         model.requires_grad_(False)
 

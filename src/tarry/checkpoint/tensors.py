@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from tarry.errors import TarryError, first_line
 from tarry.files import atomic_write, make_folder
-from tarry.model.core.weights import INT8, dequantize_plain, format_of
+from tarry.formats.matrix import Matrix
+from tarry.model.core.layers import matrices
 from tarry.model.trainable import Trainable
 
 SCRATCH = "unfinished-"  # Files with this prefix are deleted when a run finishes.
@@ -32,8 +33,19 @@ def distinct_state(module: nn.Module | Trainable) -> dict[str, Tensor]:
     return {name: tensor.detach() for name, tensor in first_names.values()}
 
 
+def state_with_matrices(model: nn.Module) -> dict[str, Tensor | Matrix]:
+    """`distinct_state`, with all the tensors of a quantized matrix as one entry, under its weight's name."""
+    state = dict[str, Tensor | Matrix](distinct_state(model))
+    for name, layer in matrices(model):
+        if layer.quantized_format and f"{name}.weight" in state:
+            for role in layer.quantized_format.tensor_names:
+                del state[f"{name}.{role}"]
+            state[f"{name}.weight"] = layer.matrix
+    return state
+
+
 def stored_state(module: nn.Module | Trainable) -> dict[str, Tensor]:
-    """`distinct_state` as files hold it, with quantized matrices as plain rows."""
+    """`distinct_state` as files hold it."""
     names = distinct_state(module).keys()
     return {name: tensor for name, tensor in module.state_dict().items() if name in names}
 
@@ -107,50 +119,58 @@ def _open(path: Path, mapped: bool) -> Iterator[Any]:
 
 @torch.no_grad()
 def fill(
-    targets: Mapping[str, Tensor],
+    targets: Mapping[str, Tensor | Matrix],
     paths: Iterable[Path],
     rename: Callable[[str], tuple[str, ...]] = lambda stored: (stored,),
     edit: Callable[[tuple[str, ...], Callable[[], Tensor]], Tensor | None] = lambda names, read: None,
+    quantized: type[Matrix] | None = None,
 ) -> None:
-    """Copies stored tensors into `targets`, one at a time.
+    """Copies stored tensors into `targets`, one at a time. Every target must be found, and every stored tensor used.
 
     `rename` gives the model's names for a stored tensor: none to skip it, or several that share its rows. `edit` gets
     those, and a function that reads the tensor as floats. It may return a replacement.
-    Every target must be found, and every stored tensor must be used. Either may be quantized, with scales.
+    `quantized` is the format of the files' matrices, if they have more tensors than a weight.
     """
-    missing = dict(targets)
-    path = None
+    missing, path = dict(targets), None
     for path in paths:
         with open_tensors(path) as file:
-            keys = file.keys()
-            integers = [stored for stored in keys if file.get_slice(stored).get_dtype() == "I8"]
-            scaled = {stored: scales_of(stored) for stored in integers if scales_of(stored) in keys}
-            for stored in keys:
-                if stored in scaled.values() or not (names := rename(stored)):
+            for stored, parts in _grouped_by_matrix(file, quantized).items():
+                if not (names := rename(stored)):
                     continue
                 if any(name not in missing for name in names):
                     raise MismatchError(f"{path} holds {stored}, for which its config.json has no place")
-                label, tensor = f"{stored} in {path}", file.get_tensor(stored)
-                scales = file.get_tensor(scaled[stored]) if stored in scaled else None
-                if scales is not None and not INT8.fits(tensor, scales, tensor.shape):
-                    shape = list(scales.shape)
-                    raise TarryError(
-                        f"{label} has scales of shape {shape}, which do not fit it; restore it from a copy"
-                    )
-                if (edited := edit(names, partial(_as_floats, tensor, scales, label))) is not None:
-                    tensor, scales = edited, None
+                places, label = [missing.pop(name) for name in names], f"{stored} in {path}"
+                tensors = {role: file.get_tensor(name) for role, name in parts.items()}
+                source = (
+                    quantized(_matrix_shape(places[0]), tensors) if quantized and parts else file.get_tensor(stored)
+                )
+                if isinstance(source, Matrix) and not source.is_valid_saved():
+                    shapes = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in tensors.items())
+                    raise MismatchError(f"{label} has {shapes}, which do not fit it; restore it from a copy")
+                if (edited := edit(names, partial(_as_floats, source, label))) is not None:
+                    source = edited
                 if names[0].endswith((".weight", ".bias")):  # Thresholds may be infinite.
-                    _check_finite(tensor if scales is None else scales, label)
-                for name, rows in _split_rows(tensor, {name: missing[name] for name in names}, label).items():
-                    target = missing.pop(name)
-                    target_scales = missing.pop(scales_of(name), None) if format_of(target).is_quantized else None
-                    _copy(rows, scales, target, target_scales, label)
+                    for tensor in source.tensors.values() if isinstance(source, Matrix) else [source]:
+                        _check_finite(tensor, label)
+                _copy(source, places, label)
     if missing:
         raise MismatchError(f"{path} lacks {len(missing)} of the model's tensors, first {next(iter(missing))}")
 
 
-def scales_of(weight: str) -> str:
-    return weight.removesuffix("weight") + "scales"
+def _grouped_by_matrix(file: Any, quantized: type[Matrix] | None) -> dict[str, dict[str, str]]:
+    """The file's names. A quantized matrix stands under its weight's, with the names of all its tensors by role."""
+    groups: dict[str, dict[str, str]] = {name: {} for name in file.keys()}  # noqa: SIM118
+    for name in [name for name in groups if quantized and name.endswith(".weight")]:
+        parts = {role: name.removesuffix("weight") + role for role in quantized.tensor_names} if quantized else {}
+        if groups.keys() >= set(parts.values()) and file.get_slice(name).get_dtype()[0] in "IU":
+            for other in parts.values():
+                del groups[other]
+            groups[name] = parts
+    return groups
+
+
+def _matrix_shape(target: Tensor | Matrix) -> tuple[int, int]:
+    return target.shape[0], target.shape[-1]
 
 
 def _check_finite(tensor: Tensor, label: str) -> None:
@@ -159,27 +179,27 @@ def _check_finite(tensor: Tensor, label: str) -> None:
         raise TarryError(f"{label} holds values that are not finite; restore it or download it again")
 
 
-def _split_rows(tensor: Tensor, targets: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
-    first, *others = targets.values()
-    shape = [sum(map(len, targets.values())), *first.shape[1:]] if others else list(first.shape)
-    if list(tensor.shape) != shape:
-        raise MismatchError(f"{label} is {list(tensor.shape)}, but its config.json implies {shape}")
-    pieces = tensor.split([len(target) for target in targets.values()]) if others else [tensor]
-    return dict(zip(targets, pieces, strict=True))
+def _as_floats(source: Tensor | Matrix, label: str) -> Tensor:
+    if isinstance(source, Matrix):
+        return source.dense(torch.float32)
+    if not source.is_floating_point() or source.element_size() < 2:
+        raise TarryError(f"{label} is quantized ({source.dtype}); use the original weights")
+    return source
 
 
-def _as_floats(tensor: Tensor, scales: Tensor | None, label: str) -> Tensor:
-    if scales is not None:
-        return dequantize_plain(tensor, scales.view(len(tensor), -1), torch.float32)
-    if not tensor.is_floating_point() or tensor.element_size() < 2:
-        raise TarryError(f"{label} is quantized ({tensor.dtype}); use the original weights")
-    return tensor
-
-
-def _copy(tensor: Tensor, scales: Tensor | None, target: Tensor, target_scales: Tensor | None, label: str) -> None:
-    if scales is not None and target_scales is not None:
-        INT8.pack(tensor, scales, target, target_scales)
-    else:
-        needs_floats = target.is_floating_point() or target_scales is not None
-        source = _as_floats(tensor, scales, label) if needs_floats else tensor
-        format_of(target).quantize(source, target, target_scales, label)
+def _copy(source: Tensor | Matrix, targets: list[Tensor | Matrix], label: str) -> None:
+    """Several targets share the source's rows."""
+    first, *others = targets
+    shape = [sum(target.shape[0] for target in targets), *first.shape[1:]] if others else list(first.shape)
+    if list(source.shape) != shape:
+        raise MismatchError(f"{label} is {list(source.shape)}, but its config.json implies {shape}")
+    if isinstance(first, Matrix) and isinstance(source, type(first)):
+        first.load(source)
+        return
+    takes_integers = isinstance(first, Tensor) and isinstance(source, Tensor) and not first.is_floating_point()
+    values = cast(Tensor, source) if takes_integers else _as_floats(source, label)
+    for target, rows in zip(targets, values.split([x.shape[0] for x in targets]) if others else [values], strict=True):
+        if isinstance(target, Matrix):
+            target.store(rows, label)
+        else:
+            target.copy_(rows)

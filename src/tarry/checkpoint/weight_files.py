@@ -14,6 +14,7 @@ from tarry.checkpoint import adapter, format, huggingface
 from tarry.checkpoint.adapter import Adapter, RoundedUpdate
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.tensors import fill, open_tensors
+from tarry.formats.matrix import Matrix
 from tarry.model.config import ModelConfig
 
 logger = logging.getLogger(__name__)
@@ -74,8 +75,14 @@ class WeightFiles:
                 for stored in filter(self._names, file.keys()):
                     yield self._names(stored), file.get_slice(stored)
 
-    def fill(self, targets: dict[str, Tensor], keep_thresholds: bool, update: RoundedUpdate | None) -> None:
-        """The matrices that the adapter changes are added to `update`."""
+    def fill(
+        self,
+        targets: dict[str, Tensor | Matrix],
+        quantized: type[Matrix] | None,
+        keep_thresholds: bool,
+        update: RoundedUpdate | None,
+    ) -> None:
+        """`quantized` is the files' format, if any. The matrices that the adapter changes are added to `update`."""
         self._update = update
         thresholds = {name: targets.pop(name) for name in list(targets) if name.startswith(THRESHOLDS_PREFIX)}
         untied_head = {}
@@ -88,9 +95,9 @@ class WeightFiles:
         def head_names(stored: str) -> tuple[str, ...]:
             return ("head.weight",) if self._names(stored) == ("embedding.weight",) else ()
 
-        fill(targets | (thresholds if keep_thresholds else {}), self._paths, weight_names, self._edit)
+        fill(targets | (thresholds if keep_thresholds else {}), self._paths, weight_names, self._edit, quantized)
         if untied_head:
-            fill(untied_head, self._paths, head_names, self._edit)
+            fill(untied_head, self._paths, head_names, self._edit, quantized)
         if thresholds and not keep_thresholds:
             logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
         if self._adapter:

@@ -14,10 +14,10 @@ from tarry.checkpoint.model import AnyModel
 from tarry.cli.options import parse_budget
 from tarry.cli.terminal import AnswerPrinter, describe_budget, print_error
 from tarry.conversation.encoding import Prompt
+from tarry.engine.sampling import Sampling
 from tarry.errors import TarryError
 from tarry.generation.prompts import PromptTooLongError
-from tarry.generation.sampling import Sampling
-from tarry.generation.sequence import Request
+from tarry.generation.request import Request
 from tarry.generation.text import Generation, chat_options
 
 COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.IGNORECASE)
@@ -54,7 +54,7 @@ class Conversation:
                 budget = None if argument.lower() == "default" else parse_budget(argument)
                 self._model.check_budget(budget, self._sampling.hold)
                 self._budget = budget
-            requested, (lowest, highest) = self._request().budget, self._model.budget_range
+            requested, (lowest, highest) = self._request().options.budget, self._model.budget_range
             shown = "the method's own rule" if requested is None else f"{requested:.3g}"
             return f"the budget is {shown}; this model reaches {lowest:.2f} to {highest:g}"
         if name == "clear":
@@ -92,7 +92,7 @@ class Conversation:
         if len(times) > 1 and tokens > first_tokens:
             speed = (tokens - first_tokens) / (time.perf_counter() - times[1])
             parts.append(f"{speed:.1f} tokens/s after {times[1] - times[0]:.2f} s")
-        budgets = {"budget_requested": request.budget, "budget_realised": generation.budget_realised}
+        budgets = {"budget_requested": request.options.budget, "budget_realised": generation.budget_realised}
         _note("; ".join([*parts, f"budget {describe_budget(budgets)}"]))
 
 

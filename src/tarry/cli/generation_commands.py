@@ -100,7 +100,7 @@ def generate(
         raise TarryError("give a PROMPT or --data FILE, and not both")
     if not data and (out or text_field or encoding):
         raise TarryError("--out, --text-field and --encoding are for --data; give a file of prompts")
-    from tarry.generation.sampling import Sampling
+    from tarry.engine.sampling import Sampling
 
     stops = [form for text in stop or () for form in dict.fromkeys([text, _unescaped(text)])]
     sampling = options.given(

@@ -14,15 +14,17 @@ if TYPE_CHECKING:
 
 def print_generation(generation: Generation, prompts: Sequence[str], as_json: bool) -> None:
     """Runs the generation to its end. A single prompt's text is printed as it arrives."""
-    request, streaming = generation.sequences[0].request, not as_json and len(prompts) == 1
+    request, streaming = generation.request, not as_json and len(prompts) == 1
     printer, generation.includes_reasoning = AnswerPrinter(), True
     for piece in generation:
         if streaming:
             printer.print(piece.text, piece.is_reasoning)
-    budgets = {"budget_requested": request.budget, "budget_realised": generation.budget_realised}
+    budgets = {"budget_requested": request.options.budget, "budget_realised": generation.budget_realised}
     if as_json:
+        from tarry.generation.completion import describe
+
         pairs = zip(prompts, generation.sequences, strict=True)
-        print_json({"continuations": [{"prompt": prompt, **each.describe()} for prompt, each in pairs]} | budgets)
+        print_json({"continuations": [{"prompt": prompt, **describe(each)} for prompt, each in pairs]} | budgets)
         return
 
     print_text(("" if streaming else "\n---\n".join(generation.texts)) + "\n")

@@ -20,10 +20,9 @@ from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.evaluation import machine
 from tarry.evaluation.timing import STEPS_PER_TURN, Range, Seconds, TimedModel, time_in_turns, warm_up
-from tarry.model.core.dispatch import use_kernels
+from tarry.kernels.dispatch import use_kernels
+from tarry.model.core.cost import Call, Cost
 from tarry.model.core.layers import convert_matrices
-from tarry.model.core.trace import Cost
-from tarry.model.decoding import CallRecord
 from tarry.progress import progress_bar
 
 DEFAULT_CONTEXT, DEFAULT_NEW_TOKENS = 512, 64
@@ -80,7 +79,7 @@ def bench(
                 row = {"method": timed.model.config.method, "budget_requested": timed.budget}
                 row |= {"batch_size": batch_size, "context": context, **used}
                 rows.append(row | _speeds(timed, seconds, timed_models[baseline], times[baseline], bandwidth))
-                timed.batch.clear()  # Otherwise its cache would count towards the next shape's peak.
+                timed.caches.clear()  # Otherwise they would count towards the next shape's peak.
     return {
         "device": machine.describe_device(model.device),
         "weights": model.weights,
@@ -153,7 +152,7 @@ def _warm_up_and_measure_memory(timed: TimedModel, ids: Tensor, context: int, pa
     warm_up(timed, ids, context)
     if path == "native" and _path([*timed.prefills, *timed.steps]) != path:
         raise TarryError(f"{timed.model.config.method} does not run natively here; use the path pytorch, or auto")
-    return {"cache_bytes": timed.batch.cache.allocated_bytes, "peak_bytes": machine.peak_memory(device)}
+    return {"cache_bytes": sum(x.allocated_bytes for x in timed.caches), "peak_bytes": machine.peak_memory(device)}
 
 
 def _speeds(measured: TimedModel, seconds: Seconds, dense: TimedModel, dense_seconds: Seconds, bandwidth: float) -> Any:
@@ -165,13 +164,11 @@ def _speeds(measured: TimedModel, seconds: Seconds, dense: TimedModel, dense_sec
     return {"prefill": prefill, "decode": decode}
 
 
-def _phase(
-    calls: list[CallRecord], seconds: list[float], dense_calls: list[CallRecord], dense_seconds: list[float]
-) -> Any:
+def _phase(calls: list[Call], seconds: list[float], dense_calls: list[Call], dense_seconds: list[float]) -> Any:
     """Ratios are taken within each round, whose text and machine noise both models shared."""
     costs, dense_costs = (_by_round(x, len(seconds)) for x in (calls, dense_calls))
     total = sum(costs, Cost())
-    work = attrgetter("weight_bytes" if total.skipped_halves else "flops")  # Channel routing saves only bytes.
+    work = attrgetter("weight_bytes" if total.skipped_bits else "flops")  # Channel routing saves only bytes.
     saved = [1 - work(cost) / work(dense) for cost, dense in zip(costs, dense_costs, strict=True)]
     shares = [measured / dense for measured, dense in zip(seconds, dense_seconds, strict=True)]
     ratios = [(1 - share) / ideal for share, ideal in zip(shares, saved, strict=True) if ideal >= MIN_SAVING]
@@ -185,7 +182,7 @@ def _phase(
     }
 
 
-def _by_round(calls: list[CallRecord], rounds: int) -> list[Cost]:
+def _by_round(calls: list[Call], rounds: int) -> list[Cost]:
     per_round = len(calls) // rounds
     return [
         sum((call.cost for call in calls[start : start + per_round]), Cost())
@@ -193,14 +190,14 @@ def _by_round(calls: list[CallRecord], rounds: int) -> list[Cost]:
     ]
 
 
-def _path(calls: list[CallRecord]) -> str:
+def _path(calls: list[Call]) -> str:
     return " and ".join(sorted({call.path for call in calls}))
 
 
-def _bytes_read(model: Model, step: CallRecord) -> float:
+def _bytes_read(model: Model, step: Call) -> float:
     """The least that a decoding step reads: once each weight that some token used, and each row's keys and values."""
     shape, cost = model.config.shape, step.cost
     used = sum(entry.amount for entry in step.trace.costs if entry.kind in ("block_macs", "routing_macs"))
-    skipped = {name: getattr(cost, name) // cost.tokens for name in ("skipped_halves", "skipped_head_halves")}
-    weights = (Cost(block_macs=used, **skipped) + model.head_cost(1)).weight_bytes
+    one_token = {"block_macs": used, "routing_macs": 0, "skipped_bits": cost.skipped_bits // cost.tokens}
+    weights = (step.rates.block_cost(1, one_token) + step.rates.head_cost(1)).weight_bytes
     return weights + cost.attention_macs * shape.kv_heads / shape.heads * model.norm.weight.element_size()

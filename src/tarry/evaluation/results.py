@@ -6,7 +6,7 @@ from typing import Any
 
 from tarry.checkpoint.model import AnyModel
 from tarry.evaluation.routing_stats import RoutingStats
-from tarry.model.core.trace import Cost
+from tarry.model.core.cost import Cost
 from tarry.model.decoder import Routing
 from tarry.model.output import Output
 from tarry.model.plain.network import LossKind
@@ -50,7 +50,7 @@ class EvaluationTotals:
 
     def add(self, output: Output, scored_tokens: int, loss_sum: float) -> None:
         """Adds a forward pass made with `logits="none"`. The cost of the head is added here, for the scored tokens."""
-        self.cost += output.cost + self.model.head_cost(scored_tokens, scored_tokens * any(output.row_previews))
+        self.cost += output.cost + output.rates.head_cost(scored_tokens)
         self.routing_stats.add(output.trace)
         self.loss_sum += loss_sum
         self.scored_tokens += scored_tokens

@@ -4,12 +4,14 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from tarry.checkpoint.model import AnyModel
-from tarry.model.decoding import CallRecord, DecodingBatch, Logits, RowOptions
+from tarry.model.core.cost import Call
+from tarry.model.runner import Feed, Logits, RowOptions, Runner
 
 STEPS_PER_TURN = 8
 
@@ -28,21 +30,27 @@ class TimedModel:
     """A model at a budget, run as `generate` runs it. Its calls are kept, to be counted after the clock has stopped."""
 
     def __init__(self, model: AnyModel, budget: float | None = None) -> None:
-        self.model, self.budget, self.batch = model, budget, DecodingBatch(model)
-        self.prefills: list[CallRecord] = []
-        self.steps: list[CallRecord] = []
+        self.model, self.budget, self._runner = model, budget, Runner(model)
+        self._rows = [RowOptions(budget)]
+        self.caches: list[Any] = []  # one for each row
+        self.prefills: list[Call] = []
+        self.steps: list[Call] = []
 
     def prefill(self, ids: Tensor) -> Logits:
-        self.batch = DecodingBatch(self.model, [RowOptions(self.budget)] * len(ids))
-        logits = self.batch.prefill(ids)
-        self.prefills += self.batch.calls
-        self.batch.calls = self.steps
-        return logits
+        self.caches = [self._runner.new_cache(1) for _ in ids]
+        rows = self._rows if self.model.routes_prompts else [RowOptions(1)]
+        feeds = [Feed(cache, rows, row) for cache, row in zip(self.caches, ids.tolist(), strict=True)]
+        parts, call = self._runner.step(feeds, "last")
+        self.prefills.append(call)
+        return np.concatenate(parts)[:, 0]
 
     def decode(self, ids: Tensor) -> Logits:
         for column in ids.T.tolist():
-            logits = self.batch.decode(column)
-        return logits
+            parts, call = self._runner.step(
+                [Feed(x, self._rows, [id_]) for x, id_ in zip(self.caches, column, strict=True)]
+            )
+            self.steps.append(call)
+        return np.concatenate(parts)[:, 0]
 
 
 class Range(NamedTuple):

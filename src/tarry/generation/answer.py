@@ -9,7 +9,7 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.conversation.calls import ToolCall
 from tarry.conversation.encoding import space_before_answer
 from tarry.conversation.template import Template
-from tarry.generation.sampling import Sampling
+from tarry.engine.sampling import Sampling
 from tarry.generation.tools import PYTHON_TAG, CallStart, Tools
 
 FIRST_SURROGATE = 0xD800  # Decoded text has no surrogates, so they can stand for special tokens in it.

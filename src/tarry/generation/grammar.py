@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.engine.sampling import Sampling, Vector
 from tarry.errors import TarryError
 from tarry.generation.answer import AnswerFormat, Layout
-from tarry.generation.sampling import Sampling, Vector
 from tarry.generation.schemas import ArgumentRules, json_rule, prepared
 from tarry.generation.tools import SPACE, Syntax, Tools
 

@@ -15,13 +15,15 @@ from typing import Any, BinaryIO
 from tarry.checkpoint.model import AnyModel
 from tarry.conversation.encoding import Prompt
 from tarry.data.prompts import PromptRecord
+from tarry.engine.engine import Engine
+from tarry.engine.prefix_cache import PrefixCache
+from tarry.engine.sampling import Sampling
+from tarry.engine.scheduler import Limits
+from tarry.engine.sequence import Sequence, realised_budget
 from tarry.errors import TarryError
 from tarry.files import strict_json, writing
-from tarry.generation.engine import Engine
-from tarry.generation.prefix_cache import PrefixCache
-from tarry.generation.sampling import Sampling
-from tarry.generation.scheduler import Limits
-from tarry.generation.sequence import Request, Sequence, realised_budget
+from tarry.generation.completion import Completion, describe
+from tarry.generation.request import Request
 from tarry.memory import capacity
 from tarry.outputs import claim_file
 from tarry.progress import progress_bar
@@ -57,8 +59,11 @@ class Job:
             show = stack.enter_context(progress_bar("generating", len(keys), show=progress, start=done))
             tokens = 0
             for index, (record, choices) in enumerate(self._answered(records, done), done):
-                result = {"index": index, "input": record.record, "choices": [choice.describe() for choice in choices]}
-                result |= {"budget_requested": choices[0].request.budget, "budget_realised": realised_budget(choices)}
+                result = {"index": index, "input": record.record, "choices": list(map(describe, choices))}
+                result |= {
+                    "budget_requested": choices[0].options.budget,
+                    "budget_realised": realised_budget([x.usage() for x in choices]),
+                }
                 file.write(strict_json(result | {"key": keys[index]}).encode() + b"\n")
                 file.flush()
                 tokens += sum(len(choice.token_ids) for choice in choices)
@@ -85,8 +90,10 @@ class Job:
             options["chat_template_kwargs"] = self._sampling.chat_template_kwargs | variables
         return Request(self._model, Sampling.parse(options), self._budget, self._engine.scheduler.context)
 
-    def _answered(self, records: Iterable[PromptRecord], done: int) -> Iterator[tuple[PromptRecord, list[Sequence]]]:
-        encoded, started = self._encoded(records), deque[tuple[PromptRecord, list[Sequence]]]()
+    def _answered(
+        self, records: Iterable[PromptRecord], done: int
+    ) -> Iterator[tuple[PromptRecord, list[Sequence[Completion]]]]:
+        encoded, started = self._encoded(records), deque[tuple[PromptRecord, list[Sequence[Completion]]]]()
         for _, request, ids in islice(encoded, done):
             request.seeds(ids)  # A repeat of a finished prompt then samples as it would have.
         while True:

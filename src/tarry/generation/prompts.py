@@ -9,8 +9,8 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.conversation.encoding import ConversationEncoder, Prompt
 from tarry.conversation.messages import normal_form, single_turn
 from tarry.conversation.template import Template
+from tarry.engine.sampling import Sampling
 from tarry.errors import TarryError
-from tarry.generation.sampling import Sampling
 
 PromptSource = str | Sequence[Message]
 

@@ -11,13 +11,14 @@ from tarry.checkpoint.model import AnyModel
 from tarry.conversation.calls import ToolCall
 from tarry.conversation.encoding import Prompt
 from tarry.devices import with_standard_defaults
+from tarry.engine.engine import Engine
+from tarry.engine.prefix_cache import PrefixCache
+from tarry.engine.sampling import Sampling, model_defaults
+from tarry.engine.sequence import realised_budget
 from tarry.errors import TarryError
-from tarry.generation.engine import Engine
-from tarry.generation.prefix_cache import PrefixCache
 from tarry.generation.prompts import PromptSource, is_conversation
-from tarry.generation.sampling import Sampling, model_defaults
-from tarry.generation.sequence import Request, realised_budget
-from tarry.model.core.trace import Cost
+from tarry.generation.request import Request
+from tarry.model.core.cost import Cost
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Generation:
     """An iterator over pieces of text. The attributes have `n` entries for each prompt, and grow as it runs."""
 
     def __init__(self, request: Request, prompts: list[Prompt], prefix_cache: PrefixCache | None = None) -> None:
-        self._engine = Engine(request.model, prefix_cache=prefix_cache)
+        self.request, self._engine = request, Engine(request.model, prefix_cache=prefix_cache)
         choices = [request.sequences(prompt) for prompt in prompts]
         for of_prompt in choices:
             self._engine.add(of_prompt)
@@ -55,8 +56,10 @@ class Generation:
         self.token_ids = [sequence.token_ids for sequence in self.sequences]
         # An ending is "end" (an end token), "stop" (a stop string), "length", "context" or "cancelled".
         self.endings = [sequence.ending for sequence in self.sequences]
-        self.logprobs = [sequence.logprobs for sequence in self.sequences]  # for each token, if they were asked for
-        self.uncertainty = [sequence.uncertainty for sequence in self.sequences]  # the same, with `samples`
+        self.logprobs = [
+            sequence.sampler.logprobs for sequence in self.sequences
+        ]  # for each token, if they were asked for
+        self.uncertainty = [sequence.sampler.uncertainty for sequence in self.sequences]  # the same, with `samples`
 
     def __iter__(self) -> Self:
         return self
@@ -88,7 +91,6 @@ class Generation:
             self.endings[:] = [sequence.ending or "cancelled" for sequence in self.sequences]
             if self._engine.prefix_cache:
                 self._engine.cancel(self.sequences)
-            self._engine.sum_costs()
             self._engine = Engine(self._engine.model)
             for sequence in self.sequences:
                 sequence.cache = None
@@ -101,36 +103,34 @@ class Generation:
 
     @property
     def tool_calls(self) -> list[list[ToolCall]]:
-        return [list(sequence.answer.calls) for sequence in self.sequences]
+        return [list(sequence.guide.answer.calls) for sequence in self.sequences]
 
     @property
     def cost(self) -> Cost:
         """The cost so far, of the prompts and the new tokens, over all samples and drafts."""
-        self._engine.sum_costs()
-        return sum((sequence.prompt_cost + sequence.decoding_cost for sequence in self.sequences), Cost())
+        usages = (sequence.usage() for sequence in self.sequences)
+        return sum((usage.prompt_cost + usage.decoding_cost for usage in usages), Cost())
 
     @property
     def budget_realised(self) -> float:
         """The realised budget so far. It leaves out the prompts if the method reads them in full."""
-        self._engine.sum_costs()
-        return realised_budget(self.sequences)
+        return realised_budget([sequence.usage() for sequence in self.sequences])
 
     def _step(self) -> None:
-        for sequence in self._engine.step():
-            if sequence.error:
-                raise sequence.error
-            row, reasoning = self._rows[sequence], sequence.answer.reasoning
-            if self.includes_reasoning and (text := reasoning[len(self.reasoning[row]) :]):
-                self._pieces.append(_Reasoning(row, text))
-            self.reasoning[row] = reasoning
-            if text := sequence.text[len(self.texts[row]) :]:
-                self._pieces.append(Piece(row, text))
-            self.texts[row], self.endings[row] = sequence.text, sequence.ending
-            if sequence.ending == "length" and reasoning and not sequence.text:
+        for sequence, event in self._engine.step().items():
+            if event.error:
+                raise event.error
+            row, (reasoning, text, _, _) = self._rows[sequence], sequence.guide.answer
+            if self.includes_reasoning and (new := reasoning[len(self.reasoning[row]) :]):
+                self._pieces.append(_Reasoning(row, new))
+            if new := text[len(self.texts[row]) :]:
+                self._pieces.append(Piece(row, new))
+            self.reasoning[row], self.texts[row], self.endings[row] = reasoning, text, event.ending
+            if event.ending == "length" and reasoning and not text:
                 logger.warning("max_new_tokens ended the reasoning before any answer; raise it, or lower the effort")
-            if sequence.ending == "context":
+            if event.ending == "context":
                 message = "stopped after %d new tokens, at the end of the model's context of %d"
-                logger.warning(message, len(sequence.token_ids), sequence.request.context)
+                logger.warning(message, len(sequence.token_ids), self.request.context)
 
 
 @with_standard_defaults

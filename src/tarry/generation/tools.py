@@ -11,8 +11,8 @@ from tarry import limits
 from tarry.conversation.calls import CallFormat, ToolCall
 from tarry.conversation.messages import parse_function, parse_tools
 from tarry.conversation.template import Template
+from tarry.engine.sampling import Sampling
 from tarry.errors import TarryError
-from tarry.generation.sampling import Sampling
 
 # These patterns are read both by Python and by llguidance.
 SPACE = r"[ \t\r\n]{0,12}"

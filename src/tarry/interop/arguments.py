@@ -8,8 +8,8 @@ from torch import Tensor
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.tensors import stored_state
 from tarry.errors import TarryError
+from tarry.formats.matrix import dtype_name
 from tarry.interop.cache import TarryCache
-from tarry.model.core.weights import storage_name
 
 IGNORE_INDEX = -100  # A label with this value is not scored.
 
@@ -97,6 +97,6 @@ def weights_and_device(options: dict[str, Any]) -> dict[str, Any]:
         raise TarryError("a Tarry model runs on one device; give a device_map that names only one")
     dtype = dtype or legacy_dtype
     if weights is None and dtype not in (None, "auto"):
-        weights = storage_name(dtype)
+        weights = dtype_name(dtype)
     (device,) = devices
     return {"weights": weights, "device": torch.device(device) if isinstance(device, int) else device or "cpu"}

@@ -26,7 +26,8 @@ from tarry.interop import arguments
 from tarry.interop.arguments import IGNORE_INDEX, OUTPUT_OPTIONS, refuse
 from tarry.interop.cache import TarryCache
 from tarry.interop.config import TarryConfig
-from tarry.model.core.trace import Cost, Measure
+from tarry.model.core.cost import Cost
+from tarry.model.core.trace import Measure
 
 logger = logging.getLogger(__name__)
 

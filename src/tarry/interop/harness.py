@@ -20,7 +20,7 @@ from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.errors import TarryError, nearest
 from tarry.interop.causal_lm import TarryForCausalLM
-from tarry.model.core.trace import Cost
+from tarry.model.core.cost import Cost
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from tarry.kernels.formats import COLUMNS, LINE, NO_SCORE, RECORD_HEADER, SPAN, STEP_BYTES, TILE_TOKENS
 from tarry.kernels.instructions import BLOCK
 from tarry.kernels.jit import kernel
-from tarry.kernels.memory import block_at, floats, int64s, library_at, run
+from tarry.kernels.layout import COLUMNS, LINE, NO_SCORE, RECORD_HEADER, SPAN, STEP_BYTES, TILE_TOKENS
+from tarry.kernels.memory import block_at, floats, int64s, run
+from tarry.kernels.simd import blocks, packing, softmax
+from tarry.kernels.simd.library import Loops
 from tarry.kernels.slots import count_up_to, kv_of
+
+LOOPS = Loops(__name__, blocks.multiply_packed, packing.pack_keys, softmax.softmax, softmax.merge)
+loops_at = LOOPS.table_at
 
 BLOCK_QUERIES = 192  # A block has about this many queries for each key/value head, which share the packing of a span.
 BAND = 4 * TILE_TOKENS  # This many queries are scored at a time, so that their scores stay in the L1 cache.
@@ -122,8 +127,8 @@ def _attend_span(
     frame: Any, step: Any, block: Any, tokens: Any, kv: Any, head: int, start: int, records: int, workspace: int
 ) -> None:
     """Merges the results of the entries from `start` into `records`, or writes them there if the block is split."""
-    library, size, group, record_bytes = (
-        library_at(frame.library),
+    loops, size, group, record_bytes = (
+        loops_at(frame.attention_loops),
         step.size,
         step.width // step.kv_width,
         _record_bytes(step),
@@ -134,7 +139,7 @@ def _attend_span(
     packed_keys, parts = workspace + PACKED, workspace + PACKED + 4 * SPAN * padded
     for column in range(0, entries, COLUMNS):
         matrix = keys + column * stride, stride, min(COLUMNS, entries - column), size
-        run(library.pack_keys, (packed_keys + 4 * column * padded, *matrix, matrix[0] + KEYS_AHEAD, LINE))
+        run(loops.pack_keys, (packed_keys + 4 * column * padded, *matrix, matrix[0] + KEYS_AHEAD, LINE))
 
     for top in range(0, block.count * group, BAND):
         queries, seen, low, high = min(BAND, block.count * group - top), 0, 0, 0
@@ -155,14 +160,14 @@ def _attend_span(
         for column in range(0, seen, COLUMNS):
             rows = queries, workspace + QUERY_ROWS, 0, workspace + SCORE_ROWS, 4 * column
             matrix = packed_keys + 4 * column * padded, STEP_BYTES, size, min(COLUMNS, seen - column)
-            run(library.multiply_packed, (*matrix, *rows, values + column * stride // 4, pace // 4))
-        run(library.softmax, (workspace + SCORES, queries, workspace + BOUNDS, start, workspace + PART_ROWS, size))
+            run(loops.multiply_packed, (*matrix, *rows, values + column * stride // 4, pace // 4))
+        run(loops.softmax, (workspace + SCORES, queries, workspace + BOUNDS, start, workspace + PART_ROWS, size))
         for column in range(0, size, COLUMNS):
             rows = queries, workspace + SCORE_ROWS, 0, workspace + PART_ROWS, RECORD_HEADER + 4 * column
             matrix = values + 4 * column, stride, seen, min(COLUMNS, size - column)
-            run(library.multiply_packed, (*matrix, *rows, values + SPAN * stride // 4 + 4 * column * SPAN, pace))
+            run(loops.multiply_packed, (*matrix, *rows, values + SPAN * stride // 4 + 4 * column * SPAN, pace))
         if not block.partials:
-            run(library.merge, (records + top * record_bytes, parts, queries, record_bytes))
+            run(loops.merge, (records + top * record_bytes, parts, queries, record_bytes))
 
 
 @kernel()
@@ -189,6 +194,6 @@ def join_spans(frame: Any, step: Any, tokens: Any) -> None:
         records = block.count * (step.width // step.size)
         for span in range(1, block.spans if block.partials else 0):
             part = block.partials + span * records * record_bytes
-            run(library_at(frame.library).merge, (block.partials, part, records, record_bytes))
+            run(loops_at(frame.attention_loops).merge, (block.partials, part, records, record_bytes))
         for head in range(kv_heads if block.partials else 0):
             _finish(step, block, tokens, head, block.partials + head * (records // kv_heads) * record_bytes)

@@ -13,14 +13,13 @@ from numba import prange
 
 from tarry.kernels import atomics
 from tarry.kernels.attention import attend, join_spans, plan_attention
-from tarry.kernels.channels import choose_halves, choose_panels
-from tarry.kernels.formats import LINE, Storage
 from tarry.kernels.formulas import channel_hash, uniform_hash
 from tarry.kernels.history import advance_history
 from tarry.kernels.instructions import CHUNK, FRAME, INSTRUCTION_BYTES, QUEUE, Kind, Op
 from tarry.kernels.jit import entry_point, kernel
-from tarry.kernels.linear import FEW_TOKENS, IDLE_PREFETCH_BYTES, first_weights, linear, plan_linear, read_row
-from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, library_at, prefetch, queue_at, run
+from tarry.kernels.layout import FEW_TOKENS, LINE
+from tarry.kernels.linear import IDLE_PREFETCH_BYTES, first_weights, linear, plan_linear
+from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, prefetch, queue_at, run
 from tarry.kernels.pointwise import pointwise
 from tarry.kernels.recurrences import attend_along_path, break_sticks, delta_rule
 from tarry.kernels.slots import append, has_room, kv_of, log_of, state_of
@@ -55,20 +54,10 @@ def _is_within_token(step: Any) -> bool:
 
 
 @kernel(inline=True)
-def _run_within_token(frame: Any, step: Any, token: int) -> None:
-    out, library = step.out + token * step.out_stride, library_at(frame.library)
-    if step.kind == Kind.EMBEDDING:
-        read_row(out, step, int64s(frame.ids)[token], step.rows, step.width)
-    elif step.op == Op.CHOOSE_HALVES:
-        choose_halves(step, token)
-    elif step.op == Op.CHOOSE_PANELS:
-        choose_panels(step, token)
-    elif step.reads:
-        reads = step.reads + token * step.reads_stride
-        run(library.list_channels, (out, step.a + token * step.a_stride, reads, step.size))
-    elif step.kind == Kind.QUANTIZATION:
-        quantize = library.quantize_int8 if step.storage == Storage.INT8 else library.quantize_bfloat16
-        run(quantize, (out, step.a + token * step.a_stride, step.size))
+def _run_within_token(frame: Any, at: int, token: int) -> None:
+    step = _instruction(frame, at)
+    if step.kind == Kind.CALL:
+        run(step.kernel, (frame.program + at * INSTRUCTION_BYTES, token, int64s(frame.ids)[token]))
     else:
         pointwise(step, token)
 
@@ -90,7 +79,7 @@ def _run_task(frame: Any, at: int, end: int, task: int, tasks: int, workspace: i
     step = _instruction(frame, at)
     tokens, count = _members(frame, step.group), int64s(frame.sizes)[step.group]
     if step.kind == Kind.LINEAR:
-        linear(frame, at, end, tokens, count, task, tasks, workspace)
+        linear(frame, at, end, frame.members + 8 * CHUNK * step.group, count, task, tasks, workspace)
     elif step.kind == Kind.ATTENTION:
         attend(frame, step, tokens, task, workspace)
     elif step.kind == Kind.RECURRENCE:
@@ -100,7 +89,7 @@ def _run_task(frame: Any, at: int, end: int, task: int, tasks: int, workspace: i
     else:
         for nth in range(count * task // tasks, count * (task + 1) // tasks):
             for index in range(at, end):
-                _run_within_token(frame, _instruction(frame, index), tokens[nth])
+                _run_within_token(frame, index, tokens[nth])
 
 
 @kernel()

@@ -5,8 +5,12 @@ values start at `address + t * stride`, so an operand with stride 0 is shared by
 """
 
 from enum import IntEnum, auto
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
+
+from tarry.kernels.isa import InstructionSet
 
 
 class Op(IntEnum):
@@ -20,23 +24,19 @@ class Op(IntEnum):
     AT_LEAST = auto()
     ATTEND = auto()  # queries a attend to the `number` slots listed in c; b receives the number of keys
     BREAK_STICKS = auto()
+    CALL = auto()  # runs its kernel on each token
     CHANNEL_NOISE = auto()
-    CHOOSE_HALVES = auto()  # of `size` inputs a, at the price b, by the worth c; d receives the number skipped
-    CHOOSE_PANELS = auto()  # marks the `number` panels with the highest of the `size` logits a; d is scratch
     CONVOLVE = auto()  # by the taps b, over the last `size` tokens in slot `target` and the current one
     COPY = auto()
     COS = auto()
     DELTA = auto()
     DIVIDE = auto()
     EMA = auto()  # with the decays b
-    EMBED = auto()  # looks up the token's row among the `rows` of the weights b, with any scales c
     EXP = auto()
     GELU = auto()
     GREATER = auto()
     HOLD_RATE = auto()  # compares scores a with the threshold, rate and spread in b
-    # From `size` inputs a, or the same quantized in d, by the weights b and any scales c. With `reads`, it takes only
-    # those halves, and may have `panels` to add its product to, leaving the other outputs as they are.
-    LINEAR = auto()
+    LINEAR = auto()  # Its kernel multiplies `size` inputs a, or the same as prepared in d, by the weights b.
     LOG = auto()
     MAXIMUM = auto()
     MINIMUM = auto()
@@ -44,8 +44,8 @@ class Op(IntEnum):
     MULTIPLY = auto()
     NOISE = auto()  # from the stream `target`
     PATH = auto()
+    PREPARE = auto()  # a CALL that readies inputs a for a product. Layers with the same inputs share its result.
     PREVIOUS = auto()
-    QUANTIZE = auto()  # turns `size` inputs into what a product with this `storage`, and any `reads`, takes
     RANK = auto()  # counts from 0 for the largest
     RELU = auto()
     REMAINDER = auto()
@@ -69,9 +69,7 @@ class Kind(IntEnum):
     UNARY = auto()  # out[i] = f(a[i])
     BINARY = auto()  # out[i] = f(a[i], b[i])
     SEGMENTED = auto()  # works on segments of `size` values within a token
-    EMBEDDING = auto()
-    QUANTIZATION = auto()
-    CHOICE = auto()
+    CALL = auto()
     LINEAR = auto()  # Threads share out its outputs.
     ATTENTION = auto()
     RECURRENCE = auto()  # Threads share out its `heads`, and each takes the tokens in order.
@@ -82,9 +80,7 @@ _OPS_BY_KIND = {
     Kind.UNARY: "ABS COPY COS EXP GELU LOG RELU SIGMOID SILU SIN SOFTPLUS SQRT TANH",
     Kind.BINARY: "ADD AT_LEAST DIVIDE GREATER MAXIMUM MINIMUM MULTIPLY REMAINDER SUBTRACT",
     Kind.SEGMENTED: "ADD_SCALED RANK REPEAT RMS_NORM ROTATE SOFTMAX SUM",
-    Kind.EMBEDDING: "EMBED",
-    Kind.QUANTIZATION: "QUANTIZE",
-    Kind.CHOICE: "CHOOSE_HALVES CHOOSE_PANELS",
+    Kind.CALL: "CALL PREPARE",
     Kind.LINEAR: "LINEAR",
     Kind.ATTENTION: "ATTEND",
     Kind.RECURRENCE: "BREAK_STICKS DELTA PATH",
@@ -94,50 +90,72 @@ _OPS_BY_KIND = {
 KINDS = {Op[name]: kind for kind, names in _OPS_BY_KIND.items() for name in names.split()}
 
 
-def _integers(*names: str) -> list[tuple[str, type]]:
+class Kernel(NamedTuple):
+    """A function that `jit.exported` marks. It is named and not imported, because importing Numba is slow.
+
+    For CALL and PREPARE it takes (step, token, the token's id). For LINEAR it takes (step, the address of the tokens'
+    indices, their number, the first output, the end of the outputs, a workspace). All are int64, and `step` is the
+    instruction's address.
+    """
+
+    module: str
+    function: str
+
+
+class Emitter(Protocol):
+    """Takes instructions, and either records them or runs them at once. Each kind has its own type of operand."""
+
+    isa: InstructionSet
+
+    def value(self, tensor: Tensor, start: int = 0) -> Any:
+        """The operand for a tensor that all tokens share, such as a weight, from its element `start` on."""
+
+    def like(self, operand: Any, width: int) -> Any:
+        """A new operand with `width` floats for each of that one's tokens."""
+
+    def call(self, op: Op, kernel: Kernel, operands: dict[str, Any], **options: int) -> None:
+        """Adds an instruction that fills the operand `out`."""
+
+
+def integers(*names: str) -> list[tuple[str, type]]:
     return [(name, np.int64) for name in names]
 
 
 INSTRUCTION = np.dtype(
     [
-        *_integers("op", "kind", "group", "width", "size", "target", "window", "storage", "heads", "kv_width"),
-        *_integers("out", "out_stride", "a", "a_stride", "b", "b_stride", "c", "d", "d_stride", "rows"),
-        *_integers("reads", "reads_stride", "panels", "panels_stride"),
+        *integers("op", "kind", "group", "width", "size", "target", "window", "heads", "kv_width", "rows"),
+        *integers(
+            *(operand + stride for operand in ("out", "a", "b", "c", "d", "e", "f") for stride in ("", "_stride"))
+        ),
+        *integers("kernel", "loops"),  # the addresses of its Kernel, and of the table of that module's vector loops
+        # A LINEAR is divided between tasks at multiples of `cut` outputs, and each thread needs `workspace` bytes.
+        # For prefetching: an output has `row_bytes` of weights, shared equally by `planes`, `plane_stride` apart.
+        *integers("cut", "workspace", "row_bytes", "planes", "plane_stride"),
         ("number", np.float64),
     ]
 )
 
 # These are the addresses of a TokenBuffer. A log has its entries in `keys`, and `length` is 0 if there is no buffer.
-BUFFER = np.dtype(_integers("keys", "values", "positions", "length", "capacity", "entry_stride", "head_stride"))
+BUFFER = np.dtype(integers("keys", "values", "positions", "length", "capacity", "entry_stride", "head_stride"))
 SLOT = np.dtype([("state", np.int64), ("kv", BUFFER), ("log", BUFFER)])
 
 # This is a run of one row's tokens, which attend together. If `partials` is not 0, its keys are split among its tasks.
-BLOCK = np.dtype(_integers("first", "count", "first_task", "tasks", "partials", "first_span", "spans"))
-
-# These are the addresses of the functions in `simd/`, and what their callers must know of the instruction set.
-LIBRARY = np.dtype(
-    [
-        *_integers("lanes", "integer_bytes", "group_bytes", "stream_tokens"),
-        *_integers("multiply_float32", "multiply_bfloat16", "multiply_bfloat16_inputs"),
-        *_integers("multiply_int8", "stream_int8", "multiply_packed"),
-        *_integers("pack_int8", "pack_keys", "quantize_int8", "quantize_bfloat16", "softmax", "merge"),
-        *_integers("list_channels", "multiply_channels"),
-    ]
-)
+BLOCK = np.dtype(integers("first", "count", "first_task", "tasks", "partials", "first_span", "spans"))
 
 # These are the tasks that one thread is offered. The leader writes them on one cache line, which that thread polls.
-QUEUE = np.dtype([*_integers("offer", "end", "tasks"), ("gap", "S104")])
+QUEUE = np.dtype([*integers("offer", "end", "tasks"), ("gap", "S104")])
 
 # This is one run of a program. The gaps put what waiting threads poll on separate cache lines.
 FRAME = np.dtype(
     [
-        *_integers("program", "length", "members", "sizes", "ids", "row", "position", "threads", "at"),
-        *_integers("library", "queues", "workspace", "workspace_bytes"),  # Each thread has a queue and a workspace.
-        *_integers("blocks", "block_count", "partials"),  # These hold the plan and the partial results of attention.
-        *_integers("slots"),  # for each row, the address of its table of SLOT records
-        *_integers("policy", "policy_stride", "seeds", "seed_stride"),  # A stride of 0 gives all rows the same value.
+        *integers("program", "length", "members", "sizes", "ids", "row", "position", "threads", "at"),
+        *integers("attention_loops"),
+        *integers("queues", "workspace", "workspace_bytes"),  # Each thread has a queue and a workspace.
+        *integers("blocks", "block_count", "partials"),  # These hold the plan and the partial results of attention.
+        *integers("slots"),  # for each row, the address of its table of SLOT records
+        *integers("policy", "policy_stride", "seeds", "seed_stride"),  # A stride of 0 gives all rows the same value.
         ("gap", "S64"),
-        *_integers("arrived", "finished"),
+        *integers("arrived", "finished"),
         ("second_gap", "S64"),
         ("done", np.int64),
         ("third_gap", "S64"),
@@ -146,6 +164,8 @@ FRAME = np.dtype(
 
 INSTRUCTION_BYTES = INSTRUCTION.itemsize
 CHUNK = 512  # the most tokens in one run
+# A LINEAR's kernel finds the addresses of its tokens' inputs and outputs at these offsets in the workspace.
+INPUTS, OUTS, FREE_WORKSPACE = 0, 8 * CHUNK, 16 * CHUNK
 
 ONCE = 0  # the group of computations that do not depend on the token
 EVERY_TOKEN = 1

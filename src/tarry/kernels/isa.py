@@ -7,10 +7,8 @@ from functools import cache
 from typing import Literal
 
 from tarry.errors import TarryError
-from tarry.kernels.formats import INPUT_GROUP, Storage, blocked_rows
 
 VARIABLE = "TARRY_ISA"
-MIN_BFLOAT16_INPUTS = 256  # With fewer, adding up the lanes takes much of the time, so bfloat16 products gain little.
 
 
 @dataclass(frozen=True)
@@ -28,30 +26,8 @@ class InstructionSet:
         return 1 if self.integer_dot in ("vpdpbusd", "sdot") else 2
 
     @property
-    def steps_per_group(self) -> int:
-        return INPUT_GROUP * self.integer_bytes // 4
-
-    @property
-    def group_bytes(self) -> int:
-        """The size of a group of quantized inputs, with its scale and its offset."""
-        return INPUT_GROUP * self.integer_bytes + 8
-
-    @property
-    def stream_tokens(self) -> int:
-        """Up to this many tokens, the sums of a panel fit in registers, so weights need not be packed first."""
-        return self.lanes // 4
-
-    @property
     def has_bfloat16(self) -> bool:
         return "avx512bf16" in self.features
-
-    def quantized_width(self, storage: int | None, outputs: int, inputs: int) -> int:
-        """The room, in floats, for a token's inputs to a matrix once quantized. It is 0 if they stay float32."""
-        if storage == Storage.INT8 and blocked_rows(outputs, inputs):
-            return inputs // INPUT_GROUP * self.group_bytes // 4
-        if storage == Storage.BFLOAT16 and self.has_bfloat16 and inputs >= MIN_BFLOAT16_INPUTS:
-            return (inputs + -inputs % self.lanes) // 2
-        return 0
 
 
 _AVX2 = ("avx2", "fma", "popcnt", "lzcnt")

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,19 @@ logger = logging.getLogger(__name__)
 COMPILING = "compiling the kernels for this processor, which takes up to a minute"
 
 
-def cache_folder(pattern: str) -> Path:
-    """The name is a hash of all kernel files, because Numba checks a function's own file but not its callees'.
+@cache
+def cache_folder(module: str) -> Path:
+    """Where a module's compiled code is kept.
 
+    The name is a hash of all that it may call, because Numba checks a function's own file but not its callees'.
     Numba's version is in it too, or two environments would overwrite each other's code.
     """
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob(pattern)))
+    kernels, own = Path(__file__).parent, Path(str(sys.modules[module].__file__)).parent
+    folders = [kernels] if own.is_relative_to(kernels) else [kernels, kernels.parent / "formats", own]
+    sources = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.glob("**/*.py")))
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     root = Path(numba.config.CACHE_DIR) if numba.config.CACHE_DIR else user_cache / "tarry" / "kernels"
     return root / hashlib.sha256(sources + numba.__version__.encode()).hexdigest()[:16]
-
-
-CACHE_FOLDER = cache_folder("*.py")
 
 
 def kernel(*, reorder: bool = False, inline: bool = False) -> Callable[[Callable[..., Any]], Any]:
@@ -91,7 +93,7 @@ class _TolerantCache(FunctionCache):  # type: ignore[misc]
         except Exception:  # Unpickling may raise anything.
             with suppress(OSError):
                 self.flush()
-        logger.warning("%s; later runs will load them from %s", COMPILING, CACHE_FOLDER)
+        _warn_once(f"later runs will load them from {Path(self.cache_path).parent.parent}")
         return None
 
     def save_overload(self, *arguments: Any) -> None:
@@ -99,14 +101,36 @@ class _TolerantCache(FunctionCache):  # type: ignore[misc]
             super().save_overload(*arguments)
 
 
+@cache
+def _warn_once(advice: str) -> None:
+    logger.warning("%s; %s", COMPILING, advice)
+
+
 def entry_point(function: Callable[..., Any]) -> Any:
     """The parallel function that Python calls. It is cached with all the kernels that it reaches."""
-    compiled = numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True)(function)
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+    return _cached(numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True)(function))
+
+
+def exported(function: Callable[..., None]) -> Any:
+    """A kernel that the executor calls by its address, so that it needs to know no weight format."""
+    return _cached(numba.njit(fastmath={"contract"}, error_model="numpy")(function))
+
+
+def address_of(function: Any) -> int:
+    """Compiles an exported kernel, or loads it from the cache."""
+    signature = (numba.int64,) * function.py_func.__code__.co_argcount
+    with keep_interrupts():
+        function.compile(signature)
+    compiled = function.overloads[signature]
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)
+
+
+def _cached(compiled: Any) -> Any:
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder(compiled.py_func.__module__))
     try:
-        compiled._cache = _TolerantCache(function)
+        compiled._cache = _TolerantCache(compiled.py_func)
     except RuntimeError:
-        logger.warning("%s; to keep them, set NUMBA_CACHE_DIR to a folder that can be written", COMPILING)
+        _warn_once("to keep them, set NUMBA_CACHE_DIR to a folder that can be written")
     finally:
         numba.config.CACHE_DIR = users_folder
     return compiled

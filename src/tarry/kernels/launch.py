@@ -2,23 +2,21 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
+from importlib import import_module
 
 import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from tarry.kernels import process
-from tarry.kernels.attention import PARTIALS_BYTES, attention_workspace
+from tarry.forks import is_forked
+from tarry.kernels.attention import LOOPS, PARTIALS_BYTES, attention_workspace
 from tarry.kernels.executor import execute
-from tarry.kernels.formats import LINE, Storage
-from tarry.kernels.instructions import BLOCK, CHUNK, EVERY_TOKEN, FRAME, INSTRUCTION, KINDS, ONCE, QUEUE, Op
-from tarry.kernels.isa import InstructionSet, instruction_set
-from tarry.kernels.jit import keep_interrupts
-from tarry.kernels.linear import linear_workspace
-from tarry.kernels.simd.library import load_library
+from tarry.kernels.instructions import BLOCK, CHUNK, EVERY_TOKEN, FRAME, FREE_WORKSPACE, ONCE, QUEUE, Kernel, Op
+from tarry.kernels.isa import InstructionSet
+from tarry.kernels.jit import address_of, keep_interrupts
+from tarry.kernels.layout import LINE
 
 Indices = NDArray[np.int64]
 
@@ -35,15 +33,22 @@ def _start_thread_pool() -> None:
 
 @cache
 def _compile() -> None:
-    process.install_hooks()
-    _start_thread_pool()
+    if not is_forked():
+        _start_thread_pool()
     with keep_interrupts():
         execute.compile((numba.int64, numba.int64))
 
 
+@cache
+def addresses(kernel: Kernel, isa: InstructionSet) -> tuple[int, int]:
+    """An instruction's `kernel` and `loops`."""
+    module = import_module(kernel.module)
+    return address_of(getattr(module, kernel.function)), module.LOOPS.address(isa)
+
+
 def _threads() -> int:
     """The executor uses as many threads as PyTorch, so that one setting governs both."""
-    if process.is_forked:
+    if is_forked():
         return 1
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if getattr(_thread, "count", None) != threads:
@@ -62,7 +67,7 @@ _partials, _queues = _aligned(PARTIALS_BYTES), _aligned(QUEUE.itemsize * numba.c
 
 
 def _workspace_bytes(program: NDArray[np.void]) -> int:
-    sizes = [linear_workspace(int(program["size"][program["op"] == Op.LINEAR].max(initial=0)))]
+    sizes = [FREE_WORKSPACE + int(program["workspace"].max(initial=0))]
     sizes += [
         attention_workspace(size, width // size)
         for size, width in program[program["op"] == Op.ATTEND][["size", "width"]].tolist()
@@ -84,13 +89,12 @@ class Launcher:
         self._address = self._frame.ctypes.data
         workspace_bytes = _workspace_bytes(program)
         self._workspace = _aligned(numba.config.NUMBA_NUM_THREADS * workspace_bytes)
-        with keep_interrupts():
-            library = load_library(isa)
-        arrays = {"program": program, "members": self._members, "sizes": self._sizes, "library": library}
+        arrays = {"program": program, "members": self._members, "sizes": self._sizes}
         arrays |= {"workspace": self._workspace, "blocks": self._blocks, "partials": _partials, "queues": _queues}
         for name, array in (arrays | {"ids": self.ids, "row": self.row, "position": self.position}).items():
             self._frame[name] = array.ctypes.data
         self._frame["workspace_bytes"] = workspace_bytes
+        self._frame["attention_loops"] = LOOPS.address(isa) if (program["op"] == Op.ATTEND).any() else 0
         self._words = self._frame.view(np.int64).data  # Setting a word is much quicker than setting a field.
         self._policy: object = None
         self._seeds: object = None
@@ -120,32 +124,3 @@ class Launcher:
             assert make_room is not None
             group, slot = self.program[frame[WORD["at"]]][["group", "target"]].item()
             make_room(slot, self.row[self._members[group, : self._sizes[group]]])
-
-
-@lru_cache(maxsize=16)
-def _single_layer(isa: InstructionSet, inputs: int) -> Launcher:
-    program = np.zeros(2, INSTRUCTION)
-    for step, op in zip(program, (Op.QUANTIZE, Op.LINEAR), strict=True):
-        step["op"], step["kind"], step["size"], step["a_stride"] = op, KINDS[op], inputs, 4 * inputs
-    program["group"] = EVERY_TOKEN
-    return Launcher(program, EVERY_TOKEN + 1, isa)
-
-
-def linear(x: Tensor, weight: Tensor, scales: Tensor | None = None, storage: int | None = Storage.FLOAT32) -> Tensor:
-    """Computes `F.linear` for float32 inputs on the CPU, and a contiguous weight that is stored as `storage`."""
-    x, (outputs, inputs), isa = x.contiguous(), weight.shape, instruction_set()
-    out, tokens = x.new_empty((*x.shape[:-1], outputs)), x.numel() // inputs
-    width = isa.quantized_width(storage, outputs, inputs)
-    quantized = x.new_empty(min(tokens, CHUNK), width)
-    weight, scales = weight.detach(), None if scales is None else scales.detach()  # These keep the storages alive.
-    with process.LOCK:
-        launcher = _single_layer(isa, inputs)
-        quantize, step = launcher.program
-        launcher.program["storage"], quantize["width"] = storage, width
-        quantize["out"], quantize["out_stride"] = step["d"], step["d_stride"] = quantized.data_ptr(), 4 * width
-        step["width"], step["out_stride"], step["b"] = outputs, 4 * outputs, weight.data_ptr()
-        step["c"] = 0 if scales is None else scales.data_ptr()
-        for start in range(0, tokens, CHUNK):
-            step["out"], launcher.program["a"] = out.data_ptr() + 4 * outputs * start, x.data_ptr() + 4 * inputs * start
-            launcher.run(min(CHUNK, tokens - start), 2, start=0 if width else 1)
-    return out

@@ -9,13 +9,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tarry.kernels.instructions import BLOCK, BUFFER, FRAME, INSTRUCTION, LIBRARY, QUEUE
+from tarry.kernels.instructions import BLOCK, BUFFER, FRAME, INSTRUCTION, QUEUE
 from tarry.kernels.jit import kernel
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 
 
-def _address_as(kind: Any) -> Any:
+def address_as(kind: Any) -> Any:
     @intrinsic
     def cast(typing_context: Any, address: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -27,17 +27,17 @@ def _address_as(kind: Any) -> Any:
 
 
 floats, uint8s, int8s, int16s, int32s, int64s = (
-    _address_as(types.CPointer(element))
+    address_as(types.CPointer(element))
     for element in (types.float32, types.uint8, types.int8, types.int16, types.int32, types.int64)
 )
-frame_at, instruction_at, buffer_at, block_at, library_at, queue_at = (
-    _address_as(numba.from_dtype(record)) for record in (FRAME, INSTRUCTION, BUFFER, BLOCK, LIBRARY, QUEUE)
+frame_at, instruction_at, buffer_at, block_at, queue_at = (
+    address_as(numba.from_dtype(record)) for record in (FRAME, INSTRUCTION, BUFFER, BLOCK, QUEUE)
 )
 
 
 @intrinsic
 def run(typing_context: Any, function: Any, arguments: Any) -> Any:
-    """Calls the function of `simd/` at an address, with a tuple of int64."""
+    """Calls the vector loop or the exported kernel at an address, with a tuple of int64."""
 
     def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
         values = cgutils.unpack_tuple(builder, given[1])

@@ -11,25 +11,29 @@ from torch import Tensor, nn
 
 from tarry.devices import send, with_standard_defaults
 from tarry.errors import TarryError
+from tarry.formats.matrix import Matrix
 from tarry.kernels.formulas import uniform_hash
+from tarry.kernels.pinned import pin
 from tarry.model.config import ModelConfig
 from tarry.model.core.attention import Rotary
 from tarry.model.core.block import Block, FeedForward, Pathway
 from tarry.model.core.cache import Cache
 from tarry.model.core.context import ForwardContext, Hook, Readout
-from tarry.model.core.layers import Embedding, Linear, ScaledRMSNorm, scaled
+from tarry.model.core.cost import Rates
+from tarry.model.core.head import Head
+from tarry.model.core.layers import Embedding, Linear, MatrixLayer, ScaledRMSNorm, scaled
+from tarry.model.core.modules import Module
 from tarry.model.core.noise import Seed
 from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.policy import SKIP_NOTHING, Policy
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
-from tarry.model.core.trace import Cost, Measure, Trace, means_by_part
-from tarry.model.core.weights import WeightFormat, format_of
+from tarry.model.core.trace import Measure, Trace, means_by_part
 from tarry.model.depth.base import Dense, Depth
 from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.model.mixers.softmax import SoftmaxAttention
-from tarry.model.native.runner import NativeRunner
-from tarry.model.output import LogitsMode, Output, check_logits_mode
+from tarry.model.native.runner import NativeRunner, may_run
+from tarry.model.output import HEAD_RUNS, LogitsMode, Output, check_logits_mode
 from tarry.model.padding import checked_inputs, for_each_row, last_real, listed, repeat_positions, unpack
 from tarry.model.plain.module import refuse_plain
 from tarry.model.plain.network import LossKind
@@ -39,7 +43,7 @@ from tarry.settings import Settings
 Routing = Literal["causal", "teacher"]  # "teacher" is the top-k routing of training, which is not causal.
 
 
-class Decoder(nn.Module):
+class Decoder(Module):
     loss_kind: LossKind = "causal"
 
     def __init__(self, config: ModelConfig) -> None:
@@ -62,6 +66,8 @@ class Decoder(nn.Module):
 
         self.activation_checkpointing = False
         self.native = NativeRunner()
+        pin((layer.weight for layer in self.modules() if isinstance(layer, MatrixLayer)), keep_values=False)
+        pin([*self.parameters(), *self.buffers()], keep_values=True)
 
     @with_standard_defaults
     def forward(
@@ -86,7 +92,7 @@ class Decoder(nn.Module):
         `tap` is a hook that receives intermediate tensors, such as gates, and may return replacements.
         """
         check_logits_mode(logits)
-        input_ids, mask = checked_inputs(input_ids, attention_mask, len(self.embedding.weight), self.device)
+        input_ids, mask = checked_inputs(input_ids, attention_mask, self.embedding.num_embeddings, self.device)
         rows, positions = len(input_ids), self.depth.positions_per_token
         training = self._routes_by_top_k(routing, budget is None and cache is None and not any(listed(hold)))
         policy = SKIP_NOTHING if training else self.policy_for(rows, budget, hold)
@@ -98,58 +104,40 @@ class Decoder(nn.Module):
             nullcontext() if cache is None else cache.lock,
             nullcontext() if cache is None else cache.transaction(self.config, rows),
         ):
-            inputs = repeat_positions(input_ids, mask, positions)
-            native = None if training or tap else self.native.run(self, *inputs, policy, cache, seeds)
-            packed, trace = native or self.run_pytorch(*inputs, policy, cache, training, seeds, tap)
+            (ids, ids_mask), time = repeat_positions(input_ids, mask, positions), input_ids.shape[1]
+            head, native, scores = self.depth.head(self.head, policy), None, None
+            if not (training or tap) and may_run(self):
+                # If every position needs its logits, the head runs in the same launch.
+                with_head = positions == 1 and (logits == "all" or (logits == "last" and time == 1 and mask is None))
+                arrays = ids.numpy(), None if ids_mask is None else ids_mask.numpy()
+                native = self.native.run(self, *arrays, policy, cache, seeds, with_head)
+            if native:
+                packed, trace = torch.from_numpy(native.hidden), native.trace
+                scores = None if native.logits is None else torch.from_numpy(native.logits)
+            else:
+                packed, trace = self.run_pytorch(ids, ids_mask, policy, cache, training, seeds, tap)
             if positions > 1:
                 packed, trace.positions_per_token = packed[positions - 1 :: positions].contiguous(), positions
 
-            hidden, scores, previews = unpack(packed, input_ids, mask), None, self._row_previews(policy, rows)
-            row_tokens, scored, previewed = None if mask is None else mask.sum(1), 0, 0
-            if logits != "none":
-                final = packed if logits == "all" else last_real(hidden, mask)[:, 0]
-                repeats = 1 if logits == "last" else input_ids.shape[1] if row_tokens is None else row_tokens.cpu()
-                scores, previewed = self._logits(final, previews, repeats)
-                scores, scored = unpack(scores, input_ids, mask) if logits == "all" else scores[:, None], len(final)
-            fixed_cost = Cost(len(packed), full_macs=len(packed) * self.depth.full_macs)
-            fixed_cost += self.head_cost(scored, previewed)
+            hidden, counts = unpack(packed, input_ids, mask), [time] * rows if mask is None else mask.sum(1)
+            if logits == "all":
+                row_tokens = counts if isinstance(counts, Tensor) else time
+                scores = unpack(head(packed, row_tokens) if scores is None else scores, input_ids, mask)
+            elif logits == "last":
+                scores = (head(last_real(hidden, mask)[:, 0]) if scores is None else scores)[:, None]
             path = "native" if native else "pytorch"
-            return Output(scores, hidden, trace, path, fixed_cost, row_tokens, logits == "last", previews)
+            return Output(trace, path, self.rates(head), counts, HEAD_RUNS[logits], scores, hidden)
 
-    def head_at(self, budget: float | None) -> Callable[[Tensor], Tensor]:
+    def head_at(self, budget: float | None) -> Head:
         """What turns final hidden states into the logits of a call at this budget."""
-        return self._preview if self._row_previews(self.depth.policy(budget), 1) else self.head
+        return self.depth.head(self.head, self.depth.policy(budget))
 
-    def head_cost(self, tokens: int, previewed: int = 0) -> Cost:
-        """The cost of the logits of `tokens` tokens, of which `previewed` were previewed."""
-        return Cost(
-            head_macs=tokens * self.head.in_features * self.head.out_features,
-            skipped_head_halves=previewed * self.depth.preview.skipped_halves if self.depth.preview else 0,
-            bytes_per_weight=self.weight_format.bytes_per_weight,
-        )
-
-    def _row_previews(self, policy: Policy, rows: int) -> list[bool]:
-        """Whether each row's logits are previewed. The list is empty if none are."""
-        if self.depth.preview is None or policy.unrouted_rows == "all":
-            return []
-        return [True] * rows if policy.unrouted_rows == "none" else policy.routed_rows().tolist()
-
-    def _logits(self, hidden: Tensor, previews: list[bool], repeats: int | Tensor) -> tuple[Tensor, int]:
-        """Returns the logits and how many were previewed. Each row has `repeats` of the hidden states."""
-        if not previews or not len(hidden):
-            return self.head(hidden), 0
-        if all(previews):
-            return self._preview(hidden), len(hidden)
-        is_previewed = send(torch.tensor(previews).repeat_interleave(repeats), self.device)
-        logits, previewed = self.head(hidden), hidden[is_previewed]
-        return logits.index_put((is_previewed,), self._preview(previewed)), len(previewed)
-
-    def _preview(self, hidden: Tensor) -> Tensor:
-        assert self.depth.preview is not None
-        packed = hidden.reshape(-1, hidden.shape[-1])
-        logits = self.native.preview(self, packed)
-        logits = self.depth.preview(packed, self.head) if logits is None else logits
-        return logits.view(*hidden.shape[:-1], self.head.out_features)
+    def rates(self, head: Head) -> Rates:
+        """What a token costs apart from its trace, with this head."""
+        depth, kind, head_macs = self.depth, self.weight_format, self.head.out_features * self.head.in_features
+        bytes_per_bit = depth.saves_work_in(kind) / 8
+        head_bytes = [head_macs * kind.bytes_per_weight - bits * bytes_per_bit for bits in head.skipped_bits()]
+        return Rates(depth.full_macs, kind.bytes_per_weight, head_macs, head_bytes, depth.full_bits, bytes_per_bit)
 
     def run_packed(self, ids: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
         """The model itself: ids [tokens] -> final hidden states [tokens, width]. The native path records this."""
@@ -217,8 +205,8 @@ class Decoder(nn.Module):
         return self.norm.weight.device
 
     @property
-    def weight_format(self) -> WeightFormat:
-        return format_of(self.embedding.weight)
+    def weight_format(self) -> type[Matrix]:
+        return self.embedding.format
 
     @property
     def weights(self) -> str:
@@ -235,8 +223,8 @@ class Decoder(nn.Module):
 
     def budget_pays(self, rows: int) -> bool:
         """False if decoding that many rows here is both faster and better at budget 1 than at a lower budget."""
-        if self.depth.decides_per_channel and not (self.device.type == "cpu" and self.weight_format.is_quantized):
-            return False
+        if self.depth.full_bits and not (self.device.type == "cpu" and self.depth.saves_work_in(self.weight_format)):
+            return False  # Only the kernels can leave bits unread.
         return rows == 1 or not self.depth.loses_in_batches
 
     @property
@@ -313,7 +301,7 @@ def calibrate(
     A few thousand tokens from many documents are enough. They run as one batch.
     """
     refuse_plain(model, "calibration")
-    input_ids, mask = checked_inputs(input_ids, attention_mask, len(model.embedding.weight), model.device)
+    input_ids, mask = checked_inputs(input_ids, attention_mask, model.embedding.num_embeddings, model.device)
     if mask is not None and not mask.any():
         raise TarryError("the calibration text is all padding; give it some real tokens")
     passes, done = model.depth.calibration_runs, count(1)

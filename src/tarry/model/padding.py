@@ -30,7 +30,10 @@ def checked_inputs(
             )
         mask = None if attention_mask.all() else attention_mask.to(input_ids.device, torch.bool)
     if not torch.compiler.is_compiling():
-        lowest, highest = map(int, torch.aminmax(input_ids if mask is None else input_ids * mask))
+        if mask is None and input_ids.shape[1] == 1:  # In a decoding step, Python is quicker.
+            (lowest,), (highest,) = min(ids := input_ids.tolist()), max(ids)
+        else:
+            lowest, highest = map(int, torch.aminmax(input_ids if mask is None else input_ids * mask))
         if lowest < 0 or highest >= vocab_size:
             raise TarryError(
                 f"token id {lowest if lowest < 0 else highest} is outside the vocabulary of {vocab_size}; "

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from tarry.errors import TarryError, first_line, nearest
+from tarry.model.channels.method import Channels
 from tarry.model.core.block import FeedForward, Mixer, Pathway
 from tarry.model.core.part import MethodPart
 from tarry.model.depth.base import Dense, Depth
-from tarry.model.depth.channels import Channels
 from tarry.model.depth.cotformer import AdaptiveCoTFormer, BlockUniversal, CoTFormer, LnCoTFormer
 from tarry.model.depth.early_exit import EarlyExit
 from tarry.model.depth.mod import MixtureOfDepths

@@ -9,9 +9,9 @@ from typing import Any, Protocol, Self
 import torch
 from torch import nn
 
+from tarry.formats.matrix import Matrix
 from tarry.model.core.part import ParameterGroup
 from tarry.model.core.trace import Measure
-from tarry.model.core.weights import WeightFormat
 
 
 class Trainable(Protocol):
@@ -28,7 +28,7 @@ class Trainable(Protocol):
     def head(self) -> nn.Module: ...
 
     @property
-    def weight_format(self) -> WeightFormat: ...
+    def weight_format(self) -> type[Matrix]: ...
 
     def embeddings(self) -> list[nn.Module]:
         """Muon leaves these and the head to AdamW."""

@@ -26,13 +26,13 @@ from tarry.checkpoint.loading import describe_source, load_decoder
 from tarry.checkpoint.model import Model
 from tarry.data.rows import ABSENT, Batch
 from tarry.errors import TarryError
+from tarry.formats.int8.matrix import Int8Matrix
+from tarry.model.channels.method import BIN_EDGES, Channels
 from tarry.model.core.layers import Linear, convert_matrices, matrices
 from tarry.model.core.losses import detached_kl_divergences, mean_head_loss
 from tarry.model.core.policy import SKIP_NOTHING, THRESHOLD
 from tarry.model.core.tokens import Tokens
-from tarry.model.core.weights import INT8
 from tarry.model.depth.base import Dense, Depth
-from tarry.model.depth.channels import BIN_EDGES, Channels
 from tarry.progress import Advance, progress_bar
 from tarry.retrofitting.layerwise import count_tokens, embedded, plain_context
 from tarry.retrofitting.recipe import MethodSettings, Recipe, rows_to_fit_on
@@ -80,7 +80,7 @@ class ChannelsRecipe(Recipe):
         model = converted(unrouted, "+".join([self.name, *kept]), method_settings, settings.seed).eval()
         if settings.budget is not None:
             cast(Channels, model.depth).thresholds.check(settings.budget)
-        convert_matrices(model, INT8)
+        convert_matrices(model, Int8Matrix)
         self._base = base
         return model
 
@@ -145,9 +145,9 @@ def mean_squares(model: Model, rows: Tensor, seed: int, advance: Advance) -> dic
 
 
 def quantize_for_inputs(model: Model, base: Model, squares: Mapping[str, Tensor]) -> None:
-    for name, matrix in matrices(model):
+    for name, layer in matrices(model):
         if (importance := squares.get(f"{name}.input")) is not None:
-            INT8.quantize(base.get_parameter(f"{name}.weight"), matrix.weight, matrix.scales, name, importance)
+            cast(Int8Matrix, layer.matrix).store(base.get_parameter(f"{name}.weight"), name, importance)
 
 
 @torch.no_grad()

@@ -31,8 +31,8 @@ from tarry.data.rows import Batch
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 from tarry.model.core.block import Block
+from tarry.model.core.cost import Rates
 from tarry.model.core.tokens import Tokens
-from tarry.model.core.trace import Cost
 from tarry.model.mixers.deltanet import DeltaSettings, GatedDeltaNet
 from tarry.model.mixers.sequential import ShortConvolution
 from tarry.model.output import Output
@@ -320,7 +320,7 @@ class AlignmentLoss:
         layer_losses = [errors.norm(dim=-1).mean() for errors in alignment_errors(self.teacher, student, tokens)]
         loss = torch.stack(layer_losses).mean() / math.sqrt(student.config.shape.width)
         # The trainer reads auxiliary losses and routing statistics from an output, and this one has none.
-        return loss, Output(None, tokens.hidden, plain_context(tokens).trace, "pytorch", Cost())
+        return loss, Output(plain_context(tokens).trace, "pytorch", Rates(0, 0, 0, [0]), [], 0, None, tokens.hidden)
 
 
 # 3. Selection

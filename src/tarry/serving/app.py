@@ -22,10 +22,12 @@ from starlette.types import Receive, Scope, Send
 
 from tarry.checkpoint.model import AnyModel
 from tarry.conversation.encoding import Prompt
+from tarry.engine.sampling import NotFiniteError, Sampling
+from tarry.engine.sequence import Sequence
 from tarry.errors import TarryError
+from tarry.generation.completion import Completion
 from tarry.generation.prompts import PromptTooLongError
-from tarry.generation.sampling import NotFiniteError, Sampling
-from tarry.generation.sequence import Request, Sequence
+from tarry.generation.request import Request
 from tarry.generation.text import chat_options
 from tarry.serving.guards import Access, bearer_token, error_response
 from tarry.serving.metrics import Metrics
@@ -90,25 +92,29 @@ class Service:
         sampling = Sampling.of(chat_options(self.model, options))
         choices = sampling.n * len(body.prompts())
         with self._place_in_queue(choices):
-            request, prompts, echoes = await run_in_threadpool(self._prepare, body, sampling)
-        job, response = Job(prompts, body.stream, arrived), response_kind(self.settings.name, request, prompts, echoes)
+            sequences, response = await run_in_threadpool(self._prepare, body, sampling, response_kind)
+        job = Job(sequences, body.stream, arrived)
         if body.stream:
             return _EventStream(self, job, _events(job, response, body.stream_options.include_usage))
         with self.running(job):
             watcher = asyncio.create_task(self._cancel_on_disconnect(http, job))
-            while not await job.wait():
-                pass
+            while None in response.endings:
+                response.add(await job.wait())
             watcher.cancel()
-        if job.error or any(sequence.ending == "cancelled" for sequence in job.sequences):
-            raise _as_http_error(job.error or ClientDisconnect())
+        if response.error or "cancelled" in response.endings:
+            raise _as_http_error(response.error or ClientDisconnect())
         return JSONResponse(response.whole())
 
-    def _prepare(self, body: Body, sampling: Sampling) -> tuple[Request, list[list[Sequence]], list[Echo] | None]:
+    def _prepare(
+        self, body: Body, sampling: Sampling, kind: type[Response]
+    ) -> tuple[list[list[Sequence[Completion]]], Response]:
         echo, given = isinstance(body, CompletionBody) and body.echo, body.prompts()
         budget = self.settings.budget if body.budget is None else body.budget
         scores_prompt = echo and sampling.logprobs is not None
         follows_load = body.budget is None and "seed" not in body.options() and not scores_prompt
-        request = Request(self.model, sampling, budget, self.worker.context, scores_prompt, follows_load)
+        request = Request(
+            self.model, sampling, budget, self.worker.context, scores_prompt=scores_prompt, follows_load=follows_load
+        )
         is_ids = isinstance(body, CompletionBody) and not isinstance(given[0], str)
         prompts = [request.checked(Prompt(each)) if is_ids else request.encode(each) for each in given]
         if sampling.logprobs is not None:
@@ -116,17 +122,17 @@ class Service:
             if tokens * sampling.n * (1 + sampling.logprobs) > LOGPROB_VALUES:
                 raise HttpError(400, f"this could return over {LOGPROB_VALUES:,} log-probabilities; ask for fewer")
         echoes = [Echo.of(request.tokenizer, each) for each in given] if echo else None
-        return request, list(map(request.sequences, prompts)), echoes
+        return list(map(request.sequences, prompts)), kind(self.settings.name, request, prompts, echoes)
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
         """The job had its place in the queue while it was prepared, so it is not refused here."""
-        self._choices += len(job.sequences)
+        self._choices += len(job.choices)
         self.worker.submit(job)
         try:
             yield
         finally:
-            self._choices -= len(job.sequences)
+            self._choices -= len(job.choices)
             self.worker.cancel(job)
 
     @contextmanager
@@ -181,13 +187,12 @@ async def _events(job: Job, response: Response, include_usage: bool) -> AsyncIte
     def event(data: Any) -> str:
         return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
-    is_done = False
-    while not is_done:
-        is_done = await job.wait()
-        if text := "".join(event(chunk | ({"usage": None} if include_usage else {})) for chunk in response.chunks()):
+    while None in response.endings:
+        chunks = response.chunks(await job.wait())
+        if text := "".join(event(chunk | ({"usage": None} if include_usage else {})) for chunk in chunks):
             yield text
-    if job.error:
-        yield event(_as_http_error(job.error).body)
+    if response.error:
+        yield event(_as_http_error(response.error).body)
     elif include_usage:
         yield event(response.chunk([]) | {"usage": response.usage()})
     yield "data: [DONE]\n\n"

@@ -1,10 +1,11 @@
 """What /metrics reports, in Prometheus's format."""
 
 from collections.abc import Callable
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from tarry.generation.sequence import Sequence, realised_budget
+from tarry.engine.sequence import Sequence, realised_budget
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 BUDGETS = tuple(tenths / 10 for tenths in range(1, 12))
@@ -24,10 +25,10 @@ class Metrics:
     def gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         Gauge(f"tarry_{name}", description, registry=self.registry).set_function(read)
 
-    def count(self, prompts: list[list[Sequence]], seconds: float) -> None:
+    def count(self, prompts: list[list[Sequence[Any]]], seconds: float) -> None:
         sequences = [sequence for choices in prompts for sequence in choices]
         self._duration.observe(seconds)
-        if budget := realised_budget(sequences):
+        if budget := realised_budget([sequence.usage() for sequence in sequences]):
             self._budget.observe(budget)
         for choices in prompts:
             self._tokens.labels("prompt").inc(len(choices[0].prompt))

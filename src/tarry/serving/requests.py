@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
+from tarry.engine.sampling import Sampling
 from tarry.serving.settings import STOP_CHARACTERS, STOP_STRINGS
 
 # These do not change the result.
@@ -15,11 +16,6 @@ IGNORED = {
 NEUTRAL: dict[str, Any] = {"modalities": ["text"], "suffix": "", "best_of": 1, "verbosity": "medium"}
 NEUTRAL |= {"functions": [], "function_call": "none", "use_beam_search": False, "length_penalty": 1, "min_tokens": 0}
 NEUTRAL |= {"ignore_eos": False, "skip_special_tokens": True, "typical_p": 1, "stop_token_ids": []}
-SAME_NAME = {
-    *("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
-    *("n", "hold", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
-    *("reasoning_effort", "continue_final_message"),
-}
 FRESH_SEED = -1  # as in llama.cpp and vLLM
 COMPLETION_TOKENS = 16  # OpenAI's default
 
@@ -69,25 +65,43 @@ class ResponseFormat(Strict):
         return self
 
 
-class Body(Strict):
+def _fields_of_sampling(*names: str) -> Any:
+    """A base class with the options that a request gives under their own names. `Sampling` checks their ranges."""
+    fields: dict[str, Any] = {name: (Sampling.model_fields[name].annotation, None) for name in names}
+    return create_model("SamplingFields", __base__=Strict, **fields)
+
+
+COMMON_OPTIONS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "n",
+    "hold",
+)
+CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "continue_final_message",
+)
+
+
+class Body(_fields_of_sampling(*COMMON_OPTIONS)):  # type: ignore[misc]
     model: str | None = None
     max_tokens: int | None = Field(default=None, ge=0)
-    temperature: float | None = None
-    top_p: float | None = None
     top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
     seed: int | None = None
-    n: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=STOP_STRINGS)] | None = None
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     budget: float | None = None
-    hold: bool | None = None
     cache_salt: str = ""
 
     @classmethod
@@ -106,7 +120,7 @@ class Body(Strict):
 
     def options(self) -> dict[str, Any]:
         """The sampling options that the request gives."""
-        options = {name: getattr(self, name) for name in self.model_fields_set & SAME_NAME}
+        options = {name: getattr(self, name) for name in self.model_fields_set & {*COMMON_OPTIONS, *CHAT_OPTIONS}}
         options |= {} if self.max_tokens is None else {"max_new_tokens": self.max_tokens}
         options |= {} if self.top_k is None else {"top_k": None if self.top_k in (0, -1) else self.top_k}
         options |= {"top_k": 1, "top_p": 1} if self.top_p == 0 else {}
@@ -121,17 +135,11 @@ class Body(Strict):
         raise NotImplementedError
 
 
-class ChatBody(Body):
+class ChatBody(Body, _fields_of_sampling(*CHAT_OPTIONS)):  # type: ignore[misc]
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
-    continue_final_message: bool | None = None
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

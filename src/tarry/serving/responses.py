@@ -1,4 +1,4 @@
-"""OpenAI's responses, whole or as a stream of chunks. They read sequences that the engine's thread is extending."""
+"""OpenAI's responses, whole or as a stream of chunks. They are built from the engine's updates."""
 
 import secrets
 import time
@@ -7,8 +7,12 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.generation.sampling import Logprob
-from tarry.generation.sequence import Request, Sequence, realised_budget
+from tarry.conversation.encoding import Prompt
+from tarry.engine.sampling import Logprob
+from tarry.engine.sequence import Usage, realised_budget
+from tarry.generation.answer import Answer
+from tarry.generation.request import Request
+from tarry.serving.worker import Update
 
 Json = dict[str, Any]
 
@@ -33,56 +37,77 @@ class Echo(NamedTuple):
 
 
 class Choice:
-    """Remembers how much of a sequence the client has been sent."""
+    """What is known of one choice, and how much of that the client has been sent."""
 
-    def __init__(self, index: int, sequence: Sequence, echo: Echo | None) -> None:
-        self.index, self.sequence, self.echo = index, sequence, echo
-        self.has_started = self.has_ended = False
-        self.characters = self.reasoning_characters = self.tokens = 0
+    def __init__(self, index: int, prompt: list[int], echo: Echo | None) -> None:
+        self.index, self.prompt, self.echo = index, prompt, echo
+        self.answer, self.sent = Answer(), Answer()
+        self.tokens = self.reasoning_tokens = 0
+        self.logprobs: list[Logprob] = []  # not yet sent
+        self.prompt_logprobs: list[Logprob] = []
+        self.ending: str | None = None
+        self.usage: Usage | None = None
+        self.has_started = False
         self.offset = len(echo.text) if echo else 0  # of the next token
-        self.calls: list[int] = []  # the characters of each call's arguments
+
+    def add(self, update: Update) -> None:
+        event, self.answer, self.reasoning_tokens = update.event, update.answer, update.reasoning_tokens
+        self.tokens, self.ending, self.usage = self.tokens + len(event.token_ids), event.ending, event.usage
+        self.logprobs += event.logprobs
+        self.prompt_logprobs += event.prompt_logprobs
 
 
 class Response:
     prefix: str
     kinds: tuple[str, str]  # the `object` of a whole response, and of a chunk
 
-    def __init__(self, name: str, request: Request, prompts: list[list[Sequence]], echoes: list[Echo] | None) -> None:
-        self._request, self._prompts = request, prompts
+    def __init__(self, name: str, request: Request, prompts: list[Prompt], echoes: list[Echo] | None) -> None:
+        self._request, self._n = request, request.sampling.n
         self._header = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
-        pairs = [(sequence, echoes[nth] if echoes else None) for nth, each in enumerate(prompts) for sequence in each]
+        pairs = [(x.ids, echoes[nth] if echoes else None) for nth, x in enumerate(prompts) for _ in range(self._n)]
         self._choices = [Choice(index, *pair) for index, pair in enumerate(pairs)]
+        self.error: Exception | None = None
+
+    @property
+    def endings(self) -> set[str | None]:
+        return {choice.ending for choice in self._choices}
+
+    def add(self, updates: list[Update]) -> None:
+        for update in updates:
+            self._choices[update.choice].add(update)
+            self.error = self.error or update.event.error
 
     def whole(self) -> Json:
-        choices = [self._whole(choice, self._unsent(choice, choice.sequence.ending)) for choice in self._choices]
+        choices = [self._whole(choice, self._unsent(choice)) for choice in self._choices]
         return self._header | {"object": self.kinds[0], "choices": choices, "usage": self.usage()}
 
-    def chunks(self) -> Iterator[Json]:
-        """One for each choice that has something new."""
-        for choice in self._choices:
-            # The ending is set last, so it is read first.
-            ending, sequence = choice.sequence.ending, choice.sequence
-            if not choice.has_ended and (ending or sequence.token_ids) and ending not in ("error", "cancelled"):
-                yield from (self.chunk([part]) for part in self._parts(choice, self._unsent(choice, ending)))
+    def chunks(self, updates: list[Update]) -> Iterator[Json]:
+        """Adds the updates, and yields the chunks of the choices that they are of."""
+        self.add(updates)
+        for choice in (self._choices[index] for index in sorted({update.choice for update in updates})):
+            if choice.ending not in ("error", "cancelled"):
+                yield from (self.chunk([part]) for part in self._parts(choice, self._unsent(choice)))
 
     def chunk(self, choices: list[Json]) -> Json:
         return self._header | {"object": self.kinds[1], "choices": choices}
 
     def usage(self) -> Json:
-        sequences = [choice.sequence for choice in self._choices]
-        prompt_tokens = sum(len(choices[0].prompt) for choices in self._prompts)
-        completion_tokens = sum(len(sequence.token_ids) for sequence in sequences)
+        choices, usages = self._choices, [choice.usage for choice in self._choices if choice.usage]
+        prompt_tokens, completion_tokens = (
+            sum(len(x.prompt) for x in choices[:: self._n]),
+            sum(x.tokens for x in choices),
+        )
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(choices[0].reused_tokens for choices in self._prompts)},
-            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in sequences)},
-            "budget_requested": self._request.budget,
-            "budget_realised": realised_budget(sequences),
+            "prompt_tokens_details": {"cached_tokens": sum(usage.reused_tokens for usage in usages[:: self._n])},
+            "completion_tokens_details": {"reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)},
+            "budget_requested": self._request.options.budget,
+            "budget_realised": realised_budget(usages),
         }
 
-    def _unsent(self, choice: Choice, ending: str | None) -> Json:
+    def _unsent(self, choice: Choice) -> Json:
         raise NotImplementedError
 
     def _whole(self, choice: Choice, unsent: Json) -> Json:
@@ -92,8 +117,7 @@ class Response:
         raise NotImplementedError
 
     def _new_logprobs(self, choice: Choice) -> list[Logprob]:
-        new = choice.sequence.logprobs[choice.tokens :]
-        choice.tokens += len(new)
+        new, choice.logprobs = choice.logprobs, []
         return new
 
     def _token_text(self, token: int) -> str:
@@ -103,23 +127,21 @@ class Response:
 class ChatResponse(Response):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def _unsent(self, choice: Choice, ending: str | None) -> Json:
-        reasoning, _, content, calls = choice.sequence.answer
+    def _unsent(self, choice: Choice) -> Json:
+        (reasoning, _, content, calls), sent, ending = choice.answer, choice.sent, choice.ending
         delta: Json = {} if choice.has_started else {"role": "assistant", "content": ""}
-        delta |= {"reasoning_content": new} if (new := reasoning[choice.reasoning_characters :]) else {}
-        delta |= {"content": content[choice.characters :]} if len(content) > choice.characters else {}
+        delta |= {"reasoning_content": new} if (new := reasoning[len(sent.reasoning) :]) else {}
+        delta |= {"content": new} if (new := content[len(sent.content) :]) else {}
         for index, (name, arguments) in enumerate(calls):
-            if index >= len(choice.calls):
+            if index >= len(sent.calls):
                 call_id = secrets.token_hex(5)[:9]  # Mistral's templates take ids of nine characters only.
                 call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-            elif len(arguments) > choice.calls[index]:
-                call = {"function": {"arguments": arguments[choice.calls[index] :]}}
+            elif new := arguments[len(sent.calls[index].arguments) :]:
+                call = {"function": {"arguments": new}}
             else:
                 continue
             delta.setdefault("tool_calls", []).append({"index": index, **call})
-        choice.has_started, choice.has_ended = True, ending is not None
-        choice.characters, choice.calls = len(content), [len(call.arguments) for call in calls]
-        choice.reasoning_characters = len(reasoning)
+        choice.has_started, choice.sent = True, choice.answer
         reason = "tool_calls" if calls and ending == "end" else _finish_reason(ending)
         return {"index": choice.index, "delta": delta, "logprobs": self._logprobs(choice), "finish_reason": reason}
 
@@ -163,10 +185,9 @@ class ChatResponse(Response):
 class CompletionResponse(Response):
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
-    def _unsent(self, choice: Choice, ending: str | None) -> Json:
-        echoes, new = choice.echo is not None and not choice.has_started, choice.sequence.text[choice.characters :]
-        choice.has_started, choice.has_ended = True, ending is not None
-        choice.characters += len(new)
+    def _unsent(self, choice: Choice) -> Json:
+        echoes, new = choice.echo is not None and not choice.has_started, choice.answer.text[len(choice.sent.text) :]
+        choice.has_started, choice.sent, ending = True, choice.answer, choice.ending
         text, logprobs = choice.echo.text + new if echoes and choice.echo else new, self._logprobs(choice, echoes)
         return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": _finish_reason(ending)}
 
@@ -178,9 +199,9 @@ class CompletionResponse(Response):
         """Nothing predicts a prompt's first token, so its values are null."""
         if self._request.sampling.logprobs is None:
             return None
-        first = choice.sequence.prompt[:1] if echoes else []
+        first = choice.prompt[:1] if echoes else []
         new, offsets = self._new_logprobs(choice), list(choice.echo.offsets if echoes and choice.echo else ())
-        scored = (choice.sequence.prompt_logprobs if echoes else []) + new
+        scored = (choice.prompt_logprobs if echoes else []) + new
         ids = first + [each.token for each in scored]
         for each in new:
             offsets.append(choice.offset)

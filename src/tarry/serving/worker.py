@@ -8,13 +8,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from tarry.checkpoint.model import AnyModel
+from tarry.engine.engine import Engine
+from tarry.engine.prefix_cache import PrefixCache
+from tarry.engine.scheduler import Limits
+from tarry.engine.sequence import Event, Sequence
 from tarry.errors import TarryError
-from tarry.generation.engine import Engine
-from tarry.generation.prefix_cache import PrefixCache
-from tarry.generation.scheduler import Limits
-from tarry.generation.sequence import Sequence
+from tarry.generation.answer import Answer
+from tarry.generation.completion import Completion
 from tarry.serving.metrics import Metrics
 from tarry.serving.settings import CHUNK, ServerSettings
 
@@ -24,24 +27,32 @@ logger = logging.getLogger(__name__)
 SECONDS_BETWEEN_CHUNKS = 0.05
 
 
+class Update(NamedTuple):
+    """All that the event loop learns of a sequence."""
+
+    choice: int
+    event: Event
+    answer: Answer
+    reasoning_tokens: int
+
+
 class Job:
-    """The sequences of one HTTP request."""
+    """One HTTP request. Once it is submitted, its sequences are the engine's, and its caller reads only updates."""
 
-    def __init__(self, prompts: list[list[Sequence]], streams: bool, arrived: float) -> None:
+    def __init__(self, prompts: list[list[Sequence[Completion]]], streams: bool, arrived: float) -> None:
         self.prompts, self.streams, self.arrived = prompts, streams, arrived
-        self.sequences = [sequence for choices in prompts for sequence in choices]
-        self.is_done, self.last_woken = False, 0.0
-        self._changed, self._loop = asyncio.Event(), asyncio.get_running_loop()
+        self.choices = {sequence: index for index, sequence in enumerate(x for choices in prompts for x in choices)}
+        self.unfinished, self.last_woken = set(self.choices), 0.0
+        self._updates, self._changed, self._loop = SimpleQueue[Update](), asyncio.Event(), asyncio.get_running_loop()
 
-    @property
-    def error(self) -> Exception | None:
-        return next((sequence.error for sequence in self.sequences if sequence.error), None)
-
-    async def wait(self) -> bool:
-        """Waits for news, and returns whether the job is done."""
+    async def wait(self) -> list[Update]:
         await self._changed.wait()
         self._changed.clear()
-        return self.is_done
+        return [self._updates.get() for _ in range(self._updates.qsize())]
+
+    def post(self, sequence: Sequence[Completion], event: Event) -> None:
+        self._updates.put(Update(self.choices[sequence], event, sequence.guide.answer, sequence.guide.reasoning_tokens))
+        self.unfinished -= {sequence} if event.ending else set()
 
     def wake(self) -> None:
         self.last_woken = time.monotonic()
@@ -56,7 +67,7 @@ class Worker:
         self.context = min(settings.context, self._engine.scheduler.context)
         if self.context < 2:
             raise TarryError(f"a cache of {settings.cache_gb:g} GB holds no sequence of this model; raise --cache-gb")
-        self._jobs: dict[Sequence, Job] = {}
+        self._jobs: dict[Sequence[Completion], Job] = {}
         self._inbox = SimpleQueue[Callable[[], None] | None]()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         metrics.gauge("running", "Choices in the batch.", lambda: len(self._engine.scheduler.running))
@@ -73,8 +84,7 @@ class Worker:
         self._inbox.put(partial(self._start, job))
 
     def cancel(self, job: Job) -> None:
-        if not job.is_done:
-            self._inbox.put(partial(self._finish, job))
+        self._inbox.put(partial(self._finish, job))
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -93,40 +103,40 @@ class Worker:
                     if (command := self._inbox.get()) is None:
                         return
                     command()
-                for job in {self._jobs[sequence] for sequence in self._engine.step()}:
-                    self._report(job)
+                self._report(self._engine.step())
             except Exception as error:  # The engine confines a model's errors to their sequences, so this is a bug.
                 logger.error("the engine failed, and starts again: %r", error)
                 for job in set(self._jobs.values()):
-                    for sequence in job.sequences:
+                    for sequence in job.choices:
                         sequence.fail(error)
-                    self._close(job)
                 self._engine = self._new_engine()
+                for job in set(self._jobs.values()):
+                    self._finish(job)
 
     def _start(self, job: Job) -> None:
-        self._jobs |= dict.fromkeys(job.sequences, job)
+        self._jobs |= dict.fromkeys(job.choices, job)
         for choices in job.prompts:
             self._engine.add(choices)
-        self._report(job)
+        self._report({sequence: sequence.event() for sequence in job.choices if sequence.ending})
 
-    def _report(self, job: Job) -> None:
-        now = time.monotonic()
-        is_first = not job.last_woken and any(sequence.token_ids for sequence in job.sequences)
-        if is_first:
-            self._metrics.first_token.observe(now - job.arrived)
-        if job.error or all(sequence.ending for sequence in job.sequences):
-            self._finish(job)
-        elif is_first or (job.streams and job.last_woken and now - job.last_woken > SECONDS_BETWEEN_CHUNKS):
-            job.wake()
+    def _report(self, events: dict[Sequence[Completion], Event]) -> None:
+        now, jobs = time.monotonic(), {self._jobs[sequence] for sequence in events}
+        failed = {self._jobs[sequence] for sequence, event in events.items() if event.error}
+        for sequence, event in events.items():
+            self._jobs[sequence].post(sequence, event)
+        for job in jobs:
+            if not job.last_woken:
+                self._metrics.first_token.observe(now - job.arrived)
+            if job in failed or not job.unfinished:
+                self._finish(job)
+            elif not job.last_woken or (job.streams and now - job.last_woken > SECONDS_BETWEEN_CHUNKS):
+                job.wake()
 
     def _finish(self, job: Job) -> None:
-        if not job.is_done:
-            self._engine.cancel(job.sequences)
-            self._close(job)
-
-    def _close(self, job: Job) -> None:
-        for sequence in job.sequences:
-            del self._jobs[sequence]
-        self._metrics.count(job.prompts, time.monotonic() - job.arrived)
-        job.is_done = True
-        job.wake()
+        """Cancels what still runs. A job may be finished twice."""
+        if [sequence for sequence in job.choices if self._jobs.pop(sequence, None)]:
+            self._engine.cancel(job.choices)
+            self._metrics.count(job.prompts, time.monotonic() - job.arrived)
+            for sequence in list(job.unfinished):
+                job.post(sequence, sequence.event())
+            job.wake()

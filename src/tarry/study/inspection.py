@@ -73,15 +73,15 @@ def inspect(
     batch = torch.tensor([ids])
     options = {"logits": "none", "tap": lambda site, layout, values: {}}  # some signals are recorded only under a hook
     output = model(batch, budget=budget, hold=hold, seed=seed, routing="causal", **options)
-    top_k_trace = model(batch, seed=seed, routing="teacher", **options).trace
+    top_k = model(batch, seed=seed, routing="teacher", **options)
 
     # The top-k pass supplies the layers that every token skipped, and the signals that decoding does not compute.
-    compute = {site: torch.zeros(len(ids)) for site in macs_per_token(top_k_trace)}
-    compute |= {site: macs / model.depth.full_macs for site, macs in macs_per_token(output.trace).items()}
+    compute = {site: torch.zeros(len(ids)) for site in macs_per_token(top_k)}
+    compute |= {site: macs / model.depth.full_macs for site, macs in macs_per_token(output).items()}
     signals: TokenSignals = {"compute": {site: share[:, None] for site, share in compute.items()}}
     signals |= signals_per_token(output.trace.signals, output.trace)
     selected = signals.get("selected", {})
-    top_k_signals = signals_per_token(top_k_trace.signals, top_k_trace)
+    top_k_signals = signals_per_token(top_k.trace.signals, top_k.trace)
     non_causal = {name: by_site for name, by_site in top_k_signals.items() if name not in signals}
     signals |= non_causal
 
@@ -105,7 +105,7 @@ def inspect(
         }
         for name in sorted(rows, key=[*TITLES, *rows].index)
     }
-    unskipped = macs_per_token(model(batch, budget=1, seed=seed, routing="causal", **options).trace)
+    unskipped = macs_per_token(model(batch, budget=1, seed=seed, routing="causal", **options))
     for site, label in zip(compute, rows["compute"], strict=True):
         at_most = float(unskipped[site].max()) / model.depth.full_macs if site in unskipped else 0
         maps["compute"].setdefault("full", {})[label] = max(at_most, float(compute[site].max()))

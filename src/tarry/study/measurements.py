@@ -56,7 +56,7 @@ def check_causality(model: AnyModel) -> None:
 
 def state_bytes(timed: Timeable) -> int:
     """What a sequence holds in recurrent states, whose size does not grow with its length."""
-    return spec_of(timed.model.config).state_bytes(timed.batch.cache) if isinstance(timed, TimedModel) else 0
+    return sum(map(spec_of(timed.model.config).state_bytes, timed.caches)) if isinstance(timed, TimedModel) else 0
 
 
 def read_training_log(folder: Path, tokens: int) -> dict[str, Any]:

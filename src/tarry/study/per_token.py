@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from tarry.model.core.cache import Site
-from tarry.model.core.trace import HALVES_PER_WEIGHT, Signal, Trace
-
-BUDGET_PER_UNIT = {"block_macs": 1, "routing_macs": 1, "skipped_halves": -1 / HALVES_PER_WEIGHT}
+from tarry.model.core.cost import Call
+from tarry.model.core.trace import Signal, Trace
 
 # Keyed by the signal's name and then by site. A tensor is [tokens, columns], with NaN where a token skipped the site.
 TokenSignals = dict[str, dict[Site, Tensor]]
@@ -35,15 +34,17 @@ def signals_per_token(signals: Iterable[Signal], trace: Trace) -> TokenSignals:
     }
 
 
-def macs_per_token(trace: Trace) -> dict[Site, Tensor]:
+def macs_per_token(call: Call) -> dict[Site, Tensor]:
     """Returns what counts towards the budget, in multiply-adds, as [tokens] for each layer and pass."""
+    trace, rates = call.trace, call.rates
+    macs_per_unit = {"block_macs": 1, "routing_macs": 1, "skipped_bits": -rates.full_macs / (rates.full_bits or 1)}
     tokens = math.prod(trace.shape) // trace.positions_per_token
     macs: dict[Site, Tensor] = {}
     for site, kind, positions, amount, times in trace.costs:
-        if kind in BUDGET_PER_UNIT:
+        if kind in macs_per_unit:
             layer_macs = macs.setdefault(site._replace(step=""), torch.zeros(tokens).double())
             counts = torch.ones(len(positions)) if times is None else times.cpu()
             layer_macs.index_add_(
-                0, positions.cpu() // trace.positions_per_token, amount * BUDGET_PER_UNIT[kind] * counts.double()
+                0, positions.cpu() // trace.positions_per_token, amount * macs_per_unit[kind] * counts.double()
             )
     return macs

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from tarry.checkpoint.loading import load_decoder
+from tarry.kernels.dispatch import ObservingMode, use_kernels
 from tarry.model.core.cache import Cache
-from tarry.model.core.dispatch import ObservingMode, use_kernels
-from tarry.model.core.trace import Cost
+from tarry.model.core.cost import Cost
 from tarry.model.output import Output
 from tarry.spec.objectives import next_token_loss
 from tarry.testing.reference import MaskedDense
@@ -41,7 +41,7 @@ def despite_flips(function: Clause) -> Clause:
 
     @wraps(function)
     def check(subject: Subject, *arguments: Any, **options: Any) -> None:
-        for _ in range(TEXTS - 1 if subject.model.depth.decides_per_channel else 0):
+        for _ in range(TEXTS - 1 if subject.model.depth.full_bits else 0):
             with suppress(AssertionError):
                 return function(subject, *arguments, **options)
             subject.draw_ids()
@@ -282,7 +282,7 @@ def cost_equals_independent_count(subject: Subject) -> None:
     flops = counter.get_flop_counts()["Global"]
     products = flops.get(torch.ops.aten.mm, 0) + flops.get(torch.ops.aten.addmm, 0)
     products -= 2 * reference.extra_macs
-    assert cost.skipped_halves == reference.skipped_halves, "the weights that were read are miscounted"
+    assert cost.skipped_bits == reference.skipped_bits, "the weights that were read are miscounted"
     assert 2 * (cost.block_macs + cost.routing_macs + cost.head_macs) == products, "linear layers are miscounted"
     assert cost.attention_macs == reference.attention_macs, "attention is miscounted"
     buffers = [slot.kv for _, slot in cache.named_slots() if slot.kv is not None]

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tarry.model.core import attention, halves, history, preview
+from tarry.formats.matrix import Matrix
+from tarry.model.channels import halves, head
+from tarry.model.core import attention, history
 from tarry.model.core import tokens as layout
 from tarry.model.core.tokens import Layout
 from tarry.model.mixers import deltanet, path, stick_breaking
@@ -19,7 +21,7 @@ class MaskedDense(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.attention_macs = self.skipped_halves = 0
+        self.attention_macs = self.skipped_bits = 0
         self.extra_macs = 0  # what PyTorch's products by halves multiply, beyond a dense product
         self._masks: dict[Layout, Tensor] = {}
 
@@ -31,7 +33,7 @@ class MaskedDense(TorchFunctionMode):
             attention.write_kv: lambda keys, values, tokens, *_: (keys, values, tokens),
             attention.attend: self._attend,
             halves.halves_linear: self._halves_linear,
-            preview.previewed_logits: self._previewed_logits,
+            head.previewed_logits: self._previewed_logits,
             history.ema: self._ema,
             history.short_convolution: lambda x, taps, tokens, *_: self._by_row(
                 loops.convolution, tokens, x, taps=taps
@@ -63,17 +65,17 @@ class MaskedDense(TorchFunctionMode):
         mask = self._mask(selected).view(-1, *[1] * (replacements.ndim - 1))
         return replacements.where(mask, values)
 
-    def _halves_linear(self, x: Tensor, reads: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+    def _halves_linear(self, x: Tensor, reads: Tensor, matrix: Matrix) -> Tensor:
         """Builds the matrix that each token reads."""
-        whole, low = halves.whole_and_low(weight, scales, x.dtype)
-        self.skipped_halves += len(weight) * int((reads == 0).sum())
-        self.extra_macs += len(x) * weight.numel()
+        whole, low = halves.whole_and_low(matrix, x.dtype)
+        self.skipped_bits += 4 * len(whole) * int((reads == 0).sum())
+        self.extra_macs += len(x) * whole.numel()
         matrices = (whole - low) * reads[:, None, 0] + low * reads[:, None, 1]
         return (matrices * x[:, None]).sum(2)
 
-    def _previewed_logits(self, x: Tensor, reads: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-        self.extra_macs += 3 * len(x) * weight.numel()
-        return preview.previewed_logits(x, reads, weight, *arguments)
+    def _previewed_logits(self, x: Tensor, reads: Tensor, matrix: Matrix, panels: int) -> Tensor:
+        self.extra_macs += 3 * x.numel() * matrix.shape[0]
+        return head.previewed_logits(x, reads, matrix, panels)
 
     def _ema(self, values: Tensor, decay: Tensor, tokens: Layout, *_: Any) -> Tensor:
         means, before = [torch.zeros_like(values[0])] * tokens.rows, []

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tarry.checkpoint.model import as_decoder, untrained
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.model.core.dispatch import use_kernels
+from tarry.kernels.dispatch import use_kernels
 from tarry.model.core.trace import Trace
 from tarry.model.decoder import calibrate
 from tarry.model.output import Output
@@ -72,5 +72,5 @@ class Subject:
 
     def require_a_mixture(self, trace: Trace) -> None:
         rates = [float(signal.values.float().mean()) for signal in trace.signals if signal.name == "selected"]
-        mixed = any(0.05 < rate < 0.95 for rate in rates) or trace.totals()["skipped_halves"] > 0
+        mixed = any(0.05 < rate < 0.95 for rate in rates) or trace.totals()["skipped_bits"] > 0
         assert mixed or not self.routes, f"no router both runs and skips tokens (rates {rates}), so nothing is tested"

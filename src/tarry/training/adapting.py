@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tarry.checkpoint import adapter
 from tarry.checkpoint.loading import describe_source
@@ -17,10 +17,10 @@ from tarry.checkpoint.weight_files import THRESHOLDS_PREFIX
 from tarry.data.rows import Batch
 from tarry.errors import TarryError
 from tarry.files import make_folder, write_bytes
+from tarry.formats.floats.matrix import Float32Matrix
 from tarry.memory import capacity
-from tarry.model.core.layers import dense_weight, matrices
+from tarry.model.core.layers import convert_matrices, dense_weight, matrices
 from tarry.model.core.shape import Shape
-from tarry.model.core.weights import dequantize
 from tarry.model.output import Output
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
@@ -49,7 +49,7 @@ def causal_forward(model: Model, batch: Batch, seed: int) -> Output:
 
     Channel routing has no fast backward pass, and its worth hardly changes, so it trains at budget 1.
     """
-    budget = 1 if model.depth.decides_per_channel else None
+    budget = 1 if model.depth.full_bits else None
     return model(batch.ids, batch.mask, budget=budget, logits="none", routing="causal", seed=seed)
 
 
@@ -101,11 +101,9 @@ def _widen_for_merging(model: Model, layers: Iterable[LoRALinear]) -> None:
     if sum(weight.nbytes + 4 * weight.numel() for weight in model.parameters()) > capacity(model.device):
         logger.warning("float32 does not fit here, so the scores are of a merge that rounds some of the update away")
         return
-    widened: dict[Tensor, nn.Parameter] = {}  # Tied weights stay tied.
+    convert_matrices(model, Float32Matrix)
     for _, module in matrices(model):
-        if module.weight not in widened:
-            widened[module.weight] = nn.Parameter(dequantize(module.weight, module.scales, torch.float32), False)
-        module.weight, module.scales = widened[module.weight], None
+        module.weight.requires_grad_(False)
 
 
 def _trainable_state(layers: Mapping[str, LoRALinear]) -> dict[str, Tensor]:

@@ -33,7 +33,7 @@ def weight_memory(model: AnyModel, settings: StepSettings, pretrained: bool, pro
     """Returns the bytes of weights, gradients and optimiser state that each process holds."""
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
     if isinstance(settings, TrainSettings) and settings.lora:
-        sides = sum(sum(module.weight.shape) for _, module in matrices(as_decoder(model, "lora").blocks))
+        sides = sum(sum(module.shape) for _, module in matrices(as_decoder(model, "lora").blocks))
         adapter_bytes = 4 * settings.lora_rank * sides
         return {"weights": weight_bytes + adapter_bytes, "gradients": adapter_bytes, "optimizer": 2 * adapter_bytes}
     optimizer_bytes = Optimizer(model, settings, pretrained).state_bytes()

@@ -16,8 +16,8 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.tokenizer_training import TRAINERS
 from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError
+from tarry.kernels.dispatch import use_kernels
 from tarry.model.config import ModelConfig
-from tarry.model.core.dispatch import use_kernels
 from tarry.model.core.losses import logits_at_once
 from tarry.model.core.shape import Shape
 from tarry.settings import flatten, last_value, refuse_unused

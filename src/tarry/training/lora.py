@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tarry.formats.floats.matrix import Float32Matrix
 from tarry.model.core.layers import Linear, dense_weight
 from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.products import linear
-from tarry.model.core.weights import format_of
 from tarry.model.decoder import Decoder
 
 
@@ -35,7 +35,7 @@ class LoRALinear(Part):
         self.up = nn.Parameter(self.down.new_zeros(frozen.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        dequantizes = torch.is_grad_enabled() and x.is_cpu and self.frozen.weight.dtype != torch.float32
+        dequantizes = torch.is_grad_enabled() and x.is_cpu and self.frozen.format is not Float32Matrix
         output = _DequantizedLinear.apply(x, self.frozen) if dequantizes else self.frozen(x)
         reduced = F.linear(x.to(self.down.dtype), self.down) * self.scale
         if torch.is_grad_enabled() and x.ndim == 2 and output.dtype == reduced.dtype == self.up.dtype:
@@ -50,8 +50,7 @@ class LoRALinear(Part):
 
     @torch.no_grad()
     def merge(self) -> None:
-        weight = self.frozen.weight
-        format_of(weight).quantize(self.merged_weight(), weight, self.frozen.scales, "a merged weight")
+        self.frozen.matrix.store(self.merged_weight(), "a merged weight")
 
 
 class _DequantizedLinear(torch.autograd.Function):

@@ -4,13 +4,12 @@ Each output has a lane of its own, and adds up its inputs in order. So a token's
 any shape, whether the block was packed or is streamed, and whichever other tokens are there.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
-from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LINE, PANEL, STEP_BYTES, TILE_TOKENS
-from tarry.kernels.simd.builder import FLOAT, INT32, Builder, Prefetcher, Value, Variable
-from tarry.kernels.simd.packing import Matrix, Panel, group_scales, int8_step
-from tarry.kernels.simd.tiles import Dot, Tokens, dot_floats, dot_integers
+from tarry.kernels.layout import COLUMNS, LINE, STEP_BYTES, TILE_TOKENS
+from tarry.kernels.simd.builder import Builder, Prefetcher, Value, Variable
+from tarry.kernels.simd.packing import Matrix
+from tarry.kernels.simd.tiles import Dot, Tokens, dot_floats
 
 
 class Tile:
@@ -41,7 +40,7 @@ class Tile:
                 self.b.store(self.b.constant(self.b.floats, 0), out, offset)
 
 
-def _tiles(b: Builder, tokens: Tokens, columns: Value, has_rest: bool) -> Iterator[Tile]:
+def block_tiles(b: Builder, tokens: Tokens, columns: Value, has_rest: bool) -> Iterator[Tile]:
     """Covers the tokens and the columns. With `has_rest`, the columns need not be a whole block."""
     lanes = b.isa.lanes
     for inputs, outs in tokens.tiles(b):
@@ -58,7 +57,7 @@ def _tiles(b: Builder, tokens: Tokens, columns: Value, has_rest: bool) -> Iterat
 
 def multiply_packed(b: Builder, steps: Matrix, tokens: Tokens, prefetcher: Prefetcher) -> None:
     """The product with float32 that has one row for each input. It writes whole vectors."""
-    for tile in _tiles(b, tokens, steps.columns, has_rest=True):
+    for tile in block_tiles(b, tokens, steps.columns, has_rest=True):
         tile.start([b.constant(b.floats, 0)] * len(tile.outs))
         with b.loop(0, steps.rows) as step:
             prefetcher.advance(LINE if len(tile.outs) == TILE_TOKENS else 4 * b.isa.lanes * len(tile.offsets))
@@ -71,62 +70,3 @@ def multiply_packed(b: Builder, steps: Matrix, tokens: Tokens, prefetcher: Prefe
         for sums, out in zip(tile.sums, tile.outs, strict=True):
             for total, offset in zip(sums, tile.offsets, strict=True):
                 b.store(total.get(), out, offset)
-
-
-def multiply_int8(b: Builder, packed: Value, depth: Value, adds: Value, tokens: Tokens, prefetcher: Prefetcher) -> None:
-    """The product with a packed block of int8. If `adds` is positive, it is added to the outputs.
-
-    The prefetcher counts one line for each step of each tile.
-    """
-    steps = b.isa.steps_per_group
-
-    def weights(tile: Tile, first: Value, step: Value) -> list[Value]:
-        prefetcher.advance(LINE)
-        return tile.load(packed, first + step)
-
-    for tile in _tiles(b, tokens, depth.like(COLUMNS), has_rest=False):
-        with b.when(adds.equals(0)):
-            tile.clear_outputs()
-        with b.loop(0, depth // INPUT_GROUP) as group:
-            first = group * (steps + 1)
-            _add_group(tile, group, partial(weights, tile, first), partial(tile.load, packed, first + steps))
-
-
-def stream_int8(b: Builder, panel: Panel, tokens: Tokens, high_ahead: Prefetcher, low_ahead: Prefetcher) -> None:
-    """The product of up to `stream_tokens` tokens with a stored panel, which is unpacked in registers."""
-
-    def weights(count: int, columns: int, blocks: list[int], group: Value, step: Value) -> list[Value]:
-        # With one token on AVX-512, the loads run far enough ahead by themselves, and prefetches cost a tenth.
-        for prefetcher in (high_ahead, low_ahead) if count > 1 or b.isa.lanes < 16 else ():
-            prefetcher.advance(len(blocks) * COLUMNS * INPUT_GROUP // (2 * b.isa.steps_per_group))
-        return int8_step(b, panel, columns, blocks, group * b.isa.steps_per_group + step)
-
-    for count in b.cases(tokens.number, range(1, b.isa.stream_tokens + 1)):
-        inputs, outs = tokens.addresses(b, 0, count)
-        for columns in b.cases(panel.columns, (COLUMNS, PANEL)):
-            width = columns if count * columns // b.isa.lanes <= b.isa.registers // 2 else COLUMNS
-            with b.loop(0, panel.inputs // INPUT_GROUP) as group:
-                for first in range(0, columns, width):
-                    tile = Tile(b, inputs, outs, group.like(first), width // b.isa.lanes)
-                    blocks = list(range(first, first + width, COLUMNS))
-                    with b.when(group.equals(0)):
-                        tile.clear_outputs()
-                    scales = partial(group_scales, b, panel, blocks, group)
-                    _add_group(tile, group, partial(weights, count, columns, blocks, group), scales)
-
-
-def _add_group(
-    tile: Tile, group: Value, weights: Callable[[Value], list[Value]], scales: Callable[[], list[Value]]
-) -> None:
-    """Sums one group exactly, in integers, and adds it to the outputs. They stay in memory, to leave registers free."""
-    b, lanes, steps = tile.b, tile.b.isa.lanes, tile.b.isa.steps_per_group
-    start = group * b.isa.group_bytes
-    tile.start([b.load(INT32, address, start + 4 * steps + 4).broadcast(lanes) for address in tile.inputs])
-    with b.loop(0, steps) as step:
-        tile.step(dot_integers, weights(step), start + 4 * step)
-    weight_scales = scales()
-    for sums, address, out in zip(tile.sums, tile.inputs, tile.outs, strict=True):
-        input_scale = b.load(FLOAT, address, start + 4 * steps).broadcast(lanes)
-        for total, scale, offset in zip(sums, weight_scales, tile.offsets, strict=True):
-            scaled = total.get().convert("sitofp", b.floats) * input_scale
-            b.store(b.multiply_add(scaled, scale, b.load(b.floats, out, offset)), out, offset)

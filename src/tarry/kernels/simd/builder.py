@@ -8,12 +8,13 @@ from typing import Any
 
 from llvmlite import ir
 
-from tarry.kernels.formats import LINE
 from tarry.kernels.isa import InstructionSet
+from tarry.kernels.layout import LINE
 
 BOOL, INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 FLOAT = ir.FloatType()
 vector = ir.VectorType
+ROUNDER = 1.5 * 2**23  # Adding this rounds a float to the nearest integer, and leaves that in its low bits.
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Value, Any], Value]:

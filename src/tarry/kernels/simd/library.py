@@ -1,41 +1,72 @@
-"""Compiles the innermost loops for an instruction set, and loads them."""
+"""Compiles vector loops for an instruction set, and loads them."""
 
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
 from itertools import islice
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+import numba
 import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
 from tarry.errors import TarryError
 from tarry.files import write_bytes
-from tarry.kernels.instructions import LIBRARY
+from tarry.kernels.instructions import integers
 from tarry.kernels.isa import InstructionSet
-from tarry.kernels.jit import cache_folder
-from tarry.kernels.simd import blocks, channels, packing, quantizing, rows, softmax
+from tarry.kernels.jit import cache_folder, keep_interrupts
+from tarry.kernels.memory import address_as
 from tarry.kernels.simd.builder import Builder, Prefetcher, Value
 
-FUNCTIONS: list[Callable[..., None]] = [
-    *(rows.multiply_float32, rows.multiply_bfloat16, rows.multiply_bfloat16_inputs),
-    *(blocks.multiply_int8, blocks.stream_int8, blocks.multiply_packed, packing.pack_int8, packing.pack_keys),
-    *(quantizing.quantize_int8, quantizing.quantize_bfloat16, softmax.softmax, softmax.merge),
-    *(channels.list_channels, channels.multiply_channels),
-]
-
-_engines: list[Any] = []  # An engine owns the memory of its machine code.
+FACTS = ("lanes", "integer_bytes")  # A table also has these, of the instruction set.
 
 
-def compile_library(isa: InstructionSet, triple: str) -> bytes:
+class Loops:
+    """The vector loops of one module of kernels, which calls them through a table of their addresses."""
+
+    def __init__(self, module: str, *functions: Callable[..., None]) -> None:
+        self.module, self.functions = module, functions
+        self._record = np.dtype(integers(*FACTS, *(function.__name__ for function in functions)))
+        self.table_at = address_as(numba.from_dtype(self._record))  # for kernels
+        self._loaded: dict[InstructionSet, tuple[NDArray[np.void], Any]] = {}
+
+    def address(self, isa: InstructionSet) -> int:
+        if isa not in self._loaded:
+            with keep_interrupts():
+                self._loaded[isa] = self._load(isa)
+        return self._loaded[isa][0].ctypes.data
+
+    def _load(self, isa: InstructionSet) -> tuple[NDArray[np.void], Any]:
+        """Returns the table, and the engine that owns the memory of the machine code."""
+        triple = llvm.get_process_triple()
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(isa, triple))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(self._object_file(isa, triple)))
+        engine.finalize_object()
+        addresses = (engine.get_function_address(function.__name__) for function in self.functions)
+        return np.array([(*(getattr(isa, name) for name in FACTS), *addresses)], self._record), engine
+
+    def _object_file(self, isa: InstructionSet, triple: str) -> bytes:
+        """The cached file starts with its checksum, because LLVM would crash on a damaged one."""
+        path = cache_folder(self.module) / f"{self.module}-{isa.name}-{triple}-{llvmlite.__version__}.o"
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                return stored[32:]
+        code = compile_loops(self.functions, isa, triple)
+        with suppress(OSError, TarryError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_bytes(path, hashlib.sha256(code).digest() + code)
+        return code
+
+
+def compile_loops(functions: Iterable[Callable[..., None]], isa: InstructionSet, triple: str) -> bytes:
     """Returns an object file."""
     module = ir.Module()
-    for function in FUNCTIONS:
+    for function in functions:
         _emit(module, isa, function)
     machine = _target_machine(isa, triple)
     module.triple, module.data_layout = triple, str(machine.target_data)
@@ -70,33 +101,3 @@ def _target_machine(isa: InstructionSet, triple: str) -> Any:
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in isa.features)
     return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3, jit=True)
-
-
-@cache
-def load_library(isa: InstructionSet) -> NDArray[np.void]:
-    """Returns a LIBRARY record, which has the address of each function."""
-    triple = llvm.get_process_triple()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(isa, triple))
-    engine.add_object_file(llvm.ObjectFileRef.from_data(_object_file(isa, triple)))
-    engine.finalize_object()
-    _engines.append(engine)
-    table = np.zeros(1, LIBRARY)
-    for name in ("lanes", "integer_bytes", "group_bytes", "stream_tokens"):
-        table[name] = getattr(isa, name)
-    for function in FUNCTIONS:
-        table[function.__name__] = engine.get_function_address(function.__name__)
-    return table
-
-
-def _object_file(isa: InstructionSet, triple: str) -> bytes:
-    """The cached file starts with its checksum, because LLVM would crash on a damaged one."""
-    path = cache_folder("**/*.py") / f"{isa.name}-{triple}-{llvmlite.__version__}.o"
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    code = compile_library(isa, triple)
-    with suppress(OSError, TarryError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(path, hashlib.sha256(code).digest() + code)
-    return code

@@ -8,9 +8,8 @@ import math
 from functools import reduce
 from operator import add
 
-from tarry.kernels.formats import NO_SCORE, RECORD_HEADER, SPAN
-from tarry.kernels.simd.builder import FLOAT, INT32, INT64, Builder, Value, vector
-from tarry.kernels.simd.quantizing import ROUNDER
+from tarry.kernels.layout import NO_SCORE, RECORD_HEADER, SPAN
+from tarry.kernels.simd.builder import FLOAT, INT32, INT64, ROUNDER, Builder, Value, vector
 
 CUTOFF = -64  # Smaller weights become 0, because subnormal products are slow.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tarry.kernels.formats import LINE, STEP_BYTES, TILE_TOKENS
+from tarry.kernels.layout import LINE, STEP_BYTES, TILE_TOKENS
 from tarry.kernels.simd.builder import INT8, INT16, INT32, INT64, Builder, Value, Variable, vector
 
 Dot = Callable[[Builder, Value, Value, Value], Value]  # sums, weights, inputs -> new sums

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from tarry.kernels.dispatch import primitive
 from tarry.model.core.cache import Cache, SlotKey
-from tarry.model.core.dispatch import primitive
 from tarry.model.core.part import FullPrecision
 from tarry.model.core.shape import Shape
 from tarry.model.core.slots import KVSlot, TokenBuffer

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import scaled
+from tarry.model.core.modules import Module, RMSNorm
 from tarry.model.core.part import MethodPart, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
@@ -121,11 +122,11 @@ class FeedForward(BlockPart):
 
 
 def input_norm(shape: Shape) -> nn.Module:
-    return nn.Identity() if shape.norms == "post" else nn.RMSNorm(shape.width, shape.norm_eps)
+    return nn.Identity() if shape.norms == "post" else RMSNorm(shape.width, shape.norm_eps)
 
 
 def output_norm(shape: Shape) -> nn.RMSNorm | None:
-    return None if shape.norms == "pre" else nn.RMSNorm(shape.width, shape.norm_eps)
+    return None if shape.norms == "pre" else RMSNorm(shape.width, shape.norm_eps)
 
 
 def residual_update(output: Tensor, norm: nn.RMSNorm | None, scale: float) -> Tensor:
@@ -133,7 +134,7 @@ def residual_update(output: Tensor, norm: nn.RMSNorm | None, scale: float) -> Te
     return scaled(output if norm is None else norm(output.to(norm.weight.dtype)), scale)
 
 
-class Block(nn.Module):
+class Block(Module):
     def __init__(self, shape: Shape, layer: int, pathway: Pathway, mixer: Mixer, ffn: FeedForward) -> None:
         super().__init__()
         self.layer = layer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
 from itertools import islice
 from numbers import Integral
@@ -86,7 +87,7 @@ class Cache:
         self.owner = owner  # the config of the model that fills it
         self.positions_per_token = positions_per_token
         self.row_list: list[Row] = []
-        self.binding: Any = None  # the addresses of the rows' bindings, while they are valid
+        self.binding: Any = None  # the addresses of the rows' bindings in the last native call
         self._unfinished: Callable[[], None] | None = None
         self.lock = threading.RLock()  # A call holds it, so that no other thread frees what the executor is reading.
 
@@ -112,6 +113,10 @@ class Cache:
         for row in self.row_list:
             yield from row.slots.items()
 
+    def joined(self, caches: Sequence[Cache]) -> AbstractContextManager[Cache]:
+        """One batch of these caches' rows, for a call."""
+        return nullcontext(self if len(caches) == 1 else self._with_rows([x for c in caches for x in c._chosen(None)]))
+
     @_locked
     def add_rows(self, rows: int | Cache = 1) -> None:
         """Appends this many empty rows, or moves all the rows of another cache here. Nothing is copied."""
@@ -125,13 +130,13 @@ class Cache:
             added = [Row() for _ in range(rows)]
         else:
             raise TarryError(f"cannot add {rows!r} rows; give a number from 0, or another cache")
-        self.row_list, self.binding = self.row_list + added, None
+        self.row_list = self.row_list + added
 
     @_locked
     def remove_rows(self, rows: Rows) -> Cache:
         """Moves these rows into a new cache, and returns it. The others keep their order. Nothing is copied."""
         removed = self._with_rows(list(dict.fromkeys(self._chosen(rows))))
-        self.row_list, self.binding = [row for row in self.row_list if row not in removed.row_list], None
+        self.row_list = [row for row in self.row_list if row not in removed.row_list]
         return removed
 
     @_locked
@@ -158,7 +163,7 @@ class Cache:
     def make_room(self, share: float) -> None:
         """Grows each buffer of keys and values, if needed, so that it can take `share` times its length more."""
         for row in self._chosen(None):
-            row.binding = self.binding = None
+            row.binding = None
             for buffer in [slot.kv for slot in row.slots.values() if slot.kv is not None]:
                 buffer.reserve(int(share * len(buffer)))
 
@@ -167,7 +172,7 @@ class Cache:
         """Lets `rewind` go back as far as here. Until the next mark, recurrent parts log the inputs of each token."""
         for row in self._chosen(rows):
             if row.mark is None:  # Its slots are about to get logs, which the executor must be told of.
-                row.binding = self.binding = None
+                row.binding = None
             row.mark = None  # If the loop is interrupted, the row is left with no mark, and not with half of one.
             for slot in row.state_slots:
                 slot.mark()
@@ -177,7 +182,7 @@ class Cache:
     def unmark(self, rows: Rows | None = None) -> None:
         """Frees the checkpoints and logs that `mark` started."""
         for row in self._chosen(rows):
-            row.mark = row.binding = self.binding = None
+            row.mark = row.binding = None
             for slot in row.state_slots:
                 slot.unmark()
 
@@ -222,7 +227,6 @@ class Cache:
 
     def slots_for(self, key: SlotKey, make: Callable[[], S]) -> list[S]:
         """Each row's slot under `key`, for the PyTorch path. `make` creates an empty one."""
-        self.binding = None
         for row in self.row_list:
             row.binding = None  # The caller may make the slot grow, which moves its storage.
         return [row.slot(key, make) for row in self.row_list]
@@ -283,7 +287,7 @@ class Transaction:
             self._cache._finish(self._roll_back)
 
     def _roll_back(self) -> None:
-        self._cache.row_list, self._cache.binding = self._row_list, None
+        self._cache.row_list = self._row_list
         saved = () if self._saved is None else self._saved.split([len(state) for state in self._states])
         for state_slot, state in zip(self._slots, saved, strict=True):
             state_slot.write(state)

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tarry.kernels.dispatch import primitive
 from tarry.kernels.formulas import threshold_shift
 from tarry.model.core.cache import Cache, SlotKey, read_states, write_states
-from tarry.model.core.dispatch import primitive
 from tarry.model.core.slots import StateSlot
 from tarry.model.core.tokens import Layout
 

@@ -1,128 +1,112 @@
-"""Linear layers and embeddings whose weights may be in any format, and how those weights are allocated."""
+"""Linear layers and embeddings whose matrix may be in any format, and the small layers around them."""
 
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Container, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.kernels.formats import LINE
+from tarry.formats.floats.matrix import FLOAT_FORMATS
+from tarry.formats.matrix import Matrix, Shape
+from tarry.kernels.dispatch import is_plain, kernels_allowed, primitive
+from tarry.kernels.eager import run_kernels
+from tarry.kernels.pinned import Arena
 from tarry.model.core import products
-from tarry.model.core.dispatch import has_storage, is_plain, kernels_allowed, primitive
-from tarry.model.core.weights import FORMATS_BY_DTYPE, INT8, SCALES_TYPE, WeightFormat, dequantize, format_of
+from tarry.model.core.modules import Module, RMSNorm
 
 INIT_STD = 0.02
 MIN_QUANTIZED_ROWS = 3  # A matrix with fewer rows computes a router's scores, which are worth keeping exact.
 
-Replacement = Callable[["Linear", Tensor], Tensor | None]  # a layer and its input -> its output, or None for the usual
-_replacement: ContextVar[Replacement | None] = ContextVar("tarry_linear", default=None)
 
-
-@contextmanager
-def replacing_linear_layers(replacement: Replacement) -> Iterator[None]:
-    """Lets a method compute the linear layers of any mixer or feed-forward network, in this thread."""
-    token = _replacement.set(replacement)
-    try:
-        yield
-    finally:
-        _replacement.reset(token)
+@primitive
+def matrix_linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    return matrix.linear(x, bias)
 
 
 @primitive
-def quantized_linear(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-    """A linear layer in the type of x, whose weight is stored in a narrower type."""
-    return format_of(weight).linear(x, weight, scales, bias)
-
-
-@primitive
-def quantized_embedding(ids: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    return INT8.lookup(ids, weight, scales, torch.float32)
+def matrix_lookup(ids: Tensor, matrix: Matrix) -> Tensor:
+    return matrix.lookup(ids)
 
 
 def dense_weight(linear: nn.Linear, dtype: torch.dtype) -> Tensor:
     """The layer's weight, ready to multiply inputs of this type."""
-    weight = linear.weight
-    return dequantize(weight, getattr(linear, "scales", None), dtype) if _is_narrower(weight, dtype) else weight
+    return linear.matrix.dense(dtype) if isinstance(linear, Linear) and linear.is_narrower(dtype) else linear.weight
 
 
-def is_readable_matrix(weight: Tensor, scales: Tensor | None, inputs: int | None = None) -> bool:
-    """Whether the kernels can read it without going past the end of its memory."""
-    if not (is_plain(weight, FORMATS_BY_DTYPE) and weight.ndim == 2 and weight.is_contiguous() and has_storage(weight)):
-        return False
-    if scales is not None and not (is_plain(scales, [SCALES_TYPE]) and scales.is_contiguous() and has_storage(scales)):
-        return False
-    scales_shape = None if scales is None else scales.shape
-    return inputs in (None, weight.shape[1]) and scales_shape == format_of(weight).scales_shape(weight.shape)
-
-
-def _is_narrower(weight: Tensor, dtype: torch.dtype) -> bool:
-    return format_of(weight).is_quantized or (weight.dtype == torch.bfloat16 and dtype == torch.float32)
-
-
-class _Matrix(nn.Module):
-    """A state dict holds quantized weights as plain rows, so it does not depend on the kernels' order."""
+class MatrixLayer(Module):
+    """A layer whose parameters store a matrix. A state dict holds them as a file does."""
 
     weight: Tensor
-    scales: nn.Parameter | None  # Only a quantized weight has scales.
+    shape: Shape
+    quantized_format: type[Matrix] | None = None  # A floating-point weight has the format of its type.
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.scales is not None and not keep_vars:
-            destination[f"{prefix}weight"], destination[f"{prefix}scales"] = INT8.unpack(self.weight, self.scales)
+    @property
+    def format(self) -> type[Matrix]:
+        return self.quantized_format or FLOAT_FORMATS[self.weight.dtype]
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        integers, scales = (state_dict.get(prefix + name) for name in ("weight", "scales"))
-        if self.scales is not None and INT8.fits(integers, scales, self.weight.shape):
-            packed = torch.empty_like(self.weight), torch.empty_like(self.scales)
-            INT8.pack(integers, scales, *packed)
-            state_dict[f"{prefix}weight"], state_dict[f"{prefix}scales"] = packed
-        elif self.scales is not None and (integers is None) != (scales is None):
-            raise TarryError(f"{prefix}weight and {prefix}scales can only be loaded together; give both or neither")
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+    @property
+    def matrix(self) -> Matrix:
+        kind = self.format
+        return kind(self.shape, {name: getattr(self, name) for name in kind.tensor_names})
 
+    @matrix.setter
+    def matrix(self, matrix: Matrix) -> None:
+        """Its tensors must be parameters. Layers that are given the same ones are tied."""
+        for name in set(self.format.tensor_names) - set(matrix.tensor_names):
+            delattr(self, name)
+        for name, tensor in matrix.tensors.items():
+            setattr(self, name, tensor)
+        self.quantized_format = type(matrix) if matrix.is_quantized else None
 
-class Linear(_Matrix, nn.Linear):
-    def __init__(self, inputs: int, outputs: int, bias: bool = False, std: float = INIT_STD) -> None:
-        super().__init__(inputs, outputs, bias)
-        self.std = std  # `init_weights` draws with this standard deviation.
-        self.register_parameter("scales", None)
+    def is_narrower(self, dtype: torch.dtype) -> bool:
+        """Whether the matrix must be widened for inputs of this type."""
+        return bool(self.quantized_format) or (self.weight.dtype == torch.bfloat16 and dtype == torch.float32)
 
     def reset_parameters(self) -> None:
         """`init_weights` does this, so that a model that is about to be loaded draws nothing."""
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.quantized_format and not keep_vars:
+            destination.update({prefix + name: tensor.detach() for name, tensor in self.matrix.saved().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if kind := self.quantized_format:
+            given = {name: state_dict[prefix + name] for name in kind.tensor_names if prefix + name in state_dict}
+            if 0 < len(given) < len(kind.tensor_names):
+                names = " and ".join(prefix + name for name in kind.tensor_names)
+                raise TarryError(f"{names} can only be loaded together; give all of them or none")
+            if given and (saved := kind(self.shape, given)).is_valid_saved():
+                loaded = kind(self.shape, {name: torch.empty_like(x) for name, x in self.matrix.tensors.items()})
+                loaded.load(saved)
+                state_dict.update({prefix + name: tensor for name, tensor in loaded.tensors.items()})
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class Linear(MatrixLayer, nn.Linear):
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, std: float = INIT_STD) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.shape, self.std = (outputs, inputs), std  # `init_weights` draws with this standard deviation.
+
     def forward(self, input: Tensor) -> Tensor:
-        replacement = None if torch.compiler.is_compiling() else _replacement.get()
-        if replacement is not None and (replaced := replacement(self, input)) is not None:
-            return replaced
-        weight, scales = self.weight, self.scales
-        narrower = _is_narrower(weight, input.dtype)
-        if kernels_allowed() and is_plain(input) and is_readable_matrix(weight, scales, input.shape[-1]):
-            from tarry.kernels.launch import linear  # Importing Numba is slow, so it waits until now.
-
-            output = linear(input, weight, scales, FORMATS_BY_DTYPE[weight.dtype].kernel)
+        suits_kernels = kernels_allowed() and is_plain(input) and input.shape[-1] == self.in_features
+        if suits_kernels and (matrix := self.matrix).is_readable():
+            output = run_kernels(matrix.emit_linear, input, self.out_features)
             return output if self.bias is None else output + self.bias
-        return (
-            quantized_linear(input, weight, scales, self.bias)
-            if narrower
-            else products.linear(input, weight, self.bias)
-        )
+        if self.is_narrower(input.dtype):
+            return matrix_linear(input, self.matrix, self.bias)
+        return products.linear(input, self.weight, self.bias)
 
 
-class Embedding(_Matrix, nn.Embedding):
+class Embedding(MatrixLayer, nn.Embedding):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__(rows, width)
-        self.register_parameter("scales", None)
-
-    def reset_parameters(self) -> None:
-        """`init_weights` does this."""
+        self.shape = rows, width
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) if self.scales is None else quantized_embedding(input, self.weight, self.scales)
+        return matrix_lookup(input, self.matrix) if self.quantized_format else super().forward(input)
 
 
 def gated(gate: Tensor, values: Tensor, activation: str) -> Tensor:
@@ -135,7 +119,7 @@ def scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-class ScaledRMSNorm(nn.RMSNorm):
+class ScaledRMSNorm(RMSNorm):
     def __init__(self, width: int, eps: float, scale: float) -> None:
         super().__init__(width, eps)
         self.scale = scale
@@ -151,7 +135,7 @@ def init_weights(model: nn.Module, skip: Container[str] = ()) -> None:
     for name, weight in sorted(model.named_parameters(), key=lambda named: ".pathway." in named[0]):
         module_name, _, role = name.rpartition(".")
         module = model.get_submodule(module_name)
-        if name in skip or not isinstance(module, Linear | Embedding):
+        if name in skip or not isinstance(module, MatrixLayer):
             continue
         if role == "weight":
             weight.normal_(std=getattr(module, "std", INIT_STD))
@@ -159,46 +143,34 @@ def init_weights(model: nn.Module, skip: Container[str] = ()) -> None:
             weight.zero_()
 
 
-def matrices(model: nn.Module) -> Iterator[tuple[str, Linear | Embedding]]:
-    """The modules whose weights follow the model's format."""
+def matrices(model: nn.Module) -> Iterator[tuple[str, MatrixLayer]]:
+    """The layers whose weights follow the model's format."""
     for name, module in model.named_modules():
-        if isinstance(module, Linear | Embedding) and len(module.weight) >= MIN_QUANTIZED_ROWS:
+        if isinstance(module, MatrixLayer) and module.shape[0] >= MIN_QUANTIZED_ROWS:
             yield name, module
 
 
-def allocate_matrices(model: nn.Module, weight_format: WeightFormat, device: torch.device) -> None:
-    """Gives the matrices new, uninitialised weights in this format. Tied weights stay tied."""
-    old_weights = list({id(module.weight): module.weight for _, module in matrices(model)}.values())
-    new_weights = _empty_tensors([old.shape for old in old_weights], weight_format.dtype, device)
-    replacements = {}
-    scales_shapes = [shape for old in old_weights if (shape := weight_format.scales_shape(old.shape)) is not None]
-    new_scales = _empty_tensors(scales_shapes, SCALES_TYPE, device)
-    for old, weight in zip(old_weights, new_weights, strict=True):
-        scales = nn.Parameter(next(new_scales), requires_grad=False) if weight_format.is_quantized else None
-        replacements[id(old)] = nn.Parameter(weight, requires_grad=not weight_format.is_quantized), scales
-    for _, module in matrices(model):
-        module.weight, module.scales = replacements[id(module.weight)]
+def allocate_matrices(model: nn.Module, kind: type[Matrix], device: torch.device) -> None:
+    """Gives the matrices new, uninitialised tensors in this format. Tied ones stay tied."""
+    layers = [(layer, layer.weight) for _, layer in matrices(model)]
+    shapes = {weight: layer.shape for layer, weight in layers}
+    arena = Arena((spec for shape in shapes.values() for spec in kind.layout(shape).values()), device)
+
+    def allocate(shape: Shape) -> Matrix:
+        specs = kind.layout(shape).items()
+        return kind(shape, {name: nn.Parameter(arena.take(*spec), not kind.is_quantized) for name, spec in specs})
+
+    replacements = {weight: allocate(shape) for weight, shape in shapes.items()}
+    for layer, weight in layers:
+        layer.matrix = replacements[weight]
 
 
 @torch.no_grad()
-def convert_matrices(model: nn.Module, weight_format: WeightFormat) -> None:
-    """Converts the floating-point matrices that are not yet in this format."""
-    stale = {name: module for name, module in matrices(model) if format_of(module.weight) != weight_format}
-    sources = {module.weight: (name, module) for name, module in stale.items()}  # A tied weight is converted once.
+def convert_matrices(model: nn.Module, kind: type[Matrix]) -> None:
+    """Converts the matrices that are not yet in this format."""
+    stale = {name: layer for name, layer in matrices(model) if layer.format is not kind}
+    sources = {layer.weight: (name, layer, layer.matrix) for name, layer in stale.items()}  # A tied one converts once.
     if sources:
-        allocate_matrices(nn.ModuleList(stale.values()), weight_format, next(iter(sources)).device)
-    for source, (name, module) in sources.items():
-        weight_format.quantize(source, module.weight, module.scales, name)
-
-
-def _empty_tensors(shapes: list[torch.Size], dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
-    """On a CPU the tensors share one NumPy array, because NumPy asks for huge pages, which are faster to read."""
-    if device.type != "cpu":
-        yield from (torch.empty(shape, dtype=dtype, device=device) for shape in shapes)
-        return
-    sizes = [shape.numel() * dtype.itemsize for shape in shapes]
-    memory, start = np.empty(sum(sizes) + LINE * len(sizes), np.uint8), 0
-    for shape, size in zip(shapes, sizes, strict=True):
-        start += -(memory.ctypes.data + start) % LINE
-        yield torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
-        start += size
+        allocate_matrices(nn.ModuleList(stale.values()), kind, next(iter(sources)).device)
+    for weight, (name, layer, source) in sources.items():
+        layer.matrix.store(source.dense(torch.float32) if source.is_quantized else weight, name)

@@ -6,9 +6,9 @@ import zlib
 import torch
 from torch import Tensor
 
+from tarry.kernels.dispatch import primitive
 from tarry.kernels.formulas import channel_hash, uniform_hash
 from tarry.model.core.cache import SlotKey
-from tarry.model.core.dispatch import primitive
 
 Seed = int | Tensor  # one for all rows, or one for each
 

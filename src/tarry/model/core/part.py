@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
+from tarry.model.core.modules import Module
 from tarry.model.core.shape import Shape
 from tarry.settings import Settings, Unused
 
@@ -26,7 +27,7 @@ class ParameterGroup(NamedTuple):
     learning_rate: float | None  # None means the default for newly added parameters.
 
 
-class Part(nn.Module):
+class Part(Module):
     """A module with optional hooks for the trainer."""
 
     needs_data_init = False  # whether, when added to a pretrained model, it needs a pass with `ctx.data_init`

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tarry.kernels.dispatch import primitive
 from tarry.model.core.cache import Cache, Site
-from tarry.model.core.dispatch import primitive
 from tarry.model.core.history import hold_rate
 from tarry.model.core.tokens import Layout
 

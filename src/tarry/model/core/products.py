@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from tarry.kernels.dispatch import is_plain
 from tarry.kernels.isa import is_zen_with_avx512
-from tarry.model.core.dispatch import is_plain
 
 MIN_MACS = 1 << 25  # oneDNN compiles a kernel for each new shape, which a smaller product would not repay.
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tarry.model.core.dispatch import primitive
+from tarry.kernels.dispatch import primitive
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,66 +1,19 @@
-"""The record of a forward pass: what it cost, what its routers decided, and its auxiliary losses."""
+"""The record of a forward pass: what each part spent, what its routers decided, and its auxiliary losses."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from operator import add
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
 from tarry.model.core.cache import Site
-from tarry.model.core.weights import INT8
 
-Kind = Literal["block_macs", "routing_macs", "attention_macs", "kv_bytes", "skipped_halves"]
+Kind = Literal["block_macs", "routing_macs", "attention_macs", "kv_bytes", "skipped_bits"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-HALVES_PER_WEIGHT = 2 * INT8.bytes_per_weight  # the size of an int8 weight with its scale, in units of 4 bits
-
-
-@dataclass(frozen=True)
-class Cost:
-    """Multiply-adds (MACs) and bytes, summed over all tokens but padding. Two costs can be added."""
-
-    tokens: int = 0
-    block_macs: int = 0  # in the blocks' linear layers
-    routing_macs: int = 0  # in routers, predictors and stand-ins
-    attention_macs: int = 0  # in attention's scores and weighted sums
-    kv_bytes: int = 0  # the keys and values that these tokens leave in a cache
-    head_macs: int = 0
-    full_macs: int = 0  # what block_macs would be with nothing skipped
-    skipped_halves: int = 0  # the 4-bit halves of the blocks' weights that channel routing left unread
-    skipped_head_halves: int = 0
-    bytes_per_weight: float = field(default=0.0, compare=False)  # This is the model's, and is not summed.
-
-    @property
-    def budget(self) -> float:
-        """The realised budget."""
-        spent = self.block_macs + self.routing_macs - self.skipped_halves / HALVES_PER_WEIGHT
-        return spent / self.full_macs if self.full_macs else 0.0
-
-    @property
-    def weight_bytes(self) -> int:
-        """The weight bytes needed, summed over tokens, head included. Only int8 weights can be read by halves."""
-        halves = self.skipped_halves + self.skipped_head_halves if self.bytes_per_weight < 2 else 0
-        return round((self.block_macs + self.routing_macs + self.head_macs) * self.bytes_per_weight - halves / 2)
-
-    @property
-    def flops(self) -> int:
-        """Everything, attention and the head included, at two operations for each multiply-add."""
-        return 2 * (self.block_macs + self.routing_macs + self.attention_macs + self.head_macs)
-
-    def __add__(self, other: Cost) -> Cost:
-        sums: list[Any] = [*map(add, vars(self).values(), vars(other).values())]
-        sums[-1] = max(self.bytes_per_weight, other.bytes_per_weight)
-        return Cost(*sums)
-
-    def __mul__(self, times: int) -> Cost:
-        products = [value * times for value in vars(self).values()]
-        products[-1] = self.bytes_per_weight
-        return Cost(*products)
 
 
 def linear_macs(*modules: nn.Module | None) -> int:

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tarry.errors import TarryError
+from tarry.formats.matrix import Matrix
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
+from tarry.model.core.head import Head
 from tarry.model.core.part import MethodPart, Stack
 from tarry.model.core.policy import SKIP_NOTHING, Policy
-from tarry.model.core.preview import HeadPreview
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, gather, scatter, select
 from tarry.model.depth.thresholds import Array, Run, Scores, ThresholdTable, calibrate_halting, calibrate_independent
@@ -26,6 +27,7 @@ def run_blocks(tokens: Tokens, blocks: Sequence[Block], ctx: ForwardContext) -> 
 class Depth(MethodPart):
     """The decoder owns the blocks and passes them to `forward`, so their weights have one name under every method."""
 
+    full_bits = 0  # If products leave bits of their weights unread, a budget is a share of this many for each token.
     calibration_runs = 0  # how many times calibration runs its text through the model
     positions_per_token = 1  # If a token takes several positions in the sequence, the last gives its output.
     runs_each_block_once: ClassVar[bool] = False
@@ -33,7 +35,6 @@ class Depth(MethodPart):
     table_budgets: ClassVar[tuple[float, ...]] = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)  # A run ends by measuring these.
     settings_apart_from_thresholds: ClassVar[frozenset[str]] = frozenset()  # Changing these keeps the calibration.
     copies_feed_forward: ClassVar[bool] = False  # whether it has networks of its own in the form of the shape's SwiGLU
-    decides_per_channel: ClassVar[bool] = False
     loses_in_batches: ClassVar[bool] = False  # whether budget 1 is both the best and, for several rows, the fastest
     routes_prompts: ClassVar[bool] = True  # If this is false, generation reads a prompt at budget 1.
 
@@ -51,10 +52,13 @@ class Depth(MethodPart):
         # A budget is a share of this: the multiply-adds of one token with nothing skipped.
         self.full_macs = sum(block.macs - block.pathway.first_pass_savings for block in blocks)
 
-    @property
-    def preview(self) -> HeadPreview | None:
-        """What takes the head's place below budget 1."""
-        return None
+    def head(self, linear: nn.Module, policy: Policy) -> Head:
+        """What computes the logits under this policy."""
+        return Head(linear)
+
+    def saves_work_in(self, weight_format: type[Matrix]) -> bool:
+        """Whether a lower budget does less work on weights in this format, and does not merely imitate it."""
+        return True
 
     def adjust_embedding(self, embedded: Tensor, layout: Layout) -> Tensor:
         """The input of the first block, given the token embeddings [tokens, width]."""

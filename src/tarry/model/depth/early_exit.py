@@ -24,6 +24,7 @@ from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext, Readout
 from tarry.model.core.layers import Linear
 from tarry.model.core.losses import for_each_token, token_kl_divergences
+from tarry.model.core.modules import RMSNorm
 from tarry.model.core.part import ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, gather, scatter, select
@@ -62,7 +63,7 @@ class Exit(Part):
         """`layer` is the first that a leaving token skips, and `index` is this exit's number."""
         super().__init__()
         self.settings, self.layer, self.index = settings, layer, index
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
+        self.norm = RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
         self.translation = Linear(shape.width, shape.width, bias=True, std=0)
         has_probe, hidden = settings.decide_by == "probe", math.ceil(settings.probe_factor * shape.width)
         self.probe_hidden = Linear(shape.width, hidden, bias=True) if has_probe and hidden else None

@@ -24,6 +24,7 @@ from tarry.errors import TarryError
 from tarry.model.core.block import Block, input_norm, output_norm, residual_update
 from tarry.model.core.context import ForwardContext, Past
 from tarry.model.core.layers import Linear, gated
+from tarry.model.core.modules import RMSNorm
 from tarry.model.core.part import FullPrecision, ParameterGroup, Part, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens, select, select_top_k
@@ -79,7 +80,7 @@ class Probe(Router, FullPrecision):
 
     def __init__(self, shape: Shape, settings: RouterSettings) -> None:
         super().__init__(shape, settings)
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
+        self.norm = RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
         self.linear = Linear(shape.width, 1, bias=True)
 
     def score(self, hidden: Tensor, past: Past) -> Tensor:

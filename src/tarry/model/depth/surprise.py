@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from tarry import limits
 from tarry.model.core.context import Past
 from tarry.model.core.layers import Linear, gated
+from tarry.model.core.modules import RMSNorm
 from tarry.model.core.part import FullPrecision, ParameterGroup, Part
 from tarry.model.core.shape import Shape
 from tarry.model.depth.routing import CausalRouterSettings, RoutedDepth, after_first
@@ -101,7 +102,7 @@ class Predictor(Part):
         super().__init__()
         self.learning_rate = settings.predictor_learning_rate
         hidden = 2 * math.ceil(settings.predictor_factor * shape.width / 2)
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.norm = RMSNorm(shape.width, shape.norm_eps)
         self.gate = Linear(shape.width, hidden)  # This is SwiGLU's gate projection, and not the surprise gate.
         self.up = Linear(shape.width, hidden)
         self.output = Linear(hidden, shape.width)

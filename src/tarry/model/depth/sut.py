@@ -17,13 +17,14 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-from torch import Tensor, nn
+from torch import Tensor
 
 from tarry import limits
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
+from tarry.model.core.modules import RMSNorm
 from tarry.model.core.part import ParameterGroup, Part, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens, gather, scatter, select
@@ -49,7 +50,7 @@ class Halting(Part):
     def __init__(self, shape: Shape, settings: SutSettings) -> None:
         super().__init__()
         self.learning_rate = settings.halting_learning_rate
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
+        self.norm = RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
         self.hidden = Linear(shape.width, shape.width, bias=True)
         self.output = Linear(shape.width, 1, bias=True, std=0)  # Halting starts at probability 0.5.
 

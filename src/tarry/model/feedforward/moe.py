@@ -18,10 +18,11 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from tarry import limits
+from tarry.kernels.dispatch import primitive
 from tarry.model.core.block import FeedForward
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.dispatch import primitive
 from tarry.model.core.layers import Linear
+from tarry.model.core.modules import Module
 from tarry.model.core.part import Part
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens, select
@@ -95,7 +96,7 @@ class MoeSettings(Settings):
         return unused_if(self.experts == 1, "balance_loss", because="with a single expert")
 
 
-class GeluExpert(nn.Module):
+class GeluExpert(Module):
     def __init__(self, shape: Shape, hidden: int) -> None:
         super().__init__()
         self.up = Linear(shape.width, hidden, shape.ffn_bias)

@@ -20,10 +20,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from tarry import limits
+from tarry.kernels.dispatch import primitive
 from tarry.model.core.cache import Cache, SlotKey, read_states, write_states
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.dispatch import primitive
 from tarry.model.core.layers import Linear
+from tarry.model.core.modules import RMSNorm
 from tarry.model.core.part import FullPrecision, ParameterGroup
 from tarry.model.core.shape import Shape
 from tarry.model.core.slots import StateSlot
@@ -184,7 +185,7 @@ class GatedDeltaNet(SequentialMixer):
         self.output = Linear(query_width, shape.width, shape.output_bias or settings.readout_bias)
         self.gate = Linear(shape.width, query_width, settings.readout_bias)
         self.strength, self.step = Linear(shape.width, shape.heads), Linear(shape.width, shape.heads)
-        self.decay, self.head_norm = Decay(shape.heads), nn.RMSNorm(shape.head_size, 1e-5)
+        self.decay, self.head_norm = Decay(shape.heads), RMSNorm(shape.head_size, 1e-5)
         channels = {"q": query_width, "k": kv_width, "v": kv_width} if settings.convolution > 1 else {}
         self.convolutions = nn.ModuleDict(
             {name: ShortConvolution(name, count, settings.convolution) for name, count in channels.items()}

@@ -14,6 +14,7 @@ from tarry import limits
 from tarry.model.core.attention import KVViews
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
+from tarry.model.core.modules import Module
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
@@ -42,7 +43,7 @@ class MoaSettings(Settings):
         return unused_if(self.attention_experts == 1, "attention_balance_loss", because="with a single expert")
 
 
-class AttentionExpert(nn.Module):
+class AttentionExpert(Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.query = Linear(shape.width, shape.kv_heads * shape.head_size, shape.qkv_bias)

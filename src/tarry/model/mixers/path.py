@@ -19,10 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tarry.kernels.dispatch import primitive
 from tarry.model.core.attention import PAD_POSITION, CachedKV, KVView
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.dispatch import primitive
 from tarry.model.core.layers import Linear
 from tarry.model.core.shape import Shape
 from tarry.model.core.slots import StateSlot, TokenBuffer

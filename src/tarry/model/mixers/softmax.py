@@ -9,6 +9,7 @@ from tarry.model.core.attention import KVViews, attend, attention_shares, rotate
 from tarry.model.core.block import Mixer
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear, scaled
+from tarry.model.core.modules import RMSNorm
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
@@ -35,7 +36,7 @@ class KeyValueMixer(Mixer):
         self.value = Linear(shape.width, shape.kv_heads * shape.head_size, shape.qkv_bias)
         heads = (query_heads or shape.heads, shape.kv_heads) if shape.qk_norm_over == "projection" else (1, 1)
         self.query_norm, self.key_norm = (
-            nn.RMSNorm(count * shape.head_size, shape.norm_eps) if shape.qk_norm else None for count in heads
+            RMSNorm(count * shape.head_size, shape.norm_eps) if shape.qk_norm else None for count in heads
         )
         self.kv_macs = linear_macs(self.key, self.value)
 

@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tarry.kernels.dispatch import primitive
 from tarry.kernels.formulas import STICK_SPENT
 from tarry.model.core.attention import PAD_POSITION, KVView, KVViews
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.dispatch import primitive
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.mixers.sequential import (

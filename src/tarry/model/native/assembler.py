@@ -6,53 +6,44 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tarry.kernels.formats import LINE
 from tarry.kernels.instructions import CHUNK, INSTRUCTION, KINDS, Op
+from tarry.kernels.isa import InstructionSet
+from tarry.kernels.layout import LINE
 from tarry.model.native.tape import Instruction, Register, Value
 
 FLOATS_PER_LINE = LINE // 4
 
 
 def group_linear_layers(instructions: Sequence[Instruction]) -> list[Instruction]:
-    """Moves each linear layer up to the last one with the same input, and quantizes that input once."""
+    """Moves each linear layer up to the last one with the same input, and prepares that input once."""
     runs: list[list[Instruction]] = []
-    readers: dict[Value, list[Instruction]] = {}  # for each input that has not changed since, the run that read it
-    quantized: dict[tuple[Value, float, Value | None], Value] = {}
+    written: dict[Register, int] = {}  # the last run that wrote to each register
+    first: dict[object, int] = {}  # the run that a later instruction may share, by what it computes or reads
     same: dict[Value, Value] = {}
-    computed = {step.operands["out"].register for step in instructions if "out" in step.operands}
     for step in instructions:
-        source, out = step.operands.get("a"), step.operands.get("out")
-        if step.op == Op.LINEAR and "d" in step.operands:
-            step.operands["d"] = same[step.operands["d"]]
-        if step.op == Op.QUANTIZE:
-            assert source is not None
-            assert out is not None
-            same[out] = quantized.setdefault((source, step.options["storage"], step.operands.get("reads")), out)
-            if same[out] is out:  # A layer that takes it cannot move up past it.
-                readers.pop(source, None)
-                runs.append([step])
-        elif step.op == Op.CHOOSE_HALVES:
-            assert source is not None
-            readers.pop(source, None)
+        step.operands.update({name: same[value] for name, value in step.operands.items() if value in same})
+        inputs = [value for name, value in step.operands.items() if name != "out"]
+        key = (step.kernel, *inputs) if step.op == Op.PREPARE else step.operands["a"] if step.op == Op.LINEAR else None
+        index = first.get(key, -1)
+        if key is None or index < 0 or any(written.get(value.register, -1) >= index for value in inputs):
+            first[key] = index = len(runs)
             runs.append([step])
-        elif step.op == Op.LINEAR and source in readers and step.operands["b"].register not in computed:
-            readers[source].append(step)
+        elif step.op == Op.LINEAR:
+            runs[index].append(step)
         else:
-            runs.append([step])
-            if step.op == Op.LINEAR:
-                assert source is not None
-                readers[source] = runs[-1]
-        if out is not None:
-            readers = {value: run for value, run in readers.items() if value.register is not out.register}
-            quantized = {key: value for key, value in quantized.items() if key[0].register is not out.register}
+            same[step.operands["out"]] = runs[index][0].operands["out"]
+        if out := step.operands.get("out"):
+            written[out.register] = max(index, written.get(out.register, -1))
     return [step for run in runs for step in run]
 
 
 def assemble(
-    instructions: Sequence[Instruction], pinned: Sequence[Register]
+    instructions: Sequence[Instruction], kept: Sequence[Register], isa: InstructionSet
 ) -> tuple[NDArray[np.void], NDArray[np.float32]]:
-    """Returns the table, and the scratch memory [tokens, floats], which starts with the pinned registers."""
-    offsets, floats = _allocate(instructions, pinned)
+    """Returns the table, and the scratch memory [tokens, floats], which starts with the kept registers."""
+    from tarry.kernels.launch import addresses  # Importing Numba is slow, so it waits until now.
+
+    offsets, floats = _allocate(instructions, kept)
     floats |= FLOATS_PER_LINE  # With an even number of lines, tokens would compete for the same cache sets.
     storage = np.zeros(CHUNK * floats + FLOATS_PER_LINE, np.float32)
     start = -storage.ctypes.data // 4 % FLOATS_PER_LINE
@@ -62,6 +53,8 @@ def assemble(
     for step, instruction in zip(table, instructions, strict=True):
         step["op"], step["group"], step["width"] = instruction.op, instruction.group, instruction.width
         step["kind"] = KINDS[instruction.op]
+        if instruction.kernel:
+            step["kernel"], step["loops"] = addresses(instruction.kernel, isa)
         for name, option in instruction.options.items():
             step[name] = option
         for name, value in instruction.operands.items():
@@ -73,10 +66,10 @@ def assemble(
     return table, scratch
 
 
-def _allocate(instructions: Sequence[Instruction], pinned: Sequence[Register]) -> tuple[dict[Register, int], int]:
+def _allocate(instructions: Sequence[Instruction], kept: Sequence[Register]) -> tuple[dict[Register, int], int]:
     """A register's memory is reused after its last use, so the scratch stays in the processor's cache."""
     offsets, end = {}, 0
-    for register in pinned:
+    for register in kept:
         offsets[register], end = end, end + register.width
     end = _whole_lines(end)
 

@@ -28,28 +28,30 @@ class RowBinding:
 
 
 class Binding:
-    def __init__(self, rows: list[RowBinding], plan: SlotPlan) -> None:
-        self.plan, self._rows = plan, rows
+    """The rows of one batch."""
+
+    def __init__(self, rows: list[RowBinding]) -> None:
+        self.rows = rows
         self._addresses = np.array([row.address for row in rows], np.int64)
         self.address: int = self._addresses.ctypes.data
 
     def make_room(self, slot: int, rows: NDArray[np.int64]) -> None:
         """Grows one slot for new tokens. `rows` has the row of each token."""
-        for row, count in zip(self._rows, np.bincount(rows).tolist(), strict=False):
+        for row, count in zip(self.rows, np.bincount(rows).tolist(), strict=False):
             if count and row.slots[slot].reserve(count):
                 row.table[slot] = _describe(row.slots[slot])
 
 
 def bind(cache: Cache, plan: SlotPlan) -> Binding | None:
     """Returns None if the executor cannot read the cache."""
-    if cache.binding is None or cache.binding.plan is not plan:
-        cache.binding = None
-        for row in cache.row_list:
-            if row.binding is None or row.binding.plan is not plan:
-                row.binding = RowBinding(row, plan)
-            if not row.binding.is_readable:
-                return None
-        cache.binding = Binding([row.binding for row in cache.row_list], plan)
+    for row in cache.row_list:
+        if row.binding is None or row.binding.plan is not plan:
+            row.binding = RowBinding(row, plan)
+        if not row.binding.is_readable:
+            return None
+    rows = [row.binding for row in cache.row_list]
+    if cache.binding is None or cache.binding.rows != rows:
+        cache.binding = Binding(rows)
     return cache.binding
 
 

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry.kernels.formats import Storage, blocked_rows, lists_width
+from tarry.formats.floats.matrix import float_matrix
+from tarry.formats.matrix import Matrix
 from tarry.kernels.instructions import ONCE, Op
-from tarry.model.core.layers import is_readable_matrix
-from tarry.model.core.weights import format_of
 from tarry.model.native.tape import Tape, Value, common_group, require
 
 Operand = Tensor | float
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+UNREADABLE = "a matrix that is not stored as the kernels read it"
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
@@ -242,61 +242,31 @@ def _layer_norm(
 
 
 @lowers("linear")
-def lower_linear(
-    tape: Tape, result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, scales: Tensor | None = None
-) -> Value:
-    per_token = tape.value(x).group != ONCE and tape.value(weight).group == ONCE
-    require(per_token and x.ndim >= weight.ndim == 2, "a linear layer that is not applied to whole tokens")
-    (outputs, inputs), value = weight.shape, tape.value(x)
-    require(x.shape[-1] == inputs, "a weight that does not fit its input")
-    out = tape.new(result.shape[1:].numel(), value.group)
-    storage = _storage(weight)
+def _linear(tape: Tape, result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Value:
+    require(weight.ndim == 2 and tape.value(weight).group == ONCE, "a weight that depends on the token")
+    return lower_linear(tape, result, x, float_matrix(weight), bias)
+
+
+def lower_linear(tape: Tape, result: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Value:
+    (outputs, inputs), value = matrix.shape, tape.value(x)
+    require(x.ndim >= 2 and x.shape[-1] == inputs, "a weight that does not fit its input")
+    require(matrix.is_readable(), UNREADABLE)
+    out = tape.like(value, result.shape[1:].numel())
     for segment in range(value.width // inputs):
-        operands = {"out": out.part(segment * outputs, outputs), "a": value.part(segment * inputs, inputs)}
-        if width := tape.isa.quantized_width(storage, outputs, inputs):
-            operands["d"] = tape.compute(Op.QUANTIZE, width, operands["a"], size=inputs, storage=storage)
-        tape.emit(Op.LINEAR, out.group, outputs, operands | _matrix(tape, weight, scales), size=inputs, storage=storage)
+        matrix.emit_linear(tape, out.part(segment * outputs, outputs), value.part(segment * inputs, inputs))
     if bias is None:
         return out
     return tape.compute(Op.ADD, out.width, out, _broadcast(tape, bias, result.shape, per_token=True))
 
 
-def emit_halves_linear(
-    tape: Tape, out: Value, x: Value, reads: Value, weight: Tensor, scales: Tensor | None, **more: Value
-) -> None:
-    """`more` may have the instruction's `panels`."""
-    require(x.group != ONCE and x.width == weight.shape[1], "a linear layer that is not applied to whole tokens")
-    operands, options = {"a": x, "reads": reads}, {"size": x.width, "storage": _storage(weight)}
-    if _storage(weight) == Storage.INT8 and blocked_rows(*weight.shape):
-        lists = tape.new(lists_width(x.width), x.group)
-        tape.emit(Op.QUANTIZE, x.group, lists.width, {"out": lists} | operands, **options)
-        operands["d"] = lists
-    tape.emit(Op.LINEAR, x.group, out.width, {"out": out} | operands | _matrix(tape, weight, scales) | more, **options)
-
-
 @lowers("embedding")
-def lower_embedding(
-    tape: Tape, result: Tensor, ids: Tensor, weight: Tensor, *, scales: Tensor | None = None, **options: Any
-) -> Value:
-    group = tape.lookup(ids)
-    require(isinstance(group, int), "an embedding of something other than the token")
+def _embedding(tape: Tape, result: Tensor, ids: Tensor, weight: Tensor, **options: Any) -> Value:
     require(options.get("max_norm") is None, "an embedding with max_norm")
-    out = tape.new(weight.shape[1], group)
-    tape.emit(
-        Op.EMBED,
-        group,
-        out.width,
-        {"out": out} | _matrix(tape, weight, scales),
-        rows=len(weight),
-        storage=_storage(weight),
-    )
+    return lower_lookup(tape, ids, float_matrix(weight))
+
+
+def lower_lookup(tape: Tape, ids: Tensor, matrix: Matrix) -> Value:
+    require(isinstance(group := tape.lookup(ids), int), "an embedding of something other than the token")
+    require(matrix.is_readable(), UNREADABLE)
+    matrix.emit_lookup(tape, out := tape.new(matrix.shape[1], group))
     return out
-
-
-def _matrix(tape: Tape, weight: Tensor, scales: Tensor | None) -> dict[str, Value]:
-    require(is_readable_matrix(weight, scales), "a matrix that is not stored as the kernels read it")
-    return {"b": tape.value(weight)} | ({} if scales is None else {"c": tape.value(scales)})
-
-
-def _storage(weight: Tensor) -> int:
-    return format_of(weight).kernel or 0

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry.kernels.formats import PANEL
+from tarry.formats.matrix import Matrix
 from tarry.kernels.instructions import Op
-from tarry.model.core import attention, halves, history, layers, noise, policy, preview, tokens
+from tarry.model.core import attention, history, layers, noise, policy, tokens
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.slots import KVSlot
 from tarry.model.core.tokens import Layout
 from tarry.model.feedforward import moe
 from tarry.model.mixers import deltanet, path, stick_breaking
-from tarry.model.native.lowering import Rule, emit_halves_linear, lower_embedding, lower_linear
+from tarry.model.native.lowering import Rule, lower_linear, lower_lookup
 from tarry.model.native.tape import Tape, Value, require
 from tarry.model.pathways.base import weighted_sums
 
@@ -50,47 +50,15 @@ def _scatter(tape: Tape, values: Tensor, selected: Layout, replacements: Tensor)
     return tape.define(tokens.scatter(values, selected, replacements), out)
 
 
-@records(layers.quantized_linear)
-def _quantized_linear(tape: Tape, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-    result = x.new_zeros(*x.shape[:-1], len(weight))  # The real product would dequantize the whole matrix.
-    return tape.define(result, lower_linear(tape, result, x, weight, bias, scales=scales))
+@records(layers.matrix_linear)
+def _matrix_linear(tape: Tape, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    result = x.new_zeros(*x.shape[:-1], matrix.shape[0])  # The real product would dequantize the whole matrix.
+    return tape.define(result, lower_linear(tape, result, x, matrix, bias))
 
 
-@records(layers.quantized_embedding)
-def _quantized_embedding(tape: Tape, ids: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    result = torch.zeros(*ids.shape, weight.shape[1], dtype=torch.float32)
-    return tape.define(result, lower_embedding(tape, result, ids, weight, scales=scales))
-
-
-@records(halves.choose_halves)
-def _choose_halves(tape: Tape, x: Tensor, worth: Tensor, price: Tensor) -> tuple[Tensor, Tensor]:
-    value, (reads, skipped) = tape.value(x), halves.choose_halves(x, worth, price)
-    require(worth.shape == (2, value.width), "a channel's worth that does not fit its input")
-    out, count = tape.new(2 * value.width, value.group), tape.new(1, value.group)
-    operands = {"out": out, "a": value, "b": tape.value(price), "c": tape.value(worth), "d": count}
-    tape.emit(Op.CHOOSE_HALVES, out.group, out.width, operands, size=value.width)
-    return tape.define(reads, out), tape.define(skipped, count)
-
-
-@records(halves.halves_linear)
-def _halves_linear(tape: Tape, x: Tensor, reads: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
-    out = tape.new(len(weight), tape.value(x).group)
-    emit_halves_linear(tape, out, tape.value(x), tape.value(reads), weight, scales)
-    return tape.define(x.new_zeros(len(x), len(weight)), out)
-
-
-@records(preview.previewed_logits)
-def _previewed_logits(
-    tape: Tape, x: Tensor, reads: Tensor, weight: Tensor, scales: Tensor | None, count: int
-) -> Tensor:
-    value, panels = tape.value(x), -(-len(weight) // PANEL)
-    require(reads.shape == (2, 2, value.width) and 0 < count <= panels, "a preview that does not fit the head")
-    out, best, peaks = (tape.new(width, value.group) for width in (len(weight), panels, panels))
-    first, rest = (tape.value(reads).part(start, 2 * value.width) for start in (0, 2 * value.width))
-    emit_halves_linear(tape, out, value, first, weight, scales)
-    tape.emit(Op.CHOOSE_PANELS, out.group, panels, {"out": best, "a": out, "d": peaks}, size=out.width, number=count)
-    emit_halves_linear(tape, out, value, rest, weight, scales, panels=best)
-    return tape.define(x.new_zeros(len(x), len(weight)), out)
+@records(layers.matrix_lookup)
+def _matrix_lookup(tape: Tape, ids: Tensor, matrix: Matrix) -> Tensor:
+    return tape.define(torch.zeros(*ids.shape, matrix.shape[1], dtype=torch.float32), lower_lookup(tape, ids, matrix))
 
 
 @records(moe.ranks)

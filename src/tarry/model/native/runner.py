@@ -1,22 +1,23 @@
 """Decides whether a call runs natively, in compiled CPU kernels, and keeps a decoder's recordings up to date.
 
 The model owns its weights, and a recording only borrows their addresses. It is valid while the model matches its
-`Snapshot`. That is checked whenever the caller's code may have run, under the lock that the launch then holds.
+`Snapshot`, which is checked under the lock that the launch then holds.
 """
 
 import logging
 from typing import Any, cast
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import nn
 
 from tarry.kernels import process
+from tarry.kernels.dispatch import kernels_allowed
 from tarry.model.core.cache import Cache
-from tarry.model.core.dispatch import is_plain, kernels_allowed
 from tarry.model.core.noise import Seed
 from tarry.model.core.policy import Policy
-from tarry.model.core.trace import Trace
-from tarry.model.native.program import NativeStep, Program, Recordable
+from tarry.model.native.program import Program, Recordable, Result
 from tarry.model.native.snapshot import Snapshot
 from tarry.model.native.tape import UnsupportedError
 
@@ -28,7 +29,6 @@ MAX_UNCACHED = 4096
 
 class NativeRunner:
     def __init__(self) -> None:
-        process.install_hooks()
         self._snapshot: Snapshot | None = None
         self._programs: dict[tuple[bool, str], Program | None] = {}
         self._has_side_effects = False
@@ -40,52 +40,46 @@ class NativeRunner:
     def run(
         self,
         decoder: Recordable,
-        input_ids: Tensor,
-        mask: Tensor | None,
+        ids: NDArray[Any],
+        mask: NDArray[np.bool_] | None,
         policy: Policy,
         cache: Cache | None,
         seed: Seed,
-    ) -> tuple[Tensor, Trace] | None:
-        """Returns the final hidden states [tokens, width] and the trace, or None if PyTorch should run this call."""
-        if not _may_run(decoder):
-            return None
-        tokens = input_ids.numel() if mask is None else int(mask.sum())
+        logits: bool,
+        is_untouched: bool = False,
+    ) -> Result | None:
+        """Runs ids [rows, time] if `may_run`. Returns None if PyTorch should run this call.
+
+        `is_untouched` says that none of the caller's code has run since the last call, so less needs checking.
+        """
+        tokens = ids.size if mask is None else int(mask.sum())
         if tokens == 0 or (cache is None and tokens > MAX_UNCACHED):
             return None
         with process.LOCK:
-            if (program := self._program(decoder, policy)) is None:
+            if (program := self._program(decoder, policy, is_untouched)) is None:
                 return None
             if cache is None:
                 cache = decoder.new_cache()
-                cache.add_rows(len(input_ids))
-            return program.run(input_ids, mask, policy, cache, seed)
+                cache.add_rows(len(ids))
+            return program.run(ids, mask, policy, cache, seed, logits)
 
-    def step_function(self, decoder: Recordable, policy: Policy, cache: Cache, seed: Seed) -> NativeStep | None:
-        """The steps do not check the decoder, so get a new function once the caller's code has run."""
-        if not _may_run(decoder):
-            return None
+    def reset(self) -> None:
+        """Forgets the recordings. Call it after a change that a snapshot cannot see."""
         with process.LOCK:
-            program = self._program(decoder, policy)
-            return program.step_function(policy, cache, seed) if program else None
-
-    def preview(self, decoder: Recordable, hidden: Tensor) -> Tensor | None:
-        """The previewed logits of hidden [tokens, width], or None if PyTorch should compute them."""
-        if not (_may_run(decoder) and is_plain(hidden) and hidden.shape[1:] == decoder.norm.weight.shape):
-            return None
-        with process.LOCK:
-            program = self._program(decoder, decoder.depth.policy(decoder.depth.lowest_budget))
-            return program.logits(hidden) if program else None
+            self._programs, self._snapshot, self._has_side_effects = {}, None, False
 
     def drop_if_stale(self) -> None:
         """A stale recording would keep the old weights in memory."""
         with process.LOCK:
-            if self._snapshot is not None and not self._snapshot.is_current():
+            if self._snapshot is not None and not self._snapshot.matches():
                 self._programs, self._snapshot = {}, None
 
-    def _program(self, decoder: Recordable, policy: Policy) -> Program | None:
+    def _program(self, decoder: Recordable, policy: Policy, is_untouched: bool) -> Program | None:
         flags = policy.holds, policy.unrouted_rows  # These change the instructions. Thresholds are only inputs.
         if self._has_side_effects:
             return None
+        if flags in self._programs and self._snapshot and self._snapshot.seems_unchanged(is_untouched):
+            return self._programs[flags]
         self.drop_if_stale()
         for _ in range(2):  # A module may set an attribute in its first call.
             self._snapshot = self._snapshot or Snapshot(cast(nn.Module, decoder))
@@ -101,6 +95,7 @@ class NativeRunner:
         self._warn(decoder, "a variable that changes in each call")
         return None
 
+    @torch.no_grad()
     def _record(self, decoder: Recordable, policy: Policy) -> Program | None:
         try:
             return Program(decoder, policy)
@@ -115,5 +110,6 @@ class NativeRunner:
             logger.warning(message, decoder.config.method, cause)
 
 
-def _may_run(decoder: Recordable) -> bool:
-    return kernels_allowed() and decoder.norm.weight.is_cpu and decoder.norm.weight.dtype == torch.float32
+def may_run(decoder: Recordable) -> bool:
+    weight = decoder.norm.weight
+    return kernels_allowed() and weight.is_cpu and weight.dtype == torch.float32

@@ -1,122 +1,178 @@
-"""All that a recording depends on, apart from the numbers in the weights, which the executor reads in place."""
+"""What a recording depends on, apart from the numbers in the weights, which the executor reads in place."""
 
-import dis
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from operator import attrgetter, getitem, is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tarry.kernels.pinned import memory_of
+from tarry.model.core.modules import Module
+
 LEVELS = 4  # An attribute is followed into this many levels of lists, dicts, objects and functions.
 ENTRIES = 1024  # Of a longer list or dict, only these and the length are watched.
 
 UNWATCHED = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
+GLOBAL_HOOKS = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
 
 
 class Snapshot:
-    """The attributes of a model's modules and their classes, and the address, type and shape of each tensor.
+    """The attributes of a model's modules, and the address, type and shape of each tensor, whose storage it holds.
 
-    It also has the globals and closures of a plugin's methods. It keeps the tensors' storages alive.
+    Comparing all of it would take a fifth of a small model's decoding step. So the built-in modules count their
+    changes, and only the other modules and the tensors are looked at in each call.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._containers: list[Any] = []
-        self._owners: list[Any] = []
-        self._keys: list[Any] = []
-        self._readers: list[Callable[[], object]] = []  # for what has no keys
-        self._seen: dict[int, object] = {}
-        self._modules = list(model.modules())
-        self._types = list(map(type, self._modules))
-        for module in self._modules:
-            self._watch_entries(vars(module), [key for key in vars(module) if key not in UNWATCHED], LEVELS)
-        for kind in {base for each in set(self._types) for base in each.__mro__} - {nn.Module, object}:
-            self._watch_entries(vars(kind), [key for key in vars(kind) if key == "__call__" or key[:2] != "__"], LEVELS)
-        self._lengths = list(map(len, self._containers))
-        self._entries = list(map(getitem, self._owners, self._keys))
-        self._readings = [read() for read in self._readers]
+        self._changes, modules = Module.changes[0], list(model.modules())
+        self._counted, self._others = Watch(), Watch()
+        for module in modules:
+            counts = isinstance(module, Module) and _is_library(module) and "forward" not in vars(module)
+            (self._counted if counts else self._others).add_module(module)
+        for kind in {base for module in modules for base in type(module).__mro__} - {nn.Module, object}:
+            self._others.add_class(kind)
 
-        tensors = [*model.parameters(), *model.buffers()]
-        self._tensors = [x for x in tensors if type(x) in (Tensor, nn.Parameter) and not x.is_meta]
-        self._aliases = [tensor.detach() for tensor in self._tensors]
-        self._addresses, self._dtypes = self._addresses_and_dtypes()
-
-        self._hooks = [hooks for m in self._modules[1:] for hooks in (m._forward_hooks, m._forward_pre_hooks)]
-        self._hooks += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+        stores = [store for module in modules for store in (module._parameters, module._buffers)]
+        places = [(store, name) for store in stores for name, x in store.items() if _has_address(x)]
+        self._stores, self._names = [store for store, _ in places], [name for _, name in places]
+        self._tensors: list[Tensor] = [store[name] for store, name in places]  # type: ignore[misc]
+        self._aliases, self._dtypes = [x.detach() for x in self._tensors], [x.dtype for x in self._tensors]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._movable = [x for x in self._tensors if memory_of(x) is None]
+        self._movable_addresses = list(map(Tensor.data_ptr, self._movable))
+        self._squares = [x for x in self._tensors if x.ndim == 2 and x.shape[0] == x.shape[1] and x.is_floating_point()]
+        self._hooks = GLOBAL_HOOKS + [x for module in modules[1:] for x in _hooks_of(module)]
+        self._other_hooks = GLOBAL_HOOKS + [
+            x for each in modules[1:] if not isinstance(each, Module) for x in _hooks_of(each)
+        ]
 
     @property
     def has_hooks(self) -> bool:
         return any(self._hooks)
 
-    def is_current(self) -> bool:
-        try:
-            return (
-                list(map(len, self._containers)) == self._lengths
-                and all(map(is_, map(getitem, self._owners, self._keys), self._entries))
-                and list(map(type, self._modules)) == self._types
-                and [read() for read in self._readers] == self._readings
-                and self._addresses_and_dtypes() == (self._addresses, self._dtypes)
-                and all(map(Tensor.is_set_to, self._tensors, self._aliases))
-            )
-        except LookupError:
+    def seems_unchanged(self, is_untouched: bool) -> bool:
+        """The quick check. If `is_untouched`, only another thread could have freed a tensor's memory."""
+        if self._changes != Module.changes[0]:
             return False
+        if is_untouched:
+            return list(map(Tensor.data_ptr, self._movable)) == self._movable_addresses
+        try:
+            tensors: Iterator[Any] = map(getitem, self._stores, self._names)
+            return (
+                list(map(Tensor.data_ptr, tensors)) == self._addresses
+                and all(map(Tensor.is_contiguous, self._squares))  # A transpose has the same address.
+                and not any(self._other_hooks)
+                and self._others.is_unchanged()
+            )
+        except (LookupError, TypeError, RuntimeError):  # A tensor is gone, or has no storage.
+            return False
+
+    def matches(self) -> bool:
+        """The full check."""
+        changes = Module.changes[0]
+        is_same = (
+            self._counted.is_unchanged()
+            and self._others.is_unchanged()
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            and list(map(attrgetter("dtype"), self._tensors)) == self._dtypes
+            and all(map(Tensor.is_set_to, self._tensors, self._aliases))
+        )
+        self._changes = changes if is_same and not self.has_hooks else -1
+        return is_same
 
     def sample_values(self) -> list[object]:
         """Changes when the numbers in a tensor do. An edit through `.data` shows only in a sample of them."""
         samples = torch.cat([x.flatten()[:: x.numel() // 61 + 1].float() for x in self._aliases]).cpu().numpy()
         return [samples.tobytes(), *(x._version for x in self._tensors if not x.is_inference())]
 
-    def _addresses_and_dtypes(self) -> tuple[list[int], list[object]]:
-        return list(map(Tensor.data_ptr, self._tensors)), list(map(attrgetter("dtype"), self._tensors))
 
-    def _watch_entries(self, owner: Any, keys: Iterable[Any], levels: int, *, whole: bool = True) -> None:
-        self._containers += [owner] if whole else []
+class Watch:
+    """Entries of dicts and lists, with all that can be reached from them, and whether each is still the same object."""
+
+    def __init__(self) -> None:
+        self._owners: list[Any] = []
+        self._keys: list[Any] = []
+        self._entries: list[Any] = []
+        self._readers: list[Any] = []  # for what has no keys
+        self._readings: list[Any] = []
+        self._seen: dict[int, object] = {}
+
+    def is_unchanged(self) -> bool:
+        try:
+            is_same = all(map(is_, map(getitem, self._owners, self._keys), self._entries))
+        except LookupError:
+            return False
+        return is_same and [read() for read in self._readers] == self._readings
+
+    def add_module(self, module: nn.Module) -> None:
+        self._add_reader(partial(type, module))
+        self._add_container(vars(module), [key for key in vars(module) if key not in UNWATCHED], LEVELS)
+
+    def add_class(self, kind: type) -> None:
+        """A library's class is watched only for a new `forward`."""
+        if not _is_library(kind):
+            self._add_container(vars(kind), [key for key in vars(kind) if key == "__call__" or key[:2] != "__"], LEVELS)
+        elif "forward" in vars(kind):
+            self._add_entries(vars(kind), ["forward"], LEVELS)
+
+    def _add_reader(self, read: Any) -> None:
+        self._readers.append(read)
+        self._readings.append(read())
+
+    def _add_container(self, owner: Any, keys: Iterable[Any], levels: int) -> None:
+        self._add_reader(owner.__len__)
+        self._add_entries(owner, keys, levels)
+
+    def _add_entries(self, owner: Any, keys: Iterable[Any], levels: int) -> None:
         for key in islice(keys, ENTRIES):
             self._owners.append(owner)
             self._keys.append(key)
-            self._watch(owner[key], levels - 1)
+            self._entries.append(owner[key])
+            self._add(owner[key], levels - 1)
 
-    def _watch(self, value: Any, levels: int) -> None:
+    def _add(self, value: Any, levels: int) -> None:
         if levels < 0 or id(value) in self._seen or isinstance(value, Tensor | nn.Module | ModuleType):
             return
         self._seen[id(value)] = value
         if isinstance(value, dict | list | tuple):
-            self._watch_entries(value, list(value) if isinstance(value, dict) else range(len(value)), levels)
+            self._add_container(value, list(value) if isinstance(value, dict) else range(len(value)), levels)
         elif isinstance(value, set | np.ndarray):
-            self._readers.append(value.copy if isinstance(value, set) else value.tobytes)
+            self._add_reader(value.copy if isinstance(value, set) else value.tobytes)
         elif isinstance(value, MethodType | staticmethod | classmethod | property):
-            self._watch(value.fget if isinstance(value, property) else value.__func__, levels)
+            self._add(value.fget if isinstance(value, property) else value.__func__, levels)
         elif isinstance(value, partial):
-            self._watch((value.func, value.args, value.keywords), levels + 1)
-        elif _is_library(value):
-            return
-        elif isinstance(value, FunctionType):
-            self._watch_function(value, levels)
-        elif hasattr(value, "__dict__"):
-            self._watch_entries(vars(value), list(vars(value)), levels)
+            self._add((value.func, value.args, value.keywords), levels + 1)
+        elif isinstance(value, FunctionType) and not _is_library(value):
+            self._add_function(value, levels)
+        elif hasattr(value, "__dict__") and not _is_library(value):
+            self._add_container(vars(value), list(vars(value)), levels)
 
-    def _watch_function(self, function: FunctionType, levels: int) -> None:
-        instructions, scope = list(_instructions(function.__code__)), function.__globals__
-        names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"} & scope.keys()
-        attributes = {each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-        self._watch_entries(scope, names, levels, whole=False)
-        for module in (vars(scope[name]) for name in names if isinstance(scope[name], ModuleType)):
-            self._watch_entries(module, attributes & module.keys(), levels, whole=False)
+    def _add_function(self, function: FunctionType, levels: int) -> None:
+        """Watches the variables that it closes over, and the globals that it names, also within a module."""
+        names, scope = set(_names_in(function.__code__)), function.__globals__
+        for each in (scope, *(vars(scope[name]) for name in names if isinstance(scope.get(name), ModuleType))):
+            self._add_entries(each, names & each.keys(), levels)
         for cell in function.__closure__ or ():
-            self._readers.append(partial(_identity_of_contents, cell))
-            self._watch(_contents(cell), max(0, levels - 1))
+            self._add_reader(lambda cell=cell: id(_contents(cell)))
+            self._add(_contents(cell), max(0, levels - 1))
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Yields the bytecode of `code`, with that of its lambdas and comprehensions."""
-    yield from dis.get_instructions(code)
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
     for constant in code.co_consts:
-        yield from _instructions(constant) if isinstance(constant, CodeType) else ()
+        yield from _names_in(constant) if isinstance(constant, CodeType) else ()
+
+
+def _contents(cell: Any) -> object:
+    with suppress(ValueError):  # The variable is not assigned yet.
+        return cell.cell_contents
+    return None
 
 
 def _is_library(value: Any) -> bool:
@@ -125,11 +181,9 @@ def _is_library(value: Any) -> bool:
     return (owner.__module__ or "").partition(".")[0] in ("tarry", "torch", "builtins", "functools", "logging")
 
 
-def _contents(cell: CellType) -> object:
-    with suppress(ValueError):  # The variable is not assigned yet.
-        return cell.cell_contents
-    return None
+def _has_address(tensor: Tensor | None) -> bool:
+    return tensor is not None and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
 
 
-def _identity_of_contents(cell: CellType) -> int:
-    return id(_contents(cell))
+def _hooks_of(module: nn.Module) -> list[Any]:
+    return [module._forward_hooks, module._forward_pre_hooks]

@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Op
+from tarry.kernels.dispatch import is_plain
+from tarry.kernels.instructions import EVERY_TOKEN, ONCE, Kernel, Op
 from tarry.kernels.isa import InstructionSet, instruction_set
 from tarry.model.core.cache import SlotKey
-from tarry.model.core.dispatch import is_plain
 from tarry.model.core.slots import Slot
 from tarry.model.core.tokens import Layout
-from tarry.model.core.weights import FORMATS_BY_DTYPE, SCALES_TYPE
 
 T = TypeVar("T")
 
@@ -66,6 +65,7 @@ class Instruction:
     width: int
     operands: dict[str, Value]
     options: dict[str, float]
+    kernel: Kernel | None = None
 
 
 @dataclass
@@ -88,7 +88,7 @@ class Tape:
 
     def share(self, tensor: Tensor) -> None:
         """Lets the program read a weight in place."""
-        if is_plain(tensor, [*FORMATS_BY_DTYPE, SCALES_TYPE]) and tensor.is_contiguous():
+        if is_plain(tensor, [tensor.dtype]) and tensor.is_contiguous():
             self.define(tensor, Value(Register(tensor.numel(), ONCE, tensor), 0, tensor.numel(), ONCE))
 
     def define_group(self, layout: Layout, group: int, position: Value) -> None:
@@ -96,11 +96,11 @@ class Tape:
         self.define(layout.origin, group)
         self.define(layout.position, position.within(group))
 
-    def value(self, operand: Tensor | float) -> Value:
+    def value(self, operand: Tensor | float, start: int = 0) -> Value:
         if isinstance(operand, Tensor):
             value = self.lookup(operand)
             require(isinstance(value, Value), "a token's index in its batch")
-            return value
+            return value.part(start, value.width - start) if start else value
         return self.constant([operand])
 
     def constant(self, numbers: Sequence[float]) -> Value:
@@ -109,6 +109,9 @@ class Tape:
     def new(self, width: int, group: int) -> Value:
         storage = torch.zeros(width, dtype=torch.float32) if group == ONCE else None
         return Value(Register(width, group, storage), 0, width, group)
+
+    def like(self, operand: Value, width: int) -> Value:
+        return self.new(width, operand.group)
 
     @property
     def groups(self) -> int:
@@ -126,11 +129,16 @@ class Tape:
         return len(self.slots) - 1
 
     def emit(self, op: Op, group: int, width: int, operands: dict[str, Value], **options: float) -> None:
-        narrow = {name for name, value in operands.items() if value.register.element_size != 4}
+        shared = (value.register.shared for value in operands.values())
         require(
-            not narrow or (op in (Op.LINEAR, Op.EMBED) and narrow <= {"b", "c"}), "arithmetic on a quantized weight"
+            all(x is None or x.dtype == torch.float32 for x in shared), "arithmetic on a weight that is not float32"
         )
         self.instructions.append(Instruction(op, group, width, operands, options))
+
+    def call(self, op: Op, kernel: Kernel, operands: dict[str, Value], **options: int) -> None:
+        out = operands["out"]
+        require(out.group != ONCE, "a linear layer that is not applied to whole tokens")
+        self.instructions.append(Instruction(op, out.group, out.width, operands, dict(options), kernel))
 
     def compute(self, op: Op, width: int, a: Value, b: Value | None = None, **options: float) -> Value:
         """Emits an instruction that fills a new register."""

@@ -8,9 +8,9 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from tarry.errors import TarryError
+from tarry.kernels.dispatch import primitive
 from tarry.model.core.block import Pathway
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.dispatch import primitive
 from tarry.model.core.part import MethodPart, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens

@@ -16,6 +16,7 @@ from tarry import limits
 from tarry.model.core.block import Pathway, Step
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
+from tarry.model.core.modules import Module, RMSNorm
 from tarry.model.core.part import MethodPart, ParameterGroup, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
@@ -34,7 +35,7 @@ class HyperSettings(Settings):
     """Whether each token adjusts the weights."""
 
 
-class StreamWeights(nn.Module):
+class StreamWeights(Module):
     """Weights for each stream: learned constants, plus a small dynamic term that depends on the stream."""
 
     def __init__(self, shape: Shape, start: Tensor, dynamic: bool) -> None:
@@ -51,13 +52,13 @@ class StreamWeights(nn.Module):
         return (self.scale * self.dynamic(normed).flatten(1).tanh() + self.static).unflatten(1, self.shape_of_weights)
 
 
-class Connection(nn.Module):
+class Connection(Module):
     """The weights m, A and b of one step."""
 
     def __init__(self, shape: Shape, settings: HyperSettings, index: int) -> None:
         super().__init__()
         identity, dynamic = torch.eye(settings.streams), settings.dynamic_connections
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps) if dynamic else nn.Identity()
+        self.norm = RMSNorm(shape.width, shape.norm_eps) if dynamic else nn.Identity()
         # Each step starts by reading another stream, or the streams would stay copies of each other.
         self.reading = StreamWeights(shape, torch.cat([identity[:, [index % settings.streams]], identity], 1), dynamic)
         self.writing = StreamWeights(shape, torch.ones(settings.streams, 1), dynamic)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tarry.model.core.block import Norm, Step
 from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
+from tarry.model.core.modules import RMSNorm
 from tarry.model.core.part import ParameterGroup, Stack
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
@@ -50,7 +51,7 @@ class MuddFormer(HistoryPathway):
         self.normalised = settings.normalised_mix
         self.inputs = INPUTS[:1] if layer == stack.layers - 1 else INPUTS  # The head reads only the residual.
         size = (layer + 2) * len(self.inputs)
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
+        self.norm = RMSNorm(shape.width, shape.norm_eps, elementwise_affine=False)
         self.hidden = Linear(shape.width, size, std=shape.width**-0.5)
         self.dynamic = Linear(size, size, std=0)
         self.static = nn.Parameter(torch.zeros(size))  # a_l is flat so that it gets no weight decay.

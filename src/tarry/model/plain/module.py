@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
+from tarry.formats import FORMATS
 from tarry.kernels.formulas import uniform_hash
 from tarry.model.core.cache import Rows, Site, row_numbers
+from tarry.model.core.cost import Rates
 from tarry.model.core.part import ParameterGroup
-from tarry.model.core.trace import AuxLoss, Cost, CostEntry, Measure, Trace
-from tarry.model.core.weights import FORMATS
-from tarry.model.output import LogitsMode, Output, check_logits_mode
+from tarry.model.core.trace import AuxLoss, CostEntry, Measure, Trace
+from tarry.model.output import HEAD_RUNS, LogitsMode, Output, check_logits_mode
 from tarry.model.padding import checked_inputs, for_each_row, listed
 from tarry.model.plain.network import LossKind, Network, PlainConfig, Targets
 from tarry.model.plain.sequences import Packed, State
@@ -50,6 +51,15 @@ class RecurrentCache:
         else:
             added = self._initial(rows)
         self.state = tuple(torch.cat(pair) for pair in zip(self.state, added, strict=True))
+
+    @contextmanager
+    def joined(self, caches: Sequence[RecurrentCache]) -> Iterator[RecurrentCache]:
+        """One batch of these caches' rows, for a call. They take their new states from it afterwards."""
+        batch, sizes = self.clone(), [cache.rows for cache in caches]
+        batch.state = tuple(map(torch.cat, zip(*(cache.state for cache in caches), strict=True)))
+        yield batch
+        for cache, *state in zip(caches, *(tensor.split(sizes) for tensor in batch.state), strict=True):
+            cache.state = tuple(state)
 
     def remove_rows(self, rows: Rows) -> RecurrentCache:
         """Moves these rows into a new cache, and returns it."""
@@ -106,18 +116,16 @@ class PlainModule(nn.Module):
         with self.mode(is_training):
             hidden, state = self.network(tokens, tuple(state), keys)
 
-        scores, scored = None, 0
+        scores = None
         if logits == "all":
-            scores, scored = tokens.unpack(self.network.logits(hidden, keys)), len(hidden)
+            scores = tokens.unpack(self.network.logits(hidden, keys))
         elif logits == "last":
             last = self.network.logits(hidden[tokens.is_last], keys[tokens.is_last])
             scores = last.new_zeros(rows, last.shape[1]).index_copy(0, tokens.row[tokens.is_last], last)[:, None]
-            scored = rows  # As in a decoder, a row of padding counts too.
         cache.state = start + tokens.lengths, *state
-        trace, cost = self._trace_and_cost(tokens)
-        cost += self.head_cost(scored)
+        trace = self._trace(tokens)
         trace.uses_seed = self.loss_kind == "bound"  # Only a model with latents samples.
-        return Output(scores, tokens.unpack(hidden), trace, "pytorch", cost, tokens.lengths, logits == "last")
+        return Output(trace, "pytorch", self._rates, tokens.lengths, HEAD_RUNS[logits], scores, tokens.unpack(hidden))
 
     def token_losses(
         self, ids: Tensor, mask: Tensor | None, targets: Tensor, left_lengths: Tensor | None = None
@@ -127,11 +135,13 @@ class PlainModule(nn.Module):
         targets = tokens.pack(targets.to(self.device))
         left_lengths = None if left_lengths is None else tokens.pack(left_lengths.to(self.device))
         losses = self.network.losses(tokens, Targets(targets >= 0, targets[targets >= 0], left_lengths))
-        trace, cost = self._trace_and_cost(tokens)
+        trace = self._trace(tokens)
         present = torch.ones(len(ids), device=self.device)
         for name, (weight, value) in losses.auxiliary.items():
             trace.aux_losses.append(AuxLoss(name, weight, value.expand(len(ids)), present))
-        return losses.tokens, Output(None, torch.empty(*tokens.shape, 0), trace, "pytorch", cost)
+        return losses.tokens, Output(
+            trace, "pytorch", self._rates, tokens.lengths, 0, None, torch.empty(*tokens.shape, 0)
+        )
 
     @contextmanager
     def mode(self, training: bool) -> Iterator[None]:
@@ -182,8 +192,10 @@ class PlainModule(nn.Module):
     def head_at(self, budget: float | None) -> Callable[[Tensor], Tensor]:
         return self.network.logits
 
-    def head_cost(self, tokens: int, previewed: int = 0) -> Cost:
-        return Cost(head_macs=tokens * self.head.weight.numel(), bytes_per_weight=self.weight_format.bytes_per_weight)
+    @property
+    def _rates(self) -> Rates:
+        size, head_macs = self.weight_format.bytes_per_weight, self.head.weight.numel()
+        return Rates(self._macs_per_token, size, head_macs, [size * head_macs])
 
     def embeddings(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, nn.Embedding)]
@@ -194,11 +206,11 @@ class PlainModule(nn.Module):
     def after_step(self, done: int, total: int, measures: Iterable[Measure] = ()) -> None:
         """No network has a schedule."""
 
-    def _trace_and_cost(self, tokens: Packed) -> tuple[Trace, Cost]:
-        """The trace has the network's multiply-adds, as one layer's. The cost is the fixed part, without the head."""
+    def _trace(self, tokens: Packed) -> Trace:
+        """The trace has the network's multiply-adds, as one layer's."""
         trace = Trace(tokens.shape)
         trace.costs.append(CostEntry(Site(0), "block_macs", tokens.origin, self._macs_per_token, None))
-        return trace, Cost(len(tokens.ids), full_macs=len(tokens.ids) * self._macs_per_token)
+        return trace
 
     def _checked(self, cache: RecurrentCache | None, rows: int) -> RecurrentCache:
         cache = RecurrentCache(self.network) if cache is None else cache

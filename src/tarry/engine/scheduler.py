@@ -1,16 +1,19 @@
 """Decides which sequences run, within limits on rows and on the cache's memory, and which prompts are read next."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from tarry.checkpoint.model import AnyModel
-from tarry.generation.sequence import Sequence
-from tarry.generation.speculation import LONGEST_DRAFT
+from tarry.engine.drafting import LONGEST_DRAFT
+from tarry.engine.sequence import Sequence
 from tarry.kernels.instructions import CHUNK
 from tarry.model.core.slots import DECODING_HEADROOM
+
+MOST_UNFED = 2 * LONGEST_DRAFT  # A sequence with more tokens to catch up on is read as a prompt is.
 
 
 @dataclass(frozen=True)
@@ -41,44 +44,52 @@ class Scheduler:
     """Sequences start in their order of arrival. If memory runs out, the newest go back to wait, and start again."""
 
     def __init__(self, model: AnyModel, limits: Limits) -> None:
-        self.limits, self.context = limits, model.context_limit
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.model, self.limits, self.context = model, limits, model.context_limit
+        self.waiting: deque[Sequence[Any]] = deque()
+        self.running: list[Sequence[Any]] = []
         self._row_size = RowSize() if limits.cache_bytes is None else RowSize.measure(model)
         if limits.cache_bytes is not None and self._row_size.per_token:
             fitting = (limits.cache_bytes - self._row_size.fixed) / self._row_size.per_token
             self.context = min(self.context, int(fitting) - 1)
-        self._tokens_prefilled = 0
-        self._due: dict[Sequence, int] = {}
+        self._tokens_prefilled, self._has_just_prefilled = 0, False
+        self._due: dict[Sequence[Any], int] = {}
 
     @property
     def cache_bytes(self) -> float:
         return sum(map(self._bytes, self.running))
 
-    def admit(self) -> list[Sequence]:
-        """Returns the sequences that start now."""
-        admitted: list[Sequence] = []
-        if self.waiting:
-            rows, size = sum(map(_rows, self.running)), self.cache_bytes
-            while self.waiting:
-                first = self.waiting[0]
-                # The spare room keeps a sequence from being stopped as soon as it has started.
-                rows, size = rows + _rows(first), size + self._bytes(first, spare=DECODING_HEADROOM)
-                if self.running and (rows > self.limits.rows or self._exceeds_memory(size)):
-                    break
-                self.running.append(self.waiting.popleft())
-                admitted.append(first)
-        return admitted
-
-    def preempt(self) -> list[Sequence]:
-        """Returns the sequences that must give up their caches."""
-        preempted = []
+    def schedule(self, start: Callable[[Sequence[Any]], None]) -> tuple[dict[Sequence[Any], int], list[Sequence[Any]]]:
+        """Either the tokens to read of each prompt, or the sequences to decode, in turns. `start` gets each new one."""
         while self.limits.cache_bytes and len(self.running) > 1 and self._exceeds_memory(self.cache_bytes):
-            preempted.append(self.running.pop())
-            self.waiting.appendleft(preempted[-1])
-        return preempted
+            self.waiting.appendleft(newest := self.running.pop())
+            newest.cache, newest.fed = None, 0
+        if self.waiting:
+            self._admit(start)
+        self._follow_load()
+        unread = {sequence: size for sequence in self.running if (size := _tokens_to_prefill(sequence))}
+        decoding = [sequence for sequence in self.running if sequence not in unread]
+        self._has_just_prefilled = bool(unread) and not (decoding and self._has_just_prefilled)
+        return (self._next_chunks(unread, bool(decoding)), []) if self._has_just_prefilled else ({}, decoding)
 
-    def fork(self, sequence: Sequence) -> list[Sequence]:
+    def _admit(self, start: Callable[[Sequence[Any]], None]) -> None:
+        rows, size = sum(map(_rows, self.running)), self.cache_bytes
+        while self.waiting:
+            first = self.waiting[0]
+            # The spare room keeps a sequence from being stopped as soon as it has started.
+            rows, size = rows + _rows(first), size + self._bytes(first, spare=DECODING_HEADROOM)
+            if self.running and (rows > self.limits.rows or self._exceeds_memory(size)):
+                return
+            self.running.append(self.waiting.popleft())
+            start(first)
+
+    def _follow_load(self) -> None:
+        """Sequences that follow the load take budget 1 while enough others run at it to share each pass."""
+        if flexible := [sequence for sequence in self.running if sequence.options.follows_load]:
+            pays = self.model.budget_pays(sum(x.options.follows_load or x.options.budget == 1 for x in self.running))
+            for sequence in flexible:
+                sequence.rows = sequence.options.rows if pays else sequence.options.full_rows
+
+    def fork(self, sequence: Sequence[Any]) -> list[Sequence[Any]]:
         """Starts a sequence's other choices, and returns those for which there is room. The rest wait."""
         forks, sequence.forks, started = sequence.forks, [], []
         for fork in forks:
@@ -90,7 +101,7 @@ class Scheduler:
                 started.append(fork)
         return started
 
-    def next_chunks(self, unread: dict[Sequence, int], others_are_decoding: bool) -> dict[Sequence, int]:
+    def _next_chunks(self, unread: dict[Sequence[Any], int], others_are_decoding: bool) -> dict[Sequence[Any], int]:
         """How many of each sequence's unread tokens to feed in one call.
 
         This is fair queueing: a short prompt passes a long one, but only until the long one has waited its own length.
@@ -99,30 +110,38 @@ class Scheduler:
             sequence: self._due.get(sequence, self._tokens_prefilled + size) for sequence, size in unread.items()
         }
         order, limit = sorted(unread, key=self._due.__getitem__), self.limits.chunk if others_are_decoding else CHUNK
-        chunks: dict[Sequence, int] = {}
+        chunks: dict[Sequence[Any], int] = {}
         for sequence in order:
             size = min(unread[sequence], limit - sum(chunks.values()))
             padded = (len(chunks) + 1) * max([size, *chunks.values()])  # The PyTorch path attends over the padding.
             if not size or padded > 2 * limit:
                 break
-            if sequence.request.scores_prompt == order[0].request.scores_prompt:  # Those need every token's logits.
+            if sequence.options.scores_prompt == order[0].options.scores_prompt:  # Those need every token's logits.
                 chunks[sequence] = size
         self._tokens_prefilled += sum(chunks.values())
         return chunks
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence[Any]) -> None:
         self._due.pop(sequence, None)
         for queue in (self.running, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
                 return
 
-    def _bytes(self, sequence: Sequence, spare: int = 0) -> float:
+    def _bytes(self, sequence: Sequence[Any], spare: int = 0) -> float:
         return _rows(sequence) * (self._row_size.fixed + self._row_size.per_token * (sequence.length + spare))
 
     def _exceeds_memory(self, size: float) -> bool:
         return self.limits.cache_bytes is not None and size > self.limits.cache_bytes
 
 
-def _rows(sequence: Sequence) -> int:
-    return len(sequence.request.rows)
+def _rows(sequence: Sequence[Any]) -> int:
+    return len(sequence.rows)
+
+
+def _tokens_to_prefill(sequence: Sequence[Any]) -> int:
+    """The tokens to read before it can decode: its prompt, and after a preemption the tokens that it had."""
+    if sequence.fed < len(sequence.prompt):
+        return len(sequence.prompt) - sequence.fed
+    behind = sequence.length - 1 - sequence.fed
+    return behind if behind > MOST_UNFED else 0

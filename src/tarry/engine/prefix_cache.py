@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from tarry.errors import TarryError
-from tarry.model.decoding import RowOptions
 from tarry.model.native.snapshot import Snapshot
+from tarry.model.runner import RowOptions
 
 MAX_ENTRIES = 256
 SHORTEST_COPY = 8  # Fewer tokens are read again as quickly as they are copied.
@@ -66,7 +66,7 @@ class PrefixCache:
         """An object that stays the same until the model changes. Entries of earlier versions are dropped."""
         with self._lock:
             known = self._versions.pop(model, None)
-            if known is None or not (known[0].is_current() and known[0].sample_values() == known[1]):
+            if known is None or not (known[0].matches() and known[0].sample_values() == known[1]):
                 known = (snapshot := Snapshot(model)), snapshot.sample_values()
             used = {id(entry.scope.version) for entry in self._entries}
             self._versions = {other: version for other, version in self._versions.items() if id(version) in used}

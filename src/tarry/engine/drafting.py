@@ -1,4 +1,4 @@
-"""Speculative decoding by prompt lookup: a draft continues an earlier occurrence of the sequence's last tokens.
+"""Speculative decoding: a drafter guesses a sequence's next tokens, and the model checks them.
 
 One pass gives the logits after every drafted token. The sequence samples from them in turn, as it would without a
 draft, and goes on for as long as it draws the drafted token. So a draft changes neither greedy nor seeded text.
@@ -6,6 +6,7 @@ draft, and goes on for as long as it draws the drafted token. So a draft changes
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Protocol
 
 NGRAMS = (4, 2)
 LONGEST_MATCH = 8  # Longer matches are counted with these.
@@ -14,8 +15,21 @@ PRIOR_TRIALS = 3
 DECAY = 0.95
 
 
+class Drafter(Protocol):
+    """One sequence's. It is made from the tokens so far."""
+
+    def add(self, token: int) -> None:
+        """Takes each token that the sequence draws."""
+
+    def draft(self, cost: float, longest: int) -> list[int]:
+        """Up to `longest` next tokens, for as long as the chance that one is accepted is above `cost`."""
+
+
 class PromptLookup:
-    """Predicts the next token after every token, drafted or not, and so learns for free how often it is right."""
+    """A drafter that continues an earlier occurrence of the last few tokens.
+
+    It predicts the next token after every token, drafted or not, and so learns for free how often it is right.
+    """
 
     def __init__(self, prompt: Sequence[int]) -> None:
         self._ids = list(prompt)
@@ -37,7 +51,6 @@ class PromptLookup:
             self._look_up()
 
     def draft(self, cost: float, longest: int) -> list[int]:
-        """The tokens whose chance of being accepted is above `cost`."""
         chance, draft = float(self._match > 0), list[int]()
         while len(draft) < min(longest, LONGEST_DRAFT):
             match, index = min(self._match + len(draft), LONGEST_MATCH), self._next + len(draft)

@@ -13,11 +13,13 @@ from collections.abc import Callable
 from operator import add
 from typing import NamedTuple
 
-from tarry.kernels.formats import COLUMNS, INPUT_GROUP, LIST_HEADER, PANEL, list_capacity
+from tarry.formats.int8.layout import INPUT_GROUP, PANEL
+from tarry.formats.int8.loops import Panel, quantize_group, scales_of_group, upcast_scales
+from tarry.kernels.layout import COLUMNS
 from tarry.kernels.simd.builder import BOOL, FLOAT, INT8, INT16, INT32, INT64, Builder, Value, Variable, vector
-from tarry.kernels.simd.packing import Panel, scales_of_group, upcast_scales, zip_lanes
-from tarry.kernels.simd.quantizing import quantize_group
+from tarry.kernels.simd.packing import zip_lanes
 from tarry.kernels.simd.tiles import dot_bytes, dot_words
+from tarry.model.channels.lists import LIST_HEADER, list_capacity
 
 END, START, SCALE = 0, 8, 16  # offsets in a group's header; the first two have an int32 for each half
 # For each byte, the places of its set bits, in eight bytes. A load takes sixteen, so one more follows.

@@ -21,18 +21,21 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.kernels.formats import MAX_LISTED_INPUTS
+from tarry.formats.int8.matrix import Int8Matrix
+from tarry.formats.matrix import Matrix
+from tarry.model.channels.halves import HALF_BITS, choose_halves
+from tarry.model.channels.head import HeadPreview, PartlyPreviewedHead, PreviewedHead
+from tarry.model.channels.linear import ChannelGroup, ChannelLinear, reading_halves
 from tarry.model.core.attention import KVView, attend, write_kv
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.halves import choose_halves, halves_linear, whole_and_low
-from tarry.model.core.layers import Linear, replacing_linear_layers
-from tarry.model.core.part import FullPrecision, MethodPart
-from tarry.model.core.policy import RATE, SKIP_NOTHING, SPREAD, THRESHOLD, row_values
-from tarry.model.core.preview import HeadPreview
+from tarry.model.core.head import Head
+from tarry.model.core.layers import Linear
+from tarry.model.core.part import MethodPart
+from tarry.model.core.policy import RATE, SKIP_NOTHING, SPREAD, THRESHOLD, Policy, row_values
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
-from tarry.model.core.trace import HALVES_PER_WEIGHT, linear_macs
+from tarry.model.core.trace import linear_macs
 from tarry.model.depth.base import BudgetedDepth, decide_below_full_budget, run_blocks
 from tarry.model.depth.thresholds import Array, Run
 from tarry.settings import Settings
@@ -62,34 +65,6 @@ class ChannelsSettings(Settings):
     """Below budget 1, the head previews all logits at 4 bits and computes this many at 8. 0 means no preview."""
 
 
-class ChannelGroup(FullPrecision):
-    """Linear layers that share an input, and the worth of its channels."""
-
-    worth: Tensor  # [2, inputs]: of the high halves, and of the low
-
-    def __init__(self, layer: int, linears: Sequence[Linear]) -> None:
-        super().__init__()
-        self.layer, self.linears = layer, list(linears)  # A plain list leaves the blocks as their only owner.
-        if linears[0].in_features > MAX_LISTED_INPUTS:
-            raise TarryError(f"channels takes layers of up to {MAX_LISTED_INPUTS} inputs; choose a narrower model")
-        self.outputs = sum(linear.out_features for linear in linears)
-        self.register_buffer("worth", torch.zeros(2, linears[0].in_features))
-
-    def set_worth(self, input_fisher: Tensor | None = None, output_fishers: Sequence[Tensor] = ()) -> None:
-        """The arguments are mean squared gradients. Without them, every output counts as much as any other."""
-        high, low = torch.zeros_like(self.worth)
-        for index, linear in enumerate(self.linears):
-            whole, low_halves = whole_and_low(linear.weight, linear.scales, torch.float32)
-            fisher = output_fishers[index] if output_fishers else whole.new_ones(len(whole))
-            high += fisher @ whole.square()
-            low += fisher @ low_halves.square_()
-        high = torch.maximum(low, high if input_fisher is None else input_fisher)
-        self.worth.copy_(torch.stack([high, low]) / (2 * self.outputs))
-
-    def after_step(self, done: int, total: int) -> None:
-        self.worth.zero_()
-
-
 class Channels(BudgetedDepth):
     """Channel routing: a token reads each input channel's int8 weights in full, at 4 bits, or not at all."""
 
@@ -97,7 +72,6 @@ class Channels(BudgetedDepth):
     source = "Tarry"
     settings_type = ChannelsSettings
     runs_each_block_once = True
-    decides_per_channel = True
     loses_in_batches = True
     routes_prompts = False  # A product with many tokens reads each weight once in any case.
     table_budgets = (1.0, 0.6, 0.5, 0.4, 0.3)
@@ -117,13 +91,20 @@ class Channels(BudgetedDepth):
         routed_macs = [linear_macs(*(x for group in self._groups(block) for x in group.linears)) for block in blocks]
         self.add_thresholds([(1 - LOWEST_BUDGET) * macs for macs in routed_macs], router_macs=0)
         self.thresholds.lowest = round(self.thresholds.lowest, 9)
+        self.full_bits = round(8 * Int8Matrix.bytes_per_weight * self.full_macs)
         # It is always there, so that a saved model loads under any setting.
         self.head_preview = HeadPreview(shape, settings.exact_logits)
         self._previews = 0 < 2 * settings.exact_logits <= shape.vocab_size  # A smaller head would save little.
 
-    @property
-    def preview(self) -> HeadPreview | None:
-        return self.head_preview if self._previews else None
+    def head(self, linear: nn.Module, policy: Policy) -> Head:
+        if not self._previews or policy.unrouted_rows == "all":
+            return Head(linear)
+        if policy.unrouted_rows == "none":
+            return PreviewedHead(linear, self.head_preview)
+        return PartlyPreviewedHead(linear, self.head_preview, policy.routed_rows())
+
+    def saves_work_in(self, weight_format: type[Matrix]) -> bool:
+        return weight_format is Int8Matrix
 
     def groups(self) -> dict[str, ChannelGroup]:
         return {name: group for name, group in self.layers.named_modules() if isinstance(group, ChannelGroup)}
@@ -161,24 +142,22 @@ class Channels(BudgetedDepth):
         choices: dict[ChannelGroup, tuple[Tensor, Tensor, Tensor]] = {}
         skipped = tokens.state["skipped"]
 
-        def routed_linear(linear: Linear, x: Tensor) -> Tensor | None:
+        def choose(linear: ChannelLinear, x: Tensor) -> Tensor:
             nonlocal skipped
-            if (group := groups.get(linear)) is None:
-                return None
+            group = groups[linear]
             if group not in choices or choices[group][0] is not x:  # A pathway may give each layer its own input.
                 choices[group] = x, *choose_halves(x, group.worth, tokens.state["price"])
             _, reads, halves = choices[group]
-            ctx.add_cost("skipped_halves", tokens.layout, linear.out_features, times=halves)
+            ctx.add_cost("skipped_bits", tokens.layout, HALF_BITS * linear.out_features, times=halves)
             if ctx.policy.holds:
                 skipped = skipped + halves * self._share_of_budget(linear.out_features)
-            output = halves_linear(x, reads, linear.weight, linear.scales)
-            return output if linear.bias is None else output + linear.bias
+            return reads
 
-        with replacing_linear_layers(routed_linear):
+        with reading_halves(choose):
             return block(tokens, ctx).with_state(skipped=skipped)
 
     def _share_of_budget(self, halves: int) -> float:
-        return halves / HALVES_PER_WEIGHT / self.full_macs
+        return halves / (2 * Int8Matrix.bytes_per_weight) / self.full_macs
 
     def calibrate(self, run: Run) -> None:
         if unfitted := [group for group in self.groups().values() if not group.worth.any()]:

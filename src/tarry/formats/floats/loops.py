@@ -7,7 +7,7 @@ the additions is the same in a tile of any shape, so a token's result does not d
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tarry.kernels.formats import TILE_TOKENS
+from tarry.kernels.layout import TILE_TOKENS
 from tarry.kernels.simd.builder import FLOAT, INT16, INT32, Builder, Prefetcher, Value, Variable, vector
 from tarry.kernels.simd.tiles import Tokens, dot_bfloat16, dot_floats
 
@@ -115,3 +115,11 @@ def _sum_lanes(vectors: list[Value]) -> Value:
     while (half := total.lanes // 2) >= 4:
         total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
     return total
+
+
+def round_to_bfloat16(b: Builder, out: Value, x: Value, size: Value) -> None:
+    """Rounds to the nearest, with ties to even. It writes whole vectors."""
+    for index, load in b.vectors(size):
+        bits = load(x).view(INT32)
+        is_nan, rounded = (bits & 0x7FFFFFFF) > 0x7F800000, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        b.store(is_nan.select(bits.like(0x7FC0), rounded).convert("trunc", vector(INT16, b.isa.lanes)), out, 2 * index)

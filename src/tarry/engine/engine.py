@@ -1,0 +1,207 @@
+"""The generation engine: continuous batching, with chunked prefill, a prefix cache and speculative decoding.
+
+On the native path a row's logits have the same bits in any batch and any split of its tokens. Each sequence has its
+own random numbers, so it gets the same tokens alone as under load.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tarry.checkpoint.model import AnyModel
+from tarry.engine.drafting import DraftCost
+from tarry.engine.prefix_cache import Entry, PrefixCache, Scope
+from tarry.engine.scheduler import Limits, Scheduler
+from tarry.engine.sequence import Event, Sequence
+from tarry.model.decoder import Decoder
+from tarry.model.output import LogitsMode
+from tarry.model.runner import Feed, Logits, Runner
+
+ROOM_FOR_NEXT_TURN = 1 / 8  # Growing a cache copies it, so that is done after an answer and not before the next.
+
+Kind = tuple[bool, bool]  # whether rows are at budget 1, and whether they hold their budget
+Events = dict[Sequence[Any], Event]
+
+
+class Engine:
+    """Add sequences at any time, and call `step` until they have ended. One thread uses an engine."""
+
+    def __init__(self, model: AnyModel, limits: Limits | None = None, prefix_cache: PrefixCache | None = None) -> None:
+        self.model, self.prefix_cache, self.scheduler = model, prefix_cache, Scheduler(model, limits or Limits())
+        self._runners = defaultdict[Kind, Runner](partial(Runner, model))
+        self._draft_costs = defaultdict[Kind, DraftCost](DraftCost)
+        self._checked: set[Kind] = set()  # the runners that have seen the model since it may have changed
+        self._version = prefix_cache and prefix_cache.version_of(model)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, choices: list[Sequence[Any]]) -> None:
+        """Takes the choices for one prompt, which is read once."""
+        if not choices[0].ending:
+            choices[0].forks = choices[1:]
+            self.scheduler.waiting.append(choices[0])
+
+    def cancel(self, sequences: Iterable[Sequence[Any]]) -> None:
+        """Ends these, which must be all the choices of their prompts, and frees their rows."""
+        for sequence in sequences:
+            sequence.ending = sequence.ending or "cancelled"
+        self._retire([*self.scheduler.running, *self.scheduler.waiting])
+
+    def step(self) -> Events:
+        """Schedules, runs and samples: a chunk of the prompts or a token of each text. Returns what is new of each."""
+        chunks, decoding = self.scheduler.schedule(self._start)
+        changed = decoding or [choice for sequence in chunks for choice in (sequence, *sequence.forks)]
+        self._run(self._decode if decoding else partial(self._prefill, chunks), decoding or chunks)
+        self._retire(changed)
+        return {sequence: sequence.event() for sequence in changed if sequence.token_ids or sequence.ending}
+
+    def recheck(self) -> None:
+        """Call this between steps if the model may have changed."""
+        self._checked.clear()
+        may_reuse = self.prefix_cache and self.scheduler.waiting
+        if may_reuse and self.prefix_cache and self.prefix_cache.version_of(self.model) is not self._version:
+            self.prefix_cache = None
+
+    def _run(self, call: Callable[[list[Sequence[Any]]], None], sequences: Iterable[Sequence[Any]]) -> None:
+        """A call that raises leaves the caches as they were, so each sequence can try again alone."""
+        groups = defaultdict[Kind, list[Sequence[Any]]](list)
+        for sequence in sequences:
+            groups[self._kind(sequence)].append(sequence)
+        for group in groups.values():
+            try:
+                call(group)
+            except Exception as error:
+                if len(group) == 1:
+                    group[0].fail(error)
+                else:
+                    for sequence in group:
+                        self._run(call, [sequence])
+
+    def _kind(self, sequence: Sequence[Any]) -> Kind:
+        """Each kind has its own calls. In a mixed call, rows run other instructions than alone, and round otherwise."""
+        row = sequence.next_rows[0]
+        return row.budget == 1 or self.model.budget_range[0] == 1, row.hold
+
+    def _feed(self, tokens: dict[Sequence[Any], list[int]], logits: LogitsMode) -> list[Logits]:
+        """Runs sequences of one kind. Returns each one's logits [tokens, rows, vocabulary]."""
+        kind, first_row = self._kind(next(iter(tokens))), 0
+        feeds = [Feed(sequence.cache, sequence.next_rows, ids) for sequence, ids in tokens.items()]
+        parts, call = self._runners[kind].step(feeds, logits, is_untouched=kind in self._checked)
+        self._checked.add(kind)
+        for sequence, ids in tokens.items():
+            sequence.count_call(call, first_row, len(ids))
+            first_row += len(sequence.rows)
+        return parts
+
+    def _prefill(self, chunks: dict[Sequence[Any], int], sequences: list[Sequence[Any]]) -> None:
+        scores = sequences[0].options.scores_prompt
+        ends_prompt = any(not x.token_ids and x.fed + chunks[x] == len(x.prompt) for x in sequences)
+        tokens = {sequence: sequence.unfed[: chunks[sequence]] for sequence in sequences}
+        parts = self._feed(tokens, "all" if scores else "last" if ends_prompt else "none")
+        for sequence, logits in zip(sequences, parts, strict=False):
+            try:
+                if scores:
+                    sequence.score_prompt(logits[:, 0], sequence.fed - chunks[sequence])
+                if sequence.fed == sequence.length:
+                    self._start_choices(sequence, logits[-1])
+            except Exception as error:  # The tokens are in the cache by now, so the call cannot be repeated.
+                sequence.fail(error)
+
+    def _start_choices(self, first: Sequence[Any], logits: Logits) -> None:
+        """Samples the first token of each choice of a prompt that has just been read."""
+        if self.prefix_cache and first.cache.is_recurrent:  # The state at the prompt's end is about to be overwritten.
+            self._keep_prefix(first, first.cache.clone())
+        for fork in first.forks:
+            fork.prompt_logprobs, fork.uses_seed = first.prompt_logprobs, first.uses_seed
+        choices = [first, *first.forks]
+        for fork in self.scheduler.fork(first):
+            fork.cache, fork.fed = first.cache.clone(), first.fed
+        for choice in choices:
+            choice.advance(logits)
+
+    def _decode(self, sequences: list[Sequence[Any]]) -> None:
+        cost, rows = self._draft_costs[self._kind(sequences[0])], sum(len(sequence.rows) for sequence in sequences)
+        start, drafts = time.perf_counter(), self._drafts(sequences, cost(rows))
+        tokens = {sequence: sequence.unfed + drafts.get(sequence, []) for sequence in sequences}
+        for sequence in drafts:
+            sequence.cache.mark()
+        parts = self._feed(tokens, "all")
+        if all(len(sequence.token_ids) > 1 for sequence in sequences):  # A first step also prepares the later ones.
+            cost.observe(
+                rows, sum((len(ids) - 1) * len(x.rows) for x, ids in tokens.items()), time.perf_counter() - start
+            )
+        for sequence, logits in zip(sequences, parts, strict=True):
+            if draft := drafts.get(sequence):
+                _verify(sequence, draft, logits)
+            else:
+                sequence.advance(logits[-1])
+
+    def _drafts(self, sequences: list[Sequence[Any]], cost: float) -> dict[Sequence[Any], list[int]]:
+        if not isinstance(self.model, Decoder):  # A recurrent network checks a draft no faster than it decodes.
+            return {}
+        if len(sequences) > 1 and self.model.device.type != "cpu":  # PyTorch would pad and copy every row's cache.
+            return {}
+        cost *= 2 if sequences[0].cache.is_recurrent else 1  # After a wrong draft, it feeds some tokens twice.
+        return {sequence: draft for sequence in sequences if (draft := sequence.draft(cost))}
+
+    def _start(self, sequence: Sequence[Any]) -> None:
+        """Gives it a cache, with any known prefix. The last token is always fed, since its logits are needed."""
+        options, found = sequence.options, None
+        if self.prefix_cache and not options.scores_prompt:
+            found = self.prefix_cache.take(self._scope(sequence), options.prompt_rows, sequence.prompt[:-1])
+        new = None if found else self._runners[self._kind(sequence)].new_cache(len(sequence.rows))
+        sequence.cache, sequence.fed, sequence.uses_seed = found or (new, 0, sequence.uses_seed)
+        sequence.reused_tokens = sequence.reused_tokens or sequence.fed
+
+    def _retire(self, sequences: list[Sequence[Any]]) -> None:
+        for sequence in [sequence for sequence in sequences if sequence.ending]:
+            self.scheduler.remove(sequence)
+            if self.prefix_cache and sequence.fed and not sequence.error and sequence.cache is not None:
+                self._keep_prefix(sequence, sequence.cache)
+            sequence.cache = sequence.drafter = None
+
+    def _keep_prefix(self, sequence: Sequence[Any], cache: Any) -> None:
+        """New tokens are kept only if reading them in a prompt would give the same cache."""
+        options, length = sequence.options, sequence.fed
+        if not sequence.decodes_as_prompt and length > len(sequence.prompt):
+            if cache.is_recurrent:
+                return
+            length = len(sequence.prompt)
+            cache.prefix(length, in_place=True)
+        if isinstance(self.model, Decoder):
+            cache.unmark()
+            cache.make_room(ROOM_FOR_NEXT_TURN)
+        ids = np.array([*sequence.prompt, *sequence.token_ids][:length])
+        prompt_length = min(length, len(sequence.prompt))
+        assert self.prefix_cache is not None
+        lengths, size = (prompt_length, sequence.fed), cache.allocated_bytes
+        self.prefix_cache.put(
+            Entry(self._scope(sequence), options.prompt_rows, sequence.uses_seed, ids, *lengths, cache, size)
+        )
+
+    def _scope(self, sequence: Sequence[Any]) -> Scope:
+        return Scope(self._version, sequence.options.sampling.cache_salt)
+
+
+def _verify(sequence: Sequence[Any], draft: list[int], logits: Logits) -> None:
+    """Samples for as long as the draft is right, and takes the rest of it back. It was the last of the tokens fed."""
+    accepted, rows = 0, logits[-1 - len(draft) :]
+    sequence.advance(rows[0])
+    while accepted < len(draft) and not sequence.ending and sequence.token_ids[-1] == draft[accepted]:
+        accepted += 1
+        sequence.advance(rows[accepted])
+    sequence.drafted_tokens += len(draft)
+    sequence.accepted_tokens += accepted
+    rejected, cache = len(draft) - accepted, sequence.cache
+    if rejected and cache.is_recurrent:  # Replaying a state rounds differently, so the accepted tokens are fed again.
+        rejected = len(logits)
+    cache.rewind(rejected)
+    if cache.is_recurrent:
+        cache.unmark()
+    sequence.fed -= rejected

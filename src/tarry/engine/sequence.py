@@ -1,0 +1,177 @@
+"""One continuation of a prompt, as ids: its tokens, its cache and its costs, and the events that report them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from tarry.checkpoint.model import AnyModel
+from tarry.engine.drafting import Drafter, PromptLookup
+from tarry.engine.sampling import Draw, Logprob, Sampler, Sampling, Vector
+from tarry.evaluation.ensemble import sample_seeds
+from tarry.model.core.cost import Call, Cost
+from tarry.model.runner import Logits, RowOptions
+
+COST_INTERVAL = 32  # Costs are summed once in this many steps, which is faster than after each.
+
+
+class Guide(Protocol):
+    """All that the engine asks of the layer that knows text: which tokens may come, and when to stop."""
+
+    def choose(self, logits: Vector, draw: Draw) -> int:
+        """The next token. It may mask the logits before it draws, or force a token."""
+
+    def add(self, token: int, is_last: bool) -> str | None:
+        """Takes the chosen token. Returns why the sequence ends with it, if it does."""
+
+
+G = TypeVar("G", bound=Guide)
+
+
+class Options:
+    """How the sequences of one request run. A budget that the model cannot reach is refused here."""
+
+    def __init__(
+        self,
+        model: AnyModel,
+        sampling: Sampling,
+        budget: float | None,
+        context: int,
+        vocab_size: int,
+        scores_prompt: bool = False,
+        follows_load: bool = False,
+    ) -> None:
+        """With `scores_prompt`, the prompt's tokens get log-probabilities too, at the budget.
+
+        With `follows_load`, the sequences run at budget 1 whenever that is both faster and better.
+        """
+        model.new_cache()  # A model that cannot generate is refused too.
+        model.check_budget(budget, sampling.hold)
+        self.sampling, self.context, self.vocab_size = sampling, context, vocab_size
+        self.scores_prompt, self.follows_load = scores_prompt, follows_load and not sampling.hold
+        self.budget = budget if budget is not None else model.default_budget if model.budget_pays(1) else 1.0
+        seeds = sample_seeds(sampling.seed, sampling.samples or 1)
+        self.rows = [RowOptions(self.budget, sampling.hold, seed) for seed in seeds]
+        self.full_rows = [row._replace(budget=1) for row in self.rows]
+        self.prompt_rows = self.rows if model.routes_prompts or scores_prompt else self.full_rows
+        drafts = sampling.speculate and not sampling.samples
+        self.new_drafter: Callable[[list[int]], Drafter] | None = PromptLookup if drafts else None
+
+
+class Usage(NamedTuple):
+    prompt_cost: Cost
+    decoding_cost: Cost
+    routes_prompt: bool  # whether the budget applies to the prompt too
+    reused_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+
+
+def realised_budget(usages: list[Usage]) -> float:
+    """It leaves out the prompts if the method reads those in full, unless nothing else ran."""
+    routed = sum((x.prompt_cost + x.decoding_cost if x.routes_prompt else x.decoding_cost for x in usages), Cost())
+    return (routed if routed.tokens else sum((usage.prompt_cost for usage in usages), Cost())).budget
+
+
+class Event(NamedTuple):
+    """What is new of a sequence. Nothing in it changes later, so another thread may read it."""
+
+    token_ids: list[int]
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]  # in the first event, of all tokens but the first
+    ending: str | None
+    error: Exception | None
+    usage: Usage | None  # with the ending
+
+
+class Sequence(Generic[G]):
+    """With `samples=S` it takes S rows, which are fed the same tokens and differ in the seed of the model's noise."""
+
+    def __init__(self, options: Options, prompt: list[int], seed: list[int], guide: G) -> None:
+        self.options, self.prompt, self.guide = options, prompt, guide
+        self.sampler = Sampler(options.sampling, prompt, seed, options.vocab_size)
+        self.token_ids: list[int] = []
+        self.prompt_logprobs: list[Logprob] = []
+        # It is "length", "context", "cancelled", "error", or what the guide says.
+        self.ending: str | None = None if options.sampling.max_new_tokens or options.scores_prompt else "length"
+        self.error: Exception | None = None
+        self.reused_tokens = self.drafted_tokens = self.accepted_tokens = 0
+
+        self.cache: Any = None  # It is None while the sequence waits.
+        self.fed = 0  # how many tokens the cache holds
+        self.rows = options.rows  # the options of its next decoding step
+        self.decodes_as_prompt = True  # whether its new tokens have filled the cache as they would in a prompt
+        self.uses_seed = False
+        self.forks: list[Sequence[G]] = []  # the other choices, until they get a copy of the prompt's cache
+        self.drafter: Drafter | None = None  # It may be large, so it is made at the first draft.
+        self._costs, self._reported = [Cost(), Cost()], 0  # of decoding and of the prompt; the tokens in events
+        self._calls: list[tuple[Call, int, bool]] = []  # not yet summed; each with its first row, and if it read prompt
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.token_ids)
+
+    @property
+    def unfed(self) -> list[int]:
+        return self.prompt[self.fed :] + self.token_ids[max(0, self.fed - len(self.prompt)) :]
+
+    @property
+    def next_rows(self) -> list[RowOptions]:
+        return self.options.prompt_rows if self.fed < len(self.prompt) else self.rows
+
+    @property
+    def tokens_left(self) -> int:
+        """The newest token is never fed, so a sequence may be one longer than the context."""
+        by_length = self.options.sampling.max_new_tokens - len(self.token_ids)
+        return min(by_length, self.options.context + 1 - self.length)
+
+    def count_call(self, call: Call, first_row: int, tokens: int) -> None:
+        """Notes that a call has fed it these tokens."""
+        self._calls.append((call, first_row, self.fed < len(self.prompt)))
+        self.decodes_as_prompt &= self.next_rows == self.options.prompt_rows
+        self.uses_seed |= call.trace.uses_seed
+        self.fed += tokens
+        if len(self._calls) >= COST_INTERVAL:
+            self.usage()
+
+    def usage(self) -> Usage:
+        """The costs and the counts so far."""
+        for call, first_row, is_prompt in self._calls:
+            self._costs[is_prompt] = sum(call.row_costs[first_row : first_row + len(self.rows)], self._costs[is_prompt])
+        self._calls, counts = [], (self.reused_tokens, self.drafted_tokens, self.accepted_tokens)
+        return Usage(self._costs[True], self._costs[False], self.options.prompt_rows is self.options.rows, *counts)
+
+    def event(self) -> Event:
+        start, self._reported = self._reported, len(self.token_ids)
+        news = self.token_ids[start:], self.sampler.logprobs[start:], [] if start else self.prompt_logprobs
+        return Event(*news, self.ending, self.error, self.usage() if self.ending else None)
+
+    def draft(self, cost: float) -> list[int]:
+        if self.options.new_drafter is None or self.fed < self.length - 1:
+            return []
+        self.drafter = self.drafter or self.options.new_drafter(self.prompt + self.token_ids)
+        return self.drafter.draft(cost, self.tokens_left - 1)
+
+    def score_prompt(self, logits: Logits, start: int) -> None:
+        """Takes the logits of the prompt's tokens from `start` on."""
+        top = self.options.sampling.logprobs or 0
+        for index, row in enumerate(logits, start):
+            if index == len(self.prompt_logprobs) < len(self.prompt) - 1:
+                self.prompt_logprobs.append(Logprob.of(row, self.prompt[index + 1], top))
+
+    def advance(self, logits: Logits) -> None:
+        """Samples the next token from logits [rows, vocabulary]. A failure ends this sequence alone."""
+        try:
+            if self.tokens_left:
+                self.token_ids.append(token := self.sampler.next_token(logits, self.guide.choose))
+                self.ending = self.guide.add(token, is_last=not self.tokens_left)
+                if self.drafter:
+                    self.drafter.add(token)
+            if not self.ending and not self.tokens_left:
+                self.ending = "length" if len(self.token_ids) == self.options.sampling.max_new_tokens else "context"
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        for choice in (self, *self.forks):
+            choice.error, choice.ending = error, "error"

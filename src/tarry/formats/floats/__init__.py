@@ -1,0 +1,1 @@
+"""Plain floating-point weights, row after row, as PyTorch holds them."""

@@ -1,0 +1,1 @@
+"""Symmetric int8, with a scale for each output and each group of inputs."""

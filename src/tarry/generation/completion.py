@@ -1,0 +1,72 @@
+"""The text side of one sequence: it reads the tokens as they are drawn, and tells the engine which may come next."""
+
+from typing import Any
+
+import numpy as np
+
+from tarry.engine.sampling import Draw, Sampling, Vector
+from tarry.engine.sequence import Sequence
+from tarry.generation.answer import Answer, AnswerFormat, AnswerReader
+from tarry.generation.grammar import Constraint, Grammars
+
+THOUGHT_TOKENS = {
+    "none": 0,
+    "minimal": 128,
+    "low": 512,
+    "medium": 2048,
+}  # by reasoning effort; higher ones have no limit
+
+
+class Completion:
+    """It is the engine's `Guide`."""
+
+    def __init__(self, form: AnswerFormat, grammars: Grammars | None, sampling: Sampling, lead: str) -> None:
+        self._form, self._reader = form, AnswerReader(form, lead)
+        self._constraint = grammars and Constraint(grammars, lead)
+        self._longest_thought = THOUGHT_TOKENS.get(sampling.reasoning_effort or "", np.inf)
+        self._forced: list[int] = []  # the tokens that close a thought
+        self._tokens = self.reasoning_tokens = 0
+
+    @property
+    def answer(self) -> Answer:
+        return self._reader.answer
+
+    def choose(self, logits: Vector, draw: Draw) -> int:
+        """A thought is closed at its limit, or if the model would end its turn within it, so that an answer follows."""
+        reader, constraint = self._reader, self._constraint
+        is_due = self.reasoning_tokens >= self._longest_thought and not self._forced
+        if is_due and reader.is_thinking and not reader.is_within_character:
+            self._forced = self._form.end_of_thought()
+        logits = constraint.mask(logits) if constraint else logits
+        token = self._forced.pop(0) if self._forced else draw(logits)
+        if reader.is_thinking and token in self._form.stop_ids:
+            token, *self._forced = self._form.end_of_thought()
+        while constraint and not constraint.take(token):
+            token = draw(logits := np.where(np.arange(len(logits)) == token, np.float32(-np.inf), logits))
+        return token
+
+    def add(self, token: int, is_last: bool) -> str | None:
+        """It ends with "end", at an end token or the grammar's end, or with "stop", at a stop string."""
+        reader, self._tokens, is_end = self._reader, self._tokens + 1, token in self._form.stop_ids
+        if not is_end:
+            was_thinking = reader.is_thinking
+            reader.add(token)
+            self.reasoning_tokens = self._tokens if was_thinking or reader.is_thinking else self.reasoning_tokens
+        is_end = is_end or bool(self._constraint and self._constraint.is_complete)
+        ending = "end" if is_end else "stop" if reader.has_stopped else None
+        if ending or is_last:
+            reader.finish()
+        return ending
+
+
+def describe(sequence: Sequence[Completion]) -> dict[str, Any]:
+    """The result, for JSON."""
+    answer, sampler = sequence.guide.answer, sequence.sampler
+    lists: dict[str, Any] = {
+        "logprobs": sampler.logprobs,
+        "uncertainty": sampler.uncertainty,
+        "tool_calls": answer.calls,
+    }
+    optional = {name: [each._asdict() for each in values] for name, values in lists.items() if values}
+    reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
+    return {"text": answer.text, "token_ids": sequence.token_ids, "ending": sequence.ending} | reasoning | optional

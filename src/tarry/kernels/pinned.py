@@ -1,0 +1,49 @@
+"""Memory for weights that stays valid while the executor reads it. It is unrelated to CUDA's pinned memory.
+
+When a tensor moves to shared memory, as when it is sent to another process, PyTorch frees its old memory even if
+another thread is reading it. So weights lie in NumPy arrays, which a recording keeps alive.
+"""
+
+import math
+from collections.abc import Iterable
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from tarry.kernels.layout import LINE
+
+_arrays: WeakValueDictionary[int, NDArray[np.uint8]] = WeakValueDictionary()  # by address
+
+
+class Arena:
+    """On a CPU its tensors share one array, because NumPy asks for huge pages, which are faster to read."""
+
+    def __init__(self, specs: Iterable[tuple[tuple[int, ...], torch.dtype]], device: torch.device) -> None:
+        """`specs` are the shapes and types of the tensors that will be taken."""
+        size = sum(math.prod(shape) * dtype.itemsize + LINE for shape, dtype in specs)
+        self._device, self._free = device, np.empty(size if device.type == "cpu" else 0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._device.type != "cpu" or not all(shape):
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        start, size = -self._free.ctypes.data % LINE, math.prod(shape) * dtype.itemsize
+        array, self._free = self._free[start : start + size], self._free[start + size :]
+        _arrays[array.ctypes.data] = array
+        return torch.from_numpy(array).view(dtype).view(shape)
+
+
+def pin(tensors: Iterable[Tensor], keep_values: bool) -> None:
+    """Moves tensors on the CPU into pinned memory. Nothing else may share their storage yet."""
+    for tensor in tensors:
+        if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter) and memory_of(tensor) is None:
+            spec = tuple(tensor.shape), tensor.dtype
+            pinned = Arena([spec], tensor.device).take(*spec)
+            tensor.data = pinned.copy_(tensor.detach()) if keep_values else pinned
+
+
+def memory_of(tensor: Tensor) -> NDArray[np.uint8] | None:
+    """The array that holds a tensor, or None if PyTorch allocated it."""
+    return _arrays.get(tensor.untyped_storage().data_ptr())

@@ -1,0 +1,105 @@
+"""Feeds new tokens to several sequences in one call of a model. Each has its own cache, budget and seed."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tarry.model.core.cost import Call
+from tarry.model.decoder import Decoder
+from tarry.model.native.runner import may_run
+from tarry.model.output import LogitsMode
+from tarry.model.plain.module import PlainModule
+
+Logits = NDArray[np.float32]  # [..., vocabulary]
+
+
+class RowOptions(NamedTuple):
+    budget: float | None = None  # the share of the blocks' work to do; None is the model's default
+    hold: bool = False  # whether thresholds adapt so that this row meets the budget, and not only text on average
+    seed: int = 0  # of the model's own noise, as in random routing and variational neurons
+
+
+class Feed(NamedTuple):
+    """One sequence's part in a call. It may have several rows, which get the same tokens and differ in their seeds."""
+
+    cache: Any
+    rows: Sequence[RowOptions]
+    ids: Sequence[int]  # They are not checked, so they must be in the vocabulary.
+
+
+class Runner:
+    """A native decoding step goes past `model.forward`, whose checks and conversions would slow a small model."""
+
+    def __init__(self, model: Decoder | PlainModule) -> None:
+        self.model = model
+        self._rows: list[RowOptions] = []
+        self._prepared: Any = None  # what a native step needs for those rows, or None if it must call the model
+
+    def new_cache(self, rows: int) -> Any:
+        cache = self.model.new_cache()
+        cache.add_rows(rows)
+        return cache
+
+    def step(
+        self, feeds: Sequence[Feed], logits: LogitsMode = "all", is_untouched: bool = True
+    ) -> tuple[list[Logits], Call]:
+        """Returns each feed's logits [tokens or 1, its rows, vocabulary], and the record of the call.
+
+        If it raises, the caches are as they were. `is_untouched` says that no code that may change the model has run
+        since the last step.
+        """
+        rows, counts = [row for feed in feeds for row in feed.rows], [len(feed.ids) for feed in feeds]
+        longest = max(counts)
+        ids = np.array([[*feed.ids, *[-1] * (longest - len(feed.ids))] for feed in feeds for _ in feed.rows])
+        mask = None if min(counts) == longest else ids >= 0
+        if not (is_untouched := is_untouched and rows == self._rows):
+            self._prepare(rows)
+        with feeds[0].cache.joined([feed.cache for feed in feeds]) as cache:
+            native = self._run_natively(ids, mask, cache, is_untouched) if self._prepared and logits == "all" else None
+            scores, call = native or self._call_model(ids, mask, cache, logits)
+        parts, start = [], 0
+        for feed, count in zip(feeds, counts if logits == "all" else [1] * len(feeds), strict=True):
+            end = start + count * len(feed.rows)
+            parts += [] if scores is None else [scores[start:end].reshape(-1, count, scores.shape[1]).swapaxes(0, 1)]
+            start = end
+        return parts, call
+
+    @torch.no_grad()
+    def _prepare(self, rows: list[RowOptions]) -> None:
+        model, self._rows, self._prepared = self.model, [], None
+        if isinstance(model, Decoder) and may_run(model) and _may_bypass_forward(model):
+            budgets, holds, seeds = zip(*rows, strict=True)
+            head = model.depth.head(model.head, policy := model.policy_for(len(rows), budgets, holds))
+            self._prepared = model, policy, model.seed_for(len(rows), seeds), head, model.rates(head)
+        self._rows = rows
+
+    def _run_natively(self, ids: Any, mask: Any, cache: Any, is_untouched: bool) -> tuple[Logits, Call] | None:
+        model, policy, seed, head, rates = self._prepared
+        with cache.lock, cache.transaction(model.config, len(ids)):
+            if (result := model.native.run(model, ids, mask, policy, cache, seed, True, is_untouched)) is None:
+                return None
+            if (scores := result.logits) is None:  # This head could not be recorded.
+                with torch.no_grad():
+                    scores = head(torch.from_numpy(result.hidden), torch.tensor(result.counts)).numpy()
+        return scores, Call(result.trace, "native", rates, result.counts, None)
+
+    @torch.no_grad()
+    def _call_model(self, ids: Any, mask: Any, cache: Any, logits: LogitsMode) -> tuple[Logits | None, Call]:
+        budgets, holds, seeds = zip(*self._rows, strict=True)
+        inputs = torch.from_numpy(ids), None if mask is None else torch.from_numpy(mask)
+        output = self.model(*inputs, budgets, cache, logits=logits, hold=holds, seed=seeds)
+        call = Call(output.trace, output.path, output.rates, output.counts, output.head_runs)  # It frees the logits.
+        if output.logits is None:
+            return None, call
+        scores = output.logits.flatten(0, 1).float().cpu().numpy()
+        return scores if logits == "last" or mask is None else scores[mask.ravel()], call
+
+
+def _may_bypass_forward(model: Decoder) -> bool:
+    """A hook or a wrapper expects to see every call."""
+    is_original = getattr(model.forward, "__func__", None) is Decoder.forward
+    has_hooks = model._forward_hooks or model._forward_pre_hooks
+    return is_original and not has_hooks and model.depth.positions_per_token == 1
