@@ -22,10 +22,10 @@ from common import print_header, print_row
 import tarry
 from tarry.evaluation.machine import describe_device
 from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
+from tarry.formats import FORMATS
 from tarry.kernels.isa import supported
 from tarry.model.core.layers import matrices
-from tarry.model.core.weights import FORMATS, INT8
-from tarry.model.runner import DecodingBatch, RowOptions
+from tarry.model.runner import Feed, RowOptions, Runner
 
 ROUNDS, PROMPT = 7, 512
 LENGTHS = [2048, 700, 300, 150, 60, 30, 20, 10]
@@ -75,23 +75,21 @@ def instruction_sets(load, ids):
 
 def ragged(load, ids):
     model, longest = load("int8"), max(LENGTHS)
-    rows = ids[: len(LENGTHS) * longest].view(-1, longest)
-    mask = torch.arange(longest) >= longest - torch.tensor(LENGTHS)[:, None]
-    inputs = {
-        "together": [(rows, mask)],
-        "apart": [(row[kept][None], None) for row, kept in zip(rows, mask, strict=True)],
-    }
-    batches = {}
+    rows = ids[: len(LENGTHS) * longest].view(-1, longest).tolist()
+    prompts = [row[-length:] for row, length in zip(rows, LENGTHS, strict=True)]
+    inputs, batches = {"together": [prompts], "apart": [[prompt] for prompt in prompts]}, {}
 
     def prefill(name):
-        batches[name] = [DecodingBatch(model, [RowOptions()] * len(part)) for part, _ in inputs[name]]
-        for batch, arguments in zip(batches[name], inputs[name], strict=True):
-            batch.prefill(*arguments)
+        runner = Runner(model)
+        batches[name] = runner, [[Feed(runner.new_cache(1), [RowOptions()], x) for x in part] for part in inputs[name]]
+        for feeds in batches[name][1]:
+            runner.step(feeds, "last")
 
     def decode(name):
-        for batch in batches[name]:
+        runner, parts = batches[name]
+        for feeds in parts:
             for token in ids[:8].tolist():
-                batch.decode([token] * len(batch.rows))
+                runner.step([feed._replace(ids=[token]) for feed in feeds])
 
     print_header("phase", "the batch's time ÷ that of its rows alone")
     for phase in (prefill, decode):
@@ -111,7 +109,7 @@ def quality(load, ids):
     for (_, wide), (_, narrow) in zip(matrices(original), matrices(converted), strict=True):
         scales = (wide.weight.abs().amax(1) / 127).bfloat16().float()
         integers = (wide.weight / scales[:, None]).round().clamp(-127, 127).to(torch.int8)
-        INT8.pack(integers, scales, narrow.weight, narrow.scales)
+        narrow.load_state_dict({"weight": integers, "scales": scales}, strict=False)
     results["int8 of format 1"] = perplexity(converted)
     print_header("weights", "perplexity", "÷ float32's")
     for name, value in results.items():

@@ -37,7 +37,7 @@ from common import print_header, print_row
 
 import tarry
 from tarry.evaluation.machine import describe_device
-from tarry.model.runner import DecodingBatch, RowOptions
+from tarry.model.runner import Feed, RowOptions, Runner
 
 QUESTIONS = (
     "What should I cook tonight?",
@@ -292,22 +292,27 @@ def decode_in_turns(generations, until):
 
 
 def self_draft(model, prompt, budget, length, tokens=64):
-    """Returns the seconds for each token, and the first tokens. Both batches work on one cache."""
-    target, drafter = DecodingBatch(model, [RowOptions(1)]), DecodingBatch(model, [RowOptions(budget)])
-    drafter._cache = cache = target.cache
-    ids = [int(target.prefill(torch.tensor([prompt])).argmax())]
+    """Returns the seconds for each token, and the first tokens. Both budgets work on one cache."""
+    runners = {each: Runner(model) for each in (1, budget)}
+    cache = runners[1].new_cache(1)
+
+    def greedy(ids, budget, logits="all"):
+        (scores,), _ = runners[budget].step([Feed(cache, [RowOptions(budget)], ids)], logits)
+        return scores[:, 0].argmax(1).tolist()
+
+    ids = greedy(prompt, 1, "last")
     cache.mark()
-    for batch in (target, drafter):
-        batch.decode(ids)
+    for each in runners:
+        greedy(ids, each)
         cache.rewind(1)
     start = time.perf_counter()
     while len(ids) < tokens:
         fed = ids[-1:]
         for _ in range(length):
-            fed.append(int(drafter.decode(fed[-1:]).argmax()))
+            fed += greedy(fed[-1:], budget)
         if length:
             cache.rewind(length)
-        chosen = target.decode(fed, [len(fed)] if length else None).argmax(1).tolist()
+        chosen = greedy(fed, 1)
         accepted = next((index for index in range(length) if chosen[index] != fed[index + 1]), length)
         if accepted < length:
             cache.rewind(length - accepted)

@@ -10,9 +10,9 @@ import tarry
 from tarry.checkpoint.conversion import with_method
 from tarry.checkpoint.tensors import distinct_state, fill, write_tensors
 from tarry.evaluation import machine
+from tarry.formats.int8.matrix import Int8Matrix
 from tarry.model.core.layers import Embedding, Linear, allocate_matrices, dense_weight
 from tarry.model.core.losses import cross_entropy
-from tarry.model.core.weights import INT8
 from tarry.testing import Subject
 
 
@@ -46,7 +46,7 @@ def test_rounded_weights_run_natively_and_equal_the_same_values_in_float32(metho
 @pytest.mark.parametrize("shape", [(3, 5), (64, 64), (192, 128), (333, 128), (130, 100)])
 def test_int8_in_the_kernels_order_reads_back_as_plain_rows(shape):
     integers, layer = torch.randint(-128, 128, shape, dtype=torch.int8), Embedding(*shape)
-    allocate_matrices(layer, INT8, torch.device("cpu"))
+    allocate_matrices(layer, Int8Matrix, torch.device("cpu"))
     scales = torch.rand(layer.scales.shape).bfloat16()
     layer.load_state_dict({"weight": integers, "scales": scales})
     torch.testing.assert_close(dict(layer.state_dict()), {"weight": integers, "scales": scales}, atol=0, rtol=0)
@@ -69,7 +69,7 @@ def test_the_plain_rows_of_a_state_dict_are_never_read_in_the_kernels_order(tmp_
 
 def test_one_half_of_one_channel_of_a_panel_is_one_cache_line():
     layer, integers = Linear(64, 256), torch.full((256, 64), -128, dtype=torch.int8)
-    allocate_matrices(layer, INT8, torch.device("cpu"))
+    allocate_matrices(layer, Int8Matrix, torch.device("cpu"))
     integers[128:, 5] = -128 + 15
     layer.load_state_dict({"weight": integers, "scales": torch.ones(256)})
     first, *_, last = (layer.weight.data_ptr() + layer.weight.flatten().nonzero().flatten()).tolist()

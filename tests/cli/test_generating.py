@@ -182,7 +182,7 @@ def test_the_budget_changes_in_a_chat(trained, monkeypatch, capsys, turns):
     )
     monkeypatch.setattr(sys, "stdin", io.StringIO("/budget 90%\na\n/budget 0.01\n/budget x\nb\n/budget 1\nc\n"))
     Conversation(trained, 0.8, {"chat": True, "max_new_tokens": 4}).run()
-    assert [turn.request.budget for turn in turns] == [0.9, 0.9, 1]
+    assert [turn.options.budget for turn in turns] == [0.9, 0.9, 1]
     assert capsys.readouterr().err.count("error") == 2
 
 

@@ -73,7 +73,7 @@ def test_what_is_taught_follows_the_served_prompt_and_reads_back_as_the_message(
         (sequence,), message = stream.sequences, messages[index]
         assert (sequence.prompt, sequence.ending, answer[-1]) == (prompt, "end", 258)
         assert sequence.token_ids in (answer, answer[:-1])  # A grammar that is complete needs no end token.
-        assert (stream.reasoning[0], sequence.answer.content) == (
+        assert (stream.reasoning[0], sequence.guide.answer.content) == (
             message.get("reasoning_content", ""),
             message["content"],
         )

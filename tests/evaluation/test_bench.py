@@ -5,8 +5,7 @@ import torch
 
 import tarry
 from tarry.evaluation import timing
-from tarry.model import decoding
-from tarry.model.runner import CallRecord
+from tarry.model.runner import Runner
 from tarry.testing import Subject
 
 QUICK = {"contexts": [12], "new_tokens": 10, "rounds": 2}
@@ -34,11 +33,12 @@ def test_every_figure_follows_from_the_clock_and_the_counts(monkeypatch):
     model, now = tarry.build("mod", vocab_size=256).eval(), [0.0]
     tarry.calibrate(model, torch.randint(256, (4, 64), generator=torch.Generator().manual_seed(0)))
 
-    def charged(*fields):
-        now[0] += CallRecord(*fields).cost.flops / 1e9
-        return CallRecord(*fields)
+    def charged(*arguments, step=Runner.step):
+        logits, call = step(*arguments)
+        now[0] += call.cost.flops / 1e9
+        return logits, call
 
-    monkeypatch.setattr(decoding, "CallRecord", charged)
+    monkeypatch.setattr(Runner, "step", charged)
     monkeypatch.setattr(timing, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
     result = tarry.bench(model, [0.7], batch_sizes=[2], **QUICK)
     dense, routed = result["rows"]

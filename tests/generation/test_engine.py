@@ -4,11 +4,11 @@ import torch
 
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
+from tarry.engine.drafting import DraftCost, PromptLookup
 from tarry.engine.engine import Engine
 from tarry.engine.sampling import Sampling
 from tarry.engine.scheduler import Limits, RowSize
 from tarry.generation.request import Request
-from tarry.engine.drafting import DraftCost, PromptLookup
 from tarry.model.core.slots import TokenBuffer
 from tarry.testing import Subject
 
@@ -49,7 +49,7 @@ def alone(model, prompt, budget=None, engine=None, **options):
 
 def results(choices):
     assert [choice.error for choice in choices] == [None] * len(choices)
-    return [choice.logprobs for choice in choices]
+    return [choice.sampler.logprobs for choice in choices]
 
 
 @pytest.mark.parametrize("method", [*tarry.methods(), "mod+eve", "sdt+deltanet"])
@@ -155,7 +155,7 @@ def test_cancelling_frees_a_row_for_the_next_request():
         engine.add(choices)
     engine.step(), engine.step()
     engine.cancel([*requests[0], *requests[1]])
-    assert (engine.step(), requests[0][0].ending, requests[0][0].cache) == (requests[2], "cancelled", None)
+    assert (list(engine.step()), requests[0][0].ending, requests[0][0].cache) == (requests[2], "cancelled", None)
 
 
 def test_many_choices_take_the_free_rows_and_no_more():

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
-from tarry.generation import sequence
-from tarry.generation.answer import AnswerFormat, AnswerReader
+from tarry.engine import sampling
 from tarry.engine.sampling import Penalties, Sampling, model_defaults, sample
+from tarry.generation.answer import AnswerFormat, AnswerReader
 
 PROMPTS = ["The cat sees the moon. A dog", "Z", "", "The café likes "]
 
@@ -64,7 +64,7 @@ BYTES = byte_tokenizer()
 def test_the_end_token_stops_a_row_and_a_leading_space_is_kept(monkeypatch):
     model = tarry.build(tokenizer=sentencepiece_like())
     script = iter([*model.tokenizer.encode("the é", start=False), model.tokenizer.end_id])
-    monkeypatch.setattr(sequence, "sample", lambda *arguments: next(script))
+    monkeypatch.setattr(sampling, "sample", lambda *arguments: next(script))
     assert tarry.generate(model, "a") == " the é"
     script = iter(model.tokenizer.encode("the<s>the", start=False))
     assert tarry.generate(model, "a", stop="<s>") == " the"

@@ -108,7 +108,7 @@ def test_a_named_tool_is_called_exactly_once_and_none_shows_no_tools(instruct):
 def test_under_auto_the_model_is_free_until_it_begins_a_call(instruct, script):
     script += b"Let me see. <tool_call>"
     generation = finished(tarry.load(instruct), chat("Hi"), tools=[CLOCK], parallel_tool_calls=False, n=1, stop="\n")
-    assert (generation.sequences[0].answer.content, generation.tool_calls) == ("Let me see.", [[("clock", "{}")]])
+    assert (generation.sequences[0].guide.answer.content, generation.tool_calls) == ("Let me see.", [[("clock", "{}")]])
     script += b"No <tool> is needed.\nMore"
     assert tarry.chat(tarry.load(instruct), chat("Hi"), tools=[CLOCK], stop="\n") == "No <tool> is needed."
 

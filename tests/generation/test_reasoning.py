@@ -10,8 +10,8 @@ from templates import CITY, TEMPLATES, model_with, says, spelled, tokenizer_with
 
 import tarry
 from tarry.conversation.template import template_of
-from tarry.generation.answer import AnswerFormat, AnswerReader
 from tarry.engine.sampling import Sampling
+from tarry.generation.answer import AnswerFormat, AnswerReader
 
 THINKS, OPENS, WRAPS = "keeps only the latest thought", "opens the thought", "asks for a list of calls"
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

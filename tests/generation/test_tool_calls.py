@@ -13,8 +13,8 @@ from templates import CITY, calling, function, model_with, says, spelled
 
 import tarry
 from tarry.conversation.template import template_of
-from tarry.generation.grammar import Constraint
 from tarry.engine.sampling import Sampling
+from tarry.generation.grammar import Constraint
 from tarry.generation.request import Request
 from tarry.generation.tools import Tools
 
@@ -26,7 +26,7 @@ def answer_to(model, script, text, **options):
     script += [*model.tokenizer.encode(text), END]
     stream = tarry.stream(model, chat("Hi"), **{"tools": [CITY], "max_new_tokens": 999} | options)
     list(stream)
-    return stream.sequences[0].answer.content, stream.tool_calls[0]
+    return stream.sequences[0].guide.answer.content, stream.tool_calls[0]
 
 
 @pytest.mark.parametrize("template", ["plain turns", "one untagged call", "asks for a list of calls"])

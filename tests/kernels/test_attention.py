@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import tarry
+from tarry.formats import FORMATS
 from tarry.model.core.layers import convert_matrices
-from tarry.model.core.weights import FORMATS
 from tarry.testing import Subject
 
 

@@ -3,13 +3,13 @@ import torch
 from torch import nn
 
 import tarry
+from tarry.formats import FORMATS
 from tarry.kernels.instructions import CHUNK, EVERY_TOKEN
 from tarry.kernels.launch import Launcher
 from tarry.kernels.process import LOCK
-from tarry.model.core.halves import choose_halves, halves_linear, whole_and_low
+from tarry.model.channels.halves import choose_halves, halves_linear, whole_and_low
+from tarry.model.channels.head import previewed_logits
 from tarry.model.core.layers import Linear, convert_matrices
-from tarry.model.core.preview import previewed_logits
-from tarry.model.core.weights import FORMATS
 from tarry.model.native.assembler import assemble
 from tarry.model.native.recorder import Recorder
 from tarry.model.native.tape import Tape
@@ -32,13 +32,12 @@ def natively(function, *per_token, shared=()):
     tape, tokens = Tape(), len(per_token[0])
     assert tokens <= CHUNK
     for tensor in shared:
-        if tensor is not None:
-            tape.share(tensor)
+        tape.share(tensor)
     inputs = [tape.new(x[0].numel(), EVERY_TOKEN) for x in per_token]
     with Recorder(tape):
         example = function(*map(tape.define, per_token, inputs))
     values = [tape.value(example), *inputs]
-    table, scratch = assemble(tape.instructions, [value.register for value in values])
+    table, scratch = assemble(tape.instructions, [value.register for value in values], tape.isa)
     widths = [value.width for value in values]
     out, *columns = torch.from_numpy(scratch)[:tokens, : sum(widths)].split(widths, 1)
     for column, x in zip(columns, per_token, strict=True):
@@ -49,8 +48,8 @@ def natively(function, *per_token, shared=()):
 
 
 def product(layer, x, reads):
-    weights = layer.weight, layer.scales
-    return natively(lambda x, reads: halves_linear(x, reads, *weights), x, reads, shared=weights)
+    matrix = layer.matrix
+    return natively(lambda x, reads: halves_linear(x, reads, matrix), x, reads, shared=matrix.tensors.values())
 
 
 def random_reads(tokens, inputs):
@@ -63,7 +62,7 @@ def test_on_given_decisions_a_product_equals_its_twin_in_any_batch(weights):
     for outputs, inputs in SHAPES:
         layer, x, reads = stored_layer(outputs, inputs, weights), torch.randn(27, inputs), random_reads(27, inputs)
         whole = product(layer, x, reads)
-        torch.testing.assert_close(whole, halves_linear(x, reads, layer.weight, layer.scales), atol=1e-3, rtol=0)
+        torch.testing.assert_close(whole, halves_linear(x, reads, layer.matrix), atol=1e-3, rtol=0)
         for tokens in (1, 2, 7):
             assert product(layer, x[9 : 9 + tokens], reads[9 : 9 + tokens]).equal(whole[9 : 9 + tokens])
 
@@ -107,11 +106,11 @@ def test_the_preview_is_exact_in_the_best_panels_and_has_four_bits_in_the_others
     head, x = stored_layer(vocabulary, 128), torch.randint(-127, 128, (9, 128)).float()
     x[:, ::32] = 127  # Quantizing these inputs then changes nothing.
     first = torch.stack([torch.ones(128), (torch.arange(128) % 9 == 0).float()])
-    weights = torch.stack([first, 1 - first]), head.weight, head.scales
-    logits = natively(lambda x: previewed_logits(x, *weights, 3), x, shared=weights)
-    torch.testing.assert_close(logits, previewed_logits(x, *weights, 3), atol=1e-2, rtol=0)
+    reads, matrix = torch.stack([first, 1 - first]), head.matrix
+    logits = natively(lambda x: previewed_logits(x, reads, matrix, 3), x, shared=[reads, *matrix.tensors.values()])
+    torch.testing.assert_close(logits, previewed_logits(x, reads, matrix, 3), atol=1e-2, rtol=0)
 
-    whole, low = whole_and_low(head.weight, head.scales, torch.float32)
+    whole, low = whole_and_low(matrix, torch.float32)
     exact, preview = x @ whole.T, x @ (whole - low * (1 - first[1])).T
     for row in range(len(x)):
         panels = list(zip(*(each[row].split(128) for each in (logits, exact, preview)), strict=True))

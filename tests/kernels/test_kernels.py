@@ -13,9 +13,9 @@ from torch import nn
 
 import tarry
 from tarry.kernels.instructions import KINDS, Op
-from tarry.kernels.launch import linear
 from tarry.kernels.pointwise import fast_exp
 from tarry.model import registry
+from tarry.model.core.layers import Linear
 from tarry.model.native.runner import NativeRunner
 from tarry.testing import Subject
 
@@ -45,8 +45,6 @@ def test_a_padded_prefill_of_several_chunks_equals_its_twin(two_threads, method)
 def test_more_threads_than_cores_give_the_same_bits():
     code = """
 import torch
-from tarry.model.core.weights import format_of
-from tarry.kernels.instructions import KINDS, Op
 from tarry.testing import Subject
 subject, results = Subject("sdt", width=128), []
 for threads in (1, 2, 7) * 10:
@@ -180,14 +178,15 @@ def test_threads_that_share_a_model_get_what_they_would_alone(trained):
 
 
 def test_compiled_kernels_are_cached_and_survive_threads_on_the_fallback_layer():
-    linear(torch.ones(1, 1), torch.ones(1, 1))
+    torch.no_grad()(Linear(1, 1))(torch.ones(1, 1))
     code = """
 import concurrent.futures, numba, torch
 from tarry.kernels.executor import execute
-from tarry.kernels.launch import linear
-x = torch.ones(1, 512)
+from tarry.model.core.layers import Linear
+layer = Linear(512, 512)
+torch.nn.init.ones_(layer.weight)
 with concurrent.futures.ThreadPoolExecutor(4) as pool:
-    sums = set(pool.map(lambda _: int(linear(x, x.repeat(512, 1)).sum()), range(200)))
+    sums = set(pool.map(lambda _: int(torch.no_grad()(layer)(torch.ones(1, 512)).sum()), range(200)))
 print(sums, numba.threading_layer(), len(execute.stats.cache_misses))
 """
     environment = os.environ | {"NUMBA_THREADING_LAYER": "workqueue"}

@@ -1,16 +1,19 @@
+from importlib import import_module
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import tarry
+from tarry.formats import FORMATS
 from tarry.kernels.isa import INSTRUCTION_SETS, instruction_set, supported
 from tarry.kernels.simd import library
 from tarry.model.core import products
 from tarry.model.core.layers import Linear, convert_matrices, dense_weight
-from tarry.model.core.weights import FORMATS
 
 # They have rows and inputs left over, a narrow last panel, and more inputs than are taken at once.
 SHAPES = [(3, 1), (5, 33), (301, 257), (7, 1900), (64, 64), (333, 128), (192, 4160)]
+KERNELS = ["kernels.attention", "formats.floats.kernels", "formats.int8.kernels", "model.channels.kernels"]
 
 
 def stored_layer(outputs, inputs, weights):
@@ -60,9 +63,10 @@ def test_quantizing_does_not_hide_an_input_that_is_not_finite(isa, weights, valu
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_every_instruction_set_compiles(name):
     isa = INSTRUCTION_SETS[name]
+    functions = [function for module in KERNELS for function in import_module(f"tarry.{module}").LOOPS.functions]
     for architecture in [isa.architecture] if isa.architecture else ["x86_64", "aarch64"]:
-        code = library.compile_library(isa, f"{architecture}-unknown-linux-gnu")
-        assert all(function.__name__.encode() in code for function in library.FUNCTIONS)
+        code = library.compile_loops(functions, isa, f"{architecture}-unknown-linux-gnu")
+        assert all(function.__name__.encode() in code for function in functions)
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
@@ -73,14 +77,14 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
 
 def test_damaged_machine_code_is_compiled_again(monkeypatch, tmp_path):
     monkeypatch.setattr(library, "cache_folder", lambda pattern: tmp_path)
-    monkeypatch.setattr(library, "compile_library", lambda *arguments: b"first")
-    isa = instruction_set()
-    assert library._object_file(isa, "triple") == b"first"
-    monkeypatch.setattr(library, "compile_library", lambda *arguments: b"second")
-    assert library._object_file(isa, "triple") == b"first"
+    monkeypatch.setattr(library, "compile_loops", lambda *arguments: b"first")
+    isa, loops = instruction_set(), library.Loops(__name__)
+    assert loops._object_file(isa, "triple") == b"first"
+    monkeypatch.setattr(library, "compile_loops", lambda *arguments: b"second")
+    assert loops._object_file(isa, "triple") == b"first"
     (path,) = tmp_path.iterdir()
     path.write_bytes(path.read_bytes()[:-1])
-    assert library._object_file(isa, "triple") == b"second"
+    assert loops._object_file(isa, "triple") == b"second"
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of PyTorch lacks oneDNN")

@@ -23,7 +23,7 @@ import tarry
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.kernels.launch import Launcher
 from tarry.model import registry
-from tarry.model.runner import DecodingBatch, RowOptions
+from tarry.model.runner import Feed, RowOptions, Runner
 from tarry.testing import Subject
 
 IDS = torch.arange(40, 52)[None]
@@ -178,19 +178,18 @@ def test_a_prefix_cache_serves_only_an_unchanged_model():
 def test_another_thread_may_send_the_weights_away_in_mid_generation():
     model = tarry.build(width=256, ffn_width=1024, tokenizer=byte_tokenizer(), context=512).eval()
     expected = tarry.generate(model, "a", max_new_tokens=60, **GREEDY)
-    sender = threading.Thread(target=MOVES["a queue"], args=[model])
+    sender, garbage = threading.Thread(target=MOVES["a queue"], args=[model]), []
 
     def run(*arguments, run=Launcher.run, steps=iter(range(10**6)), **options):  # noqa: B008
         if next(steps) == 10:
             sender.start()
-            sender.join(0.2)
-            assert not any(weight.is_shared() for weight in model.parameters())
+            sender.join()
+            garbage.extend(torch.full_like(x, torch.nan) for x in model.parameters())  # It reuses freed memory.
+            assert model.head.weight.is_shared()
         run(*arguments, **options)
 
     with patch.object(Launcher, "run", run):
         assert tarry.generate(model, "a", max_new_tokens=60, **GREEDY) == expected
-    sender.join()
-    assert model.head.weight.is_shared()
 
 
 GAIN = 1.0
@@ -257,8 +256,9 @@ def test_the_kernels_never_read_a_matrix_that_does_not_fit(tmp_path, name):
 def test_a_wider_head_is_not_written_past_the_end_of_the_logits():
     model = model_of("dense")
     model.head = nn.Linear(model.config.shape.width, 5000, bias=False)
-    batch = DecodingBatch(model, [RowOptions()])
-    assert {batch.decode([token]).shape for token in range(3)} == {(1, 5000)}
+    runner = Runner(model)
+    feed = Feed(runner.new_cache(1), [RowOptions()], [7])
+    assert {runner.step([feed])[0][0].shape for _ in range(3)} == {(1, 1, 5000)}
 
 
 @torch.no_grad()

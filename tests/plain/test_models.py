@@ -16,7 +16,7 @@ from tarry.checkpoint.model import untrained
 from tarry.checkpoint.networks import NETWORKS
 from tarry.data.tasks import find_task
 from tarry.data.tokenizing import byte_tokenizer
-from tarry.model.core.trace import Cost
+from tarry.model.core.cost import Cost
 from tarry.model.plain.network import Inputs
 from tarry.model.registry import PLAIN
 from tarry.training.parallel import Parallelism

@@ -9,7 +9,7 @@ import tarry
 from tarry.cli.main import main
 from tarry.model.core.layers import dense_weight
 from tarry.model.core.losses import kl_divergences
-from tarry.model.runner import DecodingBatch, RowOptions
+from tarry.model.runner import Feed, RowOptions, Runner
 from tarry.retrofitting import channels, sample_text
 from tarry.retrofitting.comparison import Comparison
 
@@ -162,13 +162,15 @@ def test_scores_include_the_preview(dense, model, prose):
 
 @pytest.mark.parametrize("budgets", [[0.5, 0.4], [0.5, 1]])
 @torch.no_grad()
-def test_decoding_reads_the_prompt_in_full_and_then_gives_the_logits_of_a_call(model, ids, budgets):
-    batch, cache = DecodingBatch(model, [RowOptions(budget) for budget in budgets]), model.new_cache()
-    assert (batch.prefill(ids[:2, :9]) == model(ids[:2, :9], budget=1, cache=cache).logits[:, -1].numpy()).all()
-    for column in ids[:2, 9:14].T:
-        expected = model(column[:, None], budget=budgets, cache=cache)
-        assert (batch.decode(column.tolist()) == expected.logits[:, 0].numpy()).all()
-        assert batch.calls[-1].cost == expected.cost
+def test_a_runner_gives_the_logits_and_the_cost_of_a_call(model, ids, budgets):
+    runner, cache = Runner(model), model.new_cache()
+    model(ids[:2, :9], budget=1, cache=cache)
+    twin, rows = cache.clone(), [RowOptions(budget) for budget in budgets]
+    for token in ids[0, 9:14].tolist():
+        expected = model(torch.full((2, 1), token), budget=budgets, cache=cache)
+        (logits,), call = runner.step([Feed(twin, rows, [token])])
+        assert (logits[0] == expected.logits[:, 0].numpy()).all()
+        assert call.cost == expected.cost
 
 
 def test_generation_reports_the_budget_of_its_new_tokens(model, result, capsys):

@@ -7,7 +7,8 @@ import tarry
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.engine.engine import Engine
 from tarry.engine.sampling import Sampling
-from tarry.generation.request import Request, realised_budget
+from tarry.engine.sequence import realised_budget
+from tarry.generation.request import Request
 from tarry.testing import Subject
 
 OPTIONS = {"max_new_tokens": 24, "temperature": 0, "logit_bias": {256: -100}}
@@ -62,7 +63,7 @@ def test_a_sequence_changes_its_budget_as_others_come_and_go(method, rises, tmp_
         budgets.append(first.rows[0].budget)
     default = model.default_budget
     assert (budgets[3], budgets[6], budgets[-1]) == (default, 1 if rises else default, default)
-    assert realised_budget([first]) < 1
+    assert realised_budget([first.usage()]) < 1
 
     # What ran at two budgets is never reused for a request that needs one.
     later = add("The", follows_load=False)
