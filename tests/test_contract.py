@@ -25,6 +25,7 @@ VARIANTS = [
     ("predictive", {"router": "random", "windows": [4, 0, 4, 0]}),
     ("channels", {"vocab_size": 300, "exact_logits": 128, "tied": True, "qkv_bias": True, "ffn_bias": True}),
     ("channels+muddformer", {}),
+    ("channels", {"norms": "post", "relative_inputs": True}),
     ("cotformer", {"repeats": 2, "layers_after": 1, "depth_embedding": "table", "windows": [5, 0, 5, 1]}),
     ("adaptive-cotformer", {"repeats": 4, "layers_before": 0, "layers_after": 2}),
     ("sut", {"repeats": 3, "halting_threshold": 0.7, "experts": 3, "attention_experts": 3}),

@@ -99,6 +99,55 @@ def test_the_fitted_worth_beats_that_of_the_weights_alone(model, ids):
     assert fitted < 0.9 * divergence(model, ids, 0.4)
 
 
+def with_norms(norms):
+    torch.manual_seed(0)
+    shape = SHAPE | {"tied": False, "vocab_size": 32, "norms": norms, "norm_eps": 1e-20}
+    return tarry.build("channels", relative_inputs=True, **shape).eval()
+
+
+@pytest.mark.parametrize("norms", ["post", "both"])
+@torch.no_grad()
+def test_a_token_whose_small_output_is_normalised_does_not_decide_the_worth(norms):
+    model, rows = with_norms(norms).requires_grad_(False), torch.randint(1, 32, (8, 64))
+    model.blocks[0].mixer_output_norm.weight.zero_()  # The first feed-forward network then reads the embedding.
+    model.blocks[0].ffn.up.weight[:, 0] *= 1e-3
+    model.embedding.weight[0, 1:] = 0  # So token 0 gives it almost no output.
+
+    def fisher():
+        squares = channels.mean_squares(model, rows, 0, lambda *_: None)
+        return float(squares["blocks.0.ffn.output.output_gradient"].sum())
+
+    ordinary = fisher()
+    rows[0, 9] = 0
+    assert fisher() == pytest.approx(ordinary, rel=0.2)
+
+
+@torch.no_grad()
+def test_the_gradient_at_a_sublayers_input_leaves_out_the_residual_stream():
+    model = with_norms("post").requires_grad_(False)
+    model.blocks[0].ffn_output_norm.weight.zero_()
+    squares = channels.mean_squares(model, torch.randint(32, (2, 16)), 0, lambda *_: None)
+    assert [bool(squares[f"blocks.{layer}.ffn.gate.input_gradient"].any()) for layer in (0, 1)] == [False, True]
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@torch.no_grad()
+def test_where_a_norm_follows_a_sublayer_the_size_of_its_inputs_decides_nothing(model, ids, prose, tmp_path, kernels):
+    torch.manual_seed(0)
+    base = tarry.build(tokenizer=model.tokenizer, norms="post", norm_eps=1e-20, **SHAPE)
+    base.save(tmp_path / "base")
+    sizes = {"fit_tokens": 256, "calibration_tokens": 256, "validation_tokens": 64, "budget": 0.5}
+    tarry.retrofit(tmp_path / "base", "channels", out=tmp_path / "run", data=prose, **SETTINGS | sizes)
+    fitted = tarry.load(tmp_path / "run", device="cpu", weights="int8" if kernels else "float32")
+    with tarry.use_kernels(kernels):
+        before = fitted(ids)
+        for up in (block.ffn.up for block in fitted.blocks):
+            up.load_state_dict({name: x / 64 if x.is_floating_point() else x for name, x in up.state_dict().items()})
+        after = fitted(ids)
+    assert (after.path == "native", after.cost.budget) == (kernels, pytest.approx(before.cost.budget, abs=1e-3))
+    assert before.cost.budget == pytest.approx(0.5, abs=0.05)
+
+
 def test_inspect_shows_each_layers_share_and_a_first_token_that_reads_everything(model):
     shown = tarry.inspect(model, "The object is called with one argument", budget=0.5)
     first, *others = (token["compute"] for token in shown["tokens"])

@@ -4,6 +4,8 @@
 2. Backward passes of the log-likelihood of labels that the model samples give the Fisher information's diagonal: F_i at
    a matrix's input i, and G_j at its output j. To second order, leaving out a half of channel i adds x_i² E_i / 2 to
    the KL divergence if it is the low half, with E_i = Σ_j G_j low_ji², and x_i² max(F_i, E_i) / 2 if it is the high.
+   Where a norm follows a sublayer, a token with small inputs has large gradients, so a few such tokens would decide F
+   and G. There, the gradients are taken as if each token's inputs had a mean square of 1 (`relative_inputs`).
 3. That estimate is local, and misses a cliff, such as where a small error turns a token into an attention sink. So the
    real divergence is measured, and bisection finds the matrices where it is far higher. Their worth is raised.
 4. The head's preview learns which channels of the final hidden state are largest.
@@ -77,7 +79,10 @@ class ChannelsRecipe(Recipe):
         # A base that already routes channels is fitted anew, and must be measured with nothing skipped.
         base.default_budget = 1
         unrouted = with_method(base, "+".join([Dense.name, *kept]), seed=settings.seed)
-        model = converted(unrouted, "+".join([self.name, *kept]), method_settings, settings.seed).eval()
+        own = {"relative_inputs": base.config.shape.norms != "pre", **method_settings[self.name]}
+        model = converted(
+            unrouted, "+".join([self.name, *kept]), {**method_settings, self.name: own}, settings.seed
+        ).eval()
         if settings.budget is not None:
             cast(Channels, model.depth).thresholds.check(settings.budget)
         convert_matrices(model, INT8)
@@ -112,36 +117,45 @@ def mean_squares(model: Model, rows: Tensor, seed: int, advance: Advance) -> dic
     """
     depth, generator = cast(Channels, model.depth), torch.Generator(model.device).manual_seed(seed)
     names = {module: name for name, module in matrices(model)}
-    squares: dict[str, Tensor] = {}
+    sums: dict[str, Tensor] = {}
 
-    def add_squares(key: str, values: Tensor) -> None:
-        squares[key] = squares.get(key, 0) + _after_first(values.detach(), tokens).float().square().sum(0)
+    def summed_squares(values: Tensor, weights: Tensor | None = None) -> Tensor:
+        squared = _after_first(values.detach(), tokens).float().square()
+        return squared.sum(0) if weights is None else weights @ squared
+
+    def add(key: str, summed: Tensor) -> None:
+        sums[key] = sums.get(key, 0) + summed
 
     def watch(linear: Linear, inputs: tuple[Tensor], output: Tensor) -> None:
-        input_squares = _after_first(inputs[0].detach(), tokens).float().square().sum(0)
+        name, input_squares, weights = names[linear], summed_squares(inputs[0]), None
+        if depth.relative_inputs:
+            weights = _after_first(inputs[0].detach(), tokens).float().square().mean(1)
 
         def on_output_gradient(gradient: Tensor) -> None:  # Recomputation runs a layer twice, and this hook once.
-            add_squares(f"{names[linear]}.output_gradient", gradient)
-            squares[f"{names[linear]}.input"] = squares.get(f"{names[linear]}.input", 0) + input_squares
+            add(f"{name}.output_gradient", summed_squares(gradient, weights))
+            add(f"{name}.input", input_squares)
 
         output.register_hook(on_output_gradient)
-        inputs[0].register_hook(partial(add_squares, f"{names[linear]}.input_gradient"))
+        inputs[0].register_hook(lambda gradient: add(f"{name}.input_gradient", summed_squares(gradient, weights)))
 
     tokens_done, blocks = 0, model.block_list()
     with ExitStack() as hooks, torch.enable_grad():
         for group in depth.groups().values():
             for linear in group.linears:
                 hooks.enter_context(linear.register_forward_hook(watch))
+        # With no norm before it, a sublayer reads the residual stream itself. A view has only the sublayer's gradient.
+        for norm in (norm for block in blocks for norm in (block.mixer_norm, block.ffn_norm)):
+            hooks.enter_context(norm.register_forward_hook(lambda _, inputs, out: out.view_as(out)))
         hooks.enter_context(model.embedding.register_forward_hook(lambda _, ids, out: out.requires_grad_()))
         for tokens in embedded(model, rows, TOKENS_PER_BACKWARD_PASS):
             # Without recomputation, autograd would keep a float32 copy of every matrix.
             ctx = replace(plain_context(tokens), recompute=True)
             hidden = model.norm(blocks[-1].pathway.final_hidden(depth(tokens, blocks, ctx)))
             (mean_head_loss(model.head, hidden, partial(sampled_token_loss, generator)) * len(hidden)).backward()
-            add_squares("head.input", hidden)
+            add("head.input", summed_squares(hidden))
             tokens_done += len(hidden)
             advance(tokens_done, "")
-    return {key: total / (count_tokens(rows) - len(rows)) for key, total in squares.items()}
+    return {key: total / (count_tokens(rows) - len(rows)) for key, total in sums.items()}
 
 
 def quantize_for_inputs(model: Model, base: Model, squares: Mapping[str, Tensor]) -> None:

@@ -22,6 +22,7 @@ CHANGED: dict[int, dict[str, dict[str, tuple[str, ...]]]] = {
     },
     3: {
         "hybrid": {"hybrid": ("keep", "selection")},
+        "channels": {"channels": ("relative_inputs",)},
         **{name: {name: ("beta_schedule", "prediction_loss")} for name in ("sdt", "stt")},
     },
 }

@@ -6,7 +6,8 @@ Every token runs every block. But in each product y = W x, it reads the int8 wei
     read a half of channel i    if x_i² worth_i > price, or the token is an attention sink
 
 x_i² worth_i estimates the KL divergence that leaving the half out would add, for each output that it has. One price
-holds for the whole model. `tarry.retrofit` fits the worth.
+holds for the whole model. `tarry.retrofit` fits the worth. Where a norm follows the sublayer, a token with small inputs
+matters as much as any other, so x_i² is relative to the token's mean square.
 """
 
 import logging
@@ -60,6 +61,10 @@ HISTOGRAM_TOKENS = 1024  # Each token gives thousands of scores, so a sample is 
 class ChannelsSettings(Settings):
     exact_logits: NonNegativeInt = 8192
     """Below budget 1, the head previews all logits at 4 bits and computes this many at 8. 0 means no preview."""
+    relative_inputs: bool = False
+    """Scores divide x² by the token's mean square. A retrofit sets it if a norm follows each sublayer."""
+
+    stored_if_changed = frozenset({"relative_inputs"})
 
 
 class ChannelGroup(FullPrecision):
@@ -117,6 +122,7 @@ class Channels(BudgetedDepth):
         routed_macs = [linear_macs(*(x for group in self._groups(block) for x in group.linears)) for block in blocks]
         self.add_thresholds([(1 - LOWEST_BUDGET) * macs for macs in routed_macs], router_macs=0)
         self.thresholds.lowest = round(self.thresholds.lowest, 9)
+        self.relative_inputs = settings.relative_inputs
         # It is always there, so that a saved model loads under any setting.
         self.head_preview = HeadPreview(shape, settings.exact_logits)
         self._previews = 0 < 2 * settings.exact_logits <= shape.vocab_size  # A smaller head would save little.
@@ -166,7 +172,8 @@ class Channels(BudgetedDepth):
             if (group := groups.get(linear)) is None:
                 return None
             if group not in choices or choices[group][0] is not x:  # A pathway may give each layer its own input.
-                choices[group] = x, *choose_halves(x, group.worth, tokens.state["price"])
+                price = tokens.state["price"] * _mean_square(x) if self.relative_inputs else tokens.state["price"]
+                choices[group] = x, *choose_halves(x, group.worth, price)
             _, reads, halves = choices[group]
             ctx.add_cost("skipped_halves", tokens.layout, linear.out_features, times=halves)
             if ctx.policy.holds:
@@ -187,6 +194,11 @@ class Channels(BudgetedDepth):
             group.set_worth()
         self.set_prices(self.histograms(partial(run, SKIP_NOTHING)))
 
+    def scores(self, x: Tensor, group: ChannelGroup) -> Tensor:
+        """x [tokens, inputs] -> [tokens, 2, inputs]: the price below which each half is read."""
+        scores = x.float().square()[:, None] * group.worth
+        return scores / _mean_square(x)[:, None, None] if self.relative_inputs else scores
+
     def histograms(self, run: Callable[[], object]) -> Array:
         """[groups, BINS]: a token's halves by their score, counted once for each output, while `run` skips none."""
         groups = list(self.groups().values())
@@ -195,7 +207,7 @@ class Channels(BudgetedDepth):
         def count(index: int, module: nn.Module, inputs: tuple[Tensor]) -> None:
             # The stride is odd, so that rows of even length are not all sampled at the same positions.
             x = inputs[0][:: -(-len(inputs[0]) // HISTOGRAM_TOKENS) | 1]
-            scores = x.float().square()[:, None] * groups[index].worth
+            scores = self.scores(x, groups[index])
             if not scores.isfinite().all():
                 raise TarryError(f"the inputs of layer {groups[index].layer} are not finite")
             bins = scores.view(torch.int32).flatten() >> BIN_SHIFT
@@ -223,6 +235,11 @@ class Channels(BudgetedDepth):
         slope_of_rest = (skipped_at(0.5) - skipped_at(-0.5))[:, ::-1].cumsum(1)[:, ::-1]
         columns = np.broadcast_arrays(np.exp(log_prices)[:, None], before, 1 / slope_of_rest.clip(1e-4))
         self.thresholds.fill(np.stack(columns, -1))
+
+
+def _mean_square(x: Tensor) -> Tensor:
+    """[tokens]. It is never 0, so that a sink's price stays negative."""
+    return x.detach().float().square().sum(-1) * (1 / x.shape[-1]) + 1e-20
 
 
 def _compared(embeddings: Tensor) -> Tensor:
