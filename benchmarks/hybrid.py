@@ -1,6 +1,6 @@
 """Turns a pretrained model into hybrids, and compares the ways of choosing which layers keep softmax attention.
 
-    python benchmarks/hybrid.py align kl even sensitivity kl-most even-most sensitivity-most \\
+    python benchmarks/hybrid.py align default kl even sensitivity kl-most even-most sensitivity-most \\
         --train prose.jsonl --test wikitext2-test.txt --out runs/x
 
 Recall is tested in plain text: a list of `key: value` lines, such as `river: candle`, and then the same lines shuffled.
@@ -69,6 +69,11 @@ def align(arguments):
     make_hybrid(arguments, "aligned", keep=0, align_steps=ALIGN_STEPS, steps=0)
 
 
+def default(arguments):
+    """Leaves every setting to its default, and so aligns its own mixers."""
+    make_hybrid(arguments, "default")
+
+
 def select(arguments, selection):
     settings = {"selection": selection, "aligned": str(arguments.out / "aligned"), "keep": FEW_LAYERS}
     make_hybrid(arguments, selection, steps=DISTIL_STEPS, **settings)
@@ -83,4 +88,4 @@ def keep_most(arguments, selection):
 if __name__ == "__main__":
     experiments = {name: partial(select, selection=name) for name in SELECTIONS}
     experiments |= {f"{name}-most": partial(keep_most, selection=name) for name in SELECTIONS}
-    run_experiments(__doc__, align, **experiments)
+    run_experiments(__doc__, align, default, **experiments)
