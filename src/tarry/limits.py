@@ -38,3 +38,6 @@ def nests_too_deeply(value: Any) -> bool:
         for container in containers:
             level += container.values() if isinstance(container, dict) else container
     return True
+
+
+SAMPLES = 1024  # Monte-Carlo samples

@@ -6,7 +6,7 @@ import tarry
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.engine.drafting import DraftCost, PromptLookup
 from tarry.engine.engine import Engine
-from tarry.engine.sampling import Sampling
+from tarry.engine.options import Sampling
 from tarry.engine.scheduler import Limits, RowSize
 from tarry.generation.request import Request
 from tarry.model.core.slots import TokenBuffer

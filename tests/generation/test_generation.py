@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.engine import sampling
-from tarry.engine.sampling import Penalties, Sampling, model_defaults, sample
+from tarry.engine.options import Sampling, model_defaults
+from tarry.engine.sampling import Penalties, sample
 from tarry.generation.answer import AnswerFormat, AnswerReader
 
 PROMPTS = ["The cat sees the moon. A dog", "Z", "", "The café likes "]

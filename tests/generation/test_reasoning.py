@@ -10,7 +10,7 @@ from templates import CITY, TEMPLATES, model_with, says, spelled, tokenizer_with
 
 import tarry
 from tarry.conversation.template import template_of
-from tarry.engine.sampling import Sampling
+from tarry.engine.options import Sampling
 from tarry.generation.answer import AnswerFormat, AnswerReader
 
 THINKS, OPENS, WRAPS = "keeps only the latest thought", "opens the thought", "asks for a list of calls"

@@ -13,7 +13,7 @@ from templates import CITY, calling, function, model_with, says, spelled
 
 import tarry
 from tarry.conversation.template import template_of
-from tarry.engine.sampling import Sampling
+from tarry.engine.options import Sampling
 from tarry.generation.grammar import Constraint
 from tarry.generation.request import Request
 from tarry.generation.tools import Tools

@@ -1,4 +1,5 @@
 from importlib import import_module
+from itertools import product
 
 import pytest
 import torch
@@ -63,8 +64,9 @@ def test_quantizing_does_not_hide_an_input_that_is_not_finite(isa, weights, valu
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_every_instruction_set_compiles(name):
     isa = INSTRUCTION_SETS[name]
-    functions = [function for module in KERNELS for function in import_module(f"tarry.{module}").LOOPS.functions]
-    for architecture in [isa.architecture] if isa.architecture else ["x86_64", "aarch64"]:
+    architectures = [isa.architecture] if isa.architecture else ["x86_64", "aarch64"]
+    for module, architecture in product(KERNELS, architectures):
+        functions = import_module(f"tarry.{module}").LOOPS.functions
         code = library.compile_loops(functions, isa, f"{architecture}-unknown-linux-gnu")
         assert all(function.__name__.encode() in code for function in functions)
 

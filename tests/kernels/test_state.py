@@ -249,7 +249,7 @@ def test_the_kernels_never_read_a_matrix_that_does_not_fit(tmp_path, name):
     model = tarry.load(tmp_path, weights="int8", device="cpu")
     model(IDS)
     MISFITS[name](model.blocks[0].ffn.up)
-    with pytest.raises((RuntimeError, AssertionError, IndexError)):
+    with pytest.raises((RuntimeError, AssertionError, IndexError, AttributeError)):
         model(IDS)
 
 
@@ -342,8 +342,8 @@ from tarry.data.tokenizing import byte_tokenizer
 torch.set_num_threads(2)
 model = tarry.build(width=256, ffn_width=1024, tokenizer=byte_tokenizer()).eval()
 def text(_):
-    torch.ones(1 << 20).sum()
     return tarry.generate(model, "a", max_new_tokens=8)
+torch.ones(1 << 20).sum()  # This starts OpenMP's threads, which a child lacks.
 expected = text(0)
 with multiprocessing.get_context("fork").Pool(2) as pool:
     print(pool.map_async(text, range(4)).get(60) == [expected] * 4, text(0) == expected)

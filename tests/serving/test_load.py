@@ -6,7 +6,7 @@ from helpers import serving
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.engine.engine import Engine
-from tarry.engine.sampling import Sampling
+from tarry.engine.options import Sampling
 from tarry.engine.sequence import realised_budget
 from tarry.generation.request import Request
 from tarry.testing import Subject

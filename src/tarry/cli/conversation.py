@@ -14,7 +14,7 @@ from tarry.checkpoint.model import AnyModel
 from tarry.cli.options import parse_budget
 from tarry.cli.terminal import AnswerPrinter, describe_budget, print_error
 from tarry.conversation.encoding import Prompt
-from tarry.engine.sampling import Sampling
+from tarry.engine.options import Sampling
 from tarry.errors import TarryError
 from tarry.generation.prompts import PromptTooLongError
 from tarry.generation.request import Request

@@ -7,7 +7,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from tarry.checkpoint.model import AnyModel
 from tarry.engine.drafting import Drafter, PromptLookup
-from tarry.engine.sampling import Draw, Logprob, Sampler, Sampling, Vector
+from tarry.engine.options import Sampling
+from tarry.engine.sampling import Draw, Logprob, Sampler, Vector
 from tarry.evaluation.ensemble import sample_seeds
 from tarry.model.core.cost import Call, Cost
 from tarry.model.runner import Logits, RowOptions

@@ -6,14 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tarry import limits
 from tarry.errors import TarryError
-
-MAX_SAMPLES = 1024
 
 
 def check_samples(samples: int) -> None:
-    if not 1 <= samples <= MAX_SAMPLES:
-        raise TarryError(f"samples cannot be {samples}; choose from 1 to {MAX_SAMPLES}")
+    if not 1 <= samples <= limits.SAMPLES:
+        raise TarryError(f"samples cannot be {samples}; choose from 1 to {limits.SAMPLES}")
 
 
 def sample_seeds(seed: int, samples: int) -> list[int]:

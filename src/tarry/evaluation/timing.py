@@ -46,9 +46,8 @@ class TimedModel:
 
     def decode(self, ids: Tensor) -> Logits:
         for column in ids.T.tolist():
-            parts, call = self._runner.step(
-                [Feed(x, self._rows, [id_]) for x, id_ in zip(self.caches, column, strict=True)]
-            )
+            feeds = [Feed(cache, self._rows, [token]) for cache, token in zip(self.caches, column, strict=True)]
+            parts, call = self._runner.step(feeds, is_untouched=True)
             self.steps.append(call)
         return np.concatenate(parts)[:, 0]
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tarry.engine.sampling import Draw, Sampling, Vector
+from tarry.engine.options import Sampling
+from tarry.engine.sampling import Draw, Vector
 from tarry.engine.sequence import Sequence
 from tarry.generation.answer import Answer, AnswerFormat, AnswerReader
 from tarry.generation.grammar import Constraint, Grammars

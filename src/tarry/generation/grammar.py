@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tarry.checkpoint.tokenizer import Tokenizer
-from tarry.engine.sampling import Sampling, Vector
+from tarry.engine.options import Sampling
+from tarry.engine.sampling import Vector
 from tarry.errors import TarryError
 from tarry.generation.answer import AnswerFormat, Layout
 from tarry.generation.schemas import ArgumentRules, json_rule, prepared

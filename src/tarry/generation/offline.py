@@ -16,8 +16,8 @@ from tarry.checkpoint.model import AnyModel
 from tarry.conversation.encoding import Prompt
 from tarry.data.prompts import PromptRecord
 from tarry.engine.engine import Engine
+from tarry.engine.options import Sampling
 from tarry.engine.prefix_cache import PrefixCache
-from tarry.engine.sampling import Sampling
 from tarry.engine.scheduler import Limits
 from tarry.engine.sequence import Sequence, realised_budget
 from tarry.errors import TarryError

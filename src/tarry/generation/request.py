@@ -6,7 +6,7 @@ from collections import Counter
 from tarry.checkpoint.model import AnyModel
 from tarry.conversation.encoding import Prompt
 from tarry.conversation.template import template_of
-from tarry.engine.sampling import ANSWER_TOKENS, Sampling
+from tarry.engine.options import ANSWER_TOKENS, Sampling
 from tarry.engine.sequence import Options, Sequence
 from tarry.errors import TarryError
 from tarry.generation.answer import AnswerFormat

@@ -12,8 +12,8 @@ from tarry.conversation.calls import ToolCall
 from tarry.conversation.encoding import Prompt
 from tarry.devices import with_standard_defaults
 from tarry.engine.engine import Engine
+from tarry.engine.options import Sampling, model_defaults
 from tarry.engine.prefix_cache import PrefixCache
-from tarry.engine.sampling import Sampling, model_defaults
 from tarry.engine.sequence import realised_budget
 from tarry.errors import TarryError
 from tarry.generation.prompts import PromptSource, is_conversation

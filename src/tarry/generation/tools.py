@@ -11,7 +11,7 @@ from tarry import limits
 from tarry.conversation.calls import CallFormat, ToolCall
 from tarry.conversation.messages import parse_function, parse_tools
 from tarry.conversation.template import Template
-from tarry.engine.sampling import Sampling
+from tarry.engine.options import Sampling
 from tarry.errors import TarryError
 
 # These patterns are read both by Python and by llguidance.

@@ -26,6 +26,7 @@ ADDED: dict[str, Record] = {
         "logit_scale": 1.0,
     },
     **dict.fromkeys(("mod", "sdt", "stt", "stt-dynamic"), _ROUTING),
+    "channels": {"relative_inputs": False},
     "early-exit": {"probe_factor": 0.0},
     "eve": {"training_samples": 1, "scoring_samples": 1, "dropout": 0.0},
     "hybrid": {"recall_share": 0.0},
@@ -47,6 +48,7 @@ CHANGED: dict[int, dict[str, dict[str, tuple[str, ...]]]] = {
     },
     3: {
         "hybrid": {"hybrid": ("keep", "selection")},
+        "channels": {"channels": ("relative_inputs",)},
         **{name: {name: ("beta_schedule", "prediction_loss")} for name in ("sdt", "stt")},
     },
 }

@@ -44,7 +44,7 @@ class Runner:
         return cache
 
     def step(
-        self, feeds: Sequence[Feed], logits: LogitsMode = "all", is_untouched: bool = True
+        self, feeds: Sequence[Feed], logits: LogitsMode = "all", is_untouched: bool = False
     ) -> tuple[list[Logits], Call]:
         """Returns each feed's logits [tokens or 1, its rows, vocabulary], and the record of the call.
 

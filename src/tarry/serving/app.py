@@ -22,7 +22,8 @@ from starlette.types import Receive, Scope, Send
 
 from tarry.checkpoint.model import AnyModel
 from tarry.conversation.encoding import Prompt
-from tarry.engine.sampling import NotFiniteError, Sampling
+from tarry.engine.options import Sampling
+from tarry.engine.sampling import NotFiniteError
 from tarry.engine.sequence import Sequence
 from tarry.errors import TarryError
 from tarry.generation.completion import Completion

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
-from tarry.engine.sampling import Sampling
+from tarry.engine.options import Sampling
 from tarry.serving.settings import STOP_CHARACTERS, STOP_STRINGS
 
 # These do not change the result.

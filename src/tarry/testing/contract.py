@@ -12,11 +12,14 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from tarry.checkpoint.loading import load_decoder
+from tarry.formats import FORMATS
 from tarry.kernels.dispatch import ObservingMode, use_kernels
 from tarry.model.core.cache import Cache
 from tarry.model.core.cost import Cost
+from tarry.model.core.layers import convert_matrices
 from tarry.model.output import Output
 from tarry.spec.objectives import next_token_loss
+from tarry.testing.fixed_decisions import with_fixed_decisions
 from tarry.testing.reference import MaskedDense
 from tarry.testing.subject import ROWS, TIME, Subject
 from tarry.training.optimizer import Optimizer
@@ -25,7 +28,6 @@ from tarry.training.trainer import accumulate_gradients
 
 Clause = Callable[[Subject], None]
 CHECKS: dict[str, Clause] = {}
-TEXTS = 8  # With a decision for each channel, a clause passes if it holds on any of this many texts.
 SPLITS = [[0, cut, TIME] for cut in range(1, TIME)] + [list(range(TIME + 1)), [0, 3, 4, 11, 12, 13, 30, TIME]]
 
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4, equal_nan=False)
@@ -36,16 +38,12 @@ def clause(function: Clause) -> Clause:
     return function
 
 
-def despite_flips(function: Clause) -> Clause:
-    """For a clause that compares different arithmetic. With a decision for each channel, rounding often flips one."""
+def on_fixed_decisions(function: Clause) -> Clause:
+    """For a clause that compares different arithmetic."""
 
     @wraps(function)
     def check(subject: Subject, *arguments: Any, **options: Any) -> None:
-        for _ in range(TEXTS - 1 if subject.model.depth.full_bits else 0):
-            with suppress(AssertionError):
-                return function(subject, *arguments, **options)
-            subject.draw_ids()
-        return function(subject, *arguments, **options)
+        function(with_fixed_decisions(subject), *arguments, **options)
 
     return check
 
@@ -88,7 +86,7 @@ def causality(subject: Subject) -> None:
 
 
 @clause
-@despite_flips
+@on_fixed_decisions
 def cached_equals_uncached(subject: Subject, splits: Sequence[Sequence[int]] = SPLITS) -> None:
     """This holds for any length of prefill, for single steps, and when PyTorch and the kernels share one cache."""
     whole = subject.run(subject.ids)
@@ -104,7 +102,7 @@ def cached_equals_uncached(subject: Subject, splits: Sequence[Sequence[int]] = S
 
 
 @clause
-@despite_flips
+@on_fixed_decisions
 def holding_a_budget_is_causal(subject: Subject) -> None:
     """With `hold`, the decisions are the same in one pass, token by token, and for a row alone."""
     whole, cache = subject.logits(subject.ids, hold=True), subject.model.new_cache()
@@ -125,7 +123,7 @@ def cache_rows_can_be_copied(subject: Subject) -> None:
 
 
 @clause
-@despite_flips
+@on_fixed_decisions
 def rows_join_and_leave(subject: Subject) -> None:
     """Each row gets the logits of its solo run, and keeps its storage when it or others join and leave."""
     expected = subject.logits(subject.ids, hold=True)
@@ -152,7 +150,7 @@ def rows_join_and_leave(subject: Subject) -> None:
 
 
 @clause
-@despite_flips
+@on_fixed_decisions
 def each_row_has_its_own_budget_and_seed(subject: Subject) -> None:
     lowest = subject.model.budget_range[0]
     budgets, seeds = [subject.budget, 1.0, (lowest + subject.budget) / 2], [5, 0, 9]
@@ -172,7 +170,7 @@ def each_row_has_its_own_budget_and_seed(subject: Subject) -> None:
 
 
 @clause
-@despite_flips
+@on_fixed_decisions
 def a_marked_cache_rewinds(subject: Subject) -> None:
     """Rows take back different numbers of draft tokens, across calls, and continue as if they had never seen them."""
     expected, accepted = subject.logits(subject.ids, hold=True), torch.tensor([0, 3, 7])
@@ -196,7 +194,7 @@ def a_marked_cache_rewinds(subject: Subject) -> None:
 
 
 @clause
-@despite_flips
+@on_fixed_decisions
 def a_failed_call_leaves_the_cache(subject: Subject) -> None:
     """Calls are interrupted at operations from the first to the last, and the cache then gives the right logits."""
     expected, other_ids = subject.logits(subject.ids, hold=True), subject.random_ids(ROWS, 6)
@@ -219,7 +217,7 @@ def a_failed_call_leaves_the_cache(subject: Subject) -> None:
 
 
 @clause
-@despite_flips
+@on_fixed_decisions
 def padded_row_equals_solo_run(subject: Subject) -> None:
     """Padding is on the left, on the right and inside. The batch runs whole, token by token, and under top-k."""
     mask = torch.ones(ROWS, TIME, dtype=torch.bool)
@@ -244,7 +242,7 @@ def padded_row_equals_solo_run(subject: Subject) -> None:
 
 
 @clause
-@despite_flips
+@on_fixed_decisions
 def gathered_equals_masked(subject: Subject) -> None:
     """Running the selected tokens alone equals running all tokens and masking."""
     top_k = subject.model(subject.ids, routing="teacher")
@@ -258,7 +256,7 @@ def gathered_equals_masked(subject: Subject) -> None:
 
 
 @clause
-@despite_flips
+@on_fixed_decisions
 def kernels_equal_pytorch(subject: Subject) -> None:
     native, pytorch = (subject.run_on(path, subject.ids[:, :20]) for path in (True, False))
     assert_close((native.logits, native.hidden), (pytorch.logits, pytorch.hidden))
@@ -270,7 +268,19 @@ def kernels_equal_pytorch(subject: Subject) -> None:
 
 
 @clause
-@despite_flips
+def vector_kernels(subject: Subject) -> None:
+    """A wide model's kernels equal PyTorch, and in each format a row has the same bits in any batch and split."""
+    wide = subject.widened()
+    kernels_equal_pytorch(wide)
+    for kind in FORMATS.values():
+        convert_matrices(wide.model, kind)
+        alone, cache = wide.run_on(True, wide.ids[1:2]), wide.model.new_cache()
+        pieces = [wide.run_on(True, ids, cache=cache) for ids in wide.ids.tensor_split([1, 20, 21], 1)]
+        assert alone.path != "native" or _logits(*pieces)[1:2].equal(_logits(alone)), f"the bits differ in {kind.name}"
+
+
+@clause
+@on_fixed_decisions
 def cost_equals_independent_count(subject: Subject) -> None:
     """PyTorch's counter sees the products that really run, so this also shows that skipped work is not done."""
     cache = subject.model.new_cache()

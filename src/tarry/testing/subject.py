@@ -15,6 +15,8 @@ from tarry.model.unused import refuse_unused_in_model
 from tarry.spec.lookup import new_config
 
 SHAPE: dict[str, Any] = {"vocab_size": 61, "width": 40, "layers": 4, "heads": 4, "kv_heads": 2, "ffn_width": 100}
+# Whole vectors and int8 panels, where SHAPE has only remainders.
+WIDE: dict[str, Any] = {"vocab_size": 200, "width": 128, "heads": 4, "kv_heads": 2, "ffn_width": 192}
 ROWS, TIME = 3, 32
 
 
@@ -27,6 +29,7 @@ class Subject:
     def __init__(
         self, method: str, *, size: str = "tiny", seed: int = 0, tokenizer: Tokenizer | None = None, **settings: Any
     ) -> None:
+        self._arguments = {"method": method, "size": size, "seed": seed, "tokenizer": tokenizer} | settings
         config = new_config(method, size, tokenizer, SHAPE, settings)
         refuse_unused_in_model(config, settings)
         self.model = as_decoder(untrained(config, tokenizer, seed), "the contract").eval()
@@ -35,16 +38,17 @@ class Subject:
         with torch.no_grad():
             for weight in self.model.parameters():
                 weight.add_(torch.randn(weight.shape, generator=self.random), alpha=0.12)
-        self.draw_ids()
+        # A row has no id twice, because their scores would tie at layer 0 and rounding would decide the top-k.
+        self.ids = torch.rand(ROWS, config.shape.vocab_size, generator=self.random).argsort()[:, :TIME]
         calibrate(self.model, self.random_ids(8, TIME))
         lowest, highest = self.model.budget_range
         self.budget = (lowest + highest) / 2
         self.routes = lowest < highest
         self.require_a_mixture(self.run(self.ids).trace)
 
-    def draw_ids(self) -> None:
-        """A row has no id twice, because their scores would tie at layer 0 and rounding would decide the top-k."""
-        self.ids = torch.rand(ROWS, self.model.config.shape.vocab_size, generator=self.random).argsort()[:, :TIME]
+    def widened(self) -> "Subject":
+        """The same method and settings, in a shape that is wide wherever they leave it open."""
+        return Subject(**WIDE | self._arguments)
 
     def random_ids(self, rows: int, time: int) -> Tensor:
         return torch.randint(self.model.config.shape.vocab_size, (rows, time), generator=self.random)

@@ -46,7 +46,6 @@ class Snapshot:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._movable = [x for x in self._tensors if memory_of(x) is None]
         self._movable_addresses = list(map(Tensor.data_ptr, self._movable))
-        self._squares = [x for x in self._tensors if x.ndim == 2 and x.shape[0] == x.shape[1] and x.is_floating_point()]
         self._hooks = GLOBAL_HOOKS + [x for module in modules[1:] for x in _hooks_of(module)]
         self._other_hooks = GLOBAL_HOOKS + [
             x for each in modules[1:] if not isinstance(each, Module) for x in _hooks_of(each)
@@ -63,10 +62,10 @@ class Snapshot:
         if is_untouched:
             return list(map(Tensor.data_ptr, self._movable)) == self._movable_addresses
         try:
-            tensors: Iterator[Any] = map(getitem, self._stores, self._names)
+            tensors: list[Any] = list(map(getitem, self._stores, self._names))
             return (
                 list(map(Tensor.data_ptr, tensors)) == self._addresses
-                and all(map(Tensor.is_contiguous, self._squares))  # A transpose has the same address.
+                and all(map(Tensor.is_set_to, tensors, self._aliases))  # A view may have the same address.
                 and not any(self._other_hooks)
                 and self._others.is_unchanged()
             )
