@@ -252,6 +252,24 @@ class Benchmark:
                 memory.append(round(psutil.Process(client.process.pid).memory_info().rss / 1e6))
         print(f"\nOutcomes: {dict(outcomes)}. The server's resident MB after every 250 requests: {memory}")
 
+    @torch.no_grad()
+    def own_loop(self):
+        prompt, tokens = self.paragraphs[0][:200], 128
+        options = {"temperature": 0, "logit_bias": self.no_end, "budget": self.budget, "max_new_tokens": tokens}
+        ids = torch.tensor([self.model.tokenizer.encode(prompt)])
+
+        def loop():
+            cache = self.model.new_cache()
+            logits = self.model(ids, budget=1 if not self.model.routes_prompts else self.budget, cache=cache).logits
+            for _ in range(tokens - 1):
+                logits = self.model(logits[:, -1:].argmax(2), budget=self.budget, cache=cache).logits
+
+        generate = partial(tarry.generate, self.model, prompt, **options)
+        generate(), loop()
+        pairs = [(timed(generate), timed(loop)) for _ in range(3 * self.arguments.rounds)]
+        print_header("`generate`, tokens/s", "a loop over `model(token, cache=cache)`, at this share of its speed")
+        print_row(summary([tokens / first for first, _ in pairs], 0), summary([first / own for first, own in pairs]))
+
     def unequal(self):
         text = " ".join(self.paragraphs)
         prompts = [text[1000 * index :][:size] for index, size in enumerate((6000, 20, 40, 30, 300, 25, 60, 10))]
@@ -321,7 +339,7 @@ def self_draft(model, prompt, budget, length, tokens=64):
 
 
 def main():
-    names = ("one-client", "clients", "turns", "speculation", "self-drafting", "schema", "soak", "unequal")
+    names = "one-client", "clients", "turns", "speculation", "self-drafting", "schema", "soak", "unequal", "own-loop"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("experiments", nargs="+", choices=names)
     parser.add_argument("--text", type=Path, required=True)

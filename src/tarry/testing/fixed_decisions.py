@@ -11,7 +11,6 @@ from torch import Tensor
 from tarry.model.channels.linear import ChannelGroup
 from tarry.model.channels.method import Channels
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.noise import channel_noise
 from tarry.model.core.policy import THRESHOLD
 from tarry.model.core.tokens import Tokens
 from tarry.testing.subject import Subject
@@ -21,7 +20,7 @@ class FixedChannels(Channels):
     """A decision still follows the token's price, but a hash of its position stands in for the layer's input."""
 
     def decide(self, x: Tensor, group: ChannelGroup, tokens: Tokens, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
-        uniform = channel_noise(tokens.layout.position, 0, group.layer, x.shape[-1])
+        uniform = ctx.channel_noise(tokens.layout, group.layer, x.shape[-1])
         sizes = 0.5 + 0.5 * (uniform > 0.3).float() + (uniform > 0.7).float()  # Few values leave few near a price.
         return super().decide(sizes, group, tokens, ctx)
 

@@ -29,7 +29,7 @@ class Subject:
     def __init__(
         self, method: str, *, size: str = "tiny", seed: int = 0, tokenizer: Tokenizer | None = None, **settings: Any
     ) -> None:
-        self._arguments = {"method": method, "size": size, "seed": seed, "tokenizer": tokenizer} | settings
+        self._arguments: dict[str, Any] = dict(settings, method=method, size=size, seed=seed, tokenizer=tokenizer)
         config = new_config(method, size, tokenizer, SHAPE, settings)
         refuse_unused_in_model(config, settings)
         self.model = as_decoder(untrained(config, tokenizer, seed), "the contract").eval()

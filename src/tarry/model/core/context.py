@@ -115,7 +115,11 @@ class ForwardContext:
     def dropout(self, values: Tensor, rate: float, layout: Layout) -> Tensor:
         """Dropout on values [tokens, width], by a hash like that of `normal`."""
         stream = noise_stream((self.site, "dropout"))
-        return values * (channel_noise(*self._counter_and_seed(layout), stream, values.shape[1]) >= rate) / (1 - rate)
+        return values * (self.channel_noise(layout, stream, values.shape[1]) >= rate) / (1 - rate)
+
+    def channel_noise(self, layout: Layout, stream: int, width: int) -> Tensor:
+        """[tokens, width], uniform on [0, 1)."""
+        return channel_noise(*self._counter_and_seed(layout), stream, width)
 
     def _counter_and_seed(self, layout: Layout) -> tuple[Tensor, Seed]:
         self.trace.uses_seed = True
