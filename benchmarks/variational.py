@@ -11,8 +11,8 @@ import torch
 from common import print_header, print_row, run_experiments
 
 import tarry
-from tarry.evaluation.rows import text_rows
 from tarry.evaluation.uncertainty import MonteCarlo
+from tarry.evaluation.windows import text_rows
 
 SAMPLES, CONTEXT, SPAN, TOKENS = 8, 128, 32, 4096
 SCORES = {"mutual_information": "mutual information", "entropy": "entropy"}

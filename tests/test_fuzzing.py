@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import tarry
 from tarry.checkpoint.networks import all_methods
 from tarry.cli.config_file import read_config
-from tarry.data.prompts import read_prompts
+from tarry.data.prompt_files import read_prompts
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import TextSource
 from tarry.data.tasks import TASKS, find_task

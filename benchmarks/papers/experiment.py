@@ -21,7 +21,7 @@ from filelock import FileLock
 
 import tarry
 from tarry.data.tasks import find_task
-from tarry.data.tasks.rows import TaskRows
+from tarry.data.tasks.encoding import TaskRows
 from tarry.evaluation.answers import score_answers
 from tarry.evaluation.bench import spread_rows
 from tarry.study.plan import digest

@@ -6,8 +6,8 @@ import torch
 from experiment import NARROW, difference, print_table, run_experiment
 from recall_text import PROSE_BETWEEN, mixed_text, recall_accuracy
 
-from tarry.evaluation.rows import text_rows
 from tarry.evaluation.scoring import score_rows
+from tarry.evaluation.windows import text_rows
 
 LENGTH, GAP = 256, 64
 SHARED = NARROW | {

@@ -238,7 +238,7 @@ def test_a_given_templates_end_of_turn_stops_generation(tmp_path):
 
 def test_splitting_a_batch_of_conversations_leaves_the_gradient_alone(model, chats):
     rows = torch.nn.utils.rnn.pad_sequence(
-        list(tarry.evaluation.rows.text_rows(model, chats, max_tokens=200)), True, -1
+        list(tarry.evaluation.windows.text_rows(model, chats, max_tokens=200)), True, -1
     )
     gradients = []
     for accumulation in (1, 3):

@@ -14,8 +14,8 @@ from helpers import as_flags
 
 import tarry
 from tarry.data.tasks import find_task
+from tarry.data.tasks.encoding import TaskRows
 from tarry.data.tasks.entropy import search_entropy
-from tarry.data.tasks.rows import TaskRows
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.evaluation.choices import option_losses
 from tarry.training.folder import RunFolder

@@ -8,7 +8,7 @@ from helpers import write_records
 from pyarrow import parquet
 
 import tarry
-from tarry.data.prompts import read_prompts
+from tarry.data.prompt_files import read_prompts
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import TextSource
 

@@ -13,8 +13,8 @@ from helpers import CrashError, sentencepiece_like
 
 import tarry
 from tarry.data.tasks import find_task
+from tarry.data.tasks.encoding import TaskRows
 from tarry.data.tasks.recall import KEYS
-from tarry.data.tasks.rows import TaskRows
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.training.trainer import Trainer
 

@@ -9,8 +9,8 @@ from tarry.data.sources import TextSource
 from tarry.data.tokenizer_training import train_bpe
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.evaluation.gates import CATEGORIES, categorise
-from tarry.evaluation.rows import text_rows
 from tarry.evaluation.scoring import score_rows
+from tarry.evaluation.windows import text_rows
 
 TOKENS = 640
 

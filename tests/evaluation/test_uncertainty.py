@@ -9,7 +9,7 @@ from helpers import SMALL_RUN
 import tarry
 from tarry.evaluation import uncertainty
 from tarry.evaluation.ensemble import sample_seeds
-from tarry.evaluation.rows import text_rows
+from tarry.evaluation.windows import text_rows
 
 
 @pytest.fixture(scope="module")

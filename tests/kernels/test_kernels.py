@@ -56,6 +56,14 @@ print(all(result.equal(results[0]) for result in results))
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "True\n"
 
 
+@pytest.mark.slow
+def test_the_process_that_compiles_gets_the_bits_of_later_ones(tmp_path):
+    code = "from tarry.testing import Subject; s = Subject('path', width=64); print(s.logits(s.ids).tolist())"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, second = (subprocess.check_output([sys.executable, "-c", code], env=environment) for _ in range(2))
+    assert hash(first) == hash(second)
+
+
 RECORDABLE = {
     "unary": lambda x, p: (x.abs().sqrt() + x.cos() * x.sin() - x.tanh().exp() + F.relu(-x) + F.gelu(x)).mean(-1),
     "reflected": lambda x, p: (2 - 1 / (1 + x**2) + 3 * F.softplus(x).log()).sum(dim=-1),

@@ -175,8 +175,9 @@ def test_a_prefix_cache_serves_only_an_unchanged_model():
             edit(model)
 
 
-def test_another_thread_may_send_the_weights_away_in_mid_generation():
-    model = tarry.build(width=256, ffn_width=1024, tokenizer=byte_tokenizer(), context=512).eval()
+@pytest.mark.parametrize("origin", [lambda model: model, MOVES["a cast"], *COPIES.values()])
+def test_another_thread_may_send_the_weights_away_in_mid_generation(origin):
+    model = origin(tarry.build(width=256, ffn_width=1024, tokenizer=byte_tokenizer(), context=512).eval())
     expected = tarry.generate(model, "a", max_new_tokens=60, **GREEDY)
     sender, garbage = threading.Thread(target=MOVES["a queue"], args=[model]), []
 

@@ -21,7 +21,7 @@ from tarry.data.tokenizing import byte_tokenizer, token_blocks
 from tarry.data.tree_windows import TREE_BITS, tree_entries
 from tarry.data.treebank import Sentence
 from tarry.data.words import split_sentences
-from tarry.evaluation.parsing import CONSTITUENCY_BASELINES, DEPENDENCY_BASELINES, attachment_scores, span_scores
+from tarry.evaluation.tree_scores import CONSTITUENCY_BASELINES, DEPENDENCY_BASELINES, attachment_scores, span_scores
 from tarry.structure.trees import ROOT
 
 PENN = """*x*x*x*x*x*x*

@@ -5,7 +5,7 @@ import torch
 from helpers import ROOT, SMALL_RUN
 
 import tarry
-from tarry.training.costs import track_saved_tensors
+from tarry.training.step_costs import track_saved_tensors
 
 PUBLISHED = {  # millions of parameters in the backbone
     "cotformer-12": 124,

@@ -12,7 +12,7 @@ from tarry.checkpoint.weight_files import THRESHOLDS_PREFIX
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
-from tarry.model.core.layers import init_weights, matrices
+from tarry.model.core.layers import init_weights, logical_shapes, matrices
 from tarry.model.core.part import Part
 from tarry.model.core.policy import SKIP_NOTHING
 from tarry.model.depth.base import Dense, Depth
@@ -92,9 +92,9 @@ def converted(base: Model, method: str, settings: Mapping[str, Any], seed: int) 
     """Like `with_method`, but it refuses to lose a pretrained tensor, and new parts start as the identity."""
     added = defaults_when_added(base.config, method)
     model = with_method(base, method, added, settings, seed=seed)
-    state, pretrained = model.blocks.state_dict(keep_vars=True), base.blocks.state_dict(keep_vars=True)
-    for name, tensor in pretrained.items():
-        if name not in state or state[name].shape != tensor.shape:
+    shapes, pretrained = logical_shapes(model.blocks), logical_shapes(base.blocks)
+    for name, shape in pretrained.items():
+        if shapes.get(name) != shape:
             lost = base.config.settings.keys() - model.config.settings.keys() - {"dense"}
             remedy = f", or keep {min(lost)} in the name" if lost else "" if added else ", or keep its settings"
             raise TarryError(f"{method} has no place for the pretrained blocks.{name}; train it from scratch{remedy}")
@@ -111,7 +111,8 @@ def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed
         model = Model(config, base.tokenizer)
         model.adapter_base = base.adapter_base
         state = distinct_state(model)
-        taken = {name: x for name, x in shared.items() if name in state and x.shape == state[name].shape}
+        shapes = {name: x.shape for name, x in shared.items()} | logical_shapes(base)
+        taken = {name: x for name, x in shared.items() if name in state and shapes[name] == state[name].shape}
         init_weights(model, skip=taken)
     # Matrices go in after the cast, because they may be stored in a narrower type than the rest.
     theirs = dict(matrices(base))

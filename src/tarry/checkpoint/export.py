@@ -63,7 +63,9 @@ def _write(model: Model, folder: Path, may_round: bool = True) -> str:
     if model.config.shape.rope_divisors:
         logger.warning("the export has a context of %d, without LongRoPE's extension", model.config.shape.context)
     if model.weight_format.is_quantized:
-        logger.warning("transformers has no int8 format, so this writes float32; `tarry quantize` saves int8")
+        logger.warning(
+            "transformers has no %s format, so this writes float32; `tarry quantize` saves int8", model.weights
+        )
     dtype = torch.bfloat16 if model.weights == "bfloat16" else torch.float32
     family = FAMILIES[config["model_type"]]
     wider = (

@@ -89,7 +89,11 @@ def check_replaceable(folder: Path, model: Trainable, names: Iterable[str] = SAV
     stored = None
     with suppress(TarryError), open_tensors(folder / WEIGHTS) as file:  # Damaged weights may be replaced.
         stored = file.get_slice("embedding.weight")[:1]
-    if stored is not None and stored.element_size() > model.weight_format.bytes_per_weight:
+    if (
+        stored is not None
+        and stored.is_floating_point()
+        and stored.element_size() > model.weight_format.bytes_per_weight
+    ):
         wider = dtype_name(stored.dtype)
         raise TarryError(
             f"saving would round the {wider} weights in {folder}; load with weights={wider!r}, or save elsewhere"

@@ -76,15 +76,15 @@ def generate(
     if _is_random(seed):
         print(f"tarry: the seed is {parsed.seed}", file=sys.stderr)
     if data:
-        from tarry.data.prompts import read_prompts
+        from tarry.data.prompt_files import read_prompts
         from tarry.data.reading import ReadingSettings
-        from tarry.generation.offline import Job
+        from tarry.generation.offline import FileRun
 
         reading = ReadingSettings.parse(
             options.given(text_field=text_field and options.text_fields(text_field), encoding=encoding)
         )
-        job = Job(loaded, parsed, budget, has_random_seed=_is_random(seed))
-        result = job.run(lambda: read_prompts(data, reading), out.expanduser() if out else sys.stdout.buffer, bool(out))
+        run = FileRun(loaded, parsed, budget, has_random_seed=_is_random(seed))
+        result = run.run(lambda: read_prompts(data, reading), out.expanduser() if out else sys.stdout.buffer, bool(out))
         if json and out:
             print_json(result)
         else:

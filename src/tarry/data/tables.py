@@ -47,7 +47,7 @@ def _own_csv_parser() -> Any:
 csv = _own_csv_parser()
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     """One of the first rows of a file, which may be its header."""
 
     line: int
@@ -156,7 +156,7 @@ class TableReader(RecordReader):
             return True
 
 
-def _header_candidates(lines: Sequence[str], field: str) -> list[Row]:
+def _header_candidates(lines: Sequence[str], field: str) -> list[TableRow]:
     """Returns the first row and the later ones that stand out, so that data with the cell "text" is no header."""
     rows, start = [], 0
     while start < len(lines):
@@ -183,10 +183,10 @@ def _header_candidates(lines: Sequence[str], field: str) -> list[Row]:
     return candidates + named if len(named) == 1 else candidates
 
 
-def _split_row(lines: Sequence[str], start: int, delimiter: str, field: str) -> Row:
+def _split_row(lines: Sequence[str], start: int, delimiter: str, field: str) -> TableRow:
     reader = csv.reader(lines[start:], delimiter=delimiter)
     cells = [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in next(reader, [])]  # csv keeps quotes after a space
-    return Row(start + 1, start + reader.line_num, delimiter, cells, _text_columns(cells, field))
+    return TableRow(start + 1, start + reader.line_num, delimiter, cells, _text_columns(cells, field))
 
 
 def _text_columns(cells: Sequence[str], field: str) -> list[str]:

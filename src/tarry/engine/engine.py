@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,14 @@ from tarry.model.runner import Feed, Logits, Runner
 
 ROOM_FOR_NEXT_TURN = 1 / 8  # Growing a cache copies it, so that is done after an answer and not before the next.
 
-Kind = tuple[bool, bool]  # whether rows are at budget 1, and whether they hold their budget
 Events = dict[Sequence[Any], Event]
+
+
+class Kind(NamedTuple):
+    """Each kind has its own calls. In a mixed call, rows run other instructions than alone, and round otherwise."""
+
+    is_unrouted: bool
+    holds: bool
 
 
 class Engine:
@@ -84,15 +90,14 @@ class Engine:
                         self._run(call, [sequence])
 
     def _kind(self, sequence: Sequence[Any]) -> Kind:
-        """Each kind has its own calls. In a mixed call, rows run other instructions than alone, and round otherwise."""
         row = sequence.next_rows[0]
-        return row.budget == 1 or self.model.budget_range[0] == 1, row.hold
+        return Kind(row.budget == 1 or self.model.budget_range[0] == 1, row.hold)
 
     def _feed(self, tokens: dict[Sequence[Any], list[int]], logits: LogitsMode) -> list[Logits]:
         """Runs sequences of one kind. Returns each one's logits [tokens, rows, vocabulary]."""
         kind, first_row = self._kind(next(iter(tokens))), 0
         feeds = [Feed(sequence.cache, sequence.next_rows, ids) for sequence, ids in tokens.items()]
-        parts, call = self._runners[kind].step(feeds, logits, is_untouched=kind in self._checked)
+        parts, call = self._runners[kind].step(feeds, logits, assume_unchanged=kind in self._checked)
         self._checked.add(kind)
         for sequence, ids in tokens.items():
             sequence.count_call(call, first_row, len(ids))
@@ -100,13 +105,13 @@ class Engine:
         return parts
 
     def _prefill(self, chunks: dict[Sequence[Any], int], sequences: list[Sequence[Any]]) -> None:
-        scores = sequences[0].options.scores_prompt
+        scores_prompt = sequences[0].options.scores_prompt
         ends_prompt = any(not x.token_ids and x.fed + chunks[x] == len(x.prompt) for x in sequences)
         tokens = {sequence: sequence.unfed[: chunks[sequence]] for sequence in sequences}
-        parts = self._feed(tokens, "all" if scores else "last" if ends_prompt else "none")
+        parts = self._feed(tokens, "all" if scores_prompt else "last" if ends_prompt else "none")
         for sequence, logits in zip(sequences, parts, strict=False):
             try:
-                if scores:
+                if scores_prompt:
                     sequence.score_prompt(logits[:, 0], sequence.fed - chunks[sequence])
                 if sequence.fed == sequence.length:
                     self._start_choices(sequence, logits[-1])

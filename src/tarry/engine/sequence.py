@@ -29,7 +29,7 @@ class Guide(Protocol):
 G = TypeVar("G", bound=Guide)
 
 
-class Options:
+class RunOptions:
     """How the sequences of one request run. A budget that the model cannot reach is refused here."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Event(NamedTuple):
 class Sequence(Generic[G]):
     """With `samples=S` it takes S rows, which are fed the same tokens and differ in the seed of the model's noise."""
 
-    def __init__(self, options: Options, prompt: list[int], seed: list[int], guide: G) -> None:
+    def __init__(self, options: RunOptions, prompt: list[int], seed: list[int], guide: G) -> None:
         self.options, self.prompt, self.guide = options, prompt, guide
         self.sampler = Sampler(options.sampling, prompt, seed, options.vocab_size)
         self.token_ids: list[int] = []
@@ -105,7 +105,8 @@ class Sequence(Generic[G]):
         self.uses_seed = False
         self.forks: list[Sequence[G]] = []  # the other choices, until they get a copy of the prompt's cache
         self.drafter: Drafter | None = None  # It may be large, so it is made at the first draft.
-        self._costs, self._reported = [Cost(), Cost()], 0  # of decoding and of the prompt; the tokens in events
+        self._prompt_cost = self._decoding_cost = Cost()
+        self._reported = 0  # how many tokens have been in events
         self._calls: list[tuple[Call, int, bool]] = []  # not yet summed; each with its first row, and if it read prompt
 
     @property
@@ -138,9 +139,13 @@ class Sequence(Generic[G]):
     def usage(self) -> Usage:
         """The costs and the counts so far."""
         for call, first_row, is_prompt in self._calls:
-            self._costs[is_prompt] = sum(call.row_costs[first_row : first_row + len(self.rows)], self._costs[is_prompt])
+            costs = call.row_costs[first_row : first_row + len(self.rows)]
+            if is_prompt:
+                self._prompt_cost = sum(costs, self._prompt_cost)
+            else:
+                self._decoding_cost = sum(costs, self._decoding_cost)
         self._calls, counts = [], (self.reused_tokens, self.drafted_tokens, self.accepted_tokens)
-        return Usage(self._costs[True], self._costs[False], self.options.prompt_rows is self.options.rows, *counts)
+        return Usage(self._prompt_cost, self._decoding_cost, self.options.prompt_rows is self.options.rows, *counts)
 
     def event(self) -> Event:
         start, self._reported = self._reported, len(self.token_ids)

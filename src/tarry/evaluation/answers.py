@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tarry.checkpoint.model import AnyModel
 from tarry.data.rows import ABSENT, inputs_of
-from tarry.data.tasks.rows import TaskRows
+from tarry.data.tasks.encoding import TaskRows
 from tarry.data.tasks.task import Marking, Task
 from tarry.evaluation.results import Evaluation, EvaluationTotals
-from tarry.evaluation.rows import TOKENS_PER_BATCH
+from tarry.evaluation.windows import TOKENS_PER_BATCH
 from tarry.model.decoder import Routing
 from tarry.progress import progress_bar
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tarry.checkpoint.model import Model
 from tarry.data.rows import ABSENT, inputs_of
+from tarry.data.tasks.encoding import TaskRows
 from tarry.data.tasks.entropy import search_entropy
 from tarry.data.tasks.knowledge import OPTIONS, KnowledgeGraph, Question
-from tarry.data.tasks.rows import TaskRows
 from tarry.data.tasks.task import UNSCORED, Example
 from tarry.evaluation.answers import score_answers
 from tarry.evaluation.results import Evaluation

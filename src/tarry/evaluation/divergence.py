@@ -12,7 +12,7 @@ from tarry.checkpoint.model import Model
 from tarry.data.rows import Batch
 from tarry.errors import TarryError
 from tarry.evaluation.results import perplexity
-from tarry.evaluation.rows import batches
+from tarry.evaluation.windows import batches
 from tarry.model.core.losses import chunks, kl_divergences
 from tarry.progress import progress_bar
 

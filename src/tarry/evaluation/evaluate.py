@@ -21,11 +21,11 @@ from tarry.evaluation.divergence import check_comparable, divergence_from
 from tarry.evaluation.ensemble import check_samples
 from tarry.evaluation.induction import parser_of, task_of
 from tarry.evaluation.latents import PosteriorMeans, describe_latents, has_latents
-from tarry.evaluation.parsing import first_sentences, task_sentences, with_tree_scores
 from tarry.evaluation.results import Evaluation
-from tarry.evaluation.rows import reading_settings, text_rows
 from tarry.evaluation.scoring import score_rows
+from tarry.evaluation.tree_scores import first_sentences, task_sentences, with_tree_scores
 from tarry.evaluation.uncertainty import MonteCarlo
+from tarry.evaluation.windows import reading_settings, text_rows
 from tarry.model.decoder import Routing
 from tarry.model.plain.network import ConstituencyParser
 from tarry.settings import split_into_sections

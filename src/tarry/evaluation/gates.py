@@ -14,8 +14,8 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
-from tarry.evaluation.rows import as_plain_text, batches, split_off_reference, text_rows
 from tarry.evaluation.scoring import score_rows
+from tarry.evaluation.windows import as_plain_text, batches, split_off_reference, text_rows
 from tarry.model.core.cache import Site
 from tarry.model.core.tokens import Layout
 

@@ -13,12 +13,12 @@ from tarry.checkpoint.model import AnyModel, PlainModel
 from tarry.checkpoint.networks import NETWORKS
 from tarry.data.rows import ABSENT, stack_rows
 from tarry.data.tasks import TASKS
-from tarry.data.tasks.rows import TaskRows
+from tarry.data.tasks.encoding import TaskRows
 from tarry.data.tasks.trees import TreeTask
 from tarry.data.treebank import spelled
 from tarry.data.words import UNKNOWN
 from tarry.errors import TarryError
-from tarry.evaluation.rows import TOKENS_PER_BATCH
+from tarry.evaluation.windows import TOKENS_PER_BATCH
 from tarry.model.plain.network import ConstituencyParser, DependencyParser
 from tarry.model.plain.sequences import Packed
 from tarry.structure.classifier import Classifier

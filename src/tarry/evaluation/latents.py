@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.model import Model
-from tarry.evaluation.rows import split_off_reference, take_rows
 from tarry.evaluation.uncertainty import MonteCarlo
+from tarry.evaluation.windows import split_off_reference, take_rows
 from tarry.model.core.cache import Site
 from tarry.model.core.tokens import Layout
 from tarry.model.feedforward.eve_control import ACTIVE_DIVERGENCE, ControlSettings

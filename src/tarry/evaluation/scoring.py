@@ -9,7 +9,7 @@ from torch import Tensor
 from tarry.checkpoint.model import AnyModel
 from tarry.data.rows import Batch
 from tarry.evaluation.results import Evaluation, EvaluationTotals
-from tarry.evaluation.rows import batches
+from tarry.evaluation.windows import batches
 from tarry.model.core.context import Hook
 from tarry.model.decoder import Routing
 from tarry.progress import progress_bar

@@ -47,7 +47,7 @@ class TimedModel:
     def decode(self, ids: Tensor) -> Logits:
         for column in ids.T.tolist():
             feeds = [Feed(cache, self._rows, [token]) for cache, token in zip(self.caches, column, strict=True)]
-            parts, call = self._runner.step(feeds, is_untouched=True)
+            parts, call = self._runner.step(feeds, assume_unchanged=True)
             self.steps.append(call)
         return np.concatenate(parts)[:, 0]
 

@@ -12,7 +12,7 @@ from tarry.checkpoint.model import Model
 from tarry.data.rows import Batch
 from tarry.evaluation.ensemble import Ensemble, sample_seeds
 from tarry.evaluation.results import perplexity
-from tarry.evaluation.rows import TOKENS_PER_BATCH, batches
+from tarry.evaluation.windows import TOKENS_PER_BATCH, batches
 from tarry.model.core.context import Hook
 from tarry.model.core.losses import chunks
 from tarry.progress import progress_bar

@@ -33,7 +33,7 @@ class Matrix:
     is_quantized: ClassVar[bool] = True  # If so, only LoRA trains it, and it is multiplied in the type of its input.
 
     def __init__(self, shape: Shape, tensors: Mapping[str, Tensor]) -> None:
-        """The tensors are as they lie in memory, or as `saved` gives them. The kernels take only the first."""
+        """The tensors are as they lie in memory. Those from a file, as `saved` gave them, cannot go to the kernels."""
         self.shape, self.tensors = shape, tensors
 
     @classmethod
@@ -92,7 +92,7 @@ class Matrix:
         )
 
     def emit_linear(self, emitter: Emitter, out: Any, x: Any) -> None:
-        """Emits the instructions that multiply the operand x by this matrix."""
+        """Emits the instructions that multiply the operand x by this matrix. `Kernel` lists their fields."""
         raise NotImplementedError
 
     def emit_lookup(self, emitter: Emitter, out: Any) -> None:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from tarry.checkpoint.model import AnyModel
 from tarry.conversation.encoding import Prompt
-from tarry.data.prompts import PromptRecord
+from tarry.data.prompt_files import PromptRecord
 from tarry.engine.engine import Engine
 from tarry.engine.options import Sampling
 from tarry.engine.prefix_cache import PrefixCache
@@ -32,7 +32,7 @@ ROWS = 32
 AHEAD = 8 * ROWS  # While one long text holds up the output, at most this many later prompts are started.
 
 
-class Job:
+class FileRun:
     def __init__(self, model: AnyModel, sampling: Sampling, budget: float | None, has_random_seed: bool) -> None:
         self._model, self._sampling, self._budget = model, sampling, budget
         self._engine = Engine(model, Limits(ROWS, capacity(model.device) // 4), PrefixCache())

@@ -7,7 +7,7 @@ from tarry.checkpoint.model import AnyModel
 from tarry.conversation.encoding import Prompt
 from tarry.conversation.template import template_of
 from tarry.engine.options import ANSWER_TOKENS, Sampling
-from tarry.engine.sequence import Options, Sequence
+from tarry.engine.sequence import RunOptions, Sequence
 from tarry.errors import TarryError
 from tarry.generation.answer import AnswerFormat
 from tarry.generation.completion import Completion
@@ -28,7 +28,7 @@ class Request:
     def __init__(
         self, model: AnyModel, sampling: Sampling, budget: float | None, context: int | None = None, **modes: bool
     ) -> None:
-        """`modes` are the flags of the engine's `Options`."""
+        """`modes` are the flags of the engine's `RunOptions`."""
         self.model, self.tokenizer, self.context = model, model.require_tokenizer(), context or model.context_limit
         template = template_of(self.tokenizer) if sampling.chat else None
         if template and template.reasons and "max_new_tokens" not in sampling.model_fields_set:
@@ -36,7 +36,7 @@ class Request:
         self.sampling = sampling
         # An embedding often has more rows than there are tokens, and sometimes fewer.
         self.vocab_size = min(self.tokenizer.vocab_size, model.config.shape.vocab_size)
-        self.options = Options(model, sampling, budget, self.context, self.vocab_size, **modes)
+        self.options = RunOptions(model, sampling, budget, self.context, self.vocab_size, **modes)
         if (highest := max(sampling.logit_bias, default=0)) >= self.vocab_size:
             raise TarryError(f"logit_bias has the id {highest}, beyond the vocabulary of {self.vocab_size}; remove it")
         self.format = AnswerFormat(self.tokenizer, template, sampling)

@@ -34,8 +34,9 @@ class TarryCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         self._model = _find_tarry_model(model)
         if self._model is not None:
-            if self._model.tarry.weights == "int8":
-                raise TarryError("int8 weights cannot be trained; load the model with weights='float32'")
+            if self._model.tarry.weight_format.is_quantized:
+                weights = self._model.tarry.weights
+                raise TarryError(f"{weights} weights cannot be trained; load the model with weights='float32'")
             self._model.measures = []
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -95,7 +95,11 @@ class Kernel(NamedTuple):
 
     For CALL and PREPARE it takes (step, token, the token's id). For LINEAR it takes (step, the address of the tokens'
     indices, their number, the first output, the end of the outputs, a workspace). All are int64, and `step` is the
-    instruction's address.
+    instruction's address. The module may have `LOOPS`, whose table is then at the instruction's `loops`.
+
+    A LINEAR has `size` inputs in the operand a, or prepared in d, and its weights in b. Its other operands, and `rows`,
+    are the format's own. It must set `cut`, `row_bytes` and `planes`. Its workspace arrives with each token's address
+    at INPUTS and at OUTS, and has `workspace` more bytes from FREE_WORKSPACE.
     """
 
     module: str

@@ -15,6 +15,8 @@ from typing import Any
 
 import numba
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.serialize import dumps
 
 logger = logging.getLogger(__name__)
@@ -106,14 +108,34 @@ def _warn_once(advice: str) -> None:
     logger.warning("%s; %s", COMPILING, advice)
 
 
+class _SelfContainedLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Calls its own copies of its callees.
+
+    The process that compiled it would otherwise call their first versions, whose sums LLVM has grouped differently.
+    """
+
+    def _optimize_final_module(self) -> None:
+        super()._optimize_final_module()
+        for function in self._final_module.functions:
+            if function.linkage.name == "linkonce_odr":
+                function.linkage = "internal"
+
+
+class _Compiler(Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _SelfContainedLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(function)
+
+
 def entry_point(function: Callable[..., Any]) -> Any:
     """The parallel function that Python calls. It is cached with all the kernels that it reaches."""
-    return _cached(numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True)(function))
+    return _cached(numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True, pipeline_class=_Compiler)(function))
 
 
 def exported(function: Callable[..., None]) -> Any:
     """A kernel that the executor calls by its address, so that it needs to know no weight format."""
-    return _cached(numba.njit(fastmath={"contract"}, error_model="numpy")(function))
+    return _cached(numba.njit(fastmath={"contract"}, error_model="numpy", pipeline_class=_Compiler)(function))
 
 
 def address_of(function: Any) -> int:

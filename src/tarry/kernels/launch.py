@@ -43,7 +43,8 @@ def _compile() -> None:
 def addresses(kernel: Kernel, isa: InstructionSet) -> tuple[int, int]:
     """An instruction's `kernel` and `loops`."""
     module = import_module(kernel.module)
-    return address_of(getattr(module, kernel.function)), module.LOOPS.address(isa)
+    loops = module.LOOPS.address(isa) if hasattr(module, "LOOPS") else 0
+    return address_of(getattr(module, kernel.function)), loops
 
 
 def _threads() -> int:

@@ -36,9 +36,10 @@ class Arena:
 
 
 def pin(tensors: Iterable[Tensor], keep_values: bool) -> None:
-    """Moves tensors on the CPU into pinned memory. Nothing else may share their storage yet."""
+    """Moves tensors on the CPU into pinned memory, unless they are in shared memory. No view of them may exist yet."""
     for tensor in tensors:
-        if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter) and memory_of(tensor) is None:
+        is_movable = tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_shared()
+        if is_movable and memory_of(tensor) is None:
             spec = tuple(tensor.shape), tensor.dtype
             pinned = Arena([spec], tensor.device).take(*spec)
             tensor.data = pinned.copy_(tensor.detach()) if keep_values else pinned

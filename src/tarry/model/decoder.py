@@ -269,9 +269,16 @@ class Decoder(Module):
             part.after_step(done, total)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self.device, self.norm.weight.dtype
         super()._apply(fn, recurse)
         self.native.drop_if_stale()
+        if before != (self.device, self.norm.weight.dtype) == (torch.device("cpu"), torch.float32):
+            pin([*self.parameters(), *self.buffers()], keep_values=True)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        pin([*self.parameters(), *self.buffers()], keep_values=True)
 
     def _routes_by_top_k(self, routing: Routing | None, is_possible: bool) -> bool:
         if routing not in (None, "causal", "teacher"):

@@ -7,7 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tarry.model.core.cost import Call
+from tarry.model.core.cost import Call, Rates
+from tarry.model.core.head import Head
+from tarry.model.core.noise import Seed
+from tarry.model.core.policy import Policy
 from tarry.model.decoder import Decoder
 from tarry.model.native.runner import may_run
 from tarry.model.output import LogitsMode
@@ -30,13 +33,23 @@ class Feed(NamedTuple):
     ids: Sequence[int]  # They are not checked, so they must be in the vocabulary.
 
 
+class NativeArguments(NamedTuple):
+    """What a native step needs besides its tokens. It is kept while the rows' options stay the same."""
+
+    model: Decoder
+    policy: Policy
+    seed: Seed
+    head: Head
+    rates: Rates
+
+
 class Runner:
     """A native decoding step goes past `model.forward`, whose checks and conversions would slow a small model."""
 
     def __init__(self, model: Decoder | PlainModule) -> None:
         self.model = model
         self._rows: list[RowOptions] = []
-        self._prepared: Any = None  # what a native step needs for those rows, or None if it must call the model
+        self._prepared: NativeArguments | None = None  # It is None if a step must call the model.
 
     def new_cache(self, rows: int) -> Any:
         cache = self.model.new_cache()
@@ -44,21 +57,23 @@ class Runner:
         return cache
 
     def step(
-        self, feeds: Sequence[Feed], logits: LogitsMode = "all", is_untouched: bool = False
+        self, feeds: Sequence[Feed], logits: LogitsMode = "all", assume_unchanged: bool = False
     ) -> tuple[list[Logits], Call]:
         """Returns each feed's logits [tokens or 1, its rows, vocabulary], and the record of the call.
 
-        If it raises, the caches are as they were. `is_untouched` says that no code that may change the model has run
-        since the last step.
+        If it raises, the caches are as they were. `assume_unchanged` says that no code that may change the model has
+        run since the last step.
         """
         rows, counts = [row for feed in feeds for row in feed.rows], [len(feed.ids) for feed in feeds]
         longest = max(counts)
         ids = np.array([[*feed.ids, *[-1] * (longest - len(feed.ids))] for feed in feeds for _ in feed.rows])
         mask = None if min(counts) == longest else ids >= 0
-        if not (is_untouched := is_untouched and rows == self._rows):
+        if not (assume_unchanged := assume_unchanged and rows == self._rows):
             self._prepare(rows)
         with feeds[0].cache.joined([feed.cache for feed in feeds]) as cache:
-            native = self._run_natively(ids, mask, cache, is_untouched) if self._prepared and logits == "all" else None
+            native = (
+                self._run_natively(ids, mask, cache, assume_unchanged) if self._prepared and logits == "all" else None
+            )
             scores, call = native or self._call_model(ids, mask, cache, logits)
         parts, start = [], 0
         for feed, count in zip(feeds, counts if logits == "all" else [1] * len(feeds), strict=True):
@@ -73,13 +88,17 @@ class Runner:
         if isinstance(model, Decoder) and may_run(model) and _may_bypass_forward(model):
             budgets, holds, seeds = zip(*rows, strict=True)
             head = model.depth.head(model.head, policy := model.policy_for(len(rows), budgets, holds))
-            self._prepared = model, policy, model.seed_for(len(rows), seeds), head, model.rates(head)
+            self._prepared = NativeArguments(model, policy, model.seed_for(len(rows), seeds), head, model.rates(head))
         self._rows = rows
 
-    def _run_natively(self, ids: Any, mask: Any, cache: Any, is_untouched: bool) -> tuple[Logits, Call] | None:
+    def _run_natively(self, ids: Any, mask: Any, cache: Any, assume_unchanged: bool) -> tuple[Logits, Call] | None:
+        assert self._prepared is not None
         model, policy, seed, head, rates = self._prepared
         with cache.lock, cache.transaction(model.config, len(ids)):
-            if (result := model.native.run(model, ids, mask, policy, cache, seed, True, is_untouched)) is None:
+            result = model.native.run(
+                model, ids, mask, policy, cache, seed, logits=True, assume_unchanged=assume_unchanged
+            )
+            if result is None:
                 return None
             if (scores := result.logits) is None:  # This head could not be recorded.
                 with torch.no_grad():

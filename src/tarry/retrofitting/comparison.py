@@ -12,7 +12,7 @@ from torch import Tensor
 from tarry.checkpoint.model import Model
 from tarry.data.rows import Batch
 from tarry.evaluation.results import Evaluation, EvaluationTotals
-from tarry.evaluation.rows import batches
+from tarry.evaluation.windows import batches
 from tarry.model.core.losses import chunks, kl_divergences, token_cross_entropies
 from tarry.model.output import Output
 

@@ -78,7 +78,6 @@ COMMON_OPTIONS = (
     "repetition_penalty",
     "frequency_penalty",
     "presence_penalty",
-    "logit_bias",
     "n",
     "hold",
 )
@@ -96,6 +95,7 @@ class Body(_fields_of_sampling(*COMMON_OPTIONS)):  # type: ignore[misc]
     model: str | None = None
     max_tokens: int | None = Field(default=None, ge=0)
     top_k: int | None = None
+    logit_bias: dict[str, float] | None = None  # JSON's keys are strings.
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=STOP_STRINGS)] | None = None
     response_format: ResponseFormat | None = None

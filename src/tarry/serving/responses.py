@@ -51,10 +51,11 @@ class Choice:
         self.offset = len(echo.text) if echo else 0  # of the next token
 
     def add(self, update: Update) -> None:
-        event, self.answer, self.reasoning_tokens = update.event, update.answer, update.reasoning_tokens
-        self.tokens, self.ending, self.usage = self.tokens + len(event.token_ids), event.ending, event.usage
-        self.logprobs += event.logprobs
-        self.prompt_logprobs += event.prompt_logprobs
+        self.answer, self.reasoning_tokens = update.answer, update.reasoning_tokens
+        for event in update.events:
+            self.tokens, self.ending, self.usage = self.tokens + len(event.token_ids), event.ending, event.usage
+            self.logprobs += event.logprobs
+            self.prompt_logprobs += event.prompt_logprobs
 
 
 class Response:
@@ -75,7 +76,7 @@ class Response:
     def add(self, updates: list[Update]) -> None:
         for update in updates:
             self._choices[update.choice].add(update)
-            self.error = self.error or update.event.error
+            self.error = self.error or update.events[-1].error
 
     def whole(self) -> Json:
         choices = [self._whole(choice, self._unsent(choice)) for choice in self._choices]
@@ -84,7 +85,7 @@ class Response:
     def chunks(self, updates: list[Update]) -> Iterator[Json]:
         """Adds the updates, and yields the chunks of the choices that they are of."""
         self.add(updates)
-        for choice in (self._choices[index] for index in sorted({update.choice for update in updates})):
+        for choice in (self._choices[index] for index in sorted(update.choice for update in updates)):
             if choice.ending not in ("error", "cancelled"):
                 yield from (self.chunk([part]) for part in self._parts(choice, self._unsent(choice)))
 

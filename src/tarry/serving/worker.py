@@ -31,7 +31,7 @@ class Update(NamedTuple):
     """All that the event loop learns of a sequence."""
 
     choice: int
-    event: Event
+    events: list[Event]  # since the last update
     answer: Answer
     reasoning_tokens: int
 
@@ -43,15 +43,22 @@ class Job:
         self.prompts, self.streams, self.arrived = prompts, streams, arrived
         self.choices = {sequence: index for index, sequence in enumerate(x for choices in prompts for x in choices)}
         self.unfinished, self.last_woken = set(self.choices), 0.0
-        self._updates, self._changed, self._loop = SimpleQueue[Update](), asyncio.Event(), asyncio.get_running_loop()
+        self._updates, self._lock = dict[int, Update](), threading.Lock()  # the unread one of each choice
+        self._changed, self._loop = asyncio.Event(), asyncio.get_running_loop()
 
     async def wait(self) -> list[Update]:
         await self._changed.wait()
         self._changed.clear()
-        return [self._updates.get() for _ in range(self._updates.qsize())]
+        with self._lock:
+            updates, self._updates = self._updates, {}
+        return list(updates.values())
 
     def post(self, sequence: Sequence[Completion], event: Event) -> None:
-        self._updates.put(Update(self.choices[sequence], event, sequence.guide.answer, sequence.guide.reasoning_tokens))
+        choice, guide = self.choices[sequence], sequence.guide
+        with self._lock:
+            events = self._updates[choice].events if choice in self._updates else []
+            events.append(event)
+            self._updates[choice] = Update(choice, events, guide.answer, guide.reasoning_tokens)
         self.unfinished -= {sequence} if event.ending else set()
 
     def wake(self) -> None:
@@ -109,9 +116,8 @@ class Worker:
                 for job in set(self._jobs.values()):
                     for sequence in job.choices:
                         sequence.fail(error)
+                    self._close(job)
                 self._engine = self._new_engine()
-                for job in set(self._jobs.values()):
-                    self._finish(job)
 
     def _start(self, job: Job) -> None:
         self._jobs |= dict.fromkeys(job.choices, job)
@@ -125,7 +131,7 @@ class Worker:
         for sequence, event in events.items():
             self._jobs[sequence].post(sequence, event)
         for job in jobs:
-            if not job.last_woken:
+            if not job.last_woken and any(sequence.token_ids for sequence in job.choices):
                 self._metrics.first_token.observe(now - job.arrived)
             if job in failed or not job.unfinished:
                 self._finish(job)
@@ -134,9 +140,14 @@ class Worker:
 
     def _finish(self, job: Job) -> None:
         """Cancels what still runs. A job may be finished twice."""
-        if [sequence for sequence in job.choices if self._jobs.pop(sequence, None)]:
+        if not self._jobs.keys().isdisjoint(job.choices):
             self._engine.cancel(job.choices)
-            self._metrics.count(job.prompts, time.monotonic() - job.arrived)
-            for sequence in list(job.unfinished):
-                job.post(sequence, sequence.event())
-            job.wake()
+            self._close(job)
+
+    def _close(self, job: Job) -> None:
+        for sequence in job.choices:
+            del self._jobs[sequence]
+        for sequence in list(job.unfinished):
+            job.post(sequence, sequence.event())
+        self._metrics.count(job.prompts, time.monotonic() - job.arrived)
+        job.wake()

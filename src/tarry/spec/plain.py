@@ -11,8 +11,8 @@ from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.rows import Batch, Form
 from tarry.data.sources import TextSource
 from tarry.data.tasks import TASKS
+from tarry.data.tasks.encoding import TaskRows
 from tarry.data.tasks.knowledge import KnowledgeGraph
-from tarry.data.tasks.rows import TaskRows
 from tarry.data.tasks.task import Task
 from tarry.data.tasks.trees import TreeTask
 from tarry.devices import fork_generators, seed_generators

@@ -26,7 +26,7 @@ from tarry.migrate.records import comparison_defaults
 from tarry.settings import refuse_unused
 from tarry.study import measurements, summary
 from tarry.study.comparison_report import write_report
-from tarry.study.costs import COST_FUNCTIONS, TrainingCost, measure_training_cost, resize_to_match, training_tokens
+from tarry.study.matching import COST_FUNCTIONS, TrainingCost, measure_training_cost, resize_to_match, training_tokens
 from tarry.study.plan import VALIDATIONS_PER_RUN, Candidate, CompareSettings, baseline_of, digest, read_plan
 from tarry.study.prepared_data import DataCache
 from tarry.study.summary import Record

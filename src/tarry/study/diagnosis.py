@@ -15,7 +15,7 @@ from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.data.sources import Paths
 from tarry.devices import with_autograd
 from tarry.errors import TarryError
-from tarry.evaluation.rows import as_plain_text, batches, text_rows
+from tarry.evaluation.windows import as_plain_text, batches, text_rows
 from tarry.model.core.cache import Site
 from tarry.model.core.losses import token_cross_entropies
 from tarry.model.core.tokens import Layout

@@ -19,7 +19,7 @@ from tarry.errors import TarryError
 from tarry.files import make_folder, write_bytes
 from tarry.formats.floats.matrix import Float32Matrix
 from tarry.memory import capacity
-from tarry.model.core.layers import convert_matrices, dense_weight, matrices
+from tarry.model.core.layers import convert_matrices, count_parameters, dense_weight, matrices
 from tarry.model.core.shape import Shape
 from tarry.model.output import Output
 from tarry.training.data import TrainingData
@@ -98,7 +98,7 @@ def _widen_for_merging(model: Model, layers: Iterable[LoRALinear]) -> None:
         update.add(dense_weight(layer.frozen, torch.float32), layer.merged_weight())
     if not update.is_lost:
         return
-    if sum(weight.nbytes + 4 * weight.numel() for weight in model.parameters()) > capacity(model.device):
+    if sum(weight.nbytes for weight in model.parameters()) + 4 * count_parameters(model) > capacity(model.device):
         logger.warning("float32 does not fit here, so the scores are of a merge that rounds some of the update away")
         return
     convert_matrices(model, Float32Matrix)

@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from tarry.data.rows import inputs_of, unpadded_row
-from tarry.data.tasks.rows import TaskRows
+from tarry.data.tasks.encoding import TaskRows
 from tarry.evaluation.answers import score_answers
 from tarry.evaluation.scoring import Scorer, score_rows
 from tarry.spec.objectives import LossTerms, Objective, count_targets

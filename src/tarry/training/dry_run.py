@@ -18,13 +18,13 @@ from tarry.devices import choose_device, with_autograd
 from tarry.errors import TarryError
 from tarry.kernels.dispatch import use_kernels
 from tarry.model.config import ModelConfig
+from tarry.model.core.layers import count_parameters
 from tarry.model.core.losses import logits_at_once
 from tarry.model.core.shape import Shape
 from tarry.settings import flatten, last_value, refuse_unused
 from tarry.spec.base import MEASURED_IDS
 from tarry.spec.lookup import find_spec, spec_of
 from tarry.training.adapting import with_accumulation
-from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors, weight_memory
 from tarry.training.settings import TrainSettings
 from tarry.training.setup import (
     DEFAULT_METHOD,
@@ -34,6 +34,7 @@ from tarry.training.setup import (
     sequence_length,
     settings_sections,
 )
+from tarry.training.step_costs import FORWARD_PASSES_PER_STEP, track_saved_tensors, weight_memory
 from tarry.training.unused import unused_in_run
 
 SHORT_LENGTH, LONG_LENGTH = 16, 32  # the lengths of the two measured passes
@@ -109,7 +110,7 @@ def _estimate(
     # Because of attention, FLOPs per token grow linearly with the length. Saved bytes per token do not grow.
     growth = max(0, long.flops_per_token - short.flops_per_token)
     flops_per_token = short.flops_per_token + growth * (length - SHORT_LENGTH) / (LONG_LENGTH - SHORT_LENGTH)
-    flops_per_token += 2 * model.head.weight.numel()
+    flops_per_token += 2 * model.head.out_features * model.head.in_features
     total_tokens = settings.steps * settings.batch_size * length
 
     micro_batch_size = -(-settings.batch_size // (processes * settings.accumulation))  # rounded up
@@ -120,7 +121,7 @@ def _estimate(
     memory = weight_memory(model, settings, pretrained, processes) | {"activations": activation_bytes + loss_bytes}
     return {
         "method": config.method,
-        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "parameters": count_parameters(model),
         "steps": settings.steps,
         "tokens": total_tokens,
         "forward_flops_per_token": flops_per_token,

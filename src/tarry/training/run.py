@@ -19,12 +19,12 @@ from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow, budget_table
 from tarry.memory import capacity, check_memory
 from tarry.migrate.records import run_defaults
+from tarry.model.core.layers import count_parameters
 from tarry.settings import last_value
 from tarry.spec.base import Source
 from tarry.spec.lookup import find_spec, spec_of
 from tarry.training.adapting import adaptable_base, save_adapters, train_adapters
 from tarry.training.best import warn_of_overfitting
-from tarry.training.costs import weight_memory
 from tarry.training.folder import RunFolder
 from tarry.training.frozen_embeddings import copy_and_freeze
 from tarry.training.process_group import join_process_group
@@ -40,6 +40,7 @@ from tarry.training.setup import (
     tokenizer_for,
     training_data_for,
 )
+from tarry.training.step_costs import weight_memory
 from tarry.training.trainer import Trainer, check_can_train
 from tarry.training.unused import has_begun, refuse_unused_in_run
 
@@ -203,7 +204,7 @@ def _finish(model: AnyModel, trainer: Trainer, save: Callable[[], None], progres
         warn_of_overfitting(folder)
     save()
 
-    parameters = sum(weight.numel() for weight in model.parameters())
+    parameters = count_parameters(model)
     timed_tokens = max(16, min(512, 4 * settings.steps, 10**10 // parameters))  # Timing stays short beside the run.
     table = []
     if spec.has_budgets:

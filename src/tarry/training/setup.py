@@ -8,7 +8,7 @@ from tarry.checkpoint.model import AnyConfig
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.sources import Paths, PythonText, TextSource
 from tarry.data.tasks import find_task
-from tarry.data.tasks.rows import TaskRows
+from tarry.data.tasks.encoding import TaskRows
 from tarry.data.tasks.task import Task
 from tarry.data.tokenizer_training import TRAINERS
 from tarry.data.tokenizing import byte_tokenizer

@@ -1,5 +1,6 @@
 """Linear layers and embeddings whose matrix may be in any format, and the small layers around them."""
 
+import math
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -148,6 +149,22 @@ def matrices(model: nn.Module) -> Iterator[tuple[str, MatrixLayer]]:
     for name, module in model.named_modules():
         if isinstance(module, MatrixLayer) and module.shape[0] >= MIN_QUANTIZED_ROWS:
             yield name, module
+
+
+def logical_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """The shapes that the model's tensors would have with no matrix quantized."""
+    shapes = {name: tuple(x.shape) for name, x in model.state_dict(keep_vars=True).items()}
+    for name, layer in matrices(model):
+        for tensor_name in layer.format.tensor_names:
+            shapes.pop(f"{name}.{tensor_name}", None)
+        shapes[f"{name}.weight"] = layer.shape
+    return shapes
+
+
+def count_parameters(model: nn.Module) -> int:
+    """A quantized matrix counts as its weights, and a tied one counts once."""
+    shapes = logical_shapes(model)
+    return sum(math.prod(shapes[name]) for name, _ in model.named_parameters() if name in shapes)
 
 
 def allocate_matrices(model: nn.Module, kind: type[Matrix], device: torch.device) -> None:

@@ -9,18 +9,19 @@ class Module(nn.Module):
     changes = [0]  # noqa: RUF012 -- It is one count for all of them, and is in a list so that no class is changed.
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.changes[0] += 1
         super().__setattr__(name, value)
+        self.changes[0] += 1  # It comes second, so that another thread cannot see the new count with the old value.
 
     def __delattr__(self, name: str) -> None:
-        self.changes[0] += 1
         super().__delattr__(name)
+        self.changes[0] += 1
 
 
 def _counted(name: str) -> Any:
     def call(self: Module, *arguments: Any, **options: Any) -> Any:
+        result = getattr(super(Module, self), name)(*arguments, **options)
         self.changes[0] += 1
-        return getattr(super(Module, self), name)(*arguments, **options)
+        return result
 
     return call
 

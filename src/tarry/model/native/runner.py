@@ -46,17 +46,17 @@ class NativeRunner:
         cache: Cache | None,
         seed: Seed,
         logits: bool,
-        is_untouched: bool = False,
+        assume_unchanged: bool = False,
     ) -> Result | None:
         """Runs ids [rows, time] if `may_run`. Returns None if PyTorch should run this call.
 
-        `is_untouched` says that none of the caller's code has run since the last call, so less needs checking.
+        `assume_unchanged` says that none of the caller's code has run since the last call, so less needs checking.
         """
         tokens = ids.size if mask is None else int(mask.sum())
         if tokens == 0 or (cache is None and tokens > MAX_UNCACHED):
             return None
         with process.LOCK:
-            if (program := self._program(decoder, policy, is_untouched)) is None:
+            if (program := self._program(decoder, policy, assume_unchanged)) is None:
                 return None
             if cache is None:
                 cache = decoder.new_cache()
@@ -74,11 +74,11 @@ class NativeRunner:
             if self._snapshot is not None and not self._snapshot.matches():
                 self._programs, self._snapshot = {}, None
 
-    def _program(self, decoder: Recordable, policy: Policy, is_untouched: bool) -> Program | None:
+    def _program(self, decoder: Recordable, policy: Policy, assume_unchanged: bool) -> Program | None:
         flags = policy.holds, policy.unrouted_rows  # These change the instructions. Thresholds are only inputs.
         if self._has_side_effects:
             return None
-        if flags in self._programs and self._snapshot and self._snapshot.seems_unchanged(is_untouched):
+        if flags in self._programs and self._snapshot and self._snapshot.seems_unchanged(assume_unchanged):
             return self._programs[flags]
         self.drop_if_stale()
         for _ in range(2):  # A module may set an attribute in its first call.

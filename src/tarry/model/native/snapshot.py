@@ -55,11 +55,11 @@ class Snapshot:
     def has_hooks(self) -> bool:
         return any(self._hooks)
 
-    def seems_unchanged(self, is_untouched: bool) -> bool:
-        """The quick check. If `is_untouched`, only another thread could have freed a tensor's memory."""
+    def seems_unchanged(self, assume_unchanged: bool) -> bool:
+        """The quick check. If `assume_unchanged`, only another thread could have freed a tensor's memory."""
         if self._changes != Module.changes[0]:
             return False
-        if is_untouched:
+        if assume_unchanged:
             return list(map(Tensor.data_ptr, self._movable)) == self._movable_addresses
         try:
             tensors: list[Any] = list(map(getitem, self._stores, self._names))

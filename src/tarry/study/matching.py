@@ -16,8 +16,8 @@ from tarry.model.core.shape import Shape
 from tarry.model.decoder import Routing
 from tarry.study.plan import Candidate, Match
 from tarry.study.prepared_data import PreparedData
-from tarry.training.costs import FORWARD_PASSES_PER_STEP, track_saved_tensors
 from tarry.training.optimizer import Optimizer
+from tarry.training.step_costs import FORWARD_PASSES_PER_STEP, track_saved_tensors
 from tarry.training.trainer import accumulate_gradients
 
 SAMPLE_TOKENS = 512  # FLOPs are counted on about this many tokens
