@@ -318,7 +318,7 @@ def test_a_file_is_never_written_among_its_inputs(cli, instruct, tmp_path, monke
 def test_a_run_may_lie_within_its_data(corpus, tmp_path):
     shutil.copy(corpus, tmp_path)
     first, second = (tarry.train("dense", data=tmp_path, out=tmp_path / "runs" / "a", **TINY_RUN) for _ in range(2))
-    assert json.dumps(first) == json.dumps(second)
+    assert json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
 def test_a_users_files_are_not_taken_for_a_killed_runs(corpus, tmp_path):

@@ -52,7 +52,7 @@ def test_int8_in_the_kernels_order_reads_back_as_plain_rows(shape):
     torch.testing.assert_close(dict(layer.state_dict()), {"weight": integers, "scales": scales}, atol=0, rtol=0)
     expected = integers * scales.float().repeat_interleave(64, 1)[:, : shape[1]]
     assert layer(torch.arange(shape[0])).equal(expected)
-    assert dense_weight(layer.bfloat16(), torch.float32).equal(expected), "a cast changed the scales"
+    assert layer.bfloat16().matrix.dense(torch.float32).equal(expected), "a cast changed the scales"
 
 
 @torch.no_grad()

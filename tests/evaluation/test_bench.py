@@ -33,8 +33,8 @@ def test_every_figure_follows_from_the_clock_and_the_counts(monkeypatch):
     model, now = tarry.build("mod", vocab_size=256).eval(), [0.0]
     tarry.calibrate(model, torch.randint(256, (4, 64), generator=torch.Generator().manual_seed(0)))
 
-    def charged(*arguments, step=Runner.step):
-        logits, call = step(*arguments)
+    def charged(*arguments, step=Runner.step, **options):
+        logits, call = step(*arguments, **options)
         now[0] += call.cost.flops / 1e9
         return logits, call
 

@@ -168,8 +168,7 @@ def test_choices_equal_repeats_of_a_prompt_but_read_it_once(trained):
 def test_a_closed_or_abandoned_stream_frees_its_cache(trained, closes):
     generation = tarry.stream(trained, "The", temperature=0)
     next(generation), next(generation)
-    (batch,) = generation._engine._batches.values()
-    row, batch = weakref.ref(batch.cache.row_list[0]), None
+    row = weakref.ref(generation.sequences[0].cache.row_list[0])
     gc.disable()
     try:
         if closes:

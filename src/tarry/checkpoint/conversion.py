@@ -111,12 +111,13 @@ def sharing(base: Model, config: ModelConfig, shared: Mapping[str, Tensor], seed
         model = Model(config, base.tokenizer)
         model.adapter_base = base.adapter_base
         state = distinct_state(model)
-        shapes = {name: x.shape for name, x in shared.items()} | logical_shapes(base)
+        owners = {layer.weight: layer for _, layer in matrices(base)}
+        shapes = {name: owners[x].shape if x in owners else x.shape for name, x in shared.items()}
         taken = {name: x for name, x in shared.items() if name in state and shapes[name] == state[name].shape}
         init_weights(model, skip=taken)
     # Matrices go in after the cast, because they may be stored in a narrower type than the rest.
-    theirs = dict(matrices(base))
-    pairs = [(layer, theirs[name]) for name, layer in matrices(model) if taken.pop(f"{name}.weight", None) is not None]
+    layers = {f"{name}.weight": layer for name, layer in matrices(model)}
+    pairs = [(layer, owners[taken.pop(name)]) for name, layer in layers.items() if name in taken]
     for layer, _ in pairs:
         layer.weight.data = layer.weight.new_empty(0)
     model.load_state_dict(taken, strict=False, assign=True)

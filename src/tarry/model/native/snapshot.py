@@ -46,6 +46,8 @@ class Snapshot:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._movable = [x for x in self._tensors if memory_of(x) is None]
         self._movable_addresses = list(map(Tensor.data_ptr, self._movable))
+        self._floats = [x for x in self._tensors if x.is_floating_point()]
+        self._float_aliases = [x for x in self._aliases if x.is_floating_point()]
         self._hooks = GLOBAL_HOOKS + [x for module in modules[1:] for x in _hooks_of(module)]
         self._other_hooks = GLOBAL_HOOKS + [
             x for each in modules[1:] if not isinstance(each, Module) for x in _hooks_of(each)
@@ -62,10 +64,11 @@ class Snapshot:
         if assume_unchanged:
             return list(map(Tensor.data_ptr, self._movable)) == self._movable_addresses
         try:
-            tensors: list[Any] = list(map(getitem, self._stores, self._names))
+            tensors: Iterator[Any] = map(getitem, self._stores, self._names)
             return (
                 list(map(Tensor.data_ptr, tensors)) == self._addresses
-                and all(map(Tensor.is_set_to, tensors, self._aliases))  # A view may have the same address.
+                # A view may have the same address. One of a quantized matrix's packed bytes would mean nothing.
+                and all(map(Tensor.is_set_to, self._floats, self._float_aliases))
                 and not any(self._other_hooks)
                 and self._others.is_unchanged()
             )
