@@ -356,6 +356,37 @@ def test_forked_workers_generate_as_their_parent_does():
     assert subprocess.check_output([sys.executable, "-c", FORK], text=True) == "True True\n"
 
 
+UNCHANGED = """
+import csv, multiprocessing, torch
+def state():
+    classes = torch.UntypedStorage, torch.Tensor, torch.nn.Module, torch.nn.Parameter
+    return [dict(vars(each)) for each in classes], csv.field_size_limit(), torch.get_rng_state().tolist()
+torch.set_num_threads(2)
+import torch._dynamo  # PyTorch itself changes Module when it imports this.
+before = state()
+import tarry, tarry.data.tables
+from tarry.data.tokenizing import byte_tokenizer
+tarry.generate(tarry.build(tokenizer=byte_tokenizer()).eval(), "a", max_new_tokens=2)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(state() == before, torch.get_num_threads(), pool.apply(eval, ["__import__('torch').get_num_threads()"]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_no_other_library_is_changed():
+    assert subprocess.check_output([sys.executable, "-c", UNCHANGED], text=True) == "True 2 2\n"
+
+
+def test_a_reset_shows_a_change_that_the_check_cannot_see(monkeypatch):
+    subject = Subject("dense")
+    before = subject.logits(subject.ids)
+    monkeypatch.setattr("tarry.model.feedforward.swiglu.gated", lambda gate, values, activation: gate * values)
+    subject.model.native.reset()
+    after = subject.run_on(True, subject.ids).logits
+    assert_close(after, subject.run_on(False, subject.ids).logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(after, before, atol=1e-2)
+
+
 LOST_INTERRUPT = """
 import ctypes, signal, time
 from tarry.kernels.jit import keep_interrupts

@@ -78,6 +78,7 @@ COMMON_OPTIONS = (
     "repetition_penalty",
     "frequency_penalty",
     "presence_penalty",
+    "logit_bias",
     "n",
     "hold",
 )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from numbers import Real
 
 import numpy as np
@@ -71,8 +72,7 @@ class ThresholdTable(FullPrecision):
             raise TarryError(f"budget {budget} needs a calibrated model; call tarry.calibrate(model, input_ids)")
         table = self.table.cpu().numpy()  # This runs in every call, and NumPy has less overhead.
         row = max(0.0, float(budget) - self.lowest) / (self.ceiling - self.lowest) * (TABLE_ROWS - 1)
-        below, above = table[int(row) : int(row) + 2, None]
-        return Policy(send(torch.from_numpy(below + (above - below) * (row % 1)), self.table.device), bool(hold))
+        return _between(table[int(row) : int(row) + 2].tobytes(), row % 1, bool(hold), self.table.device)
 
     def check(self, budget: float) -> None:
         if not isinstance(budget, Real) or not min(1, self.lowest - 1e-9) <= budget <= 1:
@@ -99,6 +99,13 @@ class ThresholdTable(FullPrecision):
         affordable = np.searchsorted(np.cumsum((self.savings / sizes)[router]), budgets - self.lowest + 1e-9)
         selected = [np.searchsorted(np.flatnonzero(router == index), affordable) for index in range(len(scores))]
         return np.stack(selected, axis=1) / sizes
+
+
+@lru_cache(maxsize=64)  # A decoding loop asks for the same one at each token.
+@torch.inference_mode(False)
+def _between(two_rows: bytes, fraction: float, hold: bool, device: torch.device) -> Policy:
+    below, above = np.frombuffer(two_rows, np.float32).reshape(2, 1, -1, 3)
+    return Policy(send(torch.from_numpy(below + (above - below) * fraction), device), hold)
 
 
 def calibrate_independent(run: Run, allocate: AllocateRates, routers: int, passes: int, budgets: Array) -> Array:
