@@ -154,7 +154,7 @@ def test_a_bug_in_the_engine_is_a_500_and_the_server_goes_on(serve, model, monke
 
 def test_stopping_finishes_what_is_running(serve, model, monkeypatch):
     server, may_go_on, step = serve(model), threading.Event(), Engine.step
-    monkeypatch.setattr(Engine, "step", lambda self: step(self) if may_go_on.wait(0.01) else [])
+    monkeypatch.setattr(Engine, "step", lambda self: step(self) if may_go_on.wait(0.01) else {})
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(server.client.completions.create, model="tiny", **ENDLESS | {"max_tokens": 50})
         wait_until(lambda: metric(server, "waiting") == 1)

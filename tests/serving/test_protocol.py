@@ -78,7 +78,7 @@ def test_the_client_parses_a_structured_answer(server):
     assert json.loads(free.choices[0].message.content) == {}
 
 
-def test_tool_calls_are_indexed_streamed_and_taken_back(server, monkeypatch):
+def test_tool_calls_are_indexed_streamed_and_taken_back(server, script, monkeypatch):
     monkeypatch.setattr("tarry.serving.worker.SECONDS_BETWEEN_CHUNKS", 0)
     request = HELLO | {"tools": [WEATHER], "tool_choice": "required", "max_completion_tokens": 500, "n": 8}
     request |= {"temperature": 2}
@@ -90,10 +90,11 @@ def test_tool_calls_are_indexed_streamed_and_taken_back(server, monkeypatch):
         for r in (whole, streamed)
     ]
     assert calls[0] == calls[1]
-    several = next(
-        x for x in whole.choices if len(x.message.tool_calls) > 1 and x.finish_reason == "tool_calls"
-    ).message
-    assert (several.content, len({call.id for call in several.tool_calls})) == (None, len(several.tool_calls))
+    calls = (json.dumps({"name": "weather", "arguments": {"city": "Oslo"}}) for _ in range(2))
+    text = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+    script += server.service.model.tokenizer.encode(text + "<|im_end|>")
+    several = server.client.chat.completions.create(**request | {"n": 1}).choices[0].message
+    assert (several.content, len({call.id for call in several.tool_calls})) == (None, 2)
     assert all(json.loads(call.function.arguments)["city"] in ("Oslo", "Zürich") for call in several.tool_calls)
     results = [{"role": "tool", "tool_call_id": several.tool_calls[0].id, "content": "rain"}]
     later = server.client.chat.completions.create(**HELLO | {"messages": [*chat("Hello"), several, *results]})
