@@ -11,6 +11,7 @@ self-drafting  drafts from the model itself at a low budget; needs a model with 
 schema         a JSON schema: the share of valid answers, and the rate against free text
 soak           mixed requests, with cancellations and bad ones: wrong answers and the server's memory
 unequal        a batch of very unequal prompts, against the same prompts one by one
+own-loop       a user's own loop over the model, against `generate`
 
 Weights are int8. Servers listen on the loopback interface. Time only on an idle machine.
 """
