@@ -102,10 +102,10 @@ def test_pathway_state_travels_through_selection():
 
         def __init__(self, shape, settings, layer, stack):
             super().__init__(shape, settings, layer, stack)
-            self.share = nn.Parameter(torch.ones(()))
+            self.share, self.head_size = nn.Parameter(torch.ones(())), shape.head_size
 
         def init_state(self, tokens):
-            return tokens.with_state(earlier=tokens.hidden[:, :20].unflatten(1, (2, 10)))
+            return tokens.with_state(earlier=tokens.hidden[:, : 2 * self.head_size].unflatten(1, (2, -1)))
 
         def mix_values(self, tokens, normed, values, ctx):
             mixed = values + self.share * tokens.state["earlier"]

@@ -117,7 +117,7 @@ class _SelfContainedLibrary(JITCodeLibrary):  # type: ignore[misc]
     def _optimize_final_module(self) -> None:
         super()._optimize_final_module()
         for function in self._final_module.functions:
-            if function.linkage.name == "linkonce_odr":
+            if function.linkage.name in ("linkonce_odr", "weak_odr"):
                 function.linkage = "internal"
 
 
