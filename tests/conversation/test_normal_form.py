@@ -3,7 +3,8 @@ import json
 import datasets
 import pytest
 from helpers import write_records
-from pyarrow import Table, parquet
+from pyarrow import parquet
+from pyarrow.json import read_json
 from templates import CITY, TEMPLATES, calling, function, says, spelled, tokenizer_with
 
 import tarry
@@ -80,7 +81,7 @@ def test_containers_that_pad_or_encode_objects_give_the_tokens_of_json_lines(tmp
         },
     ]
     expected = rows(lines := write_records(tmp_path / "a.jsonl", records))
-    parquet.write_table(Table.from_pylist(records), tmp_path / "padded.parquet")
+    parquet.write_table(read_json(lines), tmp_path / "padded.parquet")
     assert "None" in str(parquet.read_table(tmp_path / "padded.parquet").to_pylist())
     dataset = datasets.Dataset.from_json(str(lines), cache_dir=str(tmp_path / "cache"))
     dataset.to_parquet(tmp_path / "hub" / "train.parquet")
