@@ -10,6 +10,7 @@ LAYERS = 1024
 EXPERTS = 1024
 LORA_RANK = 1024
 SENTENCE_TOKENS = 512  # of a sentence that is parsed
+SAMPLES = 1024  # Monte-Carlo samples
 DRAWS = 4096  # samples of a latent for each token
 TEMPLATE_STEPS = 2_000_000  # the iterations and calls of a chat template, for one conversation
 TOKEN_CHARACTERS = 64  # A prompt with more characters for each token of the context is refused unread.
@@ -38,6 +39,3 @@ def nests_too_deeply(value: Any) -> bool:
         for container in containers:
             level += container.values() if isinstance(container, dict) else container
     return True
-
-
-SAMPLES = 1024  # Monte-Carlo samples

@@ -160,8 +160,10 @@ def fill(
 def _grouped_by_matrix(file: Any, quantized: type[Matrix] | None) -> dict[str, dict[str, str]]:
     """The file's names. A quantized matrix stands under its weight's, with the names of all its tensors by role."""
     groups: dict[str, dict[str, str]] = {name: {} for name in file.keys()}  # noqa: SIM118
-    for name in [name for name in groups if quantized and name.endswith(".weight")]:
-        parts = {role: name.removesuffix("weight") + role for role in quantized.tensor_names} if quantized else {}
+    if quantized is None:
+        return groups
+    for name in [name for name in groups if name.endswith(".weight")]:
+        parts = {role: name.removesuffix("weight") + role for role in quantized.tensor_names}
         if groups.keys() >= set(parts.values()) and file.get_slice(name).get_dtype()[0] in "IU":
             for other in parts.values():
                 del groups[other]

@@ -64,9 +64,13 @@ def _results_as_text(messages: list[Message], template: Template) -> list[Messag
     return rewritten
 
 
+def _leading_systems(messages: list[Message]) -> int:
+    return next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+
+
 def _later_systems_as_user(messages: list[Message], template: Template) -> list[Message]:
     """They stay where they are, since they apply from there on."""
-    leading = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    leading = _leading_systems(messages)
     return messages[:leading] + _systems_as_user(messages[leading:], template)
 
 
@@ -75,7 +79,7 @@ def _systems_as_user(messages: list[Message], template: Template) -> list[Messag
 
 
 def _user_first(messages: list[Message], template: Template) -> list[Message]:
-    first = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    first = _leading_systems(messages)
     is_user = first < len(messages) and messages[first]["role"] == "user"
     return messages if is_user else [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
 

@@ -70,8 +70,8 @@ class Engine:
     def recheck(self) -> None:
         """Call this between steps if the model may have changed."""
         self._checked.clear()
-        may_reuse = self.prefix_cache and self.scheduler.waiting
-        if may_reuse and self.prefix_cache and self.prefix_cache.version_of(self.model) is not self._version:
+        prefixes = self.prefix_cache
+        if prefixes and self.scheduler.waiting and prefixes.version_of(self.model) is not self._version:
             self.prefix_cache = None
 
     def _run(self, call: Callable[[list[Sequence[Any]]], None], sequences: Iterable[Sequence[Any]]) -> None:
@@ -160,8 +160,10 @@ class Engine:
         options, found = sequence.options, None
         if self.prefix_cache and not options.scores_prompt:
             found = self.prefix_cache.take(self._scope(sequence), options.prompt_rows, sequence.prompt[:-1])
-        new = None if found else self._runners[self._kind(sequence)].new_cache(len(sequence.rows))
-        sequence.cache, sequence.fed, sequence.uses_seed = found or (new, 0, sequence.uses_seed)
+        if found:
+            sequence.cache, sequence.fed, sequence.uses_seed = found
+        else:
+            sequence.cache, sequence.fed = self._runners[self._kind(sequence)].new_cache(len(sequence.rows)), 0
         sequence.reused_tokens = sequence.reused_tokens or sequence.fed
 
     def _retire(self, sequences: list[Sequence[Any]]) -> None:

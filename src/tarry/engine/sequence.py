@@ -64,8 +64,6 @@ class Usage(NamedTuple):
     decoding_cost: Cost
     routes_prompt: bool  # whether the budget applies to the prompt too
     reused_tokens: int
-    drafted_tokens: int
-    accepted_tokens: int
 
 
 def realised_budget(usages: list[Usage]) -> float:
@@ -144,8 +142,8 @@ class Sequence(Generic[G]):
                 self._prompt_cost = sum(costs, self._prompt_cost)
             else:
                 self._decoding_cost = sum(costs, self._decoding_cost)
-        self._calls, counts = [], (self.reused_tokens, self.drafted_tokens, self.accepted_tokens)
-        return Usage(self._prompt_cost, self._decoding_cost, self.options.prompt_rows is self.options.rows, *counts)
+        self._calls, routes_prompt = [], self.options.prompt_rows is self.options.rows
+        return Usage(self._prompt_cost, self._decoding_cost, routes_prompt, self.reused_tokens)
 
     def event(self) -> Event:
         start, self._reported = self._reported, len(self.token_ids)

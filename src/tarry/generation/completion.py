@@ -10,12 +10,8 @@ from tarry.engine.sequence import Sequence
 from tarry.generation.answer import Answer, AnswerFormat, AnswerReader
 from tarry.generation.grammar import Constraint, Grammars
 
-THOUGHT_TOKENS = {
-    "none": 0,
-    "minimal": 128,
-    "low": 512,
-    "medium": 2048,
-}  # by reasoning effort; higher ones have no limit
+# The most tokens of a thought, by reasoning effort. Higher efforts have no limit.
+THOUGHT_TOKENS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048}
 
 
 class Completion:

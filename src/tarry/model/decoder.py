@@ -67,7 +67,7 @@ class Decoder(Module):
         self.activation_checkpointing = False
         self.native = NativeRunner()
         pin((layer.weight for layer in self.modules() if isinstance(layer, MatrixLayer)), keep_values=False)
-        pin([*self.parameters(), *self.buffers()], keep_values=True)
+        self._pin()
 
     @with_standard_defaults
     def forward(
@@ -273,11 +273,14 @@ class Decoder(Module):
         super()._apply(fn, recurse)
         self.native.drop_if_stale()
         if before != (self.device, self.norm.weight.dtype) == (torch.device("cpu"), torch.float32):
-            pin([*self.parameters(), *self.buffers()], keep_values=True)
+            self._pin()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._pin()
+
+    def _pin(self) -> None:
         pin([*self.parameters(), *self.buffers()], keep_values=True)
 
     def _routes_by_top_k(self, routing: Routing | None, is_possible: bool) -> bool:
