@@ -252,7 +252,7 @@ def main():
     parser.add_argument("--test", type=Path, required=True, help="prose, to score and to time")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--bits", type=float, nargs="+", default=[4.4])
+    parser.add_argument("--bits", type=float, nargs="*", default=[4.4])
     parser.add_argument("--formats", nargs="*", choices=(*FORMATS, ONNX), default=FORMATS)
     parser.add_argument("--test-tokens", type=int, default=2048, help="of each kind of text")
     parser.add_argument("--rounds", type=int, default=5)

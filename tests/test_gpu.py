@@ -65,17 +65,21 @@ def test_a_method_trains_scores_and_generates(method, corpus, tmp_path):
 
 
 @pytest.mark.parametrize("method", PLAIN)
-def test_a_plain_module_trains_as_on_the_cpu(method, treebank, tmp_path):
+def test_a_plain_module_trains_and_has_the_cpus_gradients(method, treebank, tmp_path):
+    """Dropout differs between devices, so the two are compared on one set of weights, without it."""
     data = {"data": treebank / "trees.mrg", "context": 16}
     if method == "ordered-memory":
         data = {"data": "task:listops,levels=1,examples=8", "slots": 4}
-    for device in ("auto", "cpu"):
-        run = {"width": 16, "steps": 20, "validation_tokens": 128, "log_every": 1, "device": device}
-        tarry.train(method, out=tmp_path / device, **run | data)
-    assert sum(losses(tmp_path / "auto")) == pytest.approx(sum(losses(tmp_path / "cpu")), rel=0.1)
-    models = tarry.load(tmp_path / "auto"), tarry.load(tmp_path / "auto", device="cpu")
-    ours, expected = (tarry.evaluate(model, data["data"]).loss for model in models)
-    assert ours == pytest.approx(expected, rel=0.05)
+    tarry.train(method, out=tmp_path, width=16, steps=20, validation_tokens=128, **data)
+
+    @torch.backends.cudnn.flags(enabled=False)  # Its LSTM has no backward pass in eval mode.
+    def logits_and_gradients(device):
+        model = tarry.load(tmp_path, device=device)
+        logits = model(torch.arange(16).view(2, 8) % model.config.shape.vocab_size).logits
+        logits.logsumexp(-1).mean().backward()
+        return [logits.detach().cpu(), *(x.grad.cpu() for x in model.parameters() if x.grad is not None)]
+
+    torch.testing.assert_close(logits_and_gradients("auto"), logits_and_gradients("cpu"), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("method", QUICK_RETROFITS)
