@@ -31,10 +31,10 @@ from common import cached_json, print_header, print_row, score_lambada, spread_w
 import tarry
 from tarry.checkpoint.tensors import distinct_state
 from tarry.conversation.encoding import chat_prompt
-from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.machine import describe_device
 from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
 from tarry.model.core.losses import kl_divergences
+from tarry.study.bench import spread_rows
 
 BUDGETS = (1, 0.6, 0.5, 0.4, 0.3)
 FORMATS = ("Q8_0", "Q5_0", "Q4_K_M", "IQ4_NL", "Q4_0")

@@ -13,8 +13,8 @@ import torch
 from common import print_header, print_row, run_experiments
 
 import tarry
-from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.scoring import score_rows
+from tarry.study.bench import spread_rows
 
 CONTEXT, WINDOWS, LISTS, PAIRS = 512, 32, 16, (4, 32)
 ALIGN_STEPS, DISTIL_STEPS = 200, 80

@@ -9,8 +9,8 @@ import torch
 from common import NARROW, print_header, print_row, run_experiments, train_and_load
 
 import tarry
-from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.scoring import score_rows
+from tarry.study.bench import spread_rows
 
 
 def held_out_rows(arguments, rows, length):

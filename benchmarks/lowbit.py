@@ -22,13 +22,13 @@ from common import MemoryReader, cached_json, print_header, print_row, spread_wi
 import tarry
 from tarry.conversation.encoding import chat_prompt
 from tarry.data.rows import ABSENT
-from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.machine import describe_device
 from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
 from tarry.model.core.losses import kl_divergences
 from tarry.model.runner import Feed, RowOptions, Runner
 from tarry.quantizing.settings import QuantizeSettings
 from tarry.quantizing.text import own_rows
+from tarry.study.bench import spread_rows
 
 FORMATS = ("Q8_0", "Q4_K_M", "IQ4_NL", "IQ4_XS", "Q4_0")
 ONNX = "onnx"

@@ -14,9 +14,9 @@ from training import step_times
 
 import tarry
 from tarry.evaluation import machine
-from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.timing import TimedModel, time_in_turns, warm_up
 from tarry.spec.objectives import next_token_loss
+from tarry.study.bench import spread_rows
 from tarry.training.optimizer import Optimizer
 from tarry.training.settings import StepSettings
 from tarry.training.trainer import accumulate_gradients

@@ -20,9 +20,9 @@ from llama_engine import LlamaEngine, LlamaModel, gguf_file, let_threads_sleep
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import tarry
-from tarry.evaluation.bench import spread_rows
 from tarry.evaluation.machine import describe_device
 from tarry.evaluation.timing import Range, TimedModel, time_in_turns
+from tarry.study.bench import spread_rows
 
 NEW_TOKENS = 64
 

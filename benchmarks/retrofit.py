@@ -35,8 +35,8 @@ ON_LAMBADA = {("predictive", 0.9), ("predictive", 0.8), ("prune-0.8-tuned", 1)}
 def fit(name, arguments):
     """Runs one retrofit in a separate process, and returns its time and peak memory."""
     data = [] if name.endswith("no-data") else ["--data", arguments.fit]
-    command = ["retrofit", arguments.model, "--out", arguments.out / name, *data, *RUNS[name][0].split()]
-    return timed_command(command)
+    command = ["retrofit", arguments.model, "--out", arguments.out / name, *data, "--method", "predictive"]
+    return timed_command([*command, *RUNS[name][0].split()])  # A later --method replaces this one.
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from common import print_header, print_row
 
 import tarry
 from tarry.checkpoint.conversion import with_method
-from tarry.evaluation.bench import spread_rows
+from tarry.study.bench import spread_rows
 
 SHORT_CONTEXT = 32
 BATCH_SIZES = (1, 2, 4, 8, 32)

@@ -127,6 +127,13 @@ def treebank(tmp_path_factory):
 
 
 @pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Drafts then do not depend on the clock."""
+    monkeypatch.setattr("tarry.engine.speculation.Prices.of_token", lambda self, tokens: 0.02)
+    monkeypatch.setattr("tarry.engine.speculation.Prices.of_drafter", lambda self, tokens: 0.001)
+
+
+@pytest.fixture
 def script(monkeypatch):
     """Tokens that are added to it are drawn first, and the grammar must allow them."""
     tokens, sample = [], sampling.sample

@@ -23,7 +23,7 @@ import tarry
 from tarry.data.tasks import find_task
 from tarry.data.tasks.encoding import TaskRows
 from tarry.evaluation.answers import score_answers
-from tarry.evaluation.bench import spread_rows
+from tarry.study.bench import spread_rows
 from tarry.study.plan import digest
 from tarry.study.summary import mean_and_margin
 

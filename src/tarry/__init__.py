@@ -16,7 +16,7 @@ _DEFINED_IN = {
     "RouterSettings": "model.depth.routing",
     "TarryError": "errors",
     "Tokenizer": "checkpoint.tokenizer",
-    "bench": "evaluation.bench",
+    "bench": "study.bench",
     "build": "spec.lookup",
     "calibrate": "model.decoder",
     "chat": "generation.text",
@@ -87,7 +87,6 @@ if TYPE_CHECKING:
     from tarry.checkpoint.tokenizer import Tokenizer
     from tarry.engine.prefix_cache import PrefixCache
     from tarry.errors import TarryError
-    from tarry.evaluation.bench import bench
     from tarry.evaluation.evaluate import evaluate
     from tarry.evaluation.gates import gate_intervention, gate_usage
     from tarry.generation.text import chat, generate, stream
@@ -100,6 +99,7 @@ if TYPE_CHECKING:
     from tarry.quantizing.run import quantize
     from tarry.retrofitting.run import retrofit
     from tarry.spec.lookup import build, describe
+    from tarry.study.bench import bench
     from tarry.study.comparison import compare
     from tarry.study.diagnosis import diagnose
     from tarry.study.inspection import inspect

@@ -174,11 +174,12 @@ class FileSet(NamedTuple):
                         (folder / (name + PARTIAL)).replace(folder / name)
                 return
             traces = [folder / (name + suffix) for name in reversed(self.names) for suffix in (PARTIAL, STALE)]
+            inner_folders = sorted({(folder / name).parent for name in self.others} - {folder}, reverse=True)
             if (folder / (self.weights + PARTIAL)).exists():
-                traces[:0] = folder.glob(SAFETENSORS_TEMPORARY)
+                traces[:0] = (path for each in (folder, *inner_folders) for path in each.glob(SAFETENSORS_TEMPORARY))
             for path in traces:  # The config goes before the weights, or it would seem to be committed.
                 path.unlink(missing_ok=True)
-            for inner in {(folder / name).parent for name in self.others} - {folder}:
+            for inner in inner_folders:
                 with suppress(OSError):  # Only an empty folder is removed.
                     inner.rmdir()
 

@@ -216,7 +216,7 @@ def test_a_chat_that_outgrows_the_context_drops_its_oldest_turns(cli, instruct, 
 @pytest.mark.parametrize("command", ["generate", "chat", "serve"])
 def test_a_flags_help_is_its_fields_docstring(cli, command):
     text = " ".join(cli(command, "--help")[1].split())
-    assert ("Draft tokens from the prompt" in text, "{field}" in text) == (True, False)
+    assert ("Draft tokens from the" in text, "{field}" in text) == (True, False)
 
 
 def test_the_list_of_commands_imports_no_settings():

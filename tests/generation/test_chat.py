@@ -25,7 +25,7 @@ def with_template(template):
 def test_a_retrofitted_instruct_model_still_chats(from_hub, cli, corpus, tmp_path):
     from_hub(INSTRUCT)
     sizes = {"sequence_length": 64, "fit_tokens": 256, "calibration_tokens": 128, "validation_tokens": 64}
-    tarry.retrofit(INSTRUCT, data=corpus, out=tmp_path, routed_layers=[13, 14, 15, 16, 17], **sizes)
+    tarry.retrofit(INSTRUCT, "predictive", data=corpus, out=tmp_path, routed_layers=[13, 14, 15, 16, 17], **sizes)
 
     question, reference = "What is the capital of France?", transformers.AutoTokenizer.from_pretrained(tmp_path)
     for system in (None, "Be brief."):

@@ -1,10 +1,7 @@
-import numpy as np
 import pytest
-import torch
 
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
-from tarry.engine.drafting import DraftCost, PromptLookup
 from tarry.engine.engine import Engine
 from tarry.engine.options import Sampling
 from tarry.engine.scheduler import Limits, RowSize
@@ -17,15 +14,10 @@ LETTERS = {"logit_bias": dict.fromkeys(b"abc", 12), "temperature": 1.0, "logprob
 PLAIN = ("on-lstm", "som", "avo")
 
 
-@pytest.fixture
-def cheap_drafts(monkeypatch):
-    monkeypatch.setattr(DraftCost, "__call__", lambda self, rows: 0.02)
-
-
-def model_of(method):
+def model_of(method, seed=0):
     if method in PLAIN:
         return tarry.build(method, tokenizer=byte_tokenizer()).eval()
-    model = Subject(method, vocab_size=257).model
+    model = Subject(method, vocab_size=257, seed=seed).model
     model.tokenizer = byte_tokenizer()
     return model
 
@@ -52,8 +44,15 @@ def results(choices):
     return [choice.sampler.logprobs for choice in choices]
 
 
-@pytest.mark.parametrize("method", [*tarry.methods(), "mod+eve", "sdt+deltanet"])
-def test_a_request_gets_the_same_bits_alone_as_under_load(method, cheap_drafts, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "drafter"),
+    [
+        *((method, None) for method in (*tarry.methods(), "mod+eve", "sdt+deltanet")),
+        *((method, "dense") for method in ("dense", "stt", "deltanet", "cotformer", "pause", "channels")),
+        *(("mod", drafter) for drafter in ("deltanet", "pause", "sdt")),
+    ],
+)
+def test_a_request_gets_the_same_bits_alone_as_under_load(method, drafter, cheap_drafts, monkeypatch):
     """The load has other budgets, chunks, drafts, forks, shared prefixes and too little memory."""
     monkeypatch.setattr("tarry.engine.scheduler.DECODING_HEADROOM", 0)
     model = model_of(method)
@@ -68,7 +67,12 @@ def test_a_request_gets_the_same_bits_alone_as_under_load(method, cheap_drafts, 
         (shared + "one, and more", middle, {"max_new_tokens": 9}),
     ]
     size = RowSize.measure(model)
-    engine = Engine(model, Limits(5, int(4 * size.fixed + 170 * size.per_token), chunk=7), tarry.PrefixCache())
+    if drafter:
+        model.drafter = model_of(drafter, seed=1)
+        size = RowSize(*map(sum, zip(size, RowSize.measure(model.drafter), strict=True)))
+    engine = Engine(
+        model, Limits(5, int(4 * size.fixed + (140 if drafter else 170) * size.per_token), chunk=7), tarry.PrefixCache()
+    )
     loaded, was_preempted = [], False
     for prompt, budget, options in requests:
         if "more" in prompt:
@@ -82,9 +86,10 @@ def test_a_request_gets_the_same_bits_alone_as_under_load(method, cheap_drafts, 
     finish(engine)
 
     for choices, (prompt, budget, options) in zip(loaded, requests, strict=True):
-        assert results(choices) == results(alone(model, prompt, budget, **LETTERS | options))
+        assert results(choices) == results(alone(model, prompt, budget, speculate=False, **LETTERS | options))
     sequences = [sequence for choices in loaded for sequence in choices]
     assert 0 < sum(x.accepted_tokens for x in sequences) < sum(x.drafted_tokens for x in sequences)
+    assert any("drafter" in x.sources for x in sequences) == bool(drafter)
     assert sequences[-1].reused_tokens >= len(shared + "one")
     assert was_preempted or not size.per_token
 
@@ -225,45 +230,3 @@ def test_a_shared_start_is_copied_and_the_least_recently_used_entry_goes():
     reused(model, cache, "something else 3", max_new_tokens=1)
     assert 0 < cache.allocated_bytes <= cache.max_bytes
     assert reused(model, cache, "a shared s ... 2", max_new_tokens=1)[0] == 10
-
-
-@torch.no_grad()
-def test_speculation_keeps_the_distribution(cheap_drafts):
-    """A chi-squared test of whole continuations against the model's exact probabilities."""
-    model, prompt, draws = model_of("dense"), "ababbabaab", 2560
-    options = {"logit_bias": {x: -100 for x in range(257) if x not in (97, 98)}, "temperature": 3.0, "speculate": True}
-    generation = tarry.stream(model, [prompt] * (draws // 64), n=64, max_new_tokens=4, **options)
-    list(generation)
-    assert (
-        0.2
-        < sum(x.accepted_tokens for x in generation.sequences) / sum(x.drafted_tokens for x in generation.sequences)
-        < 0.8
-    )
-
-    texts = [f"{number:04b}".translate({48: "a", 49: "b"}) for number in range(16)]
-    ids = torch.tensor([list((prompt + text).encode()) for text in texts])
-    logprobs = (model(ids).logits[:, -5:-1, 97:99] / 3).log_softmax(2).take_along_dim(ids[:, -4:, None] - 97, 2)
-    expected, observed = draws * logprobs.sum((1, 2)).exp().numpy(), np.array(list(map(generation.texts.count, texts)))
-    assert ((observed - expected) ** 2 / expected).sum() < 37.7  # the 99.9th percentile at 15 degrees of freedom
-
-
-def test_drafts_grow_while_they_are_right_and_stop_when_they_are_not():
-    passage = list(range(100, 160))
-    lookup = PromptLookup([*passage, 7, *passage[:2]])
-    assert lookup.draft(cost=0.25, longest=20) == passage[2:3]
-    for token in passage[2:30]:
-        lookup.add(token)
-    assert (lookup.draft(cost=0.25, longest=20), lookup.draft(0.25, longest=3)) == (passage[30:41], passage[30:33])
-    for start in range(30, 58, 3):
-        for token in (0, *passage[start : start + 2]):
-            lookup.add(token)
-    assert lookup.draft(cost=0.25, longest=20) == []
-
-
-def test_the_price_of_a_draft_follows_the_clock():
-    cost = DraftCost()
-    for rows, each in ((1, 0.1), (8, 0.9)):
-        for _ in range(40):
-            cost.observe(rows, 0, seconds=rows)
-            cost.observe(rows, 4, seconds=rows + 4 * each)
-    assert (cost(1), cost(8), cost(3)) == pytest.approx((0.1, 0.9, 1), abs=0.01)

@@ -13,7 +13,7 @@ import tarry
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.engine import sampling
 from tarry.engine.options import Sampling, model_defaults
-from tarry.engine.sampling import Penalties, sample
+from tarry.engine.sampling import Penalties, Sampler
 from tarry.generation.answer import AnswerFormat, AnswerReader
 
 PROMPTS = ["The cat sees the moon. A dog", "Z", "", "The café likes "]
@@ -103,6 +103,12 @@ def test_a_stop_string_may_hold_a_special_token(instruct, script, written, text)
     assert tarry.generate(tarry.load(instruct), "a", stop="<|im_start|>user") == text
 
 
+def draws(logits, count, **options):
+    sampler = Sampler(Sampling(**options), [0], [0], len(logits))
+    return [sampler.next_token(logits[None], lambda row, draw: draw(row)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2, 3], [5, 517, 700, 1029]], ids=["apart", "three in one column"])
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -116,16 +122,16 @@ def test_a_stop_string_may_hold_a_special_token(instruct, script, written, text)
         ({"temperature": 0.5, "min_p": 0.6}, [0, 1, 0, 0]),
     ],
 )
-def test_samples_follow_the_filtered_distribution(options, expected):
-    logits, random = np.log([0.1, 0.4, 0.2, 0.3]).astype(np.float32), np.random.default_rng(0)
-    counts = np.bincount([sample(logits, Sampling(**options), random) for _ in range(4000)], minlength=4)
+def test_samples_follow_the_filtered_distribution(options, expected, ids):
+    logits = np.full(ids[-1] + 1, -np.inf, np.float32)
+    logits[ids] = np.log([0.1, 0.4, 0.2, 0.3])
+    counts = np.bincount(draws(logits, 4000, **options), minlength=len(logits))[ids]
     assert counts / 4000 == pytest.approx(expected, abs=0.025)
     assert (counts > 0).tolist() == [share > 0 for share in expected]
 
 
 def test_the_highest_temperature_draws_every_token_but_a_banned_one():
-    logits, random = np.array([0, -np.inf, -50, 7], np.float32), np.random.default_rng(0)
-    assert {sample(logits, Sampling(temperature=1e300), random) for _ in range(100)} == {0, 2, 3}
+    assert set(draws(np.array([0, -np.inf, -50, 7], np.float32), 100, temperature=1e300)) == {0, 2, 3}
 
 
 def test_the_repetition_penalty_is_that_of_transformers():

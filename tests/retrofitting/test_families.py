@@ -33,7 +33,7 @@ def test_a_retrofit_is_its_base_at_budget_1_and_decodes_natively_below(base, cor
 
 
 def test_a_stand_in_with_nearly_every_neuron_gives_nearly_its_steps_update(base, corpus, ids):
-    tarry.retrofit(base, data=corpus, out=base.parent / "run", stand_in_width=0.98, **SIZES)
+    tarry.retrofit(base, "predictive", data=corpus, out=base.parent / "run", stand_in_width=0.98, **SIZES)
     model = tarry.load(base.parent / "run", device="cpu")
     with torch.no_grad():
         (tokens,), block = embedded(model, ids, 256), model.blocks[0]

@@ -339,8 +339,9 @@ def test_the_command_needs_no_data_and_prints_its_table(cli, tmp_path):
     for name, content in sentencepiece_like().files.items():
         (tmp_path / "base" / name).write_bytes(content)
     before, flags = contents(tmp_path / "base"), as_flags({"sample_tokens": 2000, "sequence_length": 32})
+    flags += ["--method", "predictive"]
     status, printed, progress = cli("retrofit", tmp_path / "base", "--out", tmp_path / "run", "--budget", 0.7, *flags)
-    assert (status, contents(tmp_path / "base"), "--method channels" in progress) == (0, before, True)
+    assert (status, contents(tmp_path / "base")) == (0, before)
     assert [line.split()[0] for line in printed.splitlines()[4:11]] == [
         "base",
         "1.00",
@@ -379,17 +380,23 @@ def test_the_command_needs_no_data_and_prints_its_table(cli, tmp_path):
         ("--max-kl 0", "greater than 0"),
         ("--method prune --max-kl 0.05", "max_kl has no effect on prune"),
         ("--method hybrid --max-kl 0.05", "max_kl has no effect on hybrid"),
+        ("--bits 4", "bits has no effect on predictive"),
+        ("--method speculative --budget 0.5", "name another method, such as predictive"),
+        ("--method speculative --set keys=drop", "keys has no effect on speculative"),
+        ("--method speculative --bits 9", "bits cannot be '9'"),
+        ("--method speculative --draft gone", "no folder gone"),
+        ("--method speculative --set encoding=cp1252", "without data"),
         ("--data gone.txt", "no file gone.txt"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(cli, base, tmp_path, flags, cause):
-    status, printed, error = cli("retrofit", base, "--out", tmp_path / "run", *flags.split())
+    status, printed, error = cli("retrofit", base, "--out", tmp_path / "run", "--method", "predictive", *flags.split())
     assert (status, printed, error.count("\n"), list(tmp_path.iterdir())) == (2, "", 1, [])
     assert cause in error
 
 
 def test_a_model_that_already_routes_is_refused(run, tmp_path):
     with pytest.raises(tarry.TarryError, match="already has the method sdt"):
-        tarry.retrofit(run, out=tmp_path)
+        tarry.retrofit(run, "predictive", out=tmp_path)
     with pytest.raises(tarry.TarryError, match="save it first"):
         tarry.retrofit(tarry.load(run), out=tmp_path)

@@ -30,7 +30,9 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"  # Only an unfinished run has one.
 CHECKPOINT_PREFIX = "model/"  # The weights in a checkpoint have this prefix.
-SAVED = FileSet(CONFIG, WEIGHTS, FILES)
+DRAFTER = "drafter"  # This inner folder holds a drafter, as a saved model of its own.
+DRAFTER_FILES = tuple(f"{DRAFTER}/{name}" for name in (WEIGHTS, *FILES, CONFIG))
+SAVED = FileSet(CONFIG, WEIGHTS, (*FILES, *DRAFTER_FILES))
 
 
 @contextmanager
@@ -50,18 +52,26 @@ def small_files(model: Trainable, tokenizer: Tokenizer | None) -> dict[str, byte
     return files | (tokenizer.files if tokenizer else {})
 
 
-def save(folder: Path, model: Trainable, tokenizer: Tokenizer | None, *, weights: bool = True) -> None:
+def save(
+    folder: Path, model: Trainable, tokenizer: Tokenizer | None, *, weights: bool = True, drafter: Any = None
+) -> None:
     """The caller has claimed the folder."""
-    write_folder(folder, small_files(model, tokenizer), stored_state(model) if weights else None)
+    writers = _writers(small_files(model, tokenizer), stored_state(model) if weights else None)
+    if drafter is not None:
+        inner = _writers(small_files(drafter, drafter.tokenizer), stored_state(drafter))
+        writers |= {f"{DRAFTER}/{name}": write for name, write in inner.items()}
+    SAVED.replace(folder, writers)
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor] | None) -> None:
+def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor]) -> None:
     """Replaces any model in a folder that the caller has claimed."""
+    SAVED.replace(folder, _writers(files, tensors))
+
+
+def _writers(files: Mapping[str, bytes], tensors: Mapping[str, Tensor] | None) -> dict[str, Callable[[Path], object]]:
     writers: dict[str, Callable[[Path], object]]
     writers = {name: partial(Path.write_bytes, data=content) for name, content in files.items()}
-    if tensors is not None:
-        writers[WEIGHTS] = partial(write_tensors, tensors=tensors)
-    SAVED.replace(folder, writers)
+    return writers if tensors is None else writers | {WEIGHTS: partial(write_tensors, tensors=tensors)}
 
 
 def write_once(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor]) -> None:
@@ -89,6 +99,8 @@ def check_replaceable(folder: Path, model: Trainable, names: Iterable[str] = SAV
         raise TarryError(f"{folder} holds a {taken[0]} that is not Tarry's; save to another folder")
     if (folder / adapter.CONFIG).exists():
         raise TarryError(f"{folder} holds an adapter, which would apply to this model too; save to another folder")
+    if (folder / DRAFTER / CONFIG).exists() and getattr(model, "drafter", None) is None:
+        raise TarryError(f"{folder} holds a drafter, which saving a model without one would delete; save elsewhere")
     stored = None
     with suppress(TarryError), open_tensors(folder / WEIGHTS) as file:  # Damaged weights may be replaced.
         dtype = file.get_slice("embedding.weight")[:1].dtype

@@ -15,7 +15,7 @@ from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
 from tarry.checkpoint.tensors import MismatchError, distinct_state, fill, state_with_matrices
-from tarry.checkpoint.tokenizer import FILES, Tokenizer
+from tarry.checkpoint.tokenizer import FILES, Tokenizer, check_same_vocabulary
 from tarry.checkpoint.weight_files import WeightFiles, tarry_names, tarry_weights_file
 from tarry.devices import choose_device, prefers_bfloat16, with_standard_defaults
 from tarry.errors import TarryError
@@ -35,7 +35,8 @@ from tarry.settings import flatten
 logger = logging.getLogger(__name__)
 
 CONFIG_FILES = (format.CONFIG, adapter.CONFIG)
-MODEL_FILES = (format.CONFIG, *FILES, *adapter.FILES, "model*.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+MODEL_FILES = (format.CONFIG, *FILES, *adapter.FILES, *WEIGHT_FILES, *format.DRAFTER_FILES)
 AS_STORED = "auto"
 MAX_FLOAT32_WEIGHTS = 10**9  # A larger model whose weights are only read is held in bfloat16.
 
@@ -69,6 +70,7 @@ def load(
     weights: str | None = None,
     device: str | torch.device = "auto",
     settings: Mapping[str, Any] | None = None,
+    draft: str | Path | bool | None = None,
 ) -> AnyModel:
     """A run folder, a checkpoint folder, a LoRA adapter or a hub name (with any `@revision`), in eval mode.
 
@@ -76,8 +78,26 @@ def load(
     GPU that has it, and to float32 elsewhere. `auto` also keeps a model that was saved as bfloat16 in that.
     `settings` replace saved ones, such as a loop's `repeats`, if the tensors still fit. An adapter is merged into its
     base's weights, in float32 if the base's own format would round its update away.
+    `draft` names a small model with the same vocabulary, which then speeds up generation. By default it is any drafter
+    that was saved with the model, and False leaves that out.
     """
-    return _load(source, None, weights=weights, device=device, settings=settings)
+    return _load(source, None, weights=weights, device=device, settings=settings, draft=draft)
+
+
+def load_drafter(source: str | Path, target: Description, device: str | torch.device) -> Model:
+    """It only guesses, so on a CPU its weights are int8 unless they are narrower."""
+    refuse_plain(target.config, "a drafter")
+    check_drafter(stored := describe_source(source), target, str(source))
+    is_wide = choose_device(device).type == "cpu" and not stored.quantized and not stored.adapter
+    return load_decoder(source, "a drafter", weights="int8" if is_wide else None, device=device)
+
+
+def check_drafter(drafter: Description, target: Description, name: str) -> None:
+    """It downloads no whole weights."""
+    ours, theirs = (read_tokenizer(x, locate(x.base, (format.CONFIG, *FILES))) for x in (target, drafter))
+    if ours is None or theirs is None:
+        raise TarryError(f"{name if ours else target.base} has no tokenizer.json, which a drafter needs; add it")
+    check_same_vocabulary(ours, theirs, name)
 
 
 def load_decoder(source: str | Path, purpose: str, **options: Any) -> Model:
@@ -93,6 +113,7 @@ def _load(
     weights: str | None = None,
     device: str | torch.device = "auto",
     settings: Mapping[str, Any] | None = None,
+    draft: str | Path | bool | None = False,
 ) -> AnyModel:
     device = choose_device(device)
     if weights and weights not in (AS_STORED, *FORMATS):
@@ -103,6 +124,8 @@ def _load(
         refuse_unused_in_model(stored.config.changed(settings), settings, stored.config)
     if decoder_purpose:
         refuse_plain(stored.config, decoder_purpose)
+    # A wrong drafter is refused before the model's long download.
+    drafter = None if draft in (None, False) else load_drafter(cast(str, draft), stored, device)
     if not isinstance(stored.config, ModelConfig):  # Weight formats, families and adapters are the decoder's.
         return _load_plain(stored, weights, settings).to(device)
     model, update = _load_weights(source, stored, weights, device, settings)
@@ -117,6 +140,10 @@ def _load(
         model, _ = _load_weights(source, stored, "float32", device, settings)
     elif update and model.weight_format.is_fitted:
         logger.warning("merging the adapter widens its matrices to 7 bits; `tarry quantize --bits` narrows them again")
+    if draft is None and stored.family is None:
+        saved = locate(stored.base, MODEL_FILES) / format.DRAFTER
+        drafter = load_decoder(saved, "a drafter", device=device) if (saved / format.CONFIG).is_file() else None
+    model.drafter = drafter
     return model.eval()
 
 

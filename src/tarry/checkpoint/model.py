@@ -4,13 +4,13 @@ import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast, overload
+from typing import Any, cast, overload
 
 import torch
 
 from tarry.checkpoint import format
 from tarry.checkpoint.networks import build_network
-from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.checkpoint.tokenizer import Tokenizer, check_same_vocabulary
 from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.memory import check_memory, limit_allocations
@@ -25,6 +25,7 @@ from tarry.model.trainable import Trainable
 
 class _WithTokenizer:
     adapter_base: tuple[Path, ...] = ()  # If an adapter was merged into the model, these are the files of its base.
+    drafter: "Model | None" = None  # a small model that guesses this one's tokens
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -47,7 +48,7 @@ class _WithTokenizer:
         model = cast(Trainable, self)
         with format.claim(folder, self.adapter_base) as claimed:
             format.check_replaceable(claimed, model)
-            format.save(claimed, model, self.tokenizer)
+            format.save(claimed, model, self.tokenizer, drafter=self.drafter)
 
     def fingerprint(self) -> str:
         """Tells models apart by their config and a sample of every tensor."""
@@ -66,6 +67,16 @@ class Model(_WithTokenizer, Decoder):
         with limit_allocations(in_total=False):
             super().__init__(config)
         self.tokenizer = tokenizer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A drafter is no submodule, so that it is not trained, moved or counted with the model."""
+        if name != "drafter":
+            return super().__setattr__(name, value)
+        if value is not None:
+            if not isinstance(value, Model) or value is self:
+                raise TarryError("a drafter must be another decoder, from tarry.load; give a smaller one")
+            check_same_vocabulary(self.require_tokenizer(), value.require_tokenizer(), "the drafter")
+        vars(self)[name] = value
 
     def _draw_weights(self, seed: int) -> None:
         check_memory(

@@ -227,6 +227,22 @@ class Tokenizer:
         return dict(json.loads(self.files.get(name, b"{}")))
 
 
+def check_same_vocabulary(model: Tokenizer, drafter: Tokenizer, name: str) -> None:
+    """Added tokens may differ, as they do between releases of a family. The drafter then guesses those wrongly."""
+    if model.files["tokenizer.json"] == drafter.files["tokenizer.json"]:
+        return
+    added = model.added_ids | drafter.added_ids
+    ours, theirs = (
+        {at: x for x, at in each.backend.get_vocab().items() if at not in added} for each in (model, drafter)
+    )
+    if ours != theirs:
+        first = min(at for at in ours.keys() | theirs.keys() if ours.get(at) != theirs.get(at))
+        raise TarryError(
+            f"{name} has another vocabulary than the model: its token {first} is {theirs.get(first)!r}, "
+            f"not {ours.get(first)!r}; choose a drafter from the model's own family"
+        )
+
+
 def _as_llama_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
     """transformers' LlamaTokenizer marks the start of a word by its config, whatever tokenizer.json says."""
     backend, config = tokenizer.backend, tokenizer.config

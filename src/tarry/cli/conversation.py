@@ -92,6 +92,8 @@ class Conversation:
         if len(times) > 1 and tokens > first_tokens:
             speed = (tokens - first_tokens) / (time.perf_counter() - times[1])
             parts.append(f"{speed:.1f} tokens/s after {times[1] - times[0]:.2f} s")
+        if request.options.speculates:
+            parts.append(f"{generation.tokens_per_pass:.2f} tokens for each pass")
         budgets = {"budget_requested": request.options.budget, "budget_realised": generation.budget_realised}
         _note("; ".join([*parts, f"budget {describe_budget(budgets)}"]))
 

@@ -49,7 +49,8 @@ def generate(
     *,
     sampling: dict[str, Any],
     seed: Seed = "0",
-    speculate: Speculate = False,
+    speculate: Annotated[bool | None, Option(help=f"{FIELD_HELP} [default: on with a drafter]")] = None,
+    draft: options.Draft = None,
     text_field: options.TextField = None,
     encoding: options.Encoding = None,
     overrides: options.Overrides = None,
@@ -72,8 +73,8 @@ def generate(
         from tarry.data.locating import data_files
         from tarry.outputs import claim_file
 
-        context.with_resource(claim_file(out, model_files(model), data_files(data)))
-    loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
+        context.with_resource(claim_file(out, model_files(model), model_files(draft), data_files(data)))
+    loaded = _load(model, weights, device, overrides, draft, speculate)
     if _is_random(seed):
         print(f"tarry: the seed is {parsed.seed}", file=sys.stderr)
     if data:
@@ -107,6 +108,7 @@ def chat(
     sampling: dict[str, Any],
     seed: Seed = "random",
     speculate: Speculate = True,
+    draft: options.Draft = None,
     overrides: options.Overrides = None,
     weights: Weights = "auto",
     device: options.Device = "auto",
@@ -121,7 +123,7 @@ def chat(
         "hold": hold,
         "speculate": speculate,
     }
-    loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
+    loaded = _load(model, weights, device, overrides, draft, speculate)
     Conversation(loaded, budget, sampling).run()
 
 
@@ -145,6 +147,7 @@ def serve(
     cache_gb: Annotated[float, Option(help="The memory for running requests' caches.", metavar="GB")] = 4.0,
     prefix_cache_gb: Annotated[float, Option(help="The memory for earlier turns; 0 keeps none.", metavar="GB")] = 2.0,
     speculate: Speculate = True,
+    draft: options.Draft = None,
     overrides: options.Overrides = None,
     weights: Weights = "auto",
     device: options.Device = "auto",
@@ -163,8 +166,16 @@ def serve(
     origins = [origin.strip().rstrip("/").lower() for origin in allow_origin or ()]
     settings = server.ServerSettings.parse(values | {"allowed_origins": origins})
     with server.bind(settings) as listener:
-        loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
+        loaded = _load(model, weights, device, overrides, draft, speculate)
         server.Server(loaded, settings, listener).serve_until_stopped()
+
+
+def _load(
+    model: str, weights: str, device: str, overrides: list[str] | None, draft: str | None, speculate: bool | None
+) -> Any:
+    if speculate is False and options.lower(draft) not in (None, "none"):
+        raise TarryError("--draft has no effect with --no-speculate; leave one out")
+    return options.load_model(model, weights, device, overrides, "none" if speculate is False else draft)
 
 
 def _is_random(seed: str) -> bool:

@@ -24,7 +24,8 @@ def print_generation(generation: Generation, prompts: Sequence[str], as_json: bo
         from tarry.generation.completion import describe
 
         pairs = zip(prompts, generation.sequences, strict=True)
-        print_json({"continuations": [{"prompt": prompt, **describe(each)} for prompt, each in pairs]} | budgets)
+        continuations = [{"prompt": prompt, **describe(each)} for prompt, each in pairs]
+        print_json({"continuations": continuations, **budgets, "tokens_per_pass": generation.tokens_per_pass})
         return
 
     print_text(("" if streaming else "\n---\n".join(generation.texts)) + "\n")
@@ -49,7 +50,9 @@ def print_generation(generation: Generation, prompts: Sequence[str], as_json: bo
             ]
             print()
             print_table(["token", "probability", "entropy", "mutual information", "variance", "flip rate"], rows)
-    print(f"tarry: {sum(map(len, generation.token_ids))} tokens at budget {describe_budget(budgets)}", file=sys.stderr)
+    summary = f"{sum(map(len, generation.token_ids))} tokens at budget {describe_budget(budgets)}"
+    per_pass = f"; {generation.tokens_per_pass:.2f} tokens for each pass" * request.options.speculates
+    print(f"tarry: {summary}{per_pass}", file=sys.stderr)
 
 
 def print_file_summary(result: Record) -> None:

@@ -31,6 +31,9 @@ def print_inspection(result: Record, map_names: Sequence[str]) -> None:
     console.print(text)
     compute_range = f"from {min(compute):.2f} to {max(compute):.2f}"
     console.print(f"\nRealised budget {result['budget_realised']:.3f}; compute per token ranges {compute_range}.")
+    if drafted := maps.get("drafted"):
+        called = [value for value in drafted["rows"]["model"] if value is not None]
+        console.print(f"The model wrote {len(called)} new tokens in {sum(called):.0f} passes.")
     for name in map_names:
         _print_map(console, tokens, maps[name], is_share=name == "compute")
     if others := [name for name in maps if name not in map_names]:

@@ -88,10 +88,16 @@ def retrofit(
     method: Annotated[
         str | None,
         Option(
-            help="The method to add, or prune, or hybrid. channels decodes fastest on a CPU. [default: predictive]",
+            help="speculative, a depth method to add, prune or hybrid. [default: speculative]",
             metavar="M",
             callback=options.lower,
         ),
+    ] = None,
+    draft: Annotated[
+        str | None, Option(help="For speculative: a small model of the same family, as the drafter.", metavar="MODEL")
+    ] = None,
+    bits: Annotated[
+        str | None, Option(help="For speculative: the mean bits of a weight. [default: 4.4]", metavar="B")
     ] = None,
     data: options.Data = None,
     steps: options.Steps = None,
@@ -125,11 +131,14 @@ def retrofit(
     """Make a pretrained model cheaper to run. Repeat the command to resume."""
     flags: dict[str, Any] = {"method": method, "steps": steps, "seed": seed, "keep": keep}
     flags |= {"budget": budget, "max_kl": max_kl, "max_loss": max_loss}
+    flags |= {"draft": draft, "bits": bits and bits.replace(",", ".")}
     settings = options.merge_settings(config, assignments, **flags, tensorboard=tensorboard or None)
     result = tarry.retrofit(model, out=out, data=data or (), progress=True, settings=settings)
     if is_rank_zero():
         if json:
             print_json(result)
+        elif result["method"] == "speculative":
+            output.print_speculative(result)
         else:
             output.print_retrofit(result)
 
@@ -245,6 +254,7 @@ def bench(
     path: Annotated[
         str, Option(help="The execution path: auto, native (Tarry's kernels) or pytorch.", callback=options.lower)
     ] = "auto",
+    draft: options.Draft = None,
     data: options.Data = None,
     text_field: options.TextField = None,
     encoding: options.Encoding = None,
@@ -256,7 +266,7 @@ def bench(
 ) -> None:
     """Measure speed and memory against the dense model."""
     result = tarry.bench(
-        tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides)),
+        options.load_model(model, weights, device, overrides, draft),
         budget or (),
         batch_sizes=batch_size or (1,),
         contexts=context or (),

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import tarry
 from tarry.errors import TarryError
 
 
@@ -76,6 +77,10 @@ Weights = Annotated[
         callback=lower,
     ),
 ]
+Draft = Annotated[
+    str | None,
+    Option(help="A small model that guesses tokens for MODEL, or none. [default: any saved with it]", metavar="MODEL"),
+]
 TextField = Annotated[
     list[str] | None,
     Option(help="The field or column that holds the text; repeatable. [default: text]", metavar="NAME"),
@@ -104,6 +109,11 @@ Plugins = Annotated[
 ]
 TensorBoard = Annotated[bool, Option("--tensorboard", help="Also log for TensorBoard, in DIR/tensorboard.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def load_model(model: str, weights: str | None, device: str, overrides: list[str] | None, draft: str | None) -> Any:
+    settings, is_none = merge_settings(None, overrides), lower(draft) == "none"
+    return tarry.load(model, weights=weights, device=device, settings=settings, draft=False if is_none else draft)
 
 
 def merge_settings(config: Path | None, assignments: list[str] | None, **flags: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 import textwrap
 from collections.abc import Iterable
 
@@ -57,8 +56,33 @@ def print_retrofit(result: Record) -> None:
         print(f"By default, the KL divergence from the base is {result['kl_divergence']:.3f} nats per token.")
     if fragile := result.get("fragile"):
         print(f"\nThese matrices are fragile, so tokens read more of them: {', '.join(fragile)}")
-    if result["method"] == "predictive":
-        print("tarry: for one conversation on a CPU, --method channels is faster at equal quality", file=sys.stderr)
+
+
+def print_speculative(result: Record) -> None:
+    divergence, kind = format_or_dash(result["kl_divergence"], ".4f"), format_or_dash(result["bits"], ".2f")
+    weights, size = result["weights"] if result["bits"] is None else f"{kind} bits", result["bytes"]
+    drafting = [f"{result['tokens_per_second']:,.1f}", f"{result['speed_up']:.2f}", f"{result['tokens_per_pass']:.2f}"]
+    rows = [
+        ["the base", f"{result['base_bytes'] / 1e6:,.1f}", "0", "-", "-", "-"],
+        [weights, f"{size / 1e6:,.1f}", divergence, f"{result['plain_tokens_per_second']:,.1f}", "1.00", "1.00"],
+        [
+            "with the drafter" if result["draft"] else "with prompt lookup",
+            f"{(size + result['draft_bytes']) / 1e6:,.1f}",
+            divergence,
+            *drafting,
+        ],
+    ]
+    drafter = f", with {result['draft']} as its drafter" * result["has_drafter"]
+    print(escape_unprintable(f"{result['folder']}: {result['base']} in {result['weights']} weights{drafter}") + "\n")
+    print_table(["", "weights, MB", "KL divergence", "tokens/s", "speed-up", "tokens for each pass"], rows)
+    print("\nSpeeds are for one text at a time on this machine, on short prompts of prose, code and conversation.")
+    if result["held_out_tokens"]:
+        text = "the model's own text" if result["own_text"] else "the data"
+        print(f"The divergence is from the base, on {result['held_out_tokens']:,} held-out tokens of {text}.")
+    if result["draft"] and not result["has_drafter"]:
+        print("The drafter does not pay here, so the model is saved without it.")
+    elif not result["draft"]:
+        print("It has no drafter. If its family has a much smaller model, name that with --draft.")
 
 
 def _print_retrofit_table(result: Record) -> None:
@@ -118,7 +142,20 @@ def print_bench(result: Record) -> None:
     for title, rows in (("Prefill", prefill_rows), (f"Decoding {result['new_tokens']} more tokens", decode_rows)):
         print(f"\n{title}")
         _print_rows(rows)
+    if "speculation" in result:
+        print("\nGenerating at temperature 0.7, with the drafter and without speculation")
+        _print_rows([_speculation_cells(row) for row in result["speculation"]])
     print("\nrealised/ideal: the share of time saved over that of FLOPs, or of weight bytes for channels; 1 is ideal")
+
+
+def _speculation_cells(row: Record) -> dict[str, str]:
+    return {
+        "rows": f"{row['batch_size']}x{row['context']}",
+        "tokens/s": f"{row['tokens_per_second']:,.1f}",
+        "without": f"{row['plain_tokens_per_second']:,.1f}",
+        "speed-up": f"{row['speed_up']:.2f}",
+        "tokens for each pass": f"{row['tokens_per_pass']:.2f}",
+    }
 
 
 def _bench_cells(row: Record, phase: Record) -> dict[str, str]:

@@ -86,10 +86,15 @@ def inspect(
     ] = None,
     show: Annotated[
         list[str] | None,
-        Option(help="The name of a heat map to print, or all; repeatable. [default: compute]", metavar="NAME"),
+        Option(help="A heat map to print, or all; repeatable. [default: drafted, or compute]", metavar="NAME"),
     ] = None,
     samples: Annotated[int, Option(help="Monte-Carlo samples for a stochastic model's uncertainty.", metavar="S")] = 8,
     seed: Annotated[int, Option(help="Seeds the model's noise, if it has any.", metavar="N")] = 0,
+    new_tokens: Annotated[
+        int | None,
+        Option(help="First continue the text, and show what was drafted. [default: 64 with a drafter]", metavar="N"),
+    ] = None,
+    draft: options.Draft = None,
     overrides: options.Overrides = None,
     weights: options.Weights = None,
     device: options.Device = "auto",
@@ -106,7 +111,7 @@ def inspect(
     from tarry.study.inspection_report import claim_inspection
 
     for path in out or ():
-        context.with_resource(claim_inspection(path, model_files(model), data_files(data or ())))
+        context.with_resource(claim_inspection(path, model_files(model), model_files(draft), data_files(data or ())))
     if (text is None) == (data is None):
         raise TarryError("inspect takes one text; give either TEXT or --data")
     if data is None and (record != 1 or text_field or encoding):
@@ -124,15 +129,15 @@ def inspect(
         item = [{"role": "user", "content": item}]
     if chat_template and isinstance(item, str):
         raise TarryError("--chat-template has no effect on a plain text; add --chat, or leave it out")
-    loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
+    loaded = options.load_model(model, weights, device, overrides, draft)
     loaded.tokenizer = reading.with_chat_template(loaded.require_tokenizer())
-    result = tarry.inspect(loaded, item, budget=budget, hold=hold, samples=samples, seed=seed)
+    result = tarry.inspect(loaded, item, budget=budget, hold=hold, samples=samples, seed=seed, new_tokens=new_tokens)
     for path in out or ():
         tarry.save_inspection(result, path)
     if json:
         print_json(result)
     else:
-        print_inspection(result, show or ["compute"])
+        print_inspection(result, show or ["drafted" if "drafted" in result["maps"] else "compute"])
 
 
 @app.command()

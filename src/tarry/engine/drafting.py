@@ -1,95 +1,91 @@
-"""Speculative decoding: a drafter guesses a sequence's next tokens, and the model checks them.
+"""Speculative decoding: drafters guess a sequence's next tokens, and the model checks them.
 
 One pass gives the logits after every drafted token. The sequence samples from them in turn, as it would without a
 draft, and goes on for as long as it draws the drafted token. So a draft changes neither greedy nor seeded text.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Protocol
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-NGRAMS = (4, 2)
-LONGEST_MATCH = 8  # Longer matches are counted with these.
+from tarry.engine.estimates import Tally
+from tarry.engine.lookup import PromptLookup
+from tarry.engine.sampling import Vector
+from tarry.engine.sequence import Sequence, Source
+from tarry.errors import TarryError
+from tarry.model.runner import Logits
+
 LONGEST_DRAFT = 11
-PRIOR_TRIALS = 3
-DECAY = 0.95
 
 
-class Drafter(Protocol):
-    """One sequence's. It is made from the tokens so far."""
-
-    def add(self, token: int) -> None:
-        """Takes each token that the sequence draws."""
-
-    def draft(self, cost: float, longest: int) -> list[int]:
-        """Up to `longest` next tokens, for as long as the chance that one is accepted is above `cost`."""
+class Guess(NamedTuple):
+    token: int
+    chance: float  # that the model draws it, if it has drawn the draft before it
+    source: Source
+    tally: Tally | None = None  # of guesses like this one
 
 
-class PromptLookup:
-    """A drafter that continues an earlier occurrence of the last few tokens.
+class Draft:
+    """One sequence's guesses in one step. It grows a token at a time, from whichever drafter is best there."""
 
-    It predicts the next token after every token, drafted or not, and so learns for free how often it is right.
-    """
+    def __init__(self, sequence: Sequence[Any]) -> None:
+        self.sequence, self.text = sequence, sequence.prompt + sequence.token_ids
+        self.ids: list[int] = []
+        self.guesses: list[Guess] = []  # A last one may have been too unlikely for `ids`, and is still tallied.
+        self.chance = 1.0  # that all of it stands
+        self._longest, self._lookahead = min(LONGEST_DRAFT, sequence.tokens_left - 1), sequence.guide.lookahead()
+        sequence.lookup = self._lookup = sequence.lookup or PromptLookup(self.text)
 
-    def __init__(self, prompt: Sequence[int]) -> None:
-        self._ids = list(prompt)
-        self._ends = {tuple(prompt[end - n : end]): end for n in NGRAMS for end in range(n, len(prompt))}
-        self._hits, self._trials = [0.0] * (LONGEST_MATCH + 1), [0.0] * (LONGEST_MATCH + 1)  # by length of match
-        self._next, self._match = 0, 0  # the index of the predicted token, and how many before it match
-        self._look_up()
+    @property
+    def has_room(self) -> bool:
+        return len(self.ids) < self._longest
 
-    def add(self, token: int) -> None:
-        ids, match = self._ids, self._match
-        self._ends |= {tuple(ids[-n:]): len(ids) for n in NGRAMS}
-        is_hit = match > 0 and ids[self._next] == token
-        self._hits[match] = DECAY * self._hits[match] + is_hit
-        self._trials[match] = DECAY * self._trials[match] + 1
-        ids.append(token)
-        if is_hit:
-            self._next, self._match = self._next + 1, min(match + 1, LONGEST_MATCH)
-        else:
-            self._look_up()
+    def free_guess(self, forced: Tally) -> Guess | None:
+        """The likelier of the grammar's and prompt lookup's, which take no time. `forced` tallies the grammar's."""
+        guesses = []
+        with suppress(TarryError):  # The grammar's fault is reported if the sequence itself comes this far.
+            token = self._lookahead.forced_token()
+            if token is not None and token < self.sequence.options.vocab_size:
+                guesses.append(Guess(token, forced.rate, "grammar", forced))
+            if (found := self._lookup.guess(self.ids)) and self._lookahead.allows(found[0]):
+                guesses.append(Guess(*found, "lookup"))
+        return max(guesses, key=lambda guess: guess.chance, default=None)
 
-    def draft(self, cost: float, longest: int) -> list[int]:
-        chance, draft = float(self._match > 0), list[int]()
-        while len(draft) < min(longest, LONGEST_DRAFT):
-            match, index = min(self._match + len(draft), LONGEST_MATCH), self._next + len(draft)
-            prior = match / (match + 4)
-            chance *= (self._hits[match] + PRIOR_TRIALS * prior) / (self._trials[match] + PRIOR_TRIALS)
-            if chance <= cost:
+    def draw(self, logits: Vector) -> tuple[int, float] | None:
+        """The token that the sequence would draw next from a draft model's logits, and that model's confidence."""
+        with suppress(TarryError):  # The drafter's logits may be damaged, or have no allowed token.
+            return self.sequence.sampler.guess(logits, self.ids, self._lookahead.mask)
+        return None
+
+    def offer(self, guess: Guess, price: float) -> bool:
+        """Takes the guess if the chance that the whole draft then stands is above the price."""
+        self.guesses.append(guess)
+        is_taken = self.chance * guess.chance > price and self._lookahead.take(guess.token)
+        if is_taken:
+            self.ids.append(guess.token)
+            self.chance *= guess.chance
+        return is_taken
+
+    def verify(self, logits: Logits) -> None:
+        """Samples for as long as the draft is right, and takes the rest back. It was the last of the tokens fed."""
+        sequence, accepted = self.sequence, 0
+        for row in logits[-1 - len(self.ids) :]:
+            sequence.advance(row)
+            if sequence.error or accepted == len(self.guesses):
                 break
-            draft.append(self._ids[index] if index < len(self._ids) else draft[index - len(self._ids)])
-        return draft
-
-    def _look_up(self) -> None:
-        ids = self._ids
-        self._next = end = next((end for n in NGRAMS if (end := self._ends.get(tuple(ids[-n:])))), 0)
-        longest = min(end, LONGEST_MATCH)
-        self._match = next((size for size in range(longest) if ids[end - 1 - size] != ids[-1 - size]), longest)
-
-
-class DraftCost:
-    """The time that a drafted token adds to a step, relative to the time for each token of a step without drafts.
-
-    It is measured for each batch size. It nears 1 where arithmetic is the cost, and drafts then stop.
-    """
-
-    def __init__(self) -> None:
-        self._seconds: dict[int, float] = {}
-        self._excess = defaultdict[int, float](float)  # over the first guess
-
-    def __call__(self, rows: int) -> float:
-        return _first_guess(rows) + self._excess[rows] if rows in self._seconds else 1.0
-
-    def observe(self, rows: int, drafted: int, seconds: float) -> None:
-        plain = self._seconds.get(rows, seconds)
-        if not drafted:
-            self._seconds[rows] = plain + 0.2 * (min(seconds, 2 * plain) - plain)
-            self._excess[rows] *= 0.998  # A cost that stopped all drafts is tried again in time.
-        elif rows in self._seconds:
-            cost = min(max((seconds / plain - 1) * rows / drafted, 0.05), 2)
-            self._excess[rows] += 0.15 * (cost - self(rows))
-
-
-def _first_guess(rows: int) -> float:
-    return rows / (rows + 3)
+            guess = self.guesses[accepted]
+            is_right = sequence.token_ids[-1] == guess.token
+            if guess.source == "drafter" and guess.tally:
+                sequence.trust.add(is_right, guess.tally.rate)
+            if guess.tally:
+                guess.tally.add(is_right)
+            if not is_right or accepted == len(self.ids) or sequence.ending:
+                break
+            sequence.sources[-1], accepted = guess.source, accepted + 1
+        sequence.drafted_tokens += len(self.ids)
+        if rejected := len(self.ids) - accepted:
+            if sequence.cache.is_recurrent:  # Replaying a state rounds differently, so accepted tokens are fed again.
+                rejected = len(logits)
+            sequence.cache.rewind(rejected)
+            sequence.fed -= rejected
+        if self.ids and sequence.cache.is_recurrent:
+            sequence.cache.unmark()

@@ -4,19 +4,19 @@ On the native path a row's logits have the same bits in any batch and any split 
 own random numbers, so it gets the same tokens alone as under load.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tarry.checkpoint.model import AnyModel
-from tarry.engine.drafting import DraftCost
 from tarry.engine.prefix_cache import Entry, PrefixCache, Scope
 from tarry.engine.scheduler import Limits, Scheduler
 from tarry.engine.sequence import Event, Sequence
+from tarry.engine.speculation import Speculator
 from tarry.model.decoder import Decoder
 from tarry.model.output import LogitsMode
 from tarry.model.runner import Feed, Logits, Runner
@@ -39,7 +39,7 @@ class Engine:
     def __init__(self, model: AnyModel, limits: Limits | None = None, prefix_cache: PrefixCache | None = None) -> None:
         self.model, self.prefix_cache, self.scheduler = model, prefix_cache, Scheduler(model, limits or Limits())
         self._runners = defaultdict[Kind, Runner](partial(Runner, model))
-        self._draft_costs = defaultdict[Kind, DraftCost](DraftCost)
+        self._speculator = Speculator(model)
         self._checked: set[Kind] = set()  # the runners that have seen the model since it may have changed
         self._version = prefix_cache and prefix_cache.version_of(model)
 
@@ -70,6 +70,7 @@ class Engine:
     def recheck(self) -> None:
         """Call this between steps if the model may have changed."""
         self._checked.clear()
+        self._speculator.recheck()
         prefixes = self.prefix_cache
         if prefixes and self.scheduler.waiting and prefixes.version_of(self.model) is not self._version:
             self.prefix_cache = None
@@ -131,29 +132,23 @@ class Engine:
             choice.advance(logits)
 
     def _decode(self, sequences: list[Sequence[Any]]) -> None:
-        cost, rows = self._draft_costs[self._kind(sequences[0])], sum(len(sequence.rows) for sequence in sequences)
-        start, drafts = time.perf_counter(), self._drafts(sequences, cost(rows))
-        tokens = {sequence: sequence.unfed + drafts.get(sequence, []) for sequence in sequences}
-        for sequence in drafts:
-            sequence.cache.mark()
+        kind = self._kind(sequences[0])
+        drafts = {draft.sequence: draft for draft in self._speculator.drafts(sequences, kind)}
+        tokens = {sequence: sequence.unfed for sequence in sequences}
+        for sequence, draft in drafts.items():
+            if draft.ids:
+                tokens[sequence] += draft.ids
+                sequence.cache.mark()
+        start = perf_counter()
         parts = self._feed(tokens, "all")
-        if all(len(sequence.token_ids) > 1 for sequence in sequences):  # A first step also prepares the later ones.
-            cost.observe(
-                rows, sum((len(ids) - 1) * len(x.rows) for x, ids in tokens.items()), time.perf_counter() - start
-            )
+        if drafts and all(len(x.token_ids) > 1 for x in sequences):  # A first step also prepares the later ones.
+            fed = sum(len(ids) * len(sequence.rows) for sequence, ids in tokens.items())
+            self._speculator.observe(sequences, kind, fed, perf_counter() - start)
         for sequence, logits in zip(sequences, parts, strict=True):
-            if draft := drafts.get(sequence):
-                _verify(sequence, draft, logits)
+            if sequence in drafts:
+                drafts[sequence].verify(logits)
             else:
                 sequence.advance(logits[-1])
-
-    def _drafts(self, sequences: list[Sequence[Any]], cost: float) -> dict[Sequence[Any], list[int]]:
-        if not isinstance(self.model, Decoder):  # A recurrent network checks a draft no faster than it decodes.
-            return {}
-        if len(sequences) > 1 and self.model.device.type != "cpu":  # PyTorch would pad and copy every row's cache.
-            return {}
-        cost *= 2 if sequences[0].cache.is_recurrent else 1  # After a wrong draft, it feeds some tokens twice.
-        return {sequence: draft for sequence in sequences if (draft := sequence.draft(cost))}
 
     def _start(self, sequence: Sequence[Any]) -> None:
         """Gives it a cache, with any known prefix. The last token is always fed, since its logits are needed."""
@@ -161,7 +156,7 @@ class Engine:
         if self.prefix_cache and not options.scores_prompt:
             found = self.prefix_cache.take(self._scope(sequence), options.prompt_rows, sequence.prompt[:-1])
         if found:
-            sequence.cache, sequence.fed, sequence.uses_seed = found
+            sequence.cache, sequence.fed, sequence.uses_seed, sequence.draft_cache = found
         else:
             sequence.cache, sequence.fed = self._runners[self._kind(sequence)].new_cache(len(sequence.rows)), 0
         sequence.reused_tokens = sequence.reused_tokens or sequence.fed
@@ -171,7 +166,7 @@ class Engine:
             self.scheduler.remove(sequence)
             if self.prefix_cache and sequence.fed and not sequence.error and sequence.cache is not None:
                 self._keep_prefix(sequence, sequence.cache)
-            sequence.cache = sequence.drafter = None
+            sequence.cache = sequence.lookup = sequence.draft_cache = None
 
     def _keep_prefix(self, sequence: Sequence[Any], cache: Any) -> None:
         """New tokens are kept only if reading them in a prompt would give the same cache."""
@@ -187,28 +182,10 @@ class Engine:
         ids = np.array([*sequence.prompt, *sequence.token_ids][:length])
         prompt_length = min(length, len(sequence.prompt))
         assert self.prefix_cache is not None
-        lengths, size = (prompt_length, sequence.fed), cache.allocated_bytes
-        self.prefix_cache.put(
-            Entry(self._scope(sequence), options.prompt_rows, sequence.uses_seed, ids, *lengths, cache, size)
-        )
+        drafted = sequence.draft_cache if sequence.ending else None  # Until then, the sequence still writes to it.
+        size = cache.allocated_bytes + (drafted.cache.allocated_bytes if drafted else 0)
+        keys = self._scope(sequence), options.prompt_rows, sequence.uses_seed, ids
+        self.prefix_cache.put(Entry(*keys, prompt_length, sequence.fed, cache, drafted, size))
 
     def _scope(self, sequence: Sequence[Any]) -> Scope:
         return Scope(self._version, sequence.options.sampling.cache_salt)
-
-
-def _verify(sequence: Sequence[Any], draft: list[int], logits: Logits) -> None:
-    """Samples for as long as the draft is right, and takes the rest of it back. It was the last of the tokens fed."""
-    accepted, rows = 0, logits[-1 - len(draft) :]
-    sequence.advance(rows[0])
-    while accepted < len(draft) and not sequence.ending and sequence.token_ids[-1] == draft[accepted]:
-        accepted += 1
-        sequence.advance(rows[accepted])
-    sequence.drafted_tokens += len(draft)
-    sequence.accepted_tokens += accepted
-    rejected, cache = len(draft) - accepted, sequence.cache
-    if rejected and cache.is_recurrent:  # Replaying a state rounds differently, so the accepted tokens are fed again.
-        rejected = len(logits)
-    cache.rewind(rejected)
-    if cache.is_recurrent:
-        cache.unmark()
-    sequence.fed -= rejected

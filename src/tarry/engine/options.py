@@ -44,8 +44,8 @@ class Sampling(Settings):
     """Report each token's log-probability, with this many of the most likely tokens."""
     samples: int | None = Field(default=None, ge=1, le=limits.SAMPLES)
     """Average this many Monte-Carlo samples, and report each token's uncertainty."""
-    speculate: bool = False
-    """Draft tokens from the prompt, which changes only the speed."""
+    speculate: bool | None = None
+    """Draft tokens from the prompt and with any drafter, which changes only the speed."""
     hold: bool = False
     """Adapt the routing thresholds to the text, so that it meets the budget."""
     cache_salt: str = ""

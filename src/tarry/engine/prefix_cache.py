@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from tarry.engine.draft_cache import DraftCache
 from tarry.errors import TarryError
 from tarry.model.native.snapshot import Snapshot
 from tarry.model.runner import RowOptions
@@ -24,6 +25,13 @@ class Scope(NamedTuple):
     salt: str  # Reuse shows in the timing, so it would tell a client what another had sent.
 
 
+class Prefix(NamedTuple):
+    cache: Any
+    length: int
+    uses_seed: bool
+    draft_cache: DraftCache | None
+
+
 @dataclass(eq=False)
 class Entry:
     scope: Scope
@@ -33,6 +41,7 @@ class Entry:
     prompt_length: int
     allocated_length: int  # the tokens that the cache once held
     cache: Any
+    draft_cache: DraftCache | None
     size: int
 
     def shared_tokens(self, scope: Scope, rows: list[RowOptions], ids: NDArray[np.int64]) -> int:
@@ -89,8 +98,8 @@ class PrefixCache:
             while self.allocated_bytes > self.max_bytes or len(self._entries) > MAX_ENTRIES:
                 self._remove(self._entries[0])
 
-    def take(self, scope: Scope, rows: list[RowOptions], ids: Sequence[int]) -> tuple[Any, int, bool] | None:
-        """A cache of the longest known prefix of the ids, its length, and whether it depends on the seed."""
+    def take(self, scope: Scope, rows: list[RowOptions], ids: Sequence[int]) -> Prefix | None:
+        """The longest known prefix of the ids."""
         with self._lock:
             wanted = np.array(ids, np.int64)
             lengths = {entry: entry.shared_tokens(scope, rows, wanted) for entry in self._entries}
@@ -106,7 +115,8 @@ class PrefixCache:
                 self.allocated_bytes += entry.size
             in_place = is_next_turn and entry.allocated_length <= 1.25 * length  # A copy frees the unused memory.
             cache = entry.cache if entry.cache.is_recurrent else entry.cache.prefix(length, in_place)
-            return cache, length, entry.uses_seed
+            drafted = entry.draft_cache.for_prefix(length) if entry.draft_cache and is_next_turn else None
+            return Prefix(cache, length, entry.uses_seed, drafted)
 
     def _remove(self, entry: Entry) -> None:
         self._entries.remove(entry)

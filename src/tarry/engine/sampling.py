@@ -1,8 +1,14 @@
-"""Draws a sequence's tokens from logits."""
+"""Draws a sequence's tokens from logits.
 
+It is the Gumbel-max trick, with noise that depends on the seed and the position alone. So two models with similar
+logits mostly draw the same token, which a draft model needs. Noise for every token would be slow, so the vocabulary is
+laid out as a grid: it draws a column by its total weight, and then a row. The likely tokens seldom share a column.
+"""
+
+import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +19,9 @@ from tarry.errors import TarryError
 from tarry.evaluation.ensemble import Ensemble
 
 Vector = NDArray[np.float32]  # [vocabulary]
+Noise = NDArray[np.float64]  # exponentially distributed, for each column of the grid and then each row
 
-BLOCK = 512
+COLUMNS = 512
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-20, 1e20  # Beyond these, float32 would overflow, and the draws are the same.
 
 
@@ -36,6 +43,15 @@ class Penalties:
         self._counts[token] += 1
         if self._seen is not None and self._counts[token] == 1:
             self._seen = np.union1d(self._seen, [token])
+
+    def after(self, tokens: Sequence[int]) -> "Penalties":
+        if not tokens or (self._seen is None and not self._counts_tokens):
+            return self
+        later = copy.copy(self)
+        later._counts = self._counts.copy()
+        for token in tokens:
+            later.add(token)
+        return later
 
     def __call__(self, logits: Vector) -> Vector:
         if self._seen is None and not self._counts_tokens and not len(self._biased):
@@ -86,7 +102,8 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int], seed: list[int], vocab_size: int) -> None:
         self._sampling, self._vocab_size = sampling, vocab_size
-        self._generator, self._penalties = np.random.default_rng(seed), Penalties(sampling, prompt)
+        self._seed, self._penalties = seed, Penalties(sampling, prompt)
+        self._position = self._attempts = 0  # A guide may refuse a token and draw again, which takes fresh noise.
         self.logprobs: list[Logprob] = []
         self.uncertainty: list[Uncertainty] = []
 
@@ -98,6 +115,7 @@ class Sampler:
             row = ensemble.probabilities[0].log().numpy()
         token = choose(self._penalties(row[: self._vocab_size]), self._draw)
         self._penalties.add(token)
+        self._position, self._attempts = self._position + 1, 0
         if sampling.logprobs is not None:
             self.logprobs.append(Logprob.of(row, token, sampling.logprobs))
         if ensemble:
@@ -105,23 +123,39 @@ class Sampler:
             self.uncertainty.append(Uncertainty(float(ensemble.probabilities[0, token]), *map(float, measures)))
         return token
 
+    def guess(self, logits: Vector, draft: list[int], mask: Callable[[Vector], Vector]) -> tuple[int, float]:
+        """The token that it would draw after a draft, if these were the logits, and a confidence from 0 to 1."""
+        if (missing := self._vocab_size - len(logits)) > 0:
+            logits = np.pad(logits, (0, missing), constant_values=-np.inf)
+        logits = mask(self._penalties.after(draft)(logits[: self._vocab_size]))
+        noise = self._noise(self._position + len(draft), 0)
+        token = sample(logits, self._sampling, noise)
+        return token, _confidence(logits, token, self._sampling.temperature, noise)
+
     def _draw(self, logits: Vector) -> int:
-        return sample(logits, self._sampling, self._generator)
+        self._attempts += 1
+        return sample(logits, self._sampling, self._noise(self._position, self._attempts - 1))
+
+    def _noise(self, position: int, attempt: int) -> Noise | None:
+        if self._sampling.temperature == 0:
+            return None
+        generator = np.random.default_rng([*self._seed, position, attempt])
+        return generator.standard_exponential(COLUMNS + -(-self._vocab_size // COLUMNS))
 
 
-def sample(logits: Vector, sampling: Sampling, generator: np.random.Generator) -> int:
+def sample(logits: Vector, sampling: Sampling, noise: Noise | None) -> int:
     """Draws from logits [vocabulary], after applying the temperature, then top-k, top-p and min-p."""
     best = int(logits.argmax())
     if logits[best] == -np.inf:
         raise TarryError("logit_bias bans every token that may come next; ban fewer")
     if not np.isfinite(logits[best]):
         raise NotFiniteError("the model's logits are not finite; its weights are damaged or its training diverged")
-    if sampling.temperature == 0:
+    if noise is None:
         return best
-    ids = None
+    ids: Any = slice(len(logits))
     if sampling.top_k is not None and sampling.top_k < len(logits):
-        ids = np.sort(np.argpartition(logits, -sampling.top_k)[-sampling.top_k :])
-    weights = (logits if ids is None else logits[ids]) - logits[best]
+        ids = np.argpartition(logits, -sampling.top_k)[-sampling.top_k :]
+    weights = logits[ids] - logits[best]
     temperature = min(max(sampling.temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
     np.exp(np.divide(weights, temperature, out=weights), out=weights)
     if sampling.top_p < 1:
@@ -130,15 +164,23 @@ def sample(logits: Vector, sampling: Sampling, generator: np.random.Generator) -
         weights[weights < descending[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])]] = 0
     if sampling.min_p:
         weights[weights < sampling.min_p] = 0
-    drawn = _draw(weights, generator.random())
-    return drawn if ids is None else int(ids[drawn])
+    grid = _grid(len(logits), ids, weights, 0)
+    column = int((grid.sum(0) / noise[:COLUMNS]).argmax())
+    return int((grid[:, column] / noise[COLUMNS:]).argmax()) * COLUMNS + column
 
 
-def _draw(weights: Vector, uniform: float) -> int:
-    """Samples by the inverse CDF. A cumulative sum of all weights is slow, so it finds the block of weights first."""
-    blocks = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
-    block = int(blocks.searchsorted(uniform * blocks[-1], side="right"))
-    before = blocks[block - 1] if block else 0
-    within = weights[block * BLOCK :][:BLOCK].cumsum(dtype=np.float64)
-    uniform = min((uniform * blocks[-1] - before) / (blocks[block] - before), 1 - 1e-12)
-    return block * BLOCK + int(within.searchsorted(uniform * within[-1], side="right"))
+def _grid(size: int, ids: Any, values: Vector, others: float) -> NDArray[np.float32]:
+    """The vocabulary as [rows, COLUMNS]."""
+    if len(values) == size and size % COLUMNS == 0:
+        return values.reshape(-1, COLUMNS)
+    padded = np.full(size + -size % COLUMNS, others, np.float32)
+    padded[ids] = values
+    return padded.reshape(-1, COLUMNS)
+
+
+def _confidence(logits: Vector, token: int, temperature: float, noise: Noise | None) -> float:
+    """The token's share of a softmax over the noisy logits. Another model likely draws a token that won by far."""
+    scores = _grid(len(logits), slice(len(logits)), logits, -np.inf).max(0).astype(np.float64)
+    if noise is not None:
+        scores -= min(temperature, MAX_TEMPERATURE) * np.log(noise[:COLUMNS])
+    return float(1 / np.exp(np.minimum(scores - scores[token % COLUMNS], 50)).sum())

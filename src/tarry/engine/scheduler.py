@@ -1,5 +1,6 @@
 """Decides which sequences run, within limits on rows and on the cache's memory, and which prompts are read next."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tarry.checkpoint.model import AnyModel
+from tarry.engine.draft_cache import longest_cache
 from tarry.engine.drafting import LONGEST_DRAFT
 from tarry.engine.sequence import Sequence
 from tarry.kernels.instructions import CHUNK
@@ -29,6 +31,9 @@ class RowSize(NamedTuple):
     fixed: float = 0
     per_token: float = 0
 
+    def at(self, length: int) -> float:
+        return self.fixed + self.per_token * length
+
     @staticmethod
     @torch.no_grad()
     def measure(model: AnyModel) -> "RowSize":
@@ -48,9 +53,12 @@ class Scheduler:
         self.waiting: deque[Sequence[Any]] = deque()
         self.running: list[Sequence[Any]] = []
         self._row_size = RowSize() if limits.cache_bytes is None else RowSize.measure(model)
+        self._draft_size, self._longest_draft_cache = RowSize(), 0
+        if limits.cache_bytes is not None and model.drafter:
+            self._draft_size, self._longest_draft_cache = RowSize.measure(model.drafter), longest_cache(model.drafter)
         if limits.cache_bytes is not None and self._row_size.per_token:
-            fitting = (limits.cache_bytes - self._row_size.fixed) / self._row_size.per_token
-            self.context = min(self.context, int(fitting) - 1)
+            fitting = bisect_right(range(self.context + 2), float(limits.cache_bytes), key=self._row_bytes) - 1
+            self.context = min(self.context, fitting - 1)
         self._tokens_prefilled, self._has_just_prefilled = 0, False
         self._due: dict[Sequence[Any], int] = {}
 
@@ -62,7 +70,7 @@ class Scheduler:
         """Either the tokens to read of each prompt, or the sequences to decode, in turns. `start` gets each new one."""
         while self.limits.cache_bytes and len(self.running) > 1 and self._exceeds_memory(self.cache_bytes):
             self.waiting.appendleft(newest := self.running.pop())
-            newest.cache, newest.fed = None, 0
+            newest.cache, newest.draft_cache, newest.fed = None, None, 0
         if self.waiting:
             self._admit(start)
         self._follow_load()
@@ -129,7 +137,10 @@ class Scheduler:
                 return
 
     def _bytes(self, sequence: Sequence[Any], spare: int = 0) -> float:
-        return _rows(sequence) * (self._row_size.fixed + self._row_size.per_token * (sequence.length + spare))
+        return _rows(sequence) * self._row_bytes(sequence.length + spare, sequence.options.speculates)
+
+    def _row_bytes(self, length: int, speculates: bool = True) -> float:
+        return self._row_size.at(length) + speculates * self._draft_size.at(min(length, self._longest_draft_cache))
 
     def _exceeds_memory(self, size: float) -> bool:
         return self.limits.cache_bytes is not None and size > self.limits.cache_bytes

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from tarry.checkpoint.model import AnyModel
-from tarry.engine.drafting import Drafter, PromptLookup
+from tarry.engine.draft_cache import DraftCache
+from tarry.engine.estimates import Tally
+from tarry.engine.lookup import PromptLookup
 from tarry.engine.options import Sampling
 from tarry.engine.sampling import Draw, Logprob, Sampler, Vector
 from tarry.evaluation.ensemble import sample_seeds
@@ -14,6 +15,22 @@ from tarry.model.core.cost import Call, Cost
 from tarry.model.runner import Logits, RowOptions
 
 COST_INTERVAL = 32  # Costs are summed once in this many steps, which is faster than after each.
+
+Source = Literal["drafter", "lookup", "grammar"]  # what drafted a token
+
+
+class Lookahead(Protocol):
+    """Follows a draft, and leaves its guide as it is."""
+
+    def mask(self, logits: Vector) -> Vector: ...
+
+    def allows(self, token: int) -> bool: ...
+
+    def forced_token(self) -> int | None:
+        """If only one text may follow, its likeliest first token."""
+
+    def take(self, token: int) -> bool:
+        """Moves on. Returns False if no token can follow this one."""
 
 
 class Guide(Protocol):
@@ -24,6 +41,8 @@ class Guide(Protocol):
 
     def add(self, token: int, is_last: bool) -> str | None:
         """Takes the chosen token. Returns why the sequence ends with it, if it does."""
+
+    def lookahead(self) -> Lookahead: ...
 
 
 G = TypeVar("G", bound=Guide)
@@ -55,8 +74,8 @@ class RunOptions:
         self.rows = [RowOptions(self.budget, sampling.hold, seed) for seed in seeds]
         self.full_rows = [row._replace(budget=1) for row in self.rows]
         self.prompt_rows = self.rows if model.routes_prompts or scores_prompt else self.full_rows
-        drafts = sampling.speculate and not sampling.samples
-        self.new_drafter: Callable[[list[int]], Drafter] | None = PromptLookup if drafts else None
+        is_wanted = model.drafter is not None if sampling.speculate is None else sampling.speculate
+        self.speculates = is_wanted and not sampling.samples
 
 
 class Usage(NamedTuple):
@@ -64,12 +83,19 @@ class Usage(NamedTuple):
     decoding_cost: Cost
     routes_prompt: bool  # whether the budget applies to the prompt too
     reused_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 def realised_budget(usages: list[Usage]) -> float:
     """It leaves out the prompts if the method reads those in full, unless nothing else ran."""
     routed = sum((x.prompt_cost + x.decoding_cost if x.routes_prompt else x.decoding_cost for x in usages), Cost())
     return (routed if routed.tokens else sum((usage.prompt_cost for usage in usages), Cost())).budget
+
+
+def tokens_per_pass(tokens: int, accepted: int) -> float:
+    """`accepted` of the tokens were drafted. Each of the others took a pass of the model."""
+    return tokens / (tokens - accepted) if tokens else 1.0
 
 
 class Event(NamedTuple):
@@ -94,7 +120,8 @@ class Sequence(Generic[G]):
         # It is "length", "context", "cancelled", "error", or what the guide says.
         self.ending: str | None = None if options.sampling.max_new_tokens or options.scores_prompt else "length"
         self.error: Exception | None = None
-        self.reused_tokens = self.drafted_tokens = self.accepted_tokens = 0
+        self.sources: list[Source | None] = []  # A token with None was not drafted, and so ended a pass.
+        self.reused_tokens = self.drafted_tokens = 0
 
         self.cache: Any = None  # It is None while the sequence waits.
         self.fed = 0  # how many tokens the cache holds
@@ -102,7 +129,9 @@ class Sequence(Generic[G]):
         self.decodes_as_prompt = True  # whether its new tokens have filled the cache as they would in a prompt
         self.uses_seed = False
         self.forks: list[Sequence[G]] = []  # the other choices, until they get a copy of the prompt's cache
-        self.drafter: Drafter | None = None  # It may be large, so it is made at the first draft.
+        self.lookup: PromptLookup | None = None  # It may be large, so it is made at the first draft.
+        self.draft_cache: DraftCache | None = None
+        self.trust = Tally(1, 6, 40)  # the draft model's hits on this text, over those that were expected
         self._prompt_cost = self._decoding_cost = Cost()
         self._reported = 0  # how many tokens have been in events
         self._calls: list[tuple[Call, int, bool]] = []  # not yet summed; each with its first row, and if it read prompt
@@ -110,6 +139,10 @@ class Sequence(Generic[G]):
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.token_ids)
+
+    @property
+    def accepted_tokens(self) -> int:
+        return len(self.sources) - self.sources.count(None)
 
     @property
     def unfed(self) -> list[int]:
@@ -143,18 +176,13 @@ class Sequence(Generic[G]):
             else:
                 self._decoding_cost = sum(costs, self._decoding_cost)
         self._calls, routes_prompt = [], self.options.prompt_rows is self.options.rows
-        return Usage(self._prompt_cost, self._decoding_cost, routes_prompt, self.reused_tokens)
+        counts = self.reused_tokens, self.drafted_tokens, self.accepted_tokens
+        return Usage(self._prompt_cost, self._decoding_cost, routes_prompt, *counts)
 
     def event(self) -> Event:
         start, self._reported = self._reported, len(self.token_ids)
         news = self.token_ids[start:], self.sampler.logprobs[start:], [] if start else self.prompt_logprobs
         return Event(*news, self.ending, self.error, self.usage() if self.ending else None)
-
-    def draft(self, cost: float) -> list[int]:
-        if self.options.new_drafter is None or self.fed < self.length - 1:
-            return []
-        self.drafter = self.drafter or self.options.new_drafter(self.prompt + self.token_ids)
-        return self.drafter.draft(cost, self.tokens_left - 1)
 
     def score_prompt(self, logits: Logits, start: int) -> None:
         """Takes the logits of the prompt's tokens from `start` on."""
@@ -168,9 +196,10 @@ class Sequence(Generic[G]):
         try:
             if self.tokens_left:
                 self.token_ids.append(token := self.sampler.next_token(logits, self.guide.choose))
+                self.sources.append(None)
                 self.ending = self.guide.add(token, is_last=not self.tokens_left)
-                if self.drafter:
-                    self.drafter.add(token)
+                if self.lookup:
+                    self.lookup.add(token)
             if not self.ending and not self.tokens_left:
                 self.ending = "length" if len(self.token_ids) == self.options.sampling.max_new_tokens else "context"
         except Exception as error:

@@ -19,7 +19,7 @@ class Completion:
 
     def __init__(self, form: AnswerFormat, grammars: Grammars | None, sampling: Sampling, lead: str) -> None:
         self._form, self._reader = form, AnswerReader(form, lead)
-        self._constraint = grammars and Constraint(grammars, lead)
+        self._constraint = Constraint(grammars, lead) if grammars else None
         self._longest_thought = THOUGHT_TOKENS.get(sampling.reasoning_effort or "", np.inf)
         self._forced: list[int] = []  # the tokens that close a thought
         self._tokens = self.reasoning_tokens = 0
@@ -54,6 +54,33 @@ class Completion:
         if ending or is_last:
             reader.finish()
         return ending
+
+    def lookahead(self) -> "DraftReader":
+        return DraftReader(self._constraint, self._form.stop_ids)
+
+
+class DraftReader:
+    """It is the engine's `Lookahead`. It copies the sequence's constraint only when it takes a token."""
+
+    def __init__(self, constraint: Constraint | None, stop_ids: frozenset[int]) -> None:
+        self._original = self._constraint = constraint
+        self._stop_ids = stop_ids
+
+    def mask(self, logits: Vector) -> Vector:
+        return self._constraint.mask(logits) if self._constraint else logits
+
+    def allows(self, token: int) -> bool:
+        return not self._constraint or self._constraint.allowed is None or bool(self._constraint.allowed[token])
+
+    def forced_token(self) -> int | None:
+        return self._constraint.forced_token() if self._constraint else None
+
+    def take(self, token: int) -> bool:
+        if token in self._stop_ids or not self._constraint:
+            return token not in self._stop_ids
+        if self._constraint is self._original:
+            self._constraint = self._constraint.copy()
+        return self._constraint.take(token) and not self._constraint.is_complete
 
 
 def describe(sequence: Sequence[Completion]) -> dict[str, Any]:

@@ -5,12 +5,14 @@ Reasoning is free text, and so is an answer under `auto` until it begins a call.
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.engine.options import Sampling
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
 NO_FORCING = '%llguidance {"no_forcing": true}'  # Where only one text may follow, the model still chooses its tokens.
+MOST_STARTS = 32  # If more tokens than this are allowed, they are not all starts of one.
 LEADING_SPACE = r"/[ \n]{1,3}/"
 
 
@@ -81,19 +84,38 @@ class Constraint:
     def __init__(self, grammars: Grammars, lead: str) -> None:
         self._grammars, self._written, self._layout = grammars, b"", Layout()
         self._stage, self._matchers = "", list["LLMatcher"]()  # There are no matchers while the text is free.
+        self._allowed: NDArray[np.bool_] | None = None
         self.fits_lead = self._move_to(lead.encode(), None)
 
     @property
     def is_complete(self) -> bool:
         return bool(self._matchers) and all(matcher.is_stopped() for matcher in self._matchers)
 
+    def copy(self) -> Constraint:
+        clone = copy.copy(self)
+        clone._matchers = [matcher.deep_copy() for matcher in self._matchers]
+        return clone
+
+    @property
+    def allowed(self) -> NDArray[np.bool_] | None:
+        """Whether each token may come next. It is None while the text is free."""
+        if self._allowed is None and self._matchers:
+            bits = np.bitwise_or.reduce([np.frombuffer(each.compute_bitmask(), np.uint8) for each in self._matchers])
+            for matcher in self._matchers:
+                _check(matcher, "the JSON schema")
+            self._allowed = np.unpackbits(bits, bitorder="little").view(bool)
+        return self._allowed
+
     def mask(self, logits: Vector) -> Vector:
-        if not self._matchers:
-            return logits
-        bits = np.bitwise_or.reduce([np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers])
-        for matcher in self._matchers:
-            _check(matcher, "the JSON schema")
-        return np.where(np.unpackbits(bits, count=len(logits), bitorder="little").view(bool), logits, -np.inf)
+        return logits if self.allowed is None else np.where(self.allowed[: len(logits)], logits, -np.inf)
+
+    def forced_token(self) -> int | None:
+        """The longest allowed token, if each of the others is a start of it."""
+        if self.allowed is None or not 0 < np.count_nonzero(self.allowed) <= MOST_STARTS:
+            return None
+        texts = {token: self._grammars.form.token_bytes(token) for token in np.flatnonzero(self.allowed).tolist()}
+        longest = max(texts, key=lambda token: len(texts[token]))
+        return longest if all(map(texts[longest].startswith, texts.values())) else None
 
     def take(self, token: int) -> bool:
         """Moves on, unless the token ends free text and goes on in a way that no grammar allows."""
@@ -115,6 +137,7 @@ class Constraint:
         if grammars and not matchers:
             return False
         self._written, self._layout, self._stage, self._matchers = written, layout, stage, matchers
+        self._allowed = None
         return True
 
     def _stage_of(self, layout: Layout) -> tuple[str, int, list[LLMatcher]]:

@@ -14,7 +14,7 @@ from tarry.devices import with_standard_defaults
 from tarry.engine.engine import Engine
 from tarry.engine.options import Sampling, model_defaults
 from tarry.engine.prefix_cache import PrefixCache
-from tarry.engine.sequence import realised_budget
+from tarry.engine.sequence import realised_budget, tokens_per_pass
 from tarry.errors import TarryError
 from tarry.generation.prompts import PromptSource, is_conversation
 from tarry.generation.request import Request
@@ -54,6 +54,8 @@ class Generation:
         self.texts = ["" for _ in self.sequences]  # without the reasoning
         self.reasoning = ["" for _ in self.sequences]
         self.token_ids = [sequence.token_ids for sequence in self.sequences]
+        # For each token, this is "drafter", "lookup", "grammar", or None if it was not drafted.
+        self.drafted_by = [sequence.sources for sequence in self.sequences]
         # An ending is "end" (an end token), "stop" (a stop string), "length", "context" or "cancelled".
         self.endings = [sequence.ending for sequence in self.sequences]
         self.logprobs = [
@@ -93,7 +95,7 @@ class Generation:
                 self._engine.cancel(self.sequences)
             self._engine = Engine(self._engine.model)
             for sequence in self.sequences:
-                sequence.cache = None
+                sequence.cache = sequence.draft_cache = None
 
     def __enter__(self) -> Self:
         return self
@@ -115,6 +117,11 @@ class Generation:
     def budget_realised(self) -> float:
         """The realised budget so far. It leaves out the prompts if the method reads them in full."""
         return realised_budget([sequence.usage() for sequence in self.sequences])
+
+    @property
+    def tokens_per_pass(self) -> float:
+        """The new tokens for each pass of the model, so far. It is 1 without speculation."""
+        return tokens_per_pass(sum(map(len, self.token_ids)), sum(x.accepted_tokens for x in self.sequences))
 
     def _step(self) -> None:
         for sequence, event in self._engine.step().items():
@@ -154,7 +161,7 @@ def stream(
     `presence_penalty`, `logit_bias`, `seed` (0), and `n`, the number of texts for each prompt.
     `logprobs=K` keeps each token's log-probability, with those of the K most likely tokens.
     `json_schema` holds the text to a schema. `tools`, `tool_choice` and `parallel_tool_calls` are as at OpenAI.
-    `speculate` drafts tokens from the prompt, which changes only the speed.
+    `speculate` drafts tokens and checks them in one pass, which changes only the speed. It is on if there is a drafter.
     `chat` makes each string a user's message in the model's chat template, after an optional `system` message.
     `reasoning_effort` turns a model's reasoning off ("none") or on, and limits it. The reasoning is left out of the
     text. With `include_reasoning` it comes in pieces too, for which `is_reasoning` is true.

@@ -52,17 +52,8 @@ def fit_in_folder(
 ) -> dict[str, Any]:
     with RunFolder.reserve(out, model=source, data=data):
         text, parts = TextSource(data, settings) if data else None, ModelInParts(source, "quantize --bits")
-        if parts.model.depth.full_bits:
-            raise TarryError(f"{parts.model.config.method} reads halves of int8 weights; quantize its base instead")
-        identity = {
-            "method": "quantize",
-            "text": text and RunFolder(out).text_identity(text),
-            "base": parts.checksum(),
-            "quantize": settings.model_dump(exclude={"encoding"}),
-            **parts.model.config.values(),
-            **settings.template_identity(settings.with_chat_template(parts.model.require_tokenizer())),
-        }
-        with RunFolder.claim(out, identity) as folder:
+        check_can_fit(parts)
+        with RunFolder.claim(out, fit_identity(parts, text, settings, out)) as folder:
             if (result := folder.result(Result)) is not None:
                 return result
             folder.update_record()
@@ -86,6 +77,22 @@ def fit_in_folder(
                 )
             folder.finish(result)
             return result
+
+
+def check_can_fit(parts: ModelInParts) -> None:
+    if parts.model.depth.full_bits:
+        raise TarryError(f"{parts.model.config.method} reads halves of int8 weights; quantize its base instead")
+
+
+def fit_identity(parts: ModelInParts, text: TextSource | None, settings: QuantizeSettings, out: Path) -> dict[str, Any]:
+    return {
+        "method": "quantize",
+        "text": text and RunFolder(out).text_identity(text),
+        "base": parts.checksum(),
+        "quantize": settings.model_dump(exclude={"encoding"}),
+        **parts.model.config.values(),
+        **settings.template_identity(settings.with_chat_template(parts.model.require_tokenizer())),
+    }
 
 
 def _with_narrow_cache(model: Model) -> Model:

@@ -7,11 +7,10 @@ from typing import Any
 from tarry.checkpoint import format
 from tarry.checkpoint.loading import load, model_files
 from tarry.checkpoint.tensors import stored_state
-from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths
 from tarry.devices import with_autograd
 from tarry.errors import TarryError
-from tarry.quantizing.settings import QuantizeSettings
+from tarry.quantizing.settings import QuantizeSettings, parse_settings
 from tarry.settings import no_effect, split_into_sections
 
 
@@ -37,9 +36,7 @@ def quantize(
         if data or given:
             raise TarryError(no_effect("data" if data else min(given), "on int8, which is what no bits means"))
         return {"folder": str(out)} | _save_int8(model, Path(out))
-    if not data and (unused := given.keys() & ReadingSettings.model_fields.keys()):
-        raise TarryError(no_effect(min(unused), "without data"))
-    parsed = QuantizeSettings.parse(given)
+    parsed = parse_settings(QuantizeSettings, given, has_data=bool(data))
     from tarry.quantizing.job import fit_in_folder  # Importing Numba is slow, so it waits until now.
 
     return {"folder": str(out)} | fit_in_folder(model, Path(out), parsed, data, progress)
@@ -47,6 +44,6 @@ def quantize(
 
 def _save_int8(source: str | Path, out: Path) -> dict[str, Any]:
     with format.claim(out, model_files(source)) as folder:
-        model = load(source, weights="int8", device="cpu")
+        model = load(source, weights="int8", device="cpu", draft=False)
         format.write_once(folder, format.small_files(model, model.tokenizer), stored_state(model))
         return {"weights": model.weights, "bytes": (folder / format.WEIGHTS).stat().st_size}

@@ -1,10 +1,13 @@
 """The settings of fitting a model to low-bit weights."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field, PositiveInt
 
 from tarry.data.reading import ReadingSettings
+from tarry.errors import TarryError
+from tarry.settings import no_effect
 
 MAX_FIT_TOKENS = 262_144  # The hidden states of all of them are held in memory.
 
@@ -22,3 +25,20 @@ class QuantizeSettings(ReadingSettings):
     """Seeds the text that the model writes, and the labels of the gradients."""
     too_long: Literal["skip", "cut"] = "cut"
     """Whether a conversation that does not fit is left out, or loses its end. Either is reported."""
+
+
+class SpeculativeSettings(QuantizeSettings):
+    method: Literal["speculative"] = "speculative"
+    bits: float = Field(default=4.4, ge=3, le=7)
+    """The mean size of a weight of the blocks. At 4.4, a model is about as close to its base as in IQ4_NL."""
+    draft: str | None = Field(default=None, min_length=1)
+    """A small model with the same vocabulary, to be the drafter."""
+
+
+S = TypeVar("S", bound=QuantizeSettings)
+
+
+def parse_settings(section: type[S], given: Mapping[str, Any], has_data: bool) -> S:
+    if not has_data and (unused := given.keys() & ReadingSettings.model_fields.keys()):
+        raise TarryError(no_effect(min(unused), "without data"))
+    return section.parse(given)

@@ -55,7 +55,9 @@ def own_rows(model: Model, settings: QuantizeSettings, progress: bool) -> dict[s
     The other half is short, and continues random words. A model's ordinary text has few names and rare words, and the
     errors would be moved onto the inputs that those need.
     """
-    draw, openings, words = random.Random(settings.seed), _openings(model), _words(model)
+    draw, openings, words = random.Random(settings.seed), usable_openings(model), _words(model)
+    if not openings:
+        raise TarryError("this model cannot write text to be fitted on; give some with --data")
     draw.shuffle(openings)
     length, total = settings.sequence_length or LENGTH, settings.fit_tokens + settings.validation_tokens
     pairs = iter(lambda: " ".join(draw.choices(words, k=2)), None) if words else cycle(openings)
@@ -94,7 +96,7 @@ def _words(model: Model) -> list[str]:
     return [text[1:] for text in texts if text[:1] == " " and text[1:].isalpha()]
 
 
-def _openings(model: Model) -> list[str]:
+def usable_openings(model: Model) -> list[str]:
     """Those that the model can take. A base model has no chat template, and a small tokenizer lacks some letters."""
     tokenizer, usable = model.require_tokenizer(), []
     bos = tokenizer.special_token("bos_token") if tokenizer.start_ids else None  # Encoding adds it again.
@@ -106,6 +108,4 @@ def _openings(model: Model) -> list[str]:
             ids = tokenizer.encode(text)
             if 0 < 2 * len(ids) <= model.config.shape.context and max(ids) < model.config.shape.vocab_size:
                 usable.append(text)
-    if not usable:
-        raise TarryError("this model cannot write text to be fitted on; give some with --data")
     return usable

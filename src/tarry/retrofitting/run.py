@@ -16,6 +16,7 @@ from tarry.migrate.records import has_short_rows, run_defaults
 from tarry.model.depth.router import RouterDepth
 from tarry.model.depth.routing import CausalRouterSettings
 from tarry.model.registry import find
+from tarry.quantizing.settings import SpeculativeSettings
 from tarry.retrofitting.channels import ChannelsRecipe
 from tarry.retrofitting.early_exit import EarlyExitRecipe
 from tarry.retrofitting.hybrid import HybridRecipe
@@ -26,7 +27,7 @@ from tarry.retrofitting.recipe import Recipe
 from tarry.retrofitting.routing import RoutingRecipe
 from tarry.retrofitting.sample_text import check_can_generate, length_for_conversations
 from tarry.retrofitting.settings import BUDGET_SETTINGS, DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
-from tarry.settings import Settings, last_value, refuse_unused, split_into_sections
+from tarry.settings import Settings, flatten, last_value, refuse_unused, split_into_sections
 from tarry.training.folder import RunFolder
 from tarry.training.process_group import join_process_group
 from tarry.training.trainer import check_can_train
@@ -70,13 +71,24 @@ def retrofit(
 ) -> dict[str, Any]:
     """Make a pretrained dense model cheaper, and save it in `out`. Repeat the call to resume.
 
+    The default method, `speculative`, gives it low-bit weights, and takes `draft`, a small model to be its drafter.
     Without `data`, the model generates text to fit on. Returns the run's result, which includes its `folder`.
     """
     settings = {**(settings or {}), **more_settings}
-    recipe = _find_recipe(method or last_value(settings, "retrofit.method", "predictive"))
+    out, settings = Path(out), {key: str(x) if isinstance(x, Path) else x for key, x in settings.items()}
+    # A run that was begun under an earlier default resumes by the same call.
+    was_predictive = RunFolder(out).record.get("identity", {}).get("method") == "predictive"
+    method = method or last_value(settings, "retrofit.method", "predictive" if was_predictive else "speculative")
+    if method == "speculative":
+        _refuse_settings_of_others(settings)
+        from tarry.retrofitting.speculative import retrofit_speculative  # Importing Numba is slow.
+
+        return {"folder": str(out.expanduser())} | retrofit_speculative(model, out, data, settings, progress)
+    recipe = _find_recipe(method)
+    if unused := settings.keys() & {"draft", "bits"}:
+        raise TarryError(f"{min(unused)} has no effect on {method}; leave it out, or use the method speculative")
     if "keep" in settings and not any("keep" in section.model_fields for section in recipe.sections().values()):
         raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")
-    out = Path(out)
     sections: dict[str, type[Settings]] = {"retrofit": RetrofitSettings, **recipe.sections()}
     given, earlier = split_into_sections(settings, sections), run_defaults(RunFolder(out).record, sections)
     run_settings = _parse_settings(given.pop("retrofit"), recipe, earlier["retrofit"], has_data=bool(data))
@@ -134,6 +146,16 @@ def retrofit(
                 "asked": requested_budget,
             }
             return {"folder": str(folder.path)} | group.on_rank_zero(partial(job.finish, student, comparison, result))
+
+
+def _refuse_settings_of_others(settings: Mapping[str, Any]) -> None:
+    sections = RetrofitSettings, find("predictive").settings_type
+    others = {"keep", *(name for section in sections for name in section.model_fields)}
+    for key, _ in flatten(settings):
+        if (name := key.rpartition(".")[2]) in others - SpeculativeSettings.model_fields.keys():
+            raise TarryError(
+                f"{name} has no effect on speculative; leave it out, or name another method, such as predictive"
+            )
 
 
 def _find_recipe(name: str) -> Recipe:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.conversation.encoding import Prompt
 from tarry.engine.sampling import Logprob
-from tarry.engine.sequence import Usage, realised_budget
+from tarry.engine.sequence import Usage, realised_budget, tokens_per_pass
 from tarry.generation.answer import Answer
 from tarry.generation.request import Request
 from tarry.serving.worker import Update
@@ -98,12 +98,19 @@ class Response:
             sum(len(x.prompt) for x in choices[:: self._n]),
             sum(x.tokens for x in choices),
         )
+        accepted = sum(usage.accepted_tokens for usage in usages)
+        details = {
+            "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
+            "drafted_tokens": sum(usage.drafted_tokens for usage in usages),
+            "accepted_draft_tokens": accepted,
+        }
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(usage.reused_tokens for usage in usages[:: self._n])},
-            "completion_tokens_details": {"reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)},
+            "completion_tokens_details": details,
+            "tokens_per_pass": tokens_per_pass(completion_tokens, accepted),
             "budget_requested": self._request.options.budget,
             "budget_realised": realised_budget(usages),
         }

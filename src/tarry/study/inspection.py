@@ -2,6 +2,7 @@
 
 import codecs
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,21 +10,27 @@ import torch
 from torch import Tensor
 
 from tarry.checkpoint.chat_template import Message
-from tarry.checkpoint.model import AnyModel, as_decoder
+from tarry.checkpoint.model import AnyModel, Model, as_decoder
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.chat_tokens import conversation_ids
 from tarry.data.conversations import Conversation, Record, conversation_fields, parse_conversation
 from tarry.devices import with_standard_defaults
+from tarry.engine.options import Sampling
+from tarry.engine.sequence import Source
 from tarry.errors import TarryError
 from tarry.escaping import escape_unprintable
 from tarry.evaluation.ensemble import check_samples
 from tarry.evaluation.uncertainty import MonteCarlo
+from tarry.generation.request import Request
+from tarry.generation.text import Generation
 from tarry.model.core.cache import Site
 from tarry.study.per_token import TokenSignals, macs_per_token, signals_per_token
 
 MAX_TOKENS = 1024
+NEW_TOKENS = 64  # by default, for a model with a drafter
 TITLES = {  # in the order in which maps are shown; any other signal follows, titled by its name
     "compute": "Compute, as a share of a token's cost with nothing skipped",
+    "drafted": "What wrote each new token; each of the model's own ends one of its passes",
     "passes": "Passes through the repeated blocks",
     "score": "Router score",
     "expected_change": "Expected change: predictor's gain over no change",
@@ -56,6 +63,7 @@ def inspect(
     hold: bool = False,
     samples: int = 8,
     seed: int = 0,
+    new_tokens: int | None = None,
 ) -> dict[str, Any]:
     """Runs the model on `text`, and returns its `tokens`, each with its compute, and `maps` of per-token signals.
 
@@ -63,6 +71,9 @@ def inspect(
 
     A map has labelled `rows`, usually one per layer, with one value for each token. The map of compute also has each
     row's `full` cost. For a stochastic model, `samples` forward passes give a map of uncertainty too.
+
+    With `new_tokens`, the model first continues the text, greedily and with speculation. The map `drafted` then shows
+    which tokens were drafted, and where the model was called. It is 64 for a model with a drafter, and otherwise 0.
     """
     model = as_decoder(model, "inspect")
     tokenizer = model.require_tokenizer()
@@ -70,6 +81,9 @@ def inspect(
     if not text or len(ids) > limit:
         raise TarryError(f"the text has {len(ids) if text else 0} tokens; give from 1 to {limit}")
     check_samples(samples)
+    sources: list[Source | None] = []
+    if new_tokens := NEW_TOKENS * (model.drafter is not None) if new_tokens is None else new_tokens:
+        ids, sources = _continued(model, text, limit, budget, max_new_tokens=new_tokens, hold=hold, seed=seed)
     batch = torch.tensor([ids])
     options = {"logits": "none", "tap": lambda site, layout, values: {}}  # some signals are recorded only under a hook
     output = model(batch, budget=budget, hold=hold, seed=seed, routing="causal", **options)
@@ -91,6 +105,8 @@ def inspect(
         for name, by_site in signals.items()
         if name not in HIDDEN_SIGNALS
     }
+    if sources:
+        rows["drafted"] = _source_rows(sources, len(ids))
     if is_looped:
         rows["passes"] = {"passes": _count_passes(compute, selected)}
     reseeded = model(batch, budget=budget, hold=hold, seed=seed + 1, routing="causal", **options)
@@ -112,6 +128,8 @@ def inspect(
     tokens = _describe_tokens(ids, tokenizer)
     for token, total in zip(tokens, torch.stack(list(compute.values())).sum(0).tolist(), strict=True):
         token["compute"] = total
+    for token, source in zip(tokens, [None] * (len(ids) - len(sources)) + sources if sources else [], strict=False):
+        token["drafted_by"] = source
     return {
         "method": model.config.method,
         "budget_requested": model.default_budget if budget is None else budget,
@@ -122,14 +140,40 @@ def inspect(
 
 
 def _ids_of(text: str | Sequence[Message] | Record | Conversation, tokenizer: Tokenizer) -> list[int]:
-    if isinstance(text, str):
-        return tokenizer.encode(text)
-    if not isinstance(text, Conversation):
-        record = text if isinstance(text, Mapping) else {"messages": text}
-        if not (names := conversation_fields(record)):
-            raise TarryError("this is neither a string nor a conversation; give a list of messages")
-        text = parse_conversation(record, names)
-    return conversation_ids(text, tokenizer)
+    return tokenizer.encode(text) if isinstance(text, str) else conversation_ids(_conversation(text), tokenizer)
+
+
+def _conversation(text: Sequence[Message] | Record | Conversation) -> Conversation:
+    if isinstance(text, Conversation):
+        return text
+    record = text if isinstance(text, Mapping) else {"messages": text}
+    if not (names := conversation_fields(record)):
+        raise TarryError("this is neither a string nor a conversation; give a list of messages")
+    return parse_conversation(record, names)
+
+
+def _continued(
+    model: Model, text: Any, limit: int, budget: float | None, **options: Any
+) -> tuple[list[int], list[Source | None]]:
+    """The ids of a prompt and its continuation, and what drafted each new one."""
+    if not isinstance(text, str):
+        conversation = _conversation(text)
+        text, variables = conversation.messages, dict(conversation.variables)
+        options |= {"tools": variables.pop("tools", None), "chat_template_kwargs": variables}
+    options |= {"temperature": 0, "speculate": True, "chat": not isinstance(text, str)}
+    request = Request(model, Sampling.of(options), budget, limit)
+    generation = Generation(request, [prompt := request.encode(text)])
+    deque(generation, maxlen=0)
+    room = limit - len(prompt.ids)
+    return prompt.ids + generation.token_ids[0][:room], generation.drafted_by[0][:room]
+
+
+def _source_rows(sources: list[Source | None], length: int) -> dict[str, Tensor]:
+    prompt = [math.nan] * (length - len(sources))
+    return {
+        source or "model": torch.tensor(prompt + [float(each == source) for each in sources])
+        for source in (None, *sorted(filter(None, set(sources))))
+    }
 
 
 def _labelled_rows(name: str, by_site: Mapping[Site, Tensor], is_looped: bool) -> dict[str, Tensor]:

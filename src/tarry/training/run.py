@@ -170,7 +170,7 @@ def _load_base(source: str | Path, settings: Mapping[str, Any]) -> AnyModel:
     """Adapters leave the weights alone, so those can stay narrow."""
     trains_adapters = last_value(settings, "train.lora", "").lower() in ("true", "t", "yes", "y", "on", "1")
     weights = describe_source(source).frozen_weights if trains_adapters else None
-    return load(source, weights=weights or "float32", device="cpu")
+    return load(source, weights=weights or "float32", device="cpu", draft=False)
 
 
 def _load_donor(source: str | None) -> Model | None:

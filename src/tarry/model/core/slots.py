@@ -69,6 +69,8 @@ class TokenBuffer:
         self.length[0] = new.stop
 
     def count_before(self, position: int) -> int:
+        if self.positions.is_cpu:  # Every wrong draft comes here for each layer, and NumPy is much quicker.
+            return int(self.positions.numpy()[: len(self)].searchsorted(position))
         return int(torch.searchsorted(self.positions[: len(self)], position))
 
     def truncate(self, position: int) -> None:

@@ -1,6 +1,6 @@
 """`tarry.bench`: time and memory at each budget, beside the dense model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count, islice, product
 from operator import attrgetter
 from typing import Any, cast
@@ -20,6 +20,7 @@ from tarry.devices import with_standard_defaults
 from tarry.errors import TarryError
 from tarry.evaluation import machine
 from tarry.evaluation.timing import STEPS_PER_TURN, Range, Seconds, TimedModel, time_in_turns, warm_up
+from tarry.generation.timing import SpeculationTimes, time_speculation
 from tarry.kernels.dispatch import use_kernels
 from tarry.model.core.cost import Call, Cost
 from tarry.model.core.layers import convert_matrices
@@ -49,7 +50,8 @@ def bench(
 
     The result has one of `rows` for the dense model on the same weights, and one for each budget. `path` is auto, or
     puts every row on native or pytorch. Ratios are to the dense model, unless the model has a budget and does
-    other work than that one at budget 1, as a loop does: then they are to its own budget 1.
+    other work than that one at budget 1, as a loop does: then they are to its own budget 1. If the model has a
+    drafter, `speculation` compares generating with it and without, from the same text.
     """
     model = as_decoder(model, "bench")
     budgets, batch_sizes, contexts = map(_as_list, (budgets, batch_sizes, contexts))
@@ -66,7 +68,8 @@ def bench(
     refuse_unused_in_reading(reading, source)
     text = _token_ids(model, source, wanted)
     bandwidth, rows, turns = machine.read_bandwidth(model.device), [], count(1)
-    total = len(shapes) * len(candidates) * rounds * (1 + -(-new_tokens // STEPS_PER_TURN))
+    speculation, drafts = [], model.drafter is not None
+    total = len(shapes) * rounds * (len(candidates) * (1 + -(-new_tokens // STEPS_PER_TURN)) + drafts)
     with use_kernels(path != "pytorch"), progress_bar("timing", total, show=progress) as advance:
         for batch_size, context in shapes:
             ids = spread_rows(text, rounds * batch_size, context + new_tokens).view(rounds, batch_size, -1)
@@ -80,6 +83,9 @@ def bench(
                 row |= {"batch_size": batch_size, "context": context, **used}
                 rows.append(row | _speeds(timed, seconds, timed_models[baseline], times[baseline], bandwidth))
                 timed.caches.clear()  # Otherwise they would count towards the next shape's peak.
+            if drafts:
+                figures = _time_drafter(model, ids[:, :, :context], new_tokens, lambda: advance(next(turns), ""))
+                speculation.append({"batch_size": batch_size, "context": context} | figures)
     return {
         "device": machine.describe_device(model.device),
         "weights": model.weights,
@@ -88,7 +94,18 @@ def bench(
         "new_tokens": new_tokens,
         "rounds": rounds,
         "rows": rows,
-    }
+    } | ({"speculation": speculation} if drafts else {})
+
+
+def _time_drafter(model: Model, rounds: Tensor, new_tokens: int, after_round: Callable[[], None]) -> dict[str, float]:
+    """`rounds` has the prompts [round, batch, time]. A prompt that would leave no room loses its start."""
+    new_tokens, parts = min(new_tokens, model.context_limit - 1), []
+    rounds = rounds[:, :, new_tokens - model.context_limit :]
+    time_speculation(model, rounds[0, :, -8:].tolist(), min(new_tokens, 16))
+    for prompts in rounds.tolist():
+        parts.append(time_speculation(model, prompts, new_tokens))
+        after_round()
+    return SpeculationTimes.total(parts).figures()
 
 
 def spread_rows(text: Tensor, rows: int, length: int) -> Tensor:

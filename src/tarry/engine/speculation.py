@@ -1,0 +1,202 @@
+"""Decides, in each step, which drafters run and how long each draft is.
+
+Everything is priced in tokens: some time costs the tokens that the engine has lately made in as much time. A guess is
+checked if the chance that the draft stands as far as it exceeds the price of one more token in the pass. The draft
+model runs if it is expected to gain more than its own price. So drafts stop where they fail, and in large batches.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from functools import partial
+from time import perf_counter
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from tarry.checkpoint.model import AnyModel
+from tarry.engine.draft_cache import DraftCache
+from tarry.engine.drafting import Draft, Guess
+from tarry.engine.estimates import PassTime, Tally
+from tarry.engine.sequence import Sequence
+from tarry.model.decoder import Decoder
+from tarry.model.output import LogitsMode
+from tarry.model.runner import Feed, Logits, RowOptions, Runner
+
+BINS = 8  # of the draft model's confidence
+HIGHEST_CHANCE = 0.99
+HORIZON = 64  # Reading a backlog must pay within this many steps.
+FADING = 0.002  # the share of its bad record that an idle draft model loses in each step
+DRAFTER_ROWS = [RowOptions()]
+
+
+class Record:
+    """What has been measured of a model and its drafter. It lasts as long as the model, so that each call gains."""
+
+    def __init__(self, model: AnyModel) -> None:
+        self.drafter = model.drafter and ref(model.drafter)
+        # This stands for the ratio of their times, until both are measured.
+        self.drafter_share = max(0.05, _size(model.drafter) / _size(model)) if model.drafter else 0
+        self.pass_times, self.drafter_time = defaultdict[Hashable, PassTime](PassTime), PassTime()
+        self.speed_ups = defaultdict[int, Tally](partial(Tally, 1, 4, 40))  # by the batch's rows
+        self.forced = Tally(0.8, 4, 100)
+        # By whether a free guess is the same (or None without one), and then by the draft model's confidence.
+        middles = [(nth + 0.5) / BINS for nth in range(BINS)]
+        priors = {None: middles, True: [(1 + x) / 2 for x in middles], False: [0.8 * x for x in middles]}
+        self.tallies = {key: [Tally(prior, 6, 200) for prior in each] for key, each in priors.items()}
+
+    def outlook(self) -> list[tuple[float, float]]:
+        """For each kind of the draft model's guesses, its share of them, and its chance."""
+        tallies = [tally for each in self.tallies.values() for tally in each if tally.trials > 0.5]
+        weights = [(tally.trials, tally.rate) for tally in tallies] + [(3, 0.4), (3, 0.95)]
+        total = sum(weight for weight, _ in weights)
+        return [(weight / total, rate) for weight, rate in weights]
+
+    def fade(self) -> None:
+        self.drafter_time.fade(FADING)
+        for each in self.tallies.values():
+            for tally in each:
+                tally.fade(FADING)
+
+
+_records = WeakKeyDictionary[AnyModel, Record]()
+
+
+class Prices:
+    """Those of one step, in tokens."""
+
+    def __init__(self, record: Record, kind: Hashable, rows: int) -> None:
+        self._passes, self._drafter, self._scale = record.pass_times[kind], record.drafter_time, 1.0
+        if not (self._passes.is_measured and self._drafter.is_measured):
+            self._drafter, self._scale = self._passes, record.drafter_share
+        self.speed_up = max(1, record.speed_ups[rows].rate)
+        self._rate = self.speed_up * rows / self._passes.seconds(rows)
+
+    def of_token(self, tokens: int) -> float:
+        """Of one more token in a pass of this many."""
+        return self._rate * (self._passes.seconds(tokens + 1) - self._passes.seconds(tokens))
+
+    def of_drafter(self, tokens: int) -> float:
+        return self._rate * self._scale * self._drafter.seconds(tokens)
+
+
+class Speculator:
+    """Drafts for one engine, and measures what came of it."""
+
+    def __init__(self, model: AnyModel) -> None:
+        self._model, self._drafter = model, model.drafter
+        record = _records.get(model)
+        if record is None or (record.drafter and record.drafter()) is not self._drafter:
+            record = _records[model] = Record(model)
+        self._record, self._batch = record, list[int]()
+        self._runner, self._is_checked = Runner(self._drafter) if self._drafter else None, False
+
+    def recheck(self) -> None:
+        """Call this if the draft model may have changed."""
+        self._is_checked = False
+
+    def drafts(self, sequences: list[Sequence[Any]], kind: Hashable) -> list[Draft]:
+        """For the sequences of one pass. Passes of one `kind` take about the same time."""
+        if not isinstance(self._model, Decoder):  # A recurrent network checks a draft no faster than it decodes.
+            return []
+        if len(sequences) > 1 and self._model.device.type != "cpu":  # PyTorch would pad and copy every row's cache.
+            return []
+        growing = drafts = [Draft(x) for x in sequences if x.options.speculates and x.fed == x.length - 1]
+        if not drafts:
+            return []
+        rows = sum(len(x.rows) for x in sequences)
+        prices, gained, spent = Prices(self._record, kind, rows), 0.0, 0.0
+        size = sum(len(x.rows) * (x.length - x.fed) for x in sequences)
+        factor = 2 if sequences[0].cache.is_recurrent else 1  # After a wrong draft, it feeds some tokens twice.
+        outlook, has_run = self._record.outlook() if self._drafter else [], set[Draft]()
+        while growing := [draft for draft in growing if draft.has_room]:
+            guesses = {draft: draft.free_guess(self._record.forced) for draft in growing}
+            if outlook and (asking := self._worth_asking(guesses, outlook, prices, size, factor)):
+                self._catch_up([draft for draft in asking if draft not in has_run])
+                guesses |= self._ask_drafter({draft: guesses[draft] for draft in asking})
+                has_run.update(asking)
+                spent += prices.of_drafter(len(asking))
+            offers, growing = [(draft, guess) for draft, guess in guesses.items() if guess], []
+            for draft, guess in sorted(offers, key=lambda pair: -pair[0].chance * pair[1].chance):
+                if draft.offer(guess, price := factor * prices.of_token(size)):
+                    size, gained, spent = size + 1, gained + draft.chance, spent + price
+                    growing.append(draft)
+        self._record.speed_ups[rows].add(1 + gained / rows, 1 + spent / prices.speed_up / rows)
+        if self._drafter and not has_run and len(sequences) == 1:
+            self._record.fade()
+            sequences[0].trust.fade(10 * FADING)
+        return drafts
+
+    def observe(self, sequences: list[Sequence[Any]], kind: Hashable, fed: int, seconds: float) -> None:
+        """A pass of `fed` tokens took these seconds."""
+        if (batch := list(map(id, sequences))) != self._batch:
+            self._batch = batch
+            self._record.pass_times[kind].expect_jump()
+        self._record.pass_times[kind].observe(fed, seconds)
+
+    def _worth_asking(
+        self,
+        free: dict[Draft, Guess | None],
+        outlook: list[tuple[float, float]],
+        prices: Prices,
+        size: int,
+        factor: int,
+    ) -> list[Draft]:
+        """The drafts for which to run the draft model, in one batch."""
+        asking, total, alone = list[Draft](), 0.0, prices.of_drafter(1)
+        for draft in sorted(free, key=lambda draft: -draft.chance):
+            sequence, guess = draft.sequence, free[draft]
+            price, trust = factor * prices.of_token(size + len(asking)), sequence.trust.rate
+            gain = sum(share * max(0, draft.chance * min(1, trust * chance) - price) for share, chance in outlook)
+            if guess and 1 - guess.chance <= alone:  # The draft model could mend only the free guess's misses.
+                continue
+            backlog = self._cache_of(sequence).backlog(len(draft.text))
+            reading = (prices.of_drafter(backlog) - alone) / prices.speed_up / min(HORIZON, sequence.tokens_left / 2)
+            if gain - reading > prices.of_drafter(len(asking) + 1) - prices.of_drafter(len(asking)):
+                asking.append(draft)
+                total += gain - reading
+        return asking if total > prices.of_drafter(len(asking)) else []
+
+    def _cache_of(self, sequence: Sequence[Any]) -> DraftCache:
+        assert self._drafter is not None
+        if sequence.draft_cache is None or sequence.draft_cache.model is not self._drafter:
+            sequence.draft_cache = DraftCache(self._drafter)
+        return sequence.draft_cache
+
+    def _catch_up(self, drafts: Iterable[Draft]) -> None:
+        for draft in drafts:
+            cache = self._cache_of(draft.sequence)
+            if backlog := cache.settle(draft.text):
+                self._feed({cache: backlog}, "none")
+                cache.caught_up(draft.text, len(backlog))
+
+    def _ask_drafter(self, free: dict[Draft, Guess | None]) -> dict[Draft, Guess | None]:
+        caches = [self._cache_of(draft.sequence) for draft in free]
+        ids = {cache: cache.next_ids(draft.text, draft.ids) for draft, cache in zip(free, caches, strict=True)}
+        began, is_timed = perf_counter(), self._is_checked  # A first call may record the model.
+        parts, guesses = self._feed(ids, "all"), dict[Draft, Guess | None]()
+        for cache, fed in ids.items():
+            cache.fed(fed)
+        for (draft, other), logits in zip(free.items(), parts, strict=True):
+            if drawn := draft.draw(logits[-1, 0]):
+                token, confidence = drawn
+                tally = self._record.tallies[other and other.token == token][min(int(BINS * confidence), BINS - 1)]
+                chance = min(HIGHEST_CHANCE, tally.rate * draft.sequence.trust.rate)
+                guesses[draft] = Guess(token, chance, "drafter", tally)
+            else:
+                draft.sequence.trust.add(0)
+        if is_timed:
+            self._record.drafter_time.observe(sum(map(len, ids.values())), perf_counter() - began)
+        return guesses
+
+    def _feed(self, ids: dict[DraftCache, list[int]], logits: LogitsMode) -> list[Logits]:
+        """A token that the draft model lacks, such as one added to the model later, is fed as its first."""
+        assert self._runner is not None
+        assert self._drafter is not None
+        size = self._drafter.config.shape.vocab_size
+        feeds = [Feed(x.cache, DRAFTER_ROWS, [token * (token < size) for token in fed]) for x, fed in ids.items()]
+        parts, _ = self._runner.step(feeds, logits, assume_unchanged=self._is_checked)
+        self._is_checked = True
+        return parts
+
+
+def _size(model: AnyModel) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
