@@ -71,7 +71,7 @@ def test_a_request_gets_the_same_bits_alone_as_under_load(method, drafter, cheap
         model.drafter = model_of(drafter, seed=1)
         size = RowSize(*map(sum, zip(size, RowSize.measure(model.drafter), strict=True)))
     engine = Engine(
-        model, Limits(5, int(4 * size.fixed + (140 if drafter else 170) * size.per_token), chunk=7), tarry.PrefixCache()
+        model, Limits(5, int(4 * size.fixed + (120 if drafter else 170) * size.per_token), chunk=7), tarry.PrefixCache()
     )
     loaded, was_preempted = [], False
     for prompt, budget, options in requests:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tarry.checkpoint import adapter
 from tarry.checkpoint.networks import NETWORKS
-from tarry.checkpoint.tensors import open_tensors, stored_state, write_tensors
+from tarry.checkpoint.tensors import open_tensors, stored_state, write_weights
 from tarry.checkpoint.tokenizer import FILES, Tokenizer
 from tarry.errors import TarryError
 from tarry.files import json_bytes, read_json, read_small_file
@@ -71,7 +71,7 @@ def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str,
 def _writers(files: Mapping[str, bytes], tensors: Mapping[str, Tensor] | None) -> dict[str, Callable[[Path], object]]:
     writers: dict[str, Callable[[Path], object]]
     writers = {name: partial(Path.write_bytes, data=content) for name, content in files.items()}
-    return writers if tensors is None else writers | {WEIGHTS: partial(write_tensors, tensors=tensors)}
+    return writers if tensors is None else writers | {WEIGHTS: partial(write_weights, tensors=tensors)}
 
 
 def write_once(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor]) -> None:

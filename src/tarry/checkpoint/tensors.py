@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from tarry.errors import TarryError, first_line
 from tarry.files import atomic_write, make_folder
 from tarry.formats.matrix import Matrix
+from tarry.kernels.layout import LINE
 from tarry.model.core.layers import matrices
 from tarry.model.trainable import Trainable
 
+PADDING = "alignment"  # This tensor of a model's file is no part of the model.
 SCRATCH = "unfinished-"  # Files with this prefix are deleted when a run finishes.
 SHARDS = f"{SCRATCH}shards-"
 
@@ -58,6 +60,18 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) ->
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
     path.chmod(mode)  # safetensors makes its files private, whatever the umask.
+
+
+def write_weights(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Packed matrices are mapped, and run 3% faster if they start on a cache line.
+
+    safetensors puts bytes last, in the order of their names, with no gaps. So a first write shows how much to pad.
+    """
+    packed = sum(x.nbytes for x in tensors.values() if x.dtype == torch.uint8 and x.ndim == 1)
+    padding = {PADDING: torch.zeros(3 * LINE, dtype=torch.uint8, device="cpu")} if packed else {}
+    write_tensors(path, {**tensors, **padding})
+    if packed and (excess := (path.stat().st_size - packed) % LINE):
+        write_tensors(path, {**tensors, PADDING: padding[PADDING][excess:]})
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tarry.checkpoint import adapter, format, huggingface
 from tarry.checkpoint.adapter import Adapter, RoundedUpdate
 from tarry.checkpoint.families import FAMILIES, Family
-from tarry.checkpoint.tensors import fill, open_tensors
+from tarry.checkpoint.tensors import PADDING, fill, open_tensors
 from tarry.formats.matrix import Matrix
 from tarry.model.config import ModelConfig
 
@@ -32,7 +32,9 @@ def tarry_weights_file(folder: Path) -> Path:
 
 
 def tarry_names(path: Path, stored: str) -> tuple[str, ...]:
-    return format.names_in_checkpoint(stored) if path.name == format.CHECKPOINT else (stored,)
+    if path.name == format.CHECKPOINT:
+        return format.names_in_checkpoint(stored)
+    return () if stored == PADDING else (stored,)
 
 
 class WeightFiles:

@@ -21,7 +21,7 @@ from tarry.model.decoder import Decoder
 from tarry.model.output import LogitsMode
 from tarry.model.runner import Feed, Logits, RowOptions, Runner
 
-BINS = 8  # of the draft model's confidence
+BINS = 10  # of the draft model's confidence
 HIGHEST_CHANCE = 0.99
 HORIZON = 64  # Reading a backlog must pay within this many steps.
 FADING = 0.002  # the share of its bad record that an idle draft model loses in each step
@@ -38,23 +38,19 @@ class Record:
         self.pass_times, self.drafter_time = defaultdict[Hashable, PassTime](PassTime), PassTime()
         self.speed_ups = defaultdict[int, Tally](partial(Tally, 1, 4, 40))  # by the batch's rows
         self.forced = Tally(0.8, 4, 100)
-        # By whether a free guess is the same (or None without one), and then by the draft model's confidence.
-        middles = [(nth + 0.5) / BINS for nth in range(BINS)]
-        priors = {None: middles, True: [(1 + x) / 2 for x in middles], False: [0.8 * x for x in middles]}
-        self.tallies = {key: [Tally(prior, 6, 200) for prior in each] for key, each in priors.items()}
+        # By the draft model's confidence, which proved close to its chance.
+        self.tallies = [Tally((nth + 0.7) / BINS, 10, 200) for nth in range(BINS)]
 
     def outlook(self) -> list[tuple[float, float]]:
         """For each kind of the draft model's guesses, its share of them, and its chance."""
-        tallies = [tally for each in self.tallies.values() for tally in each if tally.trials > 0.5]
-        weights = [(tally.trials, tally.rate) for tally in tallies] + [(3, 0.4), (3, 0.95)]
+        weights = [(tally.trials, tally.rate) for tally in self.tallies] + [(3, 0.4), (3, 0.95)]
         total = sum(weight for weight, _ in weights)
         return [(weight / total, rate) for weight, rate in weights]
 
     def fade(self) -> None:
         self.drafter_time.fade(FADING)
-        for each in self.tallies.values():
-            for tally in each:
-                tally.fade(FADING)
+        for tally in self.tallies:
+            tally.fade(FADING)
 
 
 _records = WeakKeyDictionary[AnyModel, Record]()
@@ -111,7 +107,7 @@ class Speculator:
             guesses = {draft: draft.free_guess(self._record.forced) for draft in growing}
             if outlook and (asking := self._worth_asking(guesses, outlook, prices, size, factor)):
                 self._catch_up([draft for draft in asking if draft not in has_run])
-                guesses |= self._ask_drafter({draft: guesses[draft] for draft in asking})
+                guesses |= self._ask_drafter(asking)
                 has_run.update(asking)
                 spent += prices.of_drafter(len(asking))
             offers, growing = [(draft, guess) for draft, guess in guesses.items() if guess], []
@@ -168,17 +164,17 @@ class Speculator:
                 self._feed({cache: backlog}, "none")
                 cache.caught_up(draft.text, len(backlog))
 
-    def _ask_drafter(self, free: dict[Draft, Guess | None]) -> dict[Draft, Guess | None]:
-        caches = [self._cache_of(draft.sequence) for draft in free]
-        ids = {cache: cache.next_ids(draft.text, draft.ids) for draft, cache in zip(free, caches, strict=True)}
+    def _ask_drafter(self, drafts: list[Draft]) -> dict[Draft, Guess]:
+        caches = [self._cache_of(draft.sequence) for draft in drafts]
+        ids = {cache: cache.next_ids(draft.text, draft.ids) for draft, cache in zip(drafts, caches, strict=True)}
         began, is_timed = perf_counter(), self._is_checked  # A first call may record the model.
-        parts, guesses = self._feed(ids, "all"), dict[Draft, Guess | None]()
+        parts, guesses = self._feed(ids, "all"), dict[Draft, Guess]()
         for cache, fed in ids.items():
             cache.fed(fed)
-        for (draft, other), logits in zip(free.items(), parts, strict=True):
+        for draft, logits in zip(drafts, parts, strict=True):
             if drawn := draft.draw(logits[-1, 0]):
                 token, confidence = drawn
-                tally = self._record.tallies[other and other.token == token][min(int(BINS * confidence), BINS - 1)]
+                tally = self._record.tallies[min(int(BINS * confidence), BINS - 1)]
                 chance = min(HIGHEST_CHANCE, tally.rate * draft.sequence.trust.rate)
                 guesses[draft] = Guess(token, chance, "drafter", tally)
             else:
