@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import tarry
+from tarry.engine.sampling import Sampler
 
 BLOCK_NAMES = {
     "mixer_norm": "attn_norm",
@@ -154,6 +155,13 @@ class LlamaEngine:
             self._feed([[token] for token in column])
         return self._logits(len(ids))
 
+    def feed_at(self, position, ids, every_token=True):
+        """Forgets the one row's tokens from this position on, and feeds these there."""
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, position, -1)
+        self.position = position
+        self._feed([ids], every_token)
+        return self._logits(len(ids) if every_token else 1)
+
     def run(self, tokens):
         """Each token is its id, its row, its position, and whether its logits are needed."""
         batch = self.batch
@@ -199,3 +207,32 @@ def continuous_batching(model, requests, rows, flash_attention):
         )
         chosen = zip(running.items(), engine._logits(len(running)).numpy().argmax(1).tolist(), strict=True)
         running = {row: ([token], at + len(ids), left - 1) for (row, (ids, at, left)), token in chosen if left > 1}
+
+
+def llama_generation(model, drafter, prompt, sampling, draft=None):
+    """Yields the number of new tokens after each pass. `draft` is the longest draft, and the least probability.
+
+    It drafts as llama.cpp's server does: the drafter's likeliest tokens, for as long as they have that probability
+    among its top ten. They stand for as long as the model draws them.
+    """
+    (longest, least), ids, read = draft or (0, 0), list(prompt), 0
+    sampler = Sampler(sampling, prompt, [0], model.model.vocab_size)
+
+    def draw(logits):
+        ids.append(sampler.next_token(logits[None].numpy(), lambda row, draw: draw(row)))
+
+    draw(model.feed_at(0, prompt, every_token=False)[0])
+    while True:
+        yield len(ids) - len(prompt)
+        guesses, unread = [], ids[read:]
+        while len(guesses) < longest:
+            top = drafter.feed_at(read, unread, every_token=False)[0].topk(10)
+            read, unread = read + len(unread), [int(top.indices[0])]
+            guesses += unread
+            if top.values.softmax(0)[0] < least:
+                break
+        for logits, guess in zip(model.feed_at(len(ids) - 1, [ids[-1], *guesses]), [*guesses, None], strict=True):
+            draw(logits)
+            if ids[-1] != guess:
+                break
+        read = min(read, len(ids) - 1)

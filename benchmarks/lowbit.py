@@ -100,11 +100,11 @@ class Passes:
 
 
 class Benchmark:
-    def __init__(self, arguments):
-        self.arguments, self.folder = arguments, arguments.out / arguments.model.rpartition("/")[2]
+    def __init__(self, arguments, name):
+        self.arguments, self.name, self.folder = arguments, name, arguments.out / name.rpartition("/")[2]
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.load = partial(tarry.load, arguments.model, device="cpu")
-        self.tokenizer = tarry.Tokenizer.load(arguments.model)
+        self.load = partial(tarry.load, name, device="cpu")
+        self.tokenizer = tarry.Tokenizer.load(name)
         self.model = cache(lambda bits: tarry.load(self.path(bits), device="cpu"))
         self.importance = cache(self._importance)
 
@@ -115,10 +115,10 @@ class Benchmark:
         if name == ONNX:
             from onnx_engine import onnx_folder
 
-            return onnx_folder(self.arguments.model, self.folder)
+            return onnx_folder(self.name, self.folder)
         from llama_engine import gguf_file
 
-        return gguf_file(self.arguments.model, self.folder, name, None if name == "Q8_0" else self.importance)
+        return gguf_file(self.name, self.folder, name, None if name == "Q8_0" else self.importance)
 
     def _importance(self):
         from llama_engine import importance_matrix
@@ -143,7 +143,7 @@ class Benchmark:
     def quantize(self):
         print_header("bits", "minutes", "peak GB")
         for bits in self.arguments.bits:
-            command = ["quantize", self.arguments.model, "--bits", bits, "--out", self.path(bits)]
+            command = ["quantize", self.name, "--bits", bits, "--out", self.path(bits)]
             cost = cached_json(self.folder / f"{bits}-cost.json", partial(timed_command, command))
             print_row(str(bits), f"{cost['minutes']:.1f}", f"{cost['gigabytes']:.1f}")
 
@@ -257,7 +257,7 @@ def main():
     parser.add_argument("--test-tokens", type=int, default=2048, help="of each kind of text")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    benchmark = Benchmark(arguments)
+    benchmark = Benchmark(arguments, arguments.model)
     for name in arguments.experiments:
         getattr(benchmark, name)()
 

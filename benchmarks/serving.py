@@ -13,7 +13,7 @@ soak           mixed requests, with cancellations and bad ones: wrong answers an
 unequal        a batch of very unequal prompts, against the same prompts one by one
 own-loop       a user's own loop over the model, against `generate`
 
-Weights are int8. Servers listen on the loopback interface. Time only on an idle machine.
+Servers listen on the loopback interface. Time only on an idle machine.
 """
 
 import argparse
@@ -89,10 +89,21 @@ class Client:
         return text, chunk["usage"], first, time.perf_counter() - start
 
 
+@contextmanager
+def serve(model, *options):
+    command = [sys.executable, "-m", "tarry", "serve", model, "--port", "0", "--device", "cpu", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield Client(next(line for line in process.stderr if "serving" in line).split()[-1], process)
+        finally:
+            process.terminate()
+            print(process.stderr.read(), end="", file=sys.stderr)
+
+
 class Benchmark:
     def __init__(self, arguments):
         self.arguments, self.budget = arguments, arguments.budget
-        self.model = tarry.load(arguments.model, weights="int8", device="cpu")
+        self.model = tarry.load(arguments.model, weights=arguments.weights, device="cpu")
         self.no_end = dict.fromkeys(self.model.tokenizer.stop_ids, -100)  # This fixes the length of an answer.
 
     @cached_property
@@ -102,16 +113,9 @@ class Benchmark:
         lines = [line for line in lines if 550 < len(line) < 650 and "@" not in line and "<unk>" not in line]
         return [line.replace(" ,", ",").replace(" .", ".").replace(" '", "'") for line in lines]
 
-    @contextmanager
     def server(self, *options):
-        command = [sys.executable, "-m", "tarry", "serve", self.arguments.model, "--port", "0", "--weights", "int8"]
-        command += ["--device", "cpu", *options, *([] if self.budget is None else ["--budget", str(self.budget)])]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                yield Client(next(line for line in process.stderr if "serving" in line).split()[-1], process)
-            finally:
-                process.terminate()
-                print(process.stderr.read(), end="", file=sys.stderr)
+        options += () if self.budget is None else ("--budget", str(self.budget))
+        return serve(self.arguments.model, "--weights", self.arguments.weights, *options)
 
     def one_client(self):
         ratios, rates, tokens = [], [], 128
@@ -347,6 +351,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True, help="a folder in which to keep llama.cpp's files")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--base", help="the model that llama.cpp runs, if --model is a retrofit")
+    parser.add_argument("--weights", default="int8")
     parser.add_argument("--budget", type=float)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=2000)
