@@ -177,8 +177,9 @@ class FileSet(NamedTuple):
             inner_folders = sorted({(folder / name).parent for name in self.others} - {folder}, reverse=True)
             if (folder / (self.weights + PARTIAL)).exists():
                 traces[:0] = (path for each in (folder, *inner_folders) for path in each.glob(SAFETENSORS_TEMPORARY))
-            for path in traces:  # The config goes before the weights, or it would seem to be committed.
-                path.unlink(missing_ok=True)
+            # The config goes before the weights, or it would seem to be committed.
+            for path in filter(os.path.lexists, traces):
+                path.unlink()
             for inner in inner_folders:
                 with suppress(OSError):  # Only an empty folder is removed.
                     inner.rmdir()

@@ -1,11 +1,13 @@
 import copy
+import itertools
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from helpers import chat, sentencepiece_like, serving
+from helpers import chat, contents, sentencepiece_like, serving
 
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
@@ -17,6 +19,7 @@ from tarry.engine.options import Sampling
 from tarry.engine.sampling import Sampler
 from tarry.engine.scheduler import Limits, RowSize
 from tarry.generation.request import Request
+from tarry.generation.timing import time_speculation
 from tarry.model.runner import Runner
 from tarry.testing import Subject
 
@@ -168,11 +171,11 @@ class Clock:
     """Passes take the time of low-bit weights on AVX2, and a draft model's a share of that."""
 
     def __init__(self, monkeypatch, drafter_share):
-        self.now, self.drafter_tokens, step = 0.0, 0, Runner.step
+        self.now, self.load, self.drafter_tokens, step = 0.0, 1, 0, Runner.step
 
         def timed_step(runner, feeds, *arguments, **options):
             tokens, is_drafter = sum(len(feed.ids) for feed in feeds), runner.model.drafter is None
-            self.now += math.cbrt(3.2**3 + tokens**3) * (drafter_share if is_drafter else 1)
+            self.now += self.load * math.cbrt(3.2**3 + tokens**3) * (drafter_share if is_drafter else 1)
             self.drafter_tokens += tokens * is_drafter
             return step(runner, feeds, *arguments, **options)
 
@@ -210,6 +213,31 @@ def test_a_wrong_drafter_is_given_up_and_tried_again_later(monkeypatch, no_looku
         assert min(clock.speed_up(model, seed=seed, temperature=0.1) for seed in range(3)) > 0.97
         model.drafter.norm.weight.neg_()
     assert max(clock.speed_up(model, seed=seed) for seed in range(3)) > 2
+
+
+@pytest.mark.parametrize("step", range(1, 6))
+def test_one_stall_does_not_stop_the_drafts(step, monkeypatch, no_lookup):
+    clock, model, steps = Clock(monkeypatch, 0.1), with_twin(model_of(context=512)), Engine.step
+    counter = itertools.count()
+
+    def stalling(engine):
+        clock.load = 20 if next(counter) == step else 1
+        return steps(engine)
+
+    monkeypatch.setattr(Engine, "step", stalling)
+    assert finished(model, "a", **ENDLESS | {"max_new_tokens": 200}).tokens_per_pass > 3
+
+
+def test_timing_a_batch_leaves_out_what_was_drafted_beside_its_prompts(cheap_drafts):
+    times = time_speculation(with_twin(model_of(context=2048)), [[nth] * 1024 for nth in range(4)], 8)
+    assert 0 < times.accepted < times.tokens < 4 * 8
+
+
+def test_a_drafter_that_raises_is_left_out(cheap_drafts, caplog):
+    model = with_twin(model_of())
+    model.drafter.register_forward_pre_hook(lambda *_: 1 / 0)
+    assert tarry.generate(model, "a", **ENDLESS) == tarry.generate(model, "a", speculate=False, **ENDLESS)
+    assert caplog.text.count("the drafter failed") == 1
 
 
 def test_a_damaged_drafter_changes_nothing(cheap_drafts):
@@ -286,6 +314,18 @@ def test_a_drafter_is_saved_with_its_model_and_is_no_part_of_it(instruct, tmp_pa
         alone.save(tmp_path / "pair")
 
 
+def test_saving_a_drafter_replaces_nothing_of_anyone_elses(instruct, run, tmp_path):
+    model, wide = tarry.load(instruct, draft=instruct), tmp_path / "wide"
+    tarry.load(instruct).save(wide)
+    for cause, source in {"holds a run": run, "not Tarry's": instruct, "would round": wide, "is a link": None}.items():
+        tarry.load(instruct).save(folder := tmp_path / cause[:4].strip())
+        shutil.copytree(source, folder / "drafter") if source else (folder / "drafter").symlink_to(wide)
+        before = contents(folder / "drafter")
+        with pytest.raises(tarry.TarryError, match=cause):
+            model.save(folder)
+        assert contents(folder / "drafter") == before
+
+
 def test_a_drafter_with_another_vocabulary_is_refused_by_name(instruct, tmp_path, cli):
     other = tarry.build(tokenizer=sentencepiece_like())
     other.save(tmp_path / "other")
@@ -297,6 +337,8 @@ def test_a_drafter_with_another_vocabulary_is_refused_by_name(instruct, tmp_path
     for pair in ((instruct, tmp_path / "plain"), (tmp_path / "plain", instruct)):
         with pytest.raises(tarry.TarryError, match="a drafter needs the layers of a Transformer"):
             tarry.load(pair[0], draft=pair[1])
+    with pytest.raises(tarry.TarryError, match="a drafter needs the layers"):
+        tarry.load(tmp_path / "plain").drafter = tarry.load(instruct)
 
 
 def test_the_commands_and_the_server_report_tokens_for_each_pass(instruct, cli, cheap_drafts):

@@ -17,8 +17,8 @@ def speed_up(monkeypatch):
     """The texts are really generated, and only their seconds are set."""
     value, time = [2.0], speculative.time_speculation
 
-    def timed(*arguments):
-        return time(*arguments)._replace(plain_seconds=value[0], drafting_seconds=1)
+    def timed(model, *arguments):
+        return time(model, *arguments)._replace(plain_seconds=value[0] if model.drafter else 1.25, drafting_seconds=1)
 
     monkeypatch.setattr(speculative, "time_speculation", timed)
     monkeypatch.setattr(speculative, "TIMED_PROMPTS", 2)
@@ -32,7 +32,8 @@ def test_the_default_retrofit_is_one_folder_with_low_bit_weights_and_a_drafter(
     command = "retrofit", base, "--draft", tmp_path / "small", "--bits", "5,5", "--out", tmp_path / "run", *FLAGS
     status, printed, _ = cli(*command)
     result = json.loads(cli(*command, "--json")[1])
-    assert (status, result["has_drafter"], result["speed_up"], result["tokens_per_pass"] > 1.5) == (0, True, 2, True)
+    assert (status, result["has_drafter"], result["with_drafter"]["speed_up"]) == (0, True, 2)
+    assert result["with_drafter"]["tokens_per_pass"] > max(1.5, result["with_lookup"]["tokens_per_pass"])
     assert f"{result['kl_divergence']:.4f}" in next(line for line in printed.splitlines() if "with the drafter" in line)
     assert not list((tmp_path / "run").glob("unfinished-*"))
 
@@ -45,8 +46,8 @@ def test_the_default_retrofit_is_one_folder_with_low_bit_weights_and_a_drafter(
     assert (model.fingerprint(), "drafter" in drafting.drafted_by[0]) == (alone.fingerprint(), True)
 
 
-def test_a_drafter_that_does_not_pay_is_left_out(cli, base, tmp_path, speed_up):
-    speed_up[0] = 1.02
+def test_a_drafter_that_adds_little_to_prompt_lookup_is_left_out(cli, base, tmp_path, speed_up):
+    speed_up[0] = 1.3
     status, printed, _ = cli("retrofit", base, "--draft", base, "--out", tmp_path, *FLAGS)
     assert (status, "saved without it" in printed, tarry.load(tmp_path).drafter) == (0, True, None)
 
@@ -56,6 +57,8 @@ def test_weights_that_are_low_bit_already_are_kept(base, tmp_path, speed_up):
     result, kept = tarry.retrofit(narrow, draft=narrow, out=tmp_path / "run"), tarry.load(narrow).fingerprint()
     model = tarry.load(tmp_path / "run")
     assert (model.fingerprint(), model.drafter.fingerprint(), result["kl_divergence"]) == (kept, kept, None)
+    for name, draft, has_drafter in (("again", None, True), ("without", False, False)):
+        assert tarry.retrofit(tmp_path / "run", draft=draft, out=tmp_path / name)["has_drafter"] == has_drafter
     with pytest.raises(tarry.TarryError, match="seed has no effect on weights that are low-bit already"):
         tarry.retrofit(narrow, out=tmp_path / "other", seed=1)
 
@@ -83,6 +86,8 @@ def test_a_wrong_drafter_or_place_is_refused_before_any_work(base, tmp_path):
 def test_a_predictive_run_is_repeated_without_naming_its_method(retrofit, base, prose, tmp_path):
     _, result = retrofit("predictive", fit_tokens=512)
     assert retrofit(None, fit_tokens=512)[1]["budgets"] == result["budgets"]
+    tarry.load(base).save(tmp_path / "run/drafter")
+    assert retrofit(None, fit_tokens=512, budget=0.9)[0].drafter is not None
 
 
 def test_bench_and_inspect_show_the_drafter(cli, instruct, corpus, cheap_drafts):
@@ -99,4 +104,5 @@ def test_bench_and_inspect_show_the_drafter(cli, instruct, corpus, cheap_drafts)
     assert [token["id"] for token in new] == answer.token_ids[0]
     assert rows["model"] == [None] * (len(rows["model"]) - len(new)) + [x["drafted_by"] is None for x in new]
     assert sum(filter(None, rows["drafter"])) == [x["drafted_by"] for x in new].count("drafter") > 0
+    assert "drafted" not in tarry.inspect(model, chat("Hello", "Hi"))["maps"]
     assert "new tokens in" in cli("inspect", instruct, "Hello", "--chat", "--draft", instruct)[1]

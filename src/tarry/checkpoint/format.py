@@ -33,6 +33,7 @@ CHECKPOINT_PREFIX = "model/"  # The weights in a checkpoint have this prefix.
 DRAFTER = "drafter"  # This inner folder holds a drafter, as a saved model of its own.
 DRAFTER_FILES = tuple(f"{DRAFTER}/{name}" for name in (WEIGHTS, *FILES, CONFIG))
 SAVED = FileSet(CONFIG, WEIGHTS, (*FILES, *DRAFTER_FILES))
+WITHOUT_DRAFTER = SAVED._replace(others=FILES)
 
 
 @contextmanager
@@ -55,17 +56,17 @@ def small_files(model: Trainable, tokenizer: Tokenizer | None) -> dict[str, byte
 def save(
     folder: Path, model: Trainable, tokenizer: Tokenizer | None, *, weights: bool = True, drafter: Any = None
 ) -> None:
-    """The caller has claimed the folder."""
+    """The caller has claimed the folder. Without a drafter, any that is there is left alone."""
     writers = _writers(small_files(model, tokenizer), stored_state(model) if weights else None)
     if drafter is not None:
         inner = _writers(small_files(drafter, drafter.tokenizer), stored_state(drafter))
         writers |= {f"{DRAFTER}/{name}": write for name, write in inner.items()}
-    SAVED.replace(folder, writers)
+    (WITHOUT_DRAFTER if drafter is None else SAVED).replace(folder, writers)
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Tensor]) -> None:
     """Replaces any model in a folder that the caller has claimed."""
-    SAVED.replace(folder, _writers(files, tensors))
+    WITHOUT_DRAFTER.replace(folder, _writers(files, tensors))
 
 
 def _writers(files: Mapping[str, bytes], tensors: Mapping[str, Tensor] | None) -> dict[str, Callable[[Path], object]]:
@@ -100,7 +101,7 @@ def check_replaceable(folder: Path, model: Trainable, names: Iterable[str] = SAV
     if (folder / adapter.CONFIG).exists():
         raise TarryError(f"{folder} holds an adapter, which would apply to this model too; save to another folder")
     if (folder / DRAFTER / CONFIG).exists() and getattr(model, "drafter", None) is None:
-        raise TarryError(f"{folder} holds a drafter, which saving a model without one would delete; save elsewhere")
+        raise TarryError(f"{folder} holds a drafter, and this model has none; delete {DRAFTER}, or save elsewhere")
     stored = None
     with suppress(TarryError), open_tensors(folder / WEIGHTS) as file:  # Damaged weights may be replaced.
         dtype = file.get_slice("embedding.weight")[:1].dtype
@@ -110,6 +111,15 @@ def check_replaceable(folder: Path, model: Trainable, names: Iterable[str] = SAV
             f"saving would round the {stored.name} weights in {folder}; "
             f"load with weights={stored.name!r}, or save elsewhere"
         )
+
+
+def check_drafter_replaceable(folder: Path, drafter: Trainable) -> None:
+    """The inner folder may be anyone's, as the outer one may."""
+    if (inner := folder / DRAFTER).is_symlink() or inner.is_file():
+        raise TarryError(f"{inner} is a link or a file, and the drafter's folder would replace it; save elsewhere")
+    if inner.exists():
+        with claim_folder(inner):
+            check_replaceable(inner, drafter)
 
 
 def quantized_format(config: Mapping[str, Any]) -> type[Matrix] | None:

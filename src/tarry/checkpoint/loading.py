@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 
@@ -70,7 +70,7 @@ def load(
     weights: str | None = None,
     device: str | torch.device = "auto",
     settings: Mapping[str, Any] | None = None,
-    draft: str | Path | bool | None = None,
+    draft: str | Path | Literal[False] | None = None,
 ) -> AnyModel:
     """A run folder, a checkpoint folder, a LoRA adapter or a hub name (with any `@revision`), in eval mode.
 
@@ -87,6 +87,8 @@ def load(
 def load_drafter(source: str | Path, target: Description, device: str | torch.device) -> Model:
     """It only guesses, so on a CPU its weights are int8 unless they are narrower."""
     refuse_plain(target.config, "a drafter")
+    if not isinstance(source, str | Path):
+        raise TarryError("draft is a folder or a hub name, or False; to use a loaded model, set model.drafter")
     check_drafter(stored := describe_source(source), target, str(source))
     is_wide = choose_device(device).type == "cpu" and not stored.quantized and not stored.adapter
     return load_decoder(source, "a drafter", weights="int8" if is_wide else None, device=device)
@@ -113,7 +115,7 @@ def _load(
     weights: str | None = None,
     device: str | torch.device = "auto",
     settings: Mapping[str, Any] | None = None,
-    draft: str | Path | bool | None = False,
+    draft: str | Path | Literal[False] | None = False,
 ) -> AnyModel:
     device = choose_device(device)
     if weights and weights not in (AS_STORED, *FORMATS):

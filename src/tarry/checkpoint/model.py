@@ -27,6 +27,17 @@ class _WithTokenizer:
     adapter_base: tuple[Path, ...] = ()  # If an adapter was merged into the model, these are the files of its base.
     drafter: "Model | None" = None  # a small model that guesses this one's tokens
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A drafter is no submodule, so that it is not trained, moved or counted with the model."""
+        if name != "drafter":
+            return super().__setattr__(name, value)
+        if value is not None:
+            refuse_plain(self, "a drafter")
+            if not isinstance(value, Model) or value is self:
+                raise TarryError("a drafter must be another decoder, from tarry.load; give a smaller one")
+            check_same_vocabulary(self.require_tokenizer(), value.require_tokenizer(), "the drafter")
+        vars(self)[name] = value
+
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -48,6 +59,8 @@ class _WithTokenizer:
         model = cast(Trainable, self)
         with format.claim(folder, self.adapter_base) as claimed:
             format.check_replaceable(claimed, model)
+            if self.drafter is not None:
+                format.check_drafter_replaceable(claimed, self.drafter)
             format.save(claimed, model, self.tokenizer, drafter=self.drafter)
 
     def fingerprint(self) -> str:
@@ -67,16 +80,6 @@ class Model(_WithTokenizer, Decoder):
         with limit_allocations(in_total=False):
             super().__init__(config)
         self.tokenizer = tokenizer
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """A drafter is no submodule, so that it is not trained, moved or counted with the model."""
-        if name != "drafter":
-            return super().__setattr__(name, value)
-        if value is not None:
-            if not isinstance(value, Model) or value is self:
-                raise TarryError("a drafter must be another decoder, from tarry.load; give a smaller one")
-            check_same_vocabulary(self.require_tokenizer(), value.require_tokenizer(), "the drafter")
-        vars(self)[name] = value
 
     def _draw_weights(self, seed: int) -> None:
         check_memory(

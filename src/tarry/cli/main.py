@@ -192,7 +192,7 @@ def evaluate(
     ] = False,
 ) -> None:
     """Measure a model's quality and cost on text, a treebank or a task."""
-    loaded = tarry.load(model, weights=weights, device=device, settings=options.merge_settings(None, overrides))
+    loaded = options.load_model(model, weights, device, overrides, "none")
     shared: dict[str, Any] = {
         "context": context,
         "max_tokens": max_tokens,
@@ -216,7 +216,7 @@ def evaluate(
         ]
         gate_analysis["gates"] = tarry.gate_usage(loaded, data, **shared) | {"interventions": interventions}
     routing: Any = "teacher" if teacher else "causal"
-    base = None if against is None else tarry.load(against, device=device)
+    base = None if against is None else tarry.load(against, device=device, draft=False)
     evaluation = tarry.evaluate(
         loaded, data, against=base, hold=hold, routing=routing, samples=samples, progress=True, **shared
     )

@@ -61,17 +61,16 @@ def print_retrofit(result: Record) -> None:
 def print_speculative(result: Record) -> None:
     divergence, kind = format_or_dash(result["kl_divergence"], ".4f"), format_or_dash(result["bits"], ".2f")
     weights, size = result["weights"] if result["bits"] is None else f"{kind} bits", result["bytes"]
-    drafting = [f"{result['tokens_per_second']:,.1f}", f"{result['speed_up']:.2f}", f"{result['tokens_per_pass']:.2f}"]
-    rows = [
-        ["the base", f"{result['base_bytes'] / 1e6:,.1f}", "0", "-", "-", "-"],
-        [weights, f"{size / 1e6:,.1f}", divergence, f"{result['plain_tokens_per_second']:,.1f}", "1.00", "1.00"],
-        [
-            "with the drafter" if result["draft"] else "with prompt lookup",
-            f"{(size + result['draft_bytes']) / 1e6:,.1f}",
-            divergence,
-            *drafting,
-        ],
-    ]
+    plain = result["with_lookup"]["plain_tokens_per_second"]
+
+    def row(name: str, size: int, speed_up: float = 1, tokens_per_pass: float = 1, **_: float) -> list[str]:
+        speeds = f"{plain * speed_up:,.1f}", f"{speed_up:.2f}", f"{tokens_per_pass:.2f}"
+        return [name, f"{size / 1e6:,.1f}", divergence, *speeds]
+
+    rows = [["the base", f"{result['base_bytes'] / 1e6:,.1f}", "0", "-", "-", "-"], row(weights, size)]
+    rows.append(row("with prompt lookup", size, **result["with_lookup"]))
+    if result["with_drafter"]:
+        rows.append(row("with the drafter too", size + result["draft_bytes"], **result["with_drafter"]))
     drafter = f", with {result['draft']} as its drafter" * result["has_drafter"]
     print(escape_unprintable(f"{result['folder']}: {result['base']} in {result['weights']} weights{drafter}") + "\n")
     print_table(["", "weights, MB", "KL divergence", "tokens/s", "speed-up", "tokens for each pass"], rows)
@@ -143,7 +142,7 @@ def print_bench(result: Record) -> None:
         print(f"\n{title}")
         _print_rows(rows)
     if "speculation" in result:
-        print("\nGenerating at temperature 0.7, with the drafter and without speculation")
+        print("\nGenerating at temperature 0.7, with the drafter and prompt lookup, and without either")
         _print_rows([_speculation_cells(row) for row in result["speculation"]])
     print("\nrealised/ideal: the share of time saved over that of FLOPs, or of weight bytes for channels; 1 is ideal")
 

@@ -180,7 +180,7 @@ def diagnose(
     json: options.Json = False,
 ) -> None:
     """Test the assumptions behind routing by surprise. Are updates isotropic, and does surprise track the loss?"""
-    loaded = tarry.load(model, weights=weights, device=device)
+    loaded = tarry.load(model, weights=weights, device=device, draft=False)
     reading = {"text_field": options.text_fields(text_field), "encoding": encoding}
     result = tarry.diagnose(
         loaded, data, budget=budget, context=context, max_tokens=max_tokens, progress=True, **reading

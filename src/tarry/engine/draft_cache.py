@@ -50,7 +50,8 @@ class DraftCache:
 
     def caught_up(self, text: list[int], fed: int) -> None:
         read = len(text) - 1
-        self._unbroken = self._unbroken if self._read + fed == read else read - fed // 2
+        if self._read + fed < read:  # At least half of what it was fed came after the gap.
+            self._unbroken = read - fed // 2
         self._read, self._length = read, self._length + fed
 
     def next_ids(self, text: list[int], draft: list[int]) -> list[int]:

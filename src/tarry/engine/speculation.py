@@ -5,6 +5,7 @@ checked if the chance that the draft stands as far as it exceeds the price of on
 model runs if it is expected to gain more than its own price. So drafts stop where they fail, and in large batches.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import partial
@@ -17,9 +18,12 @@ from tarry.engine.draft_cache import DraftCache
 from tarry.engine.drafting import Draft, Guess
 from tarry.engine.estimates import PassTime, Tally
 from tarry.engine.sequence import Sequence
+from tarry.errors import first_line
 from tarry.model.decoder import Decoder
 from tarry.model.output import LogitsMode
 from tarry.model.runner import Feed, Logits, RowOptions, Runner
+
+logger = logging.getLogger(__name__)
 
 BINS = 10  # of the draft model's confidence
 HIGHEST_CHANCE = 0.99
@@ -95,19 +99,28 @@ class Speculator:
             return []
         if len(sequences) > 1 and self._model.device.type != "cpu":  # PyTorch would pad and copy every row's cache.
             return []
-        growing = drafts = [Draft(x) for x in sequences if x.options.speculates and x.fed == x.length - 1]
-        if not drafts:
-            return []
-        rows = sum(len(x.rows) for x in sequences)
+        drafts = [Draft(x) for x in sequences if x.options.speculates and x.fed == x.length - 1]
+        if drafts:
+            self._grow(drafts, sequences, kind)
+        return drafts
+
+    def _grow(self, growing: list[Draft], sequences: list[Sequence[Any]], kind: Hashable) -> None:
+        """Each round offers every draft one more token, the likeliest first."""
+        rows, size = sum(len(x.rows) for x in sequences), sum(len(x.rows) * (x.length - x.fed) for x in sequences)
         prices, gained, spent = Prices(self._record, kind, rows), 0.0, 0.0
-        size = sum(len(x.rows) * (x.length - x.fed) for x in sequences)
         factor = 2 if sequences[0].cache.is_recurrent else 1  # After a wrong draft, it feeds some tokens twice.
         outlook, has_run = self._record.outlook() if self._drafter else [], set[Draft]()
         while growing := [draft for draft in growing if draft.has_room]:
             guesses = {draft: draft.free_guess(self._record.forced) for draft in growing}
-            if outlook and (asking := self._worth_asking(guesses, outlook, prices, size, factor)):
-                self._catch_up([draft for draft in asking if draft not in has_run])
-                guesses |= self._ask_drafter(asking)
+            if self._drafter and (asking := self._worth_asking(guesses, outlook, prices, size, factor)):
+                try:
+                    self._catch_up(draft for draft in asking if draft not in has_run)
+                    guesses |= self._ask_drafter(asking, is_first=not has_run)
+                except Exception as error:  # The text does not need it.
+                    logger.warning("the drafter failed, so generation goes on without it: %s", first_line(error))
+                    self._drafter = None
+                    for draft in asking:
+                        draft.sequence.draft_cache = None
                 has_run.update(asking)
                 spent += prices.of_drafter(len(asking))
             offers, growing = [(draft, guess) for draft, guess in guesses.items() if guess], []
@@ -115,11 +128,11 @@ class Speculator:
                 if draft.offer(guess, price := factor * prices.of_token(size)):
                     size, gained, spent = size + 1, gained + draft.chance, spent + price
                     growing.append(draft)
+        # These are the step's expected tokens and its time, each relative to a step without drafts.
         self._record.speed_ups[rows].add(1 + gained / rows, 1 + spent / prices.speed_up / rows)
         if self._drafter and not has_run and len(sequences) == 1:
             self._record.fade()
             sequences[0].trust.fade(10 * FADING)
-        return drafts
 
     def observe(self, sequences: list[Sequence[Any]], kind: Hashable, fed: int, seconds: float) -> None:
         """A pass of `fed` tokens took these seconds."""
@@ -164,10 +177,11 @@ class Speculator:
                 self._feed({cache: backlog}, "none")
                 cache.caught_up(draft.text, len(backlog))
 
-    def _ask_drafter(self, drafts: list[Draft]) -> dict[Draft, Guess]:
+    def _ask_drafter(self, drafts: list[Draft], is_first: bool) -> dict[Draft, Guess]:
         caches = [self._cache_of(draft.sequence) for draft in drafts]
         ids = {cache: cache.next_ids(draft.text, draft.ids) for draft, cache in zip(drafts, caches, strict=True)}
-        began, is_timed = perf_counter(), self._is_checked  # A first call may record the model.
+        # Its first measurements come from different steps, so that one stall cannot spoil them all.
+        began, is_timed = perf_counter(), is_first or self._record.drafter_time.is_measured
         parts, guesses = self._feed(ids, "all"), dict[Draft, Guess]()
         for cache, fed in ids.items():
             cache.fed(fed)

@@ -1,14 +1,15 @@
 """Times decoding with and without speculation. The two take short turns, so that the machine's noise hits both."""
 
 from collections.abc import Iterable
+from operator import sub
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tarry.checkpoint.model import AnyModel
 from tarry.conversation.encoding import Prompt
 from tarry.engine.engine import Engine
 from tarry.engine.options import BANNED, Sampling
-from tarry.engine.sequence import tokens_per_pass
+from tarry.engine.sequence import Sequence, tokens_per_pass
 from tarry.generation.request import Request
 
 TOKENS_PER_TURN = 16
@@ -60,10 +61,13 @@ def time_speculation(model: AnyModel, prompts: list[list[int]], new_tokens: int)
     for run in (0, 1):
         advance(run, 1)
     # In a batch, some texts have begun to decode while the last prompt is read.
-    before = [sum(len(x.token_ids) for x in sequences) for _, sequences in runs]
+    before = [_counts(sequences) for _, sequences in runs]
     for turn, goal in enumerate(range(1 + TOKENS_PER_TURN, 1 + TOKENS_PER_TURN + new_tokens, TOKENS_PER_TURN)):
         for run in (turn % 2, 1 - turn % 2):
             seconds[run] += advance(run, goal)
-    plain, tokens = (sum(len(x.token_ids) for x in runs[run][1]) - before[run] for run in (0, 1))
-    accepted = sum(sequence.accepted_tokens for sequence in runs[1][1])
+    (plain, _), (tokens, accepted) = (map(sub, _counts(runs[run][1]), before[run]) for run in (0, 1))
     return SpeculationTimes(tokens, accepted, seconds[0] * tokens / plain, seconds[1])
+
+
+def _counts(sequences: list[Sequence[Any]]) -> tuple[int, int]:
+    return sum(len(x.token_ids) for x in sequences), sum(x.accepted_tokens for x in sequences)

@@ -1,6 +1,7 @@
 """The retrofit `speculative`: low-bit weights and a drafter, in one folder."""
 
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 PURPOSE = "the retrofit speculative"
 TIMED_PROMPTS, TIMED_TOKENS = 8, 64
-LEAST_SPEED_UP = 1.1  # Prompt lookup alone gains up to about this much, and takes no memory.
+LEAST_GAIN = 1.05  # of a drafter over prompt lookup, which takes no memory
 
 
 @dataclass
@@ -43,16 +44,17 @@ class Result:
     draft: str | None
     draft_bytes: int
     has_drafter: bool
-    plain_tokens_per_second: float
-    tokens_per_second: float
-    speed_up: float
-    tokens_per_pass: float
+    with_lookup: dict[str, float]  # the figures of `SpeculationTimes`
+    with_drafter: dict[str, float] | None
 
 
 def retrofit_speculative(
     source: str | Path, out: Path, data: Paths, values: Mapping[str, Any], progress: bool
 ) -> dict[str, Any]:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise TarryError("speculative runs in one process; leave torchrun out, or name another method")
     given = split_into_sections(values, {"retrofit": SpeculativeSettings})["retrofit"]
+    given |= {"draft": "none"} if given.get("draft") is False else {}
     settings = parse_settings(SpeculativeSettings, given, has_data=bool(data))
     fitting = QuantizeSettings.parse(settings.model_dump(include=set(QuantizeSettings.model_fields)))
     with RunFolder.reserve(out, model=source, data=data), format.claim(out, model_files(settings.draft), is_run=True):
@@ -63,10 +65,13 @@ def retrofit_speculative(
             raise TarryError(no_effect(min(unused), "on weights that are low-bit already, unless bits is given"))
         text = TextSource(data, fitting) if data else None
         identity = fit_identity(base, text, fitting, out) | {"method": "speculative", "keeps_weights": keeps_weights}
-        if draft := settings.draft and ModelInParts(settings.draft, "a drafter"):
-            check_drafter(draft.stored, base.stored, str(settings.draft))
-            check_can_fit(draft)
-            identity["draft"] = draft.checksum()
+        if draft := _drafter_source(settings.draft, base):
+            small = ModelInParts(draft, "a drafter")
+            check_drafter(small.stored, base.stored, draft)
+            check_can_fit(small)
+            if not _is_low_bit(small) and not usable_openings(small.model):
+                raise TarryError(f"{draft} cannot write text to be fitted on; first quantize it with --data")
+            identity["draft"] = small.checksum()
         with RunFolder.claim(out, identity) as folder:
             if (result := folder.result(Result)) is not None:
                 return result
@@ -82,11 +87,11 @@ def retrofit_speculative(
                 return load_decoder(path, PURPOSE, device="cpu"), fit
 
             # The drafter is quick to fit, so any fault of it shows early.
-            drafter = narrowed(str(settings.draft), "drafter", (), _is_low_bit(draft))[0] if draft else None
+            drafter = narrowed(draft, "drafter", (), _is_low_bit(small))[0] if draft else None
             model, fit = narrowed(source, "model", data, keeps_weights)
-            model.drafter = drafter
-            speeds = _time(model, progress).figures()
-            has_drafter = drafter is not None and speeds["speed_up"] >= LEAST_SPEED_UP
+            with_lookup, model.drafter = _time(model, progress).figures(), drafter
+            with_drafter = _time(model, progress).figures() if drafter else None
+            has_drafter = with_drafter is not None and with_drafter["speed_up"] >= LEAST_GAIN * with_lookup["speed_up"]
             format.save(folder.path, model, model.tokenizer, drafter=drafter if has_drafter else None)
             result = asdict(
                 Result(
@@ -99,14 +104,23 @@ def retrofit_speculative(
                     kl_divergence=fit.get("kl_divergence"),
                     held_out_tokens=fit.get("held_out_tokens"),
                     own_text=not data,
-                    draft=settings.draft,
+                    draft=draft,
                     draft_bytes=_size(drafter) if drafter else 0,
                     has_drafter=has_drafter,
-                    **speeds,
+                    with_lookup=with_lookup,
+                    with_drafter=with_drafter,
                 )
             )
             folder.finish(result)
             return result
+
+
+def _drafter_source(given: str | None, base: ModelInParts) -> str | None:
+    """By default, it is any drafter that the base has."""
+    if given is not None:
+        return None if given.strip().lower() == "none" else given
+    saved = base.files.paths[0].parent / format.DRAFTER
+    return str(saved) if base.stored.family is None and (saved / format.CONFIG).is_file() else None
 
 
 def _is_low_bit(parts: ModelInParts) -> bool:

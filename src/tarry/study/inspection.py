@@ -73,7 +73,7 @@ def inspect(
     row's `full` cost. For a stochastic model, `samples` forward passes give a map of uncertainty too.
 
     With `new_tokens`, the model first continues the text, greedily and with speculation. The map `drafted` then shows
-    which tokens were drafted, and where the model was called. It is 64 for a model with a drafter, and otherwise 0.
+    which tokens were drafted, and where the model was called. It is 64 if there is a drafter and no answer yet.
     """
     model = as_decoder(model, "inspect")
     tokenizer = model.require_tokenizer()
@@ -82,7 +82,12 @@ def inspect(
         raise TarryError(f"the text has {len(ids) if text else 0} tokens; give from 1 to {limit}")
     check_samples(samples)
     sources: list[Source | None] = []
-    if new_tokens := NEW_TOKENS * (model.drafter is not None) if new_tokens is None else new_tokens:
+    if new_tokens is None:
+        is_answered = not isinstance(text, str) and _conversation(text).messages[-1]["role"] == "assistant"
+        new_tokens = NEW_TOKENS * (model.drafter is not None and not is_answered)
+    if not isinstance(new_tokens, int) or new_tokens < 0:
+        raise TarryError(f"new_tokens cannot be {new_tokens!r}; give a whole number from 0")
+    if new_tokens:
         ids, sources = _continued(model, text, limit, budget, max_new_tokens=new_tokens, hold=hold, seed=seed)
     batch = torch.tensor([ids])
     options = {"logits": "none", "tap": lambda site, layout, values: {}}  # some signals are recorded only under a hook
