@@ -44,6 +44,7 @@ class ModelInParts:
         del weights
         yield
         allocate_matrices(part, LowBitMatrix, CPU)
+        self.model.native.reset()  # After a call of the model, it would keep the exact weights in memory.
 
     def exact_ends(self) -> AbstractContextManager[None]:
         """The matrices that are in no block."""
