@@ -1,7 +1,7 @@
 """Compare low-bit weights with llama.cpp's formats: in quality, size, resident memory and speed.
 
     pip install gguf llama-cpp-python    # from source, so that it is compiled for this processor
-    python benchmarks/lowbit.py quantize quality speed passes --test wikitext2-test.txt --out runs/lowbit
+    python benchmarks/lowbit.py quantize quality decode long prefill passes --test wikitext2-test.txt --out runs/lowbit
 
 Results are kept in --out, so the same command resumes. llama.cpp's importance matrix comes from text that the model
 writes, as it does for `tarry quantize`. It runs with and without its flash attention, and is credited with the faster.
@@ -210,24 +210,26 @@ class Benchmark:
             for name, _ in engines
         }
 
-    def speed(self):
+    def _speeds(self, title, engines, rounds, context, new_tokens):
         print(f"\nTokens per second on {describe_device(torch.device('cpu'))}, with the ratio to the faster peer")
-        rounds, names = self.arguments.rounds, (*self.arguments.bits, *self.arguments.formats, "only reading")
-        reader = {("only reading", None): MemoryReader(self.model(self.arguments.bits[0]))}
-        cases = {
-            "decode": (self.arguments.formats, reader, rounds, PROMPT, NEW_TOKENS),
-            f"decode after {LONG_CONTEXT:,}": (PEERS, {}, 1, LONG_CONTEXT, 2 * NEW_TOKENS),
-            f"prefill of {CONTEXT}": (PEERS, {}, rounds // 2, CONTEXT, 0),
-        }
-        print_header("", *map(str, names))
-        for title, (formats, others, count, context, new_tokens) in cases.items():
-            seconds = self._time(self._engines(formats, context + new_tokens) | others, count, context, new_tokens)
-            peer = min((seconds[kind] for kind in PEERS), key=statistics.median)
-            cells = {
-                name: f"{(new_tokens or context) / statistics.median(own):.1f} ({median_ratio(peer, own):.2f})"
-                for name, own in seconds.items()
-            }
-            print_row(title, *(cells.get(name, "") for name in names))
+        seconds = self._time(engines, rounds, context, new_tokens)
+        peer, tokens = min((seconds[kind] for kind in PEERS), key=statistics.median), new_tokens or context
+        print_header("", *map(str, seconds))
+        print_row(
+            title, *(f"{tokens / statistics.median(x):.1f} ({median_ratio(peer, x):.2f})" for x in seconds.values())
+        )
+
+    def decode(self):
+        engines = self._engines(self.arguments.formats, PROMPT + NEW_TOKENS)
+        engines["only reading", None] = MemoryReader(self.model(self.arguments.bits[0]))
+        self._speeds("decode", engines, self.arguments.rounds, PROMPT, NEW_TOKENS)
+
+    def long(self):
+        engines = self._engines(PEERS, LONG_CONTEXT + 2 * NEW_TOKENS)
+        self._speeds(f"decode after {LONG_CONTEXT:,}", engines, 1, LONG_CONTEXT, 2 * NEW_TOKENS)
+
+    def prefill(self):
+        self._speeds(f"prefill of {CONTEXT}", self._engines(PEERS, CONTEXT), self.arguments.rounds // 2, CONTEXT, 0)
 
     def passes(self):
         sizes = (1, 2, 4, 8)
@@ -248,7 +250,9 @@ def median_ratio(numerators, denominators):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("experiments", nargs="+", choices=["quantize", "quality", "speed", "passes"])
+    parser.add_argument(
+        "experiments", nargs="+", choices=["quantize", "quality", "decode", "long", "prefill", "passes"]
+    )
     parser.add_argument("--test", type=Path, required=True, help="prose, to score and to time")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")

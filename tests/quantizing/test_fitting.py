@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import tarry
 from tarry.formats.lowbit.grid import round_to_nearest
 from tarry.formats.lowbit.layout import BLOCK
 from tarry.quantizing.feedback import Factors, round_with_feedback
-from tarry.quantizing.fitting import input_scales
+from tarry.quantizing.fitting import fit_embedding, input_scales
 from tarry.quantizing.moments import STRIP, Moments
 from tarry.quantizing.widths import Worth, choose_widths
 
@@ -46,6 +47,27 @@ def test_the_moment_of_the_inputs_is_whole_though_only_half_is_multiplied():
     for batch in x.split(20):
         moments.add_inputs("layer", batch)
     assert_close(moments.pop_inputs("layer"), x.T @ x / 50)
+
+
+def test_behind_a_norm_the_moments_do_not_overrate_a_matrix():
+    """A token with large inputs has small gradients there, so plain moments would multiply two large means."""
+    model = tarry.build(vocab_size=8, norms="post")
+    block, shape = model.blocks[0], model.config.shape
+    x, moments = torch.randn(40, shape.ffn_width) * torch.logspace(0, 2, 40)[:, None], Moments(False, shape)
+    with moments.watching(block):
+        output = block.ffn.output(x)
+        output.retain_grad()
+        (block.ffn_output_norm(output) * torch.randn_like(output)).sum().backward()
+    estimate = moments.pop_inputs("ffn.output").sum() * moments.outputs["ffn.output"].diagonal(dim1=1, dim2=2).sum()
+    assert_close(estimate, x.square().sum(1) @ output.grad.square().sum(1), rtol=1e-4, atol=0)
+
+
+def test_an_embeddings_common_tokens_get_more_bits():
+    weights, ids = torch.randn(100 * BLOCK - 5, 64), torch.tensor([7 * BLOCK] * 9 + [3 * BLOCK, 100 * BLOCK - 6] * 2)
+    matrix = fit_embedding(weights, ids, 4)
+    errors, bits = (matrix.dense(torch.float32) - weights).square().mean(1), matrix.header.bits
+    assert (bits[[7, 3, 99]].tolist(), bits.min(), bits.mean() < 4.5) == ([7, 7, 7], 4, True)
+    assert errors[ids].max() < errors.median() / 10
 
 
 def test_only_an_input_that_stands_out_is_kept():

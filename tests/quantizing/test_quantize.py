@@ -1,6 +1,8 @@
+import gc
 import json
 import re
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -206,6 +208,16 @@ def test_only_one_block_is_exact_at_a_time(base, prose, tmp_path, monkeypatch):
     monkeypatch.setattr(job.ModelInParts, "exact", exact)
     tarry.quantize(base, out=tmp_path, bits=4, data=prose, **QUICK)
     assert set(counts) == {0}
+
+
+@torch.no_grad()
+def test_a_call_of_the_model_does_not_keep_its_exact_head(base):
+    parts = job.ModelInParts(base, "a test")
+    with parts.exact_ends(), parts.exact_on_demand():
+        storage = weakref.ref(parts.model.head.weight.untyped_storage())
+        parts.model(torch.tensor([[1, 2]]), logits="none")
+    gc.collect()
+    assert storage() is None
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class BlockFitter:
         with progress_bar("rounding blocks", len(self._blocks), show=progress, start=start) as advance:
             for done, block in enumerate(self._blocks[start:], start + 1):
                 with self._parts.exact(block):
-                    moments = Moments(whole=True)
+                    moments = Moments(whole=True, shape=self._parts.model.config.shape)
                     for nth, tokens in enumerate(batches):
                         with moments.watching(block):
                             batches[nth] = run_unrouted([block], tokens)

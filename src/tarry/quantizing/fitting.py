@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.formats.lowbit.grid import Rounded
-from tarry.formats.lowbit.layout import RESIDUAL_BITS, padded
+from tarry.formats.lowbit.grid import Rounded, round_to_nearest
+from tarry.formats.lowbit.layout import BLOCK, RESIDUAL_BITS, WIDTHS, padded
 from tarry.formats.lowbit.matrix import LowBitMatrix, random_signs
 from tarry.formats.lowbit.rotation import rotate
 from tarry.quantizing.feedback import Factors, round_with_feedback
@@ -22,6 +22,7 @@ INPUT_POWER = 0.125
 # A moment has correlations that other text lacks. So its diagonal is raised by a share of itself, and one of its mean.
 # With GPTQ's usual light damping, feedback made a feed-forward network's error on other text larger than none did.
 INPUT_DAMPING, OUTPUT_DAMPING = (0.5, 0.3), (1.0, 0.05)
+WIDER_SHARES = (0.3, 0.1, 0.03)  # These shares of an embedding's blocks each get one more bit.
 TINY = 1e-20
 
 
@@ -112,6 +113,19 @@ def fit_head(weights: Tensor, moment: Tensor, width: int) -> LowBitMatrix:
         ]
 
     return LowBitMatrix.fitted(weights, scales.bfloat16(), rounding)
+
+
+def fit_embedding(weights: Tensor, ids: Tensor, width: int) -> LowBitMatrix:
+    """Every row has at least this width. A vocabulary keeps its common tokens together, and their blocks get more."""
+    counts = F.pad(ids.bincount(minlength=len(weights)), (0, -len(weights) % BLOCK)).view(-1, BLOCK).sum(1)
+    ranks = counts.argsort(descending=True, stable=True).argsort() / len(counts)
+    extra = (ranks[:, None] < torch.tensor(WIDER_SHARES)).sum(1)
+    widths = (width + extra).clamp(max=WIDTHS[-1]).repeat_interleave(BLOCK)
+
+    def rounding(rotated: Tensor, rows: slice) -> list[Rounded]:
+        return [round_to_nearest(rotated, widths[rows])]
+
+    return LowBitMatrix.fitted(weights, random_signs(weights.shape[1]).bfloat16(), rounding)
 
 
 def named_tensors(by_layer: Mapping[str, LowBitMatrix]) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ def measure_gradients(parts: ModelInParts, rows: Tensor, seed: int, progress: bo
             gradients = [backward(loss, tokens, {"loss": torch.ones(())}) for tokens in inputs.pop()]
         for done, block in enumerate(reversed(blocks), 1):
             with parts.exact(block):
-                moments = Moments(whole=False)
+                moments = Moments(whole=False, shape=model.config.shape)
                 for nth, tokens in enumerate(inputs.pop()):
                     with moments.watching(block):
                         gradients[nth] = backward(partial(_run, block), tokens, gradients[nth])

@@ -23,7 +23,7 @@ from tarry.model.core.losses import for_each_token, kl_divergences
 from tarry.model.core.products import linear
 from tarry.model.core.tokens import Tokens
 from tarry.quantizing.blocks import BlockFitter
-from tarry.quantizing.fitting import fit_head, named_tensors
+from tarry.quantizing.fitting import fit_embedding, fit_head, named_tensors
 from tarry.quantizing.gradients import measure_gradients
 from tarry.quantizing.moments import TOKENS_PER_BATCH, Moments, Tensors
 from tarry.quantizing.settings import QuantizeSettings
@@ -121,8 +121,8 @@ def _fit(
     fitter = BlockFitter(parts, gradients, settings.bits, folder)
     fitter.run(batches, progress)
     with parts.exact_ends():
-        exact_head = model.head.weight
-        fitter.fitted |= folder.cached_stage("ends", partial(_fit_ends, model, batches, int(settings.bits + 0.5)))
+        exact_head, fit_ends = model.head.weight, partial(_fit_ends, model, rows["fit"], batches, settings.bits)
+        fitter.fitted |= folder.cached_stage("ends", fit_ends)
     for name, layer in matrices(model):
         if f"{name}.weight" in fitter.fitted:  # A tied head has no entry, since it shares the embedding's tensors.
             tensors = {role: fitter.fitted.pop(f"{name}.{role}") for role in LowBitMatrix.tensor_names}
@@ -133,16 +133,17 @@ def _fit(
     return model, float(divergences.mean())
 
 
-def _fit_ends(model: Model, batches: list[Tokens], bits: int) -> Tensors:
+def _fit_ends(model: Model, rows: Tensor, batches: list[Tokens], bits: float) -> Tensors:
     """The head, the embedding, and any router's matrices, which are small and so take the most bits."""
-    moments = Moments(whole=True)
+    moments, width = Moments(whole=True), int(bits + 0.5)
     for tokens in batches:
         moments.add_inputs("head", final_hidden(model, tokens))
-    head = fit_head(model.head.weight, moments.pop_inputs("head"), max(3, bits - 1))
+    head = fit_head(model.head.weight, moments.pop_inputs("head"), max(3, width - 1))
     ends = {f"depth.{name}": LowBitMatrix.nearest(layer.weight) for name, layer in matrices(model.depth)}
     if model.config.shape.tied:
         return named_tensors(ends | {"embedding": head})
-    return named_tensors(ends | {"head": head, "embedding": LowBitMatrix.nearest(model.embedding.weight, max(4, bits))})
+    embedding = fit_embedding(model.embedding.weight, rows[rows != ABSENT], max(4, int(bits)))
+    return named_tensors(ends | {"head": head, "embedding": embedding})
 
 
 def _mean_bits(model: Model) -> float:

@@ -2,6 +2,9 @@
 
 The gradients are those of the log-likelihood of tokens sampled from the model, so G ⊗ H approximates the Fisher
 information, and an error E in a matrix adds about tr(G E H Eᵀ) / 2 to the KL divergence.
+
+That takes inputs and gradients to be independent. They are not if a norm follows each sublayer: a token with large
+inputs then has small gradients. So there, each token's input is scaled to a size of 1, and its gradient by the inverse.
 """
 
 from collections import Counter
@@ -15,6 +18,7 @@ from torch import Tensor, nn
 
 from tarry.errors import TarryError
 from tarry.model.core.layers import matrices
+from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 
 TOKENS_PER_BATCH = 1024
@@ -28,12 +32,13 @@ Tensors = dict[str, Tensor]
 class Moments:
     """By the layers' names. Layers that take the same input have the name of the first of them in `leaders`."""
 
-    def __init__(self, whole: bool) -> None:
-        """Unless it is `whole`, H is only its diagonal."""
+    def __init__(self, whole: bool, shape: Shape | None = None) -> None:
+        """Unless it is `whole`, H is only its diagonal. `shape` is that of the blocks that it will watch."""
         self.leaders: dict[str, str] = {}
         self.outputs: dict[str, Tensor] = {}  # G [groups, GROUP, GROUP], as a sum over the tokens
         self._whole, self._inputs, self._counts = whole, dict[str, Tensor](), Counter[str]()
         self._seen: dict[Tensor, str] = {}
+        self._is_relative = shape is not None and shape.norms != "pre"
 
     @contextmanager
     def watching(self, block: nn.Module) -> Iterator[None]:
@@ -55,10 +60,12 @@ class Moments:
     def _observe(self, name: str, layer: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
         if output.numel() == 0:
             return
+        x = arguments[0].detach().flatten(0, -2)
+        sizes = x.norm(dim=1, keepdim=True).clamp(min=1e-12) if self._is_relative else None
         if self.leaders.setdefault(name, self._seen.setdefault(arguments[0], name)) == name:
-            self.add_inputs(name, arguments[0].detach().flatten(0, -2))
+            self.add_inputs(name, x if sizes is None else x / sizes)
         if output.requires_grad:
-            output.register_hook(partial(self._add_gradients, name))
+            output.register_hook(partial(self._add_gradients, name, sizes))
 
     def add_inputs(self, name: str, x: Tensor) -> None:
         if name not in self._inputs:
@@ -69,8 +76,9 @@ class Moments:
         for start in range(0, x.shape[1] if self._whole else 0, STRIP):
             self._inputs[name][start : start + STRIP, start:].addmm_(x[:, start : start + STRIP].T, x[:, start:])
 
-    def _add_gradients(self, name: str, gradients: Tensor) -> None:
-        groups = F.pad(gradients.flatten(0, -2), (0, -gradients.shape[-1] % GROUP)).unflatten(1, (-1, GROUP))
+    def _add_gradients(self, name: str, sizes: Tensor | None, gradients: Tensor) -> None:
+        gradients = gradients.flatten(0, -2) if sizes is None else gradients.flatten(0, -2) * sizes
+        groups = F.pad(gradients, (0, -gradients.shape[-1] % GROUP)).unflatten(1, (-1, GROUP))
         self.outputs[name] = torch.einsum("tgi,tgj->gij", groups, groups) + self.outputs.get(name, 0)
 
 
