@@ -191,7 +191,8 @@ class Benchmark:
                     with ThreadPoolExecutor(count) as pool:
                         runs = [lambda x=x: list(pool.map(x.stream, bodies)) for x in (drafting, plain)]  # noqa: B023
                         runs += [partial(continuous_batching, peer, work, count, flash)] * (count == 8)
-                        seconds.append(list(map(timed, runs)))
+                        order = -1 if nth % 2 else 1
+                        seconds.append([*map(timed, runs[::order])][::order])
                 ratios = [summary([each[nth] / each[0] for each in seconds]) for nth in range(1, len(runs))]
                 print_row(
                     str(count), f"{count * tokens / statistics.median(x[0] for x in seconds):.1f}", *[*ratios, ""][:2]

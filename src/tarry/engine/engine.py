@@ -133,7 +133,8 @@ class Engine:
 
     def _decode(self, sequences: list[Sequence[Any]]) -> None:
         kind = self._kind(sequences[0])
-        drafts = {draft.sequence: draft for draft in self._speculator.drafts(sequences, kind)}
+        joining = sum(len(x.rows) for x in self.scheduler.running if not x.token_ids)
+        drafts = {draft.sequence: draft for draft in self._speculator.drafts(sequences, kind, joining)}
         tokens = {sequence: sequence.unfed for sequence in sequences}
         for sequence, draft in drafts.items():
             if draft.ids:

@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 BINS = 10  # of the draft model's confidence
 HIGHEST_CHANCE = 0.99
 HORIZON = 64  # Reading a backlog must pay within this many steps.
-FADING = 0.002  # the share of its bad record that an idle draft model loses in each step
+# After this many idle steps, the draft model loses a share of its bad record. Each new try has a backlog to read.
+IDLE_STEPS, FADING = 400, 0.6
 DRAFTER_ROWS = [RowOptions()]
 
 
@@ -41,7 +42,7 @@ class Record:
         self.drafter_share = max(0.05, _size(model.drafter) / _size(model)) if model.drafter else 0
         self.pass_times, self.drafter_time = defaultdict[Hashable, PassTime](PassTime), PassTime()
         self.speed_ups = defaultdict[int, Tally](partial(Tally, 1, 4, 40))  # by the batch's rows
-        self.forced = Tally(0.8, 4, 100)
+        self.forced, self._idle_steps = Tally(0.8, 4, 100), 0
         # By the draft model's confidence, which proved close to its chance.
         self.tallies = [Tally((nth + 0.7) / BINS, 10, 200) for nth in range(BINS)]
 
@@ -51,10 +52,12 @@ class Record:
         total = sum(weight for weight, _ in weights)
         return [(weight / total, rate) for weight, rate in weights]
 
-    def fade(self) -> None:
-        self.drafter_time.fade(FADING)
-        for tally in self.tallies:
-            tally.fade(FADING)
+    def count_step(self, is_idle: bool, trust: Tally) -> None:
+        self._idle_steps = (self._idle_steps + 1) * is_idle
+        if self._idle_steps >= IDLE_STEPS:
+            self._idle_steps = 0
+            for estimate in (self.drafter_time, trust, *self.tallies):
+                estimate.fade(FADING)
 
 
 _records = WeakKeyDictionary[AnyModel, Record]()
@@ -93,20 +96,25 @@ class Speculator:
         """Call this if the draft model may have changed."""
         self._is_checked = False
 
-    def drafts(self, sequences: list[Sequence[Any]], kind: Hashable) -> list[Draft]:
-        """For the sequences of one pass. Passes of one `kind` take about the same time."""
+    def drafts(self, sequences: list[Sequence[Any]], kind: Hashable, joining: int) -> list[Draft]:
+        """For the sequences of one pass. Passes of one `kind` take about the same time.
+
+        The `joining` rows, whose prompts are being read, are priced in. Otherwise the draft model would read a prompt
+        only to step aside.
+        """
         if not isinstance(self._model, Decoder):  # A recurrent network checks a draft no faster than it decodes.
             return []
         if len(sequences) > 1 and self._model.device.type != "cpu":  # PyTorch would pad and copy every row's cache.
             return []
         drafts = [Draft(x) for x in sequences if x.options.speculates and x.fed == x.length - 1]
         if drafts:
-            self._grow(drafts, sequences, kind)
+            self._grow(drafts, sequences, kind, joining)
         return drafts
 
-    def _grow(self, growing: list[Draft], sequences: list[Sequence[Any]], kind: Hashable) -> None:
+    def _grow(self, growing: list[Draft], sequences: list[Sequence[Any]], kind: Hashable, joining: int) -> None:
         """Each round offers every draft one more token, the likeliest first."""
-        rows, size = sum(len(x.rows) for x in sequences), sum(len(x.rows) * (x.length - x.fed) for x in sequences)
+        rows = joining + sum(len(x.rows) for x in sequences)
+        size = joining + sum(len(x.rows) * (x.length - x.fed) for x in sequences)
         prices, gained, spent = Prices(self._record, kind, rows), 0.0, 0.0
         factor = 2 if sequences[0].cache.is_recurrent else 1  # After a wrong draft, it feeds some tokens twice.
         outlook, has_run = self._record.outlook() if self._drafter else [], set[Draft]()
@@ -130,9 +138,8 @@ class Speculator:
                     growing.append(draft)
         # These are the step's expected tokens and its time, each relative to a step without drafts.
         self._record.speed_ups[rows].add(1 + gained / rows, 1 + spent / prices.speed_up / rows)
-        if self._drafter and not has_run and len(sequences) == 1:
-            self._record.fade()
-            sequences[0].trust.fade(10 * FADING)
+        if self._drafter and len(sequences) == 1:
+            self._record.count_step(not has_run, sequences[0].trust)
 
     def observe(self, sequences: list[Sequence[Any]], kind: Hashable, fed: int, seconds: float) -> None:
         """A pass of `fed` tokens took these seconds."""
@@ -154,9 +161,9 @@ class Speculator:
         for draft in sorted(free, key=lambda draft: -draft.chance):
             sequence, guess = draft.sequence, free[draft]
             price, trust = factor * prices.of_token(size + len(asking)), sequence.trust.rate
-            gain = sum(share * max(0, draft.chance * min(1, trust * chance) - price) for share, chance in outlook)
-            if guess and 1 - guess.chance <= alone:  # The draft model could mend only the free guess's misses.
+            if price >= draft.chance or (guess and 1 - guess.chance <= alone):  # It could mend only that one's misses.
                 continue
+            gain = sum(share * max(0, draft.chance * min(1, trust * chance) - price) for share, chance in outlook)
             backlog = self._cache_of(sequence).backlog(len(draft.text))
             reading = (prices.of_drafter(backlog) - alone) / prices.speed_up / min(HORIZON, sequence.tokens_left / 2)
             if gain - reading > prices.of_drafter(len(asking) + 1) - prices.of_drafter(len(asking)):
