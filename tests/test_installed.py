@@ -18,7 +18,8 @@ pytestmark = pytest.mark.installed
 PACKAGED = ("pyproject.toml", "README.md", "LICENSE", ".gitignore")
 README = (ROOT / "README.md").read_text("utf-8")
 SMALL = {  # what each of the README's commands gets in addition
-    "retrofit": as_flags({"fit_tokens": 1024, "sample_tokens": 4096, "calibration_tokens": 512}),
+    "retrofit": as_flags({"fit_tokens": 1024, "validation_tokens": 1024}),
+    "channels": as_flags({"sample_tokens": 4096, "calibration_tokens": 512}),
     "bench": ["--rounds", "1"],
     "train": [*as_flags(SMALL_RUN | {"context": 64}), "--steps", "8"],
     "compare": [*as_flags(SMALL_RUN), "--seeds", "2"],
@@ -76,19 +77,22 @@ def test_the_wheel(home, corpus):
     assert "pip install '.[lm-eval]'" in home.run("tarry", "harness", "from the wheel", status=2)
 
 
-def test_the_readmes_commands_at_a_small_size(home, corpus):
+def test_the_readmes_commands_at_a_small_size(home, corpus, instruct):
     for name in ("docs", "recipes"):
         shutil.copytree(ROOT / name, home.folder / name)
     shutil.copy(ROOT / "README.md", home.folder)
     # A folder of the hub model's name takes its place.
     stand_in = SMALL_RUN | {"steps": 40, "context": 128}
     tarry.train("dense", data=corpus, out=home.folder / "HuggingFaceTB/SmolLM2-135M", **stand_in)
+    for size in ("135M", "1.7B"):
+        shutil.copytree(instruct, home.folder / f"HuggingFaceTB/SmolLM2-{size}-Instruct")
 
     commands = [shlex.split(line, comments=True) for line in re.findall(r"^(?:tarry|torchrun) .*", README, re.M)]
     assert len(commands) >= 10
     for words in commands:
         start = words.index("tarry")
         arguments = words[start + 1 :] + ([] if "--dry-run" in words else SMALL.get(words[start + 1], []))
+        arguments += SMALL["channels"] * ("channels" in words)
         if words[0] == "torchrun":
             launch = torchrun(words[words.index("--nproc-per-node") + 1], "-m", "tarry", *arguments)
             assert home.run("python", *launch["args"][1:], GLOO_SOCKET_IFNAME=launch["env"]["GLOO_SOCKET_IFNAME"])

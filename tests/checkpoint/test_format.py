@@ -45,7 +45,7 @@ def test_a_failed_save_leaves_the_old_model_whole(trained, tmp_path, monkeypatch
 
     trained.save(tmp_path)
     before = contents(tmp_path)
-    monkeypatch.setattr(format, "write_tensors", run_out_of_space)
+    monkeypatch.setattr(format, "write_weights", run_out_of_space)
     with pytest.raises(tarry.TarryError, match="No space left"):
         tarry.build("dense", vocab_size=9).save(tmp_path)
     assert contents(tmp_path) == before

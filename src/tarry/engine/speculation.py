@@ -56,8 +56,9 @@ class Record:
         self._idle_steps = (self._idle_steps + 1) * is_idle
         if self._idle_steps >= IDLE_STEPS:
             self._idle_steps = 0
-            for estimate in (self.drafter_time, trust, *self.tallies):
-                estimate.fade(FADING)
+            self.drafter_time.fade(FADING)
+            for tally in (trust, *self.tallies):
+                tally.fade(FADING)
 
 
 _records = WeakKeyDictionary[AnyModel, Record]()

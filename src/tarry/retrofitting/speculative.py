@@ -25,7 +25,7 @@ from tarry.training.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-PURPOSE = "the retrofit speculative"
+PURPOSE = "a retrofit"
 TIMED_PROMPTS, TIMED_TOKENS = 8, 64
 LEAST_GAIN = 1.05  # of a drafter over prompt lookup, which takes no memory
 
