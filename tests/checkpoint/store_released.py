@@ -17,7 +17,7 @@ from tarry.checkpoint.format import FORMAT_VERSION
 from tarry.checkpoint.networks import NETWORKS, all_methods
 from tarry.data.tokenizing import byte_tokenizer
 from tarry.quantizing import job
-from tarry.retrofitting import channels
+from tarry.retrofitting import channels, speculative
 from tarry.testing import Subject
 from tarry.training.trainer import Trainer
 
@@ -63,6 +63,17 @@ def store_low_bit(folder):
     (folder / "unfinished" / "unfinished-gradients.safetensors").unlink()  # It is large, and is computed again.
     ids, dense = torch.arange(48, 64)[None], tarry.load(folder / "finished", weights="float32", settings=WIDE_CACHE)
     save_file({"ids": ids, "logits": dense(ids).logits.detach()}, folder / "expected.safetensors")
+
+
+def store_speculative(folder):
+    """The low-bit sample is its own drafter."""
+    with patch.object(speculative, "LEAST_GAIN", 0):
+        retrofit_speculative_sample(folder)
+
+
+def retrofit_speculative_sample(out):
+    source = RELEASED / "format-3" / "low-bit" / "finished"
+    return tarry.retrofit(source, draft=source, out=out)
 
 
 def quantize_sample(folder, out):
@@ -154,6 +165,8 @@ if __name__ == "__main__":
         store_model(previewed, "channels", "int8", tied=True, vocab_size=260, exact_logits=128, layers=2)
     if not any(RELEASED.glob("*/low-bit")):
         store_low_bit(FOLDER / "low-bit")
+    if not any(RELEASED.glob("*/speculative")):
+        store_speculative(FOLDER / "speculative")
     for name in ("bpe", "greedtok"):
         if not any(RELEASED.glob(f"*/runs/{name}")):
             store_run(FOLDER / "runs" / name, name)

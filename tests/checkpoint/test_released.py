@@ -6,7 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoint.store_released import WIDE_CACHE, quantize_sample, retrofit_with_defaults, run_with_defaults
+from checkpoint.store_released import (
+    WIDE_CACHE,
+    quantize_sample,
+    retrofit_speculative_sample,
+    retrofit_with_defaults,
+    run_with_defaults,
+)
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -59,6 +65,17 @@ def test_a_stored_low_bit_model_has_its_weights(state, tmp_path):
     assert_close(dense(expected["ids"]).logits, expected["logits"], atol=1e-4, rtol=0)
     logits = tarry.load(tmp_path / "run", device="cpu")(expected["ids"]).logits
     assert (logits - expected["logits"]).abs().mean() < 0.05 * expected["logits"].std()
+
+
+def test_a_stored_retrofit_has_its_drafter_and_its_result(tmp_path, cheap_drafts):
+    folder = shutil.copytree(RELEASED / "format-3" / "speculative", tmp_path / "run")
+    model, alone = (tarry.load(path, device="cpu") for path in (folder, RELEASED / "format-3/low-bit/finished"))
+    assert model.fingerprint() == model.drafter.fingerprint() == alone.fingerprint()
+    drafting = tarry.stream(model, "1", max_new_tokens=12)
+    assert "".join(piece.text for piece in drafting) == tarry.generate(alone, "1", max_new_tokens=12)
+    assert "drafter" in drafting.drafted_by[0]
+    stored = json.loads((folder / "run.json").read_text())["result"]
+    assert retrofit_speculative_sample(folder) == {"folder": str(folder)} | stored
 
 
 @stored("runs")

@@ -322,6 +322,9 @@ def test_a_drafter_is_saved_with_its_model_and_is_no_part_of_it(instruct, tmp_pa
     assert tarry.load(tmp_path / "pair", draft=False).drafter is None
     with pytest.raises(tarry.TarryError, match="holds a drafter"):
         alone.save(tmp_path / "pair")
+    (tmp_path / "pair/drafter/model.safetensors").write_bytes(b"damaged")
+    with pytest.raises(tarry.TarryError, match=r"drafter.model\.safetensors.*--draft none"):
+        tarry.load(tmp_path / "pair")
 
 
 def test_saving_a_drafter_replaces_nothing_of_anyone_elses(instruct, run, tmp_path):

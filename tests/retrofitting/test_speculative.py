@@ -52,6 +52,14 @@ def test_a_drafter_that_adds_little_to_prompt_lookup_is_left_out(cli, base, tmp_
     assert (status, "saved without it" in printed, tarry.load(tmp_path).drafter) == (0, True, None)
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("speculativ", "speculative"), ("prun", "prune"), ("chanels", "channels")]
+)
+def test_a_mistyped_method_is_given_its_nearest(base, tmp_path, typed, meant):
+    with pytest.raises(tarry.TarryError, match=f"the nearest is '{meant}'"):
+        tarry.retrofit(base, typed, out=tmp_path)
+
+
 def test_weights_that_are_low_bit_already_are_kept(base, tmp_path, speed_up):
     tarry.quantize(base, out=(narrow := tmp_path / "narrow"), bits=5, **SMALL)
     result, kept = tarry.retrofit(narrow, draft=narrow, out=tmp_path / "run"), tarry.load(narrow).fingerprint()

@@ -144,7 +144,10 @@ def _load(
         logger.warning("merging the adapter widens its matrices to 7 bits; `tarry quantize --bits` narrows them again")
     if draft is None and stored.family is None:
         saved = locate(stored.base, MODEL_FILES) / format.DRAFTER
-        drafter = load_decoder(saved, "a drafter", device=device) if (saved / format.CONFIG).is_file() else None
+        try:
+            drafter = load_decoder(saved, "a drafter", device=device) if (saved / format.CONFIG).is_file() else None
+        except TarryError as error:
+            raise type(error)(f"{error}, or leave the drafter out with --draft none (draft=False)") from error
     model.drafter = drafter
     return model.eval()
 
