@@ -10,6 +10,7 @@ import numpy as np
 
 from tarry.formats.lowbit import layout, loops
 from tarry.formats.lowbit.layout import BLOCK, CHUNK, REFINED_GAP, RESIDUAL_BITS, STEP_BYTES
+from tarry.formats.lowbit.loops import VECTORS
 from tarry.kernels.instructions import FREE_WORKSPACE, INPUTS, OUTS
 from tarry.kernels.jit import exported, kernel
 from tarry.kernels.layout import LINE
@@ -31,7 +32,9 @@ LOOPS = Loops(__name__, loops.hadamard, loops.hartley, loops.round_inputs, loops
 loops_at = LOOPS.table_at
 
 f32, i32 = np.float32, np.int32
-BYTES_AHEAD = 2048  # With twice this, decoding is a tenth slower on Zen 3.
+# The distance of prefetches, without and with a dot product of bytes. Twice the first is a tenth slower on Zen 3, and
+# half the second is a tenth slower for five tokens on Zen 5.
+NEAR, FAR = 2048, 8192
 ROWS_AHEAD = 4  # The rows of a residual are scattered, so they are prefetched.
 SUMS, LAST_BLOCK = FREE_WORKSPACE, FREE_WORKSPACE + layout.TILE_BYTES
 
@@ -81,13 +84,14 @@ def prepare_inputs(address: int, token: int, token_id: int, workspace: int) -> N
 def multiply(address: int, tokens: int, count: int, first: int, last: int, workspace: int) -> None:
     step = instruction_at(address)
     table, starts, outs = loops_at(step.loops), int64s(step.starts), int64s(workspace + OUTS)
-    tiles = -(-count // tile_tokens(table))
+    tiles, has_dot = -(-count // tile_tokens(table)), table.integer_bytes == 1
+    distance, has_sweeps = FAR if has_dot else NEAR, tiles > 1 or (has_dot and table.lanes * VECTORS < BLOCK)
     for top in range(first, last, BLOCK):
         number, is_whole = top // BLOCK, top + BLOCK <= last
         weights, size = step.b + starts[number], starts[number + 1] - starts[number]
         block = weights, _bits(step, number), padded(step.size), step.target
-        # Several tiles share out the prefetching of the next block.
-        ahead, pace = weights + BYTES_AHEAD + (size if tiles > 1 else 0), -(-LINE // tiles)
+        # If a block is read in several sweeps, they share out the prefetching of the next.
+        ahead, pace = weights + distance + (size if has_sweeps else 0), -(-LINE // tiles)
         for tile in range(tiles):
             start, end = count * tile // tiles, count * (tile + 1) // tiles
             targets, offset = workspace + OUTS + 8 * start, 4 * top

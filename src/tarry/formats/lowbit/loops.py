@@ -4,6 +4,7 @@ Prepared inputs are the int8 values, their scale in float32, their sum in int32,
 A product is summed exactly, in integers, so a token's result cannot depend on the other tokens.
 """
 
+from collections.abc import Iterator
 from functools import reduce
 from operator import add, or_
 from typing import Any, NamedTuple
@@ -18,11 +19,13 @@ from tarry.formats.lowbit.layout import (
     WIDTHS,
     bit_fields,
 )
+from tarry.kernels.layout import LINE
 from tarry.kernels.simd.builder import FLOAT, INT8, INT16, INT32, ROUNDER, Builder, Prefetcher, Value, Variable, vector
 from tarry.kernels.simd.tiles import Tokens, dot_bytes, dot_integers, dot_words
 
 FLOATS, INTEGERS = vector(FLOAT, CHUNK), vector(INT32, BLOCK)
 VECTORS = 2  # A tile has this many vectors of outputs.
+CHAINS = 8  # This many independent sums hide the latency of a dot product.
 
 
 class Block(NamedTuple):
@@ -82,43 +85,72 @@ def round_inputs(b: Builder, out: Value, x: Value, size: Value) -> None:
 
 
 def multiply_block(b: Builder, block: Block, tokens: Tokens, sums: Value, prefetcher: Prefetcher) -> None:
-    """The product with up to `tile_tokens` tokens. `sums` is room for their int32 sums, which leaves registers free."""
-    with b.loop(0, tokens.number) as token:
-        b.store(b.constant(INTEGERS, 0), sums, 4 * BLOCK * token)
+    """The product with up to `tile_tokens` tokens. `sums` is room for their int32 sums."""
     chunks = block.address + 2 * BLOCK * (1 + block.kept)
+    sum_products = _sum_in_int32 if b.isa.integer_bytes == 1 else _sum_in_int16
     for count in b.cases(tokens.number, range(1, tile_tokens(b.isa) + 1)):
         inputs, _ = tokens.addresses(b, 0, count)
         for bits in b.cases(block.bits, WIDTHS):
-            with b.loop(0, block.size, CHUNK) as index:
-                prefetcher.advance(bits * STEP_BYTES)
-                with b.loop(0, STEP_BYTES, 4 * b.isa.lanes * VECTORS) as column:
-                    lines = chunks + index * (bits * STEP_BYTES // CHUNK) + column
-                    _add_chunk(b, sums + column, lines, bits, inputs, index)
+            sum_products(b, sums, chunks, bits, inputs, block.size, prefetcher)
     with b.loop(0, tokens.number) as token:
         (x,), (out,) = tokens.addresses(b, token, 1)
         b.store(_scaled(b, block, b.load(INTEGERS, sums, 4 * BLOCK * token), x + block.size), out)
 
 
-def _add_chunk(b: Builder, sums: Value, lines: Value, bits: int, inputs: list[Value], index: Value) -> None:
-    """Without a dot product of bytes, sums stay in int16 for as many steps as cannot overflow it."""
-    lanes, has_dot = b.isa.lanes, b.isa.integer_bytes == 1
-    run = STEPS if has_dot else min(STEPS, (2**15 - 1) // (2 * 127 * (2**bits - 1)))
-    for first in range(0, STEPS, run):
-        totals: dict[int, Value] = {}
-        for step in range(first, first + run):
-            weights = [_unpacked(b, lines + 4 * lanes * number, bits, step) for number in range(VECTORS)]
-            for token, address in enumerate(inputs):
-                x = b.load(INT32, address + index, 4 * step).broadcast(lanes)
-                for number, integers in enumerate(weights):
-                    place = 4 * (BLOCK * token + lanes * number)
-                    if has_dot:
-                        totals[place] = dot_integers(b, totals.get(place, x.like(0)), integers, x)
-                    else:
+def _sum_in_int32(
+    b: Builder, sums: Value, chunks: Value, bits: int, inputs: list[Value], size: Value, prefetcher: Prefetcher
+) -> None:
+    """With a dot product of bytes, sums stay in registers. Prefetches are spread out, since a burst stalls them."""
+    width, zeros = 4 * b.isa.lanes * VECTORS, b.constant(vector(INT32, b.isa.lanes), 0)
+    prefetches, copies = -(-bits * width // LINE), max(1, CHAINS // (VECTORS * len(inputs)))
+    with b.loop(0, STEP_BYTES, width) as column:
+        totals = {place: [Variable(zeros) for _ in range(copies)] for place in _places(b, inputs)}
+        with b.loop(0, size, CHUNK) as index:
+            lines = chunks + index * (bits * STEP_BYTES // CHUNK) + column
+            for step in range(STEPS):
+                prefetcher.advance(LINE * (prefetches * (step + 1) // STEPS - prefetches * step // STEPS))
+                for parts, pair in zip(totals.values(), _factors(b, lines, bits, step, inputs, index), strict=True):
+                    parts[step % copies].set(dot_integers(b, parts[step % copies].get(), *pair))
+        for place, parts in totals.items():
+            b.store(reduce(add, (part.get() for part in parts)), sums + column, place)
+
+
+def _sum_in_int16(
+    b: Builder, sums: Value, chunks: Value, bits: int, inputs: list[Value], size: Value, prefetcher: Prefetcher
+) -> None:
+    """Without one, the registers hold int16 sums, for as many steps as cannot overflow them."""
+    run = min(STEPS, (2**15 - 1) // (2 * 127 * (2**bits - 1)))
+    with b.loop(0, 4 * BLOCK * len(inputs), 4 * BLOCK) as offset:
+        b.store(b.constant(INTEGERS, 0), sums, offset)
+    with b.loop(0, size, CHUNK) as index:
+        prefetcher.advance(bits * STEP_BYTES)
+        with b.loop(0, STEP_BYTES, 4 * b.isa.lanes * VECTORS) as column:
+            lines, out = chunks + index * (bits * STEP_BYTES // CHUNK) + column, sums + column
+            for first in range(0, STEPS, run):
+                totals: dict[int, Value] = {}
+                for step in range(first, first + run):
+                    pairs = _factors(b, lines, bits, step, inputs, index)
+                    for place, (integers, x) in zip(_places(b, inputs), pairs, strict=True):
                         products = dot_bytes(b, integers, x.view(INT16))
                         totals[place] = b.in_order(totals[place] + products if place in totals else products)
-        for place, total in totals.items():
-            wide = total if has_dot else dot_words(b, total, total.like(1))
-            b.store(b.load(wide.type, sums, place) + wide, sums, place)
+                for place, total in totals.items():
+                    wide = dot_words(b, total, total.like(1))
+                    b.store(b.load(wide.type, out, place) + wide, out, place)
+
+
+def _places(b: Builder, inputs: list[Value]) -> list[int]:
+    """The offsets of a tile's vectors of sums."""
+    return [4 * (BLOCK * token + b.isa.lanes * number) for token in range(len(inputs)) for number in range(VECTORS)]
+
+
+def _factors(
+    b: Builder, lines: Value, bits: int, step: int, inputs: list[Value], index: Value
+) -> Iterator[tuple[Value, Value]]:
+    """One step's weights and inputs, for each of the `_places`."""
+    weights = [_unpacked(b, lines + 4 * b.isa.lanes * number, bits, step) for number in range(VECTORS)]
+    for address in inputs:
+        x = b.load(INT32, address + index, 4 * step).broadcast(b.isa.lanes)
+        yield from ((integers, x) for integers in weights)
 
 
 def _unpacked(b: Builder, lines: Value, bits: int, step: int) -> Value:
