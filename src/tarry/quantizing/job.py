@@ -135,14 +135,14 @@ def _fit(
 
 def _fit_ends(model: Model, rows: Tensor, batches: list[Tokens], bits: float) -> Tensors:
     """The head, the embedding, and any router's matrices, which are small and so take the most bits."""
-    moments, width = Moments(whole=True), int(bits + 0.5)
+    moments, width = Moments(whole=True), int(bits)
     for tokens in batches:
         moments.add_inputs("head", final_hidden(model, tokens))
     head = fit_head(model.head.weight, moments.pop_inputs("head"), max(3, width - 1))
     ends = {f"depth.{name}": LowBitMatrix.nearest(layer.weight) for name, layer in matrices(model.depth)}
     if model.config.shape.tied:
         return named_tensors(ends | {"embedding": head})
-    embedding = fit_embedding(model.embedding.weight, rows[rows != ABSENT], max(4, int(bits)))
+    embedding = fit_embedding(model.embedding.weight, rows[rows != ABSENT], max(4, width))
     return named_tensors(ends | {"head": head, "embedding": embedding})
 
 
