@@ -100,7 +100,8 @@ def methods() -> list[str]:
     return list(_registered)
 
 
-def find(name: str) -> type[MethodPart]:
+def find(name: str, *others: str) -> type[MethodPart]:
+    """`others` are further names that the caller takes, which an error may suggest."""
     if name not in methods():
         if name in PLAIN:
             raise TarryError(
@@ -108,7 +109,7 @@ def find(name: str) -> type[MethodPart]:
                 f"or sized like one; use train --method {name}"
             )
         raise TarryError(
-            f"there is no method {name!r}; the nearest is {nearest(name, [*_registered, *PLAIN])!r} "
+            f"there is no method {name!r}; the nearest is {nearest(name, [*_registered, *PLAIN, *others])!r} "
             "(a method of your own needs --plugin FILE)"
         )
     return _registered[name]

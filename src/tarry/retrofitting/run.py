@@ -7,11 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tarry.checkpoint.networks import all_methods
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths, TextSource
 from tarry.devices import with_autograd
-from tarry.errors import TarryError, nearest
+from tarry.errors import TarryError
 from tarry.evaluation.budgets import BudgetRow
 from tarry.migrate.records import has_short_rows, run_defaults
 from tarry.model.depth.router import RouterDepth
@@ -41,7 +40,6 @@ RECIPES: dict[str, type[Recipe]] = {
     "hybrid": HybridRecipe,
     "prune": PruneRecipe,
 }
-OWN_METHODS = ("speculative", "prune")  # These make a model of no new method.
 
 
 @dataclass
@@ -163,9 +161,7 @@ def _refuse_settings_of_others(settings: Mapping[str, Any]) -> None:
 def _find_recipe(name: str) -> Recipe:
     if name in RECIPES:
         return RECIPES[name](name)
-    if "+" not in name and (likeliest := nearest(name, [*all_methods(), *OWN_METHODS])) in OWN_METHODS:
-        raise TarryError(f"there is no method {name!r}; the nearest is {likeliest!r}")
-    if "+" not in name and issubclass(find(name), RouterDepth):
+    if "+" not in name and issubclass(find(name, "speculative", *RECIPES), RouterDepth):
         return CustomRouterRecipe(name)
     if "+" not in name and issubclass(find(name).settings_type, CausalRouterSettings):
         return RoutingRecipe(name)
