@@ -321,7 +321,7 @@ def self_draft(model, prompt, budget, length, tokens=64):
 
     def greedy(ids, budget, logits="all"):
         (scores,), _ = runners[budget].step([Feed(cache, [RowOptions(budget)], ids)], logits)
-        return scores[:, 0].argmax(1).tolist()
+        return scores.logits[:, 0].argmax(1).tolist()
 
     ids = greedy(prompt, 1, "last")
     cache.mark()

@@ -259,7 +259,7 @@ def test_a_wider_head_is_not_written_past_the_end_of_the_logits():
     model.head = nn.Linear(model.config.shape.width, 5000, bias=False)
     runner = Runner(model)
     feed = Feed(runner.new_cache(1), [RowOptions()], [7])
-    assert {runner.step([feed])[0][0].shape for _ in range(3)} == {(1, 1, 5000)}
+    assert {runner.step([feed])[0][0].logits.shape for _ in range(3)} == {(1, 1, 5000)}
 
 
 @torch.no_grad()

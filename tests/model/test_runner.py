@@ -19,7 +19,7 @@ class Rows:
         feeds = [Feed(self.caches[i], [self.options[i]], list(map(int, x))) for i, x in zip(rows, ids, strict=True)]
         parts, call = self.runner.step(feeds)
         self.calls.append(call)
-        return [torch.tensor(part[:, 0]) for part in parts]
+        return [torch.tensor(part.logits[:, 0]) for part in parts]
 
 
 def decode(subject, **options):

@@ -217,7 +217,7 @@ def test_a_runner_gives_the_logits_and_the_cost_of_a_call(model, ids, budgets):
     twin, rows = cache.clone(), [RowOptions(budget) for budget in budgets]
     for token in ids[0, 9:14].tolist():
         expected = model(torch.full((2, 1), token), budget=budgets, cache=cache)
-        (logits,), call = runner.step([Feed(twin, rows, [token])])
+        ((logits, _),), call = runner.step([Feed(twin, rows, [token])])
         assert (logits[0] == expected.logits[:, 0].numpy()).all()
         assert call.cost == expected.cost
 

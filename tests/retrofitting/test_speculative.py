@@ -68,7 +68,7 @@ def test_weights_that_are_low_bit_already_are_kept(base, tmp_path, speed_up):
     for name, draft, has_drafter in (("again", None, True), ("without", False, False)):
         assert tarry.retrofit(tmp_path / "run", draft=draft, out=tmp_path / name)["has_drafter"] == has_drafter
     with pytest.raises(tarry.TarryError, match="seed has no effect on weights that are low-bit already"):
-        tarry.retrofit(narrow, out=tmp_path / "other", seed=1)
+        tarry.retrofit(narrow, draft=False, out=tmp_path / "other", seed=1)
 
 
 def test_a_stopped_retrofit_fits_nothing_twice(base, prose, tmp_path, speed_up, monkeypatch):

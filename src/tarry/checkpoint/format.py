@@ -20,6 +20,7 @@ from tarry.formats.floats.matrix import FLOAT_FORMATS
 from tarry.formats.matrix import Matrix
 from tarry.migrate.records import todays_config
 from tarry.model.config import ModelConfig
+from tarry.model.draft_head import DraftHeadConfig
 from tarry.model.plain.network import Inputs, PlainConfig
 from tarry.model.trainable import Trainable
 from tarry.outputs import FileSet, claim_folder
@@ -30,7 +31,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"  # Only an unfinished run has one.
 CHECKPOINT_PREFIX = "model/"  # The weights in a checkpoint have this prefix.
-DRAFTER = "drafter"  # This inner folder holds a drafter, as a saved model of its own.
+DRAFTER = "drafter"  # This inner folder holds a drafter, as a saved model or draft head.
 DRAFTER_FILES = tuple(f"{DRAFTER}/{name}" for name in (WEIGHTS, *FILES, CONFIG))
 SAVED = FileSet(CONFIG, WEIGHTS, (*FILES, *DRAFTER_FILES))
 WITHOUT_DRAFTER = SAVED._replace(others=FILES)
@@ -113,7 +114,7 @@ def check_replaceable(folder: Path, model: Trainable, names: Iterable[str] = SAV
         )
 
 
-def check_drafter_replaceable(folder: Path, drafter: Trainable) -> None:
+def check_drafter_replaceable(folder: Path, drafter: Any) -> None:
     """The inner folder may be anyone's, as the outer one may."""
     if (inner := folder / DRAFTER).is_symlink() or inner.is_file():
         raise TarryError(f"{inner} is a link or a file, and the drafter's folder would replace it; save elsewhere")
@@ -126,12 +127,19 @@ def quantized_format(config: Mapping[str, Any]) -> type[Matrix] | None:
     return next((kind for name, kind in FORMATS.items() if kind.is_quantized and config.get("weights") == name), None)
 
 
-def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig | PlainConfig:
+def method_and_settings(stored: dict[str, Any], path: Path) -> tuple[str, dict[str, Any]]:
     version, method, settings = (todays_config(stored).get(key) for key in ("format_version", "method", "settings"))
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise TarryError(f"{path} has format {version}, and this Tarry reads up to {FORMAT_VERSION}; upgrade Tarry")
     if version not in range(1, FORMAT_VERSION + 1) or not isinstance(method, str) or not isinstance(settings, dict):
         raise TarryError(f"{path} lacks its format_version, method or settings; restore it from a copy")
+    return method, settings
+
+
+def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig | PlainConfig:
+    method, settings = method_and_settings(stored, path)
+    if method == DraftHeadConfig.method:
+        raise TarryError(f"{path.parent} holds a draft head, which cannot run alone; give it to its model with --draft")
     try:
         if method in NETWORKS and "inputs" in stored:
             return PlainConfig.parse(NETWORKS[method], Inputs.parse(stored["inputs"]), settings)

@@ -11,6 +11,7 @@ import torch
 
 from tarry.checkpoint import adapter, format, huggingface
 from tarry.checkpoint.adapter import Adapter, RoundedUpdate
+from tarry.checkpoint.draft_head import check_draft_head, is_draft_head, load_draft_head
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
@@ -27,6 +28,7 @@ from tarry.migrate.adapters import is_base_of_run
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import allocate_matrices
 from tarry.model.core.shape import Shape
+from tarry.model.draft_head import DraftHead
 from tarry.model.plain.module import refuse_plain
 from tarry.model.unused import refuse_unused_in_model
 from tarry.outputs import RUN
@@ -78,28 +80,35 @@ def load(
     GPU that has it, and to float32 elsewhere. `auto` also keeps a model that was saved as bfloat16 in that.
     `settings` replace saved ones, such as a loop's `repeats`, if the tensors still fit. An adapter is merged into its
     base's weights, in float32 if the base's own format would round its update away.
-    `draft` names a small model with the same vocabulary, which then speeds up generation. By default it is any drafter
-    that was saved with the model, and False leaves that out.
+    `draft` names a small model with the same vocabulary, or a draft head, which then speeds up generation. By default
+    it is any drafter that was saved with the model, and False leaves that out.
     """
     return _load(source, None, weights=weights, device=device, settings=settings, draft=draft)
 
 
-def load_drafter(source: str | Path, target: Description, device: str | torch.device) -> Model:
+def load_drafter(source: str | Path, target: Description, device: str | torch.device) -> Model | DraftHead:
     """It only guesses, so on a CPU its weights are int8 unless they are narrower."""
     refuse_plain(target.config, "a drafter")
     if not isinstance(source, str | Path):
         raise TarryError("draft is a folder or a hub name, or False; to use a loaded model, set model.drafter")
+    if is_draft_head(source):
+        head = load_draft_head(source, choose_device(device))
+        check_draft_head(head, cast(Shape, target.config.shape).width, _tokenizer_of(target, target.base), str(source))
+        return head
     check_drafter(stored := describe_source(source), target, str(source))
     is_wide = choose_device(device).type == "cpu" and not stored.quantized and not stored.adapter
     return load_decoder(source, "a drafter", weights="int8" if is_wide else None, device=device)
 
 
 def check_drafter(drafter: Description, target: Description, name: str) -> None:
+    check_same_vocabulary(_tokenizer_of(target, target.base), _tokenizer_of(drafter, name), name)
+
+
+def _tokenizer_of(stored: Description, name: str | Path) -> Tokenizer:
     """It downloads no whole weights."""
-    ours, theirs = (read_tokenizer(x, locate(x.base, (format.CONFIG, *FILES))) for x in (target, drafter))
-    if ours is None or theirs is None:
-        raise TarryError(f"{name if ours else target.base} has no tokenizer.json, which a drafter needs; add it")
-    check_same_vocabulary(ours, theirs, name)
+    if (tokenizer := read_tokenizer(stored, locate(stored.base, (format.CONFIG, *FILES)))) is None:
+        raise TarryError(f"{name} has no tokenizer.json, which a drafter needs; add it")
+    return tokenizer
 
 
 def load_decoder(source: str | Path, purpose: str, **options: Any) -> Model:
@@ -142,10 +151,16 @@ def _load(
         model, _ = _load_weights(source, stored, "float32", device, settings)
     elif update and model.weight_format.is_fitted:
         logger.warning("merging the adapter widens its matrices to 7 bits; `tarry quantize --bits` narrows them again")
-    if draft is None and stored.family is None:
-        saved = locate(stored.base, MODEL_FILES) / format.DRAFTER
+    if (
+        draft is None
+        and stored.family is None
+        and (saved := locate(stored.base, MODEL_FILES) / format.DRAFTER).is_dir()
+    ):
         try:
-            drafter = load_decoder(saved, "a drafter", device=device) if (saved / format.CONFIG).is_file() else None
+            if is_draft_head(saved):
+                drafter = load_draft_head(saved, device)
+            elif (saved / format.CONFIG).is_file():
+                drafter = load_decoder(saved, "a drafter", device=device)
         except TarryError as error:
             raise type(error)(f"{error}, or leave the drafter out with --draft none (draft=False)") from error
     model.drafter = drafter

@@ -9,6 +9,7 @@ from typing import Any, cast, overload
 import torch
 
 from tarry.checkpoint import format
+from tarry.checkpoint.draft_head import check_draft_head
 from tarry.checkpoint.networks import build_network
 from tarry.checkpoint.tokenizer import Tokenizer, check_same_vocabulary
 from tarry.devices import with_standard_defaults
@@ -18,6 +19,7 @@ from tarry.migrate.records import without_added
 from tarry.model.config import ModelConfig
 from tarry.model.core.layers import init_weights
 from tarry.model.decoder import Decoder
+from tarry.model.draft_head import DraftHead
 from tarry.model.plain.module import PlainModule, refuse_plain
 from tarry.model.plain.network import PlainConfig
 from tarry.model.trainable import Trainable
@@ -25,7 +27,7 @@ from tarry.model.trainable import Trainable
 
 class _WithTokenizer:
     adapter_base: tuple[Path, ...] = ()  # If an adapter was merged into the model, these are the files of its base.
-    drafter: "Model | None" = None  # a small model that guesses this one's tokens
+    drafter: "Model | DraftHead | None" = None  # It guesses this one's tokens
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A drafter is no submodule, so that it is not trained, moved or counted with the model."""
@@ -33,9 +35,12 @@ class _WithTokenizer:
             return super().__setattr__(name, value)
         if value is not None:
             refuse_plain(self, "a drafter")
-            if not isinstance(value, Model) or value is self:
+            if isinstance(value, DraftHead):
+                check_draft_head(value, cast(Model, self).config.shape.width, self.require_tokenizer(), "the drafter")
+            elif isinstance(value, Model) and value is not self:
+                check_same_vocabulary(self.require_tokenizer(), value.require_tokenizer(), "the drafter")
+            else:
                 raise TarryError("a drafter must be another decoder, from tarry.load; give a smaller one")
-            check_same_vocabulary(self.require_tokenizer(), value.require_tokenizer(), "the drafter")
         vars(self)[name] = value
 
     @property

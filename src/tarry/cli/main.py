@@ -94,7 +94,13 @@ def retrofit(
         ),
     ] = None,
     draft: Annotated[
-        str | None, Option(help="For speculative: a small model of the same family, as the drafter.", metavar="MODEL")
+        str | None,
+        Option(
+            help="For speculative: a small model of the same family, or none. [default: train one]", metavar="MODEL"
+        ),
+    ] = None,
+    draft_minutes: Annotated[
+        str | None, Option(help="For speculative: the limit on training a drafter. [default: 90]", metavar="N")
     ] = None,
     bits: Annotated[
         str | None, Option(help="For speculative: the mean bits of a weight. [default: 4.4]", metavar="B")
@@ -132,6 +138,7 @@ def retrofit(
     flags: dict[str, Any] = {"method": method, "steps": steps, "seed": seed, "keep": keep}
     flags |= {"budget": budget, "max_kl": max_kl, "max_loss": max_loss}
     flags |= {"draft": draft, "bits": bits and bits.replace(",", ".")}
+    flags |= {"draft_minutes": draft_minutes and draft_minutes.replace(",", ".")}
     settings = options.merge_settings(config, assignments, **flags, tensorboard=tensorboard or None)
     result = tarry.retrofit(model, out=out, data=data or (), progress=True, settings=settings)
     if is_rank_zero():

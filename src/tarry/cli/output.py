@@ -71,17 +71,20 @@ def print_speculative(result: Record) -> None:
     rows.append(row("with prompt lookup", size, **result["with_lookup"]))
     if result["with_drafter"]:
         rows.append(row("with the drafter too", size + result["draft_bytes"], **result["with_drafter"]))
-    drafter = f", with {result['draft']} as its drafter" * result["has_drafter"]
+    drafter = f", with {result['draft'] or 'a draft head'} as its drafter" * result["has_drafter"]
     print(escape_unprintable(f"{result['folder']}: {result['base']} in {result['weights']} weights{drafter}") + "\n")
     print_table(["", "weights, MB", "KL divergence", "tokens/s", "speed-up", "tokens for each pass"], rows)
     print("\nSpeeds are for one text at a time on this machine, on short prompts of prose, code and conversation.")
     if result["held_out_tokens"]:
         text = "the model's own text" if result["own_text"] else "the data"
         print(f"The divergence is from the base, on {result['held_out_tokens']:,} held-out tokens of {text}.")
-    if result["draft"] and not result["has_drafter"]:
+    if training := result.get("draft_training"):
+        print(
+            f"The draft head trained for {training['minutes']:,.0f} minutes on {training['tokens']:,} tokens, "
+            f"and guesses {training['agreement']:.0%} of held-out ones."
+        )
+    if result["with_drafter"] and not result["has_drafter"]:
         print("The drafter does not pay here, so the model is saved without it.")
-    elif not result["draft"]:
-        print("It has no drafter. If its family has a much smaller model, name that with --draft.")
 
 
 def _print_retrofit_table(result: Record) -> None:

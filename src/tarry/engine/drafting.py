@@ -12,7 +12,7 @@ from tarry.engine.lookup import PromptLookup
 from tarry.engine.sampling import Vector
 from tarry.engine.sequence import Sequence, Source
 from tarry.errors import TarryError
-from tarry.model.runner import Logits
+from tarry.model.runner import Hidden, Scores
 
 LONGEST_DRAFT = 11
 
@@ -31,6 +31,7 @@ class Draft:
         self.sequence, self.text = sequence, sequence.prompt + sequence.token_ids
         self.ids: list[int] = []
         self.guesses: list[Guess] = []  # A last one may have been too unlikely for `ids`, and is still tallied.
+        self.states: list[Hidden] = []  # a draft head's, from the model's own on
         self.chance = 1.0  # that all of it stands
         self._longest, self._lookahead = min(LONGEST_DRAFT, sequence.tokens_left - 1), sequence.guide.lookahead()
         sequence.lookup = self._lookup = sequence.lookup or PromptLookup(self.text)
@@ -51,7 +52,7 @@ class Draft:
         return max(guesses, key=lambda guess: guess.chance, default=None)
 
     def draw(self, logits: Vector) -> tuple[int, float] | None:
-        """The token that the sequence would draw next from a draft model's logits, and that model's confidence."""
+        """The token that the sequence would draw next from a drafter's logits, and the drafter's confidence."""
         with suppress(TarryError):  # The drafter's logits may be damaged, or have no allowed token.
             return self.sequence.sampler.guess(logits, self.ids, self._lookahead.mask)
         return None
@@ -65,11 +66,11 @@ class Draft:
             self.chance *= guess.chance
         return is_taken
 
-    def verify(self, logits: Logits) -> None:
+    def verify(self, scores: Scores) -> None:
         """Samples for as long as the draft is right, and takes the rest back. It was the last of the tokens fed."""
         sequence, accepted = self.sequence, 0
-        for row in logits[-1 - len(self.ids) :]:
-            sequence.advance(row)
+        for place in range(-1 - len(self.ids), 0):
+            sequence.advance(scores, place)
             if sequence.error or accepted == len(self.guesses):
                 break
             guess = self.guesses[accepted]
@@ -84,7 +85,7 @@ class Draft:
         sequence.drafted_tokens += len(self.ids)
         if rejected := len(self.ids) - accepted:
             if sequence.cache.is_recurrent:  # Replaying a state rounds differently, so accepted tokens are fed again.
-                rejected = len(logits)
+                rejected = len(scores.logits)
             sequence.cache.rewind(rejected)
             sequence.fed -= rejected
         if self.ids and sequence.cache.is_recurrent:

@@ -19,7 +19,7 @@ from tarry.engine.sequence import Event, Sequence
 from tarry.engine.speculation import Speculator
 from tarry.model.decoder import Decoder
 from tarry.model.output import LogitsMode
-from tarry.model.runner import Feed, Logits, Runner
+from tarry.model.runner import Feed, Runner, Scores
 
 ROOM_FOR_NEXT_TURN = 1 / 8  # Growing a cache copies it, so that is done after an answer and not before the next.
 
@@ -94,8 +94,8 @@ class Engine:
         row = sequence.next_rows[0]
         return Kind(row.budget == 1 or self.model.budget_range[0] == 1, row.hold)
 
-    def _feed(self, tokens: dict[Sequence[Any], list[int]], logits: LogitsMode) -> list[Logits]:
-        """Runs sequences of one kind. Returns each one's logits [tokens, rows, vocabulary]."""
+    def _feed(self, tokens: dict[Sequence[Any], list[int]], logits: LogitsMode) -> list[Scores]:
+        """Runs sequences of one kind."""
         kind, first_row = self._kind(next(iter(tokens))), 0
         feeds = [Feed(sequence.cache, sequence.next_rows, ids) for sequence, ids in tokens.items()]
         parts, call = self._runners[kind].step(feeds, logits, assume_unchanged=kind in self._checked)
@@ -110,16 +110,16 @@ class Engine:
         ends_prompt = any(not x.token_ids and x.fed + chunks[x] == len(x.prompt) for x in sequences)
         tokens = {sequence: sequence.unfed[: chunks[sequence]] for sequence in sequences}
         parts = self._feed(tokens, "all" if scores_prompt else "last" if ends_prompt else "none")
-        for sequence, logits in zip(sequences, parts, strict=False):
+        for sequence, scores in zip(sequences, parts, strict=False):
             try:
                 if scores_prompt:
-                    sequence.score_prompt(logits[:, 0], sequence.fed - chunks[sequence])
+                    sequence.score_prompt(scores.logits[:, 0], sequence.fed - chunks[sequence])
                 if sequence.fed == sequence.length:
-                    self._start_choices(sequence, logits[-1])
+                    self._start_choices(sequence, scores)
             except Exception as error:  # The tokens are in the cache by now, so the call cannot be repeated.
                 sequence.fail(error)
 
-    def _start_choices(self, first: Sequence[Any], logits: Logits) -> None:
+    def _start_choices(self, first: Sequence[Any], scores: Scores) -> None:
         """Samples the first token of each choice of a prompt that has just been read."""
         if self.prefix_cache and first.cache.is_recurrent:  # The state at the prompt's end is about to be overwritten.
             self._keep_prefix(first, first.cache.clone())
@@ -129,7 +129,7 @@ class Engine:
         for fork in self.scheduler.fork(first):
             fork.cache, fork.fed = first.cache.clone(), first.fed
         for choice in choices:
-            choice.advance(logits)
+            choice.advance(scores)
 
     def _decode(self, sequences: list[Sequence[Any]]) -> None:
         kind = self._kind(sequences[0])
@@ -145,11 +145,11 @@ class Engine:
         if drafts and all(len(x.token_ids) > 1 for x in sequences):  # A first step also prepares the later ones.
             fed = sum(len(ids) * len(sequence.rows) for sequence, ids in tokens.items())
             self._speculator.observe(sequences, kind, fed, perf_counter() - start)
-        for sequence, logits in zip(sequences, parts, strict=True):
+        for sequence, scores in zip(sequences, parts, strict=True):
             if sequence in drafts:
-                drafts[sequence].verify(logits)
+                drafts[sequence].verify(scores)
             else:
-                sequence.advance(logits[-1])
+                sequence.advance(scores)
 
     def _start(self, sequence: Sequence[Any]) -> None:
         """Gives it a cache, with any known prefix. The last token is always fed, since its logits are needed."""

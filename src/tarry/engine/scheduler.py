@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tarry.checkpoint.model import AnyModel
+from tarry.checkpoint.model import AnyModel, Model
 from tarry.engine.draft_cache import longest_cache
 from tarry.engine.drafting import LONGEST_DRAFT
 from tarry.engine.sequence import Sequence
@@ -54,7 +54,7 @@ class Scheduler:
         self.running: list[Sequence[Any]] = []
         self._row_size = RowSize() if limits.cache_bytes is None else RowSize.measure(model)
         self._draft_size, self._longest_draft_cache = RowSize(), 0
-        if limits.cache_bytes is not None and model.drafter:
+        if limits.cache_bytes is not None and isinstance(model.drafter, Model):  # A draft head has no cache.
             self._draft_size, self._longest_draft_cache = RowSize.measure(model.drafter), longest_cache(model.drafter)
         if limits.cache_bytes is not None and self._row_size.per_token:
             fitting = bisect_right(range(self.context + 2), float(limits.cache_bytes), key=self._row_bytes) - 1

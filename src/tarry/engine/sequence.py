@@ -12,7 +12,7 @@ from tarry.engine.options import Sampling
 from tarry.engine.sampling import Draw, Logprob, Sampler, Vector
 from tarry.evaluation.ensemble import sample_seeds
 from tarry.model.core.cost import Call, Cost
-from tarry.model.runner import Logits, RowOptions
+from tarry.model.runner import Hidden, Logits, RowOptions, Scores
 
 COST_INTERVAL = 32  # Costs are summed once in this many steps, which is faster than after each.
 
@@ -131,6 +131,7 @@ class Sequence(Generic[G]):
         self.forks: list[Sequence[G]] = []  # the other choices, until they get a copy of the prompt's cache
         self.lookup: PromptLookup | None = None  # It may be large, so it is made at the first draft.
         self.draft_cache: DraftCache | None = None
+        self.hidden: Hidden | None = None  # the state that its newest token was drawn from
         self.trust = Tally(1, 6, 40)  # the draft model's hits on this text, over those that were expected
         self._prompt_cost = self._decoding_cost = Cost()
         self._reported = 0  # how many tokens have been in events
@@ -191,11 +192,12 @@ class Sequence(Generic[G]):
             if index == len(self.prompt_logprobs) < len(self.prompt) - 1:
                 self.prompt_logprobs.append(Logprob.of(row, self.prompt[index + 1], top))
 
-    def advance(self, logits: Logits) -> None:
-        """Samples the next token from logits [rows, vocabulary]. A failure ends this sequence alone."""
+    def advance(self, scores: Scores, place: int = -1) -> None:
+        """Samples the next token, after the token at this place in a call. A failure ends this sequence alone."""
         try:
             if self.tokens_left:
-                self.token_ids.append(token := self.sampler.next_token(logits, self.guide.choose))
+                self.token_ids.append(token := self.sampler.next_token(scores.logits[place], self.guide.choose))
+                self.hidden = scores.hidden[place]
                 self.sources.append(None)
                 self.ending = self.guide.add(token, is_last=not self.tokens_left)
                 if self.lookup:

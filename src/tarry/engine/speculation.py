@@ -1,36 +1,51 @@
 """Decides, in each step, which drafters run and how long each draft is.
 
 Everything is priced in tokens: some time costs the tokens that the engine has lately made in as much time. A guess is
-checked if the chance that the draft stands as far as it exceeds the price of one more token in the pass. The draft
-model runs if it is expected to gain more than its own price. So drafts stop where they fail, and in large batches.
+checked if the chance that the draft stands as far as it exceeds the price of one more token in the pass. The
+drafter runs if it is expected to gain more than its own price. So drafts stop where they fail, and in large batches.
 """
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary, ref
 
-from tarry.checkpoint.model import AnyModel
-from tarry.engine.draft_cache import DraftCache
+from tarry.checkpoint.model import AnyModel, Model
+from tarry.engine.draft_head import HeadDrafter, PreparedHead
+from tarry.engine.draft_model import ModelDrafter
 from tarry.engine.drafting import Draft, Guess
 from tarry.engine.estimates import PassTime, Tally
+from tarry.engine.sampling import Vector
 from tarry.engine.sequence import Sequence
 from tarry.errors import first_line
 from tarry.model.decoder import Decoder
-from tarry.model.output import LogitsMode
-from tarry.model.runner import Feed, Logits, RowOptions, Runner
+from tarry.model.draft_head import DraftHead
 
 logger = logging.getLogger(__name__)
 
-BINS = 10  # of the draft model's confidence
+BINS = 10  # of the drafter's confidence
 HIGHEST_CHANCE = 0.99
 HORIZON = 64  # Reading a backlog must pay within this many steps.
-# After this many idle steps, the draft model loses a share of its bad record. Each new try has a backlog to read.
+# After this many idle steps, the drafter loses a share of its bad record. Each new try has a backlog to read.
 IDLE_STEPS, FADING = 400, 0.6
-DRAFTER_ROWS = [RowOptions()]
+
+
+class Drafter(Protocol):
+    """A draft model or a draft head, as one engine runs it."""
+
+    is_checked: bool  # whether it has seen its weights since they may have changed
+
+    def backlog(self, draft: Draft) -> int:
+        """About how many tokens it must be fed for its next guess."""
+
+    def catch_up(self, draft: Draft) -> None:
+        """It comes once for each draft, before any `logits`."""
+
+    def logits(self, drafts: list[Draft]) -> tuple[list[Vector], int]:
+        """Those of the token after each draft, and how many tokens it was fed for them."""
 
 
 class Record:
@@ -42,12 +57,13 @@ class Record:
         self.drafter_share = max(0.05, _size(model.drafter) / _size(model)) if model.drafter else 0
         self.pass_times, self.drafter_time = defaultdict[Hashable, PassTime](PassTime), PassTime()
         self.speed_ups = defaultdict[int, Tally](partial(Tally, 1, 4, 40))  # by the batch's rows
+        self.prepared_head = list[PreparedHead]()
         self.forced, self._idle_steps = Tally(0.8, 4, 100), 0
-        # By the draft model's confidence, which proved close to its chance.
+        # By the drafter's confidence, which proved close to its chance.
         self.tallies = [Tally((nth + 0.7) / BINS, 10, 200) for nth in range(BINS)]
 
     def outlook(self) -> list[tuple[float, float]]:
-        """For each kind of the draft model's guesses, its share of them, and its chance."""
+        """For each kind of the drafter's guesses, its share of them, and its chance."""
         weights = [(tally.trials, tally.rate) for tally in self.tallies] + [(3, 0.4), (3, 0.95)]
         total = sum(weight for weight, _ in weights)
         return [(weight / total, rate) for weight, rate in weights]
@@ -86,21 +102,25 @@ class Speculator:
     """Drafts for one engine, and measures what came of it."""
 
     def __init__(self, model: AnyModel) -> None:
-        self._model, self._drafter = model, model.drafter
         record = _records.get(model)
-        if record is None or (record.drafter and record.drafter()) is not self._drafter:
+        if record is None or (record.drafter and record.drafter()) is not model.drafter:
             record = _records[model] = Record(model)
-        self._record, self._batch = record, list[int]()
-        self._runner, self._is_checked = Runner(self._drafter) if self._drafter else None, False
+        self._model, self._record, self._batch = model, record, list[int]()
+        self._drafter: Drafter | None = None
+        if isinstance(model.drafter, DraftHead):
+            self._drafter = HeadDrafter(cast(Model, model), model.drafter, record.prepared_head)
+        elif model.drafter:
+            self._drafter = ModelDrafter(model.drafter)
 
     def recheck(self) -> None:
-        """Call this if the draft model may have changed."""
-        self._is_checked = False
+        """Call this if the drafter may have changed."""
+        if self._drafter:
+            self._drafter.is_checked = False
 
     def drafts(self, sequences: list[Sequence[Any]], kind: Hashable, joining: int) -> list[Draft]:
         """For the sequences of one pass. Passes of one `kind` take about the same time.
 
-        The `joining` rows, whose prompts are being read, are priced in. Otherwise the draft model would read a prompt
+        The `joining` rows, whose prompts are being read, are priced in. Otherwise the drafter would read a prompt
         only to step aside.
         """
         if not isinstance(self._model, Decoder):  # A recurrent network checks a draft no faster than it decodes.
@@ -123,8 +143,10 @@ class Speculator:
             guesses = {draft: draft.free_guess(self._record.forced) for draft in growing}
             if self._drafter and (asking := self._worth_asking(guesses, outlook, prices, size, factor)):
                 try:
-                    self._catch_up(draft for draft in asking if draft not in has_run)
-                    guesses |= self._ask_drafter(asking, is_first=not has_run)
+                    for draft in asking:
+                        if draft not in has_run:
+                            self._drafter.catch_up(draft)
+                    guesses |= self._ask_drafter(self._drafter, asking, is_first=not has_run)
                 except Exception as error:  # The text does not need it.
                     logger.warning("the drafter failed, so generation goes on without it: %s", first_line(error))
                     self._drafter = None
@@ -157,7 +179,8 @@ class Speculator:
         size: int,
         factor: int,
     ) -> list[Draft]:
-        """The drafts for which to run the draft model, in one batch."""
+        """The drafts for which to run the drafter, in one batch."""
+        assert self._drafter is not None
         asking, total, alone = list[Draft](), 0.0, prices.of_drafter(1)
         for draft in sorted(free, key=lambda draft: -draft.chance):
             sequence, guess = draft.sequence, free[draft]
@@ -165,36 +188,19 @@ class Speculator:
             if price >= draft.chance or (guess and 1 - guess.chance <= alone):  # It could mend only that one's misses.
                 continue
             gain = sum(share * max(0, draft.chance * min(1, trust * chance) - price) for share, chance in outlook)
-            backlog = self._cache_of(sequence).backlog(len(draft.text))
+            backlog = self._drafter.backlog(draft)
             reading = (prices.of_drafter(backlog) - alone) / prices.speed_up / min(HORIZON, sequence.tokens_left / 2)
             if gain - reading > prices.of_drafter(len(asking) + 1) - prices.of_drafter(len(asking)):
                 asking.append(draft)
                 total += gain - reading
         return asking if total > prices.of_drafter(len(asking)) else []
 
-    def _cache_of(self, sequence: Sequence[Any]) -> DraftCache:
-        assert self._drafter is not None
-        if sequence.draft_cache is None or sequence.draft_cache.model is not self._drafter:
-            sequence.draft_cache = DraftCache(self._drafter)
-        return sequence.draft_cache
-
-    def _catch_up(self, drafts: Iterable[Draft]) -> None:
-        for draft in drafts:
-            cache = self._cache_of(draft.sequence)
-            if backlog := cache.settle(draft.text):
-                self._feed({cache: backlog}, "none")
-                cache.caught_up(draft.text, len(backlog))
-
-    def _ask_drafter(self, drafts: list[Draft], is_first: bool) -> dict[Draft, Guess]:
-        caches = [self._cache_of(draft.sequence) for draft in drafts]
-        ids = {cache: cache.next_ids(draft.text, draft.ids) for draft, cache in zip(drafts, caches, strict=True)}
+    def _ask_drafter(self, drafter: Drafter, drafts: list[Draft], is_first: bool) -> dict[Draft, Guess]:
         # Its first measurements come from different steps, so that one stall cannot spoil them all.
         began, is_timed = perf_counter(), is_first or self._record.drafter_time.is_measured
-        parts, guesses = self._feed(ids, "all"), dict[Draft, Guess]()
-        for cache, fed in ids.items():
-            cache.fed(fed)
+        (parts, fed), guesses = drafter.logits(drafts), dict[Draft, Guess]()
         for draft, logits in zip(drafts, parts, strict=True):
-            if drawn := draft.draw(logits[-1, 0]):
+            if drawn := draft.draw(logits):
                 token, confidence = drawn
                 tally = self._record.tallies[min(int(BINS * confidence), BINS - 1)]
                 chance = min(HIGHEST_CHANCE, tally.rate * draft.sequence.trust.rate)
@@ -202,19 +208,9 @@ class Speculator:
             else:
                 draft.sequence.trust.add(0)
         if is_timed:
-            self._record.drafter_time.observe(sum(map(len, ids.values())), perf_counter() - began)
+            self._record.drafter_time.observe(fed, perf_counter() - began)
         return guesses
 
-    def _feed(self, ids: dict[DraftCache, list[int]], logits: LogitsMode) -> list[Logits]:
-        """A token that the draft model lacks, such as one added to the model later, is fed as its first."""
-        assert self._runner is not None
-        assert self._drafter is not None
-        size = self._drafter.config.shape.vocab_size
-        feeds = [Feed(x.cache, DRAFTER_ROWS, [token * (token < size) for token in fed]) for x, fed in ids.items()]
-        parts, _ = self._runner.step(feeds, logits, assume_unchanged=self._is_checked)
-        self._is_checked = True
-        return parts
 
-
-def _size(model: AnyModel) -> int:
+def _size(model: AnyModel | DraftHead) -> int:
     return sum(weight.nbytes for weight in model.parameters())

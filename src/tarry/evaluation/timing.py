@@ -42,14 +42,14 @@ class TimedModel:
         feeds = [Feed(cache, rows, row) for cache, row in zip(self.caches, ids.tolist(), strict=True)]
         parts, call = self._runner.step(feeds, "last")
         self.prefills.append(call)
-        return np.concatenate(parts)[:, 0]
+        return np.concatenate([part.logits for part in parts])[:, 0]
 
     def decode(self, ids: Tensor) -> Logits:
         for column in ids.T.tolist():
             feeds = [Feed(cache, self._rows, [token]) for cache, token in zip(self.caches, column, strict=True)]
             parts, call = self._runner.step(feeds, assume_unchanged=True)
             self.steps.append(call)
-        return np.concatenate(parts)[:, 0]
+        return np.concatenate([part.logits for part in parts])[:, 0]
 
 
 class Range(NamedTuple):

@@ -14,9 +14,11 @@ from tarry.model.core.policy import Policy
 from tarry.model.decoder import Decoder
 from tarry.model.native.runner import may_run
 from tarry.model.output import LogitsMode
+from tarry.model.padding import last_real
 from tarry.model.plain.module import PlainModule
 
 Logits = NDArray[np.float32]  # [..., vocabulary]
+Hidden = NDArray[np.float32]  # [..., width], after the final norm
 
 
 class RowOptions(NamedTuple):
@@ -31,6 +33,13 @@ class Feed(NamedTuple):
     cache: Any
     rows: Sequence[RowOptions]
     ids: Sequence[int]  # They are not checked, so they must be in the vocabulary.
+
+
+class Scores(NamedTuple):
+    """What a call gives one feed."""
+
+    logits: Logits  # [tokens or 1, rows, vocabulary]
+    hidden: Hidden  # [tokens or 1, width]: the states behind its first row's logits
 
 
 class NativeArguments(NamedTuple):
@@ -58,8 +67,8 @@ class Runner:
 
     def step(
         self, feeds: Sequence[Feed], logits: LogitsMode = "all", assume_unchanged: bool = False
-    ) -> tuple[list[Logits], Call]:
-        """Returns each feed's logits [tokens or 1, its rows, vocabulary], and the record of the call.
+    ) -> tuple[list[Scores], Call]:
+        """Returns each feed's scores, unless no logits are asked for, and the record of the call.
 
         If it raises, the caches are as they were. `assume_unchanged` says that no code that may change the model has
         run since the last step.
@@ -75,10 +84,13 @@ class Runner:
                 self._run_natively(ids, mask, cache, assume_unchanged) if self._prepared and logits == "all" else None
             )
             scores, call = native or self._call_model(ids, mask, cache, logits)
+        if scores is None:
+            return [], call
         parts, start = [], 0
         for feed, count in zip(feeds, counts if logits == "all" else [1] * len(feeds), strict=True):
             end = start + count * len(feed.rows)
-            parts += [] if scores is None else [scores[start:end].reshape(-1, count, scores.shape[1]).swapaxes(0, 1)]
+            by_row = scores.logits[start:end].reshape(len(feed.rows), count, -1)
+            parts.append(Scores(by_row.swapaxes(0, 1), scores.hidden[start : start + count]))
             start = end
         return parts, call
 
@@ -91,7 +103,7 @@ class Runner:
             self._prepared = NativeArguments(model, policy, model.seed_for(len(rows), seeds), head, model.rates(head))
         self._rows = rows
 
-    def _run_natively(self, ids: Any, mask: Any, cache: Any, assume_unchanged: bool) -> tuple[Logits, Call] | None:
+    def _run_natively(self, ids: Any, mask: Any, cache: Any, assume_unchanged: bool) -> tuple[Scores, Call] | None:
         assert self._prepared is not None
         model, policy, seed, head, rates = self._prepared
         with cache.lock, cache.transaction(model.config, len(ids)):
@@ -103,18 +115,21 @@ class Runner:
             if (scores := result.logits) is None:  # This head could not be recorded.
                 with torch.no_grad():
                     scores = head(torch.from_numpy(result.hidden), torch.tensor(result.counts)).numpy()
-        return scores, Call(result.trace, "native", rates, result.counts, None)
+        return Scores(scores, result.hidden), Call(result.trace, "native", rates, result.counts, None)
 
     @torch.no_grad()
-    def _call_model(self, ids: Any, mask: Any, cache: Any, logits: LogitsMode) -> tuple[Logits | None, Call]:
+    def _call_model(self, ids: Any, mask: Any, cache: Any, logits: LogitsMode) -> tuple[Scores | None, Call]:
         budgets, holds, seeds = zip(*self._rows, strict=True)
-        inputs = torch.from_numpy(ids), None if mask is None else torch.from_numpy(mask)
+        inputs: Any = torch.from_numpy(ids), None if mask is None else torch.from_numpy(mask)
         output = self.model(*inputs, budgets, cache, logits=logits, hold=holds, seed=seeds)
         call = Call(output.trace, output.path, output.rates, output.counts, output.head_runs)  # It frees the logits.
         if output.logits is None:
             return None, call
-        scores = output.logits.flatten(0, 1).float().cpu().numpy()
-        return scores if logits == "last" or mask is None else scores[mask.ravel()], call
+        hidden = output.hidden
+        if logits == "last":
+            hidden, mask = last_real(hidden, None if mask is None else inputs[1].to(hidden.device)), None
+        arrays = (x.flatten(0, 1).float().cpu().numpy() for x in (output.logits, hidden))
+        return Scores(*(x if mask is None else x[mask.ravel()] for x in arrays)), call
 
 
 def _may_bypass_forward(model: Decoder) -> bool:

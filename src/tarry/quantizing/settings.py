@@ -32,7 +32,11 @@ class SpeculativeSettings(QuantizeSettings):
     bits: float = Field(default=4.4, ge=3, le=7)
     """The mean size of a weight of the blocks. At 4.4, a model is about as close to its base as in IQ4_NL."""
     draft: str | None = Field(default=None, min_length=1)
-    """A small model with the same vocabulary, to be the drafter."""
+    """A small model with the same vocabulary, to be the drafter. Without one, a draft head is trained."""
+    draft_minutes: float = Field(default=90, gt=0, le=100_000)
+    """The limit on the time to train a draft head, with that to write its text."""
+    device: str = "auto"
+    """Where a draft head is trained; auto is a GPU if there is one."""
 
 
 S = TypeVar("S", bound=QuantizeSettings)

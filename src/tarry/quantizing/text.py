@@ -55,7 +55,7 @@ def own_rows(model: Model, settings: QuantizeSettings, progress: bool) -> dict[s
     The other half is short, and continues random words. A model's ordinary text has few names and rare words, and the
     errors would be moved onto the inputs that those need.
     """
-    draw, openings, words = random.Random(settings.seed), usable_openings(model), _words(model)
+    draw, openings, words = random.Random(settings.seed), usable_openings(model), vocabulary_words(model)
     if not openings:
         raise TarryError("this model cannot write text to be fitted on; give some with --data")
     draw.shuffle(openings)
@@ -88,7 +88,7 @@ def _batch_size(model: Model, new_tokens: int, needed: int) -> int:
     return max(4, min(MAX_BATCH_SIZE, MAX_CACHE_BYTES // row_bytes, -(-needed // new_tokens)))
 
 
-def _words(model: Model) -> list[str]:
+def vocabulary_words(model: Model) -> list[str]:
     """The tokens that are a space and a word, unless two of them might not fit the context."""
     tokenizer, shape = model.require_tokenizer(), model.config.shape
     tokens = range(min(tokenizer.vocab_size, shape.vocab_size) if shape.context >= LENGTH else 0)

@@ -71,7 +71,8 @@ def retrofit(
 ) -> dict[str, Any]:
     """Make a pretrained dense model cheaper, and save it in `out`. Repeat the call to resume.
 
-    The default method, `speculative`, gives it low-bit weights, and takes `draft`, a small model to be its drafter.
+    The default method, `speculative`, gives it low-bit weights and a drafter. That is `draft`, a small model, or else a
+    draft head, which is trained for at most `draft_minutes`.
     Without `data`, the model generates text to fit on. Returns the run's result, which includes its `folder`.
     """
     settings = {**(settings or {}), **more_settings}
@@ -85,7 +86,7 @@ def retrofit(
 
         return {"folder": str(out.expanduser())} | retrofit_speculative(model, out, data, settings, progress)
     recipe = _find_recipe(method)
-    if unused := settings.keys() & {"draft", "bits"}:
+    if unused := settings.keys() & {"draft", "draft_minutes", "bits"}:
         raise TarryError(f"{min(unused)} has no effect on {method}; leave it out, or use the method speculative")
     if "keep" in settings and not any("keep" in section.model_fields for section in recipe.sections().values()):
         raise TarryError(f"keep has no effect on {recipe.name}; leave it out, or use the method hybrid")

@@ -81,20 +81,20 @@ def _openings(model: Model, count: int, seed: int) -> list[str]:
 
 def length_for_conversations(model: Model) -> int:
     """The shortest row that holds the template's own text and a user's message, and as much again for the answer."""
-    frame = _around_message(model)
+    frame = around_message(model)
     return 2 * (len(model.require_tokenizer().encode("".join(frame))) + MESSAGE_TOKENS) if frame else 0
 
 
 def _questions(model: Model, count: int, length: int, seed: int) -> list[str]:
     """Chat prompts whose messages the model writes itself, by continuing the start of a user's turn."""
-    if not (frame := _around_message(model)) or length_for_conversations(model) > length:
+    if not (frame := around_message(model)) or length_for_conversations(model) > length:
         return []
     before, after = frame
     messages = generate(model, [before] * count, temperature=1, max_new_tokens=MESSAGE_TOKENS, seed=seed)
     return [before + message.strip() + after for message in messages]
 
 
-def _around_message(model: Model) -> tuple[str, str] | None:
+def around_message(model: Model) -> tuple[str, str] | None:
     """The text of a chat prompt before and after the user's message."""
     tokenizer = model.require_tokenizer()
     try:

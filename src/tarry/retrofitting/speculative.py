@@ -2,24 +2,32 @@
 
 import logging
 import os
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
+
 from tarry.checkpoint import format
-from tarry.checkpoint.loading import check_drafter, load_decoder, model_files
+from tarry.checkpoint.draft_head import is_draft_head
+from tarry.checkpoint.loading import check_drafter, default_weights, load_decoder, load_drafter, model_files
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.parts import ModelInParts
 from tarry.checkpoint.tensors import stored_state
 from tarry.data.sources import Paths, TextSource
+from tarry.devices import choose_device
 from tarry.errors import TarryError
 from tarry.formats.lowbit.matrix import LowBitMatrix
 from tarry.generation.timing import SpeculationTimes, time_speculation
+from tarry.model.draft_head import DraftHead
 from tarry.progress import progress_bar
 from tarry.quantizing.job import check_can_fit, fit_identity, fit_in_folder
 from tarry.quantizing.settings import QuantizeSettings, SpeculativeSettings, parse_settings
-from tarry.quantizing.text import usable_openings
+from tarry.quantizing.text import usable_openings, users_rows
+from tarry.retrofitting.draft_head import most_tokens, train_draft_head
 from tarry.settings import no_effect, split_into_sections
 from tarry.training.folder import RunFolder
 
@@ -41,11 +49,12 @@ class Result:
     kl_divergence: float | None
     held_out_tokens: int | None
     own_text: bool
-    draft: str | None
+    draft: str | None  # It is None for a head that this run trained.
     draft_bytes: int
     has_drafter: bool
     with_lookup: dict[str, float]  # the figures of `SpeculationTimes`
     with_drafter: dict[str, float] | None
+    draft_training: dict[str, float] | None = None  # the figures of `Training`
 
 
 def retrofit_speculative(
@@ -61,11 +70,20 @@ def retrofit_speculative(
         base = ModelInParts(source, PURPOSE)
         check_can_fit(base)
         keeps_weights = _is_low_bit(base) and "bits" not in given
-        if keeps_weights and (unused := given.keys() - {"method", "draft"} | ({"data"} if data else set())):
-            raise TarryError(no_effect(min(unused), "on weights that are low-bit already, unless bits is given"))
-        text = TextSource(data, fitting) if data else None
+        draft = _drafter_source(given, base)
+        trains = draft is None and settings.draft is None
+        _refuse_unused(given.keys() | ({"data"} if data else set()), keeps_weights, trains)
+        device, text = choose_device(settings.device if trains else "cpu"), TextSource(data, fitting) if data else None
         identity = fit_identity(base, text, fitting, out) | {"method": "speculative", "keeps_weights": keeps_weights}
-        if draft := _drafter_source(settings.draft, base):
+        drafter: Model | DraftHead | None = None
+        if trains:
+            if not data and not usable_openings(base.model):
+                raise TarryError("this model cannot write text to train a drafter on; give some with --data")
+            identity["draft"] = "trained"
+        elif draft and is_draft_head(draft):
+            drafter = load_drafter(draft, base.stored, "cpu")
+            identity["draft"] = zlib.crc32(safetensors.torch.save(stored_state(drafter)))
+        elif draft:
             small = ModelInParts(draft, "a drafter")
             check_drafter(small.stored, base.stored, draft)
             check_can_fit(small)
@@ -77,18 +95,22 @@ def retrofit_speculative(
                 return result
             folder.update_record()
 
-            def narrowed(name: str | Path, stage: str, data: Paths, is_ready: bool) -> tuple[Model, dict[str, Any]]:
+            def narrowed(
+                name: str | Path, stage: str, data: Paths, is_ready: bool
+            ) -> tuple[str | Path, dict[str, Any]]:
                 if is_ready:
-                    return load_decoder(name, PURPOSE, device="cpu"), {}
+                    return name, {}
                 path, own = folder.scratch(stage), fitting if stage == "model" else _drafter_settings(fitting)
                 if progress:
                     logger.warning("fitting %s to %g bits", name, own.bits)
-                fit = RunFolder(path).record.get("result") or fit_in_folder(name, path, own, data, progress)
-                return load_decoder(path, PURPOSE, device="cpu"), fit
+                return path, RunFolder(path).record.get("result") or fit_in_folder(name, path, own, data, progress)
 
-            # The drafter is quick to fit, so any fault of it shows early.
-            drafter = narrowed(draft, "drafter", (), _is_low_bit(small))[0] if draft else None
-            model, fit = narrowed(source, "model", data, keeps_weights)
+            if draft and drafter is None:  # The drafter is quick to fit, so any fault of it shows early.
+                drafter = load_decoder(narrowed(draft, "drafter", (), _is_low_bit(small))[0], PURPOSE, device="cpu")
+            (path, fit), training = narrowed(source, "model", data, keeps_weights), None
+            if trains:
+                drafter, training = _trained_head(path, text, settings, device, folder, progress)
+            model = load_decoder(path, PURPOSE, device="cpu")
             with_lookup, model.drafter = _time(model, progress).figures(), drafter
             with_drafter = _time(model, progress).figures() if drafter else None
             has_drafter = with_drafter is not None and with_drafter["speed_up"] >= LEAST_GAIN * with_lookup["speed_up"]
@@ -105,6 +127,7 @@ def retrofit_speculative(
                     held_out_tokens=fit.get("held_out_tokens"),
                     own_text=not data,
                     draft=draft,
+                    draft_training=training,
                     draft_bytes=_size(drafter) if drafter else 0,
                     has_drafter=has_drafter,
                     with_lookup=with_lookup,
@@ -115,10 +138,38 @@ def retrofit_speculative(
             return result
 
 
-def _drafter_source(given: str | None, base: ModelInParts) -> str | None:
-    """By default, it is any drafter that the base has."""
-    if given is not None:
-        return None if given.strip().lower() == "none" else given
+def _refuse_unused(given: set[str], keeps_weights: bool, trains: bool) -> None:
+    if not trains and (unused := given & {"draft_minutes", "device"}):
+        raise TarryError(no_effect(min(unused), "unless a drafter is trained"))
+    unused = given & {"fit_tokens", "validation_tokens"} if trains else given - {"method", "draft"}
+    if keeps_weights and unused:
+        raise TarryError(no_effect(min(unused), "on weights that are low-bit already, unless bits is given"))
+
+
+def _trained_head(
+    path: str | Path,
+    text: TextSource | None,
+    settings: SpeculativeSettings,
+    device: torch.device,
+    folder: RunFolder,
+    progress: bool,
+) -> tuple[DraftHead, dict[str, float]]:
+    """It learns from the low-bit model, whose tokens it must guess. A GPU multiplies those weights faster as floats."""
+    model = load_decoder(
+        path, PURPOSE, device=device, weights=None if device.type == "cpu" else default_weights(device)
+    )
+    reading = settings.model_copy(update={"fit_tokens": most_tokens(model)})
+    rows = users_rows(text, model, reading, folder, progress)["fit"] if text else None
+    head, training = train_draft_head(model, rows, folder, settings.draft_minutes, settings.seed, progress)
+    return head, training._asdict()
+
+
+def _drafter_source(given: Mapping[str, Any], base: ModelInParts) -> str | None:
+    """By default, it is any drafter that the base has, unless there is time to train another."""
+    if (name := given.get("draft")) is not None:
+        return None if name.strip().lower() == "none" else name
+    if "draft_minutes" in given:
+        return None
     saved = base.files.paths[0].parent / format.DRAFTER
     return str(saved) if base.stored.family is None and (saved / format.CONFIG).is_file() else None
 
@@ -133,7 +184,7 @@ def _drafter_settings(fitting: QuantizeSettings) -> QuantizeSettings:
     return QuantizeSettings.parse(shared | {"bits": SpeculativeSettings().bits})
 
 
-def _size(model: Model) -> int:
+def _size(model: Model | DraftHead) -> int:
     return sum(tensor.nbytes for tensor in stored_state(model).values())
 
 

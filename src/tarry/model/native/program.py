@@ -63,12 +63,7 @@ class Program:
     def __init__(self, decoder: Recordable, policy: Policy) -> None:
         """It serves every policy with this one's flags. Raises UnsupportedError if an operation has no kernel."""
         tape = self._tape = Tape()  # The tape keeps alive the constants that the instructions point to.
-        weights = [*chain(decoder.parameters(), decoder.buffers())]
-        require(all(type(weight) in (Tensor, nn.Parameter) for weight in weights), "a subclass of Tensor")
-        require(all(map(has_storage, weights)), "a weight whose memory was freed")
-        self._storages = [(weight.untyped_storage(), memory_of(weight)) for weight in weights]
-        for weight in weights:
-            tape.share(weight)
+        self._storages = share_weights(tape, decoder)
 
         ids = torch.zeros(EXAMPLE_TOKENS, dtype=torch.long)
         layout, position = Layout.of(ids[None]), tape.new(1, EVERY_TOKEN)
@@ -132,6 +127,16 @@ class Program:
             hidden[chunk], observed[chunk] = self._hidden[:size], self._observed[:size]
         cache.advance(counts)
         return Result(ReplayedTrace((rows, time), self._columns, observed, origin), counts, hidden, scores)
+
+
+def share_weights(tape: Tape, module: Recordable | nn.Module) -> list[object]:
+    """Lets a program read the weights in place. Returns what keeps their memory alive."""
+    weights = [*chain(module.parameters(), module.buffers())]
+    require(all(type(weight) in (Tensor, nn.Parameter) for weight in weights), "a subclass of Tensor")
+    require(all(map(has_storage, weights)), "a weight whose memory was freed")
+    for weight in weights:
+        tape.share(weight)
+    return [(weight.untyped_storage(), memory_of(weight)) for weight in weights]
 
 
 @lru_cache(maxsize=1)  # A decoding loop passes the same ones each time.
