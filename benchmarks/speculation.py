@@ -27,6 +27,7 @@ from llama_engine import LlamaEngine, LlamaModel, continuous_batching, let_threa
 from serving import serve, summary, timed, user
 
 import tarry
+from tarry.cli.output import print_speculative
 from tarry.engine.options import Sampling
 from tarry.evaluation.machine import describe_device
 from tarry.generation.request import Request
@@ -90,11 +91,16 @@ def progress(stream):
 class Benchmark:
     def __init__(self, arguments):
         self.arguments, (bits,) = arguments, arguments.bits
-        self.files = [lowbit.Benchmark(arguments, name) for name in (arguments.model, arguments.draft)]
+        self.trains = arguments.draft == "train"
+        names = [arguments.model] if self.trains else [arguments.model, arguments.draft]
+        self.files = [lowbit.Benchmark(arguments, name) for name in names]
         for files in self.files:
             tarry.quantize(files.name, out=files.path(bits), bits=bits, progress=True)
-        self.folder = self.files[0].folder / f"{bits}-bits-with-{self.files[1].folder.name}"
-        result = tarry.retrofit(self.files[0].path(bits), draft=self.files[1].path(bits), out=self.folder)
+        drafter = "a-head" if self.trains else self.files[1].folder.name
+        self.folder = self.files[0].folder / f"{bits}-bits-with-{drafter}"
+        options = {"draft_minutes": arguments.minutes} if self.trains else {"draft": self.files[1].path(bits)}
+        result = tarry.retrofit(self.files[0].path(bits), out=self.folder, progress=True, **options)
+        print_speculative(result)
         size, peers = result["bytes"] + result["draft_bytes"], self.files[0].path("IQ4_NL").stat().st_size
         print(f"The weights take {size / 1e6:,.0f} MB with the drafter's, {size / peers:.2f} times IQ4_NL's file.")
         self.model = tarry.load(self.folder, device="cpu")
@@ -114,12 +120,12 @@ class Benchmark:
     def llama(self, peer, question, temperature):
         (kind, flash, draft), ids = peer, self.ids(question)
         engines = [LlamaEngine(x, 1, len(ids) + 2 * NEW_TOKENS, flash) for x in self.llama_models[kind]]
-        return llama_generation(*engines, ids, Sampling.of(self.options(temperature)), draft)
+        return llama_generation(*[*engines, None][:2], ids, Sampling.of(self.options(temperature)), draft)
 
     @cached_property
     def llama_models(self):
-        drafter = LlamaModel(self.files[1].path("IQ4_NL"))
-        return {kind: (LlamaModel(self.files[0].path(kind)), drafter) for kind in lowbit.PEERS}
+        drafters = [LlamaModel(files.path("IQ4_NL")) for files in self.files[1:]]
+        return {kind: (LlamaModel(self.files[0].path(kind)), *drafters) for kind in lowbit.PEERS}
 
     def fastest(self, peers, questions, tokens):
         times = [race([self.llama(peer, x, 0) for peer in peers], tokens)[1] for x in questions]
@@ -129,9 +135,11 @@ class Benchmark:
     def peers(self):
         """llama.cpp's fastest format and attention, and its fastest way to draft, on other questions."""
         plain = self.fastest(list(product(lowbit.PEERS, (False, True), [None])), lowbit.QUESTIONS[:1], 48)
-        drafting = self.fastest([(*plain[:2], draft) for draft in LLAMA_DRAFTS], lowbit.QUESTIONS[:2], 64)
-        print(f"\nllama.cpp's format, flash attention and drafts: {drafting}")
-        return plain, drafting
+        peers = [plain]
+        if not self.trains:  # llama.cpp cannot run a draft head.
+            peers.append(self.fastest([(*plain[:2], draft) for draft in LLAMA_DRAFTS], lowbit.QUESTIONS[:2], 64))
+        print(f"\nllama.cpp's format, flash attention and drafts: {peers[-1]}")
+        return peers
 
     def row(self, title, questions, temperature, peers):
         firsts, seconds, streams = [], [], []
@@ -152,7 +160,7 @@ class Benchmark:
     def header(self):
         print_header(
             "tokens/s",
-            *NAMES,
+            *NAMES[: 2 + len(self.peers)],
             "÷ llama.cpp's faster",
             "÷ without",
             "tokens for each pass",
@@ -172,7 +180,7 @@ class Benchmark:
         # The faster attention depends on the context's length.
         plain = self.fastest([(plain[0], flash, None) for flash in (False, True)], questions[:1], 32)
         self.header()
-        self.row(f"after {LONG_PROMPT:,} tokens", questions, 0.7, [plain, (*plain[:2], self.peers[1][2])])
+        self.row(f"after {LONG_PROMPT:,} tokens", questions, 0.7, [(*plain[:2], peer[2]) for peer in self.peers])
 
     def clients(self):
         questions, (kind, flash, _), tokens = [*PROSE[:6], *CODE[:2]], self.peers[0], 96
@@ -200,7 +208,10 @@ class Benchmark:
 
     def failing(self):
         model, ratios = tarry.load(self.folder, device="cpu"), []
-        model.drafter.norm.weight.neg_()  # Its likeliest tokens become its least likely.
+        if self.trains:  # It then takes each token's logit for another's.
+            model.drafter.frequent_ids.copy_(model.drafter.frequent_ids.flip(0))
+        else:  # Its likeliest tokens become its least likely.
+            model.drafter.norm.weight.neg_()
         list(self.stream("Hello", 0, True, tokens=4, model=model))
         model.drafter = copy.copy(model.drafter)  # The engine then knows nothing of it yet.
         for question in PROSE[:6]:
@@ -218,7 +229,8 @@ def main():
     parser.add_argument("--test", type=Path, required=True, help="prose, for the long prompts")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or train, for a draft head")
+    parser.add_argument("--minutes", type=float, default=90, help="the limit on training a draft head")
     parser.add_argument("--bits", type=float, nargs=1, default=[4.4])
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

@@ -172,3 +172,16 @@ def test_a_run_under_torchrun_follows_a_plain_one(corpus, tmp_path, parallel):
     done = subprocess.run(**process, capture_output=True, timeout=600, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
     assert losses(tmp_path / parallel) == pytest.approx(losses(tmp_path / "plain"), abs=0.05)
+
+
+def test_a_draft_head_trains_and_guesses_on_the_gpu(prose, tmp_path, cheap_drafts, monkeypatch):
+    monkeypatch.setattr("tarry.retrofitting.speculative.LEAST_GAIN", 0)
+    tarry.train("dense", data=prose, out=tmp_path / "base", **RUN | {"steps": 200, "context": 64})
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = tarry.retrofit(tmp_path / "base", out=tmp_path / "run", fit_tokens=256, validation_tokens=64)
+    assert torch.cuda.max_memory_allocated() > before
+    assert result["draft_training"]["agreement"] > 0.4
+    generation = tarry.stream(tarry.load(tmp_path / "run"), "The", max_new_tokens=40)
+    list(generation)
+    assert "drafter" in generation.drafted_by[0]

@@ -16,6 +16,7 @@ import tarry
 from tarry.checkpoint.format import FORMAT_VERSION
 from tarry.checkpoint.networks import NETWORKS, all_methods
 from tarry.data.tokenizing import byte_tokenizer
+from tarry.engine.draft_head import PreparedHead
 from tarry.quantizing import job
 from tarry.retrofitting import channels, speculative
 from tarry.testing import Subject
@@ -69,6 +70,22 @@ def store_speculative(folder):
     """The low-bit sample is its own drafter."""
     with patch.object(speculative, "LEAST_GAIN", 0):
         retrofit_speculative_sample(folder)
+
+
+def store_draft_head(folder):
+    """A head of the low-bit sample, beside its outputs for one token."""
+    with tempfile.TemporaryDirectory() as out, patch.object(speculative, "LEAST_GAIN", 0):
+        sample = RELEASED / "format-3" / "low-bit"
+        tarry.retrofit(sample / "finished", data=sample / "text.txt", out=out, device="cpu")
+        shutil.copytree(Path(out) / "drafter", folder)
+    save_file(draft_head_outputs(folder), folder / "expected.safetensors")
+
+
+def draft_head_outputs(folder):
+    model = tarry.load(RELEASED / "format-3/low-bit/finished", draft=folder, device="cpu")
+    prepared, ids = PreparedHead(model, model.drafter), torch.tensor(list(b"1 is 1")).numpy()
+    (outputs,) = prepared.step([ids[-1]], [torch.linspace(-2, 2, 72).numpy()])
+    return {"hidden": torch.from_numpy(outputs[0]), "logits": torch.from_numpy(prepared.logits(ids, *outputs))}
 
 
 def retrofit_speculative_sample(out):
@@ -167,6 +184,8 @@ if __name__ == "__main__":
         store_low_bit(FOLDER / "low-bit")
     if not any(RELEASED.glob("*/speculative")):
         store_speculative(FOLDER / "speculative")
+    if not any(RELEASED.glob("*/draft-head")):
+        store_draft_head(FOLDER / "draft-head")
     for name in ("bpe", "greedtok"):
         if not any(RELEASED.glob(f"*/runs/{name}")):
             store_run(FOLDER / "runs" / name, name)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from checkpoint.store_released import (
     WIDE_CACHE,
+    draft_head_outputs,
     quantize_sample,
     retrofit_speculative_sample,
     retrofit_with_defaults,
@@ -76,6 +77,11 @@ def test_a_stored_retrofit_has_its_drafter_and_its_result(tmp_path, cheap_drafts
     assert "drafter" in drafting.drafted_by[0]
     stored = json.loads((folder / "run.json").read_text())["result"]
     assert retrofit_speculative_sample(folder) == {"folder": str(folder)} | stored
+
+
+def test_a_stored_draft_head_guesses_as_it_did():
+    folder = RELEASED / "format-3" / "draft-head"
+    assert_close(draft_head_outputs(folder), load_file(folder / "expected.safetensors"), atol=0.1, rtol=0)
 
 
 @stored("runs")

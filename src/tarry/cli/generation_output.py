@@ -57,4 +57,5 @@ def print_generation(generation: Generation, prompts: Sequence[str], as_json: bo
 
 def print_file_summary(result: Record) -> None:
     resumed = f", of which {result['resumed_at']:,} were answered before" if result["resumed_at"] else ""
-    print(f"tarry: {result['prompts']:,} prompts{resumed}; {result['tokens']:,} new tokens", file=sys.stderr)
+    per_pass = f", {result['tokens_per_pass']:.2f} for each pass" * (result["tokens_per_pass"] > 1)
+    print(f"tarry: {result['prompts']:,} prompts{resumed}; {result['tokens']:,} new tokens{per_pass}", file=sys.stderr)

@@ -19,7 +19,7 @@ from tarry.engine.engine import Engine
 from tarry.engine.options import Sampling
 from tarry.engine.prefix_cache import PrefixCache
 from tarry.engine.scheduler import Limits
-from tarry.engine.sequence import Sequence, realised_budget
+from tarry.engine.sequence import Sequence, realised_budget, tokens_per_pass
 from tarry.errors import TarryError
 from tarry.files import strict_json, writing
 from tarry.generation.completion import Completion, describe
@@ -57,7 +57,7 @@ class FileRun:
             records = (pickle.load(copy) for _ in keys)
             file, done = stack.enter_context(_opened(out, keys))
             show = stack.enter_context(progress_bar("generating", len(keys), show=progress, start=done))
-            tokens = 0
+            tokens = accepted = 0
             for index, (record, choices) in enumerate(self._answered(records, done), done):
                 result = {"index": index, "input": record.record, "choices": list(map(describe, choices))}
                 result |= {
@@ -67,8 +67,10 @@ class FileRun:
                 file.write(strict_json(result | {"key": keys[index]}).encode() + b"\n")
                 file.flush()
                 tokens += sum(len(choice.token_ids) for choice in choices)
+                accepted += sum(choice.accepted_tokens for choice in choices)
                 show(index + 1, "")
-        return {"prompts": len(keys), "resumed_at": done, "tokens": tokens}
+        counts = {"prompts": len(keys), "resumed_at": done, "tokens": tokens}
+        return counts | {"tokens_per_pass": tokens_per_pass(tokens, accepted)}
 
     def _encoded(self, records: Iterable[PromptRecord]) -> Iterator[tuple[PromptRecord, Request, Prompt]]:
         shared: dict[bool, Request] = {}  # by whether the prompt is a conversation

@@ -126,7 +126,7 @@ class Trainer:
         head.hidden_mean.copy_(hidden.mean(0))
         head.hidden_std.copy_(hidden.std(0).clamp(min=1e-3 * float(hidden.std())))
         head.embedding_mean.copy_(embedded.mean(0))
-        head.embedding_std.fill_(embedded.std())
+        head.embedding_std.fill_(float(embedded.std()))
         head.frequent_ids.copy_(self.by_frequency[: len(head.frequent_ids)].sort().values)
         return head
 

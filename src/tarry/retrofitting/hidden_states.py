@@ -21,6 +21,7 @@ from tarry.errors import TarryError
 from tarry.generation.request import Request
 from tarry.model.runner import Hidden
 from tarry.progress import progress_bar
+from tarry.quantizing.text import usable_openings
 from tarry.retrofitting.prompts import prompts
 from tarry.training.folder import RunFolder
 
@@ -49,15 +50,17 @@ def collect(
             break
         texts, spent = texts + some, spent + took
     unread = () if rows is None else (_text_of(model, row[row != ABSENT]) for row in rows[len(texts) :])
-    source, some = chain(unread, written_texts(model, seed + nth)), []
+    source, some = chain(unread, written_texts(model, seed + nth) if usable_openings(model) else ()), []
     done, began = sum(len(text.hidden) for text in texts), monotonic()
     with progress_bar("text for the drafter, in seconds", round(seconds), show=progress, start=int(spent)) as advance:
         is_over = bool(texts) and (spent >= seconds or done >= tokens)
         while not is_over:
-            some.append(text := next(source))
-            done, took = done + len(text.hidden), monotonic() - began
-            is_over = (spent + took >= seconds or done >= tokens) and len(texts) + len(some) > 1
-            if is_over or sum(len(text.hidden) for text in some) >= TOKENS_PER_FILE:
+            if (text := next(source, None)) is not None:
+                some.append(text)
+                done += len(text.hidden)
+            took = monotonic() - began
+            is_over = text is None or ((spent + took >= seconds or done >= tokens) and len(texts) + len(some) > 1)
+            if some and (is_over or sum(len(text.hidden) for text in some) >= TOKENS_PER_FILE):
                 _write(folder, nth, some, took)
                 texts, spent = texts + _read(folder, nth)[0], spent + took
                 nth, some, began, took = nth + 1, [], monotonic(), 0

@@ -35,8 +35,6 @@ STARTS = (
 def prompts(model: Model, seed: int) -> Iterator[str]:
     """They never end. A model with no chat template gets openings of documents, and random words."""
     draw, openings, words = random.Random(seed), usable_openings(model), vocabulary_words(model)
-    if not openings:
-        raise TarryError("this model cannot write text to train a drafter on; give some with --data")
 
     def plain() -> str:
         return " ".join(draw.choices(words, k=2)) if words and draw.random() < 0.6 else draw.choice(openings)
