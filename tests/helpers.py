@@ -37,7 +37,38 @@ NEWER_FAMILIES = {
         "attention_multiplier": 0.1,
     },
     "gemma3_text": ONE_SLIDES | {"head_dim": 12, "query_pre_attn_scalar": 20, "rope_parameters": GEMMA_ROPE},
+    "gemma2": {"head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 7}
+    | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0, "attn_implementation": "eager"},
     "ministral": ONE_SLIDES | {"head_dim": 8},
+}
+EXPERTS = {"num_experts_per_tok": 3, "intermediate_size": 24}
+# The same for the families that do not export.
+ADAPTIVE_FAMILIES = {
+    "granitemoe": NEWER_FAMILIES["granite"] | EXPERTS | {"num_local_experts": 6},
+    "granitemoeshared": EXPERTS | {"num_local_experts": 6, "shared_intermediate_size": 40},
+    "olmoe": EXPERTS | {"num_experts": 6, "eos_token_id": 2},
+    "qwen3_moe": EXPERTS | {"num_experts": 6, "moe_intermediate_size": 16, "mlp_only_layers": [0], "head_dim": 12},
+    "qwen3_5_text": {
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 12,
+        "linear_value_head_dim": 12,
+    },
+    "lfm2": {"full_attn_idxs": [1], "block_multiple_of": 20},
+    "gemma4_text": {
+        "num_hidden_layers": 5,
+        "layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")],
+        "sliding_window": 7,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": 300,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 3.0,
+    },
 }
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -92,7 +123,7 @@ def tiny_transformers_model(family, **config):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | config))
     with torch.no_grad():
-        for weight in model.parameters():
+        for weight in (*model.parameters(), *(x for name, x in model.named_buffers() if "layer_scalar" in name)):
             weight += 0.15 * torch.randn_like(weight)
     return model.eval()
 

@@ -120,9 +120,9 @@ def checkpoint(tmp_path):
     ("changes", "named"),
     [
         ({"model_type": "gpt2"}, "'gpt2'"),
-        ({"model_type": "qwen3_moe"}, "'qwen3_moe'"),
+        ({"model_type": "qwen3_5_moe"}, "'qwen3_5_moe'"),
         ({"is_causal": False}, "is_causal"),
-        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 30}, "attn_logit_softcapping"),
         ({"model_type": ["llama"]}, "wrong kind"),
         ({"num_hidden_layers": 10**12, "model_type": "mistral"}, "over 1024 layers"),
         ({"rope_parameters": {"rope_theta": 10**400}}, "rope_theta"),

@@ -54,7 +54,7 @@ class Base(NamedTuple):
     """The model that a run adapts."""
 
     name: str  # an absolute path, or a hub name
-    family: Family | None  # None for Tarry's format
+    modules: Mapping[str, str]  # the checkpoint's names, where they are not Tarry's
     fingerprint: str
 
 
@@ -185,11 +185,10 @@ class Adapter:
 
 
 def write_adapter(folder: Path, base: Base, layers: Mapping[str, LoRAWeights], alpha: float) -> None:
-    """`layers` has Tarry's module names, which stay if the base is in Tarry's format and so has no family."""
-    family = base.family
+    """`layers` has Tarry's module names, which stay if the base is in Tarry's format."""
     by_module: dict[str, list[LoRAWeights]] = defaultdict(list)
-    for name in sorted(layers, key=lambda name: family.place_in_fused(name) if family else 0):
-        by_module[family.stored_name(f"{name}.weight").removesuffix(".weight") if family else name].append(layers[name])
+    for name in filter(layers.__contains__, base.modules or layers):
+        by_module[base.modules.get(name, name)].append(layers[name])
     rank, tensors, fused = len(next(iter(layers.values())).down), {}, {}
     for module, members in by_module.items():  # Fused layers make one adapter, of their summed rank.
         tensors[f"{PREFIX}{module}.lora_A.weight"] = torch.cat([member.down for member in members]).cpu()
@@ -204,7 +203,7 @@ def write_adapter(folder: Path, base: Base, layers: Mapping[str, LoRAWeights], a
         "revision": revision or None,
         "r": rank,
         "lora_alpha": alpha,
-        "target_modules": sorted({module.rpartition(".")[2] for module in by_module} if family else by_module),
+        "target_modules": sorted({module.rpartition(".")[2] for module in by_module} if base.modules else by_module),
         "rank_pattern": {module: count * rank for module, count in fused.items()},
         "alpha_pattern": {module: count * alpha for module, count in fused.items()},
     }

@@ -3,10 +3,10 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -56,7 +56,7 @@ def _claim(path: str | Path, inputs: Iterable[Path]) -> Iterator[Path]:
 def _write(model: Model, folder: Path, may_round: bool = True) -> str:
     if model.config.method != "dense":
         raise TarryError(
-            f"transformers has no {model.config.method}, so only a dense or pruned model exports; "
+            f"only a dense or pruned model exports, and this one has {model.config.method}; "
             "load this one there after `import tarry.hf`"
         )
     config, tokenizer = _config(model.config.shape), model.tokenizer
@@ -85,7 +85,7 @@ def _write(model: Model, folder: Path, may_round: bool = True) -> str:
 
 
 def _as_stored(name: str, tensor: Tensor, family: Family) -> Tensor:
-    return tensor - family.norm_offset if name.endswith("norm.weight") else tensor
+    return tensor - family.offset_of(name)
 
 
 def _tensors(model: Model, family: Family, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -100,7 +100,7 @@ def _tensors(model: Model, family: Family, dtype: torch.dtype) -> dict[str, Tens
 def _config(shape: Shape) -> dict[str, Any]:
     """The config of the first family whose config reads back as this shape."""
     mismatches, wanted = [], _comparable(shape)
-    for family in ["phi3"] if shape.rope_divisors else FAMILIES:
+    for family in ["phi3"] if shape.rope_divisors else [name for name, x in FAMILIES.items() if x.to_config]:
         config = _family_config(shape, family)
         read = _comparable(huggingface.parse_config(config, Path(format.CONFIG)).shape)
         mismatches.append([name for name, value in wanted.items() if read[name] != value])
@@ -142,7 +142,7 @@ def _family_config(shape: Shape, family: str) -> dict[str, Any]:
         "rope_theta": shape.rope_theta,
         "rope_scaling": _rope_scaling(shape),
     }
-    return config | FAMILIES[family].to_config(shape)
+    return config | cast(Callable[[Shape], Any], FAMILIES[family].to_config)(shape)
 
 
 def _rope_scaling(shape: Shape) -> dict[str, Any] | None:
@@ -160,7 +160,7 @@ def _rope_scaling(shape: Shape) -> dict[str, Any] | None:
         case "yarn":
             original = max(1, int(shape.context / shape.rope_factor))
             fast, slow = (
-                original / (math.tau * shape.rope_theta ** (2 * index / shape.head_size)) for index in (start, end)
+                original / (math.tau * shape.rope_theta ** (2 * index / shape.rotated_size)) for index in (start, end)
             )
             ramp = {"beta_fast": fast, "beta_slow": slow, "truncate": False, "attention_factor": shape.rope_amplitude}
             return scaling | ramp | {"original_max_position_embeddings": original}

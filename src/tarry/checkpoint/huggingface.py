@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from tarry import limits
-from tarry.checkpoint.families import FAMILIES
+from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.tensors import open_tensors
 from tarry.errors import TarryError, first_line
 from tarry.files import read_json
 from tarry.model.config import ModelConfig
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu-tanh"}
-TIED_NAMES = {"model.embed_tokens.weight": "embedding.weight", "lm_head.weight": "head.weight"}
+TIED_NAMES = ("embedding.weight", "head.weight")
 
 
 def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:
     try:
-        return ModelConfig.parse("dense", _shape(stored))
+        return model_config(stored)
     except TarryError as error:
         raise TarryError(f"cannot load {path}: {error}") from error
     except KeyError as error:
@@ -32,15 +32,18 @@ def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:
         raise TarryError(f"cannot load {path}: a value is of the wrong kind ({first_line(error)})") from error
 
 
-def _shape(stored: dict[str, Any]) -> dict[str, Any]:
+def model_config(stored: dict[str, Any]) -> ModelConfig:
     if (family := FAMILIES.get(stored.get("model_type", ""))) is None:
         raise TarryError(f"its model_type is {stored.get('model_type')!r}, and Tarry reads {', '.join(FAMILIES)}")
-    config = family.defaults | stored
+    config, endings = family.defaults | stored, ("CausalLM", "Model", *["ConditionalGeneration"] * family.is_multimodal)
+    if family.is_multimodal:  # As in transformers, the outer config decides the tie.
+        outer = ("tie_word_embeddings", "architectures", "quantization_config")
+        config = family.defaults | stored["text_config"] | {name: stored[name] for name in outer if name in stored}
     if config.get("quantization_config"):
         raise TarryError("it has a quantization_config; use the original weights")
-    if others := [name for name in config.get("architectures") or [] if not name.endswith(("CausalLM", "Model"))]:
+    if others := [name for name in config.get("architectures") or [] if not name.endswith(endings)]:
         raise TarryError(f"it is a {others[0]}, and Tarry reads causal language models")
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise TarryError("its attention is not causal (is_causal, use_bidirectional_attention), and Tarry's is")
     if config["num_hidden_layers"] > limits.LAYERS:
         raise TarryError(f"it has over {limits.LAYERS} layers; check num_hidden_layers")
@@ -61,19 +64,31 @@ def _shape(stored: dict[str, Any]) -> dict[str, Any]:
         "qk_norm": False,
         "activation": config.get("hidden_act", "silu"),
     }
-    shape |= _rope(config, head_size) | family.to_shape(config)
+    shape |= _rope(config, head_size, "partial_rotary_factor" in family.defaults) | family.to_shape(config)
     if shape["activation"] not in ACTIVATIONS:
         raise TarryError(f"its activation is {shape['activation']!r}, and Tarry has {', '.join(ACTIVATIONS)}")
-    return shape | {"activation": ACTIVATIONS[shape["activation"]]}
+    shape["activation"], methods = ACTIVATIONS[shape["activation"]], family.to_methods(config)
+    return ModelConfig.parse("+".join(methods) or "dense", {"model": shape, **methods})
 
 
-def _rope(config: dict[str, Any], head_size: int) -> dict[str, Any]:
+def _rope(config: dict[str, Any], head_size: int, may_be_partial: bool) -> dict[str, Any]:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = rope.get("full_attention") or rope  # Gemma has parameters for each type of layer.
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise TarryError("it has a partial_rotary_factor, and Tarry rotates whole heads")
     kind = rope.get("rope_type", rope.get("type", "default"))
     theta = rope.get("rope_theta", config.get("rope_theta", 10_000.0))
+    share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) or 1
+    if kind == "proportional":
+        stretch = {"rope_scaling": "linear", "rope_factor": rope["factor"]} if rope.get("factor", 1) != 1 else {}
+        return {"rope_theta": theta, "rope_share": share} | stretch
+    if share == 1:
+        return _scaling(config, rope, kind, theta, head_size)
+    if not may_be_partial:
+        raise TarryError("it has a partial_rotary_factor, which transformers does not follow in this family")
+    return {"rope_size": int(head_size * share)} | _scaling(config, rope, kind, theta, int(head_size * share))
+
+
+def _scaling(config: dict[str, Any], rope: dict[str, Any], kind: str, theta: float, head_size: int) -> dict[str, Any]:
+    """`head_size` counts only the channels that rotate."""
     longest = config["max_position_embeddings"]
     original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings", longest)
     scaled = {"rope_theta": theta, "rope_scaling": kind}
@@ -141,7 +156,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
-def resolve_tie(config: ModelConfig, paths: Sequence[Path]) -> tuple[ModelConfig, str]:
+def resolve_tie(config: ModelConfig, family: Family, paths: Sequence[Path]) -> tuple[ModelConfig, str]:
     """The config that fits the stored tensors, and which of a tied pair to read.
 
     The pair may be stored under either name or both, and may even differ. As in transformers, the weights win.
@@ -149,10 +164,10 @@ def resolve_tie(config: ModelConfig, paths: Sequence[Path]) -> tuple[ModelConfig
     holders: dict[str, Path] = {}
     for path in paths if config.shape.tied else ():
         with open_tensors(path) as file:
-            holders |= dict.fromkeys(TIED_NAMES.keys() & set(file.keys()), path)
+            holders |= {name: path for name in file.keys() if family.tarry_names(name)[0] in TIED_NAMES}  # noqa: SIM118
     if len(holders) == 2 and not torch.equal(*starmap(_read_tensor, holders.items())):
         config = ModelConfig.parse(config.method, config.values(), {"tied": False})
-    return config, min((TIED_NAMES[name] for name in holders), default="embedding.weight")
+    return config, min((family.tarry_names(name)[0] for name in holders), default="embedding.weight")
 
 
 def _read_tensor(name: str, path: Path) -> Tensor:

@@ -1,7 +1,7 @@
 """Reading and writing safetensors files, strictly."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -138,6 +138,7 @@ def fill(
     rename: Callable[[str], tuple[str, ...]] = lambda stored: (stored,),
     edit: Callable[[tuple[str, ...], Callable[[], Tensor]], Tensor | None] = lambda names, read: None,
     quantized: type[Matrix] | None = None,
+    opened: Callable[[Path, bool], AbstractContextManager[Any]] = open_tensors,
 ) -> None:
     """Copies stored tensors into `targets`, one at a time. Every target must be found, and every stored tensor used.
 
@@ -147,7 +148,7 @@ def fill(
     """
     missing, path = dict(targets), None
     for path in paths:
-        with open_tensors(path, mapped=bool(quantized and quantized.is_mapped)) as file:
+        with opened(path, bool(quantized and quantized.is_mapped)) as file:
             for stored, parts in _grouped_by_matrix(file, quantized).items():
                 if not (names := rename(stored)):
                     continue

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from torch import Tensor
 from tarry.checkpoint import adapter, format, huggingface
 from tarry.checkpoint.adapter import Adapter, RoundedUpdate
 from tarry.checkpoint.families import FAMILIES, Family
+from tarry.checkpoint.families.family import UNREAD
+from tarry.checkpoint.pieces import FileInPieces
 from tarry.checkpoint.tensors import PADDING, fill, open_tensors
 from tarry.formats.matrix import Matrix
 from tarry.model.config import ModelConfig
@@ -45,7 +48,7 @@ class WeightFiles:
         self._tied_source = "embedding.weight"  # the stored tensor that a tied pair is read from
         if self._family:
             self.paths = huggingface.weight_files(folder)
-            self.config, self._tied_source = huggingface.resolve_tie(self.config, self.paths)
+            self.config, self._tied_source = huggingface.resolve_tie(self.config, self._family, self.paths)
         else:
             self.paths = [tarry_weights_file(folder)]
         self._is_stored_tied = self.config.shape.tied
@@ -102,20 +105,35 @@ class WeightFiles:
         def head_names(stored: str) -> tuple[str, ...]:
             return ("head.weight",) if self._names(stored) == ("embedding.weight",) else ()
 
-        fill(targets | (thresholds if keep_thresholds else {}), self.paths, weight_names, self._edit, quantized)
+        stored_thresholds = thresholds if keep_thresholds and not self._family else {}  # No family stores any.
+        fill(targets | stored_thresholds, self.paths, weight_names, self._edit, quantized, self._opened)
         if untied_head:
-            fill(untied_head, self.paths, head_names, self._edit, quantized)
-        if thresholds and not keep_thresholds:
+            fill(untied_head, self.paths, head_names, self._edit, quantized, self._opened)
+        if thresholds and not (keep_thresholds or self._family):
             logger.warning("the saved thresholds hold only for the saved settings, so this model is not calibrated")
         if self._adapter:
             self._adapter.check_merged(self._family or FAMILIES["llama"], skipped)
             if keep_thresholds and thresholds and (self._adapter.folder / adapter.THRESHOLDS).exists():
                 fill(thresholds, [self._adapter.folder / adapter.THRESHOLDS])
 
+    def stored_modules(self) -> dict[str, str]:
+        """For each of Tarry's modules, the checkpoint's name for it. The members of a fused one are in order."""
+        modules = {}
+        for path in self.paths if self._family else ():
+            with self._opened(path, False) as file:
+                for stored in file.keys():  # noqa: SIM118
+                    modules |= {name.rpartition(".")[0]: stored.rpartition(".")[0] for name in self._names(stored)}
+        return modules
+
+    @contextmanager
+    def _opened(self, path: Path, mapped: bool) -> Iterator[Any]:
+        with open_tensors(path, mapped) as file:
+            yield FileInPieces(file, lambda x: family.pieces(x, self.config)) if (family := self._family) else file
+
     def _names(self, stored: str) -> tuple[str, ...]:
         if not self._family:
             return tarry_names(self.paths[0], stored)
-        if stored.endswith("rotary_emb.inv_freq"):  # It follows from the config.
+        if UNREAD.search(stored):
             return ()
         names = self._family.tarry_names(stored)
         if self._is_stored_tied and names[0] in ("embedding.weight", "head.weight"):
@@ -128,6 +146,6 @@ class WeightFiles:
         merged = self._adapter.merge(family, names, read) if self._adapter else None
         if self._update and merged is not None and merged.ndim == 2:
             self._update.add(read(), merged)
-        if family.norm_offset and names[0].endswith("norm.weight"):
-            return (read() if merged is None else merged).float() + family.norm_offset
+        if offset := family.offset_of(names[0]):
+            return (read() if merged is None else merged).float() + offset
         return merged

@@ -84,9 +84,5 @@ class Draft:
             sequence.sources[-1], accepted = guess.source, accepted + 1
         sequence.drafted_tokens += len(self.ids)
         if rejected := len(self.ids) - accepted:
-            if sequence.cache.is_recurrent:  # Replaying a state rounds differently, so accepted tokens are fed again.
-                rejected = len(scores.logits)
             sequence.cache.rewind(rejected)
             sequence.fed -= rejected
-        if self.ids and sequence.cache.is_recurrent:
-            sequence.cache.unmark()

@@ -140,6 +140,8 @@ class Engine:
             if draft.ids:
                 tokens[sequence] += draft.ids
                 sequence.cache.mark()
+            elif sequence.cache.is_recurrent and sequence.cache.is_marked:  # It would go on logging every token.
+                sequence.cache.unmark()
         start = perf_counter()
         parts = self._feed(tokens, "all")
         if drafts and all(len(x.token_ids) > 1 for x in sequences):  # A first step also prepares the later ones.

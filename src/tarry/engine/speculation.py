@@ -137,11 +137,10 @@ class Speculator:
         rows = joining + sum(len(x.rows) for x in sequences)
         size = joining + sum(len(x.rows) * (x.length - x.fed) for x in sequences)
         prices, gained, spent = Prices(self._record, kind, rows), 0.0, 0.0
-        factor = 2 if sequences[0].cache.is_recurrent else 1  # After a wrong draft, it feeds some tokens twice.
         outlook, has_run = self._record.outlook() if self._drafter else [], set[Draft]()
         while growing := [draft for draft in growing if draft.has_room]:
             guesses = {draft: draft.free_guess(self._record.forced) for draft in growing}
-            if self._drafter and (asking := self._worth_asking(guesses, outlook, prices, size, factor)):
+            if self._drafter and (asking := self._worth_asking(guesses, outlook, prices, size)):
                 try:
                     for draft in asking:
                         if draft not in has_run:
@@ -156,7 +155,7 @@ class Speculator:
                 spent += prices.of_drafter(len(asking))
             offers, growing = [(draft, guess) for draft, guess in guesses.items() if guess], []
             for draft, guess in sorted(offers, key=lambda pair: -pair[0].chance * pair[1].chance):
-                if draft.offer(guess, price := factor * prices.of_token(size)):
+                if draft.offer(guess, price := prices.of_token(size)):
                     size, gained, spent = size + 1, gained + draft.chance, spent + price
                     growing.append(draft)
         # These are the step's expected tokens and its time, each relative to a step without drafts.
@@ -177,14 +176,13 @@ class Speculator:
         outlook: list[tuple[float, float]],
         prices: Prices,
         size: int,
-        factor: int,
     ) -> list[Draft]:
         """The drafts for which to run the drafter, in one batch."""
         assert self._drafter is not None
         asking, total, alone = list[Draft](), 0.0, prices.of_drafter(1)
         for draft in sorted(free, key=lambda draft: -draft.chance):
             sequence, guess = draft.sequence, free[draft]
-            price, trust = factor * prices.of_token(size + len(asking)), sequence.trust.rate
+            price, trust = prices.of_token(size + len(asking)), sequence.trust.rate
             if price >= draft.chance or (guess and 1 - guess.chance <= alone):  # It could mend only that one's misses.
                 continue
             gain = sum(share * max(0, draft.chance * min(1, trust * chance) - price) for share, chance in outlook)

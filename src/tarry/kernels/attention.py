@@ -15,6 +15,7 @@ from tarry.kernels.instructions import BLOCK
 from tarry.kernels.jit import kernel
 from tarry.kernels.layout import COLUMNS, LINE, NO_SCORE, RECORD_HEADER, SPAN, STEP_BYTES, TILE_TOKENS
 from tarry.kernels.memory import block_at, floats, int64s, run
+from tarry.kernels.pointwise import ONE, fast_exp
 from tarry.kernels.simd import blocks, packing, softmax
 from tarry.kernels.simd.library import Loops
 from tarry.kernels.slots import count_up_to, kv_of
@@ -162,6 +163,8 @@ def _attend_span(
             rows = queries, workspace + QUERY_ROWS, 0, workspace + SCORE_ROWS, 4 * column
             matrix = packed_keys + 4 * column * padded, STEP_BYTES, size, min(COLUMNS, seen - column), 4
             run(loops.multiply_packed, (*matrix, *rows, values + column * stride // 4, pace * element // 16))
+        if step.d:
+            _cap(workspace + SCORES, queries * SPAN, floats(step.d)[0] * np.sqrt(np.float32(size)))
         run(loops.softmax, (workspace + SCORES, queries, workspace + BOUNDS, start, workspace + PART_ROWS, size))
         for column in range(0, size, COLUMNS):
             rows = queries, workspace + SCORE_ROWS, 0, workspace + PART_ROWS, RECORD_HEADER + 4 * column
@@ -169,6 +172,13 @@ def _attend_span(
             run(loops.multiply_packed, (*matrix, *rows, values + SPAN * stride // 4 + element * column * SPAN, pace))
         if not block.partials:
             run(loops.merge, (records + top * record_bytes, parts, queries, record_bytes))
+
+
+@kernel()
+def _cap(scores: int, count: int, cap: Any) -> None:
+    """cap * tanh(score / cap)."""
+    for i in range(count):
+        floats(scores)[i] = cap - (cap + cap) / (ONE + fast_exp((floats(scores)[i] + floats(scores)[i]) / cap))
 
 
 @kernel()

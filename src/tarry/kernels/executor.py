@@ -21,8 +21,8 @@ from tarry.kernels.layout import FEW_TOKENS, LINE
 from tarry.kernels.linear import IDLE_PREFETCH_BYTES, first_weights, linear, plan_linear
 from tarry.kernels.memory import floats, frame_at, instruction_at, int64s, prefetch, queue_at, run
 from tarry.kernels.pointwise import pointwise
-from tarry.kernels.recurrences import attend_along_path, break_sticks, delta_rule
-from tarry.kernels.slots import append, has_room, kv_of, log_of, state_of
+from tarry.kernels.recurrences import attend_along_path, break_sticks
+from tarry.kernels.slots import append, has_room, kv_of, log_of
 
 MIN_PARALLEL_WORK = 16_384  # Fewer multiply-adds or values than this are not worth sharing out.
 SPINS = 256  # A waiting thread spins this many times before it yields its core.
@@ -32,7 +32,7 @@ QUEUE_BYTES = QUEUE.itemsize
 # An offer holds its instruction, so that no two are equal, and then the first and the end of the tasks that are left.
 TASK_BITS = 20
 TASK_MASK = (1 << TASK_BITS) - 1
-LOOKAHEAD = 32  # A waiting thread looks this many instructions ahead for weights to prefetch.
+LOOKAHEAD = 96  # A waiting thread looks this many instructions ahead for weights to prefetch.
 
 _hash, _channel_hash = kernel()(uniform_hash), kernel()(channel_hash)
 
@@ -67,10 +67,8 @@ def _run_recurrence(frame: Any, step: Any, token: int, head: int) -> None:
     row, position = int64s(frame.row)[token], int64s(frame.position)[token]
     if step.op == Op.BREAK_STICKS:
         break_sticks(step, kv_of(frame.slots, row, step.target), token, position, head)
-    elif step.op == Op.PATH:
-        attend_along_path(step, kv_of(frame.slots, row, step.target), token, position, head)
     else:
-        delta_rule(step, state_of(frame.slots, row, step.target), token, head)
+        attend_along_path(step, kv_of(frame.slots, row, step.target), token, position, head)
 
 
 @kernel()
@@ -84,8 +82,15 @@ def _run_task(frame: Any, at: int, end: int, task: int, tasks: int, workspace: i
         attend(frame, step, tokens, task, workspace)
     elif step.kind == Kind.RECURRENCE:
         for head in range(step.heads * task // tasks, step.heads * (task + 1) // tasks):
-            for nth in range(count):
-                _run_recurrence(frame, step, tokens[nth], head)
+            if step.kernel:
+                members = frame.members + 8 * CHUNK * step.group
+                run(
+                    step.kernel,
+                    (frame.program + at * INSTRUCTION_BYTES, frame.address, members, count, head, workspace),
+                )
+            else:
+                for nth in range(count):
+                    _run_recurrence(frame, step, tokens[nth], head)
     else:
         for nth in range(count * task // tasks, count * (task + 1) // tasks):
             for index in range(at, end):

@@ -23,14 +23,14 @@ class Op(IntEnum):
     APPEND_KV = auto()  # appends keys a and values b, in heads of `size`, to slot `target`
     APPEND_LOG = auto()  # appends a to the log of slot `target`, in rows that are marked
     AT_LEAST = auto()
-    ATTEND = auto()  # queries a attend to the `number` slots listed in c; b receives the number of keys
+    ATTEND = auto()  # queries a attend to the `number` slots listed in c; b receives the number of keys; any d caps
     BREAK_STICKS = auto()
     CALL = auto()  # runs its kernel on each token
     CHANNEL_NOISE = auto()
     CONVOLVE = auto()  # by the taps b, over the last `size` tokens in slot `target` and the current one
     COPY = auto()
     COS = auto()
-    DELTA = auto()
+    DELTA = auto()  # Its kernel runs each head.
     DIVIDE = auto()
     EMA = auto()  # with the decays b
     EXP = auto()
@@ -52,7 +52,7 @@ class Op(IntEnum):
     REMAINDER = auto()
     REPEAT = auto()  # each a[i] fills a segment
     RMS_NORM = auto()  # with any gains b, and the epsilon `number`
-    ROTATE = auto()  # by the cosines and sines in b
+    ROTATE = auto()  # the first `window` channels of each head, by the cosines and sines in b
     ROW_VALUES = auto()  # copies the policy of the token's row, from the offset `target`
     SELECT = auto()  # group `target` becomes the tokens whose a[0] is not 0, and their out[0] becomes 1
     SIGMOID = auto()
@@ -96,7 +96,8 @@ class Kernel(NamedTuple):
 
     For CALL and PREPARE it takes (step, token, the token's id, a workspace). For LINEAR it takes (step, the address of
     the tokens' indices, their number, the first output, the end of the outputs, a workspace). All are int64, and `step`
-    is the instruction's address. The module may have `LOOPS`, whose table is then at the instruction's `loops`. A
+    is the instruction's address. For DELTA it takes (step, the frame, the address of the tokens' indices, their number,
+    a head, a workspace). The module may have `LOOPS`, whose table is then at the instruction's `loops`. A
     workspace has `workspace` free bytes from FREE_WORKSPACE.
 
     A LINEAR has `size` inputs in the operand a, or prepared in d, and its weights in b. Its other operands, and `rows`,
@@ -158,7 +159,7 @@ QUEUE = np.dtype([*integers("offer", "end", "tasks"), ("gap", "S104")])
 # This is one run of a program. The gaps put what waiting threads poll on separate cache lines.
 FRAME = np.dtype(
     [
-        *integers("program", "length", "members", "sizes", "ids", "row", "position", "threads", "at"),
+        *integers("address", "program", "length", "members", "sizes", "ids", "row", "position", "threads", "at"),
         *integers("attention_loops"),
         *integers("queues", "workspace", "workspace_bytes"),  # Each thread has a queue and a workspace.
         *integers("blocks", "block_count", "partials"),  # These hold the plan and the partial results of attention.

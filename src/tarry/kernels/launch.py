@@ -90,7 +90,7 @@ class Launcher:
         self._address = self._frame.ctypes.data
         workspace_bytes = _workspace_bytes(program)
         self._workspace = _aligned(numba.config.NUMBA_NUM_THREADS * workspace_bytes)
-        arrays = {"program": program, "members": self._members, "sizes": self._sizes}
+        arrays = {"address": self._frame, "program": program, "members": self._members, "sizes": self._sizes}
         arrays |= {"workspace": self._workspace, "blocks": self._blocks, "partials": _partials, "queues": _queues}
         for name, array in (arrays | {"ids": self.ids, "row": self.row, "position": self.position}).items():
             self._frame[name] = array.ctypes.data

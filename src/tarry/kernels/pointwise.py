@@ -44,6 +44,9 @@ def _unary(op: int, out_address: int, a_address: int, width: int) -> None:
     elif op == Op.SILU:
         for i in range(width):
             out[i] = a[i] / (ONE + fast_exp(-a[i]))
+    elif op == Op.SIGMOID:
+        for i in range(width):
+            out[i] = ONE / (ONE + fast_exp(-a[i]))
     elif op == Op.GELU:
         for i in range(width):
             out[i] = _gelu(a[i])
@@ -55,8 +58,6 @@ def _unary(op: int, out_address: int, a_address: int, width: int) -> None:
 @kernel(inline=True)
 def _rare_unary(op: int, x: Any) -> Any:
     """These functions see few values, so their loop need not vectorise."""
-    if op == Op.SIGMOID:
-        return ONE / (ONE + np.exp(-x))
     if op == Op.SOFTPLUS:
         return x if x > f32(20) else np.log1p(np.exp(x))
     if op == Op.RELU:
@@ -148,11 +149,14 @@ def _segmented(step: Any, out_address: int, a_address: int, b_address: int) -> N
                 out[i] /= total
         elif op == Op.RANK:
             for i in range(size):
-                out[i] = 0
+                above, own = np.int32(0), a[i]
                 for j in range(size):
-                    out[i] += a[j] > a[i] or (a[j] == a[i] and j < i)
+                    above += np.int32((a[j] > own) | ((a[j] == own) & (j < i)))
+                out[i] = above
         else:
-            half = size // 2
+            half = step.window // 2
+            for i in range(2 * half, size):
+                out[i] = a[i]
             for i in range(half):
                 out[i] = a[i] * b[i] - a[half + i] * b[half + i]
             for i in range(half):

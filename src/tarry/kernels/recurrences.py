@@ -1,4 +1,4 @@
-"""The recurrent forms of stick-breaking attention, PaTH and Gated DeltaNet. Each call is one head of one token.
+"""The recurrent forms of stick-breaking attention and PaTH. Each call is one head of one token.
 
 Under routing, a token may write to the state and yet have no query. A flag among its inputs in b says whether it has.
 """
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tarry.kernels.formulas import STICK_SPENT
-from tarry.kernels.jit import kernel
+from tarry.kernels.jit import exported, kernel
 from tarry.kernels.memory import floats
 from tarry.kernels.pointwise import ONE, ZERO, fast_exp
 from tarry.kernels.slots import count_up_to
@@ -54,15 +54,22 @@ def break_sticks(step: Any, kv: Any, token: int, position: int, head: int) -> No
 
 
 @kernel()
+def _reflect(keys: int, count: int, inputs: int, kv_head: int, kv_width: int, size: int) -> None:
+    """Applies one token's transformation to a head of the first keys. `inputs` holds w and β."""
+    direction, beta = inputs + 4 * size * kv_head, floats(inputs)[kv_width + kv_head]
+    for nth in range(count):
+        key = keys + 4 * (kv_width * nth + size * kv_head)
+        _update(key, ONE, -beta * _dot(key, direction, size), direction, size)
+
+
+@kernel()
 def attend_along_path(step: Any, kv: Any, token: int, position: int, kv_head: int) -> None:
     """a holds the queries. b holds w, β, room for the number of keys, and the flag. `kv` has the token's key."""
     size, kv_heads, group = step.size, step.kv_width // step.size, step.width // step.kv_width
     seen = count_up_to(kv, position)
     inputs, kv_offset = step.b + token * step.b_stride, 4 * size * kv_head
-    beta, scale = floats(inputs)[step.kv_width + kv_head], ONE / np.sqrt(np.float32(size))
-    for nth in range(seen - 1):
-        key = kv.keys + 4 * step.kv_width * nth + kv_offset
-        _update(key, ONE, -beta * _dot(key, inputs + kv_offset, size), inputs + kv_offset, size)
+    scale = ONE / np.sqrt(np.float32(size))
+    _reflect(kv.keys, seen - 1, inputs, kv_head, step.kv_width, size)
     floats(inputs)[step.kv_width + kv_heads] = seen
     for head in range(kv_head * group, (kv_head + 1) * group if floats(inputs)[step.kv_width + kv_heads + 1] else 0):
         query, out = (
@@ -81,22 +88,11 @@ def attend_along_path(step: Any, kv: Any, token: int, position: int, kv_head: in
         _update(out, ONE / total, ZERO, out, size)
 
 
-@kernel()
-def delta_rule(step: Any, states: int, token: int, head: int) -> None:
-    """a holds the queries. b holds k, v, β, g, the flag, and room for every head's correction e."""
-    size, heads, kv_width = step.size, step.width // step.size, step.kv_width
-    inputs, out = step.b + token * step.b_stride, step.out + token * step.out_stride + 4 * head * size
-    key = inputs + 4 * size * (head // (step.width // kv_width))
-    gates, state = floats(inputs + 8 * kv_width), states + 4 * size * size * head
-    beta, decay, has_query = gates[head], np.exp(gates[heads + head]), gates[2 * heads]
-    correction = inputs + 4 * (2 * kv_width + 2 * heads + 1 + head * size)
-    query = floats(step.a + token * step.a_stride + 4 * head * size)
-    _clear(correction, size)
-    _clear(out, size)
-    for i in range(size):
-        _update(correction, ONE, floats(key)[i], state + 4 * size * i, size)
-    _update(correction, -beta * decay, beta, key + 4 * kv_width, size)
-    for i in range(size):
-        _update(state + 4 * size * i, decay, floats(key)[i], correction, size)
-        if has_query:
-            _update(out, ONE, query[i], state + 4 * size * i, size)
+@exported
+def replay(keys: int, entries: int, log: int, count: int, kv_heads: int, size: int) -> None:
+    """Reflects PaTH's keys by each entry of a log, which holds k, w and β."""
+    kv_width = kv_heads * size
+    for nth in range(count):
+        inputs = log + 4 * (nth * (2 * kv_width + kv_heads) + kv_width)
+        for kv_head in range(kv_heads):
+            _reflect(keys, entries - count + nth, inputs, kv_head, kv_width, size)

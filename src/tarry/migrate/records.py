@@ -9,6 +9,7 @@ from tarry.errors import TarryError
 Record = dict[str, Any]
 
 _ROUTING = {"router_factor": 0.25, "runs_first_token": False, "spared_layers": []}
+_LOOPS = {"final_norm_between": False}
 _STEPS = {"final_rate": 0.0, "keep_best": False}
 _READING = {"encoding": None, "chat_template": None, "scored_turns": "assistant", "read_trees": False}
 # By section, the settings that were added later, each with the value that gives the behaviour from before it.
@@ -25,7 +26,14 @@ ADDED: dict[str, Record] = {
         "residual_scale": 1.0,
         "logit_scale": 1.0,
         "kv_cache": "auto",
+        **dict.fromkeys(("rope_size", "attention_cap", "logit_cap", "window_head_size", "window_kv_heads")),
+        **dict.fromkeys(("attention_gate", "value_norm", "keys_as_values"), False),
+        "rope_share": 1.0,
+        "shared_kv_layers": 0,
+        "ffn_widths": [],
     },
+    **dict.fromkeys(("universal", "cotformer", "ln-cotformer", "adaptive-cotformer"), _LOOPS),
+    "deltanet": {"state_heads": None, "key_heads": None, "state_size": None, "length_eps": None, "readout_eps": 1e-5},
     **dict.fromkeys(("mod", "sdt", "stt", "stt-dynamic"), _ROUTING),
     "channels": {"relative_inputs": False},
     "early-exit": {"probe_factor": 0.0},

@@ -17,7 +17,7 @@ from tarry.model.mixers.softmax import SoftmaxAttention
 from tarry.model.registry import axis_of, find
 from tarry.settings import Settings, Unused, in_section, merge_into_sections, unused_if
 
-ROPE = ("rope_theta", "rope_scaling", "rope_factor", "rope_ramp", "rope_divisors", "rope_amplitude")
+ROPE = tuple(name for name in Shape.model_fields if name.startswith("rope_"))
 
 P = TypeVar("P", bound=MethodPart)
 
@@ -55,11 +55,18 @@ class ModelConfig:
         settings = {name: sections[name].parse(given) for name, given in values.items()}
         for name, method_settings in settings.items():
             find(name).check(shape, method_settings)
+            if (unlike := shape.unlike_layers()) and not find(name).takes_unlike_layers:
+                raise TarryError(f"{name} needs layers that are alike, and this model has {unlike[0]}; keep it dense")
         for name, other in permutations(settings, 2):
             if reason := find(name).conflict(find(other), settings[other]):
                 raise TarryError(f"{name} and {other} cannot be combined: {reason}; choose one")
         config = ModelConfig(shape, settings)
-        config.mixers()  # This refuses two mixers in one layer.
+        pathway = config.part(Pathway, Pathway)[0]
+        for mixer, mixer_settings in config.mixers().values():  # This also refuses two mixers in one layer.
+            if mixer.has_own_values(mixer_settings) and pathway.mix_values is not Pathway.mix_values:
+                raise TarryError(
+                    f"{pathway.name} and {mixer.name} cannot be combined: its values have another size; choose one"
+                )
         return config
 
     @property

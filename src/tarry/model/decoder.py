@@ -21,7 +21,7 @@ from tarry.model.core.cache import Cache
 from tarry.model.core.context import ForwardContext, Hook, Readout
 from tarry.model.core.cost import Rates
 from tarry.model.core.head import Head
-from tarry.model.core.layers import Embedding, Linear, MatrixLayer, ScaledRMSNorm, bytes_per_weight, scaled
+from tarry.model.core.layers import Embedding, MatrixLayer, ScaledRMSNorm, bytes_per_weight, output_head, scaled
 from tarry.model.core.modules import Module
 from tarry.model.core.noise import Seed
 from tarry.model.core.part import ParameterGroup, Part
@@ -59,7 +59,7 @@ class Decoder(Module):
         pathways = pathway.for_stack(shape, pathway_settings, depth.stack(shape, depth_settings))
         self.blocks = nn.ModuleList(_blocks(config, shape, pathways))
         self.norm = ScaledRMSNorm(shape.width, shape.norm_eps, shape.logit_scale)  # The head has no bias.
-        self.head = Linear(shape.width, shape.vocab_size)
+        self.head = output_head(shape.width, shape.vocab_size, shape.logit_cap)
         if shape.tied:
             self.head.weight = self.embedding.weight
         self.depth = depth(shape, depth_settings, self.block_list())
@@ -149,8 +149,11 @@ class Decoder(Module):
     def embed(self, ids: Tensor, layout: Layout) -> Tokens:
         embedded = scaled(self.embedding(ids).to(self.norm.weight.dtype), self.config.shape.embedding_scale)
         hidden = self.depth.adjust_embedding(embedded, layout)
-        tokens = Tokens(hidden, layout, {"rotation": self.rotary(layout.position)})
-        return self.block_list()[0].pathway.init_state(tokens)
+        tokens, pathway = (
+            Tokens(hidden, layout, {"rotation": self.rotary(layout.position)}),
+            self.block_list()[0].pathway,
+        )
+        return pathway.init_state(tokens.with_state(ids=ids) if pathway.reads_ids else tokens)
 
     def run_pytorch(
         self,
@@ -254,7 +257,7 @@ class Decoder(Module):
         return (module for module in self.modules() if isinstance(module, Part))
 
     def embeddings(self) -> list[nn.Module]:
-        return [self.embedding]
+        return [module for module in self.modules() if isinstance(module, nn.Embedding)]
 
     def parameter_groups(self) -> list[ParameterGroup]:
         """A submodule's group gives way to that of a module that contains it, which is why the order is reversed."""
@@ -295,11 +298,13 @@ class Decoder(Module):
 
 
 def _blocks(config: ModelConfig, shape: Shape, pathways: Sequence[Pathway]) -> Iterator[Block]:
-    mixers, (ffn, ffn_settings) = config.mixers(), config.part(FeedForward, SwiGLU)
+    mixers, ffn = config.mixers(), config.part(FeedForward, SwiGLU)
+    ffns = dict.fromkeys(ffn[0].layers(shape, ffn[1]), ffn)
     for layer, pathway in enumerate(pathways):
         mixer, mixer_settings = mixers.get(layer, (SoftmaxAttention, Settings()))
-        ffn_shape = shape.model_copy(update={"ffn_width": pathway.ffn_width or shape.ffn_width})
-        yield Block(shape, layer, pathway, mixer(shape, mixer_settings, layer), ffn(ffn_shape, ffn_settings, layer))
+        (network, settings), own = ffns.get(layer, (SwiGLU, Settings())), shape.of_layer(layer)
+        ffn_shape = own.model_copy(update={"ffn_width": pathway.ffn_width or own.ffn_width})
+        yield Block(own, layer, pathway, mixer(own, mixer_settings, layer), network(ffn_shape, settings, layer))
 
 
 @with_standard_defaults

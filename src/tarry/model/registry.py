@@ -17,6 +17,7 @@ from tarry.model.depth.base import Dense, Depth
 from tarry.model.depth.cotformer import AdaptiveCoTFormer, BlockUniversal, CoTFormer, LnCoTFormer
 from tarry.model.depth.early_exit import EarlyExit
 from tarry.model.depth.mod import MixtureOfDepths
+from tarry.model.depth.ouro import Ouro
 from tarry.model.depth.pause import Pause
 from tarry.model.depth.predictive import Predictive
 from tarry.model.depth.router import RandomRouter, Router, register_router
@@ -25,13 +26,16 @@ from tarry.model.depth.sdt import SubjectiveDepth
 from tarry.model.depth.stt import DynamicSubjectiveTimescale, SubjectiveTimescale
 from tarry.model.depth.sut import SparseUniversal
 from tarry.model.feedforward.eve import Eve
+from tarry.model.feedforward.gated_moe import GatedMoe
 from tarry.model.feedforward.moe import MixtureOfExperts
+from tarry.model.mixers.convolution import GatedConvolution
 from tarry.model.mixers.deltanet import GatedDeltaNet
 from tarry.model.mixers.moa import MixtureOfAttention
 from tarry.model.mixers.path import PathAttention
 from tarry.model.mixers.stick_breaking import StickBreaking
 from tarry.model.pathways.denseformer import DenseFormer
 from tarry.model.pathways.hyper_connections import HyperConnections
+from tarry.model.pathways.layer_embeddings import LayerEmbeddings
 from tarry.model.pathways.muddformer import MuddFormer
 from tarry.model.pathways.resformer import ResFormer
 from tarry.model.pathways.satformer import SatFormer
@@ -52,16 +56,20 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     Pause,
     SparseUniversal,
     EarlyExit,
+    Ouro,
     SatFormer,
     ResFormer,
     DenseFormer,
     MuddFormer,
     HyperConnections,
+    LayerEmbeddings,
     StickBreaking,
     PathAttention,
     GatedDeltaNet,
+    GatedConvolution,
     MixtureOfAttention,
     MixtureOfExperts,
+    GatedMoe,
     Eve,
 )
 AXES: dict[str, type[MethodPart]] = {"depth": Depth, "pathway": Pathway, "mixer": Mixer, "feed-forward": FeedForward}

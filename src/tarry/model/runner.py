@@ -70,8 +70,8 @@ class Runner:
     ) -> tuple[list[Scores], Call]:
         """Returns each feed's scores, unless no logits are asked for, and the record of the call.
 
-        If it raises, the caches are as they were. `assume_unchanged` says that no code that may change the model has
-        run since the last step.
+        If it raises, the caches are as they were, or else refuse further calls. `assume_unchanged` says that no code
+        that may change the model has run since the last step.
         """
         rows, counts = [row for feed in feeds for row in feed.rows], [len(feed.ids) for feed in feeds]
         longest = max(counts)
@@ -106,7 +106,7 @@ class Runner:
     def _run_natively(self, ids: Any, mask: Any, cache: Any, assume_unchanged: bool) -> tuple[Scores, Call] | None:
         assert self._prepared is not None
         model, policy, seed, head, rates = self._prepared
-        with cache.lock, cache.transaction(model.config, len(ids)):
+        with cache.lock, cache.transaction(model.config, len(ids), saves_states=False):
             result = model.native.run(
                 model, ids, mask, policy, cache, seed, logits=True, assume_unchanged=assume_unchanged
             )

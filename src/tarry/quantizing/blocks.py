@@ -19,12 +19,13 @@ from tarry.model.core.layers import matrices
 from tarry.model.core.tokens import Tokens
 from tarry.progress import progress_bar
 from tarry.quantizing.fitting import fit_matrix, grouped_by_input, input_factors, named_tensors, shared_scales
-from tarry.quantizing.moments import Moments, Tensors, tensors_of, with_tensors
+from tarry.quantizing.moments import Moments, Tensors, products, tensors_of, with_tensors
 from tarry.quantizing.widths import Worth, choose_widths
 from tarry.training.folder import RunFolder
 from tarry.training.layerwise import run_unrouted
 
 RATIO = ".ratio"  # of a matrix's worth to its estimate
+TABLE = ".embedding."  # A block's own embedding is not counted in the mean size.
 
 
 class BlockFitter:
@@ -32,7 +33,8 @@ class BlockFitter:
         """`gradients` is the result of the first pass."""
         self._parts, self._gradients, self._folder = parts, gradients, folder
         self._blocks = parts.model.block_list()
-        self._total_bits = bits * sum(math.prod(layer.shape) for _, layer in matrices(parts.model.blocks))
+        self._total_bits = bits * sum(math.prod(layer.shape) for _, layer in products(parts.model.blocks))
+        self._table_bits = min(WIDTHS[-1], math.ceil(bits))
         self.fitted: Tensors = {}  # by their names in the model, and a RATIO for each matrix
 
     def run(self, batches: list[Tokens], progress: bool) -> None:
@@ -78,13 +80,18 @@ class BlockFitter:
                 measured[name], worths[name] = (outputs, scales, factors), outputs.worth(scales, factors.pivots.mean())
                 ratios[prefix + name + RATIO] = worths[name].rows.sum() / self._gradients[f"{prefix}{name}.worth"].sum()
         # A matrix that the text did not reach, such as a rare expert's, takes the most bits.
-        done = {prefix + name: LowBitMatrix.nearest(x.weight) for name, x in matrices(block) if name not in measured}
+        done = {prefix + name: LowBitMatrix.nearest(x.weight) for name, x in products(block) if name not in measured}
         if measured:
             stored = self.fitted | named_tensors(done)
             later, unreached = self._later_worths(block.layer, self.fitted | ratios)
-            spent = 8 * sum(x.nbytes for name, x in stored.items() if not name.endswith(RATIO)) + WIDTHS[-1] * unreached
+            spent = (
+                8 * sum(x.nbytes for name, x in stored.items() if not (name.endswith(RATIO) or TABLE in name))
+                + WIDTHS[-1] * unreached
+            )
             widths = choose_widths([*worths.values(), *later], self._total_bits - spent)
             done |= {prefix + name: fit_matrix(*measured.pop(name), widths[nth]) for nth, name in enumerate(worths)}
+        tables = (pair for pair in matrices(block) if TABLE in f"{prefix}{pair[0]}.")
+        done |= {prefix + name: LowBitMatrix.nearest(x.weight, self._table_bits) for name, x in tables}
         return ratios | named_tensors(done)
 
     def _later_worths(self, layer: int, fitted: Tensors) -> tuple[list[Worth], int]:
@@ -98,7 +105,7 @@ class BlockFitter:
             if name.endswith(RATIO) and ratio.isfinite():
                 ratios[re.sub(r"^blocks\.\d+\.", "", name).removesuffix(RATIO)].append(float(ratio))
         for block in self._blocks[layer + 1 :]:
-            for name, each in matrices(block):
+            for name, each in products(block):
                 rows, kept = (self._gradients.get(f"blocks.{block.layer}.{name}.{x}") for x in ("worth", "kept"))
                 if rows is None or kept is None:
                     unreached += math.prod(each.shape)

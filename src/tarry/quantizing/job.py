@@ -18,14 +18,14 @@ from tarry.data.rows import ABSENT
 from tarry.data.sources import Paths, TextSource
 from tarry.errors import TarryError
 from tarry.formats.lowbit.matrix import LowBitMatrix
-from tarry.model.core.layers import matrices
+from tarry.model.core.layers import capped, matrices
 from tarry.model.core.losses import for_each_token, kl_divergences
 from tarry.model.core.products import linear
 from tarry.model.core.tokens import Tokens
 from tarry.quantizing.blocks import BlockFitter
 from tarry.quantizing.fitting import fit_embedding, fit_head, named_tensors
 from tarry.quantizing.gradients import measure_gradients
-from tarry.quantizing.moments import TOKENS_PER_BATCH, Moments, Tensors
+from tarry.quantizing.moments import TOKENS_PER_BATCH, Moments, Tensors, products
 from tarry.quantizing.settings import QuantizeSettings
 from tarry.quantizing.text import own_rows, users_rows
 from tarry.training.folder import RunFolder
@@ -129,7 +129,9 @@ def _fit(
             layer.matrix.load(LowBitMatrix(layer.shape, tensors))
     model = _with_narrow_cache(model)
     hidden = torch.cat([_hidden_states(model, row[None]) for row in rows["validation"]])
-    divergences = for_each_token(model.head, hidden, lambda x, at: kl_divergences(x, linear(exact[at], exact_head)))
+    divergences = for_each_token(
+        model.head, hidden, lambda x, at: kl_divergences(x, capped(linear(exact[at], exact_head), model.head))
+    )
     return model, float(divergences.mean())
 
 
@@ -147,6 +149,6 @@ def _fit_ends(model: Model, rows: Tensor, batches: list[Tokens], bits: float) ->
 
 
 def _mean_bits(model: Model) -> float:
-    stored = [layer.matrix for _, layer in matrices(model.blocks)]
+    stored = [layer.matrix for _, layer in products(model.blocks)]
     size = sum(tensor.nbytes for matrix in stored for tensor in matrix.tensors.values())
     return 8 * size / sum(matrix.shape[0] * matrix.shape[1] for matrix in stored)

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.layers import matrices
+from tarry.model.core.block import Block
+from tarry.model.core.layers import MatrixLayer, matrices
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 
@@ -29,6 +30,11 @@ HIDDEN = ""  # the key of the hidden states, beside those of a pathway's state
 Tensors = dict[str, Tensor]
 
 
+def products(module: nn.Module) -> list[tuple[str, MatrixLayer]]:
+    """The matrices that are multiplied, and not looked up."""
+    return [(name, layer) for name, layer in matrices(module) if not isinstance(layer, nn.Embedding)]
+
+
 class Moments:
     """By the layers' names. Layers that take the same input have the name of the first of them in `leaders`."""
 
@@ -38,12 +44,14 @@ class Moments:
         self.outputs: dict[str, Tensor] = {}  # G [groups, GROUP, GROUP], as a sum over the tokens
         self._whole, self._inputs, self._counts = whole, dict[str, Tensor](), Counter[str]()
         self._seen: dict[Tensor, str] = {}
+        self._shared: dict[str, str] = {}
         self._is_relative = shape is not None and shape.norms != "pre"
 
     @contextmanager
-    def watching(self, block: nn.Module) -> Iterator[None]:
+    def watching(self, block: Block) -> Iterator[None]:
         with ExitStack() as hooks:
-            for name, layer in matrices(block):
+            self._shared = {f"ffn.{name}": f"ffn.{leader}" for name, leader in block.ffn.shared_inputs().items()}
+            for name, layer in products(block):
                 hooks.enter_context(layer.register_forward_hook(partial(self._observe, name)))
             yield
         self._seen.clear()
@@ -62,7 +70,7 @@ class Moments:
             return
         x = arguments[0].detach().flatten(0, -2)
         sizes = x.norm(dim=1, keepdim=True).clamp(min=1e-12) if self._is_relative else None
-        if self.leaders.setdefault(name, self._seen.setdefault(arguments[0], name)) == name:
+        if self.leaders.setdefault(name, self._shared.get(name) or self._seen.setdefault(arguments[0], name)) == name:
             self.add_inputs(name, x if sizes is None else x / sizes)
         if output.requires_grad:
             output.register_hook(partial(self._add_gradients, name, sizes))

@@ -41,7 +41,8 @@ def adaptable_base(source: str | Path, base: Model, model: Model) -> adapter.Bas
     if model.config != base.config:
         raise TarryError("an adapter changes only a model's linear layers; leave out the method and its settings")
     name = str(local.resolve() if local.is_dir() else source)
-    return adapter.Base(name, stored.family, stored.weight_files()[1].fingerprint())
+    files = stored.weight_files()[1]
+    return adapter.Base(name, files.stored_modules(), files.fingerprint())
 
 
 def causal_forward(model: Model, batch: Batch, seed: int) -> Output:

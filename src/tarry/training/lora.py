@@ -6,7 +6,7 @@ W is frozen, in any format. A [rank, inputs] starts random and B [outputs, rank]
 unchanged. After training, the product is merged into W.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from tarry.formats.floats.matrix import Float32Matrix
 from tarry.model.core.layers import Linear, dense_weight
 from tarry.model.core.part import ParameterGroup, Part
-from tarry.model.core.products import linear
+from tarry.model.core.products import grouped_linear, linear
 from tarry.model.decoder import Decoder
+from tarry.model.feedforward.experts import ALIGNMENT
 
 
 class LoRALinear(Part):
@@ -41,6 +42,14 @@ class LoRALinear(Part):
         if torch.is_grad_enabled() and x.ndim == 2 and output.dtype == reduced.dtype == self.up.dtype:
             return output.addmm(reduced, self.up.T)
         return output + F.linear(reduced, self.up).to(output.dtype)
+
+    @staticmethod
+    def grouped(layers: Sequence["LoRALinear"], ends: Tensor, x: Tensor) -> Tensor:
+        """Each layer takes the rows of x up to its end. The rank is padded, as that product needs."""
+        output, padding = Linear.grouped([layer.frozen for layer in layers], ends, x), -len(layers[0].down) % ALIGNMENT
+        downs = [F.pad(layer.down, (0, 0, 0, padding)) for layer in layers]
+        reduced = grouped_linear(x.to(downs[0].dtype), downs, ends) * layers[0].scale
+        return output + grouped_linear(reduced, [F.pad(x.up, (0, padding)) for x in layers], ends).to(output.dtype)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup("lora", [self.down, self.up], self.learning_rate)]

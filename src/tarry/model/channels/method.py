@@ -83,6 +83,11 @@ class Channels(BudgetedDepth):
     fallback_budget = 1.0
 
     @classmethod
+    def check(cls, shape: Shape, settings: Settings) -> None:
+        if shape.logit_cap:
+            raise TarryError("channels previews the head, which it cannot do under a logit_cap; choose another method")
+
+    @classmethod
     def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
         if other.has_experts:
             return f"{cls.name} routes matrices that every token reads, and {other.name} has experts"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,11 +31,11 @@ class Rotary(FullPrecision):
         self.amplitude = shape.rope_amplitude
         self.register_buffer("frequencies", _frequencies(shape), persistent=False)
         theta = shape.window_rope_theta
-        in_windows = None if theta is None else _plain_frequencies(theta, shape.head_size)
+        in_windows = None if theta is None else _plain_frequencies(theta, shape.window_head_size or shape.head_size)
         self.register_buffer("window_frequencies", in_windows, persistent=False)
 
     def forward(self, position: Tensor) -> Tensor:
-        """position [tokens] -> [tokens, head_size]: the cosines, then the sines. Any windowed layers' follow them."""
+        """position [tokens] -> [tokens, rotated channels]: the cosines, then the sines. Any windowed layers' follow them."""
         rotation = _cosines_and_sines(position, self.frequencies) * self.amplitude
         if self.window_frequencies is None:
             return rotation
@@ -51,8 +52,9 @@ def _plain_frequencies(theta: float, head_size: int) -> Tensor:
 
 
 def _frequencies(shape: Shape) -> Tensor:
-    index = torch.arange(shape.head_size // 2, dtype=torch.float32)
-    plain = _plain_frequencies(shape.rope_theta, shape.head_size) / torch.tensor(shape.rope_divisors or 1.0)
+    index = torch.arange(shape.rotated_size // 2, dtype=torch.float32)
+    plain = _plain_frequencies(shape.rope_theta, shape.rotated_size) / torch.tensor(shape.rope_divisors or 1.0)
+    plain[int(shape.rope_share * len(plain)) :] = 0
     start, end = shape.rope_ramp
     match shape.rope_scaling:
         case "none":
@@ -68,14 +70,16 @@ def _frequencies(shape: Shape) -> Tensor:
 
 @primitive
 def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    """Rotates channel i with channel i + head_size / 2 in heads [tokens, heads, head_size]."""
+    """In heads [tokens, heads, head_size], rotates channel i with channel i + n / 2, by `rotation` [tokens, n]."""
     cos, sin = rotation.to(heads.dtype).unsqueeze(1).chunk(2, dim=-1)
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    first, second, still = heads.tensor_split([cos.shape[-1], rotation.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, still], dim=-1)
 
 
 class KVView:
     """The keys and values that queries may attend to, padded to the longest row."""
+
+    new: tuple[Tensor, Tensor]  # From `write_kv`, it also has the keys and values that were given, [tokens, ...].
 
     def __init__(self, keys: Tensor, values: Tensor, positions: Tensor, layout: Layout | None = None) -> None:
         self._padded = keys, values, positions
@@ -129,11 +133,27 @@ def write_kv(
 
     They are rounded to the cache's `dtype` even if there is no cache, so that a score is that of decoding.
     """
+    view = _view(keys, values, layout, cache, key, dtype, appends=True)
+    view.new = keys, values
+    return view
+
+
+@primitive
+def read_kv(
+    keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, key: SlotKey, dtype: torch.dtype | None = None
+) -> KVView:
+    """What `write_kv` has returned for the same arguments, without writing them again."""
+    return _view(keys, values, layout, cache, key, dtype, appends=False)
+
+
+def _view(
+    keys: Tensor, values: Tensor, layout: Layout, cache: Cache | None, key: SlotKey, dtype: Any, appends: bool
+) -> KVView:
     stored = keys.to(dtype or values.dtype)
     keys, values = stored.to(values.dtype), values.to(stored.dtype).to(values.dtype)
     if cache is not None:
         buffers = [slot.kv for slot in cache.slots_for(key, partial(KVSlot, stored))]
-        for row, tokens in layout.row_slices():
+        for row, tokens in layout.row_slices() if appends else ():
             buffers[row].append(layout.position[tokens], keys[tokens], values[tokens])
         if sum(map(len, buffers)) > layout.size:
             return CachedKV(buffers, values.dtype, layout.longest == 1)
@@ -141,10 +161,12 @@ def write_kv(
 
 
 @primitive
-def attend(queries: Tensor, layout: Layout, views: KVViews, window: int) -> tuple[Tensor, Tensor]:
+def attend(
+    queries: Tensor, layout: Layout, views: KVViews, window: int, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Causal attention for queries [tokens, heads, head_size] over the last `window` positions, or all if it is 0.
 
-    Returns the result, of the same shape, and the number of keys that each query attended to.
+    Returns the result, of the same shape, and the number of keys that each query attended to. `cap` soft-caps scores.
     """
     kv = views[0] if len(views) == 1 else _concatenate(views)
     with (
@@ -152,9 +174,9 @@ def attend(queries: Tensor, layout: Layout, views: KVViews, window: int) -> tupl
         if queries.is_cuda and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         else nullcontext()
     ):
-        if isinstance(kv, CachedKV) and kv.is_step and layout.longest == 1 and not torch.is_grad_enabled():
+        if isinstance(kv, CachedKV) and kv.is_step and layout.longest == 1 and not (cap or torch.is_grad_enabled()):
             return _attend_in_place(queries.to(kv.dtype), layout, kv, window)
-        return _attend_padded(queries, layout, kv, window)
+        return _attend_padded(queries, layout, kv, window, cap)
 
 
 @contextmanager
@@ -183,37 +205,48 @@ def _attend_in_place(queries: Tensor, layout: Layout, kv: CachedKV, window: int)
     return torch.cat(outputs).flatten(1, 2), torch.cat(key_counts)
 
 
-def _attend_padded(queries: Tensor, layout: Layout, kv: KVView, window: int) -> tuple[Tensor, Tensor]:
+def _attend_padded(
+    queries: Tensor, layout: Layout, kv: KVView, window: int, cap: float | None
+) -> tuple[Tensor, Tensor]:
     padded = layout.to_rows(queries.to(kv.keys.dtype))
-    if kv.layout is layout and not window:
+    if kv.layout is layout and not (window or cap):
         return layout.from_rows(_fused_attention(padded, kv, None)), layout.column + 1
     outputs, key_counts, positions = [], [], layout.to_rows(layout.position)[:, :, None]
     for start in range(0, layout.longest, QUERY_CHUNK):
         chunk, near = slice(start, start + QUERY_CHUNK), kv
-        if kv.layout is layout:  # A query sees no more columns back than its window.
+        if kv.layout is layout and window:  # A query sees no more columns back than its window.
             band = slice(max(0, start - window), chunk.stop)
             near = KVView(kv.keys[:, band], kv.values[:, band], kv.positions[:, band])
         visible = near.positions[:, None] <= positions[:, chunk]
         if window:
             visible &= near.positions[:, None] > positions[:, chunk] - window
-        outputs.append(_fused_attention(padded[:, chunk], near, visible[:, None]))
+        attention = partial(_capped_attention, cap=cap) if cap else _fused_attention
+        outputs.append(attention(padded[:, chunk], near, visible[:, None]))
         key_counts.append(visible.sum(-1))
     return layout.from_rows(torch.cat(outputs, 1)), layout.from_rows(torch.cat(key_counts, 1))
 
 
-def attention_shares(views: KVViews, queries: Tensor, layout: Layout, window: int) -> Tensor:
+def attention_shares(views: KVViews, queries: Tensor, layout: Layout, window: int, cap: float | None) -> Tensor:
     """[tokens, views]: the share of attention that each view gets, averaged over heads."""
     one_hots = torch.eye(len(views)).to(views[0].values)
     labelled = (
         KVView(kv.keys, x.expand(*kv.keys.shape[:3], -1), kv.positions, kv.layout)
         for kv, x in zip(views, one_hots, strict=True)
     )
-    return attend(queries, layout, tuple(labelled), window)[0].mean(1)
+    return attend(queries, layout, tuple(labelled), window, cap)[0].mean(1)
 
 
 def _concatenate(views: KVViews) -> KVView:
     keys, values, positions = zip(*((kv.keys, kv.values, kv.positions) for kv in views), strict=True)
     return KVView(torch.cat(keys, 1), torch.cat(values, 1), torch.cat(positions, 1))
+
+
+def _capped_attention(queries: Tensor, kv: KVView, visible: Tensor, cap: float) -> Tensor:
+    """No fused kernel caps its scores."""
+    grouped = queries.unflatten(2, (kv.keys.shape[2], -1))
+    scores = torch.einsum("rtkgc,rekc->rkgte", grouped, kv.keys).float() * (queries.shape[-1] ** -0.5 / cap)
+    weights = (cap * scores.tanh()).masked_fill(~visible[:, None], -1e30).softmax(-1) * visible[:, None]
+    return torch.einsum("rkgte,rekc->rtkgc", weights.to(kv.values.dtype), kv.values).flatten(2, 3)
 
 
 def _fused_attention(queries: Tensor, kv: KVView, visible: Tensor | None) -> Tensor:

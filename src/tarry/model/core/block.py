@@ -19,7 +19,7 @@ from tarry.model.core.layers import scaled
 from tarry.model.core.modules import Module, RMSNorm
 from tarry.model.core.part import MethodPart, Stack
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
+from tarry.model.core.tokens import Layout, Tokens
 from tarry.settings import Unused
 
 Step = Literal["mix", "feed_forward"]
@@ -32,6 +32,7 @@ class Pathway(MethodPart):
     macs = 0  # the multiply-adds of its linear layers, which it adds to the cost itself
     value_macs = 0  # the part of `macs` that is spent on making values
     first_pass_savings = 0  # the part of `macs` that a looped model does not spend in its first pass
+    reads_ids = False  # whether it needs the tokens' ids in their state
     ffn_width: int | None = None  # This overrides the shape's width in this layer.
     ffn_width_settings: ClassVar[tuple[str, ...]] = ()  # the settings that act only through `ffn_width`
 
@@ -79,6 +80,11 @@ class BlockPart(MethodPart):
         super().__init__()
 
     @classmethod
+    def layers(cls, shape: Shape, settings: Any) -> list[int]:
+        """The layers that have this part. The others keep softmax attention, or SwiGLU."""
+        return list(range(shape.layers))
+
+    @classmethod
     def ignored_in_shape(cls, shape: Shape, settings: Any) -> Unused:
         """The shape's settings that softmax attention or SwiGLU would read, and that this part does not."""
         return {}
@@ -95,9 +101,9 @@ class Mixer(BlockPart):
     rotates = False  # whether it uses rotary positions
 
     @classmethod
-    def layers(cls, shape: Shape, settings: Any) -> list[int]:
-        """The layers that have this mixer."""
-        return list(range(shape.layers))
+    def has_own_values(cls, settings: Any) -> bool:
+        """Whether its values differ in size from the shape's, so that no pathway can mix them between layers."""
+        return False
 
     def values(self, normed: Tensor) -> Tensor:
         raise NotImplementedError
@@ -110,12 +116,30 @@ class Mixer(BlockPart):
         """Joins the results of `write_kv` from several passes, so that a query attends to them all."""
         raise NotImplementedError
 
+    def copy_kv(self, kv: Any, selected: Layout, ctx: ForwardContext) -> Any:
+        """Writes what some of its tokens have just written once more, apart, for later passes to attend to."""
+        raise NotImplementedError
+
+    def lend_kv(self, tokens: Tokens, kv: Any) -> Tokens:
+        """Adds to the tokens' state whatever later layers will borrow."""
+        return tokens
+
+    def borrowed_kv(self, tokens: Tokens, ctx: ForwardContext) -> Any:
+        """An earlier layer's result of `write_kv`, if this one writes nothing of its own."""
+        return None
+
     def forward(self, normed: Tensor, tokens: Tokens, kv: Any, ctx: ForwardContext) -> Tensor:
         raise NotImplementedError
 
 
 class FeedForward(BlockPart):
     macs: int
+    varying_macs = 0  # the part of `macs` that it adds to the cost itself
+    takes_unlike_layers = True
+
+    def shared_inputs(self) -> dict[str, str]:
+        """For each linear layer that reads some of another's tokens, that one's name. They are quantized together."""
+        return {}
 
     def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
         raise NotImplementedError
@@ -176,7 +200,7 @@ class Block(Module):
         ctx = ctx.at(self.layer)
         tokens = self.pathway.before_step(tokens, "feed_forward", ctx)
         normed = self.ffn_norm(self.pathway.read(tokens, "feed_forward"))
-        ctx.add_cost("block_macs", tokens.layout, self.ffn.macs)
+        ctx.add_cost("block_macs", tokens.layout, self.ffn.macs - self.ffn.varying_macs)
         update = residual_update(self.ffn(normed, tokens, ctx), self.ffn_output_norm, self.residual_scale)
         update = ctx.apply_hook(tokens.layout, feed_forward_update=update)["feed_forward_update"]
         return self.pathway.write(tokens, "feed_forward", update, ctx)
@@ -194,7 +218,10 @@ class Block(Module):
         return [part for name, part in self.named_modules() if isinstance(part, nn.Linear) and name.endswith(".output")]
 
     def _write_kv(self, tokens: Tokens, normed: Tensor, ctx: ForwardContext) -> tuple[Tokens, Any]:
+        if (kv := self.mixer.borrowed_kv(tokens, ctx)) is not None:
+            return tokens, kv
         ctx.add_cost("block_macs", tokens.layout, self.mixer.kv_macs)
         key_input, value_input = self.pathway.kv_inputs(tokens, normed, self.mixer_norm)
         tokens, values = self.pathway.mix_values(tokens, normed, self.mixer.values(value_input), ctx)
-        return tokens, self.mixer.write_kv(key_input, values, tokens, ctx)
+        kv = self.mixer.write_kv(key_input, values, tokens, ctx)
+        return self.mixer.lend_kv(tokens, kv), kv

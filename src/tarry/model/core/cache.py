@@ -47,6 +47,7 @@ class Row:
     def __init__(self) -> None:
         self.length = 0  # positions seen so far
         self.mark: int | None = None  # the length that it can be rewound to
+        self.is_spoiled = False
         self.slots: dict[SlotKey, Slot] = {}
         self.state_slots: list[StateSlot] = []
         self.binding: Any = None  # the addresses of the slots for the native executor, while they are valid
@@ -108,6 +109,10 @@ class Cache:
     def is_recurrent(self) -> bool:
         """Whether a row has a state that each token overwrites, so that it holds no prefix of its sequence."""
         return any(row.state_slots for row in self.row_list)
+
+    @property
+    def is_marked(self) -> bool:
+        return any(row.mark is not None for row in self.row_list)
 
     def named_slots(self) -> Iterator[tuple[SlotKey, Slot]]:
         for row in self.row_list:
@@ -210,15 +215,20 @@ class Cache:
                 lengths[row] = row.length - int(count) * self.positions_per_token
         self._finish(partial(_rewind_rows, lengths))
 
-    def transaction(self, owner: object, rows: int) -> Transaction:
-        """Wraps a call on `rows` rows by the model with this config. If the call raises, the cache is rolled back."""
+    def transaction(self, owner: object, rows: int, saves_states: bool = True) -> Transaction:
+        """Wraps a call on `rows` rows by the model with this config. If the call raises, the cache is rolled back.
+
+        Saving recurrent states can take a fifth of a step. Without that, a call that raises spoils their rows.
+        """
         self._finish()
+        if any(row.is_spoiled for row in self.row_list):
+            raise TarryError("a failed call left this text's recurrent state half updated; start the text again")
         self._check_owner(owner)
         if self.rows not in (0, rows):
             raise TarryError(
                 f"the cache holds {self.rows} rows but the input has {rows}; use cache.select_rows(...) or a new cache"
             )
-        return Transaction(self, rows)
+        return Transaction(self, rows, saves_states)
 
     def advance(self, counts: Sequence[int]) -> None:
         """Counts the positions that a call has added to each row."""
@@ -271,10 +281,10 @@ def _rewind_rows(lengths: dict[Row, int]) -> None:
 class Transaction:
     """Holds what a call overwrites: the rows' lengths and recurrent states. Keys and values are only appended."""
 
-    def __init__(self, cache: Cache, rows: int) -> None:
+    def __init__(self, cache: Cache, rows: int, saves_states: bool) -> None:
         self._cache, self._rows, self._row_list = cache, rows, cache.row_list
         self._sizes = [(row.length, len(row.slots), len(row.state_slots)) for row in cache.row_list]
-        self._slots = [slot for row in cache.row_list for slot in row.state_slots]
+        self._slots = [slot for row in cache.row_list for slot in row.state_slots] if saves_states else []
         self._states = [slot.state for slot in self._slots]
         self._saved = torch.cat(self._states) if self._states else None  # One copy is much quicker than many.
 
@@ -292,7 +302,7 @@ class Transaction:
         for state_slot, state in zip(self._slots, saved, strict=True):
             state_slot.write(state)
         for row, (length, slots, state_slots) in zip(self._row_list, self._sizes, strict=True):
-            row.length, row.binding = length, None
+            row.length, row.binding, row.is_spoiled = length, None, state_slots > 0 and not self._slots
             row.slots, row.state_slots = dict(islice(row.slots.items(), slots)), row.state_slots[:state_slots]
             for slot in row.slots.values():
                 slot.truncate(length)

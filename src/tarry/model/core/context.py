@@ -41,6 +41,8 @@ class ForwardContext:
     site: Site = field(default=Site(0))
     readout: Readout | None = None
     hook: Hook | None = None
+    # Under a budget for experts, this takes their gates [tokens, experts], and returns those that stay.
+    drop_experts: Callable[[Tensor, Layout, ForwardContext], Tensor] | None = None
     data_init: bool = False  # whether parts that were added to a pretrained model initialise from these tokens
 
     def at(self, layer: int, step: str = "") -> ForwardContext:

@@ -1,13 +1,14 @@
 """Linear layers and embeddings whose matrix may be in any format, and the small layers around them."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from tarry.errors import TarryError
 from tarry.formats.floats.matrix import FLOAT_FORMATS
@@ -106,6 +107,38 @@ class Linear(MatrixLayer, nn.Linear):
         if self.is_narrower(input.dtype):
             return matrix_linear(input, self.matrix, self.bias)
         return products.linear(input, self.weight, self.bias)
+
+    @staticmethod
+    def grouped(layers: Sequence["Linear"], ends: Tensor, x: Tensor) -> Tensor:
+        """Each layer takes the rows of x up to its end."""
+
+        def product(x: Tensor) -> Tensor:
+            return products.grouped_linear(x, [dense_weight(layer, x.dtype) for layer in layers], ends)
+
+        # The backward pass widens narrow weights again, so that no float32 copy of them is kept.
+        output = checkpoint(product, x, use_reentrant=False) if layers[0].is_narrower(x.dtype) else product(x)
+        if layers[0].bias is None:
+            return output
+        group = torch.bucketize(torch.arange(len(x), device=x.device), ends, right=True)
+        return output + torch.stack([layer.bias for layer in layers]).to(output.dtype)[group]
+
+
+class CappedLinear(Linear):
+    def __init__(self, inputs: int, outputs: int, cap: float) -> None:
+        super().__init__(inputs, outputs)
+        self.cap = cap
+
+    def forward(self, input: Tensor) -> Tensor:
+        return capped(super().forward(input), self)
+
+
+def output_head(width: int, vocab_size: int, cap: float | None) -> Linear:
+    return Linear(width, vocab_size) if cap is None else CappedLinear(width, vocab_size, cap)
+
+
+def capped(logits: Tensor, head: nn.Module) -> Tensor:
+    """Finishes a product that was taken with the head's weights."""
+    return head.cap * (logits / head.cap).tanh() if isinstance(head, CappedLinear) else logits
 
 
 class Embedding(MatrixLayer, nn.Embedding):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tarry.model.core.layers import dense_weight
+from tarry.model.core.layers import capped, dense_weight
 from tarry.model.core.products import linear
 
 LOGITS_AT_ONCE = 1 << 23
@@ -27,7 +27,8 @@ def chunks(tokens: int, vocab_size: int, device: torch.device) -> Iterator[slice
 
 def mean_head_loss(head: nn.Linear, hidden: Tensor, loss: ChunkLoss) -> Tensor:
     """The mean loss of the logits of hidden [tokens, width]. `loss` returns the sum over one chunk."""
-    return _HeadLoss.apply(hidden, dense_weight(head, hidden.dtype), loss) / len(hidden)
+    weight = dense_weight(head, hidden.dtype)
+    return _HeadLoss.apply(hidden, weight, lambda logits, chunk: loss(capped(logits, head), chunk)) / len(hidden)
 
 
 def cross_entropy(head: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -65,6 +65,7 @@ class MethodPart(Part):
     source: ClassVar[str] = ""
     settings_type: ClassVar[type[Settings]] = Settings
     has_experts: ClassVar[bool] = False  # whether it has linear layers that only some tokens pass through
+    takes_unlike_layers: ClassVar[bool] = False  # whether it works with the shape's `unlike_layers`
     includes: ClassVar[tuple[str, ...]] = ()  # methods on other axes that always come with this one
     pretrained_defaults: ClassVar[dict[str, Any]] = {}  # for when it is added to a pretrained model
 

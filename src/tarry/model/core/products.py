@@ -1,5 +1,6 @@
 """Float32 matrix products with gradients, through oneDNN where that is faster than PyTorch's default."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -38,6 +39,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     output = _Product.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
     return output if bias is None else output + bias
+
+
+def grouped_linear(x: Tensor, weights: Sequence[Tensor], ends: Tensor) -> Tensor:
+    """Each of the weights [outputs, inputs] takes the rows of x up to its end. Autocast does not know this product."""
+    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    output = torch._grouped_mm(x.to(dtype).contiguous(), torch.stack(list(weights)).to(dtype).mT, offs=ends)
+    if output.requires_grad:
+        output.register_hook(Tensor.contiguous)  # Its backward pass takes no broadcast gradient.
+    return output
 
 
 class _Product(torch.autograd.Function):

@@ -70,6 +70,28 @@ class Shape(Settings):
     """Multiplies every update to the residual stream."""
     logit_scale: PositiveFloat = 1.0
     """Multiplies the logits."""
+    rope_size: PositiveInt | None = None
+    """How many of a head's channels rotate; by default all."""
+    rope_share: float = Field(default=1.0, gt=0, le=1)
+    """The share of the rotary frequencies that turn; the slowest stand still, as in p-RoPE."""
+    attention_cap: PositiveFloat | None = None
+    """If set, softmax attention's scores become cap * tanh(score / cap)."""
+    logit_cap: PositiveFloat | None = None
+    """The same for the logits."""
+    attention_gate: bool = False
+    """Whether softmax attention's result is multiplied by a sigmoid gate, which the query projection also computes."""
+    value_norm: bool = False
+    """Whether softmax attention normalises each head's values, with no gain."""
+    window_head_size: PositiveInt | None = None
+    """If set, the head_size of layers with a window."""
+    window_kv_heads: PositiveInt | None = None
+    """If set, the kv_heads of layers with a window."""
+    keys_as_values: bool = False
+    """Whether layers without a window take their values from the key projection."""
+    shared_kv_layers: NonNegativeInt = 0
+    """This many last layers attend to the keys and values of the last earlier layer with the same window."""
+    ffn_widths: tuple[PositiveInt, ...] = ()
+    """If given, each layer's ffn_width."""
     kv_cache: Literal["auto", "bfloat16"] = "auto"
     """The type of softmax attention's cached keys and values; auto is the type in which they are computed."""
 
@@ -85,14 +107,25 @@ class Shape(Settings):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        if self.heads % self.kv_heads:
-            raise ValueError(f"heads {self.heads} is not a multiple of kv_heads {self.kv_heads}; change one")
-        if self.head_size % 2:
-            raise ValueError(f"head_size {self.head_size} is odd, but rotary positions rotate pairs; make it even")
-        if self.windows and len(self.windows) != self.layers:
-            raise ValueError(f"windows has {len(self.windows)} entries; give one for each of {self.layers} layers")
-        if self.rope_divisors and len(self.rope_divisors) != self.head_size // 2:
-            raise ValueError(f"rope_divisors has {len(self.rope_divisors)} entries; give {self.head_size // 2}")
+        for name in ("kv_heads", "window_kv_heads"):
+            if self.heads % (getattr(self, name) or 1):
+                raise ValueError(f"heads {self.heads} is not a multiple of {name} {getattr(self, name)}; change one")
+        for name in ("head_size", "rope_size", "window_head_size"):
+            if (getattr(self, name) or 0) % 2:
+                raise ValueError(
+                    f"{name} {getattr(self, name)} is odd, but rotary positions rotate pairs; make it even"
+                )
+        for name in ("windows", "ffn_widths"):
+            if (count := len(getattr(self, name))) not in (0, self.layers):
+                raise ValueError(f"{name} has {count} entries; give one for each of {self.layers} layers")
+        if self.rotated_size > self.head_size:
+            raise ValueError(f"rope_size {self.rope_size} exceeds head_size {self.head_size}; lower it")
+        if self.window_head_size and not self.window_rope_theta:
+            raise ValueError("window_head_size needs its own rotary frequencies; set window_rope_theta")
+        if self.shared_kv_layers and None in map(self.kv_layer, range(self.layers)):
+            raise ValueError("shared_kv_layers leaves a layer with no earlier one of the same window; lower it")
+        if self.rope_divisors and len(self.rope_divisors) != self.rotated_size // 2:
+            raise ValueError(f"rope_divisors has {len(self.rope_divisors)} entries; give {self.rotated_size // 2}")
         if max(self.nope_layers, default=0) >= self.layers:
             raise ValueError(f"nope_layers cannot be {list(self.nope_layers)}; give some of 0 to {self.layers - 1}")
         if self.rope_scaling in ("llama3", "yarn") and self.rope_ramp[0] >= self.rope_ramp[1]:
@@ -101,9 +134,38 @@ class Shape(Settings):
             raise ValueError("llama3 scaling needs a rope_ramp of wavelengths above 0")
         return self
 
+    @property
+    def rotated_size(self) -> int:
+        return self.rope_size or self.head_size
+
+    def window(self, layer: int) -> int:
+        return self.windows[layer] if self.windows else 0
+
+    def kv_layer(self, layer: int) -> int | None:
+        """The layer whose keys and values this one attends to."""
+        owners = self.layers - self.shared_kv_layers
+        alike = (other for other in reversed(range(owners)) if self.window(other) == self.window(layer))
+        return layer if layer < owners else next(alike, None)
+
+    def of_layer(self, layer: int) -> Self:
+        """With the sizes that this layer has of its own."""
+        sizes = {"head_size": self.window_head_size, "kv_heads": self.window_kv_heads} if self.window(layer) else {}
+        sizes["ffn_width"] = self.ffn_widths[layer] if self.ffn_widths else None
+        own = {name: size for name, size in sizes.items() if size}
+        return self.model_copy(update=own | {"rope_size": self.rotated_size}) if own else self
+
+    def unlike_layers(self) -> list[str]:
+        """The settings in use that most methods cannot take, since they assume that every layer has the same parts."""
+        names = "window_head_size", "window_kv_heads", "keys_as_values", "shared_kv_layers", "ffn_widths"
+        return [name for name in names if getattr(self, name)]
+
     def unused(self) -> Unused:
+        has_no_window, sizes = not any(self.windows), ("window_head_size", "window_kv_heads")
         return (
-            unused_if(not self.qk_norm, "qk_norm_over", because="without qk_norm")
+            unused_if(has_no_window, *sizes, because="unless a layer has a window")
+            | unused_if(self.windows and all(self.windows), "keys_as_values", because="when every layer has a window")
+            | unused_if(self.ffn_widths, "ffn_width", because="beside ffn_widths")
+            | unused_if(not self.qk_norm, "qk_norm_over", because="without qk_norm")
             | unused_if(self.rope_factor == 1, "rope_scaling", "rope_ramp", because="while rope_factor is 1")
             | unused_if(self.rope_scaling == "linear", "rope_ramp", because="under linear scaling")
             | unused_if(self.rope_scaling == "none", "rope_factor", "rope_ramp", because="without rope_scaling")

@@ -157,6 +157,10 @@ class StateSlot(Slot):
     def replay(self, state: Tensor, log: Tensor) -> Tensor:
         """The state that follows `state` after the tokens in `log` [tokens, log_width]."""
 
+    def replay_natively(self, log: Tensor) -> None:
+        """Advances the state in place, with the bits that the kernels would give. The default suits a mere copy."""
+        self.write(self.replay(self.state, log))
+
     @property
     def allocated_bytes(self) -> int:
         return super().allocated_bytes + self._state.nbytes + (0 if self.checkpoint is None else self.checkpoint.nbytes)
@@ -175,8 +179,13 @@ class StateSlot(Slot):
         assert self.checkpoint is not None
         kept = self.log.count_before(position)
         if kept < len(self.log):
-            with torch.autocast(self._state.device.type, enabled=False):
-                self.write(self.replay(self.checkpoint, self.log.tensors[0][:kept]) if kept else self.checkpoint)
+            log = self.log.tensors[0][:kept]
+            self.write(self.checkpoint)
+            if kept and log.is_cpu and log.dtype == torch.float32:
+                self.replay_natively(log)
+            elif kept:
+                with torch.autocast(self._state.device.type, enabled=False):
+                    self.write(self.replay(self.checkpoint, log))
             self.truncate(position)
 
     def copy(self, position: int | None = None) -> Self:

@@ -139,6 +139,12 @@ def gather(values: Tensor, selected: Layout) -> Tensor:
 
 
 @primitive
+def gather_from(values: Tensor, source: Layout, selected: Layout) -> Tensor:
+    """Like `gather`, for tokens that are among `source`, however they were selected."""
+    return values if selected.size == source.size else values[torch.searchsorted(source.origin, selected.origin)]
+
+
+@primitive
 def scatter(values: Tensor, selected: Layout, replacements: Tensor) -> Tensor:
     """A copy of `values` [tokens, ...] in which the selected tokens' entries are replaced."""
     return values.index_copy(0, selected.index, replacements.to(values.dtype))

@@ -101,7 +101,7 @@ class Dense(Depth):
 
     name = "dense"
     source = "Llama, arXiv 2302.13971"
-    runs_each_block_once = True
+    runs_each_block_once = takes_unlike_layers = True
 
 
 class BudgetedDepth(Depth):

@@ -22,7 +22,7 @@ Hidden states are packed as [tokens, width]. A row is one sequence of the batch,
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from torch import Tensor, nn
 from tarry import limits
 from tarry.errors import TarryError
 from tarry.model.core.block import Block
-from tarry.model.core.context import ForwardContext
+from tarry.model.core.context import ForwardContext, Readout
 from tarry.model.core.layers import INIT_STD, Linear
 from tarry.model.core.part import ParameterGroup, Stack
 from tarry.model.core.policy import Policy
@@ -55,6 +55,8 @@ class LoopSettings(Settings):
     """Whether one shared LayerNorm follows every pass."""
     depth_embedding: Literal["none", "linear", "table"] = "none"
     """How the number of passes left is embedded: as one vector times that number, or by a table of vectors."""
+    final_norm_between: bool = False
+    """Whether the model's final norm also comes between the passes, as in Nanbeige."""
 
     def unused(self) -> Unused:
         """In a single pass, the core's ends matter only as the places of a table's vector and of the norm."""
@@ -62,7 +64,8 @@ class LoopSettings(Settings):
             return {}
         has_vector, because = self.depth_embedding == "table", "with a single pass"
         return (
-            unused_if(not has_vector, "depth_embedding", because=because)
+            {"final_norm_between": because}
+            | unused_if(not has_vector, "depth_embedding", because=because)
             | unused_if(self.layers_before and not has_vector, "layers_before", because=because)
             | unused_if(self.layers_after and not self.pass_norm, "layers_after", because=because)
         )
@@ -108,7 +111,7 @@ class LoopedDepth(Depth):
 
     @classmethod
     def touches_residual_between_blocks(cls, settings: LoopSettings) -> bool:
-        return settings.pass_norm or settings.depth_embedding != "none"
+        return settings.pass_norm or settings.final_norm_between or settings.depth_embedding != "none"
 
     def __init__(self, shape: Shape, settings: LoopSettings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
@@ -139,6 +142,8 @@ class LoopedDepth(Depth):
     ) -> Tokens:
         """Runs the pass numbered `repeat`, from 0. In CoTFormer, it adds its keys and values to `earlier_kv`."""
         ctx = ctx.in_pass(repeat)  # Each pass has its own entries in the KV cache.
+        if repeat and self.settings.final_norm_between:
+            tokens = tokens.with_hidden(cast(Readout, ctx.readout).norm(tokens.hidden))
         tokens = tokens.with_hidden(self._add_depth_embedding(tokens.hidden, self.settings.repeats - 1 - repeat))
         for block in core:
             if self.attends_to_earlier_passes:

@@ -8,8 +8,6 @@ The auxiliary loss is the negative mutual information between tokens and experts
 its means over each row, and not over the batch, so that splitting a batch does not change the gradient.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Self
 
 import torch
@@ -25,11 +23,10 @@ from tarry.model.core.layers import Linear
 from tarry.model.core.modules import Module
 from tarry.model.core.part import Part
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens, select
+from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
+from tarry.model.feedforward.experts import sum_of_experts
 from tarry.settings import Settings, Unused, unused_if
-
-Expert = Callable[[int, Tensor, Tokens], Tensor]  # It gets its index, its inputs [selected, width] and their tokens.
 
 
 @primitive
@@ -54,8 +51,8 @@ class ExpertRouter(Part):
         self.hidden = Linear(width, width, bias=True)
         self.scores = Linear(width, experts)
 
-    def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext, expert: Expert) -> Tensor:
-        """The gated sum [tokens, width] of each token's chosen experts. No token is dropped."""
+    def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
+        """The gates [tokens, experts], which are 0 where an expert is not chosen. No token is dropped."""
         probabilities = self.scores(self.hidden(normed).tanh()).float().softmax(-1)
         is_chosen = ranks(probabilities) < self.active
         gates = probabilities * is_chosen.float()
@@ -64,14 +61,7 @@ class ExpertRouter(Part):
             summary = torch.cat([probabilities, _entropy(probabilities)[:, None]], dim=1)
             mass = tokens.state.get("mass")  # In SUT, this is the probability that a token has not halted.
             ctx.add_pooled_loss(self.loss, self.loss_weight, tokens.layout, summary, mass, negative_mutual_information)
-
-        def add(index: int, selected: Tokens) -> Tokens:
-            return selected.with_hidden(selected.hidden + expert(index, selected.state["input"], selected))
-
-        total = Tokens(normed * 0, tokens.layout, {"input": normed, "rotation": tokens.state["rotation"]})
-        for index in range(self.experts):
-            total = total.run_on(select(is_chosen[:, index], tokens.layout), partial(add, index), gates[:, index])
-        return total.hidden
+        return gates
 
 
 class MoeSettings(Settings):
@@ -116,7 +106,7 @@ class MixtureOfExperts(FeedForward):
 
     @classmethod
     def ignored_in_shape(cls, shape: Shape, settings: MoeSettings) -> Unused:
-        width = unused_if(settings.expert_width, "ffn_width", because="when expert_width is set")
+        width = unused_if(settings.expert_width, "ffn_width", "ffn_widths", because="when expert_width is set")
         return width | {"activation": "on moe, whose experts use GELU"}
 
     def __init__(self, shape: Shape, settings: MoeSettings, layer: int) -> None:
@@ -128,4 +118,4 @@ class MixtureOfExperts(FeedForward):
         self.macs = linear_macs(self.router) + active * linear_macs(self.experts[0])
 
     def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
-        return self.router(normed, tokens, ctx, lambda index, inputs, _: self.experts[index](inputs))
+        return sum_of_experts(normed, self.router(normed, tokens, ctx), tokens.layout, self.experts)

@@ -19,7 +19,7 @@ class SwiGLU(FeedForward):
         self.output = Linear(shape.ffn_width, shape.width, shape.ffn_bias)
         self.macs, self.activation = linear_macs(self), shape.activation
 
-    def forward(self, normed: Tensor, tokens: Tokens, ctx: ForwardContext) -> Tensor:
+    def forward(self, normed: Tensor, tokens: Tokens | None = None, ctx: ForwardContext | None = None) -> Tensor:
         return self.output(self.neurons(normed))
 
     def neurons(self, normed: Tensor) -> Tensor:

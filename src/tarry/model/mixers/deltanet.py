@@ -13,10 +13,11 @@ The output is W_o (RMSNorm(o) * SiLU(W_g x)). Queries and keys have length 1, af
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from tarry import limits
@@ -54,6 +55,22 @@ class DeltaSettings(LayerSettings):
     """Let β reach 2, so that a token can reflect the state. Parity and permutations need this."""
     readout_bias: bool = False
     """Biases on the output gate and the output map, as in a distilled model."""
+    state_heads: PositiveInt | None = None
+    """Heads of the state, each with its own values; by default the shape's heads, which share values by kv_heads."""
+    key_heads: PositiveInt | None = None
+    """With state_heads: heads of queries and keys, each of which serves an equal group of them."""
+    state_size: PositiveInt | None = None
+    """Channels of a head; by default the shape's head_size."""
+    length_eps: PositiveFloat | None = None
+    """Added to the squared length of a query or key, as it is normalised."""
+    readout_eps: PositiveFloat = 1e-5
+    """Added to the mean square in the output's RMSNorm."""
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.key_heads and (not self.state_heads or self.state_heads % self.key_heads):
+            raise ValueError(f"key_heads {self.key_heads} needs state_heads to be a multiple of it; set that")
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +93,11 @@ class DeltaSlot(StateSlot):
         kv_heads, self.head_size = like.shape[1:]
         self.widths = [kv_heads * self.head_size] * 2 + [heads] * 2
         super().__init__(like.new_zeros(heads * self.head_size**2), sum(self.widths))
+
+    def replay_natively(self, log: Tensor) -> None:
+        from tarry.kernels.replays import replay_delta_rule  # Importing Numba is slow, so it waits until now.
+
+        replay_delta_rule(self.state, log, self.widths[2], self.head_size, self.widths[0])
 
     def replay(self, state: Tensor, log: Tensor) -> Tensor:
         keys, values, betas, log_decays = log.split(self.widths, 1)
@@ -173,33 +195,40 @@ class GatedDeltaNet(SequentialMixer):
             super().ignored_in_shape(shape, settings)
             | dict.fromkeys(("qk_norm", "qk_norm_over"), "on deltanet, whose queries and keys always have length 1")
             | unused_if(settings.readout_bias, "output_bias", because="beside readout_bias")
+            | unused_if(settings.state_heads, "heads", "kv_heads", because="beside state_heads")
+            | unused_if(settings.state_size, "head_size", because="beside state_size")
         )
+
+    @classmethod
+    def has_own_values(cls, settings: DeltaSettings) -> bool:
+        return bool(settings.state_heads or settings.state_size)
 
     def __init__(self, shape: Shape, settings: DeltaSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)
-        self.settings, self.head_size = settings, shape.head_size
-        query_width, kv_width = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        self.query = Linear(shape.width, query_width, shape.qkv_bias)
-        self.key = Linear(shape.width, kv_width, shape.qkv_bias)
-        self.value = Linear(shape.width, kv_width, shape.qkv_bias)
-        self.output = Linear(query_width, shape.width, shape.output_bias or settings.readout_bias)
-        self.gate = Linear(shape.width, query_width, settings.readout_bias)
-        self.strength, self.step = Linear(shape.width, shape.heads), Linear(shape.width, shape.heads)
-        self.decay, self.head_norm = Decay(shape.heads), RMSNorm(shape.head_size, 1e-5)
-        channels = {"q": query_width, "k": kv_width, "v": kv_width} if settings.convolution > 1 else {}
+        self.settings, self.head_size = settings, settings.state_size or shape.head_size
+        heads, kv_heads = settings.state_heads or shape.heads, settings.state_heads or shape.kv_heads
+        self.key_repeats = heads // (settings.key_heads or heads)
+        width, kv_width = heads * self.head_size, kv_heads * self.head_size
+        channels = {"q": width // self.key_repeats, "k": kv_width // self.key_repeats, "v": kv_width}
+        self.query, self.key, self.value = (Linear(shape.width, count, shape.qkv_bias) for count in channels.values())
+        self.output = Linear(width, shape.width, shape.output_bias or settings.readout_bias)
+        self.gate = Linear(shape.width, width, settings.readout_bias)
+        self.strength, self.step = Linear(shape.width, heads), Linear(shape.width, heads)
+        self.decay, self.head_norm = Decay(heads), RMSNorm(self.head_size, settings.readout_eps)
+        channels = channels if settings.convolution > 1 else {}
         self.convolutions = nn.ModuleDict(
             {name: ShortConvolution(name, count, settings.convolution) for name, count in channels.items()}
         )
         self.kv_macs = linear_macs(self.key, self.value, self.strength, self.step)
         self.mix_macs = linear_macs(self.query, self.gate, self.output)
-        self.state_size = query_width * shape.head_size
+        self.state_size = width * self.head_size
 
     def values(self, normed: Tensor) -> Tensor:
         return self.value(normed).unflatten(-1, (-1, self.head_size))
 
     def write_kv(self, normed: Tensor, values: Tensor, tokens: Tokens, ctx: ForwardContext) -> StateView:
         layout = tokens.layout
-        keys = l2_normalised_heads(self._features("k", self.key(normed), layout, ctx), self.head_size)
+        keys = self._unit_heads(self._features("k", self.key(normed), layout, ctx))
         values = self._features("v", values.flatten(1), layout, ctx).unflatten(-1, (-1, self.head_size))
         betas = self.strength(normed).float().sigmoid() * (1 + self.settings.negative_eigenvalues)
         ctx.add_cost("attention_macs", layout, 2 * self.state_size)
@@ -210,10 +239,14 @@ class GatedDeltaNet(SequentialMixer):
 
     def readout(self, normed: Tensor, tokens: Tokens, kv: StateView, ctx: ForwardContext) -> Tensor:
         """[tokens, heads * head_size]: the result before the output projection."""
-        queries = l2_normalised_heads(self._features("q", self.query(normed), tokens.layout, ctx), self.head_size)
+        queries = self._unit_heads(self._features("q", self.query(normed), tokens.layout, ctx))
         mixed = read_state(queries * self.head_size**-0.5, tokens.layout, kv).to(self.head_norm.weight.dtype)
         ctx.add_cost("attention_macs", tokens.layout, self.state_size)
         return self.head_norm(mixed).flatten(1) * F.silu(self.gate(normed))
+
+    def _unit_heads(self, x: Tensor) -> Tensor:
+        heads = l2_normalised_heads(x, self.head_size, self.settings.length_eps)
+        return heads if self.key_repeats == 1 else heads.repeat_interleave(self.key_repeats, 1)
 
     def _features(self, name: str, x: Tensor, layout: Layout, ctx: ForwardContext) -> Tensor:
         return F.silu(self.convolutions[name](x, layout, ctx) if self.convolutions else x)

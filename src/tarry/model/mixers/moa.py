@@ -5,7 +5,8 @@
 Each expert has its own query and output projections. All share the keys and values, so the cache does not grow.
 """
 
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
@@ -16,10 +17,10 @@ from tarry.model.core.context import ForwardContext
 from tarry.model.core.layers import Linear
 from tarry.model.core.modules import Module
 from tarry.model.core.shape import Shape
-from tarry.model.core.tokens import Tokens
+from tarry.model.core.tokens import Tokens, select
 from tarry.model.core.trace import linear_macs
 from tarry.model.feedforward.moe import ExpertRouter
-from tarry.model.mixers.softmax import KeyValueMixer
+from tarry.model.mixers.softmax import ONLY_IN_SOFTMAX, KeyValueMixer
 from tarry.settings import Settings, Unused, unused_if
 
 
@@ -63,7 +64,7 @@ class MixtureOfAttention(KeyValueMixer):
         """`heads` still gives the default `head_size`, and must be a multiple of `kv_heads`."""
         is_idle = shape.heads * shape.head_size != shape.width and shape.heads != shape.kv_heads
         heads = unused_if(is_idle, "heads", because="when head_size is set, since moa's experts have kv_heads heads")
-        return heads | unused_if(shape.kv_heads == 1, "qk_norm_over", because="with a single head")
+        return ONLY_IN_SOFTMAX | heads | unused_if(shape.kv_heads == 1, "qk_norm_over", because="with a single head")
 
     def __init__(self, shape: Shape, settings: MoaSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)
@@ -74,8 +75,12 @@ class MixtureOfAttention(KeyValueMixer):
         self.mix_macs = linear_macs(self.router) + active * linear_macs(self.experts[0])
 
     def forward(self, normed: Tensor, tokens: Tokens, kv: KVViews, ctx: ForwardContext) -> Tensor:
-        def expert(index: int, inputs: Tensor, selected: Tokens) -> Tensor:
-            projections = self.experts[index]
-            return projections.output(self.attend(projections.query(inputs), selected, kv, ctx))  # type: ignore[operator]
+        def add(expert: Any, selected: Tokens) -> Tokens:
+            mixed = self.attend(expert.query(selected.state["input"]), selected, kv, ctx)
+            return selected.with_hidden(selected.hidden + expert.output(mixed))
 
-        return self.router(normed, tokens, ctx, expert)
+        gates = self.router(normed, tokens, ctx)
+        total = Tokens(normed * 0, tokens.layout, {"input": normed, "rotation": tokens.state["rotation"]})
+        for index, expert in enumerate(self.experts):
+            total = total.run_on(select(gates[:, index] > 0, tokens.layout), partial(add, expert), gates[:, index])
+        return total.hidden

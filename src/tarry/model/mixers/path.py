@@ -98,6 +98,14 @@ class PathSlot(StateSlot):
         keys = state.detach().reshape(-1, *self.key_shape)
         self.kv.tensors[0][: len(keys)], self.kv.length[0] = keys, len(keys)
 
+    def replay_natively(self, log: Tensor) -> None:
+        from tarry.kernels.replays import replay_reflections  # Importing Numba is slow, so it waits until now.
+
+        keys, earlier = self.kv.tensors[0], len(self.kv)
+        keys[earlier : earlier + len(log)] = log[:, : self.widths[0]].unflatten(1, self.key_shape)
+        replay_reflections(keys[: earlier + len(log)], log)
+        self.kv.length[0] = earlier + len(log)
+
     def replay(self, state: Tensor, log: Tensor) -> Tensor:
         layout, earlier = Layout.of(log[None, :, 0]), state.view(1, -1, *self.key_shape).transpose(1, 2)
         inputs = (x.unflatten(1, (self.key_shape[0], -1)) for x in log.split(self.widths, 1))

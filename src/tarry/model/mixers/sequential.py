@@ -1,4 +1,4 @@
-"""What stick-breaking attention, PaTH and Gated DeltaNet share.
+"""What stick-breaking attention, PaTH, Gated DeltaNet and the gated convolution share.
 
 They have no position embedding: their result depends on the order in which tokens reach them. Each is a recurrence
 when decoding, and has an equivalent form on blocks of tokens for training and prefill.
@@ -49,7 +49,8 @@ class SequentialMixer(Mixer):
     @classmethod
     def ignored_in_shape(cls, shape: Shape, settings: Any) -> Unused:
         return super().ignored_in_shape(shape, settings) | dict.fromkeys(
-            ("attention_scale", "kv_cache"), "without softmax attention"
+            ("attention_scale", "attention_cap", "attention_gate", "value_norm", "kv_cache"),
+            "without softmax attention",
         )
 
     @classmethod
@@ -77,9 +78,10 @@ class ShortConvolution(Part):
         return [ParameterGroup("convolution", [self.taps], None)]
 
 
-def l2_normalised_heads(x: Tensor, head_size: int) -> Tensor:
-    """[tokens, heads * head_size] -> [tokens, heads, head_size], each head of length 1."""
-    return F.rms_norm(x.float().unflatten(-1, (-1, head_size)), (head_size,), eps=1e-12) * head_size**-0.5
+def l2_normalised_heads(x: Tensor, head_size: int, eps: float | None = None) -> Tensor:
+    """[tokens, heads * head_size] -> [tokens, heads, head_size], each of length 1. `eps` is added to its square."""
+    heads = x.float().unflatten(-1, (-1, head_size))
+    return F.rms_norm(heads, (head_size,), eps=eps / head_size if eps else 1e-12) * head_size**-0.5
 
 
 def in_full_precision(function: Callable[P, R]) -> Callable[P, R]:

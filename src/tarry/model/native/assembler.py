@@ -9,29 +9,39 @@ from numpy.typing import NDArray
 from tarry.kernels.instructions import CHUNK, INSTRUCTION, KINDS, Op
 from tarry.kernels.isa import InstructionSet
 from tarry.kernels.layout import LINE
-from tarry.model.native.tape import Instruction, Register, Value
+from tarry.model.native.tape import Instruction, Register, Tape, Value
 
 FLOATS_PER_LINE = LINE // 4
 
 
-def group_linear_layers(instructions: Sequence[Instruction]) -> list[Instruction]:
-    """Moves each linear layer up to the last one with the same input, and prepares that input once."""
+def group_linear_layers(tape: Tape) -> list[Instruction]:
+    """Moves each linear layer up to the last one with the same input, and prepares that input once.
+
+    A prepared input also serves any subset of its tokens, such as an expert's.
+    """
     runs: list[list[Instruction]] = []
     written: dict[Register, int] = {}  # the last run that wrote to each register
     first: dict[object, int] = {}  # the run that a later instruction may share, by what it computes or reads
     same: dict[Value, Value] = {}
-    for step in instructions:
+    for step in tape.instructions:
         step.operands.update({name: same[value] for name, value in step.operands.items() if value in same})
         inputs = [value for name, value in step.operands.items() if name != "out"]
-        key = (step.kernel, *inputs) if step.op == Op.PREPARE else step.operands["a"] if step.op == Op.LINEAR else None
+        key: object = step.operands["a"] if step.op == Op.LINEAR else None
+        if step.op == Op.PREPARE:
+            key = step.kernel, *(value.within(0) for value in inputs)
         index = first.get(key, -1)
-        if key is None or index < 0 or any(written.get(value.register, -1) >= index for value in inputs):
+        if (
+            key is None
+            or index < 0
+            or not tape.contains(runs[index][0].group, step.group)
+            or any(written.get(value.register, -1) >= index for value in inputs)
+        ):
             first[key] = index = len(runs)
             runs.append([step])
         elif step.op == Op.LINEAR:
             runs[index].append(step)
         else:
-            same[step.operands["out"]] = runs[index][0].operands["out"]
+            same[step.operands["out"]] = runs[index][0].operands["out"].within(step.group)
         if out := step.operands.get("out"):
             written[out.register] = max(index, written.get(out.register, -1))
     return [step for run in runs for step in run]

@@ -31,7 +31,7 @@ class NativeFunction:
         with use_kernels(False), Recorder(tape):
             outputs = module(ids, x)
         kept = [given, *(tape.compute(Op.COPY, output.shape[1], tape.value(output)) for output in outputs)]
-        table, scratch = assemble(group_linear_layers(tape.instructions), [x.register for x in kept], tape.isa)
+        table, scratch = assemble(group_linear_layers(tape), [x.register for x in kept], tape.isa)
         self._input, *self._outputs, _ = np.split(scratch, np.cumsum([x.width for x in kept]), axis=1)
 
         from tarry.kernels.launch import Launcher  # Importing Numba is slow, so it waits until now.

@@ -20,6 +20,7 @@ from tarry.model.native.tape import Tape, Value, common_group, require
 Operand = Tensor | float
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+MOST_RUNS = 256
 UNREADABLE = "a matrix that is not stored as the kernels read it"
 
 
@@ -179,15 +180,28 @@ def _same_values(tape: Tape, result: Tensor, x: Tensor, *args: Any, **kwargs: An
 
 @lowers("__getitem__")
 def _index(tape: Tape, result: Tensor, x: Tensor, index: Any) -> Value:
-    value, parts = tape.value(x), index if isinstance(index, tuple) else (index,)
+    parts = index if isinstance(index, tuple) else (index,)
     require(all(part is None or part is ... or isinstance(part, int | slice) for part in parts), "indexing by a tensor")
-    taken = torch.arange(x.numel()).view(x.shape)[index]
+    return _taken(tape, x, torch.arange(x.numel()).view(x.shape)[index])
+
+
+@lowers("repeat_interleave")
+def _repeat(tape: Tape, result: Tensor, x: Tensor, repeats: int, dim: int) -> Value:
+    require(isinstance(repeats, int), "repeats that are a tensor")
+    return _taken(tape, x, torch.arange(x.numel()).view(x.shape).repeat_interleave(repeats, dim))
+
+
+def _taken(tape: Tape, x: Tensor, taken: Tensor) -> Value:
+    """`taken` has the index in x of each value of the result. One run is a view, and several are copied."""
+    value = tape.value(x)
     if value.group != ONCE:
         require(taken.shape[:1] == x.shape[:1] and taken[1].equal(taken[0] + value.width), "indexing across tokens")
         taken = taken[0]
     taken = taken.flatten()
-    require(len(taken) and (taken.diff() == 1).all(), "a slice with gaps")
-    return value.part(int(taken[0]), len(taken))
+    runs = taken.tensor_split((taken.diff() != 1).nonzero().flatten() + 1)
+    require(len(taken) and len(runs) <= (1 if value.group == ONCE else MOST_RUNS), "a slice with gaps")
+    parts = [value.part(int(run[0]), len(run)) for run in runs]
+    return parts[0] if len(parts) == 1 else tape.join(parts, value.group)
 
 
 def _require_last_dimension(tape: Tape, x: Tensor, dim: Any) -> None:

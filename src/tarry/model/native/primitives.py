@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tarry.formats.matrix import Matrix
-from tarry.kernels.instructions import Op
+from tarry.kernels.instructions import Kernel, Op
 from tarry.model.core import attention, history, layers, noise, policy, tokens
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.slots import KVSlot
 from tarry.model.core.tokens import Layout
-from tarry.model.feedforward import moe
+from tarry.model.feedforward import experts, moe
 from tarry.model.mixers import deltanet, path, stick_breaking
 from tarry.model.native.lowering import Rule, lower_linear, lower_lookup
 from tarry.model.native.tape import Tape, Value, require
@@ -38,7 +38,14 @@ def _select(tape: Tape, mask: Tensor, layout: Layout) -> Layout:
 
 @records(tokens.gather)
 def _gather(tape: Tape, values: Tensor, selected: Layout) -> Tensor:
+    if isinstance(tape.lookup(values), int):  # Ids stand for their group.
+        return tape.define(tokens.gather(values, selected), tape.lookup(selected))
     return tape.define(tokens.gather(values, selected), tape.value(values).within(tape.lookup(selected)))
+
+
+@records(tokens.gather_from)
+def _gather_from(tape: Tape, values: Tensor, source: Layout, selected: Layout) -> Tensor:
+    return tape.define(values.clone(), tape.value(values).within(tape.lookup(selected)))
 
 
 @records(tokens.scatter)
@@ -65,6 +72,22 @@ def _matrix_lookup(tape: Tape, ids: Tensor, matrix: Matrix) -> Tensor:
 def _ranks(tape: Tape, values: Tensor) -> Tensor:
     value = tape.value(values)
     return tape.define(moe.ranks(values), tape.compute(Op.RANK, value.width, value, size=values.shape[-1]))
+
+
+@records(experts.sum_of_experts)
+def _sum_of_experts(tape: Tape, x: Tensor, gates: Tensor, layout: Layout, modules: nn.ModuleList) -> Tensor:
+    """Every choice is made first, so that a waiting thread knows which weights to prefetch."""
+    from tarry.model.native.recorder import Recorder
+
+    inputs, factors = tape.value(x), [tape.value(gates).part(nth, 1) for nth in range(len(modules))]
+    groups, total = [tape.new_group(gate, inputs.group) for gate in factors], tape.new(inputs.width, inputs.group)
+    tape.copy(tape.constant([0] * total.width), total)
+    for expert, gate, group in zip(modules, factors, groups, strict=True):
+        own = tape.define(x.clone(), inputs.within(group))
+        with Recorder(tape):
+            output = expert(own)
+        tape.emit(Op.ADD_SCALED, group, total.width, {"out": total, "a": tape.value(output), "b": gate}, number=1)
+    return tape.define(x.clone(), total)
 
 
 @records(weighted_sums)
@@ -137,7 +160,9 @@ def _hold_rate(tape: Tape, score: Tensor, values: Tensor, layout: Layout, cache:
 @records(attention.rotate)
 def _rotate(tape: Tape, heads: Tensor, rotation: Tensor) -> Tensor:
     value = tape.value(heads)
-    rotated = tape.compute(Op.ROTATE, value.width, value, tape.value(rotation), size=heads.shape[-1])
+    rotated = tape.compute(
+        Op.ROTATE, value.width, value, tape.value(rotation), size=heads.shape[-1], window=rotation.shape[-1]
+    )
     return tape.define(attention.rotate(heads, rotation), rotated)
 
 
@@ -155,12 +180,21 @@ def _write_kv(
     return tape.define(attention.write_kv(keys, values, layout, None, key), slot)
 
 
+@records(attention.read_kv)
+def _read_kv(
+    tape: Tape, keys: Tensor, values: Tensor, layout: Layout, cache: Cache, key: SlotKey, dtype: Any = None
+) -> Any:
+    return tape.define(attention.read_kv(keys, values, layout, None, key), list(tape.slots).index(key))
+
+
 @records(attention.attend)
-def _attend(tape: Tape, queries: Tensor, layout: Layout, views: attention.KVViews, window: int) -> Any:
+def _attend(
+    tape: Tape, queries: Tensor, layout: Layout, views: attention.KVViews, window: int, cap: float | None = None
+) -> Any:
     output, key_counts = attention.attend(queries, layout, views, window)
     q, slots = tape.value(queries), [tape.lookup(view) for view in views]
     out, counts = tape.new(q.width, q.group), tape.new(1, q.group)
-    operands = {"out": out, "a": q, "b": counts, "c": tape.constant(slots)}
+    operands = {"out": out, "a": q, "b": counts, "c": tape.constant(slots)} | ({"d": tape.value(cap)} if cap else {})
     shape = {"size": queries.shape[-1], "kv_width": views[0].keys.shape[2:].numel()}
     tape.emit(Op.ATTEND, q.group, q.width, operands, target=slots[0], number=len(slots), window=window, **shape)
     return tape.define(output, out), tape.define(key_counts, counts)
@@ -209,7 +243,7 @@ def _write_state(
     slot = tape.new_slot(key, partial(deltanet.DeltaSlot, keys, heads))
     logged = [tape.value(x) for x in (keys, values, betas, g)]
     log_width = sum(value.width for value in logged)
-    inputs = tape.join([*logged, tape.constant([0] * (1 + heads * keys.shape[2]))], group)
+    inputs = tape.join([*logged, tape.constant([0])], group)
     tape.emit(Op.APPEND_LOG, group, log_width, {"a": inputs}, target=slot)
     options = {"target": slot, "heads": heads, "kv_width": logged[0].width}
     return tape.define(deltanet.write_state(keys, values, betas, g, layout, None, key), (inputs, log_width, options))
@@ -217,12 +251,19 @@ def _write_state(
 
 @records(deltanet.read_state)
 def _read_state(tape: Tape, queries: Tensor, layout: Layout, view: deltanet.StateView) -> Tensor:
-    return tape.define(queries.clone(), _write_and_read(tape, Op.DELTA, queries, *tape.lookup(view)))
+    from tarry.kernels import delta  # Importing Numba is slow, so it waits until now.
+
+    inputs, flag, options = tape.lookup(view)
+    options = options | {"workspace": delta.workspace_bytes(queries.shape[2])}
+    kernel = Kernel(delta.__name__, "delta_rule")
+    return tape.define(queries.clone(), _write_and_read(tape, Op.DELTA, queries, inputs, flag, options, kernel))
 
 
-def _write_and_read(tape: Tape, op: Op, queries: Tensor, inputs: Value, flag: int, options: dict[str, int]) -> Value:
+def _write_and_read(
+    tape: Tape, op: Op, queries: Tensor, inputs: Value, flag: int, options: dict[str, int], kernel: Kernel | None = None
+) -> Value:
     """Runs on all tokens that write. Those that also have a query get a 1 at the offset `flag` of their inputs."""
     q, out = tape.value(queries), tape.new(queries[0].numel(), inputs.group)
     tape.copy(tape.value(1.0), inputs.part(flag, 1).within(q.group))
-    tape.emit(op, out.group, out.width, {"out": out, "a": q, "b": inputs}, size=queries.shape[2], **options)
+    tape.emit(op, out.group, out.width, {"out": out, "a": q, "b": inputs}, kernel, size=queries.shape[2], **options)
     return out.within(q.group)

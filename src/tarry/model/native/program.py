@@ -76,7 +76,7 @@ class Program:
 
         self._columns = TraceColumns(tape, ctx.trace)
         result = tape.compute(Op.COPY, hidden.shape[1], tape.value(hidden))
-        tape.instructions = group_linear_layers(tape.instructions)
+        tape.instructions = group_linear_layers(tape)
         self._length_without_head = len(tape.instructions)
         self._logits_operands = _record_head(tape, decoder, policy, tape.define(hidden, result))
         self._vocab_size = decoder.config.shape.vocab_size if len(self._logits_operands) else 0

@@ -129,17 +129,30 @@ class Tape:
         self.emit(Op.SELECT, parent, 1, {"out": self.memberships[group], "a": mask}, target=group)
         return group
 
+    def contains(self, outer: int, group: int) -> bool:
+        """Whether every token of a group is in the outer one."""
+        return group == outer or (group in self.memberships and self.contains(outer, self.memberships[group].group))
+
     def new_slot(self, key: SlotKey, make: Callable[[], Slot]) -> int:
         require(key not in self.slots, "two uses of one cache slot")
         self.slots[key] = make
         return len(self.slots) - 1
 
-    def emit(self, op: Op, group: int, width: int, operands: dict[str, Value], **options: float) -> None:
+    def emit(
+        self,
+        op: Op,
+        group: int,
+        width: int,
+        operands: dict[str, Value],
+        kernel: Kernel | None = None,
+        /,
+        **options: float,
+    ) -> None:
         shared = (value.register.shared for value in operands.values())
         require(
             all(x is None or x.dtype == torch.float32 for x in shared), "arithmetic on a weight that is not float32"
         )
-        self.instructions.append(Instruction(op, group, width, operands, options))
+        self.instructions.append(Instruction(op, group, width, operands, options, kernel))
 
     def call(self, op: Op, kernel: Kernel, operands: dict[str, Value], **options: int) -> None:
         out = operands["out"]
