@@ -5,6 +5,7 @@ from typing import Any
 RECORD_CHARACTERS = 100_000_000  # a line of JSON or a row of a table; plain text is streamed, so it has no limit
 SETTINGS_BYTES = 1_000_000  # a TOML file
 JSON_BYTES = 256_000_000  # a model's config, its index of shards or its tokenizer
+GGUF_ENTRIES, GGUF_ITEMS = 65_536, 4_000_000  # its tensors or its keys; and the items of one array
 NESTING = 100
 LAYERS = 1024
 EXPERTS = 1024

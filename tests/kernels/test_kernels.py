@@ -73,13 +73,14 @@ RECORDABLE = {
     "splits": lambda x, p: x.split(4, dim=-1)[1].unbind(-1)[2] + x.split([3, x.shape[1] - 3], 1)[0].sum(-1),
     "two histories": lambda x, p: p.previous(x[:, 0]) + p.previous(p.previous(x)).sum(-1),
     "position": lambda x, p: x[:, 0] + p.position.float().cos() + p.moving_mean(x[:, :3], 2)[:, 1],
+    "a strided slice": lambda x, p: x[:, ::2].sum(-1),
+    "repeats": lambda x, p: x.unflatten(1, (4, -1)).repeat_interleave(2, 1).flatten(1)[:, 7:19].sum(-1),
 }
 UNRECORDABLE = {
     "a branch on values": lambda x, p: x[:, 0] if x.sum(-1)[0] > 1e9 else x[:, 1],
     "a new tensor": lambda x, p: (x * torch.linspace(0, 1, x.shape[1])).sum(-1),
     "an unknown argument": lambda x, p: F.gelu(x, approximate="tanh").add(x, alpha=2).sum(-1),
     "a strided split": lambda x, p: x.unflatten(1, (-1, 2)).split(1, dim=-1)[0].flatten(1).sum(-1),
-    "a strided slice": lambda x, p: x[:, ::2].sum(-1),
     "in place": lambda x, p: F.relu(x - 0.01, inplace=True).sum(-1),
     "integer division": lambda x, p: x[:, 0] + p.position // 3,
 }

@@ -131,6 +131,7 @@ def test_training_makes_no_tensor_on_the_wrong_device(method):
 @pytest.mark.parametrize("method", tarry.methods())
 def test_a_model_in_bfloat16_stays_close(method):
     both_run = {"moe": {"experts": 2}, "moa": {"attention_experts": 2}, "sut": {"experts": 2, "attention_experts": 2}}
+    both_run |= dict.fromkeys(("gated-moe", "adaptive-experts"), both_run["moe"])
     subject = Subject(method, **both_run.get(method, {}))  # Rounding then cannot change which experts a token gets.
     subject.model.bfloat16().float()
     expected = subject.model(subject.ids, budget=1).logits

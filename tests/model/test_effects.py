@@ -25,7 +25,8 @@ DECODER = {"width": 16, "heads": 4, "kv_heads": 2, "head_size": 4, "ffn_width": 
 SMALLER = {"experts": 3, "attention_experts": 3, "slots": 3, "draws": 2, "components": 2, "transitions": 1, "chunk": 2}
 # Another value, for the settings where halving the present one gives none or leaves the model as it is.
 OTHER_VALUES = {
-    **dict.fromkeys(("routed_layers", "mixer_layers", "exits"), (1,)),
+    **dict.fromkeys(("routed_layers", "mixer_layers", "exits", "dense_layers"), (1,)),
+    **{"window_head_size": 6, "ffn_widths": (8, 8, 16, 8)},
     **{"spared_layers": (3,), "router": "random", "router_settings": (("router_learning_rate", 0.1),)},
     **{"windows": (0, 3, 0, 0), "nope_layers": (1,), "rope_ramp": (1.0, 3.0), "rope_divisors": (2.0, 3.0)},
     **{"kl_targets": (2.0, 3.0), "band": (2.0, 3.0), "control_warmup": 400, "control_every": 7, "surprise_window": 3},
@@ -38,6 +39,7 @@ OTHER_VALUES = {
         "gate_threshold": 0.9,
     },
 }
+NEED_ANOTHER = {"eve.unit_mean", "deltanet.key_heads", "model.window_head_size"}  # Other cases set that one.
 UNCHANGED = {"vocab_size", "context"}  # These limit the inputs.
 YARN = {"rope_scaling": "yarn", "rope_factor": 4.0, "rope_ramp": (0.0, 2.0)}
 WITH_SHAPE = [
@@ -48,6 +50,8 @@ WITH_SHAPE = [
     ("dense", YARN | {"nope_layers": (0, 1, 2, 3)}),
     ("deltanet+moe", YARN | {"readout_bias": True, "expert_width": 8}),
     ("deltanet", {"mixer_layers": (1, 2)}),
+    ("convolution", {"taps": 2}),
+    ("deltanet+gated-moe", {"state_heads": 2, "state_size": 6, "expert_width": 8}),
     ("path+eve", {"units": 8}),
     ("stick-breaking", {"layers": 2}),
     ("predictive+moe", {"expert_width": 8}),
@@ -165,7 +169,7 @@ def test_a_setting_has_an_effect_unless_it_is_declared_unused(method, settings, 
     with tarry.use_kernels(False):
         before = list(behaviour(config))
         for key, others in changes(config, with_shape):
-            if not (others or settings or key == "eve.unit_mean"):  # That one changes in a case without the homeostat.
+            if not (others or settings or key in NEED_ANOTHER):
                 wrong.append(f"{key} needs an entry in OTHER_VALUES")
             for other in others:
                 same = (ours == theirs for ours, theirs in zip(before, behaviour(other), strict=True))

@@ -96,17 +96,22 @@ def test_rows_with_their_own_options_join_speculate_and_leave_between_steps(meth
     assert {call.path for call in batch.calls} == {"native"}
 
 
-def test_an_interrupted_step_leaves_the_caches(monkeypatch):
+@pytest.mark.parametrize("method", ["sdt", "sdt+deltanet"])
+def test_an_interrupted_step_leaves_the_caches_or_they_refuse_to_go_on(method, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    subject = Subject("sdt+deltanet")
+    subject = Subject(method)
     rows, more = decode(subject)[0], subject.random_ids(3, 1)
     with monkeypatch.context() as patch:
         patch.setattr("tarry.model.native.program.ReplayedTrace", interrupt)  # It is built after the kernels have run.
         with pytest.raises(KeyboardInterrupt):
             rows.feed([[1], [2], [3]])
-    assert_close(torch.cat(rows.feed(more)), subject.logits(torch.cat([subject.ids, more], dim=1))[:, -1])
+    if method == "sdt":
+        assert_close(torch.cat(rows.feed(more)), subject.logits(torch.cat([subject.ids, more], dim=1))[:, -1])
+    else:
+        with pytest.raises(tarry.TarryError, match="half updated"):
+            rows.feed(more)
 
 
 def test_a_bad_budget_is_refused_and_no_cache_changes():

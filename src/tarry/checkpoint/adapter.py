@@ -195,7 +195,7 @@ def write_adapter(folder: Path, base: Base, layers: Mapping[str, LoRAWeights], a
         tensors[f"{PREFIX}{module}.lora_B.weight"] = torch.block_diag(*(member.up for member in members)).cpu()
         if len(members) > 1:
             fused[module.rpartition(".")[2]] = len(members)
-    name, _, revision = (base.name, "", "") if Path(base.name).is_dir() else base.name.partition("@")
+    name, _, revision = (base.name, "", "") if Path(base.name).exists() else base.name.partition("@")
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

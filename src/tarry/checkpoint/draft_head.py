@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from tarry.checkpoint import format
+from tarry.checkpoint.gguf.file import is_gguf
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.tensors import fill, state_with_matrices
 from tarry.checkpoint.tokenizer import FILES, Tokenizer, check_same_vocabulary
@@ -18,6 +19,8 @@ from tarry.model.draft_head import DraftHead, DraftHeadConfig
 
 
 def is_draft_head(source: str | Path) -> bool:
+    if is_gguf(source):
+        return False
     path = locate(source, (format.CONFIG,)) / format.CONFIG
     return path.is_file() and read_json(path).get("method") == DraftHeadConfig.method
 

@@ -23,7 +23,7 @@ def locate(source: str | Path, patterns: Sequence[str], *, large: bool = False, 
     if folder.is_dir():
         return folder
     if folder.exists():
-        raise TarryError(f"{source} is a file; give the folder that holds it")
+        raise TarryError(f"{source} is a file, and not a GGUF one; give the folder that holds it")
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", source):
         raise TarryError(f"there is no folder {source}; give a folder, or a hub name such as owner/model")
 

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -22,17 +23,23 @@ TIED_NAMES = ("embedding.weight", "head.weight")
 
 
 def parse_config(stored: dict[str, Any], path: Path) -> ModelConfig:
+    with blaming_config(path):
+        return _model_config(stored)
+
+
+@contextmanager
+def blaming_config(path: Path) -> Iterator[None]:
     try:
-        return model_config(stored)
+        yield
     except TarryError as error:
         raise TarryError(f"cannot load {path}: {error}") from error
     except KeyError as error:
         raise TarryError(f"cannot load {path}: it lacks {error}") from error
-    except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError) as error:
+    except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError, StopIteration) as error:
         raise TarryError(f"cannot load {path}: a value is of the wrong kind ({first_line(error)})") from error
 
 
-def model_config(stored: dict[str, Any]) -> ModelConfig:
+def _model_config(stored: dict[str, Any]) -> ModelConfig:
     if (family := FAMILIES.get(stored.get("model_type", ""))) is None:
         raise TarryError(f"its model_type is {stored.get('model_type')!r}, and Tarry reads {', '.join(FAMILIES)}")
     config, endings = family.defaults | stored, ("CausalLM", "Model", *["ConditionalGeneration"] * family.is_multimodal)
@@ -81,13 +88,15 @@ def _rope(config: dict[str, Any], head_size: int, may_be_partial: bool) -> dict[
         stretch = {"rope_scaling": "linear", "rope_factor": rope["factor"]} if rope.get("factor", 1) != 1 else {}
         return {"rope_theta": theta, "rope_share": share} | stretch
     if share == 1:
-        return _scaling(config, rope, kind, theta, head_size)
+        return rope_scaling(config, rope, kind, theta, head_size)
     if not may_be_partial:
         raise TarryError("it has a partial_rotary_factor, which transformers does not follow in this family")
-    return {"rope_size": int(head_size * share)} | _scaling(config, rope, kind, theta, int(head_size * share))
+    return {"rope_size": int(head_size * share)} | rope_scaling(config, rope, kind, theta, int(head_size * share))
 
 
-def _scaling(config: dict[str, Any], rope: dict[str, Any], kind: str, theta: float, head_size: int) -> dict[str, Any]:
+def rope_scaling(
+    config: dict[str, Any], rope: dict[str, Any], kind: str, theta: float, head_size: int
+) -> dict[str, Any]:
     """`head_size` counts only the channels that rotate."""
     longest = config["max_position_embeddings"]
     original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings", longest)

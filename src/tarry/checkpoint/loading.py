@@ -13,6 +13,10 @@ from tarry.checkpoint import adapter, format, huggingface
 from tarry.checkpoint.adapter import Adapter, RoundedUpdate
 from tarry.checkpoint.draft_head import check_draft_head, is_draft_head, load_draft_head
 from tarry.checkpoint.families import FAMILIES, Family
+from tarry.checkpoint.gguf.architectures import describe
+from tarry.checkpoint.gguf.file import GgufFile, is_gguf
+from tarry.checkpoint.gguf.tokenizer import read_tokenizer as gguf_tokenizer
+from tarry.checkpoint.gguf.weights import GgufWeights, bits_to_hold
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
 from tarry.checkpoint.tensors import MismatchError, distinct_state, fill, state_with_matrices
@@ -22,6 +26,8 @@ from tarry.devices import choose_device, prefers_bfloat16, with_standard_default
 from tarry.errors import TarryError
 from tarry.files import read_json
 from tarry.formats import FORMATS
+from tarry.formats.int8.matrix import Int8Matrix
+from tarry.formats.lowbit.matrix import LowBitMatrix
 from tarry.formats.matrix import Matrix
 from tarry.memory import check_memory
 from tarry.migrate.adapters import is_base_of_run
@@ -52,16 +58,25 @@ class Description(NamedTuple):
     base: str | Path  # where the whole weights are
     adapter: Adapter | None
     dtype: Any = None  # as a transformers config declares it, which its weights need not follow
+    gguf: GgufFile | None = None
+
+    @property
+    def narrow_weights(self) -> str | None:
+        """The format that holds its weights in about the memory of their files, if they are quantized."""
+        bits = self.gguf and bits_to_hold(self.gguf)
+        return (LowBitMatrix if bits < 8 else Int8Matrix).name if bits else self.quantized
 
     @property
     def frozen_weights(self) -> str | None:
         """The format in which to hold the model if its weights will not change. None is the device's default."""
         shape = self.config.shape
         is_large = isinstance(shape, Shape) and 3 * shape.layers * shape.width * shape.ffn_width > MAX_FLOAT32_WEIGHTS
-        return self.quantized or ("bfloat16" if is_large else None)
+        return self.narrow_weights or ("bfloat16" if is_large else None)
 
     def weight_files(self) -> tuple[Path, WeightFiles]:
         """Downloads a decoder's whole weights if need be, and returns their folder too."""
+        if self.gguf and self.family:
+            return self.gguf.paths[0], GgufWeights(self.gguf, cast(ModelConfig, self.config), self.family, self.adapter)
         folder = locate(self.base, MODEL_FILES, large=True)
         return folder, WeightFiles(folder, cast(ModelConfig, self.config), self.family, self.adapter)
 
@@ -74,7 +89,7 @@ def load(
     settings: Mapping[str, Any] | None = None,
     draft: str | Path | Literal[False] | None = None,
 ) -> AnyModel:
-    """A run folder, a checkpoint folder, a LoRA adapter or a hub name (with any `@revision`), in eval mode.
+    """A run or checkpoint folder, a GGUF file, a LoRA adapter or a hub name (with any `@revision`), in eval mode.
 
     `weights` is float32, bfloat16 or int8. A quantized model defaults to its own format; others to bfloat16 on a
     GPU that has it, and to float32 elsewhere. `auto` also keeps a model that was saved as bfloat16 in that.
@@ -96,7 +111,7 @@ def load_drafter(source: str | Path, target: Description, device: str | torch.de
         check_draft_head(head, cast(Shape, target.config.shape).width, _tokenizer_of(target, target.base), str(source))
         return head
     check_drafter(stored := describe_source(source), target, str(source))
-    is_wide = choose_device(device).type == "cpu" and not stored.quantized and not stored.adapter
+    is_wide = choose_device(device).type == "cpu" and not stored.narrow_weights and not stored.adapter
     return load_decoder(source, "a drafter", weights="int8" if is_wide else None, device=device)
 
 
@@ -106,7 +121,8 @@ def check_drafter(drafter: Description, target: Description, name: str) -> None:
 
 def _tokenizer_of(stored: Description, name: str | Path) -> Tokenizer:
     """It downloads no whole weights."""
-    if (tokenizer := read_tokenizer(stored, locate(stored.base, (format.CONFIG, *FILES)))) is None:
+    folder = Path(stored.base) if stored.gguf else locate(stored.base, (format.CONFIG, *FILES))
+    if (tokenizer := read_tokenizer(stored, folder)) is None:
         raise TarryError(f"{name} has no tokenizer.json, which a drafter needs; add it")
     return tokenizer
 
@@ -179,9 +195,9 @@ def _load_weights(
 
     def fitting_format(is_bfloat16: bool) -> type[Matrix]:
         chosen = _choose_format(weights, stored, is_bfloat16, device)
-        if chosen.is_fitted and chosen.name != stored.quantized:
+        if chosen.is_fitted and chosen.name != stored.narrow_weights:
             raise TarryError(f"{chosen.name} weights must be fitted first; make them with `tarry quantize --bits`")
-        if not chosen.is_mapped:  # The system drops a mapped file's pages when it needs the memory.
+        if stored.gguf or not chosen.is_mapped:  # The system drops a mapped file's pages when it needs the memory.
             needed = int(chosen.bytes_per_weight * sum(weight.numel() for weight in model.parameters()))
             check_memory(needed, device, f"{source} in {chosen.name}", "choose narrower weights or a smaller model")
         return chosen
@@ -212,7 +228,8 @@ def checked_files(stored: Description) -> tuple[Path, WeightFiles]:
 
 
 def read_tokenizer(stored: Description, folder: Path) -> Tokenizer | None:
-    return (stored.adapter and Tokenizer.read(stored.adapter.folder, folder)) or Tokenizer.read(folder)
+    adapted = stored.adapter and Tokenizer.read(stored.adapter.folder, folder)
+    return adapted or (gguf_tokenizer(stored.gguf) if stored.gguf else Tokenizer.read(folder))
 
 
 def _check_base(stored: Description, lora: Adapter, files: WeightFiles) -> None:
@@ -232,9 +249,9 @@ def _check_base(stored: Description, lora: Adapter, files: WeightFiles) -> None:
 def _choose_format(weights: str | None, stored: Description, is_bfloat16: bool, device: torch.device) -> type[Matrix]:
     if weights and weights != AS_STORED:
         return FORMATS[weights]
-    if weights and is_bfloat16 and device.type == "cpu" and not stored.quantized:
+    if weights and is_bfloat16 and device.type == "cpu" and not stored.narrow_weights:
         return FORMATS["bfloat16"]  # A GPU that has bfloat16 uses it by default.
-    return FORMATS[stored.quantized or default_weights(device)]
+    return FORMATS[stored.narrow_weights or default_weights(device)]
 
 
 def _load_plain(stored: Description, weights: str | None, settings: Mapping[str, Any] | None) -> AnyModel:
@@ -258,6 +275,14 @@ def _blaming_changes(settings: Mapping[str, Any] | None) -> Iterator[None]:
         raise TarryError(f"the saved tensors do not fit a change of {changes}; leave it out, or train again") from error
 
 
+def warn_if_rounded(stored: Description) -> None:
+    """Before a fit, which takes the file's weights as the truth."""
+    if stored.gguf and stored.narrow_weights:
+        logger.warning(
+            "%s is quantized already, so errors will add up; the original weights would do better", stored.base
+        )
+
+
 def default_weights(device: torch.device) -> str:
     return "bfloat16" if prefers_bfloat16(device) else "float32"
 
@@ -273,12 +298,16 @@ def _allocate(model: Model, weight_format: type[Matrix], device: torch.device) -
 
 def describe_source(source: str | Path) -> Description:
     """It downloads no whole weights. As in transformers, an adapter beside whole weights adapts those."""
+    if is_gguf(source):
+        return _describe_gguf(source, None)
     folder = locate(source, CONFIG_FILES)
     if not (folder / adapter.CONFIG).is_file():
         return _describe_weights(source, folder, None)
     lora = Adapter(locate(source, (*adapter.FILES, *FILES)))
     if (folder / format.CONFIG).is_file() and (not lora.names_base or _has_weights(source)):
         return _describe_weights(source, folder, lora)
+    if is_gguf(lora.base):
+        return _describe_gguf(lora.base, lora)
     try:
         base_folder = locate(lora.base, CONFIG_FILES)
     except TarryError as error:
@@ -289,15 +318,22 @@ def describe_source(source: str | Path) -> Description:
     return _describe_weights(lora.base, base_folder, lora)
 
 
+def _describe_gguf(source: str | Path, lora: Adapter | None) -> Description:
+    file = GgufFile(source)
+    return Description(*describe(file), None, source, lora, None, file)
+
+
 def model_files(source: str | Path | None) -> Iterator[Path]:
     """The files that loading a folder reads, with those of an adapter's base. Loading reports what is wrong."""
-    if isinstance(source, str | Path) and (folder := Path(source).expanduser()).is_dir():
+    if isinstance(source, str | Path) and (folder := Path(source).expanduser()).exists():
         yield from _files_in(folder)
         with suppress(TarryError):
             yield from _files_in(Path(Adapter(folder).base).expanduser())
 
 
 def _files_in(folder: Path) -> list[Path]:
+    if folder.is_file():
+        return [folder.absolute()]
     return [file.absolute() for pattern in (*MODEL_FILES, format.CHECKPOINT, RUN) for file in folder.glob(pattern)]
 
 
@@ -310,8 +346,12 @@ def _describe_weights(source: str | Path, folder: Path, lora: Adapter | None) ->
     path = folder / format.CONFIG
     if not path.is_file() and (folder / RUN).exists():
         raise TarryError(f"{folder} holds a run that has no model yet; repeat its command to finish it")
+    if not path.is_file() and (single := min(folder.glob("*.gguf"), default=None)):
+        raise TarryError(f"{folder} has no {format.CONFIG}; for a GGUF file, name the file, such as {single}")
     if not path.is_file():
-        raise TarryError(f"{folder} has no {format.CONFIG}; give a run folder, a checkpoint folder or a hub name")
+        raise TarryError(
+            f"{folder} has no {format.CONFIG}; give a run folder, a checkpoint folder, a GGUF file or a hub name"
+        )
     stored = read_json(path)
     if stored.get("model_type") != format.MODEL_TYPE:
         config, dtype = huggingface.parse_config(stored, path), stored.get("dtype") or stored.get("torch_dtype")

@@ -34,6 +34,11 @@ class ModelInParts:
         allocate_matrices(self.model, LowBitMatrix, CPU)
         self._read({name for name, x in state_with_matrices(self.model).items() if not isinstance(x, Matrix)})
 
+    @property
+    def paths(self) -> list[Path]:
+        """The files of its weights."""
+        return (self.stored.gguf or self.files).paths
+
     @contextmanager
     def exact(self, *modules: nn.Module) -> Iterator[None]:
         """Meanwhile, the matrices of these modules have their stored values, in float32."""
@@ -74,7 +79,7 @@ class ModelInParts:
         adapters = (
             [lora.folder / name for name in (adapter.CONFIG, adapter.WEIGHTS, adapter.THRESHOLDS)] if lora else []
         )
-        for path in filter(Path.exists, [*self.files.paths, *adapters]):
+        for path in filter(Path.exists, [*self.paths, *adapters]):
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
         return digest.hexdigest()[:16]

@@ -12,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from tarry.checkpoint.gguf.file import GgufFile, is_gguf
 from tarry.checkpoint.greedtok import GREEDTOK_KEY, GREEDTOK_VALUE, GreedTokEncoder
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.special_tokens import add_missing_tokens, merged_config, named_tokens
@@ -60,8 +61,12 @@ class Tokenizer:
 
     @staticmethod
     def load(source: str | Path) -> Tokenizer:
-        """Loads the tokenizer of a folder or a hub name."""
-        if (tokenizer := Tokenizer.read(locate(source, (*FILES, "config.json")))) is None:
+        """Loads the tokenizer of a folder, a GGUF file or a hub name."""
+        from tarry.checkpoint.gguf.tokenizer import read_tokenizer  # That module imports this one.
+
+        file = GgufFile(source) if is_gguf(source) else None
+        tokenizer = read_tokenizer(file) if file else Tokenizer.read(locate(source, (*FILES, "config.json")))
+        if tokenizer is None:
             raise TarryError(f"{source} has no tokenizer.json; choose a tokenizer that has one")
         return tokenizer
 

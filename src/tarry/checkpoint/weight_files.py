@@ -4,8 +4,8 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from tarry.checkpoint import adapter, format, huggingface
 from tarry.checkpoint.adapter import Adapter, RoundedUpdate
 from tarry.checkpoint.families import FAMILIES, Family
-from tarry.checkpoint.families.family import UNREAD
+from tarry.checkpoint.families.family import UNREAD, Pieces
 from tarry.checkpoint.pieces import FileInPieces
 from tarry.checkpoint.tensors import PADDING, fill, open_tensors
 from tarry.formats.matrix import Matrix
@@ -46,14 +46,17 @@ class WeightFiles:
         self.config, self._family, self._adapter = config, family, lora
         self._update: RoundedUpdate | None = None
         self._tied_source = "embedding.weight"  # the stored tensor that a tied pair is read from
-        if self._family:
-            self.paths = huggingface.weight_files(folder)
-            self.config, self._tied_source = huggingface.resolve_tie(self.config, self._family, self.paths)
-        else:
-            self.paths = [tarry_weights_file(folder)]
+        self.paths = self._find_files(folder)
         self._is_stored_tied = self.config.shape.tied
         if self._adapter:
             self.config = self.config.changed(self._adapter.shape_changes())
+
+    def _find_files(self, folder: Path) -> list[Path]:
+        if not self._family:
+            return [tarry_weights_file(folder)]
+        paths = huggingface.weight_files(folder)
+        self.config, self._tied_source = huggingface.resolve_tie(self.config, self._family, paths)
+        return paths
 
     def is_bfloat16(self) -> bool:
         """Judges by the largest tensor, since norms and thresholds may be stored in a wider type."""
@@ -118,17 +121,23 @@ class WeightFiles:
 
     def stored_modules(self) -> dict[str, str]:
         """For each of Tarry's modules, the checkpoint's name for it. The members of a fused one are in order."""
-        modules = {}
+        modules: dict[str, str] = {}
         for path in self.paths if self._family else ():
             with self._opened(path, False) as file:
                 for stored in file.keys():  # noqa: SIM118
                     modules |= {name.rpartition(".")[0]: stored.rpartition(".")[0] for name in self._names(stored)}
         return modules
 
+    def _open(self, path: Path, mapped: bool) -> AbstractContextManager[Any]:
+        return open_tensors(path, mapped)
+
     @contextmanager
     def _opened(self, path: Path, mapped: bool) -> Iterator[Any]:
-        with open_tensors(path, mapped) as file:
-            yield FileInPieces(file, lambda x: family.pieces(x, self.config)) if (family := self._family) else file
+        with self._open(path, mapped) as file:
+            yield FileInPieces(file, partial(self._pieces, self._family)) if self._family else file
+
+    def _pieces(self, family: Family, stored: str) -> Pieces | None:
+        return family.pieces(stored, self.config)
 
     def _names(self, stored: str) -> tuple[str, ...]:
         if not self._family:

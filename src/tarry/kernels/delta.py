@@ -3,7 +3,8 @@
 A state's columns do not affect each other. So a slab of them stays in the L1 cache while a row's whole chunk of tokens
 passes through it, and a token's result has the same bits in any chunk.
 
-A token's inputs are k, v, β and g for all heads, which is also its entry in the log, and then a flag that it has a query.
+A token's inputs are k, v, β and g for all heads, which is also its entry in the log. A flag that it has a query
+follows them.
 """
 
 from typing import Any

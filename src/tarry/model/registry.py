@@ -13,6 +13,7 @@ from tarry.errors import TarryError, first_line, nearest
 from tarry.model.channels.method import Channels
 from tarry.model.core.block import FeedForward, Mixer, Pathway
 from tarry.model.core.part import MethodPart
+from tarry.model.depth.adaptive_experts import AdaptiveExperts
 from tarry.model.depth.base import Dense, Depth
 from tarry.model.depth.cotformer import AdaptiveCoTFormer, BlockUniversal, CoTFormer, LnCoTFormer
 from tarry.model.depth.early_exit import EarlyExit
@@ -57,6 +58,7 @@ BUILT_IN: tuple[type[MethodPart], ...] = (
     SparseUniversal,
     EarlyExit,
     Ouro,
+    AdaptiveExperts,
     SatFormer,
     ResFormer,
     DenseFormer,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tarry.checkpoint import format
 from tarry.checkpoint.conversion import with_method
-from tarry.checkpoint.loading import load_decoder
+from tarry.checkpoint.loading import load_decoder, warn_if_rounded
 from tarry.checkpoint.model import Model
 from tarry.checkpoint.parts import ModelInParts
 from tarry.data.rows import ABSENT
@@ -57,6 +57,7 @@ def fit_in_folder(
             if (result := folder.result(Result)) is not None:
                 return result
             folder.update_record()
+            warn_if_rounded(parts.stored)
 
             def make_rows() -> Tensors:
                 if text:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tarry.checkpoint.loading import describe_source, warn_if_rounded
 from tarry.data.reading import ReadingSettings
 from tarry.data.sources import Paths, TextSource
 from tarry.devices import with_autograd
@@ -24,6 +25,7 @@ from tarry.retrofitting.job import RetrofitJob
 from tarry.retrofitting.predictive import CustomRouterRecipe, PredictiveRecipe
 from tarry.retrofitting.prune import PruneRecipe
 from tarry.retrofitting.recipe import Recipe
+from tarry.retrofitting.released import CalibrationRecipe, ExpertsRecipe
 from tarry.retrofitting.routing import RoutingRecipe
 from tarry.retrofitting.sample_text import check_can_generate, length_for_conversations
 from tarry.retrofitting.settings import BUDGET_SETTINGS, DEFAULT_SEQUENCE_LENGTH, RetrofitSettings
@@ -39,6 +41,8 @@ RECIPES: dict[str, type[Recipe]] = {
     "early-exit": EarlyExitRecipe,
     "hybrid": HybridRecipe,
     "prune": PruneRecipe,
+    "adaptive-experts": ExpertsRecipe,
+    "ouro": CalibrationRecipe,
 }
 
 
@@ -103,6 +107,7 @@ def retrofit(
         source = TextSource(data, run_settings) if data else None
         base = recipe.load(model, run_settings.weights, run_settings.device)
         recipe.check_base(base, model)
+        warn_if_rounded(describe_source(model))
         base.tokenizer = run_settings.with_chat_template(base.require_tokenizer())
         writes_conversations = source is None and not has_short_rows(RunFolder(out).record)
         default_length = max(DEFAULT_SEQUENCE_LENGTH, writes_conversations * length_for_conversations(base))

@@ -119,7 +119,7 @@ def retrofit_speculative(
                 Result(
                     method="speculative",
                     base=str(source),
-                    base_bytes=sum(path.stat().st_size for path in base.files.paths),
+                    base_bytes=sum(path.stat().st_size for path in base.paths),
                     weights=model.weights,
                     bytes=_size(model),
                     bits=fit.get("bits"),

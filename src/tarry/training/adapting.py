@@ -40,7 +40,7 @@ def adaptable_base(source: str | Path, base: Model, model: Model) -> adapter.Bas
         raise TarryError(f"{source} has an adapter already, and PEFT loads one at a time; export it, and adapt that")
     if model.config != base.config:
         raise TarryError("an adapter changes only a model's linear layers; leave out the method and its settings")
-    name = str(local.resolve() if local.is_dir() else source)
+    name = str(local.resolve() if local.exists() else source)
     files = stored.weight_files()[1]
     return adapter.Base(name, files.stored_modules(), files.fingerprint())
 

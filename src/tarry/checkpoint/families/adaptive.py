@@ -5,10 +5,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from tarry.checkpoint.families import dense
-from tarry.checkpoint.families.family import Config, Family, Pieces, biases, layer_types, refuse_options, windows
+from tarry.checkpoint.families.family import (
+    Config,
+    Family,
+    Pieces,
+    biases,
+    expert_pieces,
+    layer_types,
+    refuse_options,
+    taps,
+    windows,
+)
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
 
@@ -39,7 +47,7 @@ def _olmoe(config: Config) -> Config:
 
 
 def _olmoe_experts(config: Config, **settings: Any) -> dict[str, Config]:
-    count = config.get("num_local_experts", config["num_experts"])  # transformers writes either name.
+    count = config.get("num_local_experts") or config["num_experts"]  # transformers writes either name.
     return _experts(config, count, normalise_gates=config.get("norm_topk_prob", False), **settings)
 
 
@@ -59,14 +67,7 @@ def _expert_pieces(stored: str, config: ModelConfig) -> Pieces | None:
     if not (match := STACKED.fullmatch(stored)):
         return None
     names = ("gate_proj", "up_proj") if (match[2] or match[3]) in ("gate_up", "in") else ("down_proj",)
-    count = len(names) * config.values()["gated-moe"]["experts"]
-
-    def piece(nth: int, tensor: Tensor) -> Tensor:
-        rows = tensor.flatten(0, -2)
-        return rows[len(rows) * nth // count : len(rows) * (nth + 1) // count]
-
-    modules = (f"{match[1]}.experts.{nth // len(names)}.{names[nth % len(names)]}" for nth in range(count))
-    return {f"{module}.weight": partial(piece, nth) for nth, module in enumerate(modules)}
+    return expert_pieces(match[1], names, config)
 
 
 # Hybrids
@@ -118,11 +119,6 @@ def _qwen3_5_mixers(config: Config) -> dict[str, Config]:
     return {"deltanet": settings} if layers else {}
 
 
-def taps(channels: slice, tensor: Tensor) -> Tensor:
-    """A Conv1d's weight [channels, 1, taps] -> [taps, some channels]."""
-    return tensor.flatten(1)[channels].T
-
-
 def _qwen3_5_pieces(stored: str, config: ModelConfig) -> Pieces | None:
     if not stored.endswith(".conv1d.weight") or not (settings := config.values().get("deltanet")):
         return None
@@ -132,7 +128,7 @@ def _qwen3_5_pieces(stored: str, config: ModelConfig) -> Pieces | None:
 
 
 def _lfm2(config: Config) -> Config:
-    width = config.get("block_ff_dim", config["intermediate_size"])
+    width = config.get("block_ff_dim") or config["intermediate_size"]
     if config.get("block_auto_adjust_ff_dim", True):
         width = int(2 * width / 3)
         if (factor := config.get("block_ffn_dim_multiplier", 1)) is not None:

@@ -1,9 +1,10 @@
 """A family says how its config becomes Tarry's, and where its tensors go."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -90,6 +91,31 @@ class Family:
         """Sorting by this puts the members of each fused tensor in their order."""
         places = {member: place for members in self.fused.values() for place, member in enumerate(members)}
         return max(places.get(part, 0) for part in name.split("."))
+
+
+def share(nth: int, count: int, dim: int | None, tensor: Tensor) -> Tensor:
+    """One of `count` equal parts along a dimension, or with None the whole."""
+    if dim is None:
+        return tensor
+    start, end = (tensor.shape[dim] * part // count for part in (nth, nth + 1))
+    return tensor.narrow(dim, start, end - start)
+
+
+def expert_pieces(module: str, names: Sequence[str], config: ModelConfig) -> Pieces:
+    """For a tensor [experts, outputs, inputs], in which each expert has the rows of these layers."""
+    layers = [*product(range(config.values()["gated-moe"]["experts"]), names)]
+
+    def piece(nth: int, tensor: Tensor) -> Tensor:
+        return share(nth, len(layers), 0, tensor.flatten(0, -2))
+
+    return {
+        f"{module}.experts.{expert}.{name}.weight": partial(piece, nth) for nth, (expert, name) in enumerate(layers)
+    }
+
+
+def taps(channels: slice, tensor: Tensor) -> Tensor:
+    """A Conv1d's weight [channels, 1, taps] -> [taps, some channels]."""
+    return tensor.flatten(1)[channels].T
 
 
 def biases(config: Config) -> Config:

@@ -4,8 +4,6 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from torch import Tensor
-
 from tarry.checkpoint.families.family import (
     POST_NORM_NAMES,
     PREFIX,
@@ -15,6 +13,7 @@ from tarry.checkpoint.families.family import (
     biases,
     layer_types_config,
     refuse_options,
+    share,
     windows,
 )
 from tarry.errors import TarryError
@@ -96,14 +95,10 @@ def _gemma4_pieces(stored: str, config: ModelConfig) -> Pieces | None:
     name, layers = PREFIX.sub("", stored), config.shape.layers
     if match := re.match(r"layers\.(\d+)\.self_attn\.[kv]_", name):
         return {} if int(match[1]) >= layers - config.shape.shared_kv_layers else None
-
-    def share(layer: int, dim: int | None, tensor: Tensor) -> Tensor:
-        return tensor if dim is None else tensor.tensor_split(layers, dim)[layer]
-
     dims = {"embed_tokens_per_layer": -1, "per_layer_model_projection": 0, "per_layer_projection_norm": None}
     if (module := name.removesuffix(".weight")) not in dims:
         return None
-    return {f"model.layers.{layer}.{name}": partial(share, layer, dims[module]) for layer in range(layers)}
+    return {f"model.layers.{layer}.{name}": partial(share, layer, layers, dims[module]) for layer in range(layers)}
 
 
 _DEFAULTS = {

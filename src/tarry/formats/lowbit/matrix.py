@@ -30,6 +30,7 @@ class LowBitMatrix(Matrix):
     tensor_names = ("weight", "header")
     bytes_per_weight = WIDTHS[-1] / 8
     is_fitted = is_mapped = True
+    stored_bits = WIDTHS[-1]  # those of `store`: the most, since it has no text to fit on
 
     @classmethod
     def layout(cls, shape: Shape) -> dict[str, TensorSpec]:
@@ -87,11 +88,11 @@ class LowBitMatrix(Matrix):
         return float(self.header.starts[-1])
 
     def store(self, source: Tensor, label: str) -> None:
-        """It takes the most bits, since it has no text to fit on. Any scales that its inputs have are kept."""
+        """Any scales that its inputs have are kept."""
         if not torch.stack(source.aminmax()).isfinite().all():
             raise TarryError(f"{label} holds values that are not finite, which cannot be rounded; restore the weights")
         scales = self._input_scales() if self._has_layout() else random_signs(self.shape[1]).to(self.weight.device)
-        self.load(self.nearest(source, input_scales=scales))
+        self.load(self.nearest(source, self.stored_bits, scales))
 
     def load(self, saved: Self) -> None:
         self._replace({name: pinned_copy(x, self.weight.device) for name, x in saved.tensors.items()})

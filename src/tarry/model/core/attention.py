@@ -35,7 +35,7 @@ class Rotary(FullPrecision):
         self.register_buffer("window_frequencies", in_windows, persistent=False)
 
     def forward(self, position: Tensor) -> Tensor:
-        """position [tokens] -> [tokens, rotated channels]: the cosines, then the sines. Any windowed layers' follow them."""
+        """position [tokens] -> [tokens, rotated channels]: cosines, then sines, then any windowed layers'."""
         rotation = _cosines_and_sines(position, self.frequencies) * self.amplitude
         if self.window_frequencies is None:
             return rotation

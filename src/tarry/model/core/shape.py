@@ -162,7 +162,8 @@ class Shape(Settings):
     def unused(self) -> Unused:
         has_no_window, sizes = not any(self.windows), ("window_head_size", "window_kv_heads")
         return (
-            unused_if(has_no_window, *sizes, because="unless a layer has a window")
+            unused_if(self.window_kv_heads == self.kv_heads, "window_kv_heads", because="while it equals kv_heads")
+            | unused_if(has_no_window, *sizes, because="unless a layer has a window")
             | unused_if(self.windows and all(self.windows), "keys_as_values", because="when every layer has a window")
             | unused_if(self.ffn_widths, "ffn_width", because="beside ffn_widths")
             | unused_if(not self.qk_norm, "qk_norm_over", because="without qk_norm")

@@ -18,8 +18,8 @@ ALIGNMENT = 8  # A grouped product needs each group and each row to start on 16 
 def sum_of_experts(x: Tensor, gates: Tensor, layout: Layout, experts: nn.ModuleList) -> Tensor:
     """x is [tokens, width]. gates [tokens, experts] are 0 where an expert is not chosen.
 
-    With gradients, all the experts run in one grouped product for each of their layers. Without, only those that are
-    chosen are read.
+    While they are trained, all the experts run in one grouped product for each of their layers. Otherwise, only those
+    that are chosen are read.
     """
     chosen, token = gates.T.nonzero().unbind(1)
     counts = chosen.bincount(minlength=len(experts))
@@ -34,10 +34,11 @@ def sum_of_experts(x: Tensor, gates: Tensor, layout: Layout, experts: nn.ModuleL
 
 
 def _can_group(experts: nn.ModuleList) -> bool:
-    """A hook expects to see its own layer's call."""
+    """Grouping copies the weights, which only training repays. A hook expects to see its own layer's call."""
     layers: list[Any] = [layer for expert in experts for layer in expert.children()]
     return (
-        all(hasattr(x, "grouped") and x.in_features % ALIGNMENT == x.out_features % ALIGNMENT == 0 for x in layers)
+        any(weight.requires_grad for weight in experts[0].parameters())
+        and all(hasattr(x, "grouped") and x.in_features % ALIGNMENT == x.out_features % ALIGNMENT == 0 for x in layers)
         and len(set(map(type, layers))) == 1
         and not any(x._forward_hooks or x._forward_pre_hooks for x in experts.modules())
     )

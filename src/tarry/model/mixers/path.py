@@ -199,7 +199,7 @@ class PathAttention(SequentialMixer, SoftmaxAttention):
     name = "path"
     source = "arXiv 2505.16381"
     settings_type = LayerSettings
-    rotates = False
+    rotates = is_softmax = False
 
     def __init__(self, shape: Shape, settings: LayerSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)

@@ -26,12 +26,12 @@ class KeyValueMixer(Mixer):
     """Softmax attention without its query and output projections, which subclasses add."""
 
     rotates = True
-    narrows_cache = True  # whether it follows the shape's `kv_cache`
+    is_softmax = True  # If not, it ignores the shape's `kv_cache`, `attention_gate` and `value_norm`.
 
     def __init__(self, shape: Shape, settings: Settings, layer: int) -> None:
         super().__init__(shape, settings, layer)
         self.head_size = shape.head_size
-        self.cache_dtype = torch.bfloat16 if self.narrows_cache and shape.kv_cache == "bfloat16" else None
+        self.cache_dtype = torch.bfloat16 if self.is_softmax and shape.kv_cache == "bfloat16" else None
         self.window, self.cap, self.norm_eps = shape.window(layer), shape.attention_cap, shape.norm_eps
         self.rotates = self.rotates and layer not in shape.nope_layers
         self.query_scale = shape.attention_scale * shape.head_size**0.5 if shape.attention_scale else 1.0
@@ -96,7 +96,8 @@ class SoftmaxAttention(KeyValueMixer):
 
     def __init__(self, shape: Shape, settings: Settings, layer: int) -> None:
         super().__init__(shape, settings, layer)
-        self.is_gated, self.normalises_values = shape.attention_gate, shape.value_norm
+        self.is_gated = self.is_softmax and shape.attention_gate
+        self.normalises_values = self.is_softmax and shape.value_norm
         self.query = Linear(shape.width, (1 + self.is_gated) * shape.heads * shape.head_size, shape.qkv_bias)
         self.add_keys_and_values(shape)
         self.output = Linear(shape.heads * shape.head_size, shape.width, shape.output_bias)

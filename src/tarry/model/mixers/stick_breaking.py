@@ -120,7 +120,7 @@ class StickBreaking(SequentialMixer, SoftmaxAttention):
     name = "stick-breaking"
     source = "arXiv 2410.17980"
     settings_type = LayerSettings
-    rotates = narrows_cache = False
+    rotates = is_softmax = False
 
     def __init__(self, shape: Shape, settings: LayerSettings, layer: int) -> None:
         super().__init__(shape, settings, layer)

@@ -1,0 +1,1 @@
+"""Reads the GGUF files of llama.cpp."""

@@ -1,0 +1,134 @@
+"""Builds the tokenizer of a GGUF file, with its chat template and end tokens."""
+
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from tarry.checkpoint.gguf.file import GgufFile
+from tarry.checkpoint.tokenizer import CHAT_TEMPLATE, GENERATION_CONFIG, TOOL_TEMPLATE, Tokenizer
+from tarry.errors import TarryError, first_line
+from tarry.files import json_bytes
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # a token's type
+SPACE = "▁"
+
+# A file names the rule that splits text into words. These are the rules of the families' own tokenizers.
+_ENDINGS, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _words(letters: str, digits: str) -> list[str]:
+    return [rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"]
+
+
+def _cased_words(ending: str, digits: str) -> list[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return [rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"]
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3", "tekken")  # A word that is a token is not merged.
+SPLITS = {
+    **dict.fromkeys(("gpt-2", "olmo", "mpt", "phi-2"), [_GPT2]),  # noqa: RUF024
+    **dict.fromkeys(("smollm", "refact", "starcoder"), [r"\p{N}", _GPT2]),  # noqa: RUF024
+    **dict.fromkeys((*WHOLE_WORDS, "dbrx", "smaug-bpe"), _words(r"\p{L}", "{1,3}")),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _words(r"\p{L}", "")),
+    "qwen35": _words(r"\p{L}\p{M}", ""),
+    "gpt-4o": _cased_words(f"{_ENDINGS}?", "{1,3}"),
+    "tekken": _cased_words("", ""),
+}
+# A file has room for few end tokens, so llama.cpp also ends at any control token with such a name.
+ENDS = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<eos>",
+    "</s>",
+)
+SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def read_tokenizer(file: GgufFile) -> Tokenizer | None:
+    values = {name.removeprefix("tokenizer.ggml."): x for name, x in file.metadata.items()}
+    if values.get("model", "none") in ("none", "no_vocab"):
+        return None
+    try:
+        return Tokenizer(_files(values))
+    except TarryError as error:
+        raise TarryError(f"cannot load {file.paths[0]}: {error}") from error
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise TarryError(
+            f"the tokenizer in {file.paths[0]} is damaged ({first_line(error):.200}); download it again"
+        ) from error
+
+
+def _files(values: dict[str, Any]) -> dict[str, bytes]:
+    tokens = values["tokens"]
+    types = values.get("token_type") or [NORMAL] * len(tokens)
+    while types[len(tokens) - 1] == UNUSED:  # These only pad the vocabulary to the embedding's size.
+        tokens = tokens[:-1]
+    typed = list(zip(tokens, types, strict=False))
+    backend = _backend(values, {token: nth for nth, token in reversed(list(enumerate(tokens)))})
+    added = ((token, kind) for token, kind in typed if kind in (UNKNOWN, CONTROL, USER_DEFINED))
+    backend.add_tokens([AddedToken(token, special=kind != USER_DEFINED, normalized=False) for token, kind in added])
+
+    roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+    ids = {role: values.get(f"{name}_token_id", -1) for role, name in roles.items()}
+    config = {f"{role}_token": tokens[nth] for role, nth in ids.items() if 0 <= nth < len(tokens)}
+    if values.get("add_bos_token", values["model"] != "gpt2" or values["pre"] in WHOLE_WORDS) and "bos_token" in config:
+        backend.post_processor = processors.TemplateProcessing(
+            single="bos $A", special_tokens=[{"id": "bos", "ids": [ids["bos"]], "tokens": [config["bos_token"]]}]
+        )
+    ends = {values[key] for name in ("eos", "eot", "eom") if (key := f"{name}_token_id") in values}
+    ends |= {nth for nth, (token, kind) in enumerate(typed) if kind == CONTROL and token in ENDS}
+    generation = {own: values[key] for name, own in SAMPLING.items() if (key := f"general.sampling.{name}") in values}
+    templates = {CHAT_TEMPLATE: "tokenizer.chat_template", TOOL_TEMPLATE: "tokenizer.chat_template.tool_use"}
+    return {
+        "tokenizer.json": backend.to_str().encode(),
+        "tokenizer_config.json": json_bytes(config | {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        GENERATION_CONFIG: json_bytes(generation | {"eos_token_id": sorted(x for x in ends if 0 <= x < len(tokens))}),
+        **{name: values[key].encode() for name, key in templates.items() if values.get(key)},
+    }
+
+
+def _backend(values: dict[str, Any], vocabulary: dict[str, int]) -> Any:
+    kind, rule = values["model"], values.get("pre")
+    merges = [(text[: (at := text.index(" ", 1))], text[at + 1 :]) for text in values.get("merges", ())]
+    if kind == "gpt2":
+        if rule not in SPLITS:
+            raise TarryError(f"its tokenizer splits words by {rule!r}, and Tarry knows {', '.join(SPLITS)}")
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule in WHOLE_WORDS))
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[rule]]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
+        backend.decoder = decoders.ByteLevel()
+        return backend
+    if kind not in ("llama", "gemma4"):
+        raise TarryError(f"its tokenizer is of the kind {kind!r}, and Tarry reads gpt2, llama and gemma4")
+    merges = merges if kind == "gemma4" else _merges_by_score(vocabulary, values["scores"])
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    has_prefix = values.get("add_space_prefix", kind == "llama")
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend(SPACE)] * has_prefix + [normalizers.Replace(" ", SPACE)]
+    )
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
+    return backend
+
+
+def _merges_by_score(vocabulary: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the token with the highest score."""
+    ranked = sorted(vocabulary, key=lambda token: (-scores[vocabulary[token]], vocabulary[token]))
+    pairs = ((token[:at], token[at:]) for token in ranked for at in range(min(len(token), 256) - 1, 0, -1))
+    return [pair for pair in pairs if pair[0] in vocabulary and pair[1] in vocabulary]

@@ -1,0 +1,129 @@
+"""llama.cpp wrote the files and their logits. store_gguf.py says how."""
+
+import shutil
+import struct
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from helpers import chat
+from safetensors.torch import load_file
+
+import tarry
+from tarry.checkpoint.gguf import file as gguf_file
+from tarry.checkpoint.tensors import stored_state
+
+FOLDER = Path(__file__).with_name("gguf")
+IDS = torch.arange(40)[None] * 37 % 257
+SMALL = FOLDER / "qwen2-Q4_0.gguf"
+
+
+def relative_error(model, name):
+    expected = load_file(FOLDER / "logits.safetensors")[name]
+    with torch.no_grad():
+        return float((model(IDS).logits[0, -4:] - expected).norm() / expected.norm())
+
+
+def rewritten(source, target, tensors=slice(None), **changes):
+    """A change's name has __ for each dot."""
+    reader, changes = gguf.GGUFReader(source), {name.replace("__", "."): x for name, x in changes.items()}
+    values = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")} | changes
+    writer = gguf.GGUFWriter(target, values.pop("general.architecture"))
+    for name, value in values.items():
+        if value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors[tensors]:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return target
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(FOLDER.glob("*.gguf"))])
+def test_logits_are_llama_cpps(name):
+    assert relative_error(tarry.load(FOLDER / f"{name}.gguf", weights="float32", device="cpu"), name) < 0.006
+
+
+@pytest.mark.parametrize(("name", "weights"), [("llama-Q4_K_M", "int8"), ("llama-Q2_K", "low-bit")])
+def test_by_default_the_weights_take_at_most_twice_the_files_memory(name, weights, monkeypatch):
+    monkeypatch.setattr(gguf_file, "MOST_IN_FLOAT32", 0)
+    monkeypatch.setattr(gguf_file, "VALUES_AT_ONCE", 1000)
+    model = tarry.load(path := FOLDER / f"{name}.gguf", device="cpu")
+    assert (model.weights, relative_error(model, name) < 0.08) == (weights, True)
+    assert sum(x.nbytes for x in stored_state(model).values()) <= 2 * path.stat().st_size
+
+
+def test_the_tokenizer_template_and_end_tokens_come_from_the_file(cli, tmp_path):
+    blob = shutil.copy(SMALL, tmp_path / "sha256-as-ollama-names-it")
+    model = tarry.load(blob, draft=SMALL)
+    tokenizer = model.tokenizer
+    assert (tokenizer.encode("the 12<|im_end|>"), tokenizer.stop_ids) == ([116, 256, 32, 49, 50, 258], {258, 259})
+    assert (tokenizer.vocab_size, tokenizer.decode([116, 256, 258, 195, 169])) == (260, "theé")
+    assert tarry.Tokenizer.load(blob).files == tokenizer.files
+    answer = tarry.chat(model, chat("Hello"), temperature=0, max_new_tokens=8)
+    model.save(tmp_path / "saved")
+    assert tarry.chat(tarry.load(tmp_path / "saved"), chat("Hello"), temperature=0, max_new_tokens=8) == answer
+    assert cli("generate", blob, "Hello", "--chat", "--max-new-tokens", 4)[0] == 0
+
+
+def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path):
+    pieces = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    values = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3] + [6] * 256 + [1] * 7, "merges": None}
+    values |= {"scores": [0.0] * 259 + list(map(float, pieces.values())), "bos_token_id": 1, "eos_token_id": 2}
+    path = rewritten(SMALL, tmp_path / "a.gguf", **{f"tokenizer__ggml__{name}": x for name, x in values.items()})
+    tokenizer = tarry.Tokenizer.load(path)
+    ids = tokenizer.encode("abc é")
+    assert [tokens[nth] for nth in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(ids) == "abc é"
+
+
+def test_the_parts_of_a_split_file_load_as_one(tmp_path):
+    first = rewritten(SMALL, tmp_path / "m-00001-of-00002.gguf", slice(9))
+    with pytest.raises(tarry.TarryError, match=r"m-00002-of-00002\.gguf is missing"):
+        tarry.load(first)
+    rewritten(SMALL, tmp_path / "m-00002-of-00002.gguf", slice(9, None))
+    assert tarry.load(first).fingerprint() == tarry.load(SMALL).fingerprint()
+    with pytest.raises(tarry.TarryError, match="name the file"):
+        tarry.load(tmp_path)
+
+
+def test_a_retrofit_takes_it_and_says_what_would_do_better(tmp_path, caplog):
+    result = tarry.retrofit(SMALL, out=tmp_path, draft=False, fit_tokens=256, validation_tokens=64, bits=6.5)
+    assert (result["base_bytes"], "the original weights would do better" in caplog.text) == (SMALL.stat().st_size, True)
+    assert relative_error(tarry.load(tmp_path, device="cpu"), SMALL.stem) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"general__architecture": "mamba"}, "'mamba'"),
+        ({"qwen2__block_count": 2**30}, "over 1024 layers"),
+        ({"qwen2__block_count": 4}, "lacks 12 of the model's tensors"),
+        ({"qwen2__block_count": "three"}, "wrong kind"),
+        ({"qwen2__embedding_length": None}, "lacks 'embedding_length'"),
+        ({"qwen2__embedding_length": 2**22, "qwen2__feed_forward_length": 2**24}, "memory|GB"),
+        ({"qwen2__expert_count": 8}, "expert_count"),
+        ({"tokenizer__ggml__pre": "command-r"}, "'command-r'"),
+        ({"tokenizer__ggml__merges": ["no such"]}, "tokenizer in .* is damaged"),
+    ],
+)
+def test_what_cannot_be_loaded_is_refused_by_name(tmp_path, changes, named):
+    with pytest.raises(tarry.TarryError, match=named):
+        tarry.load(rewritten(SMALL, tmp_path / "a.gguf", **changes))
+
+
+def test_any_damage_to_the_header_gives_a_clear_error_or_a_model(tmp_path):
+    whole = SMALL.read_bytes()
+    header, refused = gguf.GGUFReader(SMALL).data_offset, 0
+    damaged = [whole[:size] for size in (0, 3, 20, 200, header - 40, header + 9, len(whole) - 40)]
+    cut_off = len(damaged)
+    damaged += [whole[:at] + struct.pack("<Q", 2**62 + at) + whole[at + 8 :] for at in (8, 16, *range(24, header, 61))]
+    for nth, content in enumerate(damaged):
+        (path := tmp_path / f"{nth}.gguf").write_bytes(content)
+        try:
+            tarry.load(path)
+            assert nth >= cut_off + 2
+        except tarry.TarryError:
+            refused += 1
+    assert refused > len(damaged) / 2
