@@ -172,6 +172,8 @@ def store_run(folder, tokenizer):
 
 
 if __name__ == "__main__":
+    if not any(RELEASED.glob("*/models/convolution")):  # Only its layer of attention has heads.
+        store_model(FOLDER / "models" / "convolution", "convolution", mixer_layers=[0, 2, 3])
     for name in all_methods():
         if not any(RELEASED.glob(f"*/models/{name}")):
             (store_plain if name in NETWORKS else store_model)(FOLDER / "models" / name, name)

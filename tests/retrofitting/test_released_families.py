@@ -54,7 +54,7 @@ def test_its_lora_adapter_loads_as_it_was_trained(folder, prose, tmp_path):
     matrices = [name for name, x in before.items() if name.startswith("blocks") and x.ndim == 2]
     unchanged = [name for name in matrices if before[name].equal(after[name])]
     assert all(name.endswith(("taps", "embedding.weight")) for name in unchanged)
-    assert tarry.evaluate(adapted, prose, max_tokens=512)["loss"] < tarry.evaluate(base, prose, max_tokens=512)["loss"]
+    assert tarry.evaluate(adapted, prose, max_tokens=512).loss < tarry.evaluate(base, prose, max_tokens=512).loss
 
 
 def test_a_budget_for_experts_is_retrofitted_and_inspected(cli, prose, tmp_path):
