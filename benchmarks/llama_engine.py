@@ -1,89 +1,19 @@
-"""Runs a dense Tarry model of the Llama or the OLMo 2 family in llama.cpp."""
+"""Runs a Tarry model in llama.cpp."""
 
 import ctypes
 import time
-from contextlib import ExitStack
-from functools import partial
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
+from llama_files import write_gguf
 
 import tarry
 from tarry.engine.sampling import Sampler
 
-BLOCK_NAMES = {
-    "mixer_norm": "attn_norm",
-    "mixer.query": "attn_q",
-    "mixer.key": "attn_k",
-    "mixer.value": "attn_v",
-    "mixer.output": "attn_output",
-    "ffn_norm": "ffn_norm",
-    "ffn.gate": "ffn_gate",
-    "ffn.up": "ffn_up",
-    "ffn.output": "ffn_down",
-    "mixer.query_norm": "attn_q_norm",
-    "mixer.key_norm": "attn_k_norm",
-    "mixer_output_norm": "post_attention_norm",
-    "ffn_output_norm": "post_ffw_norm",
-}
-
 _silence = llama_cpp.llama_log_callback(lambda level, text, data: None)
 llama_cpp.llama_log_set(_silence, ctypes.c_void_p())
 llama_cpp.llama_backend_init()
-
-
-def write_gguf(model, path):
-    """Writes the model as a float32 GGUF file. It has no vocabulary, because the engine is given token ids."""
-    shape = model.config.shape
-    is_llama = shape.norms == "pre"
-    writer = gguf.GGUFWriter(path, "llama" if is_llama else "olmo2")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(shape.vocab_size)
-    writer.add_context_length(shape.context)
-    writer.add_embedding_length(shape.width)
-    writer.add_block_count(shape.layers)
-    writer.add_feed_forward_length(shape.ffn_width)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(shape.norm_eps)
-    writer.add_rope_dimension_count(shape.head_size)
-    writer.add_rope_freq_base(shape.rope_theta)
-
-    tensors = {"token_embd": model.embedding.weight, "output_norm": model.norm.weight}
-    tensors |= {} if shape.tied else {"output": model.head.weight}
-    for layer, block in enumerate(model.blocks):
-        for name, weight in block.named_parameters():
-            gguf_name = BLOCK_NAMES[name.removesuffix(".weight")]
-            # RoPE in llama.cpp pairs a Llama's adjacent channels, whereas Tarry pairs the two halves of a head.
-            if is_llama and gguf_name in ("attn_q", "attn_k"):
-                weight = weight.unflatten(0, (-1, 2, shape.head_size // 2)).transpose(1, 2).flatten(0, 2)
-            tensors[f"blk.{layer}.{gguf_name}"] = weight
-    for name, weight in tensors.items():
-        writer.add_tensor(f"{name}.weight", weight.detach().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def importance_matrix(model, rows):
-    """What llama.cpp's own tool measures: the mean square of each input of each matrix, on rows of ids."""
-    squares, tokens = {}, sum(map(len, rows))
-
-    def add(name, module, inputs):
-        squares[name] = squares.get(name, 0) + inputs[0].square().sum(0) / tokens
-
-    with ExitStack() as hooks:
-        for layer, block in enumerate(model.blocks):
-            for module_name, gguf_name in BLOCK_NAMES.items():
-                if not gguf_name.endswith("norm"):
-                    hook = partial(add, f"blk.{layer}.{gguf_name}.weight")
-                    hooks.enter_context(block.get_submodule(module_name).register_forward_pre_hook(hook))
-        for row in rows:
-            model(row[None], budget=1, logits="none")
-    return squares
 
 
 def gguf_file(name, folder, kind, importance=None):

@@ -121,7 +121,7 @@ class Benchmark:
         return gguf_file(self.name, self.folder, name, None if name == "Q8_0" else self.importance)
 
     def _importance(self):
-        from llama_engine import importance_matrix
+        from llama_files import importance_matrix
 
         def measure():
             settings = QuantizeSettings(bits=4, fit_tokens=IMPORTANCE_TOKENS, validation_tokens=1)

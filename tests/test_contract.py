@@ -13,6 +13,9 @@ from tarry.testing.contract import SPLITS, cached_equals_uncached
 
 SEQUENTIAL = ("stick-breaking", "path", "deltanet")
 EXEMPTIONS = {"layers": 6, "runs_first_token": True, "spared_layers": [3]}
+QWEN3_5_HEADS = {"state_heads": 4, "key_heads": 2, "state_size": 6, "length_eps": 1e-6}
+GEMMA4 = {"windows": [5, 0, 5, 0], "window_rope_theta": 50.0, "window_head_size": 6, "window_kv_heads": 4}
+GEMMA4 |= {"shared_kv_layers": 2, "keys_as_values": True, "value_norm": True, "rope_share": 0.5, "logit_cap": 3.0}
 VARIANTS = [
     ("dense", {"tied": True, "qk_norm": False, "qkv_bias": True, "ffn_bias": True, "windows": [5, 0, 5, 1]}),
     ("mod", {"routed_layers": "all", "capacity": 0.25, "update_weight": "sigmoid", "decide_by": "score"}),
@@ -47,6 +50,14 @@ VARIANTS = [
         {name: {"mixer_layers": [layer]} for layer, name in enumerate(SEQUENTIAL)},
     ),
     ("deltanet", {"convolution": 1, "negative_eigenvalues": True, "readout_bias": True, "mixer_layers": [0, 3]}),
+    # These have the options of Qwen3-MoE, Qwen3.5, LFM2, Gemma 2, Gemma 4 and Nanbeige.
+    ("gated-moe", {"dense_layers": [0], "shared_width": 16, "expert_width": 24, "normalise_gates": False}),
+    ("adaptive-experts", {"active_experts": 4, "dense_layers": [1], "expert_width": 16}),
+    ("deltanet", {"mixer_layers": [0, 2], "attention_gate": True, "rope_size": 4} | QWEN3_5_HEADS),
+    ("mod+convolution", {"mixer_layers": [0, 1, 3], "convolution_bias": True}),
+    ("dense", {"attention_cap": 1.5, "logit_cap": 2.0, "norms": "both", "windows": [5, 0, 5, 0]}),
+    ("layer-embeddings", GEMMA4),
+    ("universal", {"repeats": 2, "final_norm_between": True}),
 ]
 CASES = [(method, {}) for method in tarry.methods()] + VARIANTS
 NAMES = [f"{method}({','.join(settings)})" for method, settings in CASES]

@@ -10,17 +10,21 @@ from tarry.testing.contract import cached_equals_uncached, causality
 
 AXES = {name: tarry.describe(name)["axis"] for name in tarry.methods()}
 PAIRS = [pair for pair in combinations(AXES, 2) if AXES[pair[0]] != AXES[pair[1]]]
-WHOLE_STACKS = {"dense", "pause", "channels"}
+WHOLE_STACKS = {"dense", "pause", "channels", "adaptive-experts"}
 
 
 def expected_refusal(first, second):
-    if first == "channels" and second in ("moa", "moe"):
+    if first == "channels" and second in ("moa", "moe", "gated-moe"):
         return "has experts"
+    if first == "adaptive-experts" and second in ("moe", "eve"):
+        return "both set the"
+    if first in ("satformer", "resformer") and second == "convolution":
+        return "another size"
     if first == "sut" and AXES[second] in ("mixer", "feed-forward") and second not in ("moa", "moe"):
         return "both set the"
     if AXES[first] == "depth" and second in ("denseformer", "muddformer") and first not in WHOLE_STACKS:
         return "skips or repeats blocks"
-    if first.endswith("cotformer") and second in ("stick-breaking", "path", "deltanet"):
+    if first.endswith(("cotformer", "ouro")) and second in ("stick-breaking", "path", "deltanet", "convolution"):
         return "in one order"
     if AXES[first] == "depth" and second == "hyper-connections":
         return None if first in {*WHOLE_STACKS, "universal", "cotformer"} else "one residual"

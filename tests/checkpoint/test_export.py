@@ -71,7 +71,7 @@ def test_by_default_an_export_is_as_narrow_as_it_can_be_without_rounding(cli, tm
 
 
 def test_what_transformers_lacks_is_refused_and_nothing_is_overwritten(run, trained, tmp_path):
-    with pytest.raises(tarry.TarryError, match=r"has no sdt.*tarry\.hf"):
+    with pytest.raises(tarry.TarryError, match=r"has sdt.*tarry\.hf"):
         tarry.export(trained, tmp_path)
     with pytest.raises(tarry.TarryError, match="no family in transformers has"):
         tarry.export(tarry.build(vocab_size=9, ffn_bias=True), tmp_path)

@@ -29,7 +29,7 @@ def stored_as(subject, weights, folder):
 @pytest.mark.parametrize("method", tarry.methods())
 @torch.no_grad()
 def test_rounded_weights_run_natively_and_equal_the_same_values_in_float32(method, weights, tmp_path):
-    subject = Subject(method, tied=True, qkv_bias=True)
+    subject = Subject(method, tied=True, **{"convolution_bias" if method == "convolution" else "qkv_bias": True})
     model = stored_as(subject, weights, tmp_path / "wide")
     model.save(tmp_path / "narrow")
     dequantized = tarry.load(tmp_path / "narrow", weights="float32", device="cpu")

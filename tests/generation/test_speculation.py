@@ -11,7 +11,7 @@ from helpers import chat, contents, sentencepiece_like, serving
 
 import tarry
 from tarry.data.tokenizing import byte_tokenizer
-from tarry.engine import draft_cache, speculation
+from tarry.engine import draft_cache, draft_model, speculation
 from tarry.engine.engine import Engine
 from tarry.engine.estimates import PassTime
 from tarry.engine.lookup import PromptLookup
@@ -269,9 +269,11 @@ def test_the_two_embeddings_may_differ_in_size(sizes, cheap_drafts):
 @pytest.fixture
 def drafter_feeds(monkeypatch):
     """The ids of each call of a draft model."""
-    feeds, feed = [], speculation.Speculator._feed
+    feeds, feed = [], draft_model.ModelDrafter._feed
     monkeypatch.setattr(
-        speculation.Speculator, "_feed", lambda self, ids, mode: (feeds.extend(ids.values()), feed(self, ids, mode))[1]
+        draft_model.ModelDrafter,
+        "_feed",
+        lambda self, ids, mode: (feeds.extend(ids.values()), feed(self, ids, mode))[1],
     )
     return feeds
 

@@ -8,6 +8,7 @@ import torch
 from helpers import sentencepiece_like
 
 import tarry
+from tarry.devices import with_autograd
 from tarry.engine import draft_head as running
 from tarry.engine.drafting import Draft
 from tarry.model.draft_head import LONGEST_MATCH, match_lengths
@@ -213,3 +214,13 @@ def test_resumed_training_goes_on_exactly(trained, base):
     for trainer in (whole, resumed):
         trainer._step(texts[4:8])
     torch.testing.assert_close(resumed.state(), whole.state(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_layer_learns_within_a_retrofits_own_modes(trained, base, dtype):
+    model = tarry.load(base, device="cpu")
+    texts, _ = collect(model, None, RunFolder(trained[0].parent), 0, 0, 0, False)
+    trainer = Trainer(model, texts, 0)
+    trainer.dtype = dtype
+    first, *_, last = with_autograd(lambda: [trainer._step(texts[:8]) for _ in range(30)])()
+    assert last < 0.75 * first

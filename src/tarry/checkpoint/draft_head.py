@@ -9,7 +9,8 @@ from tarry.checkpoint import format
 from tarry.checkpoint.gguf.file import is_gguf
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.tensors import fill, state_with_matrices
-from tarry.checkpoint.tokenizer import FILES, Tokenizer, check_same_vocabulary
+from tarry.checkpoint.tokenizer import Tokenizer, check_same_vocabulary
+from tarry.checkpoint.tokenizer_files import FILES
 from tarry.checkpoint.weight_files import tarry_names
 from tarry.errors import TarryError
 from tarry.files import read_json

@@ -12,7 +12,8 @@ from torch import Tensor
 from tarry.checkpoint import adapter
 from tarry.checkpoint.networks import NETWORKS
 from tarry.checkpoint.tensors import open_tensors, stored_state, write_weights
-from tarry.checkpoint.tokenizer import FILES, Tokenizer
+from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.checkpoint.tokenizer_files import FILES
 from tarry.errors import TarryError
 from tarry.files import json_bytes, read_json, read_small_file
 from tarry.formats import FORMATS

@@ -15,12 +15,12 @@ from tarry.checkpoint.draft_head import check_draft_head, is_draft_head, load_dr
 from tarry.checkpoint.families import FAMILIES, Family
 from tarry.checkpoint.gguf.architectures import describe
 from tarry.checkpoint.gguf.file import GgufFile, is_gguf
-from tarry.checkpoint.gguf.tokenizer import read_tokenizer as gguf_tokenizer
 from tarry.checkpoint.gguf.weights import GgufWeights, bits_to_hold
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.model import AnyConfig, AnyModel, Model, new_model
 from tarry.checkpoint.tensors import MismatchError, distinct_state, fill, state_with_matrices
-from tarry.checkpoint.tokenizer import FILES, Tokenizer, check_same_vocabulary
+from tarry.checkpoint.tokenizer import Tokenizer, check_same_vocabulary
+from tarry.checkpoint.tokenizer_files import FILES
 from tarry.checkpoint.weight_files import WeightFiles, tarry_names, tarry_weights_file
 from tarry.devices import choose_device, prefers_bfloat16, with_standard_defaults
 from tarry.errors import TarryError
@@ -229,7 +229,7 @@ def checked_files(stored: Description) -> tuple[Path, WeightFiles]:
 
 def read_tokenizer(stored: Description, folder: Path) -> Tokenizer | None:
     adapted = stored.adapter and Tokenizer.read(stored.adapter.folder, folder)
-    return adapted or (gguf_tokenizer(stored.gguf) if stored.gguf else Tokenizer.read(folder))
+    return adapted or (Tokenizer.of_gguf(stored.gguf) if stored.gguf else Tokenizer.read(folder))
 
 
 def _check_base(stored: Description, lora: Adapter, files: WeightFiles) -> None:

@@ -13,23 +13,14 @@ from typing import Any
 import tokenizers
 
 from tarry.checkpoint.gguf.file import GgufFile, is_gguf
+from tarry.checkpoint.gguf.tokenizer import tokenizer_files
 from tarry.checkpoint.greedtok import GREEDTOK_KEY, GREEDTOK_VALUE, GreedTokEncoder
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.special_tokens import add_missing_tokens, merged_config, named_tokens
+from tarry.checkpoint.tokenizer_files import CHAT_TEMPLATE, FILES, GENERATION_CONFIG, TOOL_TEMPLATE
 from tarry.errors import TarryError, first_line
 from tarry.files import json_bytes, read_json, read_small_file
 
-GENERATION_CONFIG = "generation_config.json"
-CHAT_TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
-FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    GENERATION_CONFIG,
-    CHAT_TEMPLATE,
-    TOOL_TEMPLATE,
-)
 END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
 
 # Byte-level tokenizers write a printable byte as itself, and any other byte as a letter from U+0100 on.
@@ -62,13 +53,20 @@ class Tokenizer:
     @staticmethod
     def load(source: str | Path) -> Tokenizer:
         """Loads the tokenizer of a folder, a GGUF file or a hub name."""
-        from tarry.checkpoint.gguf.tokenizer import read_tokenizer  # That module imports this one.
-
         file = GgufFile(source) if is_gguf(source) else None
-        tokenizer = read_tokenizer(file) if file else Tokenizer.read(locate(source, (*FILES, "config.json")))
+        tokenizer = Tokenizer.of_gguf(file) if file else Tokenizer.read(locate(source, (*FILES, "config.json")))
         if tokenizer is None:
             raise TarryError(f"{source} has no tokenizer.json; choose a tokenizer that has one")
         return tokenizer
+
+    @staticmethod
+    def of_gguf(file: GgufFile) -> Tokenizer | None:
+        try:
+            return Tokenizer(files) if (files := tokenizer_files(file.metadata)) else None
+        except TarryError as error:
+            raise TarryError(f"cannot load {file.paths[0]}: {error}") from error
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise _damaged(file.paths[0], error) from error
 
     @staticmethod
     def read(folder: Path, model_folder: Path | None = None) -> Tokenizer | None:
@@ -84,9 +82,7 @@ class Tokenizer:
             tokenizer = Tokenizer(files)
             return _as_llama_tokenizer(tokenizer) if model_config.get("model_type") == "llama" else tokenizer
         except Exception as error:  # tokenizers raises nothing more specific
-            raise TarryError(
-                f"the tokenizer in {folder} is damaged ({first_line(error)}); restore it or download it again"
-            ) from error
+            raise _damaged(folder, error) from error
 
     @cached_property
     def vocab_size(self) -> int:
@@ -246,6 +242,10 @@ def check_same_vocabulary(model: Tokenizer, drafter: Tokenizer, name: str) -> No
             f"{name} has another vocabulary than the model: its token {first} is {theirs.get(first)!r}, "
             f"not {ours.get(first)!r}; choose a drafter from the model's own family"
         )
+
+
+def _damaged(path: Path, error: Exception) -> TarryError:
+    return TarryError(f"the tokenizer in {path} is damaged ({first_line(error):.200}); restore it or download it again")
 
 
 def _as_llama_tokenizer(tokenizer: Tokenizer) -> Tokenizer:

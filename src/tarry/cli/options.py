@@ -50,7 +50,7 @@ DATA_HELP = "A file, a folder, a quoted glob pattern, dataset:NAME, or - for sta
 
 Model = Annotated[
     str,
-    Argument(help="A folder, or a Hugging Face name with any @revision, of a model or an adapter.", metavar="MODEL"),
+    Argument(help="A model or adapter: a folder, a GGUF file, or a hub name with any @revision.", metavar="MODEL"),
 ]
 Data = Annotated[
     list[Path] | None,

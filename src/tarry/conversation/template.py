@@ -6,7 +6,8 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from tarry.checkpoint.chat_template import PLACEHOLDER, render, template_source
-from tarry.checkpoint.tokenizer import CHAT_TEMPLATE, GENERATION_CONFIG, TOOL_TEMPLATE, Tokenizer
+from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.checkpoint.tokenizer_files import CHAT_TEMPLATE, GENERATION_CONFIG, TOOL_TEMPLATE
 from tarry.conversation import calls
 from tarry.conversation.calls import EXAMPLE_CALLS, EXAMPLE_TOOLS, HERMES, QUESTION, CallFormat
 from tarry.conversation.messages import REASONING_KEYS, Message

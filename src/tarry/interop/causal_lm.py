@@ -21,7 +21,8 @@ from tarry.checkpoint.hub import locate
 from tarry.checkpoint.loading import MODEL_FILES, describe_source, load_decoder
 from tarry.checkpoint.model import Model, as_decoder, untrained
 from tarry.checkpoint.tensors import stored_state
-from tarry.checkpoint.tokenizer import GENERATION_CONFIG, Tokenizer
+from tarry.checkpoint.tokenizer import Tokenizer
+from tarry.checkpoint.tokenizer_files import GENERATION_CONFIG
 from tarry.interop import arguments
 from tarry.interop.arguments import IGNORE_INDEX, OUTPUT_OPTIONS, refuse
 from tarry.interop.cache import TarryCache

@@ -174,7 +174,8 @@ class Trainer:
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The next hidden states, and the candidates' logits."""
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+        # Within another autocast, even a disabled one, cached weights would outlast the step.
+        with torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False):
             features = self.head(batch.hidden.float(), batch.embedded.float())
             predicted, bonuses = self.head.next_hidden(features), self.head.to_bonuses(features).float()
         logits = self._logits(predicted, batch) + F.pad(bonuses, (1, 0)).gather(1, batch.matches)

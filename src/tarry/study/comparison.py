@@ -14,7 +14,7 @@ from typing import Any
 
 from tarry.checkpoint.loading import load
 from tarry.checkpoint.model import AnyModel
-from tarry.checkpoint.tokenizer import CHAT_TEMPLATE
+from tarry.checkpoint.tokenizer_files import CHAT_TEMPLATE
 from tarry.data.sources import Paths
 from tarry.data.tasks import find_task
 from tarry.data.tasks.task import Task

@@ -1,7 +1,7 @@
 """A slow reference for routing: every token runs every block, and masks undo what it should have skipped."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,16 @@ from tarry.model.core import tokens as layout
 from tarry.model.core.tokens import Layout
 from tarry.model.mixers import deltanet, path, stick_breaking
 from tarry.testing import loops
+
+
+class _Written(NamedTuple):
+    keys: Tensor
+    values: Tensor
+    tokens: Layout
+
+    @property
+    def new(self) -> tuple[Tensor, Tensor]:
+        return self.keys, self.values
 
 
 class MaskedDense(TorchFunctionMode):
@@ -30,7 +40,8 @@ class MaskedDense(TorchFunctionMode):
             layout.select: self._select,
             layout.select_top_k: self._select_top_k,
             layout.scatter: self._scatter,
-            attention.write_kv: lambda keys, values, tokens, *_: (keys, values, tokens),
+            attention.write_kv: lambda keys, values, tokens, *_: _Written(keys, values, tokens),
+            attention.read_kv: lambda keys, values, tokens, *_: _Written(keys, values, tokens),
             attention.attend: self._attend,
             halves.halves_linear: self._halves_linear,
             head.previewed_logits: self._previewed_logits,
@@ -116,7 +127,9 @@ class MaskedDense(TorchFunctionMode):
         self.attention_macs += passes_over_state * queries[0].numel() * queries.shape[2]
         return self._by_row(loops.deltanet, tokens, queries, *inputs)
 
-    def _attend(self, queries: Tensor, querying: Layout, views: Any, window: int) -> tuple[Tensor, Tensor]:
+    def _attend(
+        self, queries: Tensor, querying: Layout, views: Any, window: int, cap: float | None = None
+    ) -> tuple[Tensor, Tensor]:
         columns = [(keys, values, tokens.row, tokens.position, self._mask(tokens)) for keys, values, tokens in views]
         keys, values, row, position, real = map(torch.cat, zip(*columns, strict=True))
         keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
@@ -126,4 +139,5 @@ class MaskedDense(TorchFunctionMode):
             visible &= distance < window
         self.attention_macs += 2 * queries[0].numel() * int(visible[self._mask(querying)].sum())
         scores = torch.einsum("qhd,khd->hqk", queries, keys) / queries.shape[-1] ** 0.5
+        scores = cap * (scores / cap).tanh() if cap else scores
         return torch.einsum("hqk,khd->qhd", scores.where(visible, -1e30).softmax(-1), values), visible.sum(1)

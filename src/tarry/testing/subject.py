@@ -27,10 +27,17 @@ class Subject:
     """
 
     def __init__(
-        self, method: str, *, size: str = "tiny", seed: int = 0, tokenizer: Tokenizer | None = None, **settings: Any
+        self,
+        method: str,
+        *,
+        size: str = "tiny",
+        seed: int = 0,
+        tokenizer: Tokenizer | None = None,
+        wide: bool = False,
+        **settings: Any,
     ) -> None:
         self._arguments: dict[str, Any] = dict(settings, method=method, size=size, seed=seed, tokenizer=tokenizer)
-        config = new_config(method, size, tokenizer, SHAPE, settings)
+        config = new_config(method, size, tokenizer, SHAPE | (WIDE if wide else {}), settings)
         refuse_unused_in_model(config, settings)
         self.model = as_decoder(untrained(config, tokenizer, seed), "the contract").eval()
         self.random = torch.Generator().manual_seed(0)
@@ -48,7 +55,7 @@ class Subject:
 
     def widened(self) -> "Subject":
         """The same method and settings, in a shape that is wide wherever they leave it open."""
-        return Subject(**WIDE | self._arguments)
+        return Subject(wide=True, **self._arguments)
 
     def random_ids(self, rows: int, time: int) -> Tensor:
         return torch.randint(self.model.config.shape.vocab_size, (rows, time), generator=self.random)

@@ -5,9 +5,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from tarry.checkpoint.gguf.file import GgufFile
-from tarry.checkpoint.tokenizer import CHAT_TEMPLATE, GENERATION_CONFIG, TOOL_TEMPLATE, Tokenizer
-from tarry.errors import TarryError, first_line
+from tarry.checkpoint.tokenizer_files import CHAT_TEMPLATE, GENERATION_CONFIG, TOOL_TEMPLATE
+from tarry.errors import TarryError
 from tarry.files import json_bytes
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # a token's type
@@ -60,21 +59,11 @@ SAMPLING = {
 }
 
 
-def read_tokenizer(file: GgufFile) -> Tokenizer | None:
-    values = {name.removeprefix("tokenizer.ggml."): x for name, x in file.metadata.items()}
+def tokenizer_files(metadata: dict[str, Any]) -> dict[str, bytes]:
+    """As transformers would hold them. There are none if the file has no vocabulary."""
+    values = {name.removeprefix("tokenizer.ggml."): x for name, x in metadata.items()}
     if values.get("model", "none") in ("none", "no_vocab"):
-        return None
-    try:
-        return Tokenizer(_files(values))
-    except TarryError as error:
-        raise TarryError(f"cannot load {file.paths[0]}: {error}") from error
-    except Exception as error:  # tokenizers raises nothing more specific
-        raise TarryError(
-            f"the tokenizer in {file.paths[0]} is damaged ({first_line(error):.200}); download it again"
-        ) from error
-
-
-def _files(values: dict[str, Any]) -> dict[str, bytes]:
+        return {}
     tokens = values["tokens"]
     types = values.get("token_type") or [NORMAL] * len(tokens)
     while types[len(tokens) - 1] == UNUSED:  # These only pad the vocabulary to the embedding's size.

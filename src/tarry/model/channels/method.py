@@ -83,11 +83,6 @@ class Channels(BudgetedDepth):
     fallback_budget = 1.0
 
     @classmethod
-    def check(cls, shape: Shape, settings: Settings) -> None:
-        if shape.logit_cap:
-            raise TarryError("channels previews the head, which it cannot do under a logit_cap; choose another method")
-
-    @classmethod
     def conflict(cls, other: type[MethodPart], settings: Settings) -> str | None:
         if other.has_experts:
             return f"{cls.name} routes matrices that every token reads, and {other.name} has experts"
@@ -103,7 +98,8 @@ class Channels(BudgetedDepth):
         self.relative_inputs = settings.relative_inputs
         # It is always there, so that a saved model loads under any setting.
         self.head_preview = HeadPreview(shape, settings.exact_logits)
-        self._previews = 0 < 2 * settings.exact_logits <= shape.vocab_size  # A smaller head would save little.
+        # A smaller head would save little, and a preview cannot cap its logits.
+        self._previews = 0 < 2 * settings.exact_logits <= shape.vocab_size and not shape.logit_cap
 
     def head(self, linear: nn.Module, policy: Policy) -> Head:
         if not self._previews or policy.unrouted_rows == "all":

@@ -10,7 +10,7 @@ Some families also, or instead, normalise or scale each step's output.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -132,8 +132,17 @@ class Mixer(BlockPart):
         raise NotImplementedError
 
 
+class Choice(NamedTuple):
+    """Of a network whose experts a budget can drop."""
+
+    experts: int
+    active: int
+    macs: int  # of one expert
+
+
 class FeedForward(BlockPart):
     macs: int
+    choice: Choice | None = None
     varying_macs = 0  # the part of `macs` that it adds to the cost itself
     takes_unlike_layers = True
 

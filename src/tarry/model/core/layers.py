@@ -35,6 +35,12 @@ def matrix_lookup(ids: Tensor, matrix: Matrix) -> Tensor:
     return matrix.lookup(ids)
 
 
+@primitive
+def ranks(values: Tensor) -> Tensor:
+    """[tokens, n] -> the rank of each among its token's values, from 0.0 for the largest. Ties go to the earlier."""
+    return values.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1).float()
+
+
 def dense_weight(linear: nn.Linear, dtype: torch.dtype) -> Tensor:
     """The layer's weight, ready to multiply inputs of this type."""
     return linear.matrix.dense(dtype) if isinstance(linear, Linear) and linear.is_narrower(dtype) else linear.weight
@@ -115,8 +121,8 @@ class Linear(MatrixLayer, nn.Linear):
         def product(x: Tensor) -> Tensor:
             return products.grouped_linear(x, [dense_weight(layer, x.dtype) for layer in layers], ends)
 
-        # The backward pass widens narrow weights again, so that no float32 copy of them is kept.
-        output = checkpoint(product, x, use_reentrant=False) if layers[0].is_narrower(x.dtype) else product(x)
+        # The backward pass stacks the weights again, so that no copy of them is kept.
+        output = checkpoint(product, x, use_reentrant=False, preserve_rng_state=False)
         if layers[0].bias is None:
             return output
         group = torch.bucketize(torch.arange(len(x), device=x.device), ends, right=True)

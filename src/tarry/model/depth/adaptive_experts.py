@@ -15,13 +15,12 @@ from torch import Tensor
 
 from tarry.model.core.block import Block
 from tarry.model.core.context import ForwardContext
+from tarry.model.core.layers import ranks
 from tarry.model.core.part import MethodPart
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Layout, Tokens
 from tarry.model.depth.base import BudgetedDepth, run_blocks
 from tarry.model.depth.thresholds import Array, Scores
-from tarry.model.feedforward.gated_moe import GatedMoe
-from tarry.model.feedforward.moe import ranks
 from tarry.settings import Settings
 
 SMALLEST_GATE = 1e-12
@@ -41,17 +40,16 @@ class AdaptiveExperts(BudgetedDepth):
 
     @classmethod
     def conflict(cls, other: type[MethodPart], settings: Any) -> str | None:
-        has_choice = other is not GatedMoe or settings.active_experts > 1
+        has_choice = other.name not in cls.includes or settings.active_experts > 1
         return None if has_choice else "with one active expert, there is none to leave out"
 
     def __init__(self, shape: Shape, settings: Settings, blocks: Sequence[Block]) -> None:
         super().__init__(shape, settings, blocks)
-        mixtures = {block.layer: block.ffn for block in blocks if isinstance(block.ffn, GatedMoe)}
-        self.mixtures, sizes = list(mixtures), next(iter(mixtures.values())).settings
-        self.active = sizes.active_experts
-        self.register_buffer("log_worth", torch.zeros(shape.layers, sizes.experts))
+        mixtures = {block.layer: block.ffn.choice for block in blocks if block.ffn.choice}
+        self.mixtures, (experts, self.active, _) = list(mixtures), next(iter(mixtures.values()))
+        self.register_buffer("log_worth", torch.zeros(shape.layers, experts))
         # Each of a layer's ranks but the first has a router.
-        self.add_thresholds([x.expert_macs for x in mixtures.values() for _ in range(1, self.active)], router_macs=0)
+        self.add_thresholds([x.macs for x in mixtures.values() for _ in range(1, self.active)], router_macs=0)
 
     def allocate_rates(self, budgets: Array, scores: Scores) -> Array:
         return self.thresholds.equal_thresholds(budgets, scores)

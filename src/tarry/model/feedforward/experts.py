@@ -46,7 +46,8 @@ def _can_group(experts: nn.ModuleList) -> bool:
 
 def _grouped(inputs: Tensor, chosen: Tensor, counts: Tensor, experts: nn.ModuleList) -> Tensor:
     """The inputs are in the order of their experts. A copy of one expert runs them all, with grouped layers."""
-    padding = -counts % ALIGNMENT
+    padding = -counts % ALIGNMENT * (not inputs.is_cpu)  # A CPU needs only their total to be aligned.
+    padding[-1] += -(counts + padding).sum() % ALIGNMENT
     ends = (counts + padding).cumsum(0, dtype=torch.int32)
     places = torch.arange(len(inputs), device=inputs.device) + (padding.cumsum(0) - padding)[chosen]
     together = copy.copy(experts[0])

@@ -13,14 +13,14 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
 from tarry.errors import TarryError
-from tarry.model.core.block import FeedForward
+from tarry.model.core.block import Choice, FeedForward
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.layers import Linear
+from tarry.model.core.layers import Linear, ranks
 from tarry.model.core.shape import Shape
 from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.feedforward.experts import sum_of_experts
-from tarry.model.feedforward.moe import MoeSettings, ranks
+from tarry.model.feedforward.moe import MoeSettings
 from tarry.model.feedforward.swiglu import SwiGLU
 from tarry.settings import Settings, Unused, unused_if
 
@@ -49,6 +49,7 @@ class GatedMoe(FeedForward):
     source = "arXiv 2401.04088"
     settings_type = GatedMoeSettings
     has_experts = True
+    choice: Choice
 
     @classmethod
     def layers(cls, shape: Shape, settings: GatedMoeSettings) -> list[int]:
@@ -75,8 +76,8 @@ class GatedMoe(FeedForward):
         self.router = Linear(shape.width, settings.experts)
         self.experts = nn.ModuleList(expert(width) for _ in range(settings.experts))
         self.shared = expert(settings.shared_width) if settings.shared_width else None
-        self.expert_macs = linear_macs(self.experts[0])
-        self.varying_macs = settings.active_experts * self.expert_macs
+        self.choice = Choice(settings.experts, settings.active_experts, linear_macs(self.experts[0]))
+        self.varying_macs = self.choice.active * self.choice.macs
         self.macs = linear_macs(self.router) + self.varying_macs + (self.shared.macs if self.shared else 0)
 
     def shared_inputs(self) -> dict[str, str]:
@@ -95,7 +96,7 @@ class GatedMoe(FeedForward):
         gates = ctx.apply_hook(layout, expert_gates=gates)["expert_gates"]
         if ctx.drop_experts:
             gates = ctx.drop_experts(gates, layout, ctx)
-            ctx.add_cost("block_macs", layout, self.expert_macs, times=(gates > 0).float().sum(-1))
+            ctx.add_cost("block_macs", layout, self.choice.macs, times=(gates > 0).float().sum(-1))
         else:
             ctx.add_cost("block_macs", layout, self.varying_macs)
         output = sum_of_experts(normed, gates, layout, self.experts)

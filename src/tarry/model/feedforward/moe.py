@@ -16,10 +16,9 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from tarry import limits
-from tarry.kernels.dispatch import primitive
 from tarry.model.core.block import FeedForward
 from tarry.model.core.context import ForwardContext
-from tarry.model.core.layers import Linear
+from tarry.model.core.layers import Linear, ranks
 from tarry.model.core.modules import Module
 from tarry.model.core.part import Part
 from tarry.model.core.shape import Shape
@@ -27,12 +26,6 @@ from tarry.model.core.tokens import Tokens
 from tarry.model.core.trace import linear_macs
 from tarry.model.feedforward.experts import sum_of_experts
 from tarry.settings import Settings, Unused, unused_if
-
-
-@primitive
-def ranks(values: Tensor) -> Tensor:
-    """[tokens, n] -> the rank of each among its token's values, from 0.0 for the largest. Ties go to the earlier."""
-    return values.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1).float()
 
 
 def negative_mutual_information(sums: Tensor) -> Tensor:

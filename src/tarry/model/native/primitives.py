@@ -16,7 +16,7 @@ from tarry.model.core import attention, history, layers, noise, policy, tokens
 from tarry.model.core.cache import Cache, SlotKey
 from tarry.model.core.slots import KVSlot
 from tarry.model.core.tokens import Layout
-from tarry.model.feedforward import experts, moe
+from tarry.model.feedforward import experts
 from tarry.model.mixers import deltanet, path, stick_breaking
 from tarry.model.native.lowering import Rule, lower_linear, lower_lookup
 from tarry.model.native.tape import Tape, Value, require
@@ -68,23 +68,21 @@ def _matrix_lookup(tape: Tape, ids: Tensor, matrix: Matrix) -> Tensor:
     return tape.define(torch.zeros(*ids.shape, matrix.shape[1], dtype=torch.float32), lower_lookup(tape, ids, matrix))
 
 
-@records(moe.ranks)
+@records(layers.ranks)
 def _ranks(tape: Tape, values: Tensor) -> Tensor:
     value = tape.value(values)
-    return tape.define(moe.ranks(values), tape.compute(Op.RANK, value.width, value, size=values.shape[-1]))
+    return tape.define(layers.ranks(values), tape.compute(Op.RANK, value.width, value, size=values.shape[-1]))
 
 
 @records(experts.sum_of_experts)
 def _sum_of_experts(tape: Tape, x: Tensor, gates: Tensor, layout: Layout, modules: nn.ModuleList) -> Tensor:
     """Every choice is made first, so that a waiting thread knows which weights to prefetch."""
-    from tarry.model.native.recorder import Recorder
-
     inputs, factors = tape.value(x), [tape.value(gates).part(nth, 1) for nth in range(len(modules))]
     groups, total = [tape.new_group(gate, inputs.group) for gate in factors], tape.new(inputs.width, inputs.group)
     tape.copy(tape.constant([0] * total.width), total)
     for expert, gate, group in zip(modules, factors, groups, strict=True):
         own = tape.define(x.clone(), inputs.within(group))
-        with Recorder(tape):
+        with tape.recorder:
             output = expert(own)
         tape.emit(Op.ADD_SCALED, group, total.width, {"out": total, "a": tape.value(output), "b": gate}, number=1)
     return tape.define(x.clone(), total)

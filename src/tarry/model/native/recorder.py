@@ -21,7 +21,7 @@ LOOKUPS = {"embedding"}  # Float32 holds a row of bfloat16 weights exactly.
 class Recorder(TorchFunctionMode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self.tape = tape
+        self.tape, tape.recorder = tape, self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__

@@ -75,6 +75,7 @@ class Tape:
     instructions: list[Instruction] = field(default_factory=list)
     slots: dict[SlotKey, Callable[[], Slot]] = field(default_factory=dict)
     memberships: dict[int, Value] = field(default_factory=dict)  # for each selected group, 1 for its tokens
+    recorder: Any = None  # A rule enters it again, to record a module within its primitive.
     # The keys are ids. Each object is kept alive here, so that its id is not reused.
     _definitions: dict[int, tuple[object, Any]] = field(default_factory=dict)
 
