@@ -60,7 +60,8 @@ class Benchmark:
         return torch.tensor(self.model().tokenizer.encode("".join(path.read_text(encoding="utf-8") for path in paths)))
 
     def gguf(self, kind):
-        from llama_engine import gguf_file, importance_matrix
+        from llama_engine import gguf_file
+        from llama_files import importance_matrix
 
         def importance():
             with (self.run / "sample.jsonl").open(encoding="utf-8") as file:

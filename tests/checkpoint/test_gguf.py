@@ -7,12 +7,17 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
+import transformers
 from helpers import chat
 from safetensors.torch import load_file
 
 import tarry
 from tarry.checkpoint.gguf import file as gguf_file
+from tarry.checkpoint.gguf.architectures import _with_named_scaling
 from tarry.checkpoint.tensors import stored_state
+from tarry.hf import TarryForCausalLM
+from tarry.model.config import ModelConfig
+from tarry.model.core.attention import Rotary
 
 FOLDER = Path(__file__).with_name("gguf")
 IDS = torch.arange(40)[None] * 37 % 257
@@ -76,6 +81,24 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path):
     ids = tokenizer.encode("abc é")
     assert [tokens[nth] for nth in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(ids) == "abc é"
+
+
+@pytest.mark.parametrize("name", ["gemma2-Q4_0", "qwen2-Q4_0"])
+def test_it_exports_without_more_rounding_and_loads_in_transformers(cli, name, tmp_path):
+    assert cli("export", FOLDER / f"{name}.gguf", "--out", tmp_path)[0] == 0
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    assert relative_error(exported, name) < 0.006
+    assert relative_error(TarryForCausalLM.from_pretrained(FOLDER / f"{name}.gguf"), name) < 0.1
+
+
+def test_llama_3s_scaling_is_recognised_from_its_divisors():
+    shape = tarry.build(
+        vocab_size=9, rope_theta=5e5, rope_scaling="llama3", rope_factor=32, rope_ramp=[2048, 8192]
+    ).config.shape
+    plain = ModelConfig.parse("dense", shape.model_dump(), {"rope_scaling": "none", "rope_factor": 1})
+    divisors = (Rotary(plain.shape).frequencies / Rotary(shape).frequencies).tolist()
+    assert _with_named_scaling(plain.changed({"rope_divisors": divisors})).shape == shape
+    assert _with_named_scaling(other := plain.changed({"rope_divisors": divisors[::-1]})) == other
 
 
 def test_the_parts_of_a_split_file_load_as_one(tmp_path):

@@ -169,6 +169,9 @@ def test_the_default_retrofit_trains_a_head_and_keeps_it_if_it_pays(cli, base, p
     status, printed, _ = cli("retrofit", run, "--draft-minutes", "9,5", "--data", prose, "--out", tmp_path / "new")
     assert (status, "trained for" in printed, "saved without it" in printed) == (0, True, True)
     assert tarry.load(tmp_path / "new").drafter is None
+    assert tarry.load(tmp_path / "new", draft=tmp_path / "new/unused-drafter").drafter.weights == "int8"
+    with pytest.raises(tarry.TarryError, match="has finished, under another draft_minutes"):
+        tarry.retrofit(run, draft_minutes=20, data=prose, out=tmp_path / "new")
     with pytest.raises(tarry.TarryError, match="draft_minutes has no effect unless a drafter is trained"):
         tarry.retrofit(base, draft=base, draft_minutes=5, out=tmp_path / "other")
 

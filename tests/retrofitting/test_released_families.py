@@ -1,7 +1,9 @@
 """What users do with a dense model, they can do with each adaptive family."""
 
+import peft
 import pytest
 import torch
+import transformers
 from helpers import ADAPTIVE_FAMILIES, chat, save_instruct_model
 
 import tarry
@@ -46,14 +48,12 @@ def test_it_is_a_drafter_and_has_one_and_feeds_no_token_twice(folder, cheap_draf
     assert drafting.cost.tokens == plain.cost.tokens + sequence.drafted_tokens - sequence.accepted_tokens
 
 
-def test_its_lora_adapter_loads_as_it_was_trained(folder, prose, tmp_path):
+def test_its_lora_adapter_is_the_same_in_peft(folder, prose, tmp_path):
     settings = {"steps": 6, "learning_rate": 0.02, "sequence_length": 32, "batch_size": 4, "validation_tokens": 128}
     tarry.train(start_from=folder, data=prose, out=tmp_path, lora=True, device="cpu", **settings)
     adapted, base = (tarry.load(path, device="cpu") for path in (tmp_path, folder))
-    before, after = base.state_dict(), adapted.state_dict()
-    matrices = [name for name, x in before.items() if name.startswith("blocks") and x.ndim == 2]
-    unchanged = [name for name in matrices if before[name].equal(after[name])]
-    assert all(name.endswith(("taps", "embedding.weight")) for name in unchanged)
+    reference = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path)
+    assert error(adapted, reference) < 0.01 * error(adapted, base)
     assert tarry.evaluate(adapted, prose, max_tokens=512).loss < tarry.evaluate(base, prose, max_tokens=512).loss
 
 
@@ -83,3 +83,17 @@ def test_ouro_is_only_calibrated(prose, tmp_path, base):
     assert calibrated(IDS, budget=1).logits.equal(model(IDS, budget=1).logits)
     with pytest.raises(tarry.TarryError, match="needs a model with gated-moe alone"):
         tarry.retrofit(base, "adaptive-experts", data=prose, out=tmp_path / "other")
+
+
+def test_the_other_retrofits_take_the_new_options_or_refuse_them_at_once(base, prose, tmp_path):
+    tokenizer, sizes = (
+        tarry.Tokenizer.load(base),
+        {"data": prose, "calibration_tokens": 64, "sequence_length": 32} | SMALL,
+    )
+    tarry.build(tokenizer=tokenizer, attention_gate=True, width=32).save(tmp_path / "gated")
+    tarry.retrofit(tmp_path / "gated", "hybrid", out=tmp_path / "hybrid", keep=3, align_steps=1, steps=1, **sizes)
+    assert tarry.load(tmp_path / "hybrid").config.method == "deltanet"
+    tarry.build(tokenizer=tokenizer, shared_kv_layers=2, width=32).save(tmp_path / "shared")
+    for method in ("prune", "predictive"):
+        with pytest.raises(tarry.TarryError, match="needs layers that are alike"):
+            tarry.retrofit(tmp_path / "shared", method, out=tmp_path / method, budget=0.75, data=prose)

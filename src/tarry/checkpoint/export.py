@@ -40,7 +40,7 @@ def export_saved(source: str, folder: Path, weights: str | None) -> str:
     """Loads a model and exports it. Without `weights`, it writes the narrowest type that rounds nothing."""
     with _claim(folder, model_files(source)) as claimed:
         stored = describe_source(source)
-        lossless = "float32" if stored.adapter or stored.quantized else AS_STORED
+        lossless = "float32" if stored.adapter or stored.narrow_weights else AS_STORED
         model = load_decoder(source, "export", weights=weights or lossless, device="cpu")
         return _write(model, claimed, may_round=weights not in (None, AS_STORED))
 

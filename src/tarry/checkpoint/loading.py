@@ -32,7 +32,7 @@ from tarry.formats.matrix import Matrix
 from tarry.memory import check_memory
 from tarry.migrate.adapters import is_base_of_run
 from tarry.model.config import ModelConfig
-from tarry.model.core.layers import allocate_matrices
+from tarry.model.core.layers import allocate_matrices, count_parameters
 from tarry.model.core.shape import Shape
 from tarry.model.draft_head import DraftHead
 from tarry.model.plain.module import refuse_plain
@@ -69,8 +69,8 @@ class Description(NamedTuple):
     @property
     def frozen_weights(self) -> str | None:
         """The format in which to hold the model if its weights will not change. None is the device's default."""
-        shape = self.config.shape
-        is_large = isinstance(shape, Shape) and 3 * shape.layers * shape.width * shape.ffn_width > MAX_FLOAT32_WEIGHTS
+        blocks = new_model(self.config).block_list() if isinstance(self.config, ModelConfig) else []
+        is_large = sum(count_parameters(x.ffn) + count_parameters(x.pathway) for x in blocks) > MAX_FLOAT32_WEIGHTS
         return self.narrow_weights or ("bfloat16" if is_large else None)
 
     def weight_files(self) -> tuple[Path, WeightFiles]:

@@ -23,6 +23,9 @@ class FileInPieces:
     def keys(self) -> list[str]:
         return list(self._sources)
 
+    def is_whole(self, name: str) -> bool:
+        return self._sources[name][1] is None
+
     def get_tensor(self, name: str) -> Tensor:
         stored, cut = self._sources[name]
         tensor = self._read(stored)

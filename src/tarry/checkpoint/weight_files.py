@@ -109,7 +109,12 @@ class WeightFiles:
             return ("head.weight",) if self._names(stored) == ("embedding.weight",) else ()
 
         stored_thresholds = thresholds if keep_thresholds and not self._family else {}  # No family stores any.
-        fill(targets | stored_thresholds, self.paths, weight_names, self._edit, quantized, self._opened)
+
+        def opened(path: Path, mapped: bool) -> AbstractContextManager[Any]:
+            """A part of the model may need only a few columns of a large table, which mapping leaves unread."""
+            return self._opened(path, mapped or (bool(skipped) and any(".embedding." in name for name in targets)))
+
+        fill(targets | stored_thresholds, self.paths, weight_names, self._edit, quantized, opened)
         if untied_head:
             fill(untied_head, self.paths, head_names, self._edit, quantized, self._opened)
         if thresholds and not (keep_thresholds or self._family):
@@ -119,14 +124,18 @@ class WeightFiles:
             if keep_thresholds and thresholds and (self._adapter.folder / adapter.THRESHOLDS).exists():
                 fill(thresholds, [self._adapter.folder / adapter.THRESHOLDS])
 
-    def stored_modules(self) -> dict[str, str]:
-        """For each of Tarry's modules, the checkpoint's name for it. The members of a fused one are in order."""
+    def adaptable_modules(self) -> dict[str, str]:
+        """For each of Tarry's modules that PEFT can adapt, the checkpoint's name for it. Fused ones are in order."""
         modules: dict[str, str] = {}
         for path in self.paths if self._family else ():
             with self._opened(path, False) as file:
-                for stored in file.keys():  # noqa: SIM118
+                for stored in filter(partial(self._is_adaptable, file), file.keys()):
                     modules |= {name.rpartition(".")[0]: stored.rpartition(".")[0] for name in self._names(stored)}
         return modules
+
+    def _is_adaptable(self, file: FileInPieces, name: str) -> bool:
+        """transformers has no module for a piece of a tensor, and it renames Granite's router."""
+        return file.is_whole(name) and ".block_sparse_moe.router." not in name
 
     def _open(self, path: Path, mapped: bool) -> AbstractContextManager[Any]:
         return open_tensors(path, mapped)

@@ -85,6 +85,8 @@ def print_speculative(result: Record) -> None:
         )
     if result["with_drafter"] and not result["has_drafter"]:
         print("The drafter does not pay here, so the model is saved without it.")
+        if training:
+            print("The head is kept in the inner folder unused-drafter, which --draft takes.")
 
 
 def _print_retrofit_table(result: Record) -> None:

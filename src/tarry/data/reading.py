@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from tarry.checkpoint.chat_template import PLAIN_TEMPLATE, template_source
+from tarry.checkpoint.gguf.file import is_gguf
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.conversation.template import with_template
 from tarry.data.text_file import TextFile
@@ -59,6 +60,6 @@ class ReadingSettings(Settings):
         if self.chat_template == "plain":
             return with_template(tokenizer, PLAIN_TEMPLATE)
         path = Path(self.chat_template).expanduser()
-        if path.is_file() or path.suffix == ".jinja":
+        if (path.is_file() and not is_gguf(path)) or path.suffix == ".jinja":
             return with_template(tokenizer, "".join(TextFile(path, self.encoding).blocks()))
         return with_template(tokenizer, template_source(Tokenizer.load(self.chat_template)))

@@ -136,12 +136,12 @@ class Engine:
         joining = sum(len(x.rows) for x in self.scheduler.running if not x.token_ids)
         drafts = {draft.sequence: draft for draft in self._speculator.drafts(sequences, kind, joining)}
         tokens = {sequence: sequence.unfed for sequence in sequences}
-        for sequence, draft in drafts.items():
-            if draft.ids:
+        for sequence in sequences:
+            if (draft := drafts.get(sequence)) and draft.ids:
                 tokens[sequence] += draft.ids
                 sequence.cache.mark()
-            elif sequence.cache.is_recurrent and sequence.cache.is_marked:  # It would go on logging every token.
-                sequence.cache.unmark()
+            elif isinstance(self.model, Decoder) and sequence.cache.is_recurrent and sequence.cache.is_marked:
+                sequence.cache.unmark()  # It would go on logging every token.
         start = perf_counter()
         parts = self._feed(tokens, "all")
         if drafts and all(len(x.token_ids) > 1 for x in sequences):  # A first step also prepares the later ones.

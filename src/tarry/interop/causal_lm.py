@@ -16,6 +16,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
 from tarry.checkpoint import format
+from tarry.checkpoint.gguf.file import is_gguf
 from tarry.checkpoint.greedtok import GREEDTOK_KEY
 from tarry.checkpoint.hub import locate
 from tarry.checkpoint.loading import MODEL_FILES, describe_source, load_decoder
@@ -293,5 +294,7 @@ def _locate_model(source: str | Path, options: dict[str, Any]) -> Path:
     """Returns the model's folder, downloading it if need be. It removes the options that it uses from `options`."""
     subfolder = options.pop("subfolder", None) or ""
     hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+    if is_gguf(source):
+        return Path(source)
     files = [Path(subfolder, name).as_posix() for name in MODEL_FILES]
     return locate(source, files, large=True, **hub_options) / subfolder

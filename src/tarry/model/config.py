@@ -56,7 +56,7 @@ class ModelConfig:
         for name, method_settings in settings.items():
             find(name).check(shape, method_settings)
             if (unlike := shape.unlike_layers()) and not find(name).takes_unlike_layers:
-                raise TarryError(f"{name} needs layers that are alike, and this model has {unlike[0]}; keep it dense")
+                raise TarryError(f"{name} needs layers that are alike, and this model has {unlike[0]}; leave it out")
         for name, other in permutations(settings, 2):
             if reason := find(name).conflict(find(other), settings[other]):
                 raise TarryError(f"{name} and {other} cannot be combined: {reason}; choose one")

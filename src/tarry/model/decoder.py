@@ -222,6 +222,11 @@ class Decoder(Module):
         return self.config.shape.context
 
     @property
+    def passes(self) -> int:
+        """About how many times a token runs each block, at budget 1."""
+        return max(1, round(self.depth.full_macs / sum(block.macs for block in self.block_list())))
+
+    @property
     def routes_prompts(self) -> bool:
         return self.depth.routes_prompts
 

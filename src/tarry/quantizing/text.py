@@ -84,7 +84,7 @@ def own_rows(model: Model, settings: QuantizeSettings, progress: bool) -> dict[s
 
 def _batch_size(model: Model, new_tokens: int, needed: int) -> int:
     shape = model.config.shape
-    row_bytes = 4 * shape.layers * shape.kv_heads * shape.head_size * new_tokens
+    row_bytes = 4 * model.passes * shape.layers * shape.kv_heads * shape.head_size * new_tokens
     return max(4, min(MAX_BATCH_SIZE, MAX_CACHE_BYTES // row_bytes, -(-needed // new_tokens)))
 
 

@@ -275,7 +275,10 @@ def transfer_weights(teacher: Model, student: Model, rows: Tensor) -> None:
 def _init_from_attention(mixer: GatedDeltaNet, teacher_block: Block) -> None:
     """Copy the query, key and value weights. The gates start constant, and the convolutions as the identity."""
     for name in ("query", "key", "value"):
-        mixer.get_submodule(name).load_state_dict(teacher_block.mixer.get_submodule(name).state_dict())
+        state = teacher_block.mixer.get_submodule(name).state_dict()
+        if name == "query" and teacher_block.mixer.is_gated:  # Each head's query is followed by its gate.
+            state = {key: x.unflatten(0, (-1, 2, mixer.head_size))[:, 0].flatten(0, 1) for key, x in state.items()}
+        mixer.get_submodule(name).load_state_dict(state)
     for gate in (mixer.gate, mixer.strength, mixer.step):
         gate.weight.zero_()
     mixer.gate.bias.fill_(OPEN_GATE_BIAS)

@@ -32,6 +32,8 @@ class PruneRecipe(Recipe):
     def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:
         if settings.steps and settings.backbone == "frozen":
             raise TarryError("a pruned model with a frozen backbone has nothing to tune; set backbone to lora or full")
+        if unlike := base.config.shape.unlike_layers():
+            raise TarryError(f"prune needs layers that are alike, and this model has {unlike[0]}; leave the method out")
         layers = base.config.shape.layers
         if not 0 < _count_removals(base, settings) < layers:
             raise TarryError(

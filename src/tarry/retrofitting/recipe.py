@@ -56,7 +56,10 @@ class Recipe:
 
     def check_base(self, base: Model, source: str | Path) -> None:
         if base.config.method != "dense":
-            raise TarryError(f"{source} already has the method {base.config.method}; retrofit the dense model instead")
+            raise TarryError(
+                f"{source} already has the method {base.config.method}, and {self.name} needs a dense model; "
+                "retrofit any that it was made from, or leave the method out for speculative"
+            )
 
     def build(self, base: Model, method_settings: MethodSettings, settings: RetrofitSettings) -> Model:
         """Check the settings, and return the model that `fit` starts from. It runs before anything is written."""

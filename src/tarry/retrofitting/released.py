@@ -68,7 +68,9 @@ class ExpertsRecipe(CalibrationRecipe):
 
     def fit(self, model: Model, corpus: Corpus, settings: RetrofitSettings, folder: RunFolder, progress: bool) -> Model:
         measure = partial(measure_worth, model, rows_to_fit_on(corpus, settings), settings.seed, progress)
+        model.activation_checkpointing = True  # Otherwise every quantized matrix would be kept in float32.
         model.depth.load_state_dict(folder.cached_stage("worth", measure), strict=False)
+        model.activation_checkpointing = False
         return model
 
 

@@ -35,7 +35,7 @@ def generate_sample(path: Path, model: Model, total_tokens: int, length: int, se
     They start from nothing. If the model has a chat template, every other one is a conversation.
     """
     shape, tokenizer = model.config.shape, model.require_tokenizer()
-    row_bytes = 8 * shape.layers * shape.kv_heads * shape.head_size * length
+    row_bytes = 8 * model.passes * shape.layers * shape.kv_heads * shape.head_size * length
     batch_size = max(4, min(MAX_BATCH_SIZE, MAX_CACHE_BYTES // row_bytes))
     texts: list[str] = []
     tokens_done = 0

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -20,6 +20,7 @@ from tarry.checkpoint.tensors import stored_state
 from tarry.data.sources import Paths, TextSource
 from tarry.devices import choose_device
 from tarry.errors import TarryError
+from tarry.files import make_folder
 from tarry.formats.lowbit.matrix import LowBitMatrix
 from tarry.generation.timing import SpeculationTimes, time_speculation
 from tarry.model.draft_head import DraftHead
@@ -35,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 PURPOSE = "a retrofit"
 TIMED_PROMPTS, TIMED_TOKENS = 8, 64
+UNUSED_HEAD = "unused-drafter"
 LEAST_GAIN = 1.05  # of a drafter over prompt lookup, which takes no memory
 
 
@@ -92,8 +94,13 @@ def retrofit_speculative(
             identity["draft"] = small.checksum()
         with RunFolder.claim(out, identity) as folder:
             if (result := folder.result(Result)) is not None:
+                if folder.record.get("draft_minutes", settings.draft_minutes) != settings.draft_minutes:
+                    raise TarryError(
+                        f"{out} has finished, under another draft_minutes; "
+                        "to train a new drafter, give that folder as the model, with another --out"
+                    )
                 return result
-            folder.update_record()
+            folder.update_record(draft_minutes=settings.draft_minutes)
 
             def narrowed(
                 name: str | Path, stage: str, data: Paths, is_ready: bool
@@ -115,6 +122,9 @@ def retrofit_speculative(
             with_drafter = _time(model, progress).figures() if drafter else None
             has_drafter = with_drafter is not None and with_drafter["speed_up"] >= LEAST_GAIN * with_lookup["speed_up"]
             format.save(folder.path, model, model.tokenizer, drafter=drafter if has_drafter else None)
+            if trains and drafter and not has_drafter:  # It took long, and may pay on another or an idle machine.
+                make_folder(spare := folder.path / UNUSED_HEAD)
+                format.save(spare, cast(Any, drafter), drafter.tokenizer)
             result = asdict(
                 Result(
                     method="speculative",

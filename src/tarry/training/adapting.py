@@ -20,7 +20,6 @@ from tarry.files import make_folder, write_bytes
 from tarry.formats.floats.matrix import Float32Matrix
 from tarry.memory import capacity
 from tarry.model.core.layers import convert_matrices, count_parameters, dense_weight, matrices
-from tarry.model.core.shape import Shape
 from tarry.model.output import Output
 from tarry.training.data import TrainingData
 from tarry.training.folder import RunFolder
@@ -42,7 +41,7 @@ def adaptable_base(source: str | Path, base: Model, model: Model) -> adapter.Bas
         raise TarryError("an adapter changes only a model's linear layers; leave out the method and its settings")
     name = str(local.resolve() if local.exists() else source)
     files = stored.weight_files()[1]
-    return adapter.Base(name, files.stored_modules(), files.fingerprint())
+    return adapter.Base(name, files.adaptable_modules(), files.fingerprint())
 
 
 def causal_forward(model: Model, batch: Batch, seed: int) -> Output:
@@ -54,29 +53,32 @@ def causal_forward(model: Model, batch: Batch, seed: int) -> Output:
     return model(batch.ids, batch.mask, budget=budget, logits="none", routing="causal", seed=seed)
 
 
-def with_accumulation(settings: TrainSettings, shape: Shape, row_length: int, processes: int) -> TrainSettings:
+def with_accumulation(settings: TrainSettings, model: Model, row_length: int, processes: int) -> TrainSettings:
     if "accumulation" in settings.model_fields_set or settings.activation_checkpointing:
         return settings
     rows = -(-settings.batch_size // processes)
-    token_bytes = 4 * shape.layers * (4 * shape.ffn_width + 12 * shape.width)
+    shape = model.config.shape
+    neurons = sum(block.ffn.macs for block in model.block_list()) // (3 * shape.width)  # that a token runs
+    token_bytes = 4 * model.passes * (4 * neurons + 12 * shape.width * shape.layers)
     return settings.model_copy(
         update={"accumulation": min(rows, 1 + rows * row_length * token_bytes // ACTIVATION_BYTES)}
     )
 
 
 def train_adapters(
-    model: Model, settings: TrainSettings, data: TrainingData, folder: RunFolder, progress: bool
+    model: Model, base: adapter.Base, settings: TrainSettings, data: TrainingData, folder: RunFolder, progress: bool
 ) -> tuple[Trainer, dict[str, adapter.LoRAWeights]]:
     """Returns the adapters, in bfloat16, as they are also merged into the model."""
     settings = with_accumulation(
         settings,
-        model.config.shape,
+        model,
         min(data.row_length, settings.sequence_length or FINE_TUNING_LENGTH),
         folder.group.size,
     )
     data = replace(data, objective=partial(data.objective, forward=causal_forward))  # type: ignore[call-arg]
     model.requires_grad_(False)
-    with lora_adapters(model, settings.lora_rank, settings.lora_alpha, settings.learning_rate, settings.seed) as layers:
+    options = settings.lora_rank, settings.lora_alpha, settings.learning_rate, settings.seed
+    with lora_adapters(model, *options, only=base.modules or None) as layers:
         trainer = Trainer(model, partial(_trainable_state, layers), settings, data, folder, is_frozen=True)
         trainer.run(progress)
         with torch.no_grad():

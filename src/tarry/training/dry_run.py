@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from tarry.checkpoint.loading import describe_source
-from tarry.checkpoint.model import AnyConfig, AnyModel
+from tarry.checkpoint.model import AnyConfig, AnyModel, new_model
 from tarry.checkpoint.tokenizer import Tokenizer
 from tarry.data.tokenizer_training import TRAINERS
 from tarry.devices import choose_device, with_autograd
@@ -79,7 +79,7 @@ def dry_run(
     refuse_unused(settings, settings_sections(method), unused_in_run(config, train_settings, base=base))
     length = sequence_length(config, train_settings, base is not None)
     if train_settings.lora:
-        train_settings = with_accumulation(train_settings, cast(Shape, config.shape), length, processes)
+        train_settings = with_accumulation(train_settings, new_model(cast(ModelConfig, config)), length, processes)
     # The run may be meant for another machine, so a GPU that is named need not be here.
     is_cpu = (choose_device().type if train_settings.device == "auto" else train_settings.device).startswith("cpu")
     return _estimate(

@@ -6,7 +6,7 @@ W is frozen, in any format. A [rank, inputs] starts random and B [outputs, rank]
 unchanged. After training, the product is merged into W.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -77,7 +77,7 @@ class _DequantizedLinear(torch.autograd.Function):
 
 @contextmanager
 def lora_adapters(
-    model: Decoder, rank: int, alpha: float, learning_rate: float | None, seed: int
+    model: Decoder, rank: int, alpha: float, learning_rate: float | None, seed: int, only: Container[str] | None = None
 ) -> Iterator[dict[str, LoRALinear]]:
     """Puts an adapter on every frozen linear layer of the blocks, and yields them by name. On exit, it merges them."""
     generator = torch.Generator().manual_seed(seed)
@@ -85,7 +85,7 @@ def lora_adapters(
     adapters = {
         name: LoRALinear(module, rank, alpha, learning_rate, generator)
         for name, module in model.blocks.named_modules(prefix="blocks")
-        if isinstance(module, Linear) and name not in trainable
+        if isinstance(module, Linear) and name not in trainable and (only is None or name in only)
     }
     for name, adapter in adapters.items():
         model.set_submodule(name, adapter)

@@ -150,7 +150,9 @@ def train(
             )
             if train_settings.lora:
                 model = as_decoder(model, "lora")
-                trainer, adapters = train_adapters(model.to(device), train_settings, training_data, folder, progress)
+                trainer, adapters = train_adapters(
+                    model.to(device), adapted, train_settings, training_data, folder, progress
+                )
                 save = partial(save_adapters, folder.path, model, adapters, adapted, train_settings.lora_alpha)
             else:
                 save = partial(format.save, folder.path, model, tokenizer)

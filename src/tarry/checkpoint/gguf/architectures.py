@@ -16,6 +16,7 @@ from tarry.checkpoint.families.family import Config, Family, Pieces, expert_piec
 from tarry.checkpoint.gguf.file import GgufFile
 from tarry.errors import TarryError
 from tarry.model.config import ModelConfig
+from tarry.model.core.attention import Rotary
 
 NAMES = {
     "token_embd": "embedding",
@@ -56,6 +57,7 @@ NAMES = {
     "per_layer_proj_norm": "pathway.projection_norm",
 }
 FUSED = {"attn_qkv": ("mixer.query", "mixer.key", "mixer.value"), "in_proj": ("input_gate", "gate", "value")}
+LLAMA3_RAMP = (2048, 8192)
 DIVISORS = ("rope_freqs.weight", "rope_factors_short.weight")
 
 
@@ -134,7 +136,7 @@ def _gemma(period: int, layers_of_27b: int, header: Header) -> dict[str, Config]
         "attention_cap": header.get("attn_logit_softcapping") or None,
         "logit_cap": header.get("final_logit_softcapping") or None,
         "windows": header.windows(period),
-        "window_rope_theta": header.get("rope.freq_base_swa", 10_000),
+        "window_rope_theta": header.get("rope.freq_base_swa", None if header.architecture == "gemma2" else 10_000),
     }
     return {"model": shape}
 
@@ -216,9 +218,19 @@ def describe(file: GgufFile) -> tuple[ModelConfig, Family]:
         shape = _shape(header) | methods.pop("model", {})
         if "gated-moe" not in methods:
             refuse_options(header.values, "expert_count")
-        config = ModelConfig.parse("+".join(methods) or "dense", {"model": shape, **methods})
+        config = _with_named_scaling(ModelConfig.parse("+".join(methods) or "dense", {"model": shape, **methods}))
     names, pieces = NAMES | architecture.names, partial(_pieces, architecture.pairs_adjacent)
     return config, Family(header.architecture, {}, dict, None, names, FUSED | architecture.fused, pieces=pieces)
+
+
+def _with_named_scaling(config: ModelConfig) -> ModelConfig:
+    """A file has only the divisors of Llama 3's scaling, and an export needs its settings."""
+    if (factor := max(config.shape.rope_divisors, default=1)) == 1:
+        return config
+    named = config.changed(
+        {"rope_divisors": [], "rope_scaling": "llama3", "rope_factor": factor, "rope_ramp": LLAMA3_RAMP}
+    )
+    return named if Rotary(named.shape).frequencies.allclose(Rotary(config.shape).frequencies, 1e-5, 0) else config
 
 
 def _shape(header: Header) -> Config:

@@ -12,6 +12,7 @@ from torch import Tensor
 from tarry.checkpoint.adapter import Adapter
 from tarry.checkpoint.families import Family
 from tarry.checkpoint.gguf.file import FLOAT_TYPES, GgufFile
+from tarry.checkpoint.pieces import FileInPieces
 from tarry.checkpoint.weight_files import WeightFiles
 from tarry.formats.int8.matrix import Int8Matrix
 from tarry.formats.lowbit.layout import WIDTHS
@@ -52,6 +53,10 @@ class GgufWeights(WeightFiles):
 
     def _open(self, path: Path, mapped: bool) -> AbstractContextManager[Any]:
         return nullcontext(self._file)
+
+    def _is_adaptable(self, file: FileInPieces, name: str) -> bool:
+        """Only Tarry can load an adapter of this base."""
+        return True
 
     def fill(self, targets: dict[str, Tensor | Matrix], *arguments: Any, **options: Any) -> None:
         for target in targets.values():
