@@ -101,7 +101,11 @@ def test_the_engine_gives_the_head_what_training_did(trained, base, tmp_path, mo
             guessable = sorted({*ids.tolist(), *head.frequent_ids.tolist()})
             assert np.flatnonzero(np.isfinite(logits)).tolist() == guessable
             np.testing.assert_allclose(logits[guessable], expected[place, guessable], atol=0.15)
-    assert (prepared._native is not None) == kernels
+    assert (
+        isinstance(prepared.step, running.NativeFunction)
+        == isinstance(prepared._look_up, running.NativeFunction)
+        == kernels
+    )
 
 
 def test_the_head_passes_through_tokens_that_others_drafted(trained):

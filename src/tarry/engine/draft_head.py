@@ -1,5 +1,6 @@
 """Runs a draft head. It starts from the hidden state that the model drew its last token from, so it reads no prompt."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -11,6 +12,7 @@ from tarry.checkpoint.model import Model
 from tarry.engine.drafting import Draft
 from tarry.engine.sampling import Vector
 from tarry.kernels import process
+from tarry.model.core.layers import Linear, matrix_lookup
 from tarry.model.core.modules import Module
 from tarry.model.draft_head import WINDOW, DraftHead, match_lengths
 from tarry.model.native.function import Floats, NativeFunction
@@ -19,6 +21,7 @@ from tarry.model.native.snapshot import Snapshot
 from tarry.model.native.tape import UnsupportedError
 
 RARE_ROWS = 2 * WINDOW
+NOTHING = np.zeros(1, np.float32)
 FREQUENT, UNREAD = -1, -2  # These stand in for the row of a token that has none.
 
 
@@ -32,16 +35,39 @@ class _Step(Module):
         return self.head.next_hidden(features), self.head.to_logits(features), self.head.to_bonuses(features)
 
 
+class _Rows(Module):
+    def __init__(self, head: Linear) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, ids: Tensor, unused: Tensor) -> tuple[Tensor]:
+        return (matrix_lookup(ids, self.head.matrix),)
+
+
+def _function(module: Module, like: Tensor, model: Model) -> Callable[[list[int], list[Floats]], list[list[Floats]]]:
+    """It takes each token's id and a vector `like` that one, and returns each token's outputs."""
+    device = model.device
+
+    @torch.no_grad()
+    def in_pytorch(ids: list[int], vectors: list[Floats]) -> list[list[Floats]]:
+        outputs = module(torch.tensor(ids, device=device), torch.from_numpy(np.stack(vectors)).to(like))
+        return [list(parts) for parts in zip(*(x.float().numpy(force=True) for x in outputs), strict=True)]
+
+    with suppress(UnsupportedError):
+        return NativeFunction(module, len(like)) if may_run(model) else in_pytorch
+    return in_pytorch
+
+
 class PreparedHead:
     """A draft head with what it borrows from its model. Engines share it, under the lock."""
 
     @torch.no_grad()
     def __init__(self, model: Model, head: DraftHead) -> None:
-        self._step, self._native = _Step(model, head), None
-        self._snapshot, size = Snapshot(self._step), model.config.shape.vocab_size
-        if may_run(model):
-            with suppress(UnsupportedError):
-                self._native = NativeFunction(self._step, head.config.model_width)
+        self._step, size = _Step(model, head), model.config.shape.vocab_size
+        self._snapshot = Snapshot(self._step)
+        # For each token, this gives the next hidden state, the frequent tokens' logits, and the bonuses.
+        self.step = _function(self._step, head.hidden_mean, model)
+        self._look_up = _function(_Rows(model.head), head.hidden_mean[:1], model)
         self._frequent = head.frequent_ids.numpy(force=True).clip(0, size - 1)
         # A rare token can be guessed once it has occurred, by its row of the model's head.
         self._rare_rows = np.empty((RARE_ROWS, head.config.model_width), np.float32)
@@ -52,15 +78,6 @@ class PreparedHead:
         if self._step.embedding is not model.embedding or self._step.model_head is not model.head:
             return False
         return self._snapshot.seems_unchanged(assume_unchanged) or self._snapshot.matches()
-
-    def step(self, ids: list[int], hidden: list[Floats]) -> list[list[Floats]]:
-        """For each token: the next hidden state, the frequent tokens' logits, and the bonuses."""
-        if self._native:
-            return self._native(ids, hidden)
-        with torch.no_grad():
-            states = torch.from_numpy(np.stack(hidden)).to(self._step.head.hidden_mean)
-            outputs = self._step(torch.tensor(ids, device=self._step.embedding.weight.device), states)
-        return [list(parts) for parts in zip(*(x.float().numpy(force=True) for x in outputs), strict=True)]
 
     def logits(self, window: NDArray[np.int64], hidden: Floats, frequent: Floats, bonuses: Floats) -> Vector:
         """Takes the latest tokens, and the outputs of their step."""
@@ -77,11 +94,9 @@ class PreparedHead:
         if self._row_of[rare].min() == UNREAD:
             if self._rows_used + WINDOW > RARE_ROWS:
                 self._row_of[self._row_of >= 0], self._rows_used = UNREAD, 0
-            new, matrix = np.unique(rare[self._row_of[rare] == UNREAD]), self._step.model_head.matrix
+            new = np.unique(rare[self._row_of[rare] == UNREAD])
             places = self._rows_used + np.arange(len(new))
-            with torch.no_grad():
-                rows = matrix.lookup(torch.from_numpy(new).to(self._step.model_head.weight.device))
-            self._rare_rows[places] = rows.numpy(force=True)
+            self._rare_rows[places] = [row for (row,) in self._look_up(new.tolist(), [NOTHING] * len(new))]
             self._row_of[new], self._rows_used = places, self._rows_used + len(new)
         return self._rare_rows[self._row_of[rare]]
 

@@ -22,6 +22,7 @@ Vector = NDArray[np.float32]  # [vocabulary]
 Noise = NDArray[np.float64]  # exponentially distributed, for each column of the grid and then each row
 
 COLUMNS = 512
+GUESSED_NATS = 6
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-20, 1e20  # Beyond these, float32 would overflow, and the draws are the same.
 
 
@@ -129,8 +130,16 @@ class Sampler:
             logits = np.pad(logits, (0, missing), constant_values=-np.inf)
         logits = mask(self._penalties.after(draft)(logits[: self._vocab_size]))
         noise = self._noise(self._position + len(draft), 0)
-        token = sample(logits, self._sampling, noise)
-        return token, _confidence(logits, token, self._sampling.temperature, noise)
+        # A guess need not be exact, so it leaves out the unlikely tokens, which would take most of its time.
+        best, sampling = _best(logits), self._sampling
+        ids = np.flatnonzero(logits >= logits[best] - GUESSED_NATS * min(max(1, sampling.temperature), MAX_TEMPERATURE))
+        token = best
+        if noise is not None:
+            kept, weights = _weights(logits[ids], logits[best], sampling)
+            rows, columns = np.divmod(ids[kept], COLUMNS)
+            column = (np.bincount(columns, weights, COLUMNS) / noise[:COLUMNS]).argmax()
+            token = int(ids[kept][(weights * (columns == column) / noise[COLUMNS + rows]).argmax()])
+        return token, _confidence(logits, ids, token, sampling.temperature, noise)
 
     def _draw(self, logits: Vector) -> int:
         self._attempts += 1
@@ -145,17 +154,29 @@ class Sampler:
 
 def sample(logits: Vector, sampling: Sampling, noise: Noise | None) -> int:
     """Draws from logits [vocabulary], after applying the temperature, then top-k, top-p and min-p."""
+    best = _best(logits)
+    if noise is None:
+        return best
+    grid = _grid(len(logits), *_weights(logits, logits[best], sampling))
+    column = int((grid.sum(0) / noise[:COLUMNS]).argmax())
+    return int((grid[:, column] / noise[COLUMNS:]).argmax()) * COLUMNS + column
+
+
+def _best(logits: Vector) -> int:
     best = int(logits.argmax())
     if logits[best] == -np.inf:
         raise TarryError("logit_bias bans every token that may come next; ban fewer")
     if not np.isfinite(logits[best]):
         raise NotFiniteError("the model's logits are not finite; its weights are damaged or its training diverged")
-    if noise is None:
-        return best
+    return best
+
+
+def _weights(logits: Vector, highest: float, sampling: Sampling) -> tuple[Any, Vector]:
+    """An index of the top k, and their weights, of which the highest is 1."""
     ids: Any = slice(len(logits))
     if sampling.top_k is not None and sampling.top_k < len(logits):
         ids = np.argpartition(logits, -sampling.top_k)[-sampling.top_k :]
-    weights = logits[ids] - logits[best]
+    weights = logits[ids] - highest
     temperature = min(max(sampling.temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
     np.exp(np.divide(weights, temperature, out=weights), out=weights)
     if sampling.top_p < 1:
@@ -164,23 +185,21 @@ def sample(logits: Vector, sampling: Sampling, noise: Noise | None) -> int:
         weights[weights < descending[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])]] = 0
     if sampling.min_p:
         weights[weights < sampling.min_p] = 0
-    grid = _grid(len(logits), ids, weights, 0)
-    column = int((grid.sum(0) / noise[:COLUMNS]).argmax())
-    return int((grid[:, column] / noise[COLUMNS:]).argmax()) * COLUMNS + column
+    return ids, weights
 
 
-def _grid(size: int, ids: Any, values: Vector, others: float) -> NDArray[np.float32]:
+def _grid(size: int, ids: Any, weights: Vector) -> NDArray[np.float32]:
     """The vocabulary as [rows, COLUMNS]."""
-    if len(values) == size and size % COLUMNS == 0:
-        return values.reshape(-1, COLUMNS)
-    padded = np.full(size + -size % COLUMNS, others, np.float32)
-    padded[ids] = values
+    if len(weights) == size and size % COLUMNS == 0:
+        return weights.reshape(-1, COLUMNS)
+    padded = np.zeros(size + -size % COLUMNS, np.float32)
+    padded[ids] = weights
     return padded.reshape(-1, COLUMNS)
 
 
-def _confidence(logits: Vector, token: int, temperature: float, noise: Noise | None) -> float:
-    """The token's share of a softmax over the noisy logits. Another model likely draws a token that won by far."""
-    scores = _grid(len(logits), slice(len(logits)), logits, -np.inf).max(0).astype(np.float64)
+def _confidence(logits: Vector, ids: NDArray[np.int64], token: int, temperature: float, noise: Noise | None) -> float:
+    """The token's share of a softmax over these noisy logits. Another model likely draws a token that won by far."""
+    leads = logits[ids].astype(np.float64) - logits[token]
     if noise is not None:
-        scores -= min(temperature, MAX_TEMPERATURE) * np.log(noise[:COLUMNS])
-    return float(1 / np.exp(np.minimum(scores - scores[token % COLUMNS], 50)).sum())
+        leads -= min(temperature, MAX_TEMPERATURE) * np.log(noise[ids % COLUMNS] / noise[token % COLUMNS])
+    return float(1 / np.exp(np.minimum(leads, 50)).sum())

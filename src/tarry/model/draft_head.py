@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
@@ -24,6 +23,10 @@ WINDOW = 512  # It copies from this many tokens.
 LONGEST_MATCH = 6  # Longer matches are counted with these.
 FREQUENT_TOKENS = 16_384
 EPS = 1e-6
+_DISTANCES, _NO_TOKENS = (
+    np.arange(1, LONGEST_MATCH + 1),
+    np.full(LONGEST_MATCH, -1),
+)  # An index below 0 finds the latter.
 
 
 class DraftHeadConfig(Settings):
@@ -100,5 +103,5 @@ class DraftHead(Module):
 
 def match_lengths(ids: NDArray[np.int64], places: slice) -> NDArray[np.int64]:
     """[places, time]: how many of the tokens up to each of these places also came just before each token."""
-    before = sliding_window_view(np.concatenate([np.full(LONGEST_MATCH, -1), ids]), LONGEST_MATCH)[:, ::-1]
+    before = np.concatenate([ids, _NO_TOKENS])[np.arange(len(ids) + 1)[:, None] - _DISTANCES]
     return np.logical_and.accumulate(before[1:][places, None] == before[:-1], -1).sum(-1)
