@@ -110,7 +110,7 @@ def test_every_length_of_prefill(case):
 
 
 def test_only_exits_by_confidence_are_excused_from_the_native_path():
-    models = (tarry.build(method, **settings | {"vocab_size": 9, "width": 8}) for method, settings in CASES)
+    models = (tarry.build(method, **settings | {"vocab_size": 9, "width": 32}) for method, settings in CASES)
     excused = [
         case for case, model in zip(CASES, models, strict=True) if not all(x.must_run_natively for x in model.parts())
     ]

@@ -26,7 +26,7 @@ SMALLER = {"experts": 3, "attention_experts": 3, "slots": 3, "draws": 2, "compon
 # Another value, for the settings where halving the present one gives none or leaves the model as it is.
 OTHER_VALUES = {
     **dict.fromkeys(("routed_layers", "mixer_layers", "exits", "dense_layers"), (1,)),
-    **{"window_head_size": 6, "ffn_widths": (8, 8, 16, 8)},
+    **{"window_head_size": 6, "key_heads": 1, "active_experts": 3, "ffn_widths": (8, 8, 16, 8)},
     **{"spared_layers": (3,), "router": "random", "router_settings": (("router_learning_rate", 0.1),)},
     **{"windows": (0, 3, 0, 0), "nope_layers": (1,), "rope_ramp": (1.0, 3.0), "rope_divisors": (2.0, 3.0)},
     **{"kl_targets": (2.0, 3.0), "band": (2.0, 3.0), "control_warmup": 400, "control_every": 7, "surprise_window": 3},

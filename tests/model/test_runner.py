@@ -96,8 +96,8 @@ def test_rows_with_their_own_options_join_speculate_and_leave_between_steps(meth
     assert {call.path for call in batch.calls} == {"native"}
 
 
-@pytest.mark.parametrize("method", ["sdt", "sdt+deltanet"])
-def test_an_interrupted_step_leaves_the_caches_or_they_refuse_to_go_on(method, monkeypatch):
+@pytest.mark.parametrize(("method", "is_large"), [("sdt", False), ("sdt+deltanet", False), ("sdt+deltanet", True)])
+def test_an_interrupted_step_leaves_the_caches_or_they_refuse_to_go_on(method, is_large, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -105,9 +105,11 @@ def test_an_interrupted_step_leaves_the_caches_or_they_refuse_to_go_on(method, m
     rows, more = decode(subject)[0], subject.random_ids(3, 1)
     with monkeypatch.context() as patch:
         patch.setattr("tarry.model.native.program.ReplayedTrace", interrupt)  # It is built after the kernels have run.
+        if is_large:
+            patch.setattr("tarry.model.core.cache.LARGE_STATE", 0)
         with pytest.raises(KeyboardInterrupt):
             rows.feed([[1], [2], [3]])
-    if method == "sdt":
+    if not is_large:
         assert_close(torch.cat(rows.feed(more)), subject.logits(torch.cat([subject.ids, more], dim=1))[:, -1])
     else:
         with pytest.raises(tarry.TarryError, match="half updated"):

@@ -2,6 +2,7 @@ import pytest
 from helpers import SMALL_RUN
 
 import tarry
+from tarry.retrofitting import speculative
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +21,16 @@ def retrofit(base, prose, tmp_path):
         return tarry.load(tmp_path / name, device="cpu"), result
 
     return run
+
+
+@pytest.fixture
+def speed_up(monkeypatch):
+    """The texts are really generated, and only their seconds are set."""
+    value, time = [2.0], speculative.time_speculation
+
+    def timed(model, *arguments):
+        return time(model, *arguments)._replace(plain_seconds=value[0] if model.drafter else 1.25, drafting_seconds=1)
+
+    monkeypatch.setattr(speculative, "time_speculation", timed)
+    monkeypatch.setattr(speculative, "TIMED_PROMPTS", 2)
+    return value

@@ -12,7 +12,7 @@ from tarry.devices import with_autograd
 from tarry.engine import draft_head as running
 from tarry.engine.drafting import Draft
 from tarry.model.draft_head import LONGEST_MATCH, match_lengths
-from tarry.retrofitting import draft_head, hidden_states, speculative
+from tarry.retrofitting import draft_head, hidden_states
 from tarry.retrofitting.draft_head import Trainer, train_draft_head
 from tarry.retrofitting.hidden_states import collect
 from tarry.training.folder import RunFolder
@@ -30,18 +30,6 @@ def trained(base, tmp_path_factory):
         model.drafter, training = train_draft_head(model, None, RunFolder(folder), 100, 0, False)
     model.save(folder / "model")
     return folder / "model", training
-
-
-@pytest.fixture
-def pays(monkeypatch):
-    value, time = [2.0], speculative.time_speculation
-
-    def timed(model, *arguments):
-        return time(model, *arguments)._replace(plain_seconds=value[0] if model.drafter else 1, drafting_seconds=1)
-
-    monkeypatch.setattr(speculative, "time_speculation", timed)
-    monkeypatch.setattr(speculative, "TIMED_PROMPTS", 2)
-    return value
 
 
 def test_match_lengths_are_those_of_a_plain_search():
@@ -157,7 +145,7 @@ def test_a_damaged_head_is_named_and_can_be_left_out(trained, tmp_path, name, va
     assert tarry.load(tmp_path / "copy", draft=False).drafter is None
 
 
-def test_the_default_retrofit_trains_a_head_and_keeps_it_if_it_pays(cli, base, prose, tmp_path, pays, cheap_drafts):
+def test_the_default_retrofit_trains_a_head_and_keeps_it_if_it_pays(cli, base, prose, tmp_path, speed_up, cheap_drafts):
     flags = [word for name, value in SMALL.items() for word in ("--set", f"{name}={value}")]
     status, printed, _ = cli("retrofit", base, "--out", tmp_path / "run", *flags)
     assert (status, "with a draft head as its drafter" in printed, "The draft head trained" in printed) == (0, 1, 1)
@@ -169,7 +157,7 @@ def test_the_default_retrofit_trains_a_head_and_keeps_it_if_it_pays(cli, base, p
 
     again = tarry.retrofit(run, out=tmp_path / "again")
     assert (again["has_drafter"], again["draft_training"]) == (True, None)
-    pays[0] = 1.02
+    speed_up[0] = 1.3
     status, printed, _ = cli("retrofit", run, "--draft-minutes", "9,5", "--data", prose, "--out", tmp_path / "new")
     assert (status, "trained for" in printed, "saved without it" in printed) == (0, True, True)
     assert tarry.load(tmp_path / "new").drafter is None

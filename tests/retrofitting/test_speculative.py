@@ -12,19 +12,6 @@ SMALL = {"fit_tokens": 256, "validation_tokens": 64}
 FLAGS = [word for name, value in SMALL.items() for word in ("--set", f"{name}={value}")]
 
 
-@pytest.fixture
-def speed_up(monkeypatch):
-    """The texts are really generated, and only their seconds are set."""
-    value, time = [2.0], speculative.time_speculation
-
-    def timed(model, *arguments):
-        return time(model, *arguments)._replace(plain_seconds=value[0] if model.drafter else 1.25, drafting_seconds=1)
-
-    monkeypatch.setattr(speculative, "time_speculation", timed)
-    monkeypatch.setattr(speculative, "TIMED_PROMPTS", 2)
-    return value
-
-
 def test_the_default_retrofit_is_one_folder_with_low_bit_weights_and_a_drafter(
     cli, base, tmp_path, speed_up, cheap_drafts
 ):

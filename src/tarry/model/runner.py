@@ -106,7 +106,7 @@ class Runner:
     def _run_natively(self, ids: Any, mask: Any, cache: Any, assume_unchanged: bool) -> tuple[Scores, Call] | None:
         assert self._prepared is not None
         model, policy, seed, head, rates = self._prepared
-        with cache.lock, cache.transaction(model.config, len(ids), saves_states=False):
+        with cache.lock, cache.transaction(model.config, len(ids), saves_large_states=False):
             result = model.native.run(
                 model, ids, mask, policy, cache, seed, logits=True, assume_unchanged=assume_unchanged
             )

@@ -215,10 +215,10 @@ class Cache:
                 lengths[row] = row.length - int(count) * self.positions_per_token
         self._finish(partial(_rewind_rows, lengths))
 
-    def transaction(self, owner: object, rows: int, saves_states: bool = True) -> Transaction:
+    def transaction(self, owner: object, rows: int, saves_large_states: bool = True) -> Transaction:
         """Wraps a call on `rows` rows by the model with this config. If the call raises, the cache is rolled back.
 
-        Saving recurrent states can take a fifth of a step. Without that, a call that raises spoils their rows.
+        Saving large recurrent states can take a fifth of a step. Without that, a call that raises spoils their rows.
         """
         self._finish()
         if any(row.is_spoiled for row in self.row_list):
@@ -228,7 +228,7 @@ class Cache:
             raise TarryError(
                 f"the cache holds {self.rows} rows but the input has {rows}; use cache.select_rows(...) or a new cache"
             )
-        return Transaction(self, rows, saves_states)
+        return Transaction(self, rows, saves_large_states)
 
     def advance(self, counts: Sequence[int]) -> None:
         """Counts the positions that a call has added to each row."""
@@ -278,13 +278,18 @@ def _rewind_rows(lengths: dict[Row, int]) -> None:
             slot.rewind(length)
 
 
+LARGE_STATE = 1 << 14  # numbers; a router's state is one vector, and a mixer's is a matrix for each head
+
+
 class Transaction:
     """Holds what a call overwrites: the rows' lengths and recurrent states. Keys and values are only appended."""
 
-    def __init__(self, cache: Cache, rows: int, saves_states: bool) -> None:
+    def __init__(self, cache: Cache, rows: int, saves_large_states: bool) -> None:
         self._cache, self._rows, self._row_list = cache, rows, cache.row_list
         self._sizes = [(row.length, len(row.slots), len(row.state_slots)) for row in cache.row_list]
-        self._slots = [slot for row in cache.row_list for slot in row.state_slots] if saves_states else []
+        self._slots = [slot for row in cache.row_list for slot in row.state_slots]
+        if not saves_large_states and any(len(slot.state) > LARGE_STATE for slot in self._slots):
+            self._slots = []
         self._states = [slot.state for slot in self._slots]
         self._saved = torch.cat(self._states) if self._states else None  # One copy is much quicker than many.
 
