@@ -80,7 +80,7 @@ def print_speculative(result: Record) -> None:
         print(f"The divergence is from the base, on {result['held_out_tokens']:,} held-out tokens of {text}.")
     if training := result.get("draft_training"):
         print(
-            f"The draft head trained for {training['minutes']:,.0f} minutes on {training['tokens']:,} tokens, "
+            f"The draft head trained for {training['minutes']:,.0f} min on {training['tokens']:,} tokens, "
             f"and guesses {training['agreement']:.0%} of held-out ones."
         )
     if result["with_drafter"] and not result["has_drafter"]:
