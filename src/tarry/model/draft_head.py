@@ -23,10 +23,8 @@ WINDOW = 512  # It copies from this many tokens.
 LONGEST_MATCH = 6  # Longer matches are counted with these.
 FREQUENT_TOKENS = 16_384
 EPS = 1e-6
-_DISTANCES, _NO_TOKENS = (
-    np.arange(1, LONGEST_MATCH + 1),
-    np.full(LONGEST_MATCH, -1),
-)  # An index below 0 finds the latter.
+_DISTANCES = np.arange(1, LONGEST_MATCH + 1)
+_NO_TOKENS = np.full(LONGEST_MATCH, -1)  # An index below 0 finds these.
 
 
 class DraftHeadConfig(Settings):
